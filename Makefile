@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint stubs check-stubs simulate
+
+demo: .venv/ready
+	$(BIN)/lorafleet demo
+
+test: lint check-stubs
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+simulate: .venv/ready
+	$(BIN)/pytest -q tests/router/scheduler/test_simulation.py --hypothesis-profile long --timeout 0
+
+.venv/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	touch $@
+
+# Stubs from grpcio-tools 1.62.3 carry no version check, so they load on every supported grpcio and
+# protobuf. That release needs an old protobuf and Python 3.12 at most, hence an environment of its own.
+STUBS_PYTHON ?= $(shell for p in $(PYTHON) python3.12 python3.11; do \
+	$$p -c 'import sys; sys.exit(sys.version_info >= (3, 13))' 2>/dev/null && echo $$p && break; done)
+protoc = .venv-stubs/bin/python -m grpc_tools.protoc -I proto \
+	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/lorafleet_proto/*.proto
+
+.venv-stubs/ready:
+	$(or $(STUBS_PYTHON),$(error The gRPC stubs need Python 3.11 or 3.12; name one with STUBS_PYTHON=...)) -m venv .venv-stubs
+	.venv-stubs/bin/pip install grpcio-tools==1.62.3 protobuf==4.25.9 setuptools==65.5.0
+	touch $@
+
+stubs: .venv-stubs/ready
+	$(call protoc,proto)
+
+check-stubs: .venv-stubs/ready
+	rm -rf .venv-stubs/fresh && mkdir .venv-stubs/fresh
+	$(call protoc,.venv-stubs/fresh)
+	diff -r -x '*.proto' -x '__*' -x py.typed .venv-stubs/fresh/lorafleet_proto proto/lorafleet_proto \
+		|| { echo "The generated stubs are out of date: run make stubs"; exit 1; }

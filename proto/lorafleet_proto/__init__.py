@@ -1,0 +1,17 @@
+"""The messages that router and shard exchange, and the constants that both read into them. Private."""
+
+LAST_SAMPLED = -1
+"""In a step's tokens: the token that this row sampled last, which the router may not have seen yet."""
+
+BASE_SLOT = 0
+MAX_TOP_LOGPROBS = 20
+MAX_RANK = 512
+
+CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", -1),
+    # A process that is starting has no socket yet; gRPC's own back-off would add seconds to each start.
+    ("grpc.initial_reconnect_backoff_ms", 50),
+    ("grpc.min_reconnect_backoff_ms", 20_000),  # despite its name, the time allowed for one attempt
+    ("grpc.max_reconnect_backoff_ms", 100),
+]

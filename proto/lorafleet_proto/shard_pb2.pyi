@@ -1,0 +1,301 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Launch(_message.Message):
+    __slots__ = ("address", "model_dir", "device", "dtype", "dummy_weights", "adapter_dirs", "named_adapters", "cache_dir", "triton")
+    class NamedAdaptersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_DIR_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    DUMMY_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_DIRS_FIELD_NUMBER: _ClassVar[int]
+    NAMED_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_DIR_FIELD_NUMBER: _ClassVar[int]
+    TRITON_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    model_dir: str
+    device: str
+    dtype: str
+    dummy_weights: bool
+    adapter_dirs: _containers.RepeatedScalarFieldContainer[str]
+    named_adapters: _containers.ScalarMap[str, str]
+    cache_dir: str
+    triton: bool
+    def __init__(self, address: _Optional[str] = ..., model_dir: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., dummy_weights: bool = ..., adapter_dirs: _Optional[_Iterable[str]] = ..., named_adapters: _Optional[_Mapping[str, str]] = ..., cache_dir: _Optional[str] = ..., triton: bool = ...) -> None: ...
+
+class InfoRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class InfoReply(_message.Message):
+    __slots__ = ("summary", "vocab_size", "context", "block_tokens", "default_rows", "default_prefill_tokens", "default_memory_limit", "free_memory", "sizes", "dtype")
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_ROWS_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    FREE_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    summary: str
+    vocab_size: int
+    context: int
+    block_tokens: int
+    default_rows: int
+    default_prefill_tokens: int
+    default_memory_limit: int
+    free_memory: int
+    sizes: Sizes
+    dtype: str
+    def __init__(self, summary: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context: _Optional[int] = ..., block_tokens: _Optional[int] = ..., default_rows: _Optional[int] = ..., default_prefill_tokens: _Optional[int] = ..., default_memory_limit: _Optional[int] = ..., free_memory: _Optional[int] = ..., sizes: _Optional[_Union[Sizes, _Mapping]] = ..., dtype: _Optional[str] = ...) -> None: ...
+
+class Sizes(_message.Message):
+    __slots__ = ("weights", "block", "page", "scratch_fixed", "scratch_per_token", "scratch_per_row", "scratch_per_position", "scratch_per_row_block", "scratch_per_page")
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_FIELD_NUMBER: _ClassVar[int]
+    PAGE_FIELD_NUMBER: _ClassVar[int]
+    SCRATCH_FIXED_FIELD_NUMBER: _ClassVar[int]
+    SCRATCH_PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    SCRATCH_PER_ROW_FIELD_NUMBER: _ClassVar[int]
+    SCRATCH_PER_POSITION_FIELD_NUMBER: _ClassVar[int]
+    SCRATCH_PER_ROW_BLOCK_FIELD_NUMBER: _ClassVar[int]
+    SCRATCH_PER_PAGE_FIELD_NUMBER: _ClassVar[int]
+    weights: int
+    block: int
+    page: int
+    scratch_fixed: int
+    scratch_per_token: int
+    scratch_per_row: int
+    scratch_per_position: int
+    scratch_per_row_block: int
+    scratch_per_page: int
+    def __init__(self, weights: _Optional[int] = ..., block: _Optional[int] = ..., page: _Optional[int] = ..., scratch_fixed: _Optional[int] = ..., scratch_per_token: _Optional[int] = ..., scratch_per_row: _Optional[int] = ..., scratch_per_position: _Optional[int] = ..., scratch_per_row_block: _Optional[int] = ..., scratch_per_page: _Optional[int] = ...) -> None: ...
+
+class Capacity(_message.Message):
+    __slots__ = ("rows", "prefill_tokens", "context", "block_tokens", "blocks", "pages", "slots")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    rows: int
+    prefill_tokens: int
+    context: int
+    block_tokens: int
+    blocks: int
+    pages: int
+    slots: int
+    def __init__(self, rows: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., context: _Optional[int] = ..., block_tokens: _Optional[int] = ..., blocks: _Optional[int] = ..., pages: _Optional[int] = ..., slots: _Optional[int] = ...) -> None: ...
+
+class ProbeReply(_message.Message):
+    __slots__ = ("scratch",)
+    SCRATCH_FIELD_NUMBER: _ClassVar[int]
+    scratch: int
+    def __init__(self, scratch: _Optional[int] = ...) -> None: ...
+
+class AllocateReply(_message.Message):
+    __slots__ = ("slowest_step_seconds", "graphs")
+    SLOWEST_STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    GRAPHS_FIELD_NUMBER: _ClassVar[int]
+    slowest_step_seconds: float
+    graphs: int
+    def __init__(self, slowest_step_seconds: _Optional[float] = ..., graphs: _Optional[int] = ...) -> None: ...
+
+class PrepareRequest(_message.Message):
+    __slots__ = ("name", "stamp", "digest", "max_pages")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    MAX_PAGES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    stamp: str
+    digest: str
+    max_pages: int
+    def __init__(self, name: _Optional[str] = ..., stamp: _Optional[str] = ..., digest: _Optional[str] = ..., max_pages: _Optional[int] = ...) -> None: ...
+
+class PrepareReply(_message.Message):
+    __slots__ = ("unchanged", "stamp", "digest", "pages", "file_bytes", "text_files", "added_tokens")
+    class TextFilesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class AddedTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    UNCHANGED_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    FILE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FILES_FIELD_NUMBER: _ClassVar[int]
+    ADDED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    unchanged: bool
+    stamp: str
+    digest: str
+    pages: int
+    file_bytes: int
+    text_files: _containers.ScalarMap[str, str]
+    added_tokens: _containers.ScalarMap[str, int]
+    def __init__(self, unchanged: bool = ..., stamp: _Optional[str] = ..., digest: _Optional[str] = ..., pages: _Optional[int] = ..., file_bytes: _Optional[int] = ..., text_files: _Optional[_Mapping[str, str]] = ..., added_tokens: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class ReleaseRequest(_message.Message):
+    __slots__ = ("digest",)
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    digest: str
+    def __init__(self, digest: _Optional[str] = ...) -> None: ...
+
+class ReleaseReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListReply(_message.Message):
+    __slots__ = ("names",)
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Sampling(_message.Message):
+    __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed", "logprobs", "top_logprobs")
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+    logprobs: bool
+    top_logprobs: int
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., logprobs: bool = ..., top_logprobs: _Optional[int] = ...) -> None: ...
+
+class Load(_message.Message):
+    __slots__ = ("digest", "slot", "pages")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    digest: str
+    slot: int
+    pages: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, digest: _Optional[str] = ..., slot: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Start(_message.Message):
+    __slots__ = ("row", "sequence", "slot", "sampling")
+    ROW_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    row: int
+    sequence: int
+    slot: int
+    sampling: Sampling
+    def __init__(self, row: _Optional[int] = ..., sequence: _Optional[int] = ..., slot: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ...) -> None: ...
+
+class StepRequest(_message.Message):
+    __slots__ = ("epoch", "step", "loads", "starts", "new_blocks", "rows", "positions", "counts", "samples", "tokens")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    LOADS_FIELD_NUMBER: _ClassVar[int]
+    STARTS_FIELD_NUMBER: _ClassVar[int]
+    NEW_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    step: int
+    loads: _containers.RepeatedCompositeFieldContainer[Load]
+    starts: _containers.RepeatedCompositeFieldContainer[Start]
+    new_blocks: _containers.RepeatedScalarFieldContainer[int]
+    rows: _containers.RepeatedScalarFieldContainer[int]
+    positions: _containers.RepeatedScalarFieldContainer[int]
+    counts: _containers.RepeatedScalarFieldContainer[int]
+    samples: _containers.RepeatedScalarFieldContainer[bool]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., loads: _Optional[_Iterable[_Union[Load, _Mapping]]] = ..., starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., new_blocks: _Optional[_Iterable[int]] = ..., rows: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[bool]] = ..., tokens: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class TopLogprobs(_message.Message):
+    __slots__ = ("tokens", "logprobs")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    logprobs: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class StepResult(_message.Message):
+    __slots__ = ("epoch", "step", "sequences", "tokens", "logprobs", "top", "failures")
+    class TopEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: TopLogprobs
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[TopLogprobs, _Mapping]] = ...) -> None: ...
+    class FailuresEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: str
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[str] = ...) -> None: ...
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    TOP_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    step: int
+    sequences: _containers.RepeatedScalarFieldContainer[int]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    logprobs: _containers.RepeatedScalarFieldContainer[float]
+    top: _containers.MessageMap[int, TopLogprobs]
+    failures: _containers.ScalarMap[int, str]
+    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., sequences: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., top: _Optional[_Mapping[int, TopLogprobs]] = ..., failures: _Optional[_Mapping[int, str]] = ...) -> None: ...
+
+class LoadResult(_message.Message):
+    __slots__ = ("digest", "error")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    digest: str
+    error: str
+    def __init__(self, digest: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
+
+class StepReply(_message.Message):
+    __slots__ = ("result", "loaded")
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    LOADED_FIELD_NUMBER: _ClassVar[int]
+    result: StepResult
+    loaded: LoadResult
+    def __init__(self, result: _Optional[_Union[StepResult, _Mapping]] = ..., loaded: _Optional[_Union[LoadResult, _Mapping]] = ...) -> None: ...
