@@ -1,0 +1,1 @@
+"""The shard: owns tensors, and nothing that the router cannot send again. Private."""

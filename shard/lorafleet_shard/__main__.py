@@ -1,0 +1,37 @@
+"""`python -m lorafleet_shard shard|loader LAUNCH`: a process that serves until its parent is gone."""
+
+import ctypes
+import os
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+PR_SET_PDEATHSIG = 1
+THREADS = 32
+
+
+def main() -> None:
+    # A signal to the whole process group must leave the router time to drain, so only the parent ends this process.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if sys.platform == "linux":  # works even when this process is frozen
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    import grpc
+    from google.protobuf.json_format import Parse
+
+    from lorafleet_proto import CHANNEL_OPTIONS, shard_pb2, shard_pb2_grpc
+    from lorafleet_shard.adapters.loader import Loader
+    from lorafleet_shard.service import Shard
+
+    role, launch = sys.argv[1], Parse(sys.argv[2], shard_pb2.Launch())
+    server = grpc.server(ThreadPoolExecutor(THREADS), options=CHANNEL_OPTIONS)
+    shard_pb2_grpc.add_ShardServicer_to_server({"shard": Shard, "loader": Loader}[role](launch), server)
+    server.add_insecure_port(launch.address)
+    server.start()
+    sys.stdin.buffer.read()  # the parent never writes, and its end closes when it dies
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

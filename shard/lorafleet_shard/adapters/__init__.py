@@ -1,0 +1,1 @@
+"""The way of an adapter: source, PEFT reader, packed file, device pool."""

@@ -1,0 +1,47 @@
+"""How an adapter lies in the pool.
+
+An adapter is a run of tiles, each `rank` x `width` elements, spread over equal pages. For each
+module that it changes come the tiles of A, then those of B transposed with the scale multiplied
+in, both ordered by (rank block, column). Its table has a line for each module of the model:
+(first tile of A, first tile of B, rank blocks). No blocks means that it leaves that module alone.
+"""
+
+import math
+from dataclasses import dataclass
+
+from lorafleet_proto import MAX_RANK
+from lorafleet_shard.models.description import Description
+
+
+@dataclass(frozen=True)
+class Layout:
+    rank: int
+    width: int
+    page_tiles: int
+
+    @property
+    def page_elements(self) -> int:
+        return self.page_tiles * self.rank * self.width
+
+    def columns(self, size: int) -> int:
+        return math.ceil(size / self.width)
+
+    def pages(self, model: Description, rank: int) -> int:
+        """For an adapter of this rank on every module."""
+        columns = sum(self.columns(size) for shape in model.shapes for size in shape)
+        return math.ceil(model.layers * columns * math.ceil(rank / self.rank) / self.page_tiles)
+
+    def most_pages(self, model: Description) -> int:
+        return self.pages(model, MAX_RANK)
+
+
+def choose_layout(model: Description, triton: bool) -> Layout:
+    sizes = [size for shape in model.shapes for size in shape]
+    if triton:  # the widest tile that pads by a quarter at most; tl.dot needs 16 a side
+        fitting = (w for w in (256, 128, 64, 32) if sum(-size % w for size in sizes) <= sum(sizes) / 4)
+        rank, width = 16, next(fitting, 16)
+    else:  # no padding at all
+        rank, width = 1, math.gcd(*sizes)
+    # A rank-16 adapter takes 32 to 64 pages: little is lost in the last one, and page tables stay short.
+    tiles = Layout(rank, width, 1).pages(model, 16)
+    return Layout(rank, width, 1 << max(0, tiles.bit_length() - 6))

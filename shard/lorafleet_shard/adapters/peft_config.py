@@ -1,0 +1,113 @@
+"""What an adapter_config.json means for serving. Each field is honoured, known not to matter, or refused."""
+
+import json
+import math
+from typing import Any
+
+import msgspec
+import regex
+
+from lorafleet_shard.errors import AdapterError
+
+# Fields that shape training, or say where the adapter came from.
+NO_EFFECT = frozenset(
+    {
+        "auto_mapping",
+        "base_model_name_or_path",
+        "corda_config",
+        "astra_config",
+        "lora_ga_config",
+        "loftq_config",  # these four act only through init_lora_weights
+        "ensure_weight_tying",  # acts only through tensors for the embedding, which are refused
+        "eva_config",
+        "fan_in_fan_out",
+        "inference_mode",
+        "layers_pattern",
+        "lora_dropout",
+        "megatron_core",
+        "merge_weights",
+        "peft_version",
+        "qalora_group_size",
+        "revision",
+        "runtime_config",
+    }
+)
+# Initialisations that leave the base model's weights as they are.
+PLAIN_INITS = ("gaussian", "orthogonal", "eva", "mica", "nora")
+PATTERN_SECONDS = 0.1  # patterns come from whoever made the adapter, and one can take for ever
+
+
+class LoraConfig(msgspec.Struct):
+    peft_type: str = "LORA"
+    task_type: str = "CAUSAL_LM"
+    r: int = 8
+    lora_alpha: float = 8
+    use_rslora: bool = False
+    rank_pattern: dict[str, int] = {}
+    alpha_pattern: dict[str, float] = {}
+    target_modules: list[str] | str | None = None
+    exclude_modules: list[str] | str = []
+    layers_to_transform: list[int] | int = []
+    init_lora_weights: bool | str = True
+    bias: str = "none"
+
+    def rank(self, path: str) -> int:
+        return next((rank for key, rank in self.rank_pattern.items() if _ends_with(key, path)), self.r)
+
+    def scale(self, path: str) -> float:
+        alpha = next((alpha for key, alpha in self.alpha_pattern.items() if _ends_with(key, path)), self.lora_alpha)
+        return alpha / (math.sqrt(self.rank(path)) if self.use_rslora else self.rank(path))
+
+    def targets(self, path: str, layer: int) -> bool:
+        """Whether PEFT would give this module a LoRA layer, and so load its tensors."""
+        if _selects(self.exclude_modules, path):
+            return False
+        targets = self.target_modules
+        if targets is None or isinstance(targets, str):
+            return targets is None or targets.lower() == "all-linear" or _selects(targets, path)
+        layers = [self.layers_to_transform] if isinstance(self.layers_to_transform, int) else self.layers_to_transform
+        return path in targets or (_selects(targets, path) and (not layers or layer in layers))
+
+
+def read_config(data: bytes) -> LoraConfig:
+    try:
+        fields: Any = json.loads(data)
+        if isinstance(fields, dict):
+            fields = {name: value for name, value in fields.items() if value is not None}
+        config = msgspec.convert(fields, LoraConfig)
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise AdapterError(f"adapter_config.json is not valid: {error}") from None
+    if config.peft_type.upper() != "LORA":
+        raise AdapterError(f"peft_type is {config.peft_type!r}; only LORA is supported")
+    if config.task_type.upper() != "CAUSAL_LM":
+        raise AdapterError(f"task_type is {config.task_type!r}; only CAUSAL_LM is supported")
+    if isinstance(config.init_lora_weights, str) and config.init_lora_weights.lower() not in PLAIN_INITS:
+        raise AdapterError(
+            f"init_lora_weights is {config.init_lora_weights!r}, which alters the base model's weights; convert it "
+            "to plain LoRA with save_pretrained(..., path_initial_model_for_weight_conversion=...)"
+        )
+    known = NO_EFFECT | set(LoraConfig.__struct_fields__)
+    refused = [name for name, value in fields.items() if value and name not in known]
+    if refused := refused + (["bias"] if config.bias != "none" else []):
+        raise AdapterError(
+            f"adapter_config.json switches on {', '.join(refused)}, which is not supported; "
+            "train a plain LoRA, or merge this adapter into its base and serve the result as the model"
+        )
+    return config
+
+
+def _selects(selector: list[str] | str, path: str) -> bool:
+    if isinstance(selector, str):
+        return _matches(selector, path)
+    return any(path == name or path.endswith(f".{name}") for name in selector)
+
+
+def _ends_with(pattern: str, path: str) -> bool:
+    return _matches(rf"(.*\.)?({pattern})", path)
+
+
+def _matches(pattern: str, path: str) -> bool:
+    try:
+        return regex.fullmatch(pattern, path, timeout=PATTERN_SECONDS) is not None
+    except (regex.error, TimeoutError) as error:
+        raise AdapterError(f"the pattern {pattern!r} in adapter_config.json cannot be matched: {error}") from None

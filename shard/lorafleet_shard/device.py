@@ -1,0 +1,113 @@
+"""The device: which one, how much memory it has, and its streams and graphs. On a CPU all work is done at once."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lorafleet_shard.errors import ModelError
+from lorafleet_shard.models.description import Description
+from lorafleet_shard.models.sizes import auto_dtype
+
+
+class Device:
+    def __init__(self, kind: str, dtype: str, model: Description) -> None:
+        if kind == "cuda" and not torch.cuda.is_available():
+            raise ModelError(f"--device cuda: PyTorch {torch.__version__} sees no GPU; use --device cpu")
+        self.kind = kind if kind != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+        self.is_gpu = self.kind == "cuda"
+        self.where = torch.device(self.kind)
+        self.triton = self.is_gpu or os.environ.get("TRITON_INTERPRET") == "1"
+        self.dtype_name = dtype if dtype != "auto" else auto_dtype(model, self.kind)
+        if self.dtype_name == "bfloat16" and self.is_gpu and not torch.cuda.is_bf16_supported(False):
+            raise ModelError("this GPU has no bfloat16; use --dtype float16")
+        if self.dtype_name == "bfloat16" and self.triton and not self.is_gpu:
+            raise ModelError("Triton's interpreter multiplies bfloat16 wrongly; use --dtype float32 or float16")
+        self.dtype: torch.dtype = getattr(torch, self.dtype_name)
+        self._graph_pool: Any = None
+
+    @property
+    def name(self) -> str:
+        if self.is_gpu:
+            return torch.cuda.get_device_name()
+        return "CPU, under Triton's interpreter" if self.triton else "CPU"
+
+    def free_memory(self) -> int:
+        if self.is_gpu:
+            return torch.cuda.mem_get_info()[0]
+        return min([psutil.virtual_memory().available, *cgroup_room(Path("/sys/fs/cgroup"))])
+
+    def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Zeros rather than empty, so that the memory is really taken at start."""
+        return torch.zeros(shape, dtype=dtype or self.dtype, device=self.where)
+
+    def staging(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """Host memory that the device can copy to and from while the host goes on."""
+        return torch.empty(shape, dtype=dtype, pin_memory=self.is_gpu)
+
+    def upload(self, array: NDArray[Any], into: Tensor | None = None) -> Tensor:
+        source = torch.from_numpy(np.ascontiguousarray(array))
+        if self.is_gpu:
+            source = source.pin_memory()
+        return source.to(self.where, non_blocking=True) if into is None else into.copy_(source, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """Holds the values once a later `mark` is reached."""
+        return self.staging(*tensor.shape, dtype=tensor.dtype).copy_(tensor, non_blocking=True)
+
+    def new_stream(self, priority: int = 0) -> torch.cuda.Stream | None:
+        return torch.cuda.Stream(priority=priority) if self.is_gpu else None
+
+    def mark(self) -> torch.cuda.Event | None:
+        """The point after all work launched so far on the current stream."""
+        return torch.cuda.current_stream().record_event() if self.is_gpu else None
+
+    def wait(self, mark: torch.cuda.Event | None) -> None:
+        if mark is not None:
+            mark.synchronize()
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """A graph of `work`, which must read and write fixed buffers only. Graphs share their scratch memory."""
+        if not self.is_gpu:
+            return work
+        work()  # compiles the kernels, which cannot happen during capture
+        graph = torch.cuda.CUDAGraph()
+        self._graph_pool = self._graph_pool or torch.cuda.graph_pool_handle()
+        with torch.cuda.graph(graph, pool=self._graph_pool):
+            work()
+        return graph.replay
+
+    def release(self) -> None:
+        """Returns the memory of tensors and graphs that are gone."""
+        self._graph_pool = None
+        if self.is_gpu:
+            torch.cuda.empty_cache()
+
+
+def cgroup_room(root: Path) -> list[int]:
+    """What the container's limit leaves under cgroup v2 or v1, if it has one. Idle file cache counts as free."""
+    rooms = []
+    for folder, limit, used, cache in (
+        (root, "memory.max", "memory.current", "inactive_file"),
+        (root / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    ):
+        try:
+            stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            rooms.append(int((folder / limit).read_text()) - int((folder / used).read_text()) + int(stats[cache]))
+        except (OSError, ValueError, KeyError):  # not this version, or the limit is "max"
+            continue
+    return rooms
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only PyTorch's own GPU allocator has an exception type for it."""
+    signs = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "bad_alloc")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    )

@@ -1,0 +1,13 @@
+"""Failures that the user can mend. Their messages are shown as they are, with no traceback."""
+
+
+class ModelError(Exception):
+    """The model cannot be served, or not with these settings."""
+
+
+class AdapterError(Exception):
+    """The adapter cannot be served."""
+
+
+class AdapterNotFoundError(AdapterError):
+    """No source has an adapter of this name."""

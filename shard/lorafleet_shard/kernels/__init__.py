@@ -1,0 +1,100 @@
+"""What the decoder asks of a back end. There are two: `triton` for GPUs, and `cpu`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+Ints = NDArray[np.int64]
+Product = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Linear:
+    """One to three projections of the same input, as one matrix product."""
+
+    product: Product
+    module: int  # the number of the first projection
+    outputs: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Layer:
+    index: int
+    window: int
+    attention_norm: Tensor
+    mlp_norm: Tensor
+    qk_norm: Tensor | None  # (2, head size)
+    qkv: Linear
+    out: Linear
+    gate_up: Linear
+    down: Linear
+
+
+class Projected(NamedTuple):
+    """A linear layer's output is `y + delta`. Left apart, they are added by the kernel that reads them next."""
+
+    y: Tensor
+    delta: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step, checked, with the entries of each adapter next to each other."""
+
+    # For each entry:
+    rows: Ints
+    slots: Ints
+    starts: Ints  # the position of its first token
+    counts: Ints
+    firsts: Ints  # the index of its first token
+    # For each token:
+    positions: Ints
+    places: Ints  # where in the KV cache it goes
+
+
+class Kernels(Protocol):
+    """The operations of one forward pass, bound to its batch."""
+
+    def linear(self, x: Tensor, linear: Linear) -> Projected:
+        """Each token through the base weights and its own adapter."""
+
+    def gated(self, x: Tensor, gate_up: Linear) -> Tensor:
+        """silu(gate) * up."""
+
+    def attend(self, qkv: Projected, layer: Layer) -> Tensor:
+        """Rotates queries and keys, stores keys and values, and attends to each token's past."""
+
+    def add_norm(self, residual: Tensor, branch: Projected | None, weight: Tensor) -> Tensor:
+        """Adds the branch to the residual in place, and returns the sum's RMS norm."""
+
+
+Forward = Callable[[Tensor, Kernels], Tensor]
+
+
+class Backend(Protocol):
+    def set_blocks(self, changes: Ints) -> None:
+        """Applies (row, index, block) lines to the back end's block table."""
+
+    def run(self, tokens: Tensor, batch: Batch) -> Tensor:
+        """The hidden states of the batch's tokens, valid until the next call."""
+
+    def noise(self, keys: Ints, vocab: int) -> Tensor:
+        """(keys, vocab) uniform numbers in [0, 1) that depend on the key and the column alone."""
+
+    def capture(self) -> int:
+        """Records the graphs, and says how many."""
+
+
+def ramps(counts: Ints) -> Ints:
+    """0 to count - 1 for each count, joined."""
+    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+
+
+def runs(values: Ints) -> tuple[Ints, Ints]:
+    """The first index and the length of each run of equal values."""
+    firsts = np.flatnonzero(np.diff(values, prepend=-1))
+    return firsts, np.diff(firsts, append=len(values))

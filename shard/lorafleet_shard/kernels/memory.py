@@ -1,0 +1,21 @@
+"""The device memory that both back ends work on, all reserved at start."""
+
+import math
+
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_shard.adapters.layout import choose_layout
+from lorafleet_shard.adapters.pool import Pool
+from lorafleet_shard.device import Device
+from lorafleet_shard.models import rope
+from lorafleet_shard.models.description import Description
+from lorafleet_shard.models.sizes import BLOCK_TOKENS
+
+
+class Memory:
+    def __init__(self, model: Description, capacity: pb.Capacity, device: Device) -> None:
+        self.model, self.capacity, self.device = model, capacity, device
+        self.row_blocks = math.ceil(capacity.context / BLOCK_TOKENS)
+        places = (capacity.blocks + 1) * BLOCK_TOKENS
+        self.kv = device.zeros(model.layers, 2, places, model.kv_heads, model.head_size)
+        self.pool = Pool(model, choose_layout(model, device.triton), capacity, device)
+        self.angles = rope.angles(model, capacity.context).to(device.where)

@@ -1,0 +1,71 @@
+"""Runs a step as a replay of the smallest graph that holds it, or launch by launch if it is larger than all."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+import triton
+from torch import Tensor
+
+from lorafleet_shard.kernels import Batch, Forward, Ints, Product
+from lorafleet_shard.kernels.memory import Memory
+from lorafleet_shard.kernels.triton import pointwise
+from lorafleet_shard.kernels.triton.launches import TritonKernels
+from lorafleet_shard.kernels.triton.plan import Plan
+from lorafleet_shard.models.sizes import GRAPH_TOKENS
+
+GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, *range(48, 129, 16), *range(160, 257, 32), *range(320, GRAPH_TOKENS + 1, 64))
+
+
+def multiplier(weight: Tensor, bias: Tensor | None) -> Product:
+    return lambda x: F.linear(x, weight, bias)
+
+
+class TritonBackend:
+    def __init__(self, forward: Forward, memory: Memory) -> None:
+        self._forward, self._memory = forward, memory
+        device, capacity = memory.device, memory.capacity
+        self._sizes = GRAPH_SIZES[: bisect_left(GRAPH_SIZES, capacity.rows + capacity.prefill_tokens) + 1]
+        self._plans = {size: Plan(memory, size, beside=True) for size in self._sizes}
+        self._blocks = device.zeros(capacity.rows, memory.row_blocks, dtype=torch.int32)
+        self._tokens = device.zeros(self._sizes[-1], dtype=torch.int64)
+        self._hidden = device.zeros(self._sizes[-1], memory.model.hidden)
+        self._side = device.new_stream(priority=-1)
+        self._graphs: dict[tuple[int, bool], Callable[[], None]] = {}
+
+    def set_blocks(self, changes: Ints) -> None:
+        rows, indexes, blocks = self._memory.device.upload(changes.T)
+        self._blocks.view(-1).index_copy_(0, rows * self._memory.row_blocks + indexes, blocks.int())
+
+    def run(self, tokens: Tensor, batch: Batch) -> Tensor:
+        count, adapted = len(tokens), bool(batch.slots.any())
+        if count > self._sizes[-1]:
+            plan = Plan(self._memory, count, beside=False)
+            plan.fill(batch)
+            return self._forward(tokens, self._kernels(plan, adapted))
+        size = self._sizes[bisect_left(self._sizes, count)]
+        self._plans[size].fill(batch)
+        self._tokens[:count].copy_(tokens)
+        self._graphs[size, adapted]()
+        return self._hidden[:count]
+
+    def noise(self, keys: Ints, vocab: int) -> Tensor:
+        device = self._memory.device
+        out = torch.empty(len(keys), vocab, dtype=torch.float32, device=device.where)
+        pointwise.noise[triton.cdiv(vocab, 1024), len(keys)](device.upload(keys), out, vocab, 1024)
+        return out
+
+    def capture(self) -> int:
+        """Largest first, so that the smaller ones fit into its memory. The plans hold nothing but padding yet."""
+        for size in reversed(self._sizes):
+            for adapted in (True, False):
+                self._graphs[size, adapted] = self._memory.device.capture(partial(self._padded, size, adapted))
+        return len(self._graphs)
+
+    def _padded(self, size: int, adapted: bool) -> None:
+        self._hidden[:size].copy_(self._forward(self._tokens[:size], self._kernels(self._plans[size], adapted)))
+
+    def _kernels(self, plan: Plan, adapted: bool) -> TritonKernels:
+        return TritonKernels(self._memory, self._blocks, self._side, plan, adapted)

@@ -1,0 +1,125 @@
+"""One forward pass as kernel launches. Grids and arguments follow from the plan's size, never from its contents."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from lorafleet_proto import MAX_RANK
+from lorafleet_shard.kernels import Layer, Linear, Projected
+from lorafleet_shard.kernels.memory import Memory
+from lorafleet_shard.kernels.triton import attention, lora, pointwise
+from lorafleet_shard.kernels.triton.plan import Plan
+from lorafleet_shard.models.sizes import BLOCK_TOKENS
+
+ROPE_HEADS = 8
+
+
+class TritonKernels:
+    def __init__(
+        self, memory: Memory, blocks: Tensor, side: torch.cuda.Stream | None, plan: Plan, adapted: bool
+    ) -> None:
+        self._memory, self._model, self._blocks, self._side = memory, memory.model, blocks, side
+        self._plan, self._adapted = plan, adapted
+        pool = memory.pool
+        self._columns = pool.layout.columns
+        self._pool = (plan.spans, pool.pages, pool.page_table, pool.modules, pool.page_table.stride(0))
+
+    def linear(self, x: Tensor, linear: Linear) -> Projected:
+        if not self._adapted:
+            return Projected(linear.product(x))
+        low = self._low(x)
+        if not self._plan.beside:
+            self._shrink(x, low, linear)
+            y = linear.product(x)
+            self._expand(y, low, linear, add=True)
+            return Projected(y)
+        # Both tensors belong to the main stream, and outlive the join, so the allocator cannot reuse them early.
+        delta = x.new_empty(len(x), sum(linear.outputs))
+        if self._side is not None:
+            self._side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._side):
+            self._shrink(x, low, linear)
+            self._expand(delta, low, linear, add=False)
+        y = linear.product(x)
+        if self._side is not None:
+            torch.cuda.current_stream().wait_stream(self._side)
+        return Projected(y, delta)
+
+    def gated(self, x: Tensor, gate_up: Linear) -> Tensor:
+        size = gate_up.outputs[0]
+        out = x.new_empty(len(x), size)
+        if self._adapted and not self._plan.beside:
+            low = self._low(x)
+            self._shrink(x, low, gate_up)
+            lora.expand_silu_mul[self._columns(size), self._plan.lanes](
+                gate_up.product(x), out, low, gate_up.module, *self._pool, size, **self._sizes(low), num_warps=8
+            )
+        else:
+            tile = min(1024, triton.next_power_of_2(size))
+            pointwise.silu_mul[triton.cdiv(size, tile), len(x)](*self.linear(x, gate_up), out, size, tile)
+        return out
+
+    def attend(self, qkv: Projected, layer: Layer) -> Tensor:
+        model, plan = self._model, self._plan
+        heads, kv_heads, size = model.heads, model.kv_heads, model.head_size
+        wide = max(16, triton.next_power_of_2(size))
+        keys, values = self._memory.kv[layer.index]
+        q = qkv.y.new_empty(plan.tokens, heads * size)
+        pointwise.rope_and_store[plan.tokens, triton.cdiv(heads + 2 * kv_heads, ROPE_HEADS)](
+            *qkv, q, keys, values, layer.qk_norm, self._memory.angles, plan.positions, plan.places, model.norm_eps,
+            heads, kv_heads, size, wide, ROPE_HEADS, num_warps=2,
+        )  # fmt: skip
+        for work, items, tile, splits in (
+            (plan.prefill_work, plan.prefills, plan.prefill, 1),
+            (plan.decode_work, plan.decodes, plan.decode, plan.key_splits),
+        ):
+            if not items:
+                continue
+            partial = None
+            if splits > 1:
+                partial = q.new_empty(plan.tokens * heads * splits, wide + attention.TAIL.value, dtype=torch.float32)
+            attention.attend[kv_heads, items, splits](
+                q, keys, values, partial, work, self._blocks, self._blocks.stride(0), size**-0.5,
+                heads, kv_heads, size, wide, BLOCK_TOKENS, layer.window, SPLIT=splits, **vars(tile),
+            )  # fmt: skip
+            if splits > 1:
+                attention.merge[heads, items](q, partial, work, heads, size, wide, splits)
+        return q
+
+    def add_norm(self, residual: Tensor, branch: Projected | None, weight: Tensor) -> Tensor:
+        out, size = torch.empty_like(residual), len(weight)
+        wide = triton.next_power_of_2(size)
+        pointwise.add_norm[(len(out),)](
+            residual, *(branch or (None, None)), weight, out, self._model.norm_eps, size, wide,
+            num_warps=8 if wide > 1024 else 4,
+        )  # fmt: skip
+        return out
+
+    def _low(self, x: Tensor) -> Tensor:
+        splits = min(self._plan.shrink_splits, self._columns(x.shape[1]))
+        return x.new_empty(len(x), 3, splits, MAX_RANK, dtype=torch.float32)
+
+    def _shrink(self, x: Tensor, low: Tensor, linear: Linear) -> None:
+        lora.shrink[len(linear.outputs), low.shape[2], self._plan.lanes](
+            x, low, linear.module, *self._pool, x.shape[1], **self._sizes(low)
+        )
+
+    def _expand(self, y: Tensor, low: Tensor, linear: Linear, add: bool) -> None:
+        lora.expand[sum(map(self._columns, linear.outputs)), self._plan.lanes](
+            y, low, linear.module, *self._pool, *(*linear.outputs, 0, 0)[:3], add, **self._sizes(low)
+        )
+
+    def _sizes(self, low: Tensor) -> dict[str, Any]:
+        layout = self._memory.pool.layout
+        return {
+            "ROWS": self._plan.span_rows,
+            "SPLIT": low.shape[2],
+            "MODULES": self._model.modules,
+            "WIDTH": layout.width,
+            "PAGE_TILES": layout.page_tiles,
+            "MAX_RANK": MAX_RANK,
+            # Tiles of float32 are twice the size, and would not fit shared memory three deep.
+            **({"num_stages": 1} if self._memory.device.dtype == torch.float32 else {}),
+        }

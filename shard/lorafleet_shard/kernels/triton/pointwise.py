@@ -1,0 +1,74 @@
+"""The kernels between the matrix products. Each adds the LoRA delta, if there is one, as it reads."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _read(y: tl.tensor, delta: tl.tensor, at: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    value = tl.load(y + at, mask, 0.0).to(tl.float32)
+    if delta is not None:
+        value += tl.load(delta + at, mask, 0.0)
+    return value
+
+
+@triton.jit
+def silu_mul(gate_up: tl.tensor, delta: tl.tensor, out: tl.tensor, N: tl.constexpr, TILE: tl.constexpr) -> None:
+    n, token = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.program_id(1).to(tl.int64)
+    at = token * 2 * N + n
+    gate, up = _read(gate_up, delta, at, n < N), _read(gate_up, delta, at + N, n < N)
+    tl.store(out + token * N + n, (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty), n < N)
+
+
+@triton.jit
+def add_norm(
+    residual: tl.tensor, y: tl.tensor, delta: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: float,
+    N: tl.constexpr, WIDE: tl.constexpr,
+) -> None:  # fmt: skip
+    n = tl.arange(0, WIDE)
+    at, mask = tl.program_id(0).to(tl.int64) * N + n, n < N
+    h = tl.load(residual + at, mask, 0.0).to(tl.float32)
+    if y is not None:
+        h += _read(y, delta, at, mask)
+        tl.store(residual + at, h.to(residual.dtype.element_ty), mask)
+    h *= tl.rsqrt(tl.sum(h * h) / N + eps) * tl.load(weight + n, mask, 0.0)
+    tl.store(out + at, h.to(out.dtype.element_ty), mask)
+
+
+@triton.jit
+def rope_and_store(
+    qkv: tl.tensor, delta: tl.tensor, q: tl.tensor, keys: tl.tensor, values: tl.tensor, qk_norm: tl.tensor,
+    angles: tl.tensor, positions: tl.tensor, places: tl.tensor, eps: float,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, WIDE: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each program takes TILE heads of one token, counted through the queries, the keys and the values."""
+    HALF: tl.constexpr = D // 2
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
+    d = tl.arange(0, WIDE // 2)[None, :]
+    mask, turns = (d < HALF) & (head < HEADS + 2 * KV_HEADS), head < HEADS + KV_HEADS
+    at = (token * (HEADS + 2 * KV_HEADS) + head) * D + d
+    a, b = _read(qkv, delta, at, mask), _read(qkv, delta, at + HALF, mask)
+    x, y = a, b
+    if qk_norm is not None:
+        gain = tl.rsqrt(tl.sum(a * a + b * b, 1) / D + eps)[:, None]
+        weight = qk_norm + tl.where(head < HEADS, 0, D) + d
+        x, y = a * gain * tl.load(weight, mask, 0.0), b * gain * tl.load(weight + HALF, mask, 0.0)
+    angle = angles + tl.load(positions + token).to(tl.int64) * D + d
+    cos, sin = tl.load(angle, d < HALF, 0.0), tl.load(angle + HALF, d < HALF, 0.0)
+    x, y = (x * cos - y * sin).to(q.dtype.element_ty), (y * cos + x * sin).to(q.dtype.element_ty)
+    cached = (tl.load(places + token).to(tl.int64) * KV_HEADS + head - HEADS) * D + d
+    _store(q + (token * HEADS + head) * D + d, x, y, mask & (head < HEADS), HALF)
+    _store(keys + cached, x, y, mask & (head >= HEADS) & turns, HALF)
+    _store(values + (cached - KV_HEADS * D), a, b, mask & (head >= HEADS + KV_HEADS), HALF)
+
+
+@triton.jit
+def _store(to: tl.tensor, first: tl.tensor, second: tl.tensor, mask: tl.tensor, HALF: tl.constexpr) -> None:
+    tl.store(to, first.to(to.dtype.element_ty), mask)
+    tl.store(to + HALF, second.to(to.dtype.element_ty), mask)
+
+
+@triton.jit
+def noise(keys: tl.tensor, out: tl.tensor, N: tl.constexpr, TILE: tl.constexpr) -> None:
+    n, row = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.program_id(1).to(tl.int64)
+    tl.store(out + row * N + n, tl.rand(tl.load(keys + row), n), n < N)

@@ -1,0 +1,1 @@
+"""One decoder, and the torch-free descriptions that turn it into each family."""

@@ -1,0 +1,84 @@
+"""The bytes that a model needs, from its description alone. On a GPU, the probe corrects the scratch."""
+
+import math
+
+from lorafleet_proto import MAX_RANK
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_shard.adapters.layout import choose_layout
+from lorafleet_shard.models.description import Description
+
+BLOCK_TOKENS = 16
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+
+# Work whose temporaries would otherwise grow with the batch is done in slices of these sizes.
+SAMPLING_ELEMENTS = {"cpu": 1 << 16, "cuda": 1 << 24}  # logits
+CPU_QUERY_TILE = 128  # prompt tokens that attend at once
+CPU_INDEX_SHARE = 8  # the CPU's index of adapter rows takes at most 1/8 of the pool's size
+GRAPH_TOKENS = 512
+SHRINK_SPLITS = 8
+GRAPH_BYTES = 512 << 20  # what the driver keeps for graphs and kernels, out of PyTorch's sight
+
+GPU_SHARE = 0.92
+CPU_SHARE = 0.8
+CPU_HEADROOM = 2 << 30
+
+
+def info(model: Description, dtype: str, device: str, triton: bool, free_memory: int) -> pb.InfoReply:
+    """All that the router needs to make a budget."""
+    needs = sizes(model, dtype, device, triton)
+    if device == "cuda":
+        rows, prefill_tokens, limit = 256, 8192, int(GPU_SHARE * free_memory)
+    else:
+        rows, prefill_tokens = (8, 32) if triton else (64, 512)
+        # A CPU's memory is shared with everything else, so take only what a model of this size can use.
+        limit = min(int(CPU_SHARE * free_memory), needs.weights * 3 // 2 + CPU_HEADROOM)
+    return pb.InfoReply(
+        summary=f"{model.family}, {model.layers} layers, {dtype}",
+        vocab_size=model.vocab,
+        context=model.context,
+        block_tokens=BLOCK_TOKENS,
+        default_rows=rows,
+        default_prefill_tokens=prefill_tokens,
+        default_memory_limit=limit,
+        free_memory=free_memory,
+        sizes=needs,
+        dtype=dtype,
+    )
+
+
+def auto_dtype(model: Description, device: str) -> str:
+    """bfloat16 is several times slower than float32 on the many CPUs that lack it."""
+    if device == "cpu":
+        return "float32"
+    return "float16" if model.saved_dtype == "float16" else "bfloat16"
+
+
+def sizes(model: Description, dtype: str, device: str, triton: bool) -> pb.Sizes:
+    item, layout = ITEM_BYTES[dtype], choose_layout(model, triton)
+    kv = 2 * model.kv_heads * model.head_size
+    qkv = kv + model.heads * model.head_size
+    parameters = sum(math.prod(shape) for shape in model.tensors().values())
+    if model.tied and not triton and dtype == "float32":
+        parameters += model.vocab * model.hidden  # the packed head cannot double as the embedding
+    result = pb.Sizes(
+        weights=parameters * item,
+        block=model.layers * BLOCK_TOKENS * kv * item,
+        page=layout.page_elements * item,
+        scratch_fixed=40 * max(SAMPLING_ELEMENTS[device], model.vocab),
+        scratch_per_token=item * (6 * model.hidden + 3 * qkv + 4 * model.ffn),
+        scratch_per_row=(item + 4) * model.vocab,
+        scratch_per_position=4 * model.head_size,  # RoPE angles
+        scratch_per_row_block=4,
+    )
+    if triton:
+        result.scratch_per_token += 4 * 3 * MAX_RANK
+        # A slot's tables; there is at most one slot for each page.
+        result.scratch_per_page = 4 * (3 * model.modules + layout.most_pages(model))
+    else:
+        result.scratch_fixed += item * MAX_RANK * max(sum(shape) for shape in model.shapes)
+        result.scratch_per_position += 2 * item * kv + 6 * CPU_QUERY_TILE  # gathered keys and values; the mask
+        result.scratch_per_row_block += BLOCK_TOKENS * (8 + item) * len(set(model.windows))
+        result.scratch_per_page = result.page // CPU_INDEX_SHARE
+    if device == "cuda":
+        result.scratch_fixed += GRAPH_BYTES + GRAPH_TOKENS * (result.scratch_per_token + SHRINK_SPLITS * 12 * MAX_RANK)
+    return result

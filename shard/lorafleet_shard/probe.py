@@ -1,0 +1,88 @@
+"""Runs the worst steps that the scheduler can send, to compile every kernel and to prove the memory."""
+
+import gc
+import math
+import time
+
+import numpy as np
+import torch
+
+from lorafleet_proto import MAX_RANK, MAX_TOP_LOGPROBS
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_shard.device import Device
+from lorafleet_shard.kernels.memory import Memory
+from lorafleet_shard.models.decoder import Decoder
+from lorafleet_shard.models.sizes import BLOCK_TOKENS
+from lorafleet_shard.runner import Runner
+
+COSTLIEST = pb.Sampling(temperature=1, top_p=0.9, min_p=0.01, logprobs=True, top_logprobs=MAX_TOP_LOGPROBS)
+
+
+def rehearse(runner: Runner) -> float:
+    """Returns the seconds that the slowest step took."""
+    capacity = runner.memory.capacity
+    slot = _occupy_pool(runner.memory)
+    slowest = 0.0
+    # A GPU has other kernels for a large step with no adapter, and they must be compiled now too.
+    for own_slot, prefill in [(slot, True), (slot, False)] + [(0, True)] * runner.memory.device.is_gpu:
+        began = time.monotonic()
+        result = runner.launch(worst_step(capacity, own_slot, prefill))()
+        slowest = max(slowest, time.monotonic() - began)
+        if len(result.tokens) != capacity.rows:
+            raise RuntimeError(f"the warm-up step failed: {dict(result.failures)}")
+    return slowest
+
+
+def measure_scratch(decoder: Decoder, capacity: pb.Capacity, device: Device, weights: int) -> int:
+    """What the GPU loses to the worst step, beyond the weights, with next to no KV cache or pool."""
+    small = pb.Capacity()
+    small.CopyFrom(capacity)
+    small.blocks, small.pages = 1, min(capacity.pages, 64)
+    device.release()
+    torch.cuda.reset_peak_memory_stats()
+    outside = _outside_pytorch()
+    runner = Runner(decoder, small, device)
+    rehearse(runner)
+    used = torch.cuda.max_memory_reserved() + max(0, _outside_pytorch() - outside)
+    used -= weights + runner.memory.kv.nbytes + runner.memory.pool.pages.nbytes
+    del runner
+    gc.collect()
+    device.release()
+    return used
+
+
+def worst_step(capacity: pb.Capacity, slot: int, prefill: bool) -> pb.StepRequest:
+    """Every row samples; with `prefill`, all the prompt tokens of a step run too. They all write to block 1."""
+    step = pb.StepRequest()
+    spare = capacity.prefill_tokens if prefill else 0
+    for row in range(capacity.rows):
+        count = min(1 + spare, capacity.context)
+        spare -= count - 1
+        step.starts.add(row=row, sequence=row, slot=slot, sampling=COSTLIEST)
+        step.new_blocks.extend(x for index in range(math.ceil(count / BLOCK_TOKENS)) for x in (row, index, 1))
+        step.rows.append(row)
+        step.positions.append(0)
+        step.counts.append(count)
+        step.samples.append(True)
+        step.tokens.extend([0] * count)
+    return step
+
+
+def _occupy_pool(memory: Memory) -> int:
+    """Makes slot 1 an adapter of zeros on the first layer, at the highest rank that fits. Returns the slot to use."""
+    if not memory.capacity.slots:
+        return 0
+    pool, model = memory.pool, memory.model
+    layout, pages = pool.layout, pool.page_table.shape[1]
+    columns = np.array([[layout.columns(size) for size in shape] for shape in model.shapes])
+    blocks = min(MAX_RANK // layout.rank, pages * layout.page_tiles // int(columns.sum()))
+    firsts = (np.cumsum(columns) - columns.ravel()).reshape(-1, 2) * blocks
+    table = torch.zeros(model.modules, 3, dtype=torch.int32)
+    table[: len(firsts), :2], table[: len(firsts), 2] = torch.from_numpy(firsts), blocks
+    pool.describe(1, table, range(pages))
+    return 1
+
+
+def _outside_pytorch() -> int:
+    free, total = torch.cuda.mem_get_info()
+    return total - free - torch.cuda.memory_reserved()

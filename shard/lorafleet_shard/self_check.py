@@ -1,0 +1,118 @@
+"""Before a GPU serves anyone: one small batch with a synthetic adapter, through the graphs, against plain PyTorch."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lorafleet_proto import BASE_SLOT
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_shard.adapters.packed import pack
+from lorafleet_shard.adapters.peft_reader import Update
+from lorafleet_shard.errors import ModelError
+from lorafleet_shard.kernels import Layer, Linear, Projected
+from lorafleet_shard.kernels.memory import Memory
+from lorafleet_shard.models.decoder import Decoder
+from lorafleet_shard.models.description import PROJECTIONS
+from lorafleet_shard.models.sizes import BLOCK_TOKENS
+from lorafleet_shard.runner import Runner
+
+TOKENS, RANK = 20, 20  # more than a block, and more than a tile
+LEAST_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.03}
+
+
+def run(runner: Runner, decoder: Decoder) -> None:
+    """A prefill and then a decode, for a row with the adapter and a row without."""
+    memory, generator = runner.memory, torch.Generator().manual_seed(0)
+    capacity = memory.capacity
+    updates = _install_adapter(memory, generator)
+    rows = min(2, capacity.rows, capacity.blocks)
+    length = min(TOKENS, capacity.context, capacity.blocks // rows * BLOCK_TOKENS, capacity.prefill_tokens // rows + 2)
+    tokens = torch.randint(memory.model.vocab, (rows, length), generator=generator)
+    slots, blocks = [1 if updates else BASE_SLOT, BASE_SLOT][:rows], math.ceil(length / BLOCK_TOKENS)
+
+    pieces = []
+    for start, end in ((0, length - 1), (length - 1, length)):
+        step = pb.StepRequest(rows=range(rows), positions=[start] * rows, counts=[end - start] * rows)
+        step.samples.extend([False] * rows)
+        step.tokens.extend(tokens[:, start:end].flatten().tolist())
+        for row in range(rows) if start == 0 else ():
+            step.starts.add(row=row, slot=slots[row])
+            step.new_blocks.extend(x for index in range(blocks) for x in (row, index, 1 + index * rows + row))
+        checked, hidden = runner.forward(step)
+        assert hidden is not None
+        pieces.append(hidden.view(rows, end - start, -1)[checked.batch.rows.argsort().tolist()])
+
+    for row, found in enumerate(torch.cat(pieces, 1)):
+        ids, own = tokens[row].to(found.device), updates if slots[row] else {}
+        exact, rounded = (decoder.forward(ids, Plain(memory, own, dtype)) for dtype in (torch.float32, found.dtype))
+        # How far rounding alone carries a result depends on the model, so it is measured.
+        tolerance = LEAST_TOLERANCE[found.dtype] + 4 * _distance(rounded, exact)
+        if not (distance := _distance(found, exact)) <= tolerance:
+            raise ModelError(
+                f"the self-check failed on {memory.device.name}: {'with' if own else 'without'} an adapter, the "
+                f"kernels differ from plain PyTorch by {distance:.3g}, and {tolerance:.3g} is allowed. Answers would "
+                "be wrong. Try another --dtype, or other versions of PyTorch and Triton"
+            )
+
+
+class Plain:
+    """The decoder's operations for one whole sequence, with no cache, pool or kernel of this project."""
+
+    def __init__(self, memory: Memory, updates: Mapping[int, Update], dtype: torch.dtype) -> None:
+        self._memory, self._model, self._updates, self._dtype = memory, memory.model, updates, dtype
+
+    def linear(self, x: Tensor, linear: Linear) -> Projected:
+        y = linear.product(x.to(self._memory.device.dtype)).to(self._dtype)
+        for module, part in enumerate(y.split(linear.outputs, 1), linear.module):
+            if update := self._updates.get(module):
+                part += x.to(y) @ update.a.to(y).T @ update.b.to(y).T * update.scale
+        return Projected(y)
+
+    def gated(self, x: Tensor, gate_up: Linear) -> Tensor:
+        gate, up = self.linear(x, gate_up).y.chunk(2, 1)
+        return F.silu(gate) * up
+
+    def attend(self, qkv: Projected, layer: Layer) -> Tensor:
+        size, length = self._model.head_size, len(qkv.y)
+        q, k, v = (x.view(length, -1, size).transpose(0, 1) for x in qkv.y.split(layer.qkv.outputs, 1))
+        if layer.qk_norm is not None:
+            q, k = self._norm(q, layer.qk_norm[0]), self._norm(k, layer.qk_norm[1])
+        cos, sin = self._memory.angles[:length].to(q).chunk(2, 1)
+        q, k = (torch.cat([a * cos - b * sin, b * cos + a * sin], 2) for a, b in (q.chunk(2, 2), k.chunk(2, 2)))
+        k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
+        seen = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - (layer.window or length))
+        scores = (q * size**-0.5 @ k.mT).masked_fill(~seen, -torch.inf)
+        return (scores.softmax(2) @ v).transpose(0, 1).flatten(1)
+
+    def add_norm(self, residual: Tensor, branch: Projected | None, weight: Tensor) -> Tensor:
+        if branch is not None:
+            residual += branch.y
+        return self._norm(residual.to(self._dtype), weight)
+
+    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        return F.rms_norm(x, weight.shape, weight.to(x), self._model.norm_eps)
+
+
+def _install_adapter(memory: Memory, generator: torch.Generator) -> dict[int, Update]:
+    """Random weights for the projections of the first layer, as many as fit, in slot 1 and the pool's last pages."""
+    pool, model, updates = memory.pool, memory.model, {}
+    for module, (inputs, outputs) in enumerate(model.shapes):
+        a, b = torch.randn(RANK, inputs, generator=generator), torch.randn(outputs, RANK, generator=generator)
+        updates[module] = Update(a / math.sqrt(inputs), b / math.sqrt(RANK), scale=0.5)
+    for count in range(len(PROJECTIONS), 0, -1):
+        updates = {module: updates[module] for module in range(count)}
+        table, tiles = pack(updates, model, pool.layout, memory.device.dtype)
+        if len(tiles) <= memory.capacity.pages:
+            pages = list(range(len(pool.pages)))[::-1][: len(tiles)]
+            pool.pages[pages] = tiles.to(pool.pages.device)
+            pool.describe(1, table, pages)
+            return updates
+    return {}
+
+
+def _distance(found: Tensor, expected: Tensor) -> float:
+    """The largest relative error of any token."""
+    return float(((found.float() - expected).norm(dim=1) / expected.norm(dim=1)).max())

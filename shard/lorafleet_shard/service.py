@@ -1,0 +1,119 @@
+"""The shard's gRPC service."""
+
+import gc
+import queue
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_proto import shard_pb2_grpc
+from lorafleet_shard import probe, self_check
+from lorafleet_shard.adapters.loader_link import LoaderLink
+from lorafleet_shard.device import Device, is_out_of_memory
+from lorafleet_shard.errors import ModelError
+from lorafleet_shard.models.checkpoint import open_checkpoint, random_checkpoint
+from lorafleet_shard.models.decoder import Decoder
+from lorafleet_shard.models.families import describe
+from lorafleet_shard.models.sizes import info
+from lorafleet_shard.runner import Runner, choose_backend
+
+# What the step thread and the copy thread hand to the stream. None ends it.
+Outgoing = Callable[[], pb.StepResult] | pb.LoadResult | BaseException | None
+
+
+class Shard(shard_pb2_grpc.ShardServicer):
+    """The router calls Info, then Probe (unless it has a budget already), then Allocate, then the rest."""
+
+    def __init__(self, launch: pb.Launch) -> None:
+        self._launch = launch
+
+    def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoReply:
+        with _reported(context):
+            launch = self._launch
+            self._model = model = describe(Path(launch.model_dir))
+            self._device = device = Device(launch.device, launch.dtype, model)
+            if launch.dummy_weights:
+                self._read = random_checkpoint(model, device.where, device.dtype)
+            else:
+                self._read = open_checkpoint(Path(launch.model_dir), model, device.where, device.dtype)
+            launch.dtype, launch.triton = device.dtype_name, device.triton
+            self._loader = LoaderLink(launch)
+            self._info = info(model, device.dtype_name, device.kind, device.triton, device.free_memory())
+            self._info.summary += f" on {device.name}"
+            return self._info
+
+    def Probe(self, request: pb.Capacity, context: grpc.ServicerContext) -> pb.ProbeReply:
+        with _reported(context):
+            decoder, weights = self._decoder, self._info.sizes.weights
+            if not self._device.is_gpu:
+                return pb.ProbeReply()
+            return pb.ProbeReply(scratch=probe.measure_scratch(decoder, request, self._device, weights))
+
+    def Allocate(self, request: pb.Capacity, context: grpc.ServicerContext) -> pb.AllocateReply:
+        with _reported(context):
+            runner = Runner(self._decoder, request, self._device)
+            reply = pb.AllocateReply(slowest_step_seconds=probe.rehearse(runner), graphs=runner.graphs)
+            if self._device.triton:
+                self_check.run(runner, self._decoder)
+            self._runner = runner
+            gc.collect()
+            gc.freeze()  # a full collection over torch's many objects would pause a step
+            return reply
+
+    def PrepareAdapter(self, request: pb.PrepareRequest, context: grpc.ServicerContext) -> Any:
+        return self._loader.forward("PrepareAdapter", request, context)
+
+    def ReleaseAdapter(self, request: pb.ReleaseRequest, context: grpc.ServicerContext) -> Any:
+        return self._loader.forward("ReleaseAdapter", request, context)
+
+    def ListAdapters(self, request: pb.ListRequest, context: grpc.ServicerContext) -> Any:
+        return self._loader.forward("ListAdapters", request, context)
+
+    def Step(self, requests: Iterator[pb.StepRequest], context: grpc.ServicerContext) -> Iterator[pb.StepReply]:
+        """Another thread launches the steps, so that this one can wait for the device."""
+        outgoing: queue.SimpleQueue[Outgoing] = queue.SimpleQueue()
+        threading.Thread(target=self._launch_steps, args=(requests, outgoing.put), name="step", daemon=True).start()
+        with _reported(context):
+            while (item := outgoing.get()) is not None:
+                if isinstance(item, BaseException):
+                    raise item
+                yield pb.StepReply(loaded=item) if isinstance(item, pb.LoadResult) else pb.StepReply(result=item())
+
+    @cached_property
+    def _decoder(self) -> Decoder:
+        return Decoder(self._model, self._read, choose_backend(self._device)[0])
+
+    def _launch_steps(self, requests: Iterator[pb.StepRequest], send: Callable[[Outgoing], None]) -> None:
+        def loaded(digest: str, error: BaseException | None) -> None:
+            send(pb.LoadResult(digest=digest, error=repr(error) if error else ""))
+
+        try:
+            for step in requests:
+                for load in step.loads:
+                    self._runner.memory.pool.load(load, Path(self._launch.cache_dir), partial(loaded, load.digest))
+                send(self._runner.launch(step))
+        except grpc.RpcError:  # the router has gone
+            pass
+        except Exception as error:
+            send(error)
+        send(None)
+
+
+@contextmanager
+def _reported(context: grpc.ServicerContext) -> Iterator[None]:
+    """Gives the router an error's real cause. The router logs it, since this process's output may be blocked."""
+    try:
+        yield
+    except ModelError as error:
+        context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error)[:1200])
+    except Exception as error:
+        if is_out_of_memory(error):
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error)[:400])
+        context.abort(grpc.StatusCode.INTERNAL, "".join(traceback.format_exception(error))[-2000:])
