@@ -1,0 +1,182 @@
+"""Turns a request into a sequence, or refuses it with the field, the value and the limit. Nothing is clamped."""
+
+import asyncio
+import contextlib
+import random
+from array import array
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import count
+
+from lorafleet_proto import MAX_TOP_LOGPROBS
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.adapters import Adapters
+from lorafleet_router.errors import RequestError
+from lorafleet_router.generation import Generation
+from lorafleet_router.request import Chat, Request
+from lorafleet_router.scheduler.sequence import BASE, Adapter, Sequence
+from lorafleet_router.settings import Settings
+from lorafleet_router.supervisor import Supervisor
+from lorafleet_router.text import template
+from lorafleet_router.text.conventions import Conventions
+from lorafleet_router.text.tokenizer import Tokenizer
+
+MAX_TEMPERATURE = 1e6
+MAX_STOPS, MAX_STOP_LENGTH = 32, 1024
+MAX_MESSAGES = 10_000
+MAX_NAME_LENGTH = 1024
+TOKENIZING_THREADS = 4
+
+
+class Admission:
+    def __init__(
+        self,
+        settings: Settings,
+        supervisor: Supervisor,
+        adapters: Adapters,
+        tokenizer: Tokenizer,
+        base: Conventions,
+        descriptors: int,
+    ) -> None:
+        """`descriptors` is how many requests the open-file limit leaves room for."""
+        self.open_requests = 0
+        self.draining = False
+        self._settings, self._supervisor, self._adapters = settings, supervisor, adapters
+        self._tokenizer, self.base, self._descriptors = tokenizer, base, descriptors
+        self._threads = ThreadPoolExecutor(TOKENIZING_THREADS, "tokenize")
+        self._ids = count()
+
+    @contextlib.asynccontextmanager
+    async def admit(self, request: Request) -> AsyncIterator[Generation]:
+        """However the block ends, the request's work stops and all that it held is returned."""
+        _check_values(request)
+        self._check_room()
+        engine, loop = self._supervisor.engine, asyncio.get_running_loop()
+        deadline = loop.time() + self._settings.queue_timeout
+        self.open_requests += 1
+        try:
+            async with contextlib.AsyncExitStack() as held:
+                adapter, conventions = BASE, self.base
+                try:
+                    async with asyncio.timeout_at(deadline):
+                        if request.model and request.model != self._settings.base_name:
+                            adapter, conventions = await held.enter_async_context(self._adapters.use(request.model))
+                        tokens = await loop.run_in_executor(self._threads, self._tokenize, request, conventions)
+                except TimeoutError:
+                    raise self._waited_too_long() from None
+                sequence = self._sequence(request, tokens, adapter, conventions)
+                mailbox = engine.submit(sequence, every_token=request.stream or bool(request.stop))
+                cancel = partial(engine.cancel, sequence.id)
+                held.callback(cancel)
+                held.callback(loop.call_at(deadline, self._expire, sequence).cancel)
+                yield Generation(request, sequence, mailbox, self._tokenizer, cancel)
+        finally:
+            self.open_requests -= 1
+
+    def _check_room(self) -> None:
+        if reason := "the server is shutting down" if self.draining else self._supervisor.dead:
+            raise RequestError(503, reason)
+        if self.open_requests >= self._settings.max_concurrent_requests:
+            limit = "--max-concurrent-requests"
+        elif self.open_requests >= self._descriptors:
+            limit = "the open-file limit (ulimit -n)"
+        else:
+            return
+        raise RequestError(429, f"{self.open_requests:,} requests are open, which is all that {limit} allows")
+
+    def _tokenize(self, request: Request, conventions: Conventions) -> "array[int]":
+        prompt, budget = request.prompt, self._supervisor.budget
+        field = "messages" if isinstance(prompt, Chat) else "prompt"
+        if isinstance(prompt, Chat):  # the template writes the special tokens, so the tokenizer must not add them again
+            ids = self._tokenizer.encode(_render(prompt, conventions), False, budget.max_input)
+        else:
+            ids = self._tokenizer.encode(prompt, True, budget.max_input) if isinstance(prompt, str) else prompt
+        if ids is None or len(ids) > budget.max_input:
+            length = "too many" if ids is None else f"{len(ids):,}"
+            cure = _cure(
+                "--max-input-length" if budget.max_input == self._settings.max_input_length else budget.context_flag
+            )
+            message = f"prompt has {length} tokens, over the limit of {budget.max_input:,}; shorten it{cure}"
+            raise RequestError(400, message, field, "context_length_exceeded")
+        if not ids:
+            raise RequestError(400, "prompt has no tokens", field)
+        vocab = self._supervisor.info.vocab_size
+        for extreme in (min(ids), max(ids)):
+            if not 0 <= extreme < vocab:
+                raise RequestError(400, f"prompt has token id {extreme}, outside the vocabulary of {vocab:,}", field)
+        return array("i", ids)
+
+    def _sequence(self, request: Request, tokens: "array[int]", adapter: Adapter, conventions: Conventions) -> Sequence:
+        """No await lies between these checks and the scheduler, so a restart cannot outdate them."""
+        if self._supervisor.dead:
+            raise RequestError(503, self._supervisor.dead)
+        capacity = self._supervisor.engine.scheduler.capacity
+        new = request.max_tokens or max(1, capacity.context - len(tokens))
+        if len(tokens) + new > capacity.context:
+            message = (
+                f"prompt has {len(tokens):,} tokens and max_tokens is {new:,}, together {len(tokens) + new:,}, "
+                f"over the limit of {capacity.context:,}; ask for less{_cure(self._supervisor.budget.context_flag)}"
+            )
+            raise RequestError(400, message, "max_tokens", "context_length_exceeded")
+        if adapter.pages > capacity.pages:
+            message = f"the adapter takes {adapter.pages:,} pages, and the pool has {capacity.pages:,}"
+            raise RequestError(400, f"{message}; raise --adapter-memory-fraction", "model")
+        sampling = pb.Sampling(
+            temperature=request.temperature,
+            top_k=request.top_k if 0 < request.top_k < self._supervisor.info.vocab_size else 0,
+            top_p=request.top_p,
+            min_p=request.min_p,
+            seed=random.getrandbits(64) if request.seed is None else request.seed % 2**64,
+            logprobs=request.logprobs is not None,
+            top_logprobs=request.logprobs,
+        )
+        end_tokens = frozenset() if request.ignore_eos else conventions.end_tokens
+        return Sequence(next(self._ids), adapter, tokens, len(tokens) + new, sampling, end_tokens)
+
+    def _expire(self, sequence: Sequence) -> None:
+        if sequence.cached_tokens is None:  # it has never been admitted
+            self._supervisor.engine.cancel(sequence.id, self._waited_too_long())
+
+    def _waited_too_long(self) -> RequestError:
+        return RequestError(
+            429, f"the request did not start within {self._settings.queue_timeout:g} s (--queue-timeout)"
+        )
+
+
+def _check_values(request: Request) -> None:
+    messages = len(request.prompt.messages) if isinstance(request.prompt, Chat) else 1
+    for name, value, valid, expected in (
+        ("max_tokens", request.max_tokens, request.max_tokens is None or request.max_tokens >= 1, "at least 1"),
+        ("temperature", request.temperature, 0 <= request.temperature <= MAX_TEMPERATURE, "from 0 to 1,000,000"),
+        ("top_p", request.top_p, 0 < request.top_p <= 1, "above 0 and at most 1"),
+        ("min_p", request.min_p, 0 <= request.min_p <= 1, "from 0 to 1"),
+        ("top_k", request.top_k, request.top_k >= -1, "at least 1, or 0 or -1 for no limit"),
+        ("seed", request.seed, -(2**63) <= (request.seed or 0) < 2**64, "a 64-bit integer"),
+    ):
+        if not valid:
+            raise RequestError(400, f"{name} is {value}, but must be {expected}", name)
+    alternatives = "top_logprobs" if isinstance(request.prompt, Chat) else "logprobs"
+    for name, what, amount, least, most in (
+        (alternatives, "alternatives", request.logprobs or 0, 0, MAX_TOP_LOGPROBS),
+        ("messages", "messages", messages, 1, MAX_MESSAGES),
+        ("model", "characters", len(request.model or ""), 0, MAX_NAME_LENGTH),
+        ("stop", "strings", len(request.stop), 0, MAX_STOPS),
+        *(("stop", "characters in a string", len(stop), 1, MAX_STOP_LENGTH) for stop in request.stop[:MAX_STOPS]),
+    ):
+        if not least <= amount <= most:
+            raise RequestError(400, f"{name} has {amount:,} {what}, but must have from {least} to {most:,}", name)
+
+
+def _render(chat: Chat, conventions: Conventions) -> str:
+    if not conventions.template:
+        message = "this model has no chat template; use /v1/completions, or put a chat_template.jinja in its folder"
+        raise RequestError(400, message, "messages")
+    try:
+        return template.render(conventions.template, chat.messages, conventions.special_tokens).encode().decode()
+    except Exception as error:  # a template is a program, and can raise anything
+        raise RequestError(400, f"the chat template failed: {error!r}"[:1000], "messages") from None
+
+
+def _cure(flag: str | None) -> str:
+    return f" or raise {flag}" if flag else ", as that is all of the model's context"

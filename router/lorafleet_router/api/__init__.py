@@ -1,0 +1,1 @@
+"""One module for each wire format. A front end only translates."""

@@ -1,0 +1,90 @@
+"""Drives the scheduler from the event loop: feeds it events, sends its steps, and wakes the readers of its tokens."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.errors import RequestError
+from lorafleet_router.scheduler.core import Scheduler
+from lorafleet_router.scheduler.sequence import Failure, Output, Sequence
+
+# Readers woken in one turn of the event loop. Sending a step takes several turns, so each must be short.
+DELIVERY_SLICE = 8
+
+
+class Mailbox:
+    """One sequence's outputs. Those that pile up while its reader is busy are read, and so written, together."""
+
+    def __init__(self, every_token: bool) -> None:
+        self.every_token = every_token  # or only at the end
+        self.outputs: list[Output | RequestError] = []
+        self.filled = asyncio.Event()
+
+    async def read(self) -> list[Output | RequestError]:
+        await self.filled.wait()
+        self.filled.clear()
+        outputs, self.outputs = self.outputs, []
+        return outputs
+
+
+class Engine:
+    def __init__(self, capacity: pb.Capacity) -> None:
+        self.scheduler = Scheduler(capacity)
+        self.send: Callable[[pb.StepRequest], None] | None = None  # None while there is no shard
+        self.work_arrived = asyncio.Event()
+        self._mailboxes: dict[int, Mailbox] = {}
+        self._due: OrderedDict[Mailbox, None] = OrderedDict()
+
+    def submit(self, sequence: Sequence, every_token: bool) -> Mailbox:
+        self._mailboxes[sequence.id] = mailbox = Mailbox(every_token)
+        self.scheduler.submit(sequence)
+        self.work_arrived.set()
+        return mailbox
+
+    def cancel(self, sequence_id: int, error: RequestError | None = None) -> None:
+        """Harmless if the sequence has ended."""
+        if sequence_id in self.scheduler.sequences:
+            self.scheduler.cancel(sequence_id)
+            self.work_arrived.set()
+            if error:
+                self._post(sequence_id, error, last=True)
+        self._mailboxes.pop(sequence_id, None)
+
+    def fail_all(self, status: int, message: str) -> None:
+        """Leaves the scheduler alone, as it may be what broke. Each reader cancels its own sequence."""
+        for sequence_id in list(self._mailboxes):
+            self._post(sequence_id, RequestError(status, message), last=True)
+
+    def send_steps(self) -> None:
+        while self.send and (step := self.scheduler.next_step()):
+            self.send(step)
+
+    def receive(self, reply: pb.StepReply) -> None:
+        loaded = reply.HasField("loaded")
+        outputs = self.scheduler.adapter_ready(reply.loaded) if loaded else self.scheduler.step_done(reply.result)
+        self.send_steps()
+        self.deliver(outputs, 500)
+
+    def deliver(self, outputs: Iterable[Output | Failure], failure_status: int) -> None:
+        for output in outputs:
+            if isinstance(output, Failure):
+                self._post(output.sequence, RequestError(failure_status, output.reason), last=True)
+            else:
+                self._post(output.sequence, output, last=output.finish is not None)
+
+    def _post(self, sequence_id: int, output: Output | RequestError, last: bool) -> None:
+        mailbox = self._mailboxes.pop(sequence_id, None) if last else self._mailboxes.get(sequence_id)
+        if mailbox is None:
+            return
+        mailbox.outputs.append(output)
+        if mailbox.every_token or last:
+            if not self._due:
+                asyncio.get_running_loop().call_soon(self._wake_some)
+            self._due[mailbox] = None
+
+    def _wake_some(self) -> None:
+        for _ in range(min(DELIVERY_SLICE, len(self._due))):
+            self._due.popitem(last=False)[0].filled.set()
+        if self._due:
+            asyncio.get_running_loop().call_soon(self._wake_some)

@@ -1,0 +1,166 @@
+"""The accept loop. uvloop's own drops connections at the open-file limit; this one leaves them in the backlog."""
+
+import asyncio
+import contextlib
+import resource
+import socket
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import cast
+
+from lorafleet_router.errors import StartError
+
+BACKLOG = 8192
+WANTED_FILES = 1 << 20
+OWN_FILES = 96  # kept for the router itself: shard pipes and sockets, gRPC, imports
+SPARE_CONNECTIONS = 64  # never taken by generation, so that probes and refusals are always answered
+CROWDED_IDLE_SECONDS = 5
+ACCEPTS_AT_ONCE = 32
+
+
+def raise_file_limit() -> int:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (WANTED_FILES if hard == resource.RLIM_INFINITY else min(hard, WANTED_FILES), 10240):
+        if wanted > soft:
+            with contextlib.suppress(OSError, ValueError):  # macOS reports no hard limit, but has one
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+                return wanted
+    return soft
+
+
+class Listener:
+    def __init__(self, host: str, port: int, files: int, client_timeout: float) -> None:
+        try:
+            family, *_, address = min(
+                socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+            )
+            both = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
+            self._socket = socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=both)
+        except (OSError, UnicodeError) as error:
+            raise StartError(f"cannot listen on {host}:{port} ({error}); change --host or --port") from None
+        self._socket.setblocking(False)
+        self.host, self.port = self._socket.getsockname()[:2]
+        self.client_timeout = client_timeout
+        self._most = max(2, files - OWN_FILES)
+        self.requests = max(self._most // 2, self._most - SPARE_CONNECTIONS)
+        self._open = 0
+        self._idle: OrderedDict[Connection, float] = OrderedDict()  # with no request in hand, longest first
+        self._room = asyncio.Event()
+
+    @property
+    def crowded(self) -> bool:
+        """Connections should then close after their answer, to let others in."""
+        return self._open > self._most // 2
+
+    async def run(self, protocol: Callable[[], asyncio.Protocol]) -> None:
+        with self._socket:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._close_idle())
+                while True:
+                    for client in await self._accept():
+                        tasks.create_task(self._connect(client, Connection(self, protocol())))
+
+    def set_idle(self, connection: "Connection", idle: bool) -> None:
+        self._idle.pop(connection, None)
+        if idle:
+            self._idle[connection] = time.monotonic()
+
+    def closed(self, connection: "Connection") -> None:
+        self.set_idle(connection, False)
+        self._open -= 1
+        self._room.set()
+
+    async def _accept(self) -> list[socket.socket]:
+        while self._open >= self._most:
+            self._room.clear()
+            await self._room.wait()
+        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._socket, readable.set)
+        try:
+            await readable.wait()
+        finally:
+            loop.remove_reader(self._socket)
+        clients = []
+        try:
+            for _ in range(min(ACCEPTS_AT_ONCE, self._most - self._open)):
+                clients.append(self._socket.accept()[0])
+        except (BlockingIOError, ConnectionError):
+            pass
+        except OSError:  # out of descriptors or buffers after all; the clients wait in the backlog
+            await asyncio.sleep(0.1)
+        self._open += len(clients)
+        return clients
+
+    async def _connect(self, client: socket.socket, connection: "Connection") -> None:
+        try:
+            await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, client)
+        except OSError:
+            client.close()
+            connection.forget()
+
+    async def _close_idle(self) -> None:
+        while True:
+            await asyncio.sleep(min(1, self.client_timeout / 4))
+            full = self._open >= self._most
+            patience = min(self.client_timeout, CROWDED_IDLE_SECONDS) if full else self.client_timeout
+            while self._idle and time.monotonic() - next(iter(self._idle.values())) > patience:
+                self._idle.popitem(last=False)[0].time_out(patience)
+
+
+class Connection(asyncio.Protocol):
+    """Stands before the HTTP protocol to count connections, and to time those that have no request in hand."""
+
+    def __init__(self, listener: Listener, http: asyncio.Protocol) -> None:
+        self.listener, self._http = listener, http
+        self._transport: asyncio.Transport | None = None
+        self._counted, self._begun = True, False
+        self.writable = asyncio.Event()
+        self.writable.set()
+
+    def set_busy(self, busy: bool) -> None:
+        self._begun = False
+        if self._counted:
+            self.listener.set_idle(self, not busy)
+
+    def time_out(self, seconds: float) -> None:
+        if self._transport and self._begun:
+            body = b'{"error":{"message":"the request did not arrive within %g s (--client-timeout)",' % seconds
+            body += b'"type":"invalid_request_error","param":null,"code":null}}'
+            head = b"HTTP/1.1 408 Request Timeout\r\nContent-Type: application/json\r\nConnection: close\r\n"
+            self._transport.write(head + b"Content-Length: %d\r\n\r\n" % len(body) + body)
+        self.abort()
+
+    def abort(self) -> None:
+        if self._transport:
+            self._transport.abort()  # close() would wait for ever on a client that does not read
+
+    def forget(self) -> None:
+        if self._counted:
+            self._counted = False
+            self.listener.closed(self)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self.set_busy(False)
+        self._http.connection_made(transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._transport = None
+        self.forget()
+        self._http.connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._begun = True
+        self._http.data_received(data)
+
+    def eof_received(self) -> bool | None:
+        return self._http.eof_received()
+
+    def pause_writing(self) -> None:
+        self.writable.clear()
+        self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        self.writable.set()
+        self._http.resume_writing()

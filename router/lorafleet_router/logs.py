@@ -1,0 +1,53 @@
+"""Logging that never blocks: a thread writes the lines, and those it has no room for are dropped and counted."""
+
+import contextlib
+import logging
+import os
+import queue
+import select
+import threading
+
+MAX_WAITING_LINES = 1000
+
+
+class Log(logging.Handler):
+    def __init__(self, descriptor: int) -> None:
+        super().__init__()
+        self.dropped = 0
+        self._descriptor = descriptor
+        self._lines: queue.Queue[bytes | threading.Event] = queue.Queue(MAX_WAITING_LINES)
+        threading.Thread(target=self._write, name="log", daemon=True).start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        level = "" if record.levelno == logging.INFO else f"{record.levelname.capitalize()}: "
+        try:
+            self._lines.put_nowait(f"{level}{self.format(record)}\n".encode(errors="backslashreplace"))
+        except queue.Full:
+            self.dropped += 1
+
+    def flush(self) -> None:
+        """Waits a second at most, since nobody may be reading."""
+        with contextlib.suppress(queue.Full):
+            self._lines.put_nowait(written := threading.Event())
+            written.wait(1)
+
+    def _write(self) -> None:
+        while True:
+            line = self._lines.get()
+            if isinstance(line, threading.Event):
+                line.set()
+                continue
+            try:
+                while line:
+                    select.select([], [self._descriptor], [])  # whoever shares the pipe may have made it non-blocking
+                    line = line[os.write(self._descriptor, line) :]
+            except OSError:
+                self.dropped += 1
+
+
+def install() -> Log:
+    handler = Log(2)
+    logging.basicConfig(handlers=[handler], format="%(message)s", level=logging.WARNING, force=True)
+    logging.getLogger(__package__).setLevel(logging.INFO)
+    logging.captureWarnings(True)
+    return handler

@@ -1,0 +1,1 @@
+"""The pure scheduler. `core` states its rules."""

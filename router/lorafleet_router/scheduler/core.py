@@ -1,0 +1,301 @@
+"""Events in, steps out. No clock, socket or task, so that a simulation can drive it.
+
+A sequence waits in its adapter's queue or runs under a grant. The rules:
+
+1. A row, blocks for all known tokens and a hold on the adapter's pages are granted together or
+   not at all. A waiting sequence holds nothing, whether it is new or pre-empted.
+2. What is freed accumulates for the waiter at the front, which others pass only a bounded number
+   of times. If it stalls for PATIENCE steps, the most-served adapter is pre-empted.
+3. A sequence is not pre-empted before it has yielded a token, so every admission makes progress.
+4. `_end` alone ends a sequence, and `_revoke` alone returns what it held.
+5. Only adapters near the head of the order are loaded, and never in place of one ahead of them.
+6. Two steps are in flight. The shard applies them in order, so a row, block or page may be handed
+   on while an earlier step still uses it. Only results add tokens or publish blocks.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lorafleet_proto import LAST_SAMPLED
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.scheduler.blocks import Blocks
+from lorafleet_router.scheduler.pages import Pages
+from lorafleet_router.scheduler.queues import Queues
+from lorafleet_router.scheduler.sequence import BASE, Failure, Grant, Output, Sequence
+from lorafleet_router.scheduler.suspects import Suspects
+
+STEPS_IN_FLIGHT = 2
+LOOKAHEAD = 16  # queues
+PATIENCE = 128  # steps
+
+
+@dataclass
+class Totals:
+    steps: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+    adapter_loads: int = 0
+    adapter_evictions: int = 0
+
+
+class Sent(NamedTuple):
+    step: int
+    entries: list[tuple[Grant, int]]  # each with the position after its last token
+
+
+class Scheduler:
+    def __init__(self, capacity: pb.Capacity) -> None:
+        self.sequences: dict[int, Sequence] = {}
+        self.running: dict[int, Grant] = {}  # oldest first
+        self.in_flight: deque[Sent] = deque()
+        self.queues, self.totals = Queues(), Totals()
+        self._suspects = Suspects()
+        self._epoch = self._step = 0
+        self.resize(capacity)
+
+    # Events
+
+    def submit(self, sequence: Sequence) -> None:
+        """Admission has checked that it fits."""
+        self.sequences[sequence.id] = sequence
+        self.queues.add(sequence)
+
+    def cancel(self, sequence_id: int) -> None:
+        if sequence := self.sequences.get(sequence_id):
+            self._end(sequence)
+
+    def adapter_ready(self, result: pb.LoadResult) -> list[Failure]:
+        self.pages.finish_load(result.digest, succeeded=not result.error)
+        queue = self.queues.by_digest.get(result.digest)
+        doomed = list(queue.waiting.values()) if queue and result.error else []
+        return [self._fail(sequence, f"the adapter could not be loaded: {result.error}") for sequence in doomed]
+
+    def step_done(self, result: pb.StepResult) -> list[Output | Failure]:
+        if result.epoch != self._epoch:
+            return []
+        sent = self.in_flight.popleft()
+        if result.step != sent.step:
+            raise RuntimeError(f"expected the result of step {sent.step}, and got that of step {result.step}")
+        sampled = dict(zip(result.sequences, zip(result.tokens, result.logprobs, strict=True), strict=True))
+        failures, outputs = dict(result.failures), list[Output | Failure]()
+        for grant, end in sent.entries:
+            sequence = grant.sequence
+            if self.running.get(sequence.id) is not grant:
+                continue
+            if sequence.id in failures:
+                outputs.append(self._fail(sequence, failures[sequence.id]))
+                continue
+            while (grant.published + 1) * self.blocks.tokens <= end:
+                self.blocks.publish(sequence, grant.published, grant.blocks[grant.published])
+                grant.published += 1
+            if end == len(sequence.tokens):
+                top = result.top[sequence.id] if sequence.sampling.top_logprobs else None
+                outputs.append(self._confirm(grant, *sampled[sequence.id], top))
+        return outputs
+
+    def shards_lost(self) -> list[Failure]:
+        """Everything on the device is gone. Running sequences wait again, to replay their confirmed tokens."""
+        involved = [g.sequence for sent in self.in_flight for g, _ in sent.entries if g.sequence.id in self.running]
+        loading = (self.queues.by_digest.get(digest) for digest in sorted(self.pages.loading))
+        involved += [next(iter(queue.waiting.values())) for queue in loading if queue]
+        culprit = self._suspects.crashed(list(dict.fromkeys(involved)))
+        for grant in reversed(list(self.running.values())):
+            self._put_back(grant)
+        self.in_flight.clear()
+        self._epoch += 1
+        self.resize(self.capacity)
+        return [self._fail(culprit, "this request crashed the shard again when it ran alone")] if culprit else []
+
+    def resize(self, capacity: pb.Capacity) -> list[Failure]:
+        """Starts with empty ledgers; nothing may be running."""
+        self.capacity = capacity
+        self.blocks = Blocks(capacity.blocks, capacity.block_tokens)
+        self.pages = Pages(capacity.pages, capacity.slots)
+        self._rows = list(range(capacity.rows - 1, -1, -1))
+        return [
+            self._fail(sequence, "the shard restarted with less memory, and this request no longer fits")
+            for sequence in list(self.sequences.values())
+            if sequence.max_length > capacity.context or sequence.adapter.pages > capacity.pages
+        ]
+
+    # Steps
+
+    def next_step(self, even_empty: bool = False) -> pb.StepRequest | None:
+        # A suspect's step runs alone, so that a crash can be pinned on it.
+        if len(self.in_flight) >= (1 if self._suspects.groups else STEPS_IN_FLIGHT):
+            return None
+        step = pb.StepRequest(epoch=self._epoch, step=self._step)
+        self._grow()
+        blocked = self._admit(step)
+        entries = self._fill(step)
+        if not (entries or step.loads or even_empty):
+            return None
+        if entries:
+            self.totals.steps += 1
+            if blocked:
+                self.queues.of(blocked).stalled += 1
+        self.in_flight.append(Sent(self._step, entries))
+        self._step += 1
+        return step
+
+    def _grow(self) -> None:
+        """A block for each sequence that is about to pass the end of its last one."""
+        size = self.blocks.tokens
+        for grant in [g for g in self.running.values() if g.scheduled == len(g.blocks) * size and g.decodes]:
+            while grant.sequence.id in self.running and not self.blocks.available:
+                if not self._preempt(list(self.running.values())):
+                    return  # a result in flight will allow it
+            if grant.sequence.id in self.running:
+                grant.blocks.append(self.blocks.take())
+
+    def _admit(self, step: pb.StepRequest) -> Sequence | None:
+        """Admits while the step has room for prompt tokens. Returns the front waiter if it lacks something else."""
+        if len(self.sequences) == len(self.running):
+            return None
+        prefilling = (g.prefill_end - g.scheduled for g in self.running.values() if g.scheduled < g.prefill_end)
+        room = self.capacity.prefill_tokens - sum(prefilling)
+        while (order := self._load_adapters(step)) and room > 0:
+            if grant := next(filter(None, map(self._grant, self._candidates(order))), None):
+                room -= grant.prefill_end - grant.scheduled
+                for waiter in order[: order.index(grant.sequence)]:
+                    self.queues.of(waiter).passed += 1
+            elif not self._make_way(order[0]):
+                return order[0]
+        return None
+
+    def _load_adapters(self, step: pb.StepRequest) -> list[Sequence]:
+        """Starts loads for the head of the order, and returns that head without those that are loading."""
+        if self._suspects.groups:
+            near = [sequence for sequence in self._suspects.groups[0] if sequence.id not in self.running]
+        else:
+            near = self.queues.head(LOOKAHEAD)
+        ahead: set[str] = set()
+        for sequence in near:
+            if sequence.adapter.digest not in self.pages.resident:
+                if not (reserved := self.pages.reserve(sequence.adapter, spared=ahead)):
+                    break
+                step.loads.append(reserved[0])
+                self.totals.adapter_loads += 1
+                self.totals.adapter_evictions += reserved[1]
+            ahead.add(sequence.adapter.digest)
+        return [sequence for sequence in near if sequence.adapter.digest not in self.pages.loading]
+
+    def _candidates(self, order: list[Sequence]) -> list[Sequence]:
+        """Who may start next, best first."""
+        front, queue = order[0], self.queues.of(order[0])
+        candidates = [front]
+        if front.adapter is not BASE and not queue.running and queue.passed < self.capacity.rows // 2:
+            # An adapter that is in the batch already costs next to nothing more.
+            candidates[:0] = [s for s in order if s.adapter is not BASE and self.queues.of(s).running][:1]
+        if not self.pages.is_ready(front.adapter.digest):  # it waits for pages, which the base does not take
+            candidates += [sequence for sequence in order if sequence.adapter is BASE]
+        return candidates
+
+    def _grant(self, sequence: Sequence) -> Grant | None:
+        if not self._rows or not self.pages.is_ready(sequence.adapter.digest):
+            return None
+        # A spare block for each running sequence keeps their next tokens from pre-empting this one at once.
+        if not (granted := self.blocks.grant(sequence, spare=len(self.running))):
+            return None
+        blocks, hits = granted
+        length, cached = len(sequence.tokens), hits * self.blocks.tokens
+        slot = self.pages.hold(sequence.adapter.digest)
+        grant = self.running[sequence.id] = Grant(sequence, self._rows.pop(), slot, blocks, length, cached, hits)
+        self.queues.start(sequence)
+        self.queues.charge(sequence, length - cached)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = cached
+            self.totals.prompt_tokens += length
+            self.totals.cached_tokens += cached
+        return grant
+
+    def _make_way(self, front: Sequence) -> bool:
+        """Pre-empts a sequence of a better-served adapter for a waiter that is overdue."""
+        queue, needs_pages = self.queues.of(front), not self.pages.is_ready(front.adapter.digest)
+        if queue.stalled < PATIENCE:
+            return False
+        rivals = [grant for grant in self.running.values() if self.queues.of(grant.sequence).served > queue.served]
+        return self._preempt([grant for grant in rivals if not (needs_pages and grant.sequence.adapter is BASE)])
+
+    def _preempt(self, grants: list[Grant]) -> bool:
+        """Takes the youngest sequence of the most-served adapter."""
+        eligible = (grant for grant in reversed(grants) if grant.has_yielded)
+        if victim := max(eligible, key=lambda grant: self.queues.of(grant.sequence).served, default=None):
+            self._put_back(victim)
+            self.totals.preemptions += 1
+        return victim is not None
+
+    def _fill(self, step: pb.StepRequest) -> list[tuple[Grant, int]]:
+        """One token for each decoding sequence, and prompt tokens, oldest sequence first, up to the limit."""
+        room, size = self.capacity.prefill_tokens, self.blocks.tokens
+        entries, lines, tokens = [], [], list[int]()
+        for grant in self.running.values():
+            sequence, start = grant.sequence, grant.scheduled
+            if start < grant.prefill_end and room:
+                count = min(grant.prefill_end - start, room)
+                room -= count
+                tokens += sequence.tokens[start : start + count]
+            elif grant.decodes and start < len(grant.blocks) * size:
+                count = 1
+                tokens.append(sequence.tokens[start] if start < len(sequence.tokens) else LAST_SAMPLED)
+            else:
+                continue
+            if grant.sent_blocks < len(grant.blocks):
+                _describe(grant, step)
+            grant.scheduled = end = start + count
+            entries.append((grant, end))
+            lines.append((grant.row, start, count, end >= grant.prefill_end))
+        if lines:
+            rows, positions, counts, samples = zip(*lines, strict=True)
+            step.MergeFrom(
+                pb.StepRequest(rows=rows, positions=positions, counts=counts, samples=samples, tokens=tokens)
+            )
+        return entries
+
+    # Endings
+
+    def _confirm(self, grant: Grant, token: int, logprob: float, top: pb.TopLogprobs | None) -> Output:
+        sequence = grant.sequence
+        sequence.tokens.append(token)
+        self.queues.charge(sequence, 1)
+        self.totals.generated_tokens += 1
+        self._suspects.clear(sequence)
+        full = len(sequence.tokens) == sequence.max_length
+        if finish := "stop" if token in sequence.end_tokens else "length" if full else None:
+            self._end(sequence)
+        elif self._suspects.groups:  # cleared, so it leaves the shard to the others on trial
+            self._put_back(grant)
+        return Output(sequence.id, token, logprob, top, finish)
+
+    def _fail(self, sequence: Sequence, reason: str) -> Failure:
+        self._end(sequence)
+        return Failure(sequence.id, reason)
+
+    def _end(self, sequence: Sequence) -> None:
+        if grant := self.running.get(sequence.id):
+            self._revoke(grant)
+        self.queues.remove(sequence)
+        self._suspects.clear(sequence)
+        del self.sequences[sequence.id]
+
+    def _put_back(self, grant: Grant) -> None:
+        self._revoke(grant)
+        self.queues.put_back(grant.sequence)
+
+    def _revoke(self, grant: Grant) -> None:
+        del self.running[grant.sequence.id]
+        self._rows.append(grant.row)
+        self.blocks.release(grant.blocks)
+        self.pages.release(grant.sequence.adapter.digest)
+
+
+def _describe(grant: Grant, step: pb.StepRequest) -> None:
+    """Tells the shard what it does not yet know of this row."""
+    if not grant.sent_blocks:
+        step.starts.add(row=grant.row, sequence=grant.sequence.id, slot=grant.slot, sampling=grant.sequence.sampling)
+    for index in range(grant.sent_blocks, len(grant.blocks)):
+        step.new_blocks.extend((grant.row, index, grant.blocks[index]))
+    grant.sent_blocks = len(grant.blocks)

@@ -1,0 +1,74 @@
+"""The ledger of the adapter pool. A resident adapter is loading, or held by running sequences, or idle."""
+
+from collections import OrderedDict
+from collections.abc import Container
+from dataclasses import dataclass
+
+from lorafleet_proto import BASE_SLOT
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.scheduler.sequence import BASE, Adapter
+
+
+@dataclass(slots=True)
+class Resident:
+    slot: int
+    pages: list[int]
+    holders: int = 0
+
+
+class Pages:
+    def __init__(self, count: int, slots: int) -> None:
+        self.count = count
+        self.loading: set[str] = set()
+        # The base takes no page, and its one lasting holder keeps it from ever being idle.
+        self.resident = {BASE.digest: Resident(BASE_SLOT, [], holders=1)}
+        self._free = list(range(count - 1, -1, -1))
+        self._slots = list(range(slots, 0, -1))
+        self._idle: OrderedDict[str, None] = OrderedDict()  # least recently used first
+
+    @property
+    def in_use(self) -> int:
+        """Pages that could not be evicted now."""
+        return self.count - len(self._free) - sum(len(self.resident[digest].pages) for digest in self._idle)
+
+    def is_ready(self, digest: str) -> bool:
+        return digest in self.resident and digest not in self.loading
+
+    def reserve(self, adapter: Adapter, spared: Container[str]) -> tuple[pb.Load, int] | None:
+        """The load to send and the number of adapters evicted for it. Evicts nothing unless that makes room."""
+        victims: list[str] = []
+        pages, idle = len(self._free), (digest for digest in self._idle if digest not in spared)
+        while pages < adapter.pages or not (self._slots or victims):
+            if (digest := next(idle, None)) is None:
+                return None
+            victims.append(digest)
+            pages += len(self.resident[digest].pages)
+        for digest in victims:
+            del self._idle[digest]
+            self._remove(digest)
+        resident = Resident(self._slots.pop(), sorted(self._free.pop() for _ in range(adapter.pages)))
+        self.resident[adapter.digest] = resident
+        self.loading.add(adapter.digest)
+        return pb.Load(digest=adapter.digest, slot=resident.slot, pages=resident.pages), len(victims)
+
+    def finish_load(self, digest: str, succeeded: bool) -> None:
+        self.loading.remove(digest)
+        if succeeded:
+            self._idle[digest] = None
+        else:
+            self._remove(digest)
+
+    def hold(self, digest: str) -> int:
+        self._idle.pop(digest, None)
+        self.resident[digest].holders += 1
+        return self.resident[digest].slot
+
+    def release(self, digest: str) -> None:
+        self.resident[digest].holders -= 1
+        if not self.resident[digest].holders:
+            self._idle[digest] = None
+
+    def _remove(self, digest: str) -> None:
+        resident = self.resident.pop(digest)
+        self._free += resident.pages
+        self._slots.append(resident.slot)

@@ -1,0 +1,158 @@
+"""The router's life: listen, warm up, serve, and drain at a signal."""
+
+import asyncio
+import contextlib
+import gc
+import json
+import logging
+import shlex
+import signal
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.adapters import Adapters
+from lorafleet_router.admission import Admission
+from lorafleet_router.api import health, http, metrics, openai
+from lorafleet_router.errors import RequestError, StartError
+from lorafleet_router.listener import Listener, raise_file_limit
+from lorafleet_router.state import Parts, State
+from lorafleet_router.supervisor import Supervisor
+from lorafleet_router.text import conventions
+from lorafleet_router.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+LEAST_CACHE_BYTES = 8 << 30
+
+
+@dataclass(frozen=True)
+class Host:
+    """What the router needs from whoever starts it."""
+
+    shard_command: Sequence[str]
+    prepare_launch: Callable[[], Awaitable[pb.Launch]]  # may download the model; the probes answer meanwhile
+    on_ready: Callable[[str], Coroutine[Any, Any, None]] | None = None  # given the server's URL
+
+
+async def serve(state: State, host: Host) -> None:
+    """Returns after SIGTERM or SIGINT. A second signal cuts the drain short."""
+    signals: asyncio.Queue[None] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+
+    async with contextlib.AsyncExitStack() as stack:
+
+        def background(work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+            task = asyncio.create_task(work)
+            stack.callback(task.cancel)
+            return task
+
+        listener = await _listen(state, stack, background)
+        address = f"[{listener.host}]" if ":" in listener.host else listener.host
+        grpc_port = await stack.enter_async_context(health.serve_grpc(state, address))
+        url = f"http://{ {'0.0.0.0': '127.0.0.1', '[::]': '[::1]'}.get(address, address) }:{listener.port}"
+        log.info("Listening on %s, and for gRPC on port %d", url, grpc_port)
+
+        async def start() -> None:
+            state.parts = await _warm_up(state, host, listener.requests, stack, background)
+            await _announce(state, url)
+            if host.on_ready:
+                await host.on_ready(url)
+
+        starting, signalled = background(start()), background(signals.get())
+        await asyncio.wait([starting, signalled], return_when=asyncio.FIRST_COMPLETED)
+        if starting.done():
+            starting.result()
+            await signalled
+        starting.cancel()
+        if state.parts:
+            await _drain(state.parts, state.settings.drain_timeout, signals)
+
+
+Background = Callable[[Coroutine[Any, Any, None]], object]
+
+
+async def _listen(state: State, stack: contextlib.AsyncExitStack, background: Background) -> Listener:
+    settings, files = state.settings, raise_file_limit()
+    listener = Listener(settings.host, settings.port, files, settings.client_timeout)
+    if listener.requests < settings.max_concurrent_requests:
+        log.warning(
+            "The open-file limit of %d leaves room for %d requests at once, not %d; more get a 429. "
+            "Raise the hard limit (ulimit -Hn) to serve them.",
+            *(files, listener.requests, settings.max_concurrent_requests),
+        )
+    app = web.Application(middlewares=[http.guard])
+    app[http.STATE] = state
+    app.add_routes([*openai.routes, *health.routes, *metrics.routes])
+    # The listener times idle connections, including those that have not sent a first request.
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1, keepalive_timeout=1e9)
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    assert runner.server is not None
+    background(listener.run(runner.server))
+    return listener
+
+
+async def _warm_up(
+    state: State, host: Host, descriptors: int, stack: contextlib.AsyncExitStack, background: Background
+) -> Parts:
+    settings, launch = state.settings, await host.prepare_launch()
+    folder = Path(launch.model_dir)
+    supervisor = Supervisor(settings, host.shard_command, launch)
+    stack.push_async_callback(supervisor.stop)
+    numbers = launch.dummy_weights and not (folder / "tokenizer.json").exists()
+    tokenizer = None if numbers else await asyncio.to_thread(Tokenizer.load, folder)
+    log.info("Starting the shard")
+    await supervisor.start()
+    background(supervisor.run())
+
+    tokenizer = tokenizer or Tokenizer.of_numbers(supervisor.info.vocab_size)
+    base = conventions.of_model(folder, tokenizer)
+    cache_bytes = settings.adapter_cache_size or max(LEAST_CACHE_BYTES, 2 * supervisor.budget.adapters)
+    adapters = Adapters(supervisor, partial(conventions.of_adapter, base=base, tokenizer=tokenizer), cache_bytes)
+    try:
+        await adapters.names()  # waits for the loader, so that the first request does not
+        for name, _ in settings.lora_modules:
+            async with adapters.use(name):
+                pass
+    except RequestError as error:
+        raise StartError(error.message) from None
+    gc.freeze()
+    return Parts(supervisor, adapters, Admission(settings, supervisor, adapters, tokenizer, base, descriptors))
+
+
+async def _announce(state: State, url: str) -> None:
+    supervisor, adapters, admission = state.ready()
+    names = await adapters.names()
+    route, body = "completions", {"model": next(iter(names), state.settings.base_name), "prompt": "Hello"}
+    if admission.base.template:
+        route, body = "chat/completions", {"model": body["model"], "messages": [{"role": "user", "content": "Hello"}]}  # type: ignore[dict-item]
+    data = json.dumps(body | {"max_tokens": min(32, supervisor.budget.capacity.context // 4)})
+    graphs = f", {supervisor.graphs} graphs" if supervisor.graphs else ""
+    log.info(
+        "Model: %s (%s%s); adapters found: %d", state.settings.base_name, supervisor.info.summary, graphs, len(names)
+    )
+    log.info("%s", supervisor.budget.table())
+    log.info("Ready. Try:\n  curl %s/v1/%s -H 'Content-Type: application/json' -d %s", url, route, shlex.quote(data))
+
+
+async def _drain(parts: Parts, seconds: float, signals: "asyncio.Queue[None]") -> None:
+    async def wait_for_requests(seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while parts.admission.open_requests and signals.empty():
+                    await asyncio.sleep(0.02)
+
+    parts.admission.draining = True
+    if parts.admission.open_requests:
+        log.info("Shutting down after %d open requests, within %g s", parts.admission.open_requests, seconds)
+    await wait_for_requests(seconds)
+    parts.supervisor.give_up("the server shut down before this request finished (--drain-timeout)")
+    while not signals.empty():
+        signals.get_nowait()
+    await wait_for_requests(1)

@@ -1,0 +1,150 @@
+"""Every setting, declared once. The flags, the environment variables and the reference page come from here."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]i?)?b?", text.strip().lower())
+    if not match or not (value := int(float(match[1]) * UNITS[match[2] or ""])):
+        raise ValueError("expected a size such as 2GiB or 40MiB")
+    return value
+
+
+def format_size(value: int) -> str:
+    for unit in ("Gi", "Mi"):
+        if abs(value) >= UNITS[unit.lower()]:
+            return f"{value / UNITS[unit.lower()]:.2f} {unit}B"
+    return f"{value / 1024:.2f} KiB"
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _number(kind: Callable[[str], float], low: float, high: float, expected: str) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not low <= value <= high:
+            raise ValueError(f"expected {expected}")
+        return value
+
+    return parse
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"expected one of {', '.join(choices)}")
+        return text.lower()
+
+    return parse
+
+
+def _named_path(text: str) -> tuple[str, str]:
+    name, _, path = text.partition("=")
+    if not name or not path:
+        raise ValueError("expected NAME=PATH")
+    return name, path
+
+
+count = _number(int, 1, 2**30, "a whole number above 0")
+_port = _number(int, 0, 65535, "a port number from 0 to 65535")
+_fraction = _number(float, 0, 1, "a fraction from 0 to 1")
+_seconds = _number(float, 0, 1e9, "a number of seconds")
+_deadline = _number(float, 0.1, 1e9, "a number of seconds, at least 0.1")
+
+
+def _setting(default: Any, parse: Callable[[str], Any], metavar: str, text: str) -> Any:
+    """A default of None is worked out at start, as the text says. A default of () makes the flag repeatable."""
+    return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": text})
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str
+    adapter_dir: tuple[str, ...] = _setting(
+        (), str, "DIR", "A folder of adapters. `DIR/acme/support/` is the model `acme/support`, found on first use."
+    )
+    lora_modules: tuple[tuple[str, str], ...] = _setting(
+        (), _named_path, "NAME=PATH", "An adapter named at start. One that cannot be served stops the start."
+    )
+    served_model_name: str | None = _setting(None, str, "NAME", "The base's name in requests. Default: MODEL as typed.")
+    host: str = _setting("127.0.0.1", str, "HOST", "The address to listen on.")
+    port: int = _setting(8000, _port, "PORT", "The HTTP port; 0 takes a free one.")
+    grpc_port: int = _setting(50051, _port, "PORT", "The gRPC port; 0 takes a free one.")
+    device: str = _setting(
+        "auto", _one_of("auto", "cpu", "cuda"), "DEVICE", "`cpu`, `cuda`, or `auto` for a GPU if there is one."
+    )
+    dtype: str = _setting(
+        "auto",
+        _one_of("auto", "float32", "bfloat16", "float16"),
+        "DTYPE",
+        "`float32`, `bfloat16` or `float16`. `auto` is float32 on a CPU; on a GPU it is float16 for a model "
+        "saved so, and otherwise bfloat16.",
+    )
+    load_format: str = _setting(
+        "safetensors",
+        _one_of("auto", "safetensors", "dummy"),
+        "FORMAT",
+        "`safetensors`, or `dummy` for random weights from `config.json` alone.",
+    )
+    memory_limit: int | None = _setting(
+        None,
+        size,
+        "SIZE",
+        "What the shard may use for weights, scratch, adapters and KV, such as `2GiB`. Default: 92% of a GPU's "
+        "free memory; on a CPU, 1.5 times the weights plus 2 GiB, within 80% of what is free.",
+    )
+    adapter_memory_fraction: float | None = _setting(
+        None, _fraction, "F", "The adapter pool's part of the memory limit. Default: 0.2, or less to fit."
+    )
+    max_input_length: int | None = _setting(
+        None, count, "N", "Prompt tokens in a request. Default: one less than the total."
+    )
+    max_total_tokens: int | None = _setting(
+        None, count, "N", "Prompt and new tokens in a request. Default: the model's context, or less to fit."
+    )
+    max_batch_size: int | None = _setting(
+        None, count, "N", "Rows in a step. Default: 256 on a GPU and 64 on a CPU, or less to fit."
+    )
+    max_batch_prefill_tokens: int | None = _setting(
+        None,
+        count,
+        "N",
+        "Prompt tokens in a step; longer prompts take several. Default: 8192 on a GPU and 512 on a CPU, "
+        "or less to fit.",
+    )
+    max_batch_total_tokens: int | None = _setting(
+        None, count, "N", "A cap on the tokens in the KV cache. Default: what the memory limit leaves."
+    )
+    max_concurrent_requests: int = _setting(8192, count, "N", "Running plus waiting requests; more get a 429.")
+    queue_timeout: float = _setting(3600, _deadline, "S", "How long a request may wait to start before it gets a 429.")
+    client_timeout: float = _setting(
+        75, _deadline, "S", "How long a connection may stay idle, take to send a request, or leave a stream unread."
+    )
+    step_timeout: float | None = _setting(
+        None,
+        _deadline,
+        "S",
+        "When a silent shard counts as dead. Default: 30, or 20 times the slowest warm-up step if that is more.",
+    )
+    drain_timeout: float = _setting(25, _seconds, "S", "How long SIGTERM waits for open requests.")
+    cache_dir: str | None = _setting(
+        None, str, "DIR", "Where packed adapters are kept. Default: `lorafleet` in `$XDG_CACHE_HOME` or `~/.cache`."
+    )
+    adapter_cache_size: int | None = _setting(
+        None, size, "SIZE", "Disk space for packed adapters. Default: 8 GiB, or twice the pool if that is more."
+    )
+
+    @property
+    def base_name(self) -> str:
+        return self.served_model_name or self.model

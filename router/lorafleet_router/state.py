@@ -1,0 +1,41 @@
+"""What the front ends share: the parts of the running server, and whether it can serve."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lorafleet_router.adapters import Adapters
+from lorafleet_router.admission import Admission
+from lorafleet_router.errors import RequestError
+from lorafleet_router.logs import Log
+from lorafleet_router.settings import Settings
+from lorafleet_router.supervisor import Supervisor
+
+
+class Parts(NamedTuple):
+    supervisor: Supervisor
+    adapters: Adapters
+    admission: Admission
+
+
+@dataclass
+class State:
+    settings: Settings
+    log: Log
+    parts: Parts | None = None  # None until warm-up is over
+
+    def ready(self) -> Parts:
+        if self.parts is None:
+            raise RequestError(503, "the server is starting")
+        return self.parts
+
+    @property
+    def unhealthy(self) -> str | None:
+        """Why it cannot generate now, if it cannot."""
+        if self.parts is None:
+            return "the server is starting"
+        return "the server is shutting down" if self.parts.admission.draining else self.parts.supervisor.trouble
+
+    @property
+    def dead(self) -> str | None:
+        """Why only a restart of the whole server would help, if that is so."""
+        return self.parts.supervisor.dead if self.parts and not self.parts.admission.draining else None

@@ -1,0 +1,161 @@
+"""Keeps a shard running: the first warm-up, then a new shard and a replay whenever one fails."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.engine import Engine
+from lorafleet_router.errors import RequestError, StartError
+from lorafleet_router.settings import Settings
+from lorafleet_router.shards import Shard, ShardError
+from lorafleet_router.warmup import Budget, make_budget
+
+log = logging.getLogger(__name__)
+OUT_OF_MEMORY = grpc.StatusCode.RESOURCE_EXHAUSTED
+
+FIRST_START_SECONDS = 3600  # for each call; the largest models load slowly from network disks
+MEMORY_ATTEMPTS = 4
+FAILED_STARTS_UNTIL_DEAD = 3
+STEADY_SECONDS = 60  # a shard that lasted this long is replaced without delay
+FIRST_DELAY, LONGEST_DELAY = 0.25, 10
+
+
+class Supervisor:
+    info: pb.InfoReply
+    budget: Budget
+    engine: Engine
+
+    def __init__(self, settings: Settings, command: Sequence[str], launch: pb.Launch) -> None:
+        self.shard: Shard | None = None
+        self.restarts = self.graphs = 0
+        self.dead: str | None = None  # why only a restart of the whole server can help
+        self._settings, self._command, self._launch = settings, command, launch
+        self._call_seconds: float = FIRST_START_SECONDS
+        self._step_timeout = 0.0
+        self._extra_scratch = 0
+        self._up = False
+        self._settled = asyncio.Event()  # up or dead
+
+    @property
+    def trouble(self) -> str | None:
+        """Why it cannot generate now, if it cannot."""
+        if not (self._up and self.shard):
+            return self.dead or "the shard is restarting"
+        return "the shard is not answering" if self.shard.silence > self._step_timeout / 2 else None
+
+    async def start(self) -> None:
+        began = time.monotonic()
+        try:
+            await self._bring_up(None)
+        except ShardError as error:
+            known = error.code == grpc.StatusCode.FAILED_PRECONDITION
+            raise StartError(str(error) if known else f"the shard failed to start: {error}") from None
+        self._call_seconds = max(120, 5 * (time.monotonic() - began))
+        self.engine = Engine(self.budget.capacity)
+        self._set_up()
+
+    async def run(self) -> None:
+        """Returns only if the router's own code has failed."""
+        short_lives = 0
+        try:
+            while self.shard:
+                began = time.monotonic()
+                try:
+                    await self.shard.run_steps(self.engine, self._step_timeout)
+                except ShardError as error:
+                    log.error("The shard failed, and is being replaced: %s", error)
+                    short_lives = short_lives + 1 if time.monotonic() - began < STEADY_SECONDS else 0
+                    await self._replace(error.code == OUT_OF_MEMORY, short_lives)
+        except Exception as error:
+            log.exception("The scheduler failed")
+            self.give_up(f"the scheduler failed with {error!r}")
+
+    async def call(self, method: str, request: Message, seconds: float) -> Any:
+        """A call that outlasts a restart."""
+        while True:
+            await self._settled.wait()
+            if self.dead or not self.shard:
+                raise RequestError(503, self.dead or "there is no shard")
+            try:
+                return await self.shard.call(method, request, seconds)
+            except ShardError as error:
+                if error.code != grpc.StatusCode.UNAVAILABLE:
+                    raise
+                await asyncio.sleep(FIRST_DELAY)  # `run` is about to notice
+
+    def give_up(self, reason: str) -> None:
+        self._up, self.dead = False, reason
+        self._settled.set()
+        self.engine.fail_all(503, reason)
+
+    async def stop(self) -> None:
+        if self.shard:
+            await self.shard.stop()
+
+    async def _replace(self, out_of_memory: bool, short_lives: int) -> None:
+        self._up = False
+        self._settled.clear()
+        self.engine.deliver(self.engine.scheduler.shards_lost(), 500)
+        failed_starts = 0
+        while not self._up:
+            await self.stop()
+            if setbacks := short_lives + failed_starts:
+                await asyncio.sleep(min(LONGEST_DELAY, FIRST_DELAY * 2 ** min(setbacks - 1, 10)))
+            self.restarts += 1
+            try:
+                if out_of_memory:
+                    self._expect_more_scratch()
+                await self._bring_up(None if out_of_memory else self.budget)
+            except (ShardError, StartError, OSError) as error:
+                log.error("The new shard failed to start: %s", error)
+                out_of_memory, self._extra_scratch = False, 0  # the old budget may fit again by now
+                failed_starts += 1
+                if failed_starts >= FAILED_STARTS_UNTIL_DEAD:
+                    self.give_up("the shard cannot start; the server's log says why")
+            else:
+                log.info("The new shard is ready" + (f". {self.budget.table()}" if out_of_memory else ""))
+                self.engine.deliver(self.engine.scheduler.resize(self.budget.capacity), 503)
+                self._set_up()
+
+    async def _bring_up(self, budget: Budget | None) -> None:
+        """Starts a shard within `budget`, or a new one. If memory runs out, a fresh process tries a smaller."""
+        cause = ""
+        for _ in range(MEMORY_ATTEMPTS):
+            self.shard = shard = await Shard.spawn(self._command, self._launch)
+            self.info = await shard.call("Info", pb.InfoRequest(), self._call_seconds)
+            try:
+                if budget is None:
+                    self.budget = budget = make_budget(self._settings, self.info, self._extra_scratch)
+                    probe = await shard.call("Probe", budget.capacity, self._call_seconds)
+                    if probe.scratch > budget.scratch:
+                        self._extra_scratch += probe.scratch - budget.scratch
+                        self.budget = budget = make_budget(self._settings, self.info, self._extra_scratch)
+                reply = await shard.call("Allocate", budget.capacity, self._call_seconds)
+            except ShardError as error:
+                if error.code != OUT_OF_MEMORY:
+                    raise
+                log.warning("Warm-up ran out of memory, and starts again with more set aside: %s", error)
+                await shard.stop()
+                self._expect_more_scratch()
+                budget, cause = None, str(error)
+            else:
+                self.budget, self.graphs = budget, reply.graphs
+                self._step_timeout = self._settings.step_timeout or max(30, 20 * reply.slowest_step_seconds)
+                return
+        raise StartError(
+            f"warm-up ran out of memory {MEMORY_ATTEMPTS} times, each with a smaller budget; is another process "
+            f"taking the device's memory? The last error was: {cause}\n{self.budget.table()}"
+        )
+
+    def _expect_more_scratch(self) -> None:
+        self._extra_scratch += self.budget.kv // 4
+
+    def _set_up(self) -> None:
+        self._up, self.dead = True, None
+        self._settled.set()

@@ -1,0 +1,86 @@
+"""How a model was taught to talk: its chat template, special tokens and end tokens. An adapter may bring its own."""
+
+import json
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lorafleet_router.errors import StartError
+from lorafleet_router.text.tokenizer import Tokenizer
+
+FILES = ("chat_template.jinja", "tokenizer_config.json", "special_tokens_map.json", "generation_config.json")
+
+
+@dataclass(frozen=True)
+class Conventions:
+    template: str | None
+    special_tokens: Mapping[str, str]
+    end_tokens: frozenset[int]
+
+
+def of_model(folder: Path, tokenizer: Tokenizer) -> Conventions:
+    try:
+        paths = (folder / name for name in (*FILES, "config.json"))
+        files = {path.name: path.read_text("utf-8-sig") for path in paths if path.exists()}
+        template, special = _template(files), _special_tokens(files)
+        ends = _end_tokens(files, "generation_config.json") or _end_tokens(files, "config.json")
+    except (OSError, ValueError) as error:
+        raise StartError(f"cannot read the model in {folder}: {error}") from None
+    return Conventions(template, special, ends or _eos(special, tokenizer))
+
+
+def of_adapter(
+    files: Mapping[str, str], added_tokens: Mapping[str, int], base: Conventions, tokenizer: Tokenizer
+) -> Conventions:
+    """Raises ValueError with the reason. What the adapter leaves unsaid is as in the base."""
+    special = _special_tokens(files)
+    foreign = {token for token, number in added_tokens.items() if tokenizer.token_id(token) != number}
+    if foreign := foreign | {token for token in special.values() if tokenizer.token_id(token) is None}:
+        raise ValueError(f"its tokenizer has added tokens, which are not supported: {str(sorted(foreign))[:200]}")
+    # Trainers save the base's tokenizer files beside an adapter, and those name only one of the base's end tokens.
+    own_eos = _eos(special, tokenizer) if special.get("eos_token") != base.special_tokens.get("eos_token") else set()
+    ends = _end_tokens(files, "generation_config.json") or base.end_tokens | own_eos
+    return Conventions(_template(files) or base.template, {**base.special_tokens, **special}, ends)
+
+
+def _template(files: Mapping[str, str]) -> str | None:
+    template = files.get("chat_template.jinja") or _json(files, "tokenizer_config.json").get("chat_template")
+    if isinstance(template, list):
+        named = (entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default")
+        template = next(named, {}).get("template")
+    if not isinstance(template, str | None):
+        raise ValueError("chat_template in tokenizer_config.json is not text")
+    return template and sys.intern(template)  # thousands of adapters often hold the same one
+
+
+def _special_tokens(files: Mapping[str, str]) -> dict[str, str]:
+    config, legacy = _json(files, "tokenizer_config.json"), _json(files, "special_tokens_map.json")
+    # Transformers reads the older file only where the newer one lacks its list of added tokens.
+    fields = config if "added_tokens_decoder" in config else config | legacy
+    tokens = {name: v.get("content") if isinstance(v, dict) else v for name, v in fields.items()}
+    return {name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)}
+
+
+def _end_tokens(files: Mapping[str, str], name: str) -> frozenset[int]:
+    ids = _json(files, name).get("eos_token_id")
+    ids = [] if ids is None else ids if isinstance(ids, list) else [ids]
+    if not all(isinstance(number, int) for number in ids):
+        raise ValueError(f"eos_token_id in {name} is neither a token id nor a list of them")
+    return frozenset(ids)
+
+
+def _eos(special: Mapping[str, str], tokenizer: Tokenizer) -> frozenset[int]:
+    number = tokenizer.token_id(special["eos_token"]) if "eos_token" in special else None
+    return frozenset(() if number is None else (number,))
+
+
+def _json(files: Mapping[str, str], name: str) -> dict[str, Any]:
+    try:
+        fields = json.loads(files.get(name, "{}"))
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{name} is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise ValueError(f"{name} is not a JSON object")
+    return fields

@@ -1,0 +1,82 @@
+"""The base model's tokenizer, and what each token adds to a text."""
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Self
+
+import tokenizers
+
+from lorafleet_router.errors import StartError
+
+# Byte-level tokenizers write each byte as a visible character: itself if it is one, else the next from 256 up.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(sorted({*range(256)} - {*_VISIBLE}))}
+FIRST_SAMPLE_CHARACTERS = 8  # for each token allowed
+
+
+class Tokenizer:
+    def __init__(self, inner: tokenizers.Tokenizer) -> None:
+        inner.no_truncation()  # a trainer's settings are often saved into the file
+        inner.no_padding()
+        self._inner = inner
+        decoder = repr(inner.decoder)
+        self.byte_level, self._byte_fallback = "ByteLevel" in decoder, "ByteFallback" in decoder
+        self._special = {number for number, token in inner.get_added_tokens_decoder().items() if token.special}
+        self._anchor = inner.encode("0", add_special_tokens=False).ids[-1:]
+        self.piece = cache(self._piece)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        path = folder / "tokenizer.json"
+        try:
+            return cls(tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig")))
+        except FileNotFoundError:
+            raise StartError(
+                f"{folder} has no tokenizer.json; AutoTokenizer.from_pretrained(...).save_pretrained(...) writes one"
+            ) from None
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise StartError(f"cannot read {path}: {error}") from None
+
+    @classmethod
+    def of_numbers(cls, vocab: int) -> Self:
+        """For random weights with no tokenizer: a token's text is its id, and any other word is token 0."""
+        inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(vocab)}, "0"))
+        inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+        return cls(inner)
+
+    def encode(self, text: str, add_special_tokens: bool, limit: int) -> list[int] | None:
+        """None if a first part of the text is already well over `limit` tokens. Releases the GIL."""
+        size = FIRST_SAMPLE_CHARACTERS * limit + 1024
+        while True:
+            [encoding] = self._inner.encode_batch_fast([text[:size]], add_special_tokens=add_special_tokens)
+            if size >= len(text):
+                return list(encoding.ids)
+            if len(encoding) > limit + 64:  # the cut may have split a few tokens
+                return None
+            size *= 2
+
+    def token_id(self, token: str) -> int | None:
+        number: int | None = self._inner.token_to_id(token)
+        return number
+
+    def decode(self, ids: list[int], continues: bool) -> str:
+        """Many tokenizers drop a text's first space. With `continues`, the ids are not at the start of one."""
+        before = self._anchor if continues else []
+        text: str = self._inner.decode(before + ids)
+        return text[len(self._inner.decode(before)) :]
+
+    def spelling(self, number: int) -> bytes:
+        """A token as logprobs show it, special ones included."""
+        return self._inner.id_to_token(number).encode() if number in self._special else self.piece(number)[0]
+
+    def _piece(self, number: int) -> tuple[bytes, bool]:
+        """The bytes that it adds in the middle of a text, and whether it is a byte-fallback token."""
+        token = self._inner.id_to_token(number)
+        if token is None or number in self._special:
+            return b"", False
+        if self.byte_level:
+            return bytes(map(_BYTES.__getitem__, token)) if _BYTES.keys() >= set(token) else token.encode(), False
+        if self._byte_fallback and re.fullmatch("<0x[0-9A-Fa-f]{2}>", token):
+            return bytes.fromhex(token[3:5]), True
+        return self.decode([number], continues=True).encode(), False
