@@ -1,0 +1,118 @@
+"""The `lorafleet` command. Each subcommand imports what it needs, so that `--help` is quick."""
+
+import argparse
+import dataclasses
+import logging
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from importlib import metadata
+from typing import Any, NoReturn
+
+from lorafleet_router.errors import StartError
+from lorafleet_router.settings import Settings, count, flag
+
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SETTINGS = [field for field in dataclasses.fields(Settings) if field.metadata]
+
+
+def main() -> NoReturn:
+    command, settings, arguments = parse(sys.argv[1:], os.environ)
+    status = 0
+    try:
+        if command == "plan":
+            from lorafleet.plan import plan
+
+            print(plan(settings, arguments.rank))
+        elif command == "demo":
+            from lorafleet.demo import demo
+
+            demo(settings)
+        else:
+            from lorafleet.launcher import launch
+
+            launch(settings)
+    except StartError as error:
+        logging.shutdown()
+        print(f"Error: {error}", file=sys.stderr)
+        status = 1
+    except KeyboardInterrupt:
+        status = 130
+    logging.shutdown()
+    sys.stdout.flush()
+    os._exit(status)  # a normal exit would wait for threads, and a download's cannot be interrupted
+
+
+def parse(argv: Sequence[str], environment: Mapping[str, str]) -> tuple[str, Settings, argparse.Namespace]:
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    values: dict[str, Any] = {}
+    for field in SETTINGS:
+        value, variable = getattr(arguments, field.name), f"LORAFLEET_{field.name.upper()}"
+        if value is None and (text := environment.get(variable, "").strip()):
+            read = _explained(field.metadata["parse"])
+            try:
+                value = [read(item.strip()) for item in text.split(",")] if field.default == () else read(text)
+            except argparse.ArgumentTypeError as error:
+                parser.error(f"{variable}: {error}")
+        if value is not None:
+            values[field.name] = tuple(value) if field.default == () else value
+    return arguments.command, Settings(arguments.model, **values), arguments
+
+
+def describe(field: "dataclasses.Field[Any]") -> str:
+    """A setting's text, for `--help` and for the reference page."""
+    ending = " Repeatable." if field.default == () else "" if field.default is None else f" Default: `{field.default}`."
+    return f"{field.metadata['help']}{ending}"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("lorafleet", description="Serve many LoRA adapters on one base model.")
+    parser.add_argument("--version", action="version", version=_version())
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, text in (
+        ("serve", "serve a model and its adapters"),
+        ("plan", "print the memory budget that `serve` would have, from config.json alone"),
+        ("demo", "train three small adapters, serve them, and ask each the same question"),
+    ):
+        epilog = "Each flag also reads LORAFLEET_<FLAG> from the environment, such as LORAFLEET_PORT."
+        command = commands.add_parser(name, help=text, description=text, epilog=epilog, allow_abbrev=False)
+        if name == "demo":
+            command.set_defaults(model=DEMO_MODEL)
+        else:
+            command.add_argument("model", metavar="MODEL", help="a folder, or an id on the Hugging Face Hub")
+        if name == "plan":
+            command.add_argument(
+                "--rank", type=_explained(count), default=16, help="Count adapters of this rank. Default: 16."
+            )
+        for field in SETTINGS:
+            many: dict[str, Any] = {}
+            if field.default == ():  # vLLM takes several NAME=PATH after one flag
+                many = {"action": "extend", "nargs": "+" if field.name == "lora_modules" else 1}
+            command.add_argument(
+                flag(field.name),
+                type=_explained(field.metadata["parse"]),
+                metavar=field.metadata["metavar"],
+                help=describe(field).replace("`", "").replace("%", "%%"),
+                **many,
+            )
+    return parser
+
+
+def _explained(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """argparse hides the message of a ValueError."""
+
+    def read(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{error}, not {text!r}") from None
+
+    return read
+
+
+def _version() -> str:
+    try:
+        return metadata.version("lorafleet")
+    except metadata.PackageNotFoundError:  # run from a checkout that is not installed
+        return "unknown"

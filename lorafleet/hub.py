@@ -1,0 +1,40 @@
+"""From MODEL, as typed, to a folder."""
+
+import re
+from pathlib import Path
+
+from lorafleet_router.errors import StartError
+
+CONFIG = ["config.json"]
+TEXT = [
+    *CONFIG,
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+]
+# By name, since some repositories hold the weights a second time under other names.
+EVERYTHING = [*TEXT, "model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
+
+
+def model_folder(model: str, files: list[str]) -> Path:
+    """A folder wins over a Hub id of the same name. A download shows its progress, and is cached."""
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
+            raise StartError(f"MODEL {model!r} is neither a folder nor a Hub id such as org/name")
+        folder = _download(model, files)
+    if not (folder / "config.json").is_file():
+        hint = "; it is an adapter, and MODEL is its base" if (folder / "adapter_config.json").exists() else ""
+        raise StartError(f"{model} has no config.json{hint}")
+    return folder.absolute()
+
+
+def _download(model: str, files: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(model, allow_patterns=files))
+    except Exception as error:  # its own errors, its HTTP library's and the disk's have no common type
+        raise StartError(f"{model!r} is not a folder, and the Hugging Face Hub did not supply it: {error}") from None

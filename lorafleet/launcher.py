@@ -1,0 +1,109 @@
+"""Puts a server together on this machine: the model's folder, a place for sockets and packed adapters, the router."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import uvloop
+
+from lorafleet import hub
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router import logs, server
+from lorafleet_router.errors import StartError
+from lorafleet_router.settings import Settings
+from lorafleet_router.state import State
+
+# -P keeps the current folder off the path, where a stray file could shadow a module.
+SHARD_COMMAND = (sys.executable, "-P", "-m", "lorafleet_shard", "shard")
+MAX_SOCKET_FOLDER = 60  # a Unix socket's whole path must stay under about 100 bytes
+
+
+def launch(
+    settings: Settings,
+    on_ready: Callable[[str], Coroutine[Any, Any, None]] | None = None,
+    shard_command: Sequence[str] = SHARD_COMMAND,
+) -> None:
+    """Serves until SIGTERM or SIGINT."""
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the router's own threads take one prompt each
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC writes straight to stderr, which may be blocked
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # children are new programs, never forks
+    message = pb.Launch(
+        device=settings.device,
+        dtype=settings.dtype,
+        dummy_weights=settings.load_format == "dummy",
+        adapter_dirs=[_folder("--adapter-dir", path) for path in settings.adapter_dir],
+        named_adapters={name: _folder("--lora-modules", path) for name, path in settings.lora_modules},
+    )
+    if len({settings.base_name, *message.named_adapters}) <= len(settings.lora_modules):
+        raise StartError("--lora-modules gives a name twice, or gives the base model's name")
+
+    async def prepare_launch() -> pb.Launch:
+        files = hub.TEXT if message.dummy_weights else hub.EVERYTHING
+        message.model_dir = str(await _in_thread(lambda: hub.model_folder(settings.model, files)))
+        return message
+
+    short = None if len(tempfile.gettempdir()) <= MAX_SOCKET_FOLDER else "/tmp"
+    with (
+        _run_folder(cache_folder(settings)) as packed,
+        tempfile.TemporaryDirectory(prefix="lorafleet-", dir=short) as sockets,
+    ):
+        message.cache_dir, message.address = str(packed), f"unix:{sockets}/shard"
+        uvloop.run(server.serve(State(settings, logs.install()), server.Host(shard_command, prepare_launch, on_ready)))
+
+
+def cache_folder(settings: Settings) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lorafleet")
+    folder = Path(settings.cache_dir or default).expanduser().absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise StartError(f"cannot write to {folder} ({error.strerror}); name another folder with --cache-dir") from None
+    return folder
+
+
+@contextlib.contextmanager
+def _run_folder(cache: Path) -> Iterator[Path]:
+    """This server's own folder, locked while it lives. Unlocked ones were left by killed servers, and are removed."""
+    with contextlib.ExitStack() as stack:
+        with (cache / "packed.lock").open("w") as turn:
+            fcntl.flock(turn, fcntl.LOCK_EX)
+            for lock in cache.glob("packed-*/lock"):
+                with contextlib.suppress(OSError), lock.open("w") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(lock.parent)
+            own = tempfile.TemporaryDirectory(prefix="packed-", dir=cache, ignore_cleanup_errors=True)
+            folder = Path(stack.enter_context(own))
+            fcntl.flock(stack.enter_context((folder / "lock").open("w")), fcntl.LOCK_EX)
+        yield folder
+
+
+def _folder(option: str, path: str) -> str:
+    folder = Path(path).expanduser()
+    if not folder.is_dir():
+        raise StartError(f"{option}: {path!r} is not a folder")
+    return str(folder.absolute())
+
+
+async def _in_thread(work: Callable[[], Path]) -> Path:
+    """Unlike the event loop's own threads, this one is not waited for when a signal ends the server."""
+    future: Future[Path] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)

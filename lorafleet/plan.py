@@ -1,0 +1,45 @@
+"""`lorafleet plan`: the budget that `serve` would make, by the same formula, with no weights and no GPU."""
+
+import os
+import sys
+
+from lorafleet import hub
+from lorafleet_proto import MAX_RANK
+from lorafleet_router.errors import StartError
+from lorafleet_router.settings import Settings, format_size
+from lorafleet_router.warmup import make_budget
+from lorafleet_shard.adapters.layout import choose_layout
+from lorafleet_shard.errors import ModelError
+from lorafleet_shard.models import sizes
+from lorafleet_shard.models.families import describe
+
+
+def plan(settings: Settings, rank: int) -> str:
+    if rank > MAX_RANK:
+        raise StartError(f"--rank is {rank}; ranks from 1 to {MAX_RANK} are supported")
+    try:
+        model = describe(hub.model_folder(settings.model, hub.CONFIG))
+        kind, free = settings.device, sys.maxsize
+        if kind == "auto" or not settings.memory_limit:
+            from lorafleet_shard.device import Device  # loads torch
+
+            device = Device(kind, settings.dtype, model)
+            kind, free = device.kind, free if settings.memory_limit else device.free_memory()
+    except ModelError as error:
+        hint = ", or give the GPU's --memory-limit" if "--device cuda" in str(error) else ""
+        raise StartError(f"{error}{hint}") from None
+    triton = kind == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
+    dtype = sizes.auto_dtype(model, kind) if settings.dtype == "auto" else settings.dtype
+    info = sizes.info(model, dtype, kind, triton, free)
+    budget = make_budget(settings, info)
+    pages, capacity = choose_layout(model, triton).pages(model, rank), budget.capacity
+    lines = [
+        f"Model: {settings.model} ({info.summary} on {kind})",
+        budget.table(),
+        f"It fits, with {capacity.blocks * capacity.block_tokens:,} KV tokens and "
+        f"{min(capacity.pages // pages, capacity.slots):,} adapters of rank {rank} on all projections "
+        f"({format_size(pages * info.sizes.page)} each) in the pool.",
+    ]
+    if kind == "cuda":
+        lines.append("On a GPU, warm-up measures the scratch, and takes any excess from the KV cache.")
+    return "\n".join(lines)
