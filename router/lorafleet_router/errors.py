@@ -1,5 +1,7 @@
 """The two ways in which the router says no."""
 
+ERROR_TYPES = {404: "not_found_error", 429: "rate_limit_error"}
+
 
 class StartError(Exception):
     """The server cannot start. The message is shown as it is, with no traceback."""
@@ -11,6 +13,11 @@ class RequestError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status, self.message, self.param, self.code = status, message, param, code
+
+    def body(self) -> dict[str, dict[str, str | None]]:
+        """In OpenAI's shape, which is that of every HTTP error."""
+        kind = "server_error" if self.status >= 500 else ERROR_TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
 
 def quoted(text: str) -> str:

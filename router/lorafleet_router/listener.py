@@ -2,20 +2,22 @@
 
 import asyncio
 import contextlib
+import json
 import resource
 import socket
 import time
 from collections import OrderedDict
 from collections.abc import Callable
+from http import HTTPStatus
 from typing import cast
 
-from lorafleet_router.errors import StartError
+from lorafleet_router.errors import RequestError, StartError
 
 BACKLOG = 8192
 WANTED_FILES = 1 << 20
 OWN_FILES = 96  # kept for the router itself: shard pipes and sockets, gRPC, imports
 SPARE_CONNECTIONS = 64  # never taken by generation, so that probes and refusals are always answered
-CROWDED_IDLE_SECONDS = 5
+CROWDED_IDLE_SECONDS = 8
 ACCEPTS_AT_ONCE = 32
 
 
@@ -105,7 +107,7 @@ class Listener:
             full = self._open >= self._most
             patience = min(self.client_timeout, CROWDED_IDLE_SECONDS) if full else self.client_timeout
             while self._idle and time.monotonic() - next(iter(self._idle.values())) > patience:
-                self._idle.popitem(last=False)[0].time_out(patience)
+                self._idle.popitem(last=False)[0].time_out(patience, full)
 
 
 class Connection(asyncio.Protocol):
@@ -114,22 +116,31 @@ class Connection(asyncio.Protocol):
     def __init__(self, listener: Listener, http: asyncio.Protocol) -> None:
         self.listener, self._http = listener, http
         self._transport: asyncio.Transport | None = None
-        self._counted, self._begun = True, False
+        self._counted = True
+        self._begun = self._answered = False
         self.writable = asyncio.Event()
         self.writable.set()
 
     def set_busy(self, busy: bool) -> None:
-        self._begun = False
+        self._begun, self._answered = False, self._answered or busy
         if self._counted:
             self.listener.set_idle(self, not busy)
 
-    def time_out(self, seconds: float) -> None:
-        if self._transport and self._begun:
-            body = b'{"error":{"message":"the request did not arrive within %g s (--client-timeout)",' % seconds
-            body += b'"type":"invalid_request_error","param":null,"code":null}}'
-            head = b"HTTP/1.1 408 Request Timeout\r\nContent-Type: application/json\r\nConnection: close\r\n"
-            self._transport.write(head + b"Content-Length: %d\r\n\r\n" % len(body) + body)
+    def time_out(self, seconds: float, crowded: bool) -> None:
+        """A client between requests expects a close and reconnects; one that has had no answer yet is told why."""
+        if crowded and (self._begun or not self._answered):
+            self._refuse(HTTPStatus.SERVICE_UNAVAILABLE, "the server is at its open-file limit, and cannot wait longer")
+        elif self._begun:
+            self._refuse(
+                HTTPStatus.REQUEST_TIMEOUT, f"no whole request arrived within {seconds:g} s (--client-timeout)"
+            )
         self.abort()
+
+    def _refuse(self, status: HTTPStatus, message: str) -> None:
+        body = json.dumps(RequestError(status.value, message).body())
+        head = f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: application/json\r\nRetry-After: 1\r\n"
+        if self._transport:
+            self._transport.write(f"{head}Connection: close\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
 
     def abort(self) -> None:
         if self._transport:

@@ -24,7 +24,7 @@ def rehearse(runner: Runner) -> float:
     slot = _occupy_pool(runner.memory)
     slowest = 0.0
     # A GPU has other kernels for a large step with no adapter, and they must be compiled now too.
-    for own_slot, prefill in [(slot, True), (slot, False)] + [(0, True)] * runner.memory.device.is_gpu:
+    for own_slot, prefill in [(slot, True), (slot, False)] + [(0, True)] * runner.memory.device.triton:
         began = time.monotonic()
         result = runner.launch(worst_step(capacity, own_slot, prefill))()
         slowest = max(slowest, time.monotonic() - began)

@@ -85,7 +85,7 @@ class Plain:
         k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
         seen = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - (layer.window or length))
         scores = (q * size**-0.5 @ k.mT).masked_fill(~seen, -torch.inf)
-        return (scores.softmax(2) @ v).transpose(0, 1).flatten(1)
+        return torch.matmul(scores.softmax(2), v).transpose(0, 1).flatten(1)
 
     def add_norm(self, residual: Tensor, branch: Projected | None, weight: Tensor) -> Tensor:
         if branch is not None:

@@ -1,4 +1,4 @@
-"""What the HTTP routes have in common: reading a body, OpenAI's error shape, and server-sent events."""
+"""What the HTTP routes have in common: reading a body, turning failures into answers, and server-sent events."""
 
 import asyncio
 import logging
@@ -18,7 +18,6 @@ STATE = web.AppKey("state", State)
 
 MAX_BODY_BYTES = 16 << 20
 MAX_NESTING = 64
-ERROR_TYPES = {404: "not_found_error", 429: "rate_limit_error"}
 encode = msgspec.json.Encoder().encode
 
 
@@ -29,11 +28,6 @@ def json_response(value: Any, status: int = 200) -> web.Response:
     return response
 
 
-def error_body(error: RequestError) -> dict[str, Any]:
-    kind = "server_error" if error.status >= 500 else ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
-
-
 @web.middleware
 async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     """Gives every failure one shape, and tells the listener when the connection has a request in hand."""
@@ -42,16 +36,16 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         response = await handler(request)
     except RequestError as error:
-        response = json_response(error_body(error), error.status)
+        response = json_response(error.body(), error.status)
     except web.HTTPException as error:
         refusal = RequestError(error.status, f"{error.reason}: {request.method} {quoted(request.path)}")
-        response = json_response(error_body(refusal), error.status)
+        response = json_response(refusal.body(), error.status)
         response.headers.extend((name, value) for name, value in error.headers.items() if name == "Allow")
     except ConnectionError:  # the client left during a write
         raise asyncio.CancelledError from None
     except Exception:
         log.exception("%s %s failed", request.method, quoted(request.path))
-        response = json_response(error_body(RequestError(500, "internal error; the server's log has the cause")), 500)
+        response = json_response(RequestError(500, "internal error; the server's log has the cause").body(), 500)
     finally:
         connection.set_busy(False)
     if connection.listener.crowded and not response.prepared:

@@ -6,7 +6,7 @@ from typing import Any
 
 from aiohttp import web
 
-from lorafleet_router.api.http import STATE, EventStream, error_body, json_response, read_object
+from lorafleet_router.api.http import STATE, EventStream, json_response, read_object
 from lorafleet_router.api.openai_requests import ChatBody, CompletionBody, parse
 from lorafleet_router.errors import RequestError, quoted
 from lorafleet_router.generation import Generation
@@ -64,7 +64,7 @@ async def _generate(http: web.Request, body: ChatBody | CompletionBody) -> web.S
             async for event in generation.events():
                 await stream.send(*answer.chunks(event), done=event.finish is not None)
         except RequestError as error:
-            await stream.send(error_body(error), done=True)
+            await stream.send(error.body(), done=True)
         return stream.response
 
 

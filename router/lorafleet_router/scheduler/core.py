@@ -28,6 +28,7 @@ from lorafleet_router.scheduler.suspects import Suspects
 STEPS_IN_FLIGHT = 2
 LOOKAHEAD = 16  # queues
 PATIENCE = 128  # steps
+MAX_LEAD = 1024  # tokens
 
 
 @dataclass
@@ -189,7 +190,8 @@ class Scheduler:
         candidates = [front]
         if front.adapter is not BASE and not queue.running and queue.passed < self.capacity.rows // 2:
             # An adapter that is in the batch already costs next to nothing more.
-            candidates[:0] = [s for s in order if s.adapter is not BASE and self.queues.of(s).running][:1]
+            others = ((s, self.queues.of(s)) for s in order if s.adapter is not BASE)
+            candidates[:0] = [s for s, own in others if own.running and own.served < queue.served + MAX_LEAD][:1]
         if not self.pages.is_ready(front.adapter.digest):  # it waits for pages, which the base does not take
             candidates += [sequence for sequence in order if sequence.adapter is BASE]
         return candidates

@@ -1,0 +1,81 @@
+"""A shard whose every step takes 8 ms of an imagined device, which runs steps back to back as a GPU does.
+
+It prints the share of time for which that device had nothing to run, over the steps with full rows.
+"""
+
+import json
+import os
+import queue
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_proto import shard_pb2_grpc
+from lorafleet_shard.models.families import describe
+from lorafleet_shard.models.sizes import info
+
+STEP_SECONDS = 0.008
+FULL_ROWS = 256
+
+
+class FakeShard(shard_pb2_grpc.ShardServicer):
+    def __init__(self, launch):
+        self.launch = launch
+
+    def Info(self, request, context):
+        return info(describe(Path(self.launch["modelDir"])), "bfloat16", "cuda", True, 80 << 30)
+
+    def Probe(self, request, context):
+        return pb.ProbeReply()
+
+    def Allocate(self, request, context):
+        return pb.AllocateReply()
+
+    def ListAdapters(self, request, context):
+        return pb.ListReply()
+
+    def PrepareAdapter(self, request, context):
+        return pb.PrepareReply(unchanged=True) if request.digest else pb.PrepareReply(digest=request.name, pages=1)
+
+    def Step(self, requests, context):
+        launched = queue.SimpleQueue()
+        threading.Thread(target=self.launch_steps, args=(requests, launched), daemon=True).start()
+        while True:
+            end, reply = launched.get()
+            time.sleep(max(0, end - time.monotonic()))
+            yield reply
+
+    def launch_steps(self, requests, launched):
+        sequences, end, idle, steps = {}, 0, 0, 0
+        for step in requests:
+            if step.rows:
+                start = max(end, time.monotonic())
+                if len(step.rows) == FULL_ROWS:
+                    idle, steps = idle + start - end, steps + 1
+                end = start + STEP_SECONDS
+            elif steps:
+                print(json.dumps({"steps": steps, "idle": idle / (idle + steps * STEP_SECONDS)}), flush=True)
+                idle = steps = 0
+            for load in step.loads:
+                launched.put((0, pb.StepReply(loaded=pb.LoadResult(digest=load.digest))))
+            sequences |= {start.row: start.sequence for start in step.starts}
+            sampled = [sequences[row] for row, samples in zip(step.rows, step.samples, strict=True) if samples]
+            tokens = [1000 + (step.step + sequence) % 5000 for sequence in sampled]
+            result = pb.StepResult(epoch=step.epoch, step=step.step, sequences=sampled, tokens=tokens)
+            result.logprobs.extend([0] * len(sampled))
+            launched.put((end, pb.StepReply(result=result)))
+
+
+if __name__ == "__main__":
+    launch = json.loads(sys.argv[1])
+    server = grpc.server(ThreadPoolExecutor(16))
+    shard_pb2_grpc.add_ShardServicer_to_server(FakeShard(launch), server)
+    server.add_insecure_port(launch["address"])
+    server.start()
+    sys.stdin.buffer.read()
+    os._exit(0)

@@ -1,0 +1,44 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+    torch.set_num_threads(1)  # tests run side by side
+
+settings.register_profile("quick", max_examples=150, derandomize=True, deadline=None, suppress_health_check=HealthCheck)
+settings.register_profile("long", settings.get_profile("quick"), max_examples=20_000, derandomize=False)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("no GPU")
+    if item.get_closest_marker("interpreter") and HAS_GPU:
+        pytest.skip("the kernels run on the GPU here")
+    if item.get_closest_marker("interpreter"):
+        from tests.support.interpreter import speed_up
+
+        speed_up()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A tiny Llama with a tokenizer, and the adapters `a`, `b` and `c`."""
+    from tests.support.models import TinyModel
+
+    model = TinyModel(tmp_path_factory.mktemp("tiny"), max_position_embeddings=16384)
+    model.add_three_adapters()
+    return model
+
+
+@pytest.fixture(scope="session")
+def server(tiny):
+    """Shared, so tests must leave it working."""
+    from tests.support.server import Server
+
+    with Server(tiny, "--max-total-tokens", 2048, "--max-batch-prefill-tokens", 48) as running:
+        yield running

@@ -1,0 +1,137 @@
+from itertools import count
+
+import pytest
+
+from lorafleet_proto import LAST_SAMPLED
+from lorafleet_router.scheduler.core import LOOKAHEAD, MAX_LEAD, PATIENCE
+from lorafleet_router.scheduler.sequence import BASE, Adapter
+from tests.support.simulation import Simulation
+
+A, B, C = (Adapter(name, 1) for name in "abc")
+
+
+def steps_until_it_starts(simulation, number, traffic=lambda: None, most=2000):
+    before = simulation.steps
+    while not simulation.tokens[number]:
+        assert simulation.steps - before < most, "it starves"
+        traffic()
+        simulation.tick()
+    return simulation.steps - before
+
+
+def test_a_second_step_goes_out_before_the_first_returns_and_a_third_does_not():
+    simulation = Simulation()
+    simulation.submit()
+    first, second, third = (simulation.scheduler.next_step() for _ in range(3))
+    assert (list(first.tokens), list(second.tokens), third) == ([1, 2, 3], [LAST_SAMPLED], None)
+
+
+def test_decodes_go_on_beside_a_long_prompt():
+    simulation = Simulation(prefill_tokens=8)
+    short, long = simulation.submit(new=40), simulation.submit(prompt=range(64))
+    steps_until_it_starts(simulation, long)
+    assert len(simulation.tokens[short]) >= 8
+
+
+def test_a_cold_adapter_starts_before_16_more_of_a_queue_of_200_finish():
+    simulation = Simulation(rows=8, blocks=64)
+    for _ in range(200):
+        simulation.submit(A)
+    while len(simulation.endings) < 20:
+        simulation.tick()
+    finished = len(simulation.endings)
+    steps_until_it_starts(simulation, simulation.submit(B))
+    assert len(simulation.endings) - finished < 16
+
+
+def test_busy_adapters_share_tokens_evenly_whatever_their_request_size():
+    simulation = Simulation(blocks=64)
+    small, large = (
+        [simulation.submit(adapter, [1], new) for _ in range(n)] for adapter, new, n in ((A, 4, 1500), (B, 39, 200))
+    )
+    for _ in range(2000):
+        simulation.tick()
+    served = [sum(len(tokens) + 1 for n in numbers if (tokens := simulation.tokens[n])) for numbers in (small, large)]
+    assert abs(served[0] - served[1]) <= MAX_LEAD + 4 * 40 < sum(served) / 6
+
+
+@pytest.mark.parametrize(("new", "bound"), [(10, 40), (400, PATIENCE + 10)])
+def test_f06_endless_traffic_on_the_resident_adapters_does_not_starve_a_third(new, bound):
+    simulation = Simulation(rows=6, blocks=700)
+
+    def traffic():
+        for adapter in (A, B) if len(simulation.scheduler.sequences) < 10 else ():
+            simulation.submit(adapter, new=new)
+
+    for _ in range(25):
+        traffic()
+        simulation.tick()
+    assert steps_until_it_starts(simulation, simulation.submit(C), traffic) <= bound
+
+
+@pytest.mark.parametrize("adapter", [A, B])
+def test_f06_endless_short_prompts_do_not_starve_a_long_one(adapter):
+    simulation = Simulation()
+
+    def traffic():
+        while len(simulation.scheduler.sequences) < 8:
+            simulation.submit(A, new=8)
+
+    for _ in range(25):
+        traffic()
+        simulation.tick()
+    assert steps_until_it_starts(simulation, simulation.submit(adapter, range(120)), traffic) <= 40
+
+
+def test_a_stream_of_new_adapters_does_not_starve_a_busy_one():
+    simulation, names = Simulation(rows=2), count()
+    *_, last = [simulation.submit(A) for _ in range(4)]
+
+    def traffic():
+        while len(simulation.scheduler.sequences) < 12:
+            simulation.submit(Adapter(str(next(names)), 1))
+
+    assert steps_until_it_starts(simulation, last, traffic) <= 200
+
+
+def test_others_run_while_an_adapter_loads_and_only_the_head_of_the_order_is_loaded():
+    simulation = Simulation(pages=100, slots=100)
+    for name in range(LOOKAHEAD - 1):
+        simulation.submit(Adapter(str(name), 1))
+    base = simulation.submit(BASE)
+    for name in range(LOOKAHEAD, 60):
+        simulation.submit(Adapter(str(name), 1))
+    while base not in simulation.endings:
+        simulation.send()
+        assert simulation.shard.results
+        simulation.finish_step()
+    assert len(simulation.shard.loads) == LOOKAHEAD
+
+
+def test_the_least_recently_used_adapter_is_evicted():
+    simulation = Simulation()
+    for adapter in (A, B, A, C):
+        simulation.submit(adapter)
+        simulation.drain()
+    assert set(simulation.scheduler.pages.resident) == {BASE.digest, "a", "c"}
+
+
+@pytest.mark.parametrize("poisonous", [{0}, {5}, {2, 3}])
+def test_a_sequence_that_crashes_shards_fails_alone_after_a_bisection(poisonous):
+    simulation = Simulation(rows=8, prefill_tokens=64, slots=3, pages=3)
+    simulation.poisonous = poisonous
+    for i in range(12):
+        simulation.submit([BASE, A, B][i % 3])
+    simulation.drain()
+    assert {number for number, ending in simulation.endings.items() if ending != "length"} == poisonous
+    assert simulation.crashes <= 6 * len(poisonous)
+
+
+def test_a_shard_lost_again_and_again_is_not_blamed_on_a_sequence_that_makes_progress():
+    simulation = Simulation()
+    number = simulation.submit(new=8)
+    while number not in simulation.endings:
+        simulation.send()
+        simulation.lose_shard()
+        simulation.tick()
+    assert simulation.endings[number] == "length"

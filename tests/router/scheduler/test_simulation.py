@@ -1,0 +1,93 @@
+"""Random histories. `make simulate` runs many more."""
+
+from unittest import mock
+
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from lorafleet_router.scheduler import core
+from lorafleet_router.scheduler.blocks import Blocks
+from lorafleet_router.scheduler.pages import Pages
+from lorafleet_router.scheduler.sequence import BASE, Adapter
+from tests.support.simulation import BLOCK, END, Simulation
+
+ADAPTERS = [BASE, *(Adapter(f"adapter {i}", 1 + i % 3) for i in range(6))]
+ACTIONS = {"submit": 6, "tick": 8, "send": 4, "step": 6, "load": 2, "cancel": 1, "failed load": 0.3, "lost shard": 0.4}
+capacities = st.fixed_dictionaries(
+    {
+        "rows": st.integers(1, 6),
+        "prefill_tokens": st.integers(1, 24),
+        "blocks": st.integers(3, 20),
+        "pages": st.integers(3, 7),
+        "slots": st.integers(1, 3),
+    }
+)
+histories = given(capacities, st.sampled_from([2, 16, 128]), st.integers(1, 200), st.randoms(use_true_random=True))
+
+
+def play(capacity, patience, length, random):
+    simulation, context = Simulation(**capacity), capacity["blocks"] * BLOCK
+
+    def submit():
+        size = random.randint(1, min(context - 1, 30))
+        prompt = [1 if i < size - 3 or random.random() < 0.7 else 2 for i in range(size)]  # so prefixes are shared
+        new = random.randint(1, min(context - size, 20))
+        simulation.submit(random.choice(ADAPTERS), prompt, new, frozenset({END}))
+
+    actions = {
+        "submit": submit,
+        "tick": simulation.tick,
+        "send": simulation.send,
+        "step": simulation.finish_step,
+        "load": lambda: simulation.finish_load(random.randrange(9)),
+        "cancel": lambda: simulation.expected and simulation.cancel(random.choice(list(simulation.expected))),
+        "failed load": lambda: simulation.finish_load(random.randrange(9), error="planted"),
+        "lost shard": simulation.lose_shard,
+    }
+    with mock.patch.object(core, "PATIENCE", patience):
+        for action in random.choices(list(ACTIONS), list(ACTIONS.values()), k=length):
+            actions[action]()
+            simulation.check_ledgers()
+        simulation.drain()
+
+
+@histories
+def test_f03_f05_ledgers_balance_and_every_request_ends_once_with_its_own_tokens(capacity, patience, length, random):
+    play(capacity, patience, length, random)
+
+
+def key_without_the_digest(blocks, sequence, index):
+    return sequence.tokens[: (index + 1) * BLOCK].tobytes()
+
+
+def release_that_forgets_sharing(blocks, numbers, release=Blocks.release):
+    for number in numbers:
+        blocks._holders[number] = 1
+    release(blocks, numbers)
+
+
+def never_preempt(scheduler, grants):
+    return False
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "bug", "symptom"),
+    [
+        (Blocks, "_key", key_without_the_digest, "depend on something else"),
+        (Blocks, "release", release_that_forgets_sharing, "block holders"),
+        (Pages, "release", lambda pages, digest: None, "adapter holders"),
+        (core.Scheduler, "_preempt", never_preempt, "nothing runs"),
+    ],
+)
+def test_the_simulation_catches_a_planted_bug(owner, name, bug, symptom, monkeypatch):
+    monkeypatch.setattr(owner, name, bug)
+
+    @settings(phases=[Phase.generate], report_multiple_bugs=False, database=None)
+    @histories
+    def search(capacity, patience, length, random):
+        play(capacity, patience, length, random)
+
+    with pytest.raises(AssertionError) as caught:
+        search()
+    assert symptom in str(caught.value)

@@ -1,0 +1,203 @@
+"""One server, and one thing after another going wrong in it."""
+
+import os
+import signal
+
+import grpc
+import psutil
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from tests.support.models import prompt
+from tests.support.server import Server, assert_matches_peft, body, together, wait_for
+
+POISON = 7777
+
+
+@pytest.fixture(scope="module")
+def running(tiny):
+    flags = ("--max-batch-size", 4, "--max-total-tokens", 4096, "--step-timeout", 3)
+    with Server(tiny, *flags, faults=["short-deadlines", "slow-steps"]) as server:
+        yield server
+
+
+@pytest.fixture
+def server(running):
+    yield running
+    running.wait_until_healthy()
+    running.wait_until_idle()
+
+
+def restarts(server):
+    return server.metrics()["shard_restarts_total"]
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_streams_go_on_with_the_same_tokens_after_the_shard_is_killed(tiny, server):
+    tiny.add_adapter("overwritten", seed=1)
+    sampled = {"temperature": 1, "seed": 5, "top_p": 0.9}
+    requests = [("overwritten", {}), (None, {}), ("b", sampled), ("c", {"temperature": 1, "seed": 6}), ("a", {})]
+    expected = together(lambda request: server.tokens(request[0], prompt(30), 120, **request[1]), requests)
+    streams = [server.stream(name, prompt(30), 120, **fields) for name, fields in requests[:4]]
+    for stream in streams:
+        stream.read(3)
+    shard, before = server.shard, restarts(server)
+    [loader] = shard.children()
+    assert f'lorafleet_shard_info{{pid="{shard.pid}",shard="0"}}' in server.call("/metrics")[1]
+    assert server.metrics()["requests_running"] == 4
+    shard.kill()
+    tiny.add_adapter("overwritten", seed=2)  # an open request keeps its version
+    wait_for(lambda: server.status("/health") == 503)
+    assert server.status("/live") == 200
+    streams.append(server.stream("a", prompt(30), 120))  # arrives while there is no shard
+    assert [stream.read().tokens for stream in streams] == expected
+    assert restarts(server) == before + 1
+    assert is_gone(loader)
+
+
+def test_f04_f07_a_frozen_shard_fails_health_and_is_replaced(server):
+    expected = server.tokens("a", prompt(5), 80)
+    stream, shard = server.stream("a", prompt(5), 80).read(2), server.shard
+    with grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}") as channel:
+        watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), timeout=60)
+        assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
+        shard.suspend()
+        assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
+    assert server.call("/health")[1]["error"]["message"] == "the shard is not answering"
+    assert stream.read().tokens == expected
+    assert is_gone(shard)
+    assert "silent for 3 s (--step-timeout)" in server.log
+
+
+def test_f04_a_load_that_never_ends_replaces_the_shard(tiny, server):
+    tiny.add_adapter("stuck")
+    before = restarts(server)
+    server.fault("hung-load")
+    stream = server.stream("stuck", prompt(5), 4)
+    assert len(server.tokens(None, prompt(5))) == 8
+    wait_for(lambda: restarts(server) > before)
+    server.fault("hung-load", on=False)
+    assert len(stream.read().tokens) == 4
+
+
+def test_a_request_that_keeps_crashing_shards_fails_alone(tiny, server):
+    expected = server.tokens("a", prompt(5), 100)
+    innocent = server.stream("a", prompt(5), 100).read(1)
+    status, message = server.refusal("a", seed=POISON)
+    assert (status, message) == (500, "this request crashed the shard again when it ran alone")
+    assert innocent.read().tokens == expected
+
+
+def test_an_allocation_that_fails_brings_a_new_probe_and_a_replay(server):
+    expected = server.tokens("a", prompt(5), 60)
+    stream = server.stream("a", prompt(5), 60).read(2)
+    server.fault("step-out-of-memory")
+    assert stream.read().tokens == expected
+    assert "can't allocate memory" in server.log
+    assert "The new shard is ready. Memory budget" in server.log
+
+
+def test_a_shard_that_cannot_start_fails_waiting_requests_and_liveness_until_it_can(server):
+    stream = server.stream("a", prompt(5), 2000).read(1)
+    server.fault("cannot-start")
+    server.shard.kill()
+    assert server.refusal(None)[0] == 503
+    assert "cannot start" in stream.read().error["message"]
+    assert (server.status("/live"), server.refusal("b")[0]) == (503, 503)
+    server.fault("cannot-start", on=False)
+    server.wait_until_healthy()
+    assert (server.status("/live"), len(server.tokens("a", prompt(5)))) == (200, 8)
+
+
+def test_f04_f08_a_slow_adapter_is_read_once_pauses_nobody_and_has_a_deadline(tiny, server):
+    for name in ("slow", "never"):
+        tiny.add_adapter(name)
+        server.fault(f"hung-read-{name}")
+    never = server.send("/v1/completions", body("never", prompt(5), 2))
+    waiters = [server.send("/v1/completions", body("slow", prompt(5), 2)) for _ in range(21)]
+    wait_for(lambda: server.metrics()["requests_waiting"] == 22)
+    waiters.pop(0).close()  # F27: the first to ask leaves, and the others carry on
+    tiny.add_adapter("quick")
+    assert len(server.stream("quick", prompt(5), 50).read().tokens) == 50
+    server.fault("hung-read-slow", on=False)
+    assert [waiter.getresponse().status for waiter in waiters] == [200] * 20
+    assert (server.scratch / "reads").read_text().split().count("slow") == 1
+
+    response = never.getresponse()
+    assert (response.status, b"took over 15 s" in response.read()) == (503, True)
+    server.fault("hung-read-never", on=False)
+    assert len(server.tokens("never", prompt(5))) == 8
+
+
+def test_f08_a_broken_adapter_fails_alone_and_loads_once_repaired(tiny, server):
+    stream = server.stream("a", prompt(5), 4000)
+    path = tiny.add_adapter("repaired") / "adapter_model.safetensors"
+    whole = path.read_bytes()
+    path.write_bytes(whole[:1000])
+    status, message = server.refusal("repaired")
+    assert (status, "cut off" in message) == (400, True)
+    path.write_bytes(whole)
+    server.fault("failed-load")  # F03
+    status, message = server.refusal("repaired")
+    assert (status, "a planted read error" in message) == (500, True)
+    assert_matches_peft(tiny, "repaired", prompt(5), server.complete("repaired", prompt(5)))
+    assert stream.read(len(stream.tokens) + 5).error is None
+    stream.close()
+
+
+def test_a_killed_loader_is_replaced_without_a_new_shard(tiny, server):
+    before, [loader] = restarts(server), server.shard.children()
+    loader.kill()
+    tiny.add_adapter("after")
+    assert (len(server.tokens("after", prompt(5))), restarts(server)) == (8, before)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_f03_f27_work_stops_when_the_client_leaves_at_any_stage(tiny, server, stream):
+    def send(name, length=5):
+        return server.send("/v1/completions", body(name, prompt(length, seed=stream), 4096 - length, stream=stream))
+
+    tiny.add_adapter(name := f"loading-{stream}")
+    server.fault("hung-load")
+    loading = send(name)
+    wait_for(lambda: server.metrics()["adapter_pages_in_use"])
+    loading.close()
+    wait_for(lambda: not server.metrics()["requests_waiting"])
+    server.fault("hung-load", on=False)
+
+    clients = [send("a") for _ in range(3)]
+    wait_for(lambda: server.metrics()["requests_running"] == 3)
+    clients += [send("a", 4000), send("a"), send("a")]  # one in prefill, and two queued
+    wait_for(lambda: server.metrics()["requests_waiting"] == 2)
+    for client in clients:
+        client.close()
+    steps = server.metrics()["steps_total"]
+    server.wait_until_idle()
+    assert server.metrics()["steps_total"] - steps <= 3
+
+
+def test_f01_a_shard_that_writes_a_megabyte_of_noise_harms_nothing(server):
+    server.fault("noise")
+    assert len(server.tokens("a", prompt(5))) == 8
+    assert server.log_file.stat().st_size > 1_000_000
+    os.truncate(server.log_file, 0)
+
+
+def test_f07_f29_a_broken_scheduler_fails_both_probes_and_no_child_outlives_the_router(running):
+    """Last, because it ends the server."""
+    stream = running.stream("a", prompt(5), 2000).read(1)
+    running.fault("broken-scheduler")
+    assert "scheduler failed" in stream.read().error["message"]
+    assert (running.status("/health"), running.status("/live"), running.refusal("a")[0]) == (503, 503, 503)
+
+    children = psutil.Process(running.process.pid).children(recursive=True)
+    assert len(children) == 2
+    running.shard.suspend()
+    running.process.send_signal(signal.SIGKILL)
+    wait_for(lambda: all(map(is_gone, children)), 10)

@@ -1,0 +1,107 @@
+"""Starting and stopping."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from tests.support.models import prompt
+from tests.support.server import LORAFLEET, Server, assert_matches_peft, environment, wait_for
+
+
+def failed_start(model, *flags, **options):
+    with Server(model, *flags, wait=False, **options) as server:
+        assert server.process.wait(120) == 1
+        return server.log
+
+
+def budget(text):
+    return re.search(r"Memory budget:\n(  .*\n)+", text)[0]
+
+
+def test_f29_live_but_unready_until_warm_then_a_drain_at_sigterm_to_the_group(tiny):
+    with Server(tiny, "--drain-timeout", 4, faults=["slow-start", "slow-steps"], wait=False) as server:
+        wait_for(lambda: "Loading weights: 100%" in server.log)
+        assert (server.status("/live"), server.status("/health"), server.refusal("a")[0]) == (200, 503, 503)
+        server.fault("slow-start", on=False)
+        server.wait_until_healthy()
+
+        short, long = (server.stream("a", prompt(5), new).read(1) for new in (60, 9000))
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        os.killpg(server.process.pid, signal.SIGTERM)
+        wait_for(lambda: server.status("/health") == 503, 1)
+        assert (server.status("/live"), server.refusal("a")) == (200, (503, "the server is shutting down"))
+        assert (len(short.read().tokens), short.error) == (60, None)
+        assert "--drain-timeout" in long.read().error["message"]
+        assert server.process.wait(30) == 0
+        wait_for(lambda: not any(child.is_running() and child.status() != "zombie" for child in children), 10)
+        assert "Traceback" not in server.log
+        assert not [*server.scratch.glob("lorafleet-*"), *server.scratch.glob("cache/packed-*")]
+
+
+def test_ctrl_c_during_start_up_ends_it_quietly(tiny):
+    with Server(tiny, wait=False) as server:
+        wait_for(lambda: psutil.Process(server.process.pid).children())
+        os.killpg(server.process.pid, signal.SIGINT)
+        assert (server.process.wait(30), "Traceback" in server.log) == (0, False)
+
+
+def test_f09_an_error_in_warm_up_shows_its_real_cause(tiny):
+    log = failed_start(tiny, faults=["broken-warm-up"])
+    assert "ZeroDivisionError: a planted bug" in log
+    assert "memory" not in log.lower()
+
+
+def test_f09_a_pool_that_cannot_fit_stops_the_start_and_the_cure_works_as_planned(tiny):
+    flags = ["--memory-limit", "12MiB", "--adapter-memory-fraction", "0.95"]
+    log = failed_start(tiny, *flags)
+    assert "Traceback" not in log
+    assert all(word in budget(log) for word in ("weights", "scratch", "adapters", "KV cache"))
+    flags += re.search(r"would work: (--adapter-memory-fraction [\d.]+)", log)[1].split()
+    with Server(tiny, *flags) as server:
+        assert_matches_peft(tiny, "a", prompt(9), server.complete("a", prompt(9)))
+        command = [*LORAFLEET, "plan", tiny.folder, "--device", "cpu", *flags]
+        planned = subprocess.run(command, env=environment(), capture_output=True, text=True, check=True).stdout
+        assert budget(planned) == budget(server.log)
+        assert "shrank" in planned
+
+
+def test_warm_up_that_runs_out_of_memory_tries_again_with_less(tiny):
+    with Server(tiny, faults=["warm-up-out-of-memory"]) as server:
+        assert "Warm-up ran out of memory" in server.log
+        assert len(server.tokens("a", prompt(5))) == 8
+
+
+@pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
+def test_a_port_in_use_is_named(tiny, flag):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        log = failed_start(tiny, flag, taken.getsockname()[1])
+    assert (flag in log, "Traceback" in log) == (True, False)
+
+
+def test_a_wrong_path_is_named(tiny, tmp_path):
+    assert "--adapter-dir: '/no/such' is not a folder" in failed_start(tiny, "--adapter-dir", "/no/such")
+    assert "neither a folder nor a Hub id" in failed_start(SimpleNamespace(folder="./no/such", adapters=tmp_path))
+    assert "it is an adapter" in failed_start(SimpleNamespace(folder=tiny.adapters / "a", adapters=tmp_path))
+
+
+def test_dummy_weights_need_only_a_config_and_adapters_can_be_named(tiny, tmp_path):
+    (tmp_path / "config.json").write_bytes((tiny.folder / "config.json").read_bytes())
+    model = SimpleNamespace(folder=tmp_path, adapters=tmp_path)
+    with Server(model, "--load-format", "dummy", "--lora-modules", f"named={tiny.adapters / 'a'}") as server:
+        choice = server.complete("named", "5 6 7")["choices"][0]
+        assert (choice["prompt_token_ids"], list(map(int, choice["text"].split()))) == ([5, 6, 7], choice["token_ids"])
+        assert choice["token_ids"] != server.tokens(None, [5, 6, 7])
+
+
+@pytest.mark.interpreter
+def test_the_gpu_code_path_serves_under_the_interpreter(tiny):
+    flags = ("--max-batch-size", 2, "--max-batch-prefill-tokens", 4, "--max-total-tokens", 64)
+    with Server(tiny, *flags, env={"TRITON_INTERPRET": "1"}) as server:
+        assert_matches_peft(tiny, "c", prompt(6), server.complete("c", prompt(6), 3))
+        assert "under Triton's interpreter, 8 graphs" in server.log

@@ -1,0 +1,203 @@
+"""Crowds: every request ends, and every ledger returns to idle."""
+
+import asyncio
+import os
+import random
+import resource
+import socket
+from collections import Counter
+
+import aiohttp
+import psutil
+import pytest
+
+from lorafleet_router.listener import raise_file_limit
+from tests.support.models import TinyModel, prompt
+from tests.support.server import Server, assert_matches_peft, body, together, wait_for
+
+NAMES = [f"customer-{i}" for i in range(8)]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    shape = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = TinyModel(tmp_path_factory.mktemp("load"), max_position_embeddings=16384, **shape)
+    for name in NAMES:
+        model.add_adapter(name, 16)
+    return model
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    """Room for three of the eight adapters, and a log pipe that is full from the end of start-up on."""
+    read, write = os.pipe()
+    flags = "--memory-limit 100MiB --adapter-memory-fraction 0.0017 --adapter-cache-size 500KiB --max-batch-size 8"
+    with Server(model, *flags.split(), "--client-timeout", 3, faults=(), stdout=write, stderr=write) as server:
+        filler = os.open(f"/proc/self/fd/{write}", os.O_WRONLY | os.O_NONBLOCK)  # leaves the server's end blocking
+        with pytest.raises(BlockingIOError):
+            while True:
+                os.write(filler, b"x")
+        yield server
+    for descriptor in (read, write, filler):
+        os.close(descriptor)
+
+
+def file_limit(soft, hard):
+    return lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
+def crowd(server, client, count, at_once):
+    async def run():
+        turns = asyncio.Semaphore(at_once)
+
+        async def one(number):
+            async with turns:
+                return await client(session, number)
+
+        async with aiohttp.ClientSession(
+            server.url, connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1)
+        ) as session:
+            return await asyncio.gather(*map(one, range(count)))
+
+    raise_file_limit()
+    return asyncio.run(run())
+
+
+def test_f01_f05_2000_requests_finish_over_8_adapters_with_room_for_3(model, server):
+    async def client(session, number):
+        dice = random.Random(number)
+        name, leaves = dice.choice([*NAMES, None]), number % 4 == 3
+        ids = prompt(10_000 if number % 500 == 0 else dice.randint(1, 120), seed=number % 40)
+        request = body(name, ids, 500 if leaves else 4, stream=leaves and dice.random() < 0.5)
+        try:
+            async with (
+                asyncio.timeout(dice.random() * 0.02 if leaves else 100),
+                session.post("/v1/completions", json=request) as response,
+            ):
+                assert response.status == 200
+                return await response.read() and None if leaves else (name, ids, await response.json())
+        except TimeoutError:
+            assert leaves
+
+    answers = [answer for answer in crowd(server, client, 200, 1) + crowd(server, client, 1800, 100) if answer]
+    assert [answer["usage"]["completion_tokens"] for _, _, answer in answers] == [4] * 1500
+    for name, ids, answer in [*answers[:1], *answers[7::25]]:
+        assert_matches_peft(model, name, ids, answer)
+    server.wait_until_idle()
+    metrics = server.metrics()
+    assert (metrics["adapters_resident"], metrics["shard_restarts_total"], server.status("/health")) == (3, 0, 200)
+    assert metrics["adapter_evictions_total"] > 100
+
+
+def test_f01_log_lines_that_nobody_reads_are_dropped_and_counted(model, server):
+    model.copy_adapter(NAMES[0], "broken", use_dora=True)
+    assert {server.refusal("broken")[0] for _ in range(1100)} == {400}
+    assert server.metrics()["log_lines_dropped_total"] > 0
+
+
+def test_4096_requests_at_once_are_all_served_above_a_soft_limit_of_1024_files(model):
+    async def client(session, number):
+        async with session.post("/v1/completions", json=body(None, [5], 1)) as response:
+            return response.status
+
+    async def release_when_all_are_open(session, number):
+        while (await asyncio.to_thread(server.metrics))["requests_waiting"] < 4096 - 8:
+            assert await asyncio.to_thread(server.status, "/live") == 200
+        server.fault("hung-step", on=False)
+        return 200
+
+    with Server(model, "--max-batch-size", 8, faults=(), preexec_fn=file_limit(1024, 8192)) as server:
+        server.fault("hung-step")
+        statuses = crowd(server, lambda s, n: (client if n else release_when_all_are_open)(s, n), 4097, 4097)
+        assert Counter(statuses) == {200: 4097}
+        server.wait_until_idle()
+
+
+def test_under_a_hard_limit_of_1024_files_every_client_gets_an_answer_or_a_429(model):
+    async def client(session, number):
+        async with session.post("/v1/completions", json=body(None, [5], 2, stream=number % 2 == 0)) as response:
+            data = await response.read()
+            if response.status == 429 and (server.scratch / "hung-step").exists():
+                assert b"open-file limit" in data
+                server.fault("hung-step", on=False)
+            return response.status, response.headers.get("Retry-After")
+
+    with Server(model, faults=(), preexec_fn=file_limit(1024, 1024)) as server:
+        assert "open-file limit of 1024 leaves room for 864 requests" in server.log
+        server.fault("hung-step")
+        assert set(crowd(server, client, 4096, 4096)) == {(200, None), (429, "1")}
+        silent = [socket.create_connection(("127.0.0.1", server.port)) for _ in range(1100)]
+        server.shard.kill()  # the router has kept descriptors for a new one
+        assert len(server.tokens(NAMES[0], [5])) == 8
+        assert silent[0].recv(100).startswith(b"HTTP/1.1 503")
+        for connection in silent:
+            connection.close()
+
+
+def test_a_cold_adapter_starts_before_16_more_of_200_queued_requests_finish(model, server):
+    def finished():
+        metrics = server.metrics()
+        return 200 - metrics["requests_waiting"] - metrics["requests_running"]
+
+    model.add_adapter("cold")
+    server.fault("hung-step")
+    server.fault("slow-steps")
+    queued = [server.send("/v1/completions", body(NAMES[0], prompt(5), 20)) for _ in range(200)]
+    wait_for(lambda: finished() == 0)
+    server.fault("hung-step", on=False)
+    before = wait_for(finished)
+    cold = server.stream("cold", prompt(5), 2000).read(1)
+    assert finished() + 1 - before < 16
+    assert server.status("/health") == 200  # F07: saturated is not unhealthy
+    for client in (cold, *queued):
+        client.close()
+    server.fault("slow-steps", on=False)
+    server.wait_until_idle()
+
+
+def test_25_requests_that_each_fill_the_context_all_finish(tiny):
+    with Server(tiny, "--max-total-tokens", 100, "--max-batch-total-tokens", 400) as server:
+        requests = [([None, "a", "b"][i % 3], prompt(20 + 3 * i, i)) for i in range(25)]
+        answers = together(lambda request: server.complete(*request, 100 - len(request[1])), requests)
+        for request, answer in zip(requests, answers, strict=True):
+            assert answer["usage"]["total_tokens"] == 100
+            assert_matches_peft(tiny, *request, answer)
+        metrics = server.metrics()
+        assert (metrics["preemptions_total"] > 0, metrics["shard_restarts_total"]) == (True, 0)
+
+
+def test_f10_memory_descriptors_disk_and_series_level_off_over_500_adapters(model, server):
+    def usage():
+        server.wait_until_idle()
+        wait_for(lambda: sum(f.stat().st_size for f in (server.scratch / "cache").glob("packed-*/*")) <= 500 << 10)
+        processes = [router := psutil.Process(server.process.pid), *router.children(recursive=True)]
+        return sum(p.memory_info().rss for p in processes), sum(p.num_fds() for p in processes), len(server.metrics())
+
+    def use(numbers):
+        for number in numbers:
+            model.copy_adapter(NAMES[0], f"many/{number}", lora_alpha=number + 1)
+            assert len(server.tokens(f"many/{number}", [5], 1)) == 1
+            assert server.refusal(f"missing/{number}")[0] == 404
+
+    use(range(100))
+    memory, descriptors, series = usage()
+    use(range(100, 500))
+    after = usage()
+    assert after[0] - memory < 400 * 50_000 / 2  # half of what keeping each adapter once would take
+    assert after[1] <= descriptors + 2
+    assert after[2] == series
+
+
+def test_f27_a_client_that_stops_reading_is_cut_off(server):
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        client.connect(("127.0.0.1", server.port))
+        fields = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, "top_logprobs": 20}
+        data = aiohttp.JsonPayload(fields | {"stream": True, "ignore_eos": True}).decode().encode()
+        before = server.metrics()["generated_tokens_total"]
+        client.sendall(
+            b"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data)
+        )
+        wait_for(lambda: server.metrics()["requests_running"])
+        server.wait_until_idle()
+        assert server.metrics()["generated_tokens_total"] - before < 16000

@@ -1,0 +1,62 @@
+"""SmolLM2-135M-Instruct, by its Hub id."""
+
+import signal
+
+import pytest
+import torch
+import transformers
+
+from lorafleet.demo import lessons, training
+from tests.support.models import SMOL, Model
+from tests.support.server import LORAFLEET, Server, together, wait_for
+
+SYSTEM = "You answer questions for the visitors of a science museum, in one short and friendly sentence. " * 2
+
+
+def test_twelve_chats_with_shared_prefixes_and_chunked_prefill_match_peft(tmp_path):
+    model = Model(tmp_path, SMOL, transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32))
+    model.add_three_adapters(strength=0.15)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    requests = [
+        ([None, "a", "b", "c"][i % 4], [{"role": "system", "content": SYSTEM}, {"role": "user", "content": question}])
+        for i, (question, _) in enumerate(lessons.PAIRS[:12])
+    ]
+    fields = {"max_tokens": 10, "temperature": 0, "logprobs": True, "return_token_ids": True, "ignore_eos": True}
+    with Server(model, "--memory-limit", "1GiB", "--max-batch-prefill-tokens", 32) as server:
+        replies = together(
+            lambda r: server.call("/v1/chat/completions", {"model": r[0], "messages": r[1]} | fields), requests
+        )
+        assert server.metrics()["cached_prompt_tokens_total"] > 0
+    for (name, messages), (_, answer) in zip(requests, replies, strict=True):
+        ids, choice = (
+            tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False),
+            answer["choices"][0],
+        )
+        assert answer["prompt_token_ids"] == ids
+        model.assert_matches(name, ids, choice["token_ids"], choice["logprobs"]["token_logprobs"])
+        assert choice["message"]["content"] == tokenizer.decode(choice["token_ids"], skip_special_tokens=True)
+
+
+def test_the_demo_trains_what_is_missing_answers_and_keeps_serving(tmp_path):
+    """Training takes a while, so only one of the three adapters is left for it."""
+    model = Model(tmp_path, SMOL, transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32))
+    model.adapters = tmp_path / "demo"
+    for name in lessons.STYLES.keys() - {"json"}:
+        model.add_adapter(name, 1, ["v_proj"])
+    with Server(None, "--cache-dir", tmp_path, "--memory-limit", "1GiB", command=(*LORAFLEET, "demo")) as server:
+        wait_for(lambda: "Press Ctrl-C" in server.log)
+        assert "Training 1 adapter" in server.log
+        assert '  json    {"answer": "The capital of Italy is Rome."}' in server.log
+        assert "  base    The capital of Italy is Rome" in server.log
+        assert server.status("/health") == 200
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(30) == 0
+
+
+def test_a_packed_batch_has_the_loss_of_its_examples_one_by_one(tiny):
+    examples = [([3, 4, 5, 6], [7, 8]), ([3, 4, 9], [10, 11, 12])]
+    ids, positions, mask, labels = training._pack(examples)
+    logits = tiny.base(input_ids=ids[None], position_ids=positions[None], attention_mask=mask[None, None]).logits[0]
+    expected = -sum(tiny.logprobs(None, *example)[range(len(example[1])), example[1]].sum() for example in examples)
+    loss = torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
+    assert loss.item() == pytest.approx(expected.item(), abs=1e-3)

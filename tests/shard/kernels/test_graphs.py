@@ -1,0 +1,90 @@
+"""What a captured graph sees: only the buffers and the arguments that were there at capture."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from lorafleet_shard import self_check
+from lorafleet_shard.device import Device
+from lorafleet_shard.errors import ModelError
+from tests.support.models import TinyModel, prompt
+from tests.support.stack import TRITON, Stack
+
+
+class Recording(TorchDispatchMode):
+    """Stands in for a CUDA graph. A replay repeats the recorded calls on the recorded tensors, and runs no other code."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        assert operator is not torch.ops.aten._local_scalar_dense.default, "the host read a value from the device"
+        out = operator(*args, **kwargs or {})
+        if operator._schema.is_mutable:
+            self.calls.append(lambda: operator(*args, **kwargs or {}))
+        elif not operator.is_view and "empty" not in str(operator):
+            self.calls.append(lambda: out.copy_(operator(*args, **kwargs or {})))
+        return out
+
+    def replay(self):
+        for call in self.calls:
+            call()
+
+
+@pytest.fixture
+def frozen_capture(backend, monkeypatch):
+    if backend == "gpu":
+        return
+    from triton.runtime.interpreter import InterpretedFunction
+
+    launch = InterpretedFunction.run
+
+    def capture(device, work):
+        recording = Recording()
+
+        def record(kernel, *args, **kwargs):  # like a real capture, this launches nothing
+            with _disable_current_modes():
+                recording.calls.append(lambda: launch(kernel, *args, **kwargs))
+
+        with monkeypatch.context() as patch, recording:
+            patch.setattr(InterpretedFunction, "run", record)
+            work()
+        return recording.replay
+
+    monkeypatch.setattr(Device, "capture", capture)
+
+
+@pytest.mark.parametrize("backend", TRITON)
+def test_f14_graphs_captured_with_no_adapter_serve_200_decode_steps(tmp_path, backend, frozen_capture):
+    shape = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
+    model = TinyModel(tmp_path, num_hidden_layers=1, **shape)
+    model.add_three_adapters()
+    graphs, eager = Stack(model, backend), Stack(model, "cpu")
+    for requests in (
+        [("a", prompt(3), 92)],
+        [("b", prompt(5), 92)],
+        [("a", prompt(2), 21), (None, prompt(4), 8), ("c", prompt(3), 12)],  # three rows, padded to four
+    ):
+        for found, expected in zip(graphs.generate(requests), eager.generate(requests), strict=True):
+            assert found.tokens == expected.tokens
+            assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
+            model.assert_matches(found.adapter, found.prompt, found.tokens, found.logprobs)
+    assert sum(set(step.counts) == {1} for step in graphs.steps) >= 200
+
+
+@pytest.mark.parametrize("backend", TRITON)
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_the_self_check_passes_sound_kernels(tmp_path, backend, dtype, frozen_capture):
+    stack = Stack(TinyModel(tmp_path, "qwen3", head_dim=16, num_hidden_layers=1), backend, dtype)
+    self_check.run(stack.runner, stack.decoder)
+    assert stack.runner.memory.pool.modules[1, :7, 2].all(), "its adapter did not cover a whole layer"
+
+
+@pytest.mark.parametrize("backend", TRITON)
+def test_the_self_check_stops_a_graph_that_drops_the_adapter_in_decode(tiny, backend):
+    stack = Stack(tiny, backend)
+    graphs = stack.runner._backend._graphs
+    graphs[2, True] = graphs[2, False]
+    with pytest.raises(ModelError, match=r"self-check failed.*with an adapter"):
+        self_check.run(stack.runner, stack.decoder)

@@ -1,0 +1,59 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+from lorafleet_shard.errors import ModelError
+from lorafleet_shard.models.checkpoint import open_checkpoint
+from lorafleet_shard.models.families import describe
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny.folder, tmp_path / "model")
+
+
+def load(folder):
+    return open_checkpoint(folder, describe(folder), torch.device("cpu"), torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "gpt2"}, "model_type 'gpt2'.*llama, mistral"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "RoPE type 'longrope'"),
+        ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"hidden_size": None}, "hidden_size"),
+        ({"num_key_value_heads": 4}, "multiple of the KV heads"),
+        ({"intermediate_size": 96}, r"gate_proj.weight has shape \(88, 48\)"),
+        ({"attention_bias": True}, "q_proj.bias is missing"),
+        ({"num_hidden_layers": 1}, "does not use, such as model.layers.1"),
+        ({"tie_word_embeddings": True}, "lm_head.weight differs"),
+    ],
+)
+def test_a_model_that_would_be_served_wrongly_is_refused_by_name(folder, change, message):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(ModelError, match=message):
+        load(folder)
+
+
+def test_a_cut_off_or_missing_file_is_named(folder):
+    first, *others = sorted(folder.glob("*.safetensors"))
+    assert others, "the tiny model should be sharded"
+    first.write_bytes(first.read_bytes()[:-10])
+    with pytest.raises(ModelError, match=first.name):
+        load(folder)
+    (folder / "model.safetensors.index.json").unlink()
+    with pytest.raises(ModelError, match="--load-format dummy"):
+        load(folder)
+
+
+def test_a_config_saved_on_windows_reads_the_same(tiny, folder):
+    path = folder / "config.json"
+    path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert describe(folder) == describe(tiny.folder)

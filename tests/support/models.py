@@ -1,0 +1,136 @@
+"""Models and adapters saved by Transformers and PEFT themselves, and PEFT's answers for them."""
+
+import copy
+import json
+import random
+import shutil
+import zlib
+from functools import cache
+
+import tokenizers
+import torch
+import transformers
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
+
+transformers.utils.logging.disable_progress_bar()
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ALL = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+VOCAB, BOS, EOS, OTHER_END = 320, 0, 1, 2
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant] {% endif %}"
+)
+SHAPE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 48,
+    "intermediate_size": 88,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.15,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+
+
+def prompt(length, seed=0, vocab=VOCAB):
+    return random.Random(seed).choices(range(3, vocab), k=length)
+
+
+@cache
+def byte_level_tokenizer():
+    """Adds BOS itself, like Llama 3's."""
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE())
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=VOCAB,
+        special_tokens=["<s>", "</s>", "<end>"],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    text = "the quick brown fox jumps over the lazy dog while another adapter answers a question about weather"
+    inner.train_from_iterator([text], trainer)
+    inner.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+class Model:
+    def __init__(self, root, folder, base):
+        self.folder, self.base, self.adapters = folder, base.eval(), root / "adapters"
+        self.adapters.mkdir()
+        self._references = {}
+
+    def add_adapter(self, name, rank=8, targets=ALL, seed=None, strength=0.5, **config):
+        """With a random B, since a fresh adapter changes nothing."""
+        torch.manual_seed(zlib.crc32(name.encode()) if seed is None else seed)
+        config = LoraConfig(
+            r=rank, target_modules=targets, **{"lora_alpha": 2 * rank, "task_type": "CAUSAL_LM"} | config
+        )
+        model = get_peft_model(self._shallow_copy(), config)
+        for key, weight in model.named_parameters():
+            if "lora_B" in key:
+                torch.nn.init.normal_(weight, std=strength / rank**0.5)
+        model.save_pretrained(self.adapters / name, save_embedding_layers=False)
+        self.forget(name)
+        return self.adapters / name
+
+    def add_three_adapters(self, **options):
+        self.add_adapter("a", 8, **options)
+        self.add_adapter("b", 20, ["q_proj", "v_proj"], **options)
+        self.add_adapter("c", 3, ["k_proj", "o_proj", "up_proj", "down_proj"], **options)
+
+    def copy_adapter(self, source, name, tensors=None, **config):
+        """`tensors` maps the saved dict to a new one, and `config` overrides fields."""
+        folder = shutil.copytree(self.adapters / source, self.adapters / name, dirs_exist_ok=True)
+        if tensors:
+            changed = tensors(load_file(self.adapters / source / "adapter_model.safetensors"))
+            save_file({key: value.clone() for key, value in changed.items()}, folder / "adapter_model.safetensors")
+        path = folder / "adapter_config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | config))
+        self.forget(name)
+        return folder
+
+    def forget(self, name):
+        self._references.pop(name, None)
+
+    @torch.no_grad()
+    def logprobs(self, adapter, prompt, tokens):
+        """Unmerged PEFT's float32 distribution before each of `tokens`."""
+        if adapter and adapter not in self._references:
+            self._references[adapter] = PeftModel.from_pretrained(self._shallow_copy(), self.adapters / adapter).eval()
+        model = self._references[adapter] if adapter else self.base
+        return (
+            model(input_ids=torch.tensor([prompt + tokens[:-1]]), logits_to_keep=len(tokens)).logits[0].log_softmax(1)
+        )
+
+    def assert_matches(self, adapter, prompt, tokens, logprobs):
+        """These are PEFT's greedy tokens with PEFT's logprobs, and an adapter's are not the base's."""
+        expected, index = self.logprobs(adapter, prompt, tokens), torch.tensor(tokens)[:, None]
+        assert tokens == expected.argmax(1).tolist(), adapter
+        torch.testing.assert_close(torch.tensor(logprobs), expected.gather(1, index)[:, 0], atol=1e-3, rtol=0)
+        if adapter:
+            base = self.logprobs(None, prompt, tokens).gather(1, index)[:, 0]
+            assert (base - torch.tensor(logprobs)).abs().max() > 0.01, f"{adapter} changes nothing"
+
+    def _shallow_copy(self):
+        return copy.deepcopy(self.base, {id(weight): weight for weight in self.base.parameters()})
+
+
+class TinyModel(Model):
+    def __init__(self, root, family="llama", **config):
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(family, **copy.deepcopy(SHAPE | config))
+        base = transformers.AutoModelForCausalLM.from_config(config)
+        for key, weight in base.named_parameters():
+            if weight.ndim == 1:  # norms and biases start as ones and zeros, which would hide mistakes
+                torch.nn.init.normal_(weight, mean=float("norm" in key), std=0.3)
+        base.save_pretrained(root / "model", max_shard_size="60KB")
+        self.tokenizer = byte_level_tokenizer()
+        self.tokenizer.save_pretrained(root / "model")
+        super().__init__(root, root / "model", base)

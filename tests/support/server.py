@@ -1,0 +1,191 @@
+"""A real `lorafleet serve`, and small clients for it."""
+
+import http.client
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+ROOT = Path(__file__).parents[2]
+LORAFLEET = (sys.executable, "-m", "lorafleet")
+SOURCE = [ROOT, ROOT / "router", ROOT / "shard", ROOT / "proto"]
+IDLE = (
+    "requests_waiting",
+    "requests_running",
+    "kv_blocks_in_use",
+    "adapter_pages_in_use",
+    "adapter_cache_bytes_in_use",
+)
+GREEDY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "logprobs": 0}
+
+
+def wait_for(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return value
+
+
+def together(function, items):
+    items = list(items)
+    with ThreadPoolExecutor(len(items)) as threads:
+        return list(threads.map(function, items))
+
+
+def environment(*paths, **variables):
+    base = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    return base | {"PYTHONPATH": os.pathsep.join(map(str, [*paths, *SOURCE])), "OMP_NUM_THREADS": "1"} | variables
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Server:
+    """`faults` names those of `injected/sitecustomize.py` that are on from the start; give () to switch them later."""
+
+    def __init__(self, model, *flags, faults=None, wait=True, env=None, command=(*LORAFLEET, "serve"), **popen):
+        self._scratch = tempfile.TemporaryDirectory()
+        self.scratch = Path(self._scratch.name)
+        self.port, self.log_file = free_port(), self.scratch / "log"
+        self.url = f"http://127.0.0.1:{self.port}"
+        for fault in faults or ():
+            self.fault(fault)
+        paths = [] if faults is None else [Path(__file__).with_name("injected")]
+        arguments = [model.folder, "--adapter-dir", model.adapters, "--memory-limit", "200MiB"] if model else []
+        arguments += ["--served-model-name", "base", "--port", self.port, "--grpc-port", 0, "--device", "cpu"]
+        arguments += ["--cache-dir", self.scratch / "cache", *flags]
+        with self.log_file.open("wb") as log:
+            self.process = subprocess.Popen(
+                [str(part) for part in (*command, *arguments)],
+                env=environment(*paths, FAULTS=str(self.scratch), TMPDIR=str(self.scratch)) | (env or {}),
+                start_new_session=True,
+                **{"stdout": log, "stderr": log} | popen,
+            )
+        try:
+            if wait:
+                self.wait_until_healthy()
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.send_signal(signal.SIGKILL)
+        self.process.wait()
+        print(self.log[-6000:])
+        self._scratch.cleanup()
+
+    @property
+    def log(self):
+        return self.log_file.read_text(errors="replace")
+
+    @property
+    def grpc_port(self):
+        return int(wait_for(lambda: re.search(r"gRPC on port (\d+)", self.log))[1])
+
+    @property
+    def shard(self):
+        [process] = psutil.Process(self.process.pid).children()
+        return process
+
+    def fault(self, name, on=True):
+        path = self.scratch / name
+        path.touch() if on else path.unlink()
+
+    def wait_until_healthy(self):
+        wait_for(lambda: self.process.poll() is not None or self.status("/health") == 200, 280)
+        assert self.process.poll() is None, self.log
+
+    def status(self, path):
+        try:
+            return self.call(path)[0]
+        except ConnectionError:
+            return None
+
+    def send(self, path, body=None, headers=None):
+        """The connection, with the request sent and nothing read."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
+        connection.request("GET" if body is None else "POST", path, data, headers or {})
+        return connection
+
+    def call(self, path, body=None, headers=None):
+        connection = self.send(path, body, headers)
+        response = connection.getresponse()
+        data = response.read()
+        connection.close()
+        return response.status, json.loads(data) if "json" in response.headers["Content-Type"] else data.decode()
+
+    def complete(self, model, prompt, max_tokens=8, **fields):
+        status, answer = self.call("/v1/completions", body(model, prompt, max_tokens, **fields))
+        assert status == 200, answer
+        return answer
+
+    def tokens(self, model, prompt, max_tokens=8, **fields):
+        return self.complete(model, prompt, max_tokens, **fields)["choices"][0]["token_ids"]
+
+    def refusal(self, model, prompt="Hello", max_tokens=4, **fields):
+        status, answer = self.call("/v1/completions", body(model, prompt, max_tokens, **fields))
+        assert status != 200, answer
+        return status, answer["error"]["message"]
+
+    def stream(self, model, prompt, max_tokens, **fields):
+        return Stream(self.send("/v1/completions", body(model, prompt, max_tokens, stream=True, **fields)))
+
+    def metrics(self):
+        families = text_string_to_metric_families(self.call("/metrics")[1])
+        return {sample.name.removeprefix("lorafleet_"): sample.value for f in families for sample in f.samples}
+
+    def wait_until_idle(self):
+        wait_for(lambda: not any(map(self.metrics().get, IDLE)), 30)
+
+
+def body(model, prompt, max_tokens, **fields):
+    return {"model": model, "prompt": prompt, "max_tokens": max_tokens} | GREEDY | fields
+
+
+def assert_matches_peft(model, adapter, prompt, answer):
+    choice = answer["choices"][0]
+    model.assert_matches(adapter, prompt, choice["token_ids"], choice["logprobs"]["token_logprobs"])
+
+
+class Stream:
+    def __init__(self, connection):
+        self.connection, self.response = connection, connection.getresponse()
+        assert self.response.status == 200, self.response.read()
+        self.tokens, self.text, self.error, self.done = [], "", None, False
+
+    def read(self, tokens=None):
+        """Until it has this many tokens, or to its end."""
+        while not self.done and (tokens is None or len(self.tokens) < tokens):
+            line = self.response.readline()
+            assert line, "the stream was cut"
+            if line == b"data: [DONE]\n":
+                self.done = True
+                self.close()
+            elif line.startswith(b"data: "):
+                chunk = json.loads(line[6:])
+                self.error = chunk.get("error")
+                for choice in chunk.get("choices", ()):
+                    self.tokens += choice["token_ids"]
+                    self.text += choice["text"]
+        return self
+
+    def close(self):
+        self.response.close()
+        self.connection.close()

@@ -1,0 +1,163 @@
+"""The real scheduler against a fake shard whose tokens depend on every block and page that a row reads."""
+
+import zlib
+from array import array
+from collections import Counter, deque
+
+from lorafleet_proto import LAST_SAMPLED
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.scheduler.core import Scheduler
+from lorafleet_router.scheduler.sequence import BASE, Failure, Sequence
+
+BLOCK, VOCAB, END = 4, 50, 0
+
+
+def mix(*values):
+    return zlib.crc32(repr(values).encode())
+
+
+def solo_run(adapter, prompt, new, ends):
+    """What a sequence must give, whatever else happens."""
+    tokens, cache = list(prompt), []
+    while len(tokens) < len(prompt) + new and not (len(tokens) > len(prompt) and tokens[-1] in ends):
+        for token in tokens[len(cache) :]:
+            cache.append(mix(cache, token, adapter.digest))
+        tokens.append(cache[-1] % VOCAB)
+    return tokens[len(prompt) :]
+
+
+class FakeShard:
+    def __init__(self):
+        self.kv, self.pages, self.slots, self.rows = {}, {}, {}, {}
+        self.results, self.loads = deque(), []
+
+    def apply(self, step):
+        for load in step.loads:
+            assert not set(load.pages) & {page for other in self.loads for page in other.pages}, (
+                "a page has two writers"
+            )
+            self.pages |= dict.fromkeys(load.pages, "half written")
+            self.slots[load.slot] = load.pages
+            self.loads.append(load)
+        for start in step.starts:
+            self.rows[start.row] = {"start": start, "blocks": {}, "last": None}
+        for row, index, block in zip(*[iter(step.new_blocks)] * 3, strict=True):
+            self.rows[row]["blocks"][index] = block
+        result, tokens, writers = pb.StepResult(epoch=step.epoch, step=step.step), iter(step.tokens), {}
+        for number, first, count, samples in zip(step.rows, step.positions, step.counts, step.samples, strict=True):
+            row = self.rows[number]
+            slot = row["start"].slot
+            weights = "+".join(sorted({self.pages[page] for page in self.slots[slot]})) if slot else ""
+            places = [(row["blocks"][p // BLOCK], p % BLOCK) for p in range(first + count)]
+            for position in range(first, first + count):
+                assert writers.setdefault(places[position][0], number) == number, "a block has two writers"
+                token = row["last"] if (token := next(tokens)) == LAST_SAMPLED else token
+                self.kv[places[position]] = mix([self.kv.get(place) for place in places[:position]], token, weights)
+            if samples:
+                row["last"] = self.kv[places[-1]] % VOCAB
+                result.sequences.append(row["start"].sequence)
+                result.tokens.append(row["last"])
+                result.logprobs.append(0)
+        self.results.append(result)
+
+
+class Simulation:
+    def __init__(self, rows=4, prefill_tokens=16, blocks=32, pages=2, slots=2):
+        sizes = {"rows": rows, "prefill_tokens": prefill_tokens, "blocks": blocks, "pages": pages, "slots": slots}
+        self.scheduler = Scheduler(pb.Capacity(context=blocks * BLOCK, block_tokens=BLOCK, **sizes))
+        self.shard, self.steps, self.crashes = FakeShard(), 0, 0
+        self.expected, self.tokens, self.endings, self.poisonous = {}, {}, {}, set()
+
+    def submit(self, adapter=BASE, prompt=(1, 2, 3), new=4, ends=frozenset()):
+        number = len(self.expected)
+        self.expected[number], self.tokens[number] = solo_run(adapter, prompt, new, ends), []
+        self.scheduler.submit(Sequence(number, adapter, array("i", prompt), len(prompt) + new, pb.Sampling(), ends))
+        return number
+
+    def cancel(self, number):
+        self.endings.setdefault(number, "cancelled")
+        self.scheduler.cancel(number)
+
+    def send(self):
+        capacity = self.scheduler.capacity
+        while step := self.scheduler.next_step():
+            assert len(step.rows) <= capacity.rows
+            assert sum(count for count in step.counts if count > 1) <= capacity.prefill_tokens
+            self.check_ledgers()
+            if self.poisonous & {start.sequence for start in step.starts}:
+                self.lose_shard()
+            else:
+                self.shard.apply(step)
+                self.steps += bool(step.rows)
+
+    def finish_step(self):
+        if self.shard.results:
+            self._receive(self.scheduler.step_done(self.shard.results.popleft()))
+
+    def finish_load(self, which=0, error=""):
+        if self.shard.loads:
+            load = self.shard.loads.pop(which % len(self.shard.loads))
+            self.shard.pages |= {} if error else dict.fromkeys(load.pages, load.digest)
+            self._receive(self.scheduler.adapter_ready(pb.LoadResult(digest=load.digest, error=error)))
+
+    def lose_shard(self):
+        stale, self.shard = self.shard.results, FakeShard()
+        self.crashes += 1
+        self._receive(self.scheduler.shards_lost())
+        for result in stale:
+            assert not self.scheduler.step_done(result)
+
+    def tick(self):
+        self.send()
+        assert self.shard.results or self.shard.loads or not self.scheduler.sequences, "work waits, and nothing runs"
+        self.finish_step()
+        self.finish_load()
+
+    def drain(self):
+        """Every admission yields a token, so the worst case is a whole prefill and a load for each token."""
+        scheduler = self.scheduler
+        chunks = scheduler.capacity.context // scheduler.capacity.prefill_tokens + 1
+        for _ in range(4 + (chunks + 8) * sum(s.max_length - len(s.tokens) for s in scheduler.sequences.values())):
+            if not (scheduler.sequences or scheduler.in_flight or self.shard.loads):
+                break
+            self.tick()
+        self.check_ledgers()
+        assert self.endings.keys() == self.expected.keys(), "a request did not end within the bound"
+        assert scheduler.blocks.available == scheduler.blocks.count
+        assert not scheduler.queues.by_digest
+
+    def check_ledgers(self):
+        scheduler = self.scheduler
+        blocks, pages, grants = scheduler.blocks, scheduler.pages, scheduler.running.values()
+        held = Counter(block for grant in grants for block in grant.blocks)
+        assert held == {block: count for block, count in enumerate(blocks._holders) if count}, "block holders"
+        assert sorted([*held, *blocks._free, *blocks._idle]) == list(range(1, blocks.count + 1))
+        for grant in grants:
+            for block in grant.blocks[grant.scheduled // BLOCK :]:
+                assert held[block] == 1 and block not in blocks._keys, "a shared block would be written"
+        assert sorted([grant.row for grant in grants] + scheduler._rows) == list(range(scheduler.capacity.rows))
+        assert sorted(pages._free + [p for r in pages.resident.values() for p in r.pages]) == list(range(pages.count))
+        assert sorted(pages._slots + [r.slot for r in pages.resident.values()]) == list(
+            range(scheduler.capacity.slots + 1)
+        )
+        users = Counter([BASE.digest, *(grant.sequence.adapter.digest for grant in grants)])
+        assert users == {digest: r.holders for digest, r in pages.resident.items() if r.holders}, "adapter holders"
+        assert sorted([*users, *pages._idle, *pages.loading]) == sorted(pages.resident)
+        queues = scheduler.queues.by_digest.values()
+        assert sorted([*scheduler.running, *(n for queue in queues for n in queue.waiting)]) == sorted(
+            scheduler.sequences
+        )
+
+    def _receive(self, outputs):
+        for output in outputs:
+            number = output.sequence
+            assert number not in self.endings, "a request went on after its end"
+            if isinstance(output, Failure):
+                self.endings[number] = output.reason
+                continue
+            tokens = self.tokens[number]
+            tokens.append(output.token)
+            assert tokens == self.expected[number][: len(tokens)], "the tokens depend on something else"
+            assert bool(output.finish) == (tokens == self.expected[number])
+            if output.finish:
+                self.endings[number] = output.finish

@@ -1,0 +1,104 @@
+"""The real loader, scheduler and runner in one process, for tests that need many models or a look inside."""
+
+import queue
+from array import array
+from dataclasses import dataclass, field
+from itertools import count
+
+import pytest
+import torch
+
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.scheduler.core import Scheduler
+from lorafleet_router.scheduler.sequence import BASE, Adapter, Failure, Sequence
+from lorafleet_shard.adapters.loader import Loader
+from lorafleet_shard.device import Device
+from lorafleet_shard.models.checkpoint import open_checkpoint
+from lorafleet_shard.models.decoder import Decoder
+from lorafleet_shard.models.families import describe
+from lorafleet_shard.runner import Runner, choose_backend
+
+TRITON = [pytest.param("interpreter", marks=pytest.mark.interpreter), pytest.param("gpu", marks=pytest.mark.gpu)]
+BACKENDS = ["cpu", *TRITON]
+CAPACITY = {
+    "rows": 12,
+    "prefill_tokens": 40,
+    "context": 128,
+    "block_tokens": 16,
+    "blocks": 96,
+    "pages": 1024,
+    "slots": 8,
+}
+
+
+def make_device(backend, model, dtype="float32"):
+    device = Device("cuda" if backend == "gpu" else "cpu", "float32", model)
+    device.triton = backend != "cpu"
+    device.dtype_name, device.dtype = dtype, getattr(torch, dtype)
+    return device
+
+
+@dataclass
+class Answer:
+    adapter: str | None
+    prompt: list
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    failure: str | None = None
+
+
+class Stack:
+    def __init__(self, model, backend, dtype="float32", **capacity):
+        self.model, self.capacity = model, pb.Capacity(**CAPACITY | capacity)
+        description = describe(model.folder)
+        self.device = device = make_device(backend, description, dtype)
+        read = open_checkpoint(model.folder, description, device.where, device.dtype)
+        self.decoder = Decoder(description, read, choose_backend(device)[0])
+        self.runner = Runner(self.decoder, self.capacity, device)
+        self.scheduler = Scheduler(self.capacity)
+        self._cache = model.adapters.parent / f"packed-{backend}-{dtype}"
+        launch = pb.Launch(model_dir=str(model.folder), dtype=dtype, triton=device.triton, cache_dir=str(self._cache))
+        launch.adapter_dirs.append(str(model.adapters))
+        self._loader, self._ids = Loader(launch), count()
+        self.steps = []
+
+    def prepare(self, name):
+        reply = self._loader.prepare(pb.PrepareRequest(name=name, max_pages=self.capacity.pages))
+        return Adapter(reply.digest, reply.pages)
+
+    def generate(self, requests, **sampling):
+        """Runs (adapter, prompt, new tokens) requests together, with two steps in flight."""
+        answers, scheduler, launched = {}, self.scheduler, []
+        for name, prompt, new in requests:
+            adapter, options = (
+                self.prepare(name) if name else BASE,
+                pb.Sampling(logprobs=True, **{"top_p": 1} | sampling),
+            )
+            sequence = Sequence(next(self._ids), adapter, array("i", prompt), len(prompt) + new, options, frozenset())
+            scheduler.submit(sequence)
+            answers[sequence.id] = Answer(name, prompt)
+        while scheduler.sequences or launched:
+            while step := scheduler.next_step():
+                for load in step.loads:
+                    self._load(load)
+                self.steps.append(step)
+                launched.append(self.runner.launch(step))
+            for output in scheduler.step_done(launched.pop(0)()):
+                answer = answers[output.sequence]
+                if isinstance(output, Failure):
+                    answer.failure = output.reason
+                else:
+                    answer.tokens.append(output.token)
+                    answer.logprobs.append(output.logprob)
+        return list(answers.values())
+
+    def assert_matches_peft(self, requests):
+        for answer, (_, _, new) in zip(self.generate(requests), requests, strict=True):
+            assert len(answer.tokens) == new, answer.failure
+            self.model.assert_matches(answer.adapter, answer.prompt, answer.tokens, answer.logprobs)
+
+    def _load(self, load):
+        done = queue.SimpleQueue()
+        self.runner.memory.pool.load(load, self._cache, done.put)
+        assert done.get(timeout=60) is None
+        self.scheduler.adapter_ready(pb.LoadResult(digest=load.digest))
