@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint stubs check-stubs simulate
+.PHONY: demo test lint stubs check-stubs simulate docs
 
 demo: .venv/ready
 	$(BIN)/lorafleet demo
@@ -17,6 +17,9 @@ lint: .venv/ready
 
 simulate: .venv/ready
 	$(BIN)/pytest -q tests/router/scheduler/test_simulation.py --hypothesis-profile long --timeout 0
+
+docs: .venv/ready
+	$(BIN)/python tests/test_docs.py
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -39,7 +39,7 @@ async def say_port(url):
 
 def main():
     with subprocess.Popen(
-        [sys.executable, __file__, "serve"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        [sys.executable, __file__, "serve"], stdout=subprocess.PIPE, stderr=subprocess.PIPE
     ) as server:
         try:
             port, router = int(server.stdout.readline()), psutil.Process(server.pid)
@@ -47,7 +47,10 @@ def main():
                 began, cpu = time.monotonic(), sum(router.cpu_times()[:2])
                 chunks = uvloop.run(crowd(port))
                 seconds, cpu = time.monotonic() - began, sum(router.cpu_times()[:2]) - cpu
-                shard, tokens = json.loads(server.stdout.readline()), STREAMS * TOKENS
+                shard, tokens = (
+                    json.loads(next(line for line in server.stderr if line.startswith(b"{"))),
+                    STREAMS * TOKENS,
+                )
                 print(
                     f"shard idle {shard['idle']:.1%} of {shard['steps']} full steps (target: under {TARGET:.0%}); "
                     f"{tokens / seconds:,.0f} tokens/s, {tokens / cpu:,.0f} per second of router CPU, "

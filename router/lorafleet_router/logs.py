@@ -20,8 +20,11 @@ class Log(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         level = "" if record.levelno == logging.INFO else f"{record.levelname.capitalize()}: "
+        self.write(f"{level}{self.format(record)}\n".encode(errors="backslashreplace"))
+
+    def write(self, data: bytes) -> None:
         try:
-            self._lines.put_nowait(f"{level}{self.format(record)}\n".encode(errors="backslashreplace"))
+            self._lines.put_nowait(data)
         except queue.Full:
             self.dropped += 1
 

@@ -103,7 +103,7 @@ async def _warm_up(
 ) -> Parts:
     settings, launch = state.settings, await host.prepare_launch()
     folder = Path(launch.model_dir)
-    supervisor = Supervisor(settings, host.shard_command, launch)
+    supervisor = Supervisor(settings, host.shard_command, launch, state.log.write)
     stack.push_async_callback(supervisor.stop)
     numbers = launch.dummy_weights and not (folder / "tokenizer.json").exists()
     tokenizer = None if numbers else await asyncio.to_thread(Tokenizer.load, folder)

@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import os
 import signal
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Self, TypeVar
 
 import grpc
@@ -17,6 +18,7 @@ from lorafleet_router.engine import Engine
 TICK = 0.1  # seconds
 HEARTBEAT_TICKS = 10  # an idle shard gets an empty step this often, so that a frozen one is found before a request is
 LEAST_LOAD_SECONDS = 60
+OUTPUT_BYTES = 16384
 T = TypeVar("T")
 
 
@@ -39,10 +41,25 @@ class Shard:
         self._stub = shard_pb2_grpc.ShardStub(self._channel)
 
     @classmethod
-    async def spawn(cls, command: Sequence[str], launch: pb.Launch) -> Self:
-        """Its output is inherited. Its input is a pipe whose closing tells it that the router is gone."""
-        arguments = [*command, MessageToJson(launch, indent=None)]
-        return cls(await asyncio.create_subprocess_exec(*arguments, stdin=asyncio.subprocess.PIPE), launch.address)
+    async def spawn(cls, command: Sequence[str], launch: pb.Launch, output: Callable[[bytes], None]) -> Self:
+        """Its output is always drained, so no write can stall it. Its input closes when the router is gone."""
+        loop, (read, write) = asyncio.get_running_loop(), os.pipe()
+
+        def drain() -> None:
+            if data := os.read(read, OUTPUT_BYTES):
+                output(data)
+            else:
+                loop.remove_reader(read)
+                os.close(read)
+
+        loop.add_reader(read, drain)
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *command, MessageToJson(launch, indent=None), stdin=asyncio.subprocess.PIPE, stdout=write, stderr=write
+            )
+        finally:
+            os.close(write)
+        return cls(process, launch.address)
 
     async def call(self, method: str, request: Message, seconds: float) -> Any:
         if self._exit.done():

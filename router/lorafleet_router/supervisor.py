@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import grpc
@@ -31,11 +32,13 @@ class Supervisor:
     budget: Budget
     engine: Engine
 
-    def __init__(self, settings: Settings, command: Sequence[str], launch: pb.Launch) -> None:
+    def __init__(
+        self, settings: Settings, command: Sequence[str], launch: pb.Launch, output: Callable[[bytes], None]
+    ) -> None:
         self.shard: Shard | None = None
         self.restarts = self.graphs = 0
         self.dead: str | None = None  # why only a restart of the whole server can help
-        self._settings, self._command, self._launch = settings, command, launch
+        self._settings, self._spawn = settings, partial(Shard.spawn, command, launch, output)
         self._call_seconds: float = FIRST_START_SECONDS
         self._step_timeout = 0.0
         self._extra_scratch = 0
@@ -127,7 +130,7 @@ class Supervisor:
         """Starts a shard within `budget`, or a new one. If memory runs out, a fresh process tries a smaller."""
         cause = ""
         for _ in range(MEMORY_ATTEMPTS):
-            self.shard = shard = await Shard.spawn(self._command, self._launch)
+            self.shard = shard = await self._spawn()
             self.info = await shard.call("Info", pb.InfoRequest(), self._call_seconds)
             try:
                 if budget is None:

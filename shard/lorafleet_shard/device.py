@@ -15,6 +15,8 @@ from lorafleet_shard.errors import ModelError
 from lorafleet_shard.models.description import Description
 from lorafleet_shard.models.sizes import auto_dtype
 
+CGROUP = Path("/sys/fs/cgroup")
+
 
 class Device:
     def __init__(self, kind: str, dtype: str, model: Description) -> None:
@@ -31,6 +33,8 @@ class Device:
             raise ModelError("Triton's interpreter multiplies bfloat16 wrongly; use --dtype float32 or float16")
         self.dtype: torch.dtype = getattr(torch, self.dtype_name)
         self._graph_pool: Any = None
+        if "OMP_NUM_THREADS" not in os.environ:  # PyTorch counts the host's cores, not the container's share
+            torch.set_num_threads(min([torch.get_num_threads(), *cgroup_cores(CGROUP)]))
 
     @property
     def name(self) -> str:
@@ -41,7 +45,7 @@ class Device:
     def free_memory(self) -> int:
         if self.is_gpu:
             return torch.cuda.mem_get_info()[0]
-        return min([psutil.virtual_memory().available, *cgroup_room(Path("/sys/fs/cgroup"))])
+        return min([psutil.virtual_memory().available, *cgroup_room(CGROUP)])
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Zeros rather than empty, so that the memory is really taken at start."""
@@ -103,6 +107,17 @@ def cgroup_room(root: Path) -> list[int]:
         except (OSError, ValueError, KeyError):  # not this version, or the limit is "max"
             continue
     return rooms
+
+
+def cgroup_cores(root: Path) -> list[int]:
+    """The whole cores in the container's CPU quota under cgroup v2 or v1, if it has one."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            quota, period = map(int, " ".join((root / name).read_text() for name in names).split())
+        except (OSError, ValueError):  # not this version, or the quota is "max"
+            continue
+        return [max(1, quota // period)] if quota > 0 else []
+    return []
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -108,7 +108,7 @@ class Shard(shard_pb2_grpc.ShardServicer):
 
 @contextmanager
 def _reported(context: grpc.ServicerContext) -> Iterator[None]:
-    """Gives the router an error's real cause. The router logs it, since this process's output may be blocked."""
+    """Gives the router an error's real cause, with a code that says whether the user, memory or a bug is at fault."""
     try:
         yield
     except ModelError as error:

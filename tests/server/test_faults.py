@@ -1,6 +1,5 @@
 """One server, and one thing after another going wrong in it."""
 
-import os
 import signal
 
 import grpc
@@ -180,13 +179,6 @@ def test_f03_f27_work_stops_when_the_client_leaves_at_any_stage(tiny, server, st
     steps = server.metrics()["steps_total"]
     server.wait_until_idle()
     assert server.metrics()["steps_total"] - steps <= 3
-
-
-def test_f01_a_shard_that_writes_a_megabyte_of_noise_harms_nothing(server):
-    server.fault("noise")
-    assert len(server.tokens("a", prompt(5))) == 8
-    assert server.log_file.stat().st_size > 1_000_000
-    os.truncate(server.log_file, 0)
 
 
 def test_f07_f29_a_broken_scheduler_fails_both_probes_and_no_child_outlives_the_router(running):

@@ -95,6 +95,14 @@ def test_f01_log_lines_that_nobody_reads_are_dropped_and_counted(model, server):
     assert server.metrics()["log_lines_dropped_total"] > 0
 
 
+def test_f01_a_shard_can_write_a_megabyte_of_noise_and_restart_while_the_log_is_full(server):
+    server.fault("noise")
+    assert (len(server.tokens(NAMES[0], prompt(5))), server.metrics()["shard_restarts_total"]) == (8, 0)
+    assert not (server.scratch / "noise").exists()
+    server.shard.kill()
+    assert len(server.tokens(NAMES[0], prompt(5))) == 8
+
+
 def test_4096_requests_at_once_are_all_served_above_a_soft_limit_of_1024_files(model):
     async def client(session, number):
         async with session.post("/v1/completions", json=body(None, [5], 1)) as response:

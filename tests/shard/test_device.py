@@ -2,7 +2,7 @@ import io
 
 import torch
 
-from lorafleet_shard.device import cgroup_room
+from lorafleet_shard.device import cgroup_cores, cgroup_room
 from lorafleet_shard.kernels.cpu.backend import multiplier
 from tests.support.stack import Stack
 
@@ -13,6 +13,12 @@ def test_a_cgroup_limit_counts_idle_file_cache_as_free(tmp_path):
     assert cgroup_room(tmp_path) == [550]
     (tmp_path / "memory.max").write_text("max\n")
     assert cgroup_room(tmp_path) == []
+
+
+def test_a_cgroup_quota_counts_in_whole_cores(tmp_path):
+    for quota, cores in (("250000", [2]), ("50000", [1]), ("max", [])):
+        (tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
+        assert cgroup_cores(tmp_path) == cores
 
 
 def test_cpu_products_work_without_onednn(monkeypatch):

@@ -14,11 +14,14 @@ MESSAGES = [{"role": "system", "content": " Be <b>brief</b> "}, {"role": "user",
 @pytest.mark.parametrize(
     "text",
     [
-        "{% for m in messages %}\n  {% if m.role == 'system' %}{% continue %}{% endif %}\n{{ m.content | trim }}\n{% endfor %}\n",
+        "{% for m in messages %}\n  {% if m.role == 'system' %}{% continue %}{% endif %}\n"
+        "{{ m.content | trim }}\n{% endfor %}\n",
         "{{ {'z': messages, 'a': 1} | tojson }}{{ messages[1] | tojson(indent=2) }}",
         "{% for m in messages %}{% generation %}{{ m.content }}{% endgeneration %}{{ eos_token }}{% endfor %}",
-        "{{ strftime_now('%Y') }}{% if tools is not none %}tools{% endif %}{% if enable_thinking is defined %}!{% endif %}",
-        "{% set ns = namespace(n=0) %}{% for m in messages[::-1] %}{% set ns.n = ns.n + 1 %}{% endfor %}{{ ns.n }}{{ bos_token }}",
+        "{{ strftime_now('%Y') }}{% if tools is not none %}tools{% endif %}"
+        "{% if enable_thinking is defined %}!{% endif %}",
+        "{% set ns = namespace(n=0) %}{% for m in messages[::-1] %}{% set ns.n = ns.n + 1 %}{% endfor %}"
+        "{{ ns.n }}{{ bos_token }}",
     ],
 )
 def test_f25_templates_render_as_in_transformers(tiny, text):

@@ -12,7 +12,7 @@ from tests.support.stack import TRITON, Stack
 
 
 class Recording(TorchDispatchMode):
-    """Stands in for a CUDA graph. A replay repeats the recorded calls on the recorded tensors, and runs no other code."""
+    """Stands in for a CUDA graph. A replay repeats the recorded calls on the recorded tensors, and nothing else."""
 
     def __init__(self):
         super().__init__()
