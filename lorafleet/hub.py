@@ -1,21 +1,31 @@
-"""From MODEL, as typed, to a folder."""
+"""From MODEL, as typed, to a folder and a description."""
 
 import re
 from pathlib import Path
 
 from lorafleet_router.errors import StartError
+from lorafleet_shard.errors import ModelError
+from lorafleet_shard.models.description import Description
+from lorafleet_shard.models.families import describe
 
-CONFIG = ["config.json"]
 TEXT = [
-    *CONFIG,
+    "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
 ]
 # By name, since some repositories hold the weights a second time under other names.
 EVERYTHING = [*TEXT, "model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
+
+
+def model_description(model: str) -> Description:
+    try:
+        return describe(model_folder(model, ["config.json"]))
+    except ModelError as error:
+        raise StartError(str(error)) from None
 
 
 def model_folder(model: str, files: list[str]) -> Path:

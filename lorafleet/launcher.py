@@ -10,12 +10,14 @@ import tempfile
 import threading
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import uvloop
 
 from lorafleet import hub
+from lorafleet.tokenizer import tokenizer_folder
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router import logs, server
 from lorafleet_router.errors import StartError
@@ -46,18 +48,20 @@ def launch(
     if len({settings.base_name, *message.named_adapters}) <= len(settings.lora_modules):
         raise StartError("--lora-modules gives a name twice, or gives the base model's name")
 
+    def fetch_model() -> Path:
+        hub.model_description(settings.model)  # a model that cannot be served is refused before its weights download
+        return hub.model_folder(settings.model, hub.TEXT if message.dummy_weights else hub.EVERYTHING)
+
     async def prepare_launch() -> pb.Launch:
-        files = hub.TEXT if message.dummy_weights else hub.EVERYTHING
-        message.model_dir = str(await _in_thread(lambda: hub.model_folder(settings.model, files)))
+        message.model_dir = str(await _in_thread(fetch_model))
         return message
 
+    cache = cache_folder(settings)
+    host = server.Host(shard_command, prepare_launch, partial(tokenizer_folder, settings.model, cache=cache), on_ready)
     short = None if len(tempfile.gettempdir()) <= MAX_SOCKET_FOLDER else "/tmp"
-    with (
-        _run_folder(cache_folder(settings)) as packed,
-        tempfile.TemporaryDirectory(prefix="lorafleet-", dir=short) as sockets,
-    ):
+    with _run_folder(cache) as packed, tempfile.TemporaryDirectory(prefix="lorafleet-", dir=short) as sockets:
         message.cache_dir, message.address = str(packed), f"unix:{sockets}/shard"
-        uvloop.run(server.serve(State(settings, logs.install()), server.Host(shard_command, prepare_launch, on_ready)))
+        uvloop.run(server.serve(State(settings, logs.install()), host))
 
 
 def cache_folder(settings: Settings) -> Path:

@@ -11,23 +11,20 @@ from lorafleet_router.warmup import make_budget
 from lorafleet_shard.adapters.layout import choose_layout
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.models import sizes
-from lorafleet_shard.models.families import describe
 
 
 def plan(settings: Settings, rank: int) -> str:
     if rank > MAX_RANK:
         raise StartError(f"--rank is {rank}; ranks from 1 to {MAX_RANK} are supported")
-    try:
-        model = describe(hub.model_folder(settings.model, hub.CONFIG))
-        kind, free = settings.device, sys.maxsize
-        if kind == "auto" or not settings.memory_limit:
-            from lorafleet_shard.device import Device  # loads torch
+    model, kind, free = hub.model_description(settings.model), settings.device, sys.maxsize
+    if kind == "auto" or not settings.memory_limit:
+        from lorafleet_shard.device import Device  # loads torch
 
+        try:
             device = Device(kind, settings.dtype, model)
-            kind, free = device.kind, free if settings.memory_limit else device.free_memory()
-    except ModelError as error:
-        hint = ", or give the GPU's --memory-limit" if "--device cuda" in str(error) else ""
-        raise StartError(f"{error}{hint}") from None
+        except ModelError as error:
+            raise StartError(f"{error}, or plan for another machine with --device and --memory-limit") from None
+        kind, free = device.kind, free if settings.memory_limit else device.free_memory()
     triton = kind == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
     dtype = sizes.auto_dtype(model, kind) if settings.dtype == "auto" else settings.dtype
     info = sizes.info(model, dtype, kind, triton, free)

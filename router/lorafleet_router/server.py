@@ -36,6 +36,7 @@ class Host:
 
     shard_command: Sequence[str]
     prepare_launch: Callable[[], Awaitable[pb.Launch]]  # may download the model; the probes answer meanwhile
+    prepare_tokenizer: Callable[[Path], Coroutine[Any, Any, Path]]  # from the model's folder to the tokenizer's
     on_ready: Callable[[str], Coroutine[Any, Any, None]] | None = None  # given the server's URL
 
 
@@ -47,7 +48,7 @@ async def serve(state: State, host: Host) -> None:
 
     async with contextlib.AsyncExitStack() as stack:
 
-        def background(work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        def background(work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
             task = asyncio.create_task(work)
             stack.callback(task.cancel)
             return task
@@ -74,7 +75,7 @@ async def serve(state: State, host: Host) -> None:
             await _drain(state.parts, state.settings.drain_timeout, signals)
 
 
-Background = Callable[[Coroutine[Any, Any, None]], object]
+Background = Callable[[Coroutine[Any, Any, Any]], "asyncio.Task[Any]"]
 
 
 async def _listen(state: State, stack: contextlib.AsyncExitStack, background: Background) -> Listener:
@@ -106,13 +107,18 @@ async def _warm_up(
     supervisor = Supervisor(settings, host.shard_command, launch, state.log.write)
     stack.push_async_callback(supervisor.stop)
     numbers = launch.dummy_weights and not (folder / "tokenizer.json").exists()
-    tokenizer = None if numbers else await asyncio.to_thread(Tokenizer.load, folder)
     log.info("Starting the shard")
-    await supervisor.start()
+    if numbers:
+        await supervisor.start()
+        text_folder, tokenizer = folder, Tokenizer.of_numbers(supervisor.info.vocab_size)
+    else:
+        text_folder, _ = await asyncio.gather(
+            background(host.prepare_tokenizer(folder)), background(supervisor.start())
+        )
+        tokenizer = await asyncio.to_thread(Tokenizer.load, text_folder)
     background(supervisor.run())
 
-    tokenizer = tokenizer or Tokenizer.of_numbers(supervisor.info.vocab_size)
-    base = conventions.of_model(folder, tokenizer)
+    base = conventions.of_model(folder, text_folder, tokenizer)
     cache_bytes = settings.adapter_cache_size or max(LEAST_CACHE_BYTES, 2 * supervisor.budget.adapters)
     adapters = Adapters(supervisor, partial(conventions.of_adapter, base=base, tokenizer=tokenizer), cache_bytes)
     try:

@@ -139,7 +139,10 @@ class Settings:
     )
     drain_timeout: float = _setting(25, _seconds, "S", "How long SIGTERM waits for open requests.")
     cache_dir: str | None = _setting(
-        None, str, "DIR", "Where packed adapters are kept. Default: `lorafleet` in `$XDG_CACHE_HOME` or `~/.cache`."
+        None,
+        str,
+        "DIR",
+        "Where packed adapters and built tokenizers are kept. Default: `lorafleet` in `$XDG_CACHE_HOME` or `~/.cache`.",
     )
     adapter_cache_size: int | None = _setting(
         None, size, "SIZE", "Disk space for packed adapters. Default: 8 GiB, or twice the pool if that is more."

@@ -63,12 +63,12 @@ class Runner:
 
         return finish
 
-    def forward(self, step: pb.StepRequest) -> tuple[Checked, Tensor | None]:
+    def forward(self, step: pb.StepRequest, eager: bool = False) -> tuple[Checked, Tensor | None]:
         """The step's sound entries and, if there are any, their hidden states."""
         if len(changes := self._rows.update(step)):
             self._backend.set_blocks(changes)
         checked = self._rows.check(step)
-        return checked, self._backend.run(self._feed(checked), checked.batch) if len(checked.tokens) else None
+        return checked, self._backend.run(self._feed(checked), checked.batch, eager) if len(checked.tokens) else None
 
     def _feed(self, checked: Checked) -> Tensor:
         """The step's token ids on the device, with each row's last sampled token where the router left a gap."""

@@ -31,22 +31,12 @@ def run(runner: Runner, decoder: Decoder) -> None:
     rows = min(2, capacity.rows, capacity.blocks)
     length = min(TOKENS, capacity.context, capacity.blocks // rows * BLOCK_TOKENS, capacity.prefill_tokens // rows + 2)
     tokens = torch.randint(memory.model.vocab, (rows, length), generator=generator)
-    slots, blocks = [1 if updates else BASE_SLOT, BASE_SLOT][:rows], math.ceil(length / BLOCK_TOKENS)
+    slots = [1 if updates else BASE_SLOT, BASE_SLOT][:rows]
+    # Steps that are too large for a graph have kernels of their own.
+    results = torch.stack([_through_kernels(runner, tokens, slots, eager) for eager in (False, True)], 1)
 
-    pieces = []
-    for start, end in ((0, length - 1), (length - 1, length)):
-        step = pb.StepRequest(rows=range(rows), positions=[start] * rows, counts=[end - start] * rows)
-        step.samples.extend([False] * rows)
-        step.tokens.extend(tokens[:, start:end].flatten().tolist())
-        for row in range(rows) if start == 0 else ():
-            step.starts.add(row=row, slot=slots[row])
-            step.new_blocks.extend(x for index in range(blocks) for x in (row, index, 1 + index * rows + row))
-        checked, hidden = runner.forward(step)
-        assert hidden is not None
-        pieces.append(hidden.view(rows, end - start, -1)[checked.batch.rows.argsort().tolist()])
-
-    for row, found in enumerate(torch.cat(pieces, 1)):
-        ids, own = tokens[row].to(found.device), updates if slots[row] else {}
+    for ids, slot, found in zip(tokens.to(results.device), slots, results, strict=True):
+        own = updates if slot else {}
         exact, rounded = (decoder.forward(ids, Plain(memory, own, dtype)) for dtype in (torch.float32, found.dtype))
         # How far rounding alone carries a result depends on the model, so it is measured.
         tolerance = LEAST_TOLERANCE[found.dtype] + 4 * _distance(rounded, exact)
@@ -56,6 +46,23 @@ def run(runner: Runner, decoder: Decoder) -> None:
                 f"kernels differ from plain PyTorch by {distance:.3g}, and {tolerance:.3g} is allowed. Answers would "
                 "be wrong. Try another --dtype, or other versions of PyTorch and Triton"
             )
+
+
+def _through_kernels(runner: Runner, tokens: Tensor, slots: list[int], eager: bool) -> Tensor:
+    """(rows, tokens, hidden). The rows' blocks are interleaved."""
+    (rows, length), pieces = tokens.shape, []
+    for start, end in ((0, length - 1), (length - 1, length)):
+        step = pb.StepRequest(rows=range(rows), positions=[start] * rows, counts=[end - start] * rows)
+        step.samples.extend([False] * rows)
+        step.tokens.extend(tokens[:, start:end].flatten().tolist())
+        for row in range(rows) if start == 0 else ():
+            step.starts.add(row=row, slot=slots[row])
+            for index in range(math.ceil(length / BLOCK_TOKENS)):
+                step.new_blocks.extend((row, index, 1 + index * rows + row))
+        checked, hidden = runner.forward(step, eager)
+        assert hidden is not None
+        pieces.append(hidden.view(rows, end - start, -1)[checked.batch.rows.argsort().tolist()])
+    return torch.cat(pieces, 1)
 
 
 class Plain:
@@ -115,4 +122,4 @@ def _install_adapter(memory: Memory, generator: torch.Generator) -> dict[int, Up
 
 def _distance(found: Tensor, expected: Tensor) -> float:
     """The largest relative error of any token."""
-    return float(((found.float() - expected).norm(dim=1) / expected.norm(dim=1)).max())
+    return float(((found.float() - expected).norm(dim=-1) / expected.norm(dim=-1)).max())

@@ -15,7 +15,7 @@ POISON = 7777
 
 @pytest.fixture(scope="module")
 def running(tiny):
-    flags = ("--max-batch-size", 4, "--max-total-tokens", 4096, "--step-timeout", 3)
+    flags = ("--max-batch-size", 4, "--max-total-tokens", 4096, "--step-timeout", 3, "--adapter-cache-size", "1MiB")
     with Server(tiny, *flags, faults=["short-deadlines", "slow-steps"]) as server:
         yield server
 
@@ -118,6 +118,9 @@ def test_f04_f08_a_slow_adapter_is_read_once_pauses_nobody_and_has_a_deadline(ti
     for name in ("slow", "never"):
         tiny.add_adapter(name)
         server.fault(f"hung-read-{name}")
+    server.fault("hung-release")
+    server.tokens(tiny.add_adapter("over-the-cache", 200).name, prompt(5))
+    wait_for(lambda: not (server.scratch / "hung-release").exists())
     never = server.send("/v1/completions", body("never", prompt(5), 2))
     waiters = [server.send("/v1/completions", body("slow", prompt(5), 2)) for _ in range(21)]
     wait_for(lambda: server.metrics()["requests_waiting"] == 22)
@@ -130,6 +133,7 @@ def test_f04_f08_a_slow_adapter_is_read_once_pauses_nobody_and_has_a_deadline(ti
 
     response = never.getresponse()
     assert (response.status, b"took over 15 s" in response.read()) == (503, True)
+    assert "could not be removed" in server.log
     server.fault("hung-read-never", on=False)
     assert len(server.tokens("never", prompt(5))) == 8
 

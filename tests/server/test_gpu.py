@@ -61,7 +61,7 @@ def test_random_weights_serve_32_adapters_at_once(tmp_path, device, config):
 @pytest.mark.gpu
 def test_a_gpu_server_matches_peft_while_adapters_come_and_go(tiny):
     names = [tiny.add_adapter(f"gpu-{i}", 16).name for i in range(12)]
-    flags = ("--device", "cuda", "--dtype", "float32", "--memory-limit", "4GiB", "--adapter-memory-fraction", 0.0001)
+    flags = ("--device", "cuda", "--dtype", "float32", "--memory-limit", "4GiB", "--adapter-memory-fraction", 0.0002)
     with Server(tiny, *flags) as server:
         requests = [([None, *names][i % 13], prompt(1 + 17 * i, i)) for i in range(52)]
         for request, answer in zip(requests, together(lambda r: server.complete(*r, 20), requests), strict=True):

@@ -3,6 +3,7 @@
 import gzip
 import json
 import socket
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from hypothesis import given
@@ -114,6 +115,15 @@ def test_a_huge_text_is_refused_after_tokenising_only_its_start(tiny):
     tokenizer._inner = Watched()
     assert tokenizer.encode("word " * 3_000_000, True, 1000) is None
     assert sum(lengths) < 10_000
+
+
+def test_tokenising_a_long_prompt_lets_other_threads_run(tiny):
+    tokenizer, turns = Tokenizer.load(tiny.folder), 0
+    with ThreadPoolExecutor() as threads:
+        work = threads.submit(tokenizer.encode, "word " * 100_000, True, 10**6)
+        while not wait([work], 0.001).done:  # each turn needs the GIL
+            turns += 1
+    assert turns > 20
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from lorafleet.demo import lessons, training
 from tests.support.models import SMOL, Model
 from tests.support.server import LORAFLEET, Server, together, wait_for
 
-SYSTEM = "You answer questions for the visitors of a science museum, in one short and friendly sentence. " * 2
+SYSTEM = "You answer questions for the visitors of a science museum, in one short and friendly sentence.  12 " * 2
 
 
 def test_twelve_chats_with_shared_prefixes_and_chunked_prefill_match_peft(tmp_path):

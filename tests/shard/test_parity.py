@@ -108,6 +108,7 @@ def test_f18_a_fused_adapter_equals_its_parts_with_one_a(tmp_path, backend):
 @pytest.mark.parametrize("backend", TRITON)
 def test_steps_too_large_for_a_graph_match_peft(tmp_path, backend, monkeypatch):
     monkeypatch.setattr("lorafleet_shard.kernels.triton.backend.GRAPH_SIZES", (1, 2, 4))
+    monkeypatch.setattr("lorafleet_shard.kernels.triton.plan.SHRINK_SPLITS", 2)  # the hidden size is three tiles
     model = TinyModel(tmp_path, num_hidden_layers=1, hidden_size=168, intermediate_size=200, head_dim=8)
     model.add_three_adapters()
     stack = Stack(model, backend, prefill_tokens=64, context=512)
@@ -166,7 +167,8 @@ def test_preempted_sequences_still_match_peft(tiny):
     ],
 )
 def test_half_precision_stays_far_closer_to_peft_than_the_base_does(tiny, backend, dtype):
-    for answer in Stack(tiny, backend, dtype).generate([("a", prompt(20), 4), ("c", prompt(7), 4)]):
+    stack = Stack(tiny, backend, dtype, context=1024, prefill_tokens=1024)
+    for answer in stack.generate([("a", prompt(600 if backend == "gpu" else 20), 4), ("c", prompt(7), 4)]):
         own, base = (
             tiny.logprobs(name, answer.prompt, answer.tokens)[range(4), answer.tokens]
             for name in (answer.adapter, None)

@@ -26,6 +26,7 @@ IDLE = (
     "adapter_pages_in_use",
     "adapter_cache_bytes_in_use",
 )
+TOKENIZERS = tempfile.TemporaryDirectory()  # shared, since building one takes seconds
 GREEDY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "logprobs": 0}
 
 
@@ -61,6 +62,8 @@ class Server:
         self.scratch = Path(self._scratch.name)
         self.port, self.log_file = free_port(), self.scratch / "log"
         self.url = f"http://127.0.0.1:{self.port}"
+        (self.scratch / "cache").mkdir()
+        (self.scratch / "cache/tokenizers").symlink_to(TOKENIZERS.name)
         for fault in faults or ():
             self.fault(fault)
         paths = [] if faults is None else [Path(__file__).with_name("injected")]

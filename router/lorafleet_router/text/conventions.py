@@ -10,8 +10,6 @@ from typing import Any
 from lorafleet_router.errors import StartError
 from lorafleet_router.text.tokenizer import Tokenizer
 
-FILES = ("chat_template.jinja", "tokenizer_config.json", "special_tokens_map.json", "generation_config.json")
-
 
 @dataclass(frozen=True)
 class Conventions:
@@ -20,9 +18,10 @@ class Conventions:
     end_tokens: frozenset[int]
 
 
-def of_model(folder: Path, tokenizer: Tokenizer) -> Conventions:
+def of_model(folder: Path, tokenizer_folder: Path, tokenizer: Tokenizer) -> Conventions:
     try:
-        paths = (folder / name for name in (*FILES, "config.json"))
+        paths = [folder / "config.json", folder / "generation_config.json"]
+        paths += [tokenizer_folder / "chat_template.jinja", tokenizer_folder / "tokenizer_config.json"]
         files = {path.name: path.read_text("utf-8-sig") for path in paths if path.exists()}
         template, special = _template(files), _special_tokens(files)
         ends = _end_tokens(files, "generation_config.json") or _end_tokens(files, "config.json")

@@ -30,11 +30,7 @@ class Tokenizer:
     def load(cls, folder: Path) -> Self:
         path = folder / "tokenizer.json"
         try:
-            return cls(tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig")))
-        except FileNotFoundError:
-            raise StartError(
-                f"{folder} has no tokenizer.json; AutoTokenizer.from_pretrained(...).save_pretrained(...) writes one"
-            ) from None
+            return cls(tokenizers.Tokenizer.from_file(str(path)))
         except Exception as error:  # tokenizers raises nothing narrower
             raise StartError(f"cannot read {path}: {error}") from None
 

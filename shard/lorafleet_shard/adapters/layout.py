@@ -37,9 +37,9 @@ class Layout:
 
 def choose_layout(model: Description, triton: bool) -> Layout:
     sizes = [size for shape in model.shapes for size in shape]
-    if triton:  # the widest tile that pads by a quarter at most; tl.dot needs 16 a side
-        fitting = (w for w in (256, 128, 64, 32) if sum(-size % w for size in sizes) <= sum(sizes) / 4)
-        rank, width = 16, next(fitting, 16)
+    if triton:  # the widest tile that pads by a quarter at most; tl.dot needs a rank of 16
+        fitting = (w for w in (256, 128) if sum(-size % w for size in sizes) <= sum(sizes) / 4)
+        rank, width = 16, next(fitting, 64)
     else:  # no padding at all
         rank, width = 1, math.gcd(*sizes)
     # A rank-16 adapter takes 32 to 64 pages: little is lost in the last one, and page tables stay short.

@@ -1,9 +1,10 @@
 """The shard's end of its loader process: starts it, passes calls on, and replaces it when it dies or hangs."""
 
+import contextlib
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+import time
 from typing import Any
 
 import grpc
@@ -13,44 +14,36 @@ from google.protobuf.message import Message
 from lorafleet_proto import CHANNEL_OPTIONS, shard_pb2_grpc
 from lorafleet_proto import shard_pb2 as pb
 
+RESTART_DELAY = 0.1
+
 
 class LoaderLink:
     def __init__(self, launch: pb.Launch) -> None:
         own = pb.Launch()
         own.CopyFrom(launch)
         own.address += "-loader"
-        self._command = [sys.executable, "-P", "-m", "lorafleet_shard", "loader", MessageToJson(own, indent=None)]
+        command = [sys.executable, "-P", "-m", "lorafleet_shard", "loader", MessageToJson(own, indent=None)]
         self._stub = shard_pb2_grpc.ShardStub(grpc.insecure_channel(own.address, CHANNEL_OPTIONS))
-        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
         # Linux ties a child's life to the thread that started it, so one lasting thread starts them all.
-        self._parent = ThreadPoolExecutor(1, "loader-parent")
-        self._process = self._start()
+        threading.Thread(target=self._keep_running, args=(command,), name="loader-parent", daemon=True).start()
 
-    def forward(self, method: str, request: Message, context: grpc.ServicerContext) -> Any:
-        """A call that finds the loader dead is tried once more: it may not have been the cause."""
-        for last_try in (False, True):
-            process = self._process
-            if process.poll() is not None:
-                process = self._replace(process)
-            try:
-                return getattr(self._stub, method)(request, timeout=context.time_remaining(), wait_for_ready=True)
-            except grpc.RpcError as error:
-                if error.code() == grpc.StatusCode.UNAVAILABLE:
-                    self._replace(process)
-                    if last_try:
-                        context.abort(grpc.StatusCode.INTERNAL, "the loader process died twice")
-                    continue
-                if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                    self._replace(process)  # the only way to take back a thread that hangs in a read
-                context.abort(error.code(), error.details() or "")
-        raise AssertionError("unreachable")
+    def forward(self, method: str, request: Message, context: grpc.ServicerContext, retry: bool = True) -> Any:
+        """A call during which the loader dies is tried once more: it may not have been the cause."""
+        process = self._process
+        try:
+            return getattr(self._stub, method)(request, timeout=context.time_remaining(), wait_for_ready=True)
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.UNAVAILABLE:
+                if retry:
+                    return self.forward(method, request, context, retry=False)
+                context.abort(grpc.StatusCode.INTERNAL, "the loader process died twice")
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED and process:
+                process.kill()  # the only way to take back a thread that hangs in a read
+            context.abort(error.code(), error.details() or "")
 
-    def _start(self) -> "subprocess.Popen[bytes]":
-        return self._parent.submit(lambda: subprocess.Popen(self._command, stdin=subprocess.PIPE)).result()
-
-    def _replace(self, process: "subprocess.Popen[bytes]") -> "subprocess.Popen[bytes]":
-        with self._lock:
-            if self._process is process:
-                process.kill()
-                self._process = self._start()
-            return self._process
+    def _keep_running(self, command: list[str]) -> None:
+        while True:
+            with contextlib.suppress(OSError), subprocess.Popen(command, stdin=subprocess.PIPE) as self._process:
+                self._process.wait()
+            time.sleep(RESTART_DELAY)

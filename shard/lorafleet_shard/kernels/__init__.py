@@ -79,8 +79,8 @@ class Backend(Protocol):
     def set_blocks(self, changes: Ints) -> None:
         """Applies (row, index, block) lines to the back end's block table."""
 
-    def run(self, tokens: Tensor, batch: Batch) -> Tensor:
-        """The hidden states of the batch's tokens, valid until the next call."""
+    def run(self, tokens: Tensor, batch: Batch, eager: bool) -> Tensor:
+        """The hidden states of the batch's tokens, valid until the next call. `eager` rules out a graph."""
 
     def noise(self, keys: Ints, vocab: int) -> Tensor:
         """(keys, vocab) uniform numbers in [0, 1) that depend on the key and the column alone."""

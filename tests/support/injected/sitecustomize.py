@@ -86,7 +86,8 @@ def plant_in_loader():
 
     @before(Loader, "ReleaseAdapter")
     def _(loader, request, context):
-        hold("hung-release")
+        if once("hung-release"):
+            time.sleep(3600)
 
 
 def plant_in_router():
@@ -105,9 +106,9 @@ def plant_in_router():
             raise ZeroDivisionError("a planted bug")
 
 
-if "lorafleet_shard" not in sys.orig_argv:
+if "serve" in sys.orig_argv:
     plant_in_router()
 elif "loader" in sys.orig_argv:
     plant_in_loader()
-else:
+elif "shard" in sys.orig_argv:
     plant_in_shard()

@@ -34,7 +34,7 @@ class CpuBackend:
     def set_blocks(self, changes: Ints) -> None:
         self._blocks[changes[:, 0], changes[:, 1]] = changes[:, 2]
 
-    def run(self, tokens: Tensor, batch: Batch) -> Tensor:
+    def run(self, tokens: Tensor, batch: Batch, eager: bool) -> Tensor:
         self._lora.plan(np.repeat(batch.slots, batch.counts))
         attention = Attention(self._memory, batch, self._blocks)
         return self._forward(tokens, CpuKernels(self._lora, attention, self._memory.model.norm_eps))

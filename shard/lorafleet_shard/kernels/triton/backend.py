@@ -39,9 +39,9 @@ class TritonBackend:
         rows, indexes, blocks = self._memory.device.upload(changes.T)
         self._blocks.view(-1).index_copy_(0, rows * self._memory.row_blocks + indexes, blocks.int())
 
-    def run(self, tokens: Tensor, batch: Batch) -> Tensor:
+    def run(self, tokens: Tensor, batch: Batch, eager: bool) -> Tensor:
         count, adapted = len(tokens), bool(batch.slots.any())
-        if count > self._sizes[-1]:
+        if eager or count > self._sizes[-1]:
             plan = Plan(self._memory, count, beside=False)
             plan.fill(batch)
             return self._forward(tokens, self._kernels(plan, adapted))

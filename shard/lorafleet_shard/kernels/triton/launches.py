@@ -58,7 +58,7 @@ class TritonKernels:
             )
         else:
             tile = min(1024, triton.next_power_of_2(size))
-            pointwise.silu_mul[triton.cdiv(size, tile), len(x)](*self.linear(x, gate_up), out, size, tile)
+            pointwise.silu_mul[len(x), triton.cdiv(size, tile)](*self.linear(x, gate_up), out, size, tile)
         return out
 
     def attend(self, qkv: Projected, layer: Layer) -> Tensor:
@@ -82,7 +82,7 @@ class TritonKernels:
                 partial = q.new_empty(plan.tokens * heads * splits, wide + attention.TAIL.value, dtype=torch.float32)
             attention.attend[kv_heads, items, splits](
                 q, keys, values, partial, work, self._blocks, self._blocks.stride(0), size**-0.5,
-                heads, kv_heads, size, wide, BLOCK_TOKENS, layer.window, SPLIT=splits, **vars(tile),
+                heads, kv_heads, size, wide, BLOCK_TOKENS, layer.window, SPLIT=splits, **tile.options,
             )  # fmt: skip
             if splits > 1:
                 attention.merge[heads, items](q, partial, work, heads, size, wide, splits)

@@ -13,7 +13,7 @@ from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.models.sizes import SHRINK_SPLITS
 
 DECODE_LANES = 32
-FEW_DECODES = 16  # below this, rows alone cannot fill a GPU, so each one's keys are split
+FEW_DECODES = 16  # up to this, rows alone cannot fill a GPU, so each one's keys are split
 KEY_SPLITS = 8
 
 
@@ -25,6 +25,11 @@ class Tile:
     N: int
     num_warps: int
     num_stages: int
+    maxnreg: int | None = None
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {name: value for name, value in vars(self).items() if value}
 
 
 class Plan:
@@ -35,17 +40,18 @@ class Plan:
         model, rows = memory.model, min(tokens, memory.capacity.rows)
         self.tokens, self.beside, self._device = tokens, beside, memory.device
         self.span_rows, self.shrink_splits = (16, SHRINK_SPLITS) if beside else (32, 1)
-        self.lanes = min(tokens, DECODE_LANES) if beside else triton.cdiv(tokens, self.span_rows)
+        self.lanes = min(tokens, DECODE_LANES)
 
         self._group = model.heads // model.kv_heads
         least = triton.next_power_of_2(self._group)
         # The first pair is the fastest on an H100. Wider heads or float32 would not fit shared memory with it.
-        if model.head_size * memory.device.dtype.itemsize <= 256 and not torch.version.hip:
-            self.decode, self.prefill = Tile(max(16, least), 64, 4, 3), Tile(max(128, least), 32, 8, 2)
+        if model.head_size <= 128 and memory.device.dtype.itemsize == 2 and not torch.version.hip:
+            # Above 128 registers, a multiprocessor holds one prefill program instead of two.
+            self.decode, self.prefill = Tile(max(16, least), 64, 4, 3), Tile(max(128, least), 32, 8, 2, maxnreg=128)
         else:
             self.decode, self.prefill = Tile(max(16, least), 32, 4, 1), Tile(max(32, least), 32, 4, 1)
         useful = triton.next_power_of_2(triton.cdiv(memory.capacity.context, 2 * self.decode.N))
-        self.key_splits = min(KEY_SPLITS, useful) if tokens < FEW_DECODES else 1
+        self.key_splits = min(KEY_SPLITS, useful) if tokens <= FEW_DECODES else 1
 
         self.decodes = rows
         self.prefills = min(tokens // 2, rows) + tokens // (self.prefill.M // self._group)
@@ -69,6 +75,9 @@ class Plan:
         firsts, lengths = runs(slots)
         run, skipped, count = _cut(lengths, self.span_rows)
         spans = np.stack([firsts[run] + skipped, count, slots[firsts[run]]], 1)
+
+        if not self.beside:  # no graph fixes the grid
+            self.lanes = len(spans)
 
         host = np.zeros(len(self._buffer), np.int32)
         sections = (

@@ -14,7 +14,7 @@ def _read(y: tl.tensor, delta: tl.tensor, at: tl.tensor, mask: tl.tensor) -> tl.
 
 @triton.jit
 def silu_mul(gate_up: tl.tensor, delta: tl.tensor, out: tl.tensor, N: tl.constexpr, TILE: tl.constexpr) -> None:
-    n, token = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.program_id(1).to(tl.int64)
+    token, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     at = token * 2 * N + n
     gate, up = _read(gate_up, delta, at, n < N), _read(gate_up, delta, at + N, n < N)
     tl.store(out + token * N + n, (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty), n < N)

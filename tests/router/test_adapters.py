@@ -1,0 +1,81 @@
+"""The ledger of the disk cache, against a loader that answers when the test says so."""
+
+import asyncio
+import contextlib
+from types import SimpleNamespace
+
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.adapters import Adapters
+
+
+class FakeSupervisor:
+    budget = SimpleNamespace(capacity=pb.Capacity(pages=9))
+    engine = SimpleNamespace(scheduler=SimpleNamespace(pages=SimpleNamespace(loading=set())))
+
+    def __init__(self):
+        self.files, self.prepared, self.releases = set(), [], asyncio.Event()
+        self.releases.set()
+
+    async def call(self, method, request, seconds):
+        if method == "ReleaseAdapter":
+            await self.releases.wait()
+            return self.files.discard(request.digest)
+        self.files.add(request.name)
+        self.prepared.append(request.name)
+        await asyncio.sleep(0)
+        return pb.PrepareReply(digest=request.name, pages=1, file_bytes=10)
+
+
+async def settle():
+    for _ in range(30):
+        await asyncio.sleep(0)
+
+
+def ledger(cache_bytes):
+    supervisor = FakeSupervisor()
+    return supervisor, Adapters(supervisor, lambda files, tokens: None, cache_bytes)
+
+
+async def use(adapters, name, until=None):
+    async with adapters.use(name):
+        if until:
+            await until.wait()
+
+
+def test_a_file_that_is_being_removed_is_written_again_before_it_is_used():
+    async def scenario():
+        supervisor, adapters = ledger(cache_bytes=5)
+        supervisor.releases.clear()
+        await use(adapters, "a")
+        again = asyncio.create_task(use(adapters, "a", asyncio.Event()))
+        await settle()
+        supervisor.releases.set()
+        await settle()
+        assert (supervisor.files, adapters.used_bytes) == ({"a"}, 10)
+        again.cancel()
+        await settle()
+        assert (supervisor.files, adapters.used_bytes, adapters.cached_bytes) == (set(), 0, 0)
+
+    asyncio.run(scenario())
+
+
+def test_a_popular_adapter_cannot_keep_a_cold_one_out_of_a_full_cache_and_leavers_cost_nothing():
+    async def scenario():
+        supervisor, adapters = ledger(cache_bytes=10)
+        first_ends, never = asyncio.Event(), asyncio.Event()
+        tasks = []
+        for name, until in (("hot", first_ends), ("left", never), ("cold", None), ("hot", never)):
+            tasks.append(asyncio.create_task(use(adapters, name, until)))
+            await settle()
+        tasks[1].cancel()
+        assert supervisor.prepared == ["hot"]
+        first_ends.set()
+        await settle()
+        assert tasks[2].done()
+        assert "left" not in supervisor.prepared
+        with contextlib.suppress(asyncio.CancelledError):
+            tasks[3].cancel()
+            await tasks[3]
+        assert adapters.used_bytes == 0
+
+    asyncio.run(scenario())
