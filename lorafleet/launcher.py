@@ -45,6 +45,10 @@ def launch(
         adapter_dirs=[_folder("--adapter-dir", path) for path in settings.adapter_dir],
         named_adapters={name: _folder("--lora-modules", path) for name, path in settings.lora_modules},
     )
+    if own := [path for path in message.adapter_dirs if Path(path, "adapter_config.json").exists()]:
+        raise StartError(
+            f"--adapter-dir: {own[0]} is one adapter; name the folder above it, or use --lora-modules NAME=PATH"
+        )
     if len({settings.base_name, *message.named_adapters}) <= len(settings.lora_modules):
         raise StartError("--lora-modules gives a name twice, or gives the base model's name")
 

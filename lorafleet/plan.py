@@ -28,10 +28,15 @@ def plan(settings: Settings, rank: int) -> str:
     triton = kind == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
     dtype = sizes.auto_dtype(model, kind) if settings.dtype == "auto" else settings.dtype
     info = sizes.info(model, dtype, kind, triton, free)
-    budget = make_budget(settings, info)
+    info.summary += f" on {kind}"
+    try:
+        budget = make_budget(settings, info)
+    except StartError as error:
+        guessed = settings.device == "auto" and kind == "cpu"
+        raise StartError(str(error) + "\nTo plan for a GPU, add --device cuda." * guessed) from None
     pages, capacity = choose_layout(model, triton).pages(model, rank), budget.capacity
     lines = [
-        f"Model: {settings.model} ({info.summary} on {kind})",
+        f"Model: {settings.model} ({info.summary})",
         budget.table(),
         f"It fits, with {capacity.blocks * capacity.block_tokens:,} KV tokens and "
         f"{min(capacity.pages // pages, capacity.slots):,} adapters of rank {rank} on all projections "

@@ -117,16 +117,18 @@ class AllocateReply(_message.Message):
     def __init__(self, slowest_step_seconds: _Optional[float] = ..., graphs: _Optional[int] = ...) -> None: ...
 
 class PrepareRequest(_message.Message):
-    __slots__ = ("name", "stamp", "digest", "max_pages")
+    __slots__ = ("name", "stamp", "digest", "max_pages", "find_only")
     NAME_FIELD_NUMBER: _ClassVar[int]
     STAMP_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     MAX_PAGES_FIELD_NUMBER: _ClassVar[int]
+    FIND_ONLY_FIELD_NUMBER: _ClassVar[int]
     name: str
     stamp: str
     digest: str
     max_pages: int
-    def __init__(self, name: _Optional[str] = ..., stamp: _Optional[str] = ..., digest: _Optional[str] = ..., max_pages: _Optional[int] = ...) -> None: ...
+    find_only: bool
+    def __init__(self, name: _Optional[str] = ..., stamp: _Optional[str] = ..., digest: _Optional[str] = ..., max_pages: _Optional[int] = ..., find_only: bool = ...) -> None: ...
 
 class PrepareReply(_message.Message):
     __slots__ = ("unchanged", "stamp", "digest", "pages", "file_bytes", "text_files", "added_tokens")

@@ -64,13 +64,17 @@ class Adapters:
         self._lookups: dict[str, Lookup] = {}
         self._removals: dict[str, asyncio.Task[None]] = {}
         self._removed_during: dict[str, set[str]] = {}  # for each name being prepared
-        self._turns, self._door, self._released = asyncio.Semaphore(PREPARES_AT_ONCE), asyncio.Lock(), asyncio.Event()
+        self._turns, self._door, self._someone_left = (
+            asyncio.Semaphore(PREPARES_AT_ONCE),
+            asyncio.Lock(),
+            asyncio.Event(),
+        )
         self._listing: asyncio.Task[pb.ListReply] | None = None
 
     @contextlib.asynccontextmanager
     async def use(self, name: str) -> AsyncIterator[tuple[Adapter, Conventions]]:
         """The version stays on disk until the block ends, so a request keeps it even through a restart."""
-        if self._door.locked():  # someone waits for room in the cache; popular adapters must not keep it full
+        if name in self._names and self._door.locked():  # a cold one waits for room; popular ones must not keep it full
             async with self._door:
                 pass
         named = self._names.get(name)
@@ -98,6 +102,7 @@ class Adapters:
     async def _join_lookup(self, name: str) -> Named:
         def leave(lookup: Lookup) -> None:
             lookup.interested -= 1
+            self._someone_left.set()
             task = lookup.task
             if not lookup.interested and not task.cancelled() and not task.exception() and (named := task.result()):
                 self._release(named.version)
@@ -119,12 +124,18 @@ class Adapters:
         try:
             if name in self._names:
                 return await self._prepare(name)
+            if self.used_bytes >= self._cache_bytes:  # a misspelt name must not hold the door
+                await self._supervisor.call(
+                    "PrepareAdapter", pb.PrepareRequest(name=name, find_only=True), PREPARE_SECONDS
+                )
+                log.warning("Adapter %s waits for room in the disk cache; raise --adapter-cache-size", quoted(name))
+            lookup = self._lookups[name]
             async with self._turns:
                 async with self._door:
-                    while self.used_bytes >= self._cache_bytes:
-                        self._released.clear()
-                        await self._released.wait()
-                return await self._prepare(name) if self._lookups[name].interested > 1 else None
+                    while self.used_bytes >= self._cache_bytes and lookup.interested > 1:
+                        self._someone_left.clear()
+                        await self._someone_left.wait()
+                return await self._prepare(name) if lookup.interested > 1 else None
         except ShardError as error:
             self._forget(name)
             if error.code == grpc.StatusCode.NOT_FOUND:
@@ -188,7 +199,7 @@ class Adapters:
         if not version.users:
             self._idle[version.adapter.digest] = version
             self.used_bytes -= version.file_bytes
-            self._released.set()
+            self._someone_left.set()
             self._trim()
 
     def _trim(self) -> None:

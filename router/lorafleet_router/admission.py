@@ -70,7 +70,9 @@ class Admission:
                 cancel = partial(engine.cancel, sequence.id)
                 held.callback(cancel)
                 held.callback(loop.call_at(deadline, self._expire, sequence).cancel)
-                yield Generation(request, sequence, mailbox, self._tokenizer, cancel)
+                generation = Generation(request, sequence, mailbox, self._tokenizer, cancel)
+                del request  # its prompt takes ten times the memory of the sequence's
+                yield generation
         finally:
             self.open_requests -= 1
 
@@ -115,10 +117,11 @@ class Admission:
         new = request.max_tokens or max(1, capacity.context - len(tokens))
         if len(tokens) + new > capacity.context:
             message = (
-                f"prompt has {len(tokens):,} tokens and max_tokens is {new:,}, together {len(tokens) + new:,}, "
-                f"over the limit of {capacity.context:,}; ask for less{_cure(self._supervisor.budget.context_flag)}"
+                f"prompt has {len(tokens):,} tokens and {request.length_field} is {new:,}, "
+                f"together {len(tokens) + new:,}, over the limit of {capacity.context:,}; "
+                f"ask for less{_cure(self._supervisor.budget.context_flag)}"
             )
-            raise RequestError(400, message, "max_tokens", "context_length_exceeded")
+            raise RequestError(400, message, request.length_field, "context_length_exceeded")
         if adapter.pages > capacity.pages:
             message = f"the adapter takes {adapter.pages:,} pages, and the pool has {capacity.pages:,}"
             raise RequestError(400, f"{message}; raise --adapter-memory-fraction", "model")
@@ -145,9 +148,10 @@ class Admission:
 
 
 def _check_values(request: Request) -> None:
+    length = request.max_tokens
     messages = len(request.prompt.messages) if isinstance(request.prompt, Chat) else 1
     for name, value, valid, expected in (
-        ("max_tokens", request.max_tokens, request.max_tokens is None or request.max_tokens >= 1, "at least 1"),
+        (request.length_field, length, length is None or 1 <= length < 2**63, "at least 1, and within the context"),
         ("temperature", request.temperature, 0 <= request.temperature <= MAX_TEMPERATURE, "from 0 to 1,000,000"),
         ("top_p", request.top_p, 0 < request.top_p <= 1, "above 0 and at most 1"),
         ("min_p", request.min_p, 0 <= request.min_p <= 1, "from 0 to 1"),

@@ -16,7 +16,7 @@ from lorafleet_router.errors import RequestError, StartError
 BACKLOG = 8192
 WANTED_FILES = 1 << 20
 OWN_FILES = 96  # kept for the router itself: shard pipes and sockets, gRPC, imports
-SPARE_CONNECTIONS = 64  # never taken by generation, so that probes and refusals are always answered
+SPARE_CONNECTIONS = 64  # never taken by generation, so that probes and refusals get through
 CROWDED_IDLE_SECONDS = 8
 ACCEPTS_AT_ONCE = 32
 
@@ -46,14 +46,18 @@ class Listener:
         self.client_timeout = client_timeout
         self._most = max(2, files - OWN_FILES)
         self.requests = max(self._most // 2, self._most - SPARE_CONNECTIONS)
-        self._open = 0
+        self._open: set[Connection] = set()
         self._idle: OrderedDict[Connection, float] = OrderedDict()  # with no request in hand, longest first
         self._room = asyncio.Event()
 
     @property
     def crowded(self) -> bool:
         """Connections should then close after their answer, to let others in."""
-        return self._open > self._most // 2
+        return len(self._open) > self._most // 2
+
+    @property
+    def has_unsent(self) -> bool:
+        return any(connection.unsent for connection in self._open)
 
     async def run(self, protocol: Callable[[], asyncio.Protocol]) -> None:
         with self._socket:
@@ -61,20 +65,21 @@ class Listener:
                 tasks.create_task(self._close_idle())
                 while True:
                     for client in await self._accept():
-                        tasks.create_task(self._connect(client, Connection(self, protocol())))
+                        self._open.add(connection := Connection(self, protocol()))
+                        tasks.create_task(self._connect(client, connection))
 
     def set_idle(self, connection: "Connection", idle: bool) -> None:
         self._idle.pop(connection, None)
-        if idle:
+        if idle and connection in self._open:
             self._idle[connection] = time.monotonic()
 
     def closed(self, connection: "Connection") -> None:
         self.set_idle(connection, False)
-        self._open -= 1
+        self._open.discard(connection)
         self._room.set()
 
     async def _accept(self) -> list[socket.socket]:
-        while self._open >= self._most:
+        while len(self._open) >= self._most:
             self._room.clear()
             await self._room.wait()
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
@@ -85,13 +90,12 @@ class Listener:
             loop.remove_reader(self._socket)
         clients = []
         try:
-            for _ in range(min(ACCEPTS_AT_ONCE, self._most - self._open)):
+            for _ in range(min(ACCEPTS_AT_ONCE, self._most - len(self._open))):
                 clients.append(self._socket.accept()[0])
         except (BlockingIOError, ConnectionError):
             pass
         except OSError:  # out of descriptors or buffers after all; the clients wait in the backlog
             await asyncio.sleep(0.1)
-        self._open += len(clients)
         return clients
 
     async def _connect(self, client: socket.socket, connection: "Connection") -> None:
@@ -99,12 +103,12 @@ class Listener:
             await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, client)
         except OSError:
             client.close()
-            connection.forget()
+            self.closed(connection)
 
     async def _close_idle(self) -> None:
         while True:
             await asyncio.sleep(min(1, self.client_timeout / 4))
-            full = self._open >= self._most
+            full = len(self._open) >= self._most
             patience = min(self.client_timeout, CROWDED_IDLE_SECONDS) if full else self.client_timeout
             while self._idle and time.monotonic() - next(iter(self._idle.values())) > patience:
                 self._idle.popitem(last=False)[0].time_out(patience, full)
@@ -116,15 +120,17 @@ class Connection(asyncio.Protocol):
     def __init__(self, listener: Listener, http: asyncio.Protocol) -> None:
         self.listener, self._http = listener, http
         self._transport: asyncio.Transport | None = None
-        self._counted = True
-        self._begun = self._answered = False
+        self._busy = self._begun = self._answered = False
         self.writable = asyncio.Event()
         self.writable.set()
 
+    @property
+    def unsent(self) -> int:
+        return self._transport.get_write_buffer_size() if self._transport else 0
+
     def set_busy(self, busy: bool) -> None:
-        self._begun, self._answered = False, self._answered or busy
-        if self._counted:
-            self.listener.set_idle(self, not busy)
+        self._busy, self._begun, self._answered = busy, False, self._answered or busy
+        self.listener.set_idle(self, not busy)
 
     def time_out(self, seconds: float, crowded: bool) -> None:
         """A client between requests expects a close and reconnects; one that has had no answer yet is told why."""
@@ -146,11 +152,6 @@ class Connection(asyncio.Protocol):
         if self._transport:
             self._transport.abort()  # close() would wait for ever on a client that does not read
 
-    def forget(self) -> None:
-        if self._counted:
-            self._counted = False
-            self.listener.closed(self)
-
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self.set_busy(False)
@@ -158,11 +159,13 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._transport = None
-        self.forget()
+        self.listener.closed(self)
         self._http.connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._begun = True
+        if not (self._busy or self._begun):  # a new request gets the whole time for its headers
+            self._begun = True
+            self.listener.set_idle(self, True)
         self._http.data_received(data)
 
     def eof_received(self) -> bool | None:

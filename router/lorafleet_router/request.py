@@ -13,6 +13,7 @@ class Request:
     model: str | None  # None is the base
     prompt: str | list[int] | Chat
     max_tokens: int | None = None  # None runs to the limit
+    length_field: str = "max_tokens"  # what the wire format calls it, for errors
     temperature: float = 1
     top_k: int = 0
     top_p: float = 1

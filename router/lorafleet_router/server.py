@@ -72,7 +72,7 @@ async def serve(state: State, host: Host) -> None:
             await signalled
         starting.cancel()
         if state.parts:
-            await _drain(state.parts, state.settings.drain_timeout, signals)
+            await _drain(state.parts, listener, state.settings.drain_timeout, signals)
 
 
 Background = Callable[[Coroutine[Any, Any, Any]], "asyncio.Task[Any]"]
@@ -92,6 +92,7 @@ async def _listen(state: State, stack: contextlib.AsyncExitStack, background: Ba
     app.add_routes([*openai.routes, *health.routes, *metrics.routes])
     # The listener times idle connections, including those that have not sent a first request.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1, keepalive_timeout=1e9)
+    logging.getLogger("aiohttp.server").addFilter(http.is_not_about_a_bad_request)
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
     assert runner.server is not None
@@ -147,11 +148,11 @@ async def _announce(state: State, url: str) -> None:
     log.info("Ready. Try:\n  curl %s/v1/%s -H 'Content-Type: application/json' -d %s", url, route, shlex.quote(data))
 
 
-async def _drain(parts: Parts, seconds: float, signals: "asyncio.Queue[None]") -> None:
+async def _drain(parts: Parts, listener: Listener, seconds: float, signals: "asyncio.Queue[None]") -> None:
     async def wait_for_requests(seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while parts.admission.open_requests and signals.empty():
+                while (parts.admission.open_requests or listener.has_unsent) and signals.empty():
                     await asyncio.sleep(0.02)
 
     parts.admission.draining = True

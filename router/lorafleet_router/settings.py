@@ -52,7 +52,7 @@ def _one_of(*choices: str) -> Callable[[str], str]:
 def _named_path(text: str) -> tuple[str, str]:
     name, _, path = text.partition("=")
     if not name or not path:
-        raise ValueError("expected NAME=PATH")
+        raise ValueError("expected NAME=PATH (MODEL must come before this flag)")
     return name, path
 
 

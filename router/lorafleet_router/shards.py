@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Self, TypeVar
 
 import grpc
@@ -41,7 +41,7 @@ class Shard:
         self._stub = shard_pb2_grpc.ShardStub(self._channel)
 
     @classmethod
-    async def spawn(cls, command: Sequence[str], launch: pb.Launch, output: Callable[[bytes], None]) -> Self:
+    async def spawn(cls, command: Iterable[str], launch: pb.Launch, output: Callable[[bytes], None]) -> Self:
         """Its output is always drained, so no write can stall it. Its input closes when the router is gone."""
         loop, (read, write) = asyncio.get_running_loop(), os.pipe()
 
@@ -55,7 +55,12 @@ class Shard:
         loop.add_reader(read, drain)
         try:
             process = await asyncio.create_subprocess_exec(
-                *command, MessageToJson(launch, indent=None), stdin=asyncio.subprocess.PIPE, stdout=write, stderr=write
+                *command,
+                MessageToJson(launch, indent=None),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=write,
+                stderr=write,
+                start_new_session=True,  # out of reach of Ctrl-C
             )
         finally:
             os.close(write)

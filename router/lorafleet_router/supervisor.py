@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +15,7 @@ from google.protobuf.message import Message
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.engine import Engine
 from lorafleet_router.errors import RequestError, StartError
+from lorafleet_router.scheduler.sequence import BASE, Sequence
 from lorafleet_router.settings import Settings
 from lorafleet_router.shards import Shard, ShardError
 from lorafleet_router.warmup import Budget, make_budget
@@ -24,6 +27,7 @@ FIRST_START_SECONDS = 3600  # for each call; the largest models load slowly from
 MEMORY_ATTEMPTS = 4
 FAILED_STARTS_UNTIL_DEAD = 3
 STEADY_SECONDS = 60  # a shard that lasted this long is replaced without delay
+CANARY = -1  # a sequence id that no request has
 FIRST_DELAY, LONGEST_DELAY = 0.25, 10
 
 
@@ -33,7 +37,7 @@ class Supervisor:
     engine: Engine
 
     def __init__(
-        self, settings: Settings, command: Sequence[str], launch: pb.Launch, output: Callable[[bytes], None]
+        self, settings: Settings, command: Iterable[str], launch: pb.Launch, output: Callable[[bytes], None]
     ) -> None:
         self.shard: Shard | None = None
         self.restarts = self.graphs = 0
@@ -64,7 +68,7 @@ class Supervisor:
         self._set_up()
 
     async def run(self) -> None:
-        """Returns only if the router's own code has failed."""
+        """Returns only when no new shard can help."""
         short_lives = 0
         try:
             while self.shard:
@@ -74,6 +78,9 @@ class Supervisor:
                 except ShardError as error:
                     log.error("The shard failed, and is being replaced: %s", error)
                     short_lives = short_lives + 1 if time.monotonic() - began < STEADY_SECONDS else 0
+                    if not self._requeue(error):
+                        await self.stop()
+                        return self.give_up("every shard fails on the simplest request; the server's log says why")
                     await self._replace(error.code == OUT_OF_MEMORY, short_lives)
         except Exception as error:
             log.exception("The scheduler failed")
@@ -101,11 +108,22 @@ class Supervisor:
         if self.shard:
             await self.shard.stop()
 
-    async def _replace(self, out_of_memory: bool, short_lives: int) -> None:
+    def _requeue(self, error: ShardError) -> bool:
+        """Whenever a request is blamed, a harmless one follows. Returns False if that is blamed too."""
         self._up = False
         self._settled.clear()
-        self.engine.deliver(self.engine.scheduler.shards_lost(), 500)
-        failed_starts = 0
+        scheduler = self.engine.scheduler
+        blamed = scheduler.shards_lost(str(error).strip().rpartition("\n")[2])
+        self.engine.deliver(blamed, 500)
+        if blamed and blamed[0].sequence == CANARY:
+            return False
+        if blamed and CANARY not in scheduler.sequences:
+            length = min(3, scheduler.capacity.context)
+            scheduler.submit(Sequence(CANARY, BASE, array("i", [0]), length, pb.Sampling(), frozenset()))
+        return True
+
+    async def _replace(self, out_of_memory: bool, short_lives: int) -> None:
+        failed_starts, settings = 0, self._settings
         while not self._up:
             await self.stop()
             if setbacks := short_lives + failed_starts:
@@ -113,11 +131,11 @@ class Supervisor:
             self.restarts += 1
             try:
                 if out_of_memory:
-                    self._expect_more_scratch()
+                    self._lower_the_limit()
                 await self._bring_up(None if out_of_memory else self.budget)
             except (ShardError, StartError, OSError) as error:
                 log.error("The new shard failed to start: %s", error)
-                out_of_memory, self._extra_scratch = False, 0  # the old budget may fit again by now
+                out_of_memory, self._settings = False, settings  # the old budget may fit again by now
                 failed_starts += 1
                 if failed_starts >= FAILED_STARTS_UNTIL_DEAD:
                     self.give_up("the shard cannot start; the server's log says why")
@@ -143,21 +161,24 @@ class Supervisor:
             except ShardError as error:
                 if error.code != OUT_OF_MEMORY:
                     raise
-                log.warning("Warm-up ran out of memory, and starts again with more set aside: %s", error)
+                log.warning("Warm-up ran out of memory, and starts again with less: %s", error)
                 await shard.stop()
-                self._expect_more_scratch()
+                self._lower_the_limit()
                 budget, cause = None, str(error)
             else:
                 self.budget, self.graphs = budget, reply.graphs
                 self._step_timeout = self._settings.step_timeout or max(30, 20 * reply.slowest_step_seconds)
+                if self._step_timeout < 2 * reply.slowest_step_seconds:
+                    log.warning("A warm-up step took %.2f s; raise --step-timeout", reply.slowest_step_seconds)
                 return
         raise StartError(
             f"warm-up ran out of memory {MEMORY_ATTEMPTS} times, each with a smaller budget; is another process "
             f"taking the device's memory? The last error was: {cause}\n{self.budget.table()}"
         )
 
-    def _expect_more_scratch(self) -> None:
-        self._extra_scratch += self.budget.kv // 4
+    def _lower_the_limit(self) -> None:
+        budget = self.budget
+        self._settings = replace(self._settings, memory_limit=budget.total - (budget.total - budget.weights) // 5)
 
     def _set_up(self) -> None:
         self._up, self.dead = True, None

@@ -59,7 +59,8 @@ def make_budget(settings: Settings, info: pb.InfoReply, extra_scratch: int = 0) 
     if budget.limit > info.free_memory:
         problem = f"--memory-limit is {format_size(budget.limit)}, but only {format_size(info.free_memory)} is free."
     else:
-        problem = f"The model does not fit: it needs {format_size(budget.total - budget.limit)} more than the limit."
+        missing = format_size(budget.total - budget.limit)
+        problem = f"The model ({info.summary}) does not fit: it needs {missing} more than the limit."
     raise StartError("\n".join([problem, replace(budget, notes=()).table(), *_cures(settings, info, extra_scratch)]))
 
 
@@ -131,6 +132,8 @@ def _divide(settings: Settings, info: pb.InfoReply, extra: int, step_cuts: int, 
     ]
     if context < asked:
         notes.append(f"a request may have {context:,} tokens, not {asked:,}; raise {context_flag} for more")
+    if (settings.max_input_length or 0) >= context:
+        notes.append(f"so a prompt may have {context - 1:,} tokens, not those of --max-input-length")
     capacity = pb.Capacity(
         rows=rows,
         prefill_tokens=prefill,
@@ -171,5 +174,5 @@ def _cures(settings: Settings, info: pb.InfoReply, extra_scratch: int) -> Iterat
         yield f"--memory-limit {needed}MiB would work where that much is free; here {format_size(info.free_memory)} is."
     else:
         yield "No one change would work. Leave the memory and batch flags out: their defaults shrink to fit."
-    if not cures and info.dtype == "float32":
+    if info.dtype == "float32":
         yield "--dtype bfloat16 would halve the weights."

@@ -11,7 +11,7 @@ THREADS = 32
 
 
 def main() -> None:
-    # A signal to the whole process group must leave the router time to drain, so only the parent ends this process.
+    # A signal to every process of a service must leave the router time to drain, so only the parent ends this process.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if sys.platform == "linux":  # works even when this process is frozen

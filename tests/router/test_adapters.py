@@ -4,8 +4,13 @@ import asyncio
 import contextlib
 from types import SimpleNamespace
 
+import grpc
+import pytest
+
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.adapters import Adapters
+from lorafleet_router.errors import RequestError
+from lorafleet_router.shards import ShardError
 
 
 class FakeSupervisor:
@@ -20,6 +25,10 @@ class FakeSupervisor:
         if method == "ReleaseAdapter":
             await self.releases.wait()
             return self.files.discard(request.digest)
+        if request.name == "misspelt":
+            raise ShardError(grpc.StatusCode.NOT_FOUND, "")
+        if request.find_only:
+            return pb.PrepareReply()
         self.files.add(request.name)
         self.prepared.append(request.name)
         await asyncio.sleep(0)
@@ -55,6 +64,20 @@ def test_a_file_that_is_being_removed_is_written_again_before_it_is_used():
         again.cancel()
         await settle()
         assert (supervisor.files, adapters.used_bytes, adapters.cached_bytes) == (set(), 0, 0)
+
+    asyncio.run(scenario())
+
+
+def test_with_a_full_cache_a_misspelt_name_or_a_client_that_left_holds_nobody_up():
+    async def scenario():
+        _, adapters = ledger(cache_bytes=10)
+        async with adapters.use("hot"), asyncio.timeout(10):
+            with pytest.raises(RequestError, match="does not exist"):
+                await use(adapters, "misspelt")
+            cold = asyncio.create_task(use(adapters, "cold"))
+            await settle()
+            cold.cancel()
+            await use(adapters, "hot")
 
     asyncio.run(scenario())
 

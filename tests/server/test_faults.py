@@ -89,17 +89,19 @@ def test_a_request_that_keeps_crashing_shards_fails_alone(tiny, server):
     expected = server.tokens("a", prompt(5), 100)
     innocent = server.stream("a", prompt(5), 100).read(1)
     status, message = server.refusal("a", seed=POISON)
-    assert (status, message) == (500, "this request crashed the shard again when it ran alone")
+    assert (status, message) == (500, "the shard failed again when this request ran alone: it exited with status 4")
     assert innocent.read().tokens == expected
 
 
 def test_an_allocation_that_fails_brings_a_new_probe_and_a_replay(server):
     expected = server.tokens("a", prompt(5), 60)
     stream = server.stream("a", prompt(5), 60).read(2)
+    pages = server.metrics()["adapter_pages"]
     server.fault("step-out-of-memory")
     assert stream.read().tokens == expected
     assert "can't allocate memory" in server.log
     assert "The new shard is ready. Memory budget" in server.log
+    assert server.metrics()["adapter_pages"] < pages
 
 
 def test_a_shard_that_cannot_start_fails_waiting_requests_and_liveness_until_it_can(server):

@@ -44,6 +44,18 @@ def test_f29_live_but_unready_until_warm_then_a_drain_at_sigterm_to_the_group(ti
         assert not [*server.scratch.glob("lorafleet-*"), *server.scratch.glob("cache/packed-*")]
 
 
+def test_a_drain_waits_for_a_finished_answer_that_is_still_being_read(tiny):
+    fields = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, "top_logprobs": 20, "ignore_eos": True}
+    with Server(tiny) as server:
+        client = server.send("/v1/chat/completions", fields | {"max_tokens": 5000})
+        response = client.getresponse()
+        server.process.terminate()
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(3)
+        assert b'"completion_tokens":5000' in response.read()
+        assert server.process.wait(30) == 0
+
+
 def test_ctrl_c_during_start_up_ends_it_quietly(tiny):
     with Server(tiny, wait=False) as server:
         wait_for(lambda: psutil.Process(server.process.pid).children())
@@ -87,6 +99,7 @@ def test_a_port_in_use_is_named(tiny, flag):
 def test_a_wrong_path_is_named(tiny, tmp_path):
     assert "--adapter-dir: '/no/such' is not a folder" in failed_start(tiny, "--adapter-dir", "/no/such")
     assert "neither a folder nor a Hub id" in failed_start(SimpleNamespace(folder="./no/such", adapters=tmp_path))
+    assert "name the folder above it" in failed_start(tiny, "--adapter-dir", tiny.adapters / "a")
     assert "it is an adapter" in failed_start(SimpleNamespace(folder=tiny.adapters / "a", adapters=tmp_path))
 
 

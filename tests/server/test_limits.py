@@ -27,6 +27,7 @@ from tests.support.server import Server, assert_matches_peft, body, wait_for
         ({"top_k": -2}, "top_k is -2"),
         ({"seed": 2**64}, "seed"),
         ({"max_tokens": 0}, "max_tokens is 0"),
+        ({"max_tokens": 10**4300 - 1}, "max_tokens is 999"),
         ({"max_tokens": 2046}, "together 2,049, over the limit of 2,048; ask for less or raise --max-total-tokens"),
         ({"logprobs": 21}, "from 0 to 20"),
         ({"n": 2}, "n is not supported"),
@@ -63,6 +64,9 @@ def test_f26_an_invalid_field_is_a_400_that_names_it(server, fields, message):
         (b"[1]", 400, "JSON object"),
         (b'{"x":' * 65 + b"1" + b"}" * 65, 400, "limit of 64 levels"),
         (b"[" * 100_000, 400, "limit of 64 levels"),
+        (b'{"x":[' + b"[]," * 300_000 + b"[]]}", 400, "200,000 strings, arrays and objects"),
+        (b'{"x":[' + b'"",' * 300_000 + b"1]}", 400, "200,000 strings"),
+        (b'{"prompt":[' + b"1," * 3_000_000 + b"1]}", 400, "2,000,000 values"),
         (b" " * (17 << 20), 413, "16,777,216 bytes"),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else value,
@@ -81,9 +85,17 @@ def test_a_compressed_body_counts_at_its_full_size(server):
 
 def test_nulls_neutral_values_unknown_fields_and_a_bom_change_nothing(server):
     neutral = {name: values[0] if values else None for name, values in UNSUPPORTED.items()}
-    fields = body("a", prompt(4), 5, top_p=None, stop=None, top_k=471476112, user="someone", **neutral)
+    fields = body(
+        "a", prompt(4), 5, top_p=None, stop=None, top_k=471476112, user="\\" + '"[{,' * 300_000 + "\\", **neutral
+    )
     status, answer = server.call("/v1/completions", json.dumps(fields).encode("utf-8-sig"))
     assert (status, answer["choices"][0]["token_ids"]) == (200, server.tokens("a", prompt(4), 5))
+
+
+def test_an_error_names_the_length_field_that_was_sent(server):
+    for length in (0, 5000):
+        fields = {"messages": [{"role": "user", "content": "Hi"}], "max_completion_tokens": length}
+        assert server.call("/v1/chat/completions", fields)[1]["error"]["param"] == "max_completion_tokens"
 
 
 def test_unknown_routes_and_methods_have_the_same_error_shape(server):

@@ -1,6 +1,7 @@
 """Crowds: every request ends, and every ledger returns to idle."""
 
 import asyncio
+import json
 import os
 import random
 import resource
@@ -196,12 +197,26 @@ def test_f10_memory_descriptors_disk_and_series_level_off_over_500_adapters(mode
     assert after[2] == series
 
 
+def test_waiting_requests_keep_their_prompts_as_packed_ids_only(server):
+    router, data = psutil.Process(server.process.pid), json.dumps(body(None, [300] * 10_000, 1)).encode()
+    server.fault("hung-step")
+    before, clients = router.memory_info().rss, []
+    for count in range(1, 201):
+        clients.append(server.send("/v1/completions", data))
+        wait_for(lambda count=count: sum(map(server.metrics().get, ("requests_waiting", "requests_running"))) == count)
+    assert router.memory_info().rss - before < 200 * 10_000 * 16  # a list of Python's integers takes 40 for each
+    for client in clients:
+        client.close()
+    server.fault("hung-step", on=False)
+    server.wait_until_idle()
+
+
 def test_f27_a_client_that_stops_reading_is_cut_off(server):
     with socket.socket() as client:
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         client.connect(("127.0.0.1", server.port))
         fields = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, "top_logprobs": 20}
-        data = aiohttp.JsonPayload(fields | {"stream": True, "ignore_eos": True}).decode().encode()
+        data = json.dumps(fields | {"stream": True, "ignore_eos": True}).encode()
         before = server.metrics()["generated_tokens_total"]
         client.sendall(
             b"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data)

@@ -67,6 +67,7 @@ class Simulation:
         self.scheduler = Scheduler(pb.Capacity(context=blocks * BLOCK, block_tokens=BLOCK, **sizes))
         self.shard, self.steps, self.crashes = FakeShard(), 0, 0
         self.expected, self.tokens, self.endings, self.poisonous = {}, {}, {}, set()
+        self.poison_delay = 0  # decode steps before a poisonous sequence crashes the shard
 
     def submit(self, adapter=BASE, prompt=(1, 2, 3), new=4, ends=frozenset()):
         number = len(self.expected)
@@ -84,7 +85,9 @@ class Simulation:
             assert len(step.rows) <= capacity.rows
             assert sum(count for count in step.counts if count > 1) <= capacity.prefill_tokens
             self.check_ledgers()
-            if self.poisonous & {start.sequence for start in step.starts}:
+            entries = self.scheduler.in_flight[-1].entries
+            if any(g.sequence.id in self.poisonous and end >= g.prefill_end + self.poison_delay for g, end in entries):
+                self.finish_step()
                 self.lose_shard()
             else:
                 self.shard.apply(step)
@@ -103,7 +106,7 @@ class Simulation:
     def lose_shard(self):
         stale, self.shard = self.shard.results, FakeShard()
         self.crashes += 1
-        self._receive(self.scheduler.shards_lost())
+        self._receive(self.scheduler.shards_lost("planted"))
         for result in stale:
             assert not self.scheduler.step_done(result)
 

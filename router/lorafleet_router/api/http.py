@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from itertools import accumulate
 from typing import Any, cast
 
 import msgspec
@@ -17,7 +18,8 @@ log = logging.getLogger(__name__)
 STATE = web.AppKey("state", State)
 
 MAX_BODY_BYTES = 16 << 20
-MAX_NESTING = 64
+MAX_NESTING, MAX_NODES, MAX_VALUES = 64, 200_000, 2_000_000
+NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 encode = msgspec.json.Encoder().encode
 
 
@@ -53,6 +55,11 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     return response
 
 
+def is_not_about_a_bad_request(record: logging.LogRecord) -> bool:
+    """aiohttp answers malformed HTTP with a 400 by itself, and would log a traceback too."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
+
+
 async def read_object(request: web.Request) -> dict[str, Any]:
     """The body's fields, without those that are null."""
     too_large = f"the body is over the limit of {MAX_BODY_BYTES:,} bytes"
@@ -65,16 +72,12 @@ async def read_object(request: web.Request) -> dict[str, Any]:
                 body += chunk
                 if len(body) > MAX_BODY_BYTES:
                     raise RequestError(413, too_large)
+        _check_structure(body)
         fields = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
-        too_deep = body.count(b"[") + body.count(b"{") > MAX_NESTING and _is_too_deep(fields)
     except TimeoutError:
         raise RequestError(408, f"the body did not arrive within {seconds:g} s (--client-timeout)") from None
     except (msgspec.DecodeError, UnicodeError, web.RequestPayloadError, HttpProcessingError) as error:
         raise RequestError(400, f"the body is not valid JSON: {error}") from None
-    except RecursionError:
-        too_deep = True
-    if too_deep:
-        raise RequestError(400, f"the body's JSON is nested deeper than the limit of {MAX_NESTING} levels")
     if not isinstance(fields, dict):
         raise RequestError(400, "the body must be a JSON object")
     return {name: value for name, value in fields.items() if value is not None}
@@ -93,17 +96,19 @@ class EventStream:
         await self.response.prepare(self._request)
 
     async def send(self, *events: Any, done: bool = False) -> None:
-        """Waits while the transport's buffer is full, but not for ever."""
+        """Waits while the transport's buffer is full, for as long as the client keeps reading."""
         data = b"".join([b"data: %s\n\n" % encode(event) for event in events])
         await self._writer.write(data + b"data: [DONE]\n\n" if done else data, drain=False)
-        if not self._connection.writable.is_set():
-            seconds = self._connection.listener.client_timeout
+        connection = self._connection
+        while not connection.writable.is_set():
+            unsent, seconds = connection.unsent, connection.listener.client_timeout
             try:
-                await asyncio.wait_for(self._connection.writable.wait(), seconds)
+                await asyncio.wait_for(connection.writable.wait(), seconds)
             except TimeoutError:
-                log.warning("A client read nothing of its stream for %g s (--client-timeout), and was cut off", seconds)
-                self._connection.abort()
-                raise ConnectionAbortedError from None
+                if connection.unsent >= unsent:
+                    log.warning("A stream made no progress for %g s (--client-timeout), and was cut off", seconds)
+                    connection.abort()
+                    raise ConnectionAbortedError from None
 
 
 def _connection(request: web.Request) -> Connection:
@@ -112,10 +117,13 @@ def _connection(request: web.Request) -> Connection:
     return cast(Connection, connection)
 
 
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_NESTING):
-        children = (node.values() if type(node) is dict else node for node in level if type(node) in (dict, list))
-        if not (level := [child for group in children for child in group if type(child) in (dict, list)]):
-            return False
-    return True
+def _check_structure(body: bytearray) -> None:
+    """Counts on the bytes, since decoding millions of small values would stop the event loop for seconds."""
+    pieces = bytes(body).replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * MAX_NODES + 2)
+    outside = b"".join(pieces[::2])  # what is not in a string
+    brackets = outside.translate(None, NOT_BRACKETS)
+    if (len(pieces) + len(brackets)) // 2 > MAX_NODES or outside.count(b",") > MAX_VALUES:
+        limits = f"{MAX_NODES:,} strings, arrays and objects, or {MAX_VALUES:,} values in all"
+        raise RequestError(400, f"the body's JSON is over the limit of {limits}")
+    if max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0) > MAX_NESTING:
+        raise RequestError(400, f"the body's JSON is nested deeper than the limit of {MAX_NESTING} levels")

@@ -36,7 +36,7 @@ class Ledgers(Collector):
         scheduler = supervisor.engine.scheduler
         blocks, pages, totals, running = scheduler.blocks, scheduler.pages, scheduler.totals, len(scheduler.running)
         for name, text, value in (
-            ("requests_waiting", "Open requests that hold no row.", admission.open_requests - running),
+            ("requests_waiting", "Open requests that hold no row.", max(0, admission.open_requests - running)),
             ("requests_running", "Requests that hold a row.", running),
             ("kv_blocks", "Blocks in the KV cache.", blocks.count),
             ("kv_blocks_in_use", "Blocks held by sequences, not merely cached.", blocks.count - blocks.available),

@@ -1,6 +1,7 @@
 """OpenAI's request bodies, and their translation to a `Request`."""
 
 import re
+from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -145,8 +146,10 @@ class ChatBody(Body, kw_only=True):
             content = message.content
             text = content if isinstance(content, str) else "\n".join(part.text for part in content)
             messages.append({"role": message.role, "content": text} | ({"name": message.name} if message.name else {}))
-        max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        return self._request(Chat(messages), max_tokens, self.top_logprobs if self.logprobs else None)
+        request = self._request(Chat(messages), self.max_tokens, self.top_logprobs if self.logprobs else None)
+        if self.max_completion_tokens is None:
+            return request
+        return replace(request, max_tokens=self.max_completion_tokens, length_field="max_completion_tokens")
 
 
 B = TypeVar("B", bound=Body)

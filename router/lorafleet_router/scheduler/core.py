@@ -97,7 +97,7 @@ class Scheduler:
                 outputs.append(self._confirm(grant, *sampled[sequence.id], top))
         return outputs
 
-    def shards_lost(self) -> list[Failure]:
+    def shards_lost(self, cause: str) -> list[Failure]:
         """Everything on the device is gone. Running sequences wait again, to replay their confirmed tokens."""
         involved = [g.sequence for sent in self.in_flight for g, _ in sent.entries if g.sequence.id in self.running]
         loading = (self.queues.by_digest.get(digest) for digest in sorted(self.pages.loading))
@@ -108,7 +108,8 @@ class Scheduler:
         self.in_flight.clear()
         self._epoch += 1
         self.resize(self.capacity)
-        return [self._fail(culprit, "this request crashed the shard again when it ran alone")] if culprit else []
+        reason = f"the shard failed again when this request ran alone: {cause}"
+        return [self._fail(culprit, reason)] if culprit else []
 
     def resize(self, capacity: pb.Capacity) -> list[Failure]:
         """Starts with empty ledgers; nothing may be running."""
@@ -264,12 +265,13 @@ class Scheduler:
         sequence.tokens.append(token)
         self.queues.charge(sequence, 1)
         self.totals.generated_tokens += 1
-        self._suspects.clear(sequence)
         full = len(sequence.tokens) == sequence.max_length
         if finish := "stop" if token in sequence.end_tokens else "length" if full else None:
             self._end(sequence)
-        elif self._suspects.groups:  # cleared, so it leaves the shard to the others on trial
-            self._put_back(grant)
+        elif len(sequence.tokens) > grant.prefill_end + 1:  # both its prefill and a decode went well
+            self._suspects.clear(sequence)
+            if self._suspects.groups:  # it leaves the shard to the others on trial
+                self._put_back(grant)
         return Output(sequence.id, token, logprob, top, finish)
 
     def _fail(self, sequence: Sequence, reason: str) -> Failure:

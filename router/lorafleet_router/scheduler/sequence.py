@@ -25,7 +25,7 @@ class Sequence:
     end_tokens: frozenset[int]
     keys: list[bytes] = field(default_factory=list)  # of its full blocks, as far as they have been needed
     cached_tokens: int | None = None  # what the prefix cache saved when it first ran
-    crashes: int = 0  # shards that died in its steps since its last token
+    crashes: int = 0  # shards that died in its steps since its last good decode
 
 
 @dataclass(slots=True, eq=False)

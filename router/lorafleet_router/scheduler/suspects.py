@@ -6,7 +6,7 @@ CRASHES_BEFORE_TRIAL = 2
 
 
 class Suspects:
-    """While there are suspects, only the first group runs. A new token clears a suspect."""
+    """While there are suspects, only the first group runs. A good decode step clears a suspect."""
 
     def __init__(self) -> None:
         self.groups: list[list[Sequence]] = []

@@ -50,6 +50,8 @@ class Loader(shard_pb2_grpc.ShardServicer):
 
     def prepare(self, request: pb.PrepareRequest) -> pb.PrepareReply:
         folder = self._sources.find(request.name)
+        if request.find_only:
+            return pb.PrepareReply()
         for _ in range(READ_ATTEMPTS):
             stamp = sources.stamp(folder)
             if stamp == request.stamp and (self._cache / request.digest).is_file():

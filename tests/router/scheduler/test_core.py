@@ -117,11 +117,12 @@ def test_the_least_recently_used_adapter_is_evicted():
 
 
 @pytest.mark.parametrize("poisonous", [{0}, {5}, {2, 3}])
-def test_a_sequence_that_crashes_shards_fails_alone_after_a_bisection(poisonous):
+@pytest.mark.parametrize("delay", [0, 1], ids=["in prefill", "in decode"])
+def test_a_sequence_that_crashes_shards_fails_alone_after_a_bisection(poisonous, delay):
     simulation = Simulation(rows=8, prefill_tokens=64, slots=3, pages=3)
-    simulation.poisonous = poisonous
+    simulation.poisonous, simulation.poison_delay = poisonous, delay
     for i in range(12):
-        simulation.submit([BASE, A, B][i % 3])
+        simulation.submit([BASE, A, B][i % 3], new=20)
     simulation.drain()
     assert {number for number, ending in simulation.endings.items() if ending != "length"} == poisonous
     assert simulation.crashes <= 6 * len(poisonous)
@@ -133,5 +134,6 @@ def test_a_shard_lost_again_and_again_is_not_blamed_on_a_sequence_that_makes_pro
     while number not in simulation.endings:
         simulation.send()
         simulation.lose_shard()
+        simulation.tick()
         simulation.tick()
     assert simulation.endings[number] == "length"
