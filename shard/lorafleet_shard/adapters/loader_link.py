@@ -14,7 +14,8 @@ from google.protobuf.message import Message
 from lorafleet_proto import CHANNEL_OPTIONS, shard_pb2_grpc
 from lorafleet_proto import shard_pb2 as pb
 
-RESTART_DELAY = 0.1
+RESTART_DELAY = 0.2
+REPORT_SECONDS = 1  # the loader's deadline comes this much before the router's, so that the router hears the cause
 
 
 class LoaderLink:
@@ -30,12 +31,13 @@ class LoaderLink:
 
     def forward(self, method: str, request: Message, context: grpc.ServicerContext, retry: bool = True) -> Any:
         """A call during which the loader dies is tried once more: it may not have been the cause."""
-        process = self._process
+        process, seconds = self._process, context.time_remaining() - REPORT_SECONDS
         try:
-            return getattr(self._stub, method)(request, timeout=context.time_remaining(), wait_for_ready=True)
+            return getattr(self._stub, method)(request, timeout=seconds, wait_for_ready=True)
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.UNAVAILABLE:
                 if retry:
+                    time.sleep(RESTART_DELAY)  # or the call could go out on the dead connection again
                     return self.forward(method, request, context, retry=False)
                 context.abort(grpc.StatusCode.INTERNAL, "the loader process died twice")
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED and process:
