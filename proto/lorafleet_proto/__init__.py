@@ -6,6 +6,7 @@ LAST_SAMPLED = -1
 BASE_SLOT = 0
 MAX_TOP_LOGPROBS = 20
 MAX_RANK = 512
+MAX_ADDED_TOKENS = 8192
 
 CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),

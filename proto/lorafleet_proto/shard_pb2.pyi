@@ -131,7 +131,7 @@ class PrepareRequest(_message.Message):
     def __init__(self, name: _Optional[str] = ..., stamp: _Optional[str] = ..., digest: _Optional[str] = ..., max_pages: _Optional[int] = ..., find_only: bool = ...) -> None: ...
 
 class PrepareReply(_message.Message):
-    __slots__ = ("unchanged", "stamp", "digest", "pages", "file_bytes", "text_files", "added_tokens")
+    __slots__ = ("unchanged", "stamp", "digest", "pages", "file_bytes", "text_files", "added_tokens", "vocab_size", "invocation")
     class TextFilesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -139,13 +139,6 @@ class PrepareReply(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
-    class AddedTokensEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: int
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     UNCHANGED_FIELD_NUMBER: _ClassVar[int]
     STAMP_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
@@ -153,14 +146,36 @@ class PrepareReply(_message.Message):
     FILE_BYTES_FIELD_NUMBER: _ClassVar[int]
     TEXT_FILES_FIELD_NUMBER: _ClassVar[int]
     ADDED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    INVOCATION_FIELD_NUMBER: _ClassVar[int]
     unchanged: bool
     stamp: str
     digest: str
     pages: int
     file_bytes: int
     text_files: _containers.ScalarMap[str, str]
-    added_tokens: _containers.ScalarMap[str, int]
-    def __init__(self, unchanged: bool = ..., stamp: _Optional[str] = ..., digest: _Optional[str] = ..., pages: _Optional[int] = ..., file_bytes: _Optional[int] = ..., text_files: _Optional[_Mapping[str, str]] = ..., added_tokens: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    added_tokens: _containers.RepeatedCompositeFieldContainer[AddedToken]
+    vocab_size: int
+    invocation: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, unchanged: bool = ..., stamp: _Optional[str] = ..., digest: _Optional[str] = ..., pages: _Optional[int] = ..., file_bytes: _Optional[int] = ..., text_files: _Optional[_Mapping[str, str]] = ..., added_tokens: _Optional[_Iterable[_Union[AddedToken, _Mapping]]] = ..., vocab_size: _Optional[int] = ..., invocation: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class AddedToken(_message.Message):
+    __slots__ = ("id", "content", "special", "lstrip", "rstrip", "single_word", "normalized")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    SPECIAL_FIELD_NUMBER: _ClassVar[int]
+    LSTRIP_FIELD_NUMBER: _ClassVar[int]
+    RSTRIP_FIELD_NUMBER: _ClassVar[int]
+    SINGLE_WORD_FIELD_NUMBER: _ClassVar[int]
+    NORMALIZED_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    content: str
+    special: bool
+    lstrip: bool
+    rstrip: bool
+    single_word: bool
+    normalized: bool
+    def __init__(self, id: _Optional[int] = ..., content: _Optional[str] = ..., special: bool = ..., lstrip: bool = ..., rstrip: bool = ..., single_word: bool = ..., normalized: bool = ...) -> None: ...
 
 class ReleaseRequest(_message.Message):
     __slots__ = ("digest",)
@@ -173,8 +188,10 @@ class ReleaseReply(_message.Message):
     def __init__(self) -> None: ...
 
 class ListRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("limit",)
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    limit: int
+    def __init__(self, limit: _Optional[int] = ...) -> None: ...
 
 class ListReply(_message.Message):
     __slots__ = ("names",)
@@ -211,16 +228,18 @@ class Load(_message.Message):
     def __init__(self, digest: _Optional[str] = ..., slot: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("row", "sequence", "slot", "sampling")
+    __slots__ = ("row", "sequence", "slot", "sampling", "adapter_start")
     ROW_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_START_FIELD_NUMBER: _ClassVar[int]
     row: int
     sequence: int
     slot: int
     sampling: Sampling
-    def __init__(self, row: _Optional[int] = ..., sequence: _Optional[int] = ..., slot: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ...) -> None: ...
+    adapter_start: int
+    def __init__(self, row: _Optional[int] = ..., sequence: _Optional[int] = ..., slot: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., adapter_start: _Optional[int] = ...) -> None: ...
 
 class StepRequest(_message.Message):
     __slots__ = ("epoch", "step", "loads", "starts", "new_blocks", "rows", "positions", "counts", "samples", "tokens")

@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import logging
+import re
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
 import grpc
@@ -20,6 +21,8 @@ from lorafleet_router.text.conventions import Conventions
 log = logging.getLogger(__name__)
 
 RECHECK_SECONDS = 1  # how long a look at an adapter's files is trusted
+MISSING_SECONDS = 3  # a folder that was there this recently may be in the middle of being replaced
+PINNED = re.compile(r"(.+)@([0-9a-f]{64})")
 PREPARE_SECONDS = 120
 PREPARES_AT_ONCE = 8
 MAX_VERSIONS = 16384
@@ -39,6 +42,8 @@ class Named:
     conventions: Conventions | str  # or why its tokenizer files are refused
     stamp: str
     checked: float = 0
+    found: float = 0  # when its folder was last seen
+    problem: str = ""  # with the files that should have replaced it
 
 
 @dataclass
@@ -53,7 +58,7 @@ class Adapters:
     def __init__(
         self,
         supervisor: Supervisor,
-        conventions: Callable[[Mapping[str, str], Mapping[str, int]], Conventions],
+        conventions: Callable[[pb.PrepareReply], Conventions],
         cache_bytes: int,
     ) -> None:
         self.cached_bytes = self.used_bytes = 0
@@ -69,35 +74,49 @@ class Adapters:
             asyncio.Lock(),
             asyncio.Event(),
         )
-        self._listing: asyncio.Task[pb.ListReply] | None = None
+        self._listings: dict[int, asyncio.Task[pb.ListReply]] = {}
 
     @contextlib.asynccontextmanager
-    async def use(self, name: str) -> AsyncIterator[tuple[Adapter, Conventions]]:
+    async def use(self, model: str) -> AsyncIterator[tuple[Adapter, Conventions]]:
         """The version stays on disk until the block ends, so a request keeps it even through a restart."""
+        match = PINNED.fullmatch(model)
+        name, digest = match.groups() if match else (model, None)
+        named = await self._current(name)
+        if digest and digest != named.version.adapter.digest:
+            current, pinned = named.version, self._names.get(model)
+            if pinned:
+                self._hold(pinned.version)
+            self._release(current)
+            if not pinned:
+                message = f"this server lacks that version of {quoted(name)}; it has {current.adapter.digest}"
+                raise RequestError(404, message, "model", "version_not_found")
+            named = pinned
+        try:
+            if isinstance(named.conventions, str):
+                raise refusal(name, named.conventions)
+            yield named.version.adapter, named.conventions
+        finally:
+            self._release(named.version)
+
+    async def names(self, limit: int = 0) -> list[str]:
+        if limit not in self._listings or self._listings[limit].done():
+            call = self._supervisor.call("ListAdapters", pb.ListRequest(limit=limit), PREPARE_SECONDS)
+            self._listings[limit] = asyncio.create_task(call)
+        try:
+            return list((await asyncio.shield(self._listings[limit])).names)
+        except ShardError as error:
+            raise RequestError(503, f"the adapters cannot be listed: {error}") from None
+
+    async def _current(self, name: str) -> Named:
+        """Returns the version held."""
         if name in self._names and self._door.locked():  # a cold one waits for room; popular ones must not keep it full
             async with self._door:
                 pass
         named = self._names.get(name)
         if named and time.monotonic() - named.checked < RECHECK_SECONDS:
             self._hold(named.version)
-        else:
-            named = await self._join_lookup(name)
-        try:
-            if isinstance(named.conventions, str):
-                raise _refusal(name, named.conventions)
-            yield named.version.adapter, named.conventions
-        finally:
-            self._release(named.version)
-
-    async def names(self) -> list[str]:
-        if self._listing is None or self._listing.done():
-            self._listing = asyncio.create_task(
-                self._supervisor.call("ListAdapters", pb.ListRequest(), PREPARE_SECONDS)
-            )
-        try:
-            return list((await asyncio.shield(self._listing)).names)
-        except ShardError as error:
-            raise RequestError(503, f"the adapters cannot be listed: {error}") from None
+            return named
+        return await self._join_lookup(name)
 
     async def _join_lookup(self, name: str) -> Named:
         def leave(lookup: Lookup) -> None:
@@ -137,13 +156,15 @@ class Adapters:
                         await self._someone_left.wait()
                 return await self._prepare(name) if lookup.interested > 1 else None
         except ShardError as error:
+            if named := self._fall_back(name, error):
+                return named
             self._forget(name)
             if error.code == grpc.StatusCode.NOT_FOUND:
                 message = f"the model {quoted(name)} does not exist; GET /v1/models lists those that do"
                 raise RequestError(404, message, "model", "model_not_found") from None
             log.warning("Adapter %s cannot be served: %r", quoted(name), str(error))
             if error.code == grpc.StatusCode.INVALID_ARGUMENT:
-                raise _refusal(name, str(error)) from None
+                raise refusal(name, str(error)) from None
             late = error.code == grpc.StatusCode.DEADLINE_EXCEEDED
             reason = f"reading it took over {PREPARE_SECONDS} s" if late else error
             raise RequestError(503, f"adapter {quoted(name)} could not be prepared: {reason}", "model") from None
@@ -164,25 +185,45 @@ class Adapters:
             if self._removals:  # the file may have been written and then removed, so let that settle and ask again
                 await asyncio.wait(self._removals.values())
         named = known if known and reply.unchanged else self._record(name, reply)
-        named.checked = began
+        named.checked = named.found = began
         self._hold(named.version)
         self._trim()
         return named
 
     def _record(self, name: str, reply: pb.PrepareReply) -> Named:
-        self._forget(name)
         if not (version := self._versions.get(reply.digest)):
             version = self._versions[reply.digest] = Version(Adapter(reply.digest, reply.pages), reply.file_bytes)
+            self._idle[reply.digest] = version
             self.cached_bytes += version.file_bytes
-        conventions: Conventions | str
+        old = self._names.get(name)
         try:
-            conventions = self._conventions(reply.text_files, reply.added_tokens)
-            log.info("Adapter %s has digest %s and takes %d pages", quoted(name), reply.digest[:16], reply.pages)
+            named = Named(version, self._conventions(reply), reply.stamp)
+            log.info("Adapter %s has digest %s and takes %d pages", quoted(name), reply.digest, reply.pages)
         except ValueError as error:
-            conventions = str(error)
-        version.names.add(name)
-        named = self._names[name] = Named(version, conventions, reply.stamp)
+            if old and not isinstance(old.conventions, str):
+                raise ShardError(grpc.StatusCode.INVALID_ARGUMENT, str(error)) from None
+            named = Named(version, str(error), reply.stamp)
+        self._forget(name)
+        if old and old.version is not version:  # it can still be asked for by digest, until the cache drops it
+            self._remember(f"{name}@{old.version.adapter.digest}", old)
+        self._remember(name, named)
         return named
+
+    def _fall_back(self, name: str, error: ShardError) -> Named | None:
+        """While an adapter's files are broken or half written, its last good version goes on serving."""
+        named, now, missing = self._names.get(name), time.monotonic(), error.code == grpc.StatusCode.NOT_FOUND
+        if not named or isinstance(named.conventions, str) or (missing and now - named.found > MISSING_SECONDS):
+            return None
+        if named.problem != str(error):
+            log.warning("Adapter %s stays at its last good version: %r", quoted(name), str(error))
+        named.checked, named.found, named.problem = now, named.found if missing else now, str(error)
+        self._hold(named.version)
+        self._trim()
+        return named
+
+    def _remember(self, name: str, named: Named) -> None:
+        self._names[name] = named
+        named.version.names.add(name)
 
     def _forget(self, name: str) -> None:
         if named := self._names.pop(name, None):
@@ -225,5 +266,5 @@ class Adapters:
             del self._removals[digest]
 
 
-def _refusal(name: str, reason: str) -> RequestError:
+def refusal(name: str, reason: str) -> RequestError:
     return RequestError(400, f"adapter {quoted(name)} cannot be served: {reason}", "model", "invalid_adapter")

@@ -11,7 +11,7 @@ from itertools import count
 
 from lorafleet_proto import MAX_TOP_LOGPROBS
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_router.adapters import Adapters
+from lorafleet_router.adapters import Adapters, refusal
 from lorafleet_router.errors import RequestError
 from lorafleet_router.generation import Generation
 from lorafleet_router.request import Chat, Request
@@ -62,7 +62,9 @@ class Admission:
                     async with asyncio.timeout_at(deadline):
                         if request.model and request.model != self._settings.base_name:
                             adapter, conventions = await held.enter_async_context(self._adapters.use(request.model))
-                        tokens = await loop.run_in_executor(self._threads, self._tokenize, request, conventions)
+                        tokens, tokenizer = await loop.run_in_executor(
+                            self._threads, self._tokenize, request, conventions
+                        )
                 except TimeoutError:
                     raise self._waited_too_long() from None
                 sequence = self._sequence(request, tokens, adapter, conventions)
@@ -70,7 +72,7 @@ class Admission:
                 cancel = partial(engine.cancel, sequence.id)
                 held.callback(cancel)
                 held.callback(loop.call_at(deadline, self._expire, sequence).cancel)
-                generation = Generation(request, sequence, mailbox, self._tokenizer, cancel)
+                generation = Generation(request, sequence, mailbox, tokenizer, cancel, adapter.digest)
                 del request  # its prompt takes ten times the memory of the sequence's
                 yield generation
         finally:
@@ -87,13 +89,17 @@ class Admission:
             return
         raise RequestError(429, f"{self.open_requests:,} requests are open, which is all that {limit} allows")
 
-    def _tokenize(self, request: Request, conventions: Conventions) -> "array[int]":
+    def _tokenize(self, request: Request, conventions: Conventions) -> tuple["array[int]", Tokenizer]:
+        try:
+            tokenizer = self._tokenizer.with_tokens(conventions.added_tokens)
+        except ValueError as error:
+            raise refusal(request.model or "", str(error)) from None
         prompt, budget = request.prompt, self._supervisor.budget
         field = "messages" if isinstance(prompt, Chat) else "prompt"
         if isinstance(prompt, Chat):  # the template writes the special tokens, so the tokenizer must not add them again
-            ids = self._tokenizer.encode(_render(prompt, conventions), False, budget.max_input)
+            ids = tokenizer.encode(_render(prompt, conventions), False, budget.max_input)
         else:
-            ids = self._tokenizer.encode(prompt, True, budget.max_input) if isinstance(prompt, str) else prompt
+            ids = tokenizer.encode(prompt, True, budget.max_input) if isinstance(prompt, str) else prompt
         if ids is None or len(ids) > budget.max_input:
             length = "too many" if ids is None else f"{len(ids):,}"
             cure = _cure(
@@ -103,11 +109,11 @@ class Admission:
             raise RequestError(400, message, field, "context_length_exceeded")
         if not ids:
             raise RequestError(400, "prompt has no tokens", field)
-        vocab = self._supervisor.info.vocab_size
+        vocab = conventions.vocab
         for extreme in (min(ids), max(ids)):
             if not 0 <= extreme < vocab:
                 raise RequestError(400, f"prompt has token id {extreme}, outside the vocabulary of {vocab:,}", field)
-        return array("i", ids)
+        return array("i", ids), tokenizer
 
     def _sequence(self, request: Request, tokens: "array[int]", adapter: Adapter, conventions: Conventions) -> Sequence:
         """No await lies between these checks and the scheduler, so a restart cannot outdate them."""
@@ -127,7 +133,7 @@ class Admission:
             raise RequestError(400, f"{message}; raise --adapter-memory-fraction", "model")
         sampling = pb.Sampling(
             temperature=request.temperature,
-            top_k=request.top_k if 0 < request.top_k < self._supervisor.info.vocab_size else 0,
+            top_k=request.top_k if 0 < request.top_k < conventions.vocab else 0,
             top_p=request.top_p,
             min_p=request.min_p,
             seed=random.getrandbits(64) if request.seed is None else request.seed % 2**64,
@@ -135,7 +141,10 @@ class Admission:
             top_logprobs=request.logprobs,
         )
         end_tokens = frozenset() if request.ignore_eos else conventions.end_tokens
-        return Sequence(next(self._ids), adapter, tokens, len(tokens) + new, sampling, end_tokens)
+        start = _last_occurrence(conventions.invocation, tokens) if conventions.invocation else 0
+        if start < 0:  # activated LoRA that is never invoked is the base
+            adapter, start = BASE, 0
+        return Sequence(next(self._ids), adapter, tokens, len(tokens) + new, sampling, end_tokens, start)
 
     def _expire(self, sequence: Sequence) -> None:
         if sequence.cached_tokens is None:  # it has never been admitted
@@ -180,6 +189,15 @@ def _render(chat: Chat, conventions: Conventions) -> str:
         return template.render(conventions.template, chat.messages, conventions.special_tokens).encode().decode()
     except Exception as error:  # a template is a program, and can raise anything
         raise RequestError(400, f"the chat template failed: {error!r}"[:1000], "messages") from None
+
+
+def _last_occurrence(wanted: tuple[int, ...], tokens: "array[int]") -> int:
+    """-1 if there is none. A match of the bytes counts only where a token begins."""
+    pattern, data = array("i", wanted).tobytes(), tokens.tobytes()
+    at = data.rfind(pattern)
+    while at > 0 and at % tokens.itemsize:
+        at = data.rfind(pattern, 0, at + len(pattern) - 1)
+    return at // tokens.itemsize
 
 
 def _cure(flag: str | None) -> str:

@@ -13,9 +13,15 @@ from lorafleet_router.text.tokenizer import Tokenizer
 
 class Generation:
     def __init__(
-        self, request: Request, sequence: Sequence, mailbox: Mailbox, tokenizer: Tokenizer, cancel: Callable[[], None]
+        self,
+        request: Request,
+        sequence: Sequence,
+        mailbox: Mailbox,
+        tokenizer: Tokenizer,
+        cancel: Callable[[], None],
+        digest: str = "",
     ) -> None:
-        self.digest = sequence.adapter.digest  # empty for the base
+        self.digest = digest  # empty for the base
         self.prompt_tokens, self.new_tokens = len(sequence.tokens), 0
         self.spelling = tokenizer.spelling
         self._sequence, self._mailbox, self._cancel = sequence, mailbox, cancel

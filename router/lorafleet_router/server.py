@@ -119,11 +119,11 @@ async def _warm_up(
         tokenizer = await asyncio.to_thread(Tokenizer.load, text_folder)
     background(supervisor.run())
 
-    base = conventions.of_model(folder, text_folder, tokenizer)
+    base = conventions.of_model(folder, text_folder, tokenizer, supervisor.info.vocab_size)
     cache_bytes = settings.adapter_cache_size or max(LEAST_CACHE_BYTES, 2 * supervisor.budget.adapters)
     adapters = Adapters(supervisor, partial(conventions.of_adapter, base=base, tokenizer=tokenizer), cache_bytes)
     try:
-        await adapters.names()  # waits for the loader, so that the first request does not
+        await adapters.names(limit=1)  # waits for the loader, so that the first request does not
         for name, _ in settings.lora_modules:
             async with adapters.use(name):
                 pass
@@ -135,15 +135,15 @@ async def _warm_up(
 
 async def _announce(state: State, url: str) -> None:
     supervisor, adapters, admission = state.ready()
-    names = await adapters.names()
+    names = await adapters.names(limit=1)
     route, body = "completions", {"model": next(iter(names), state.settings.base_name), "prompt": "Hello"}
     if admission.base.template:
         route, body = "chat/completions", {"model": body["model"], "messages": [{"role": "user", "content": "Hello"}]}  # type: ignore[dict-item]
     data = json.dumps(body | {"max_tokens": min(32, supervisor.budget.capacity.context // 4)})
     graphs = f", {supervisor.graphs} graphs" if supervisor.graphs else ""
-    log.info(
-        "Model: %s (%s%s); adapters found: %d", state.settings.base_name, supervisor.info.summary, graphs, len(names)
-    )
+    log.info("Model: %s (%s%s)", state.settings.base_name, supervisor.info.summary, graphs)
+    if state.settings.adapter_dir and not names:
+        log.warning("There is no adapter under --adapter-dir yet")
     log.info("%s", supervisor.budget.table())
     log.info("Ready. Try:\n  curl %s/v1/%s -H 'Content-Type: application/json' -d %s", url, route, shlex.quote(data))
 

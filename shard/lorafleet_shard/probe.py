@@ -9,6 +9,7 @@ import torch
 
 from lorafleet_proto import MAX_RANK, MAX_TOP_LOGPROBS
 from lorafleet_proto import shard_pb2 as pb
+from lorafleet_shard.adapters.packed import Contents
 from lorafleet_shard.device import Device
 from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.models.decoder import Decoder
@@ -21,12 +22,15 @@ COSTLIEST = pb.Sampling(temperature=1, top_p=0.9, min_p=0.01, logprobs=True, top
 def rehearse(runner: Runner) -> float:
     """Returns the seconds that the slowest step took."""
     capacity = runner.memory.capacity
-    slot = _occupy_pool(runner.memory)
     slowest = 0.0
-    # A GPU has other kernels for a large step with no adapter, and they must be compiled now too.
-    for own_slot, prefill in [(slot, True), (slot, False)] + [(0, True)] * runner.memory.device.triton:
+    # Triton has kernels of its own for a large step of each variant, and they must be compiled now too.
+    for variant, prefill in [("extended", True), ("lora", False)] + [
+        ("lora", True),
+        ("base", True),
+    ] * runner.memory.device.triton:
+        slot = 0 if variant == "base" else _occupy_pool(runner.memory, extended=variant == "extended")
         began = time.monotonic()
-        result = runner.launch(worst_step(capacity, own_slot, prefill))()
+        result = runner.launch(worst_step(capacity, slot, prefill))()
         slowest = max(slowest, time.monotonic() - began)
         if len(result.tokens) != capacity.rows:
             raise RuntimeError(f"the warm-up step failed: {dict(result.failures)}")
@@ -68,7 +72,7 @@ def worst_step(capacity: pb.Capacity, slot: int, prefill: bool) -> pb.StepReques
     return step
 
 
-def _occupy_pool(memory: Memory) -> int:
+def _occupy_pool(memory: Memory, extended: bool) -> int:
     """Makes slot 1 an adapter of zeros on the first layer, at the highest rank that fits. Returns the slot to use."""
     if not memory.capacity.slots:
         return 0
@@ -77,9 +81,11 @@ def _occupy_pool(memory: Memory) -> int:
     columns = np.array([[layout.columns(size) for size in shape] for shape in model.shapes])
     blocks = min(MAX_RANK // layout.rank, pages * layout.page_tiles // int(columns.sum()))
     firsts = (np.cumsum(columns) - columns.ravel()).reshape(-1, 2) * blocks
-    table = torch.zeros(model.modules, 3, dtype=torch.int32)
-    table[: len(firsts), :2], table[: len(firsts), 2] = torch.from_numpy(firsts), blocks
-    pool.describe(1, table, range(pages))
+    contents = Contents(model.vocab, [(a, b, blocks) for a, b in firsts.tolist()])
+    contents.table += [(0, 0, 0)] * (model.modules - len(firsts))
+    if extended and 2 * layout.columns(model.hidden) <= pages * layout.page_tiles * layout.rank:
+        contents.sites = {model.norm_site(0, 0): 0}
+    pool.describe(1, contents, range(pages))
     return 1
 
 

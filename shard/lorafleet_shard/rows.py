@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from lorafleet_proto import LAST_SAMPLED, MAX_TOP_LOGPROBS
+from lorafleet_proto import BASE_SLOT, LAST_SAMPLED, MAX_TOP_LOGPROBS
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.kernels import Batch, Ints, ramps
 from lorafleet_shard.models.sizes import BLOCK_TOKENS
@@ -14,6 +14,7 @@ ROW = np.dtype(
     [
         ("sequence", np.int64),
         ("slot", np.int64),
+        ("adapter_start", np.int64),
         ("temperature", np.float32),
         ("top_k", np.int64),
         ("top_p", np.float32),
@@ -38,7 +39,8 @@ class Checked:
 
 
 class Rows:
-    def __init__(self, capacity: pb.Capacity, row_blocks: int, vocab: int) -> None:
+    def __init__(self, capacity: pb.Capacity, row_blocks: int, vocab: Ints) -> None:
+        """`vocab` has each slot's size, and is kept up to date by the pool."""
         self._capacity, self._vocab = capacity, vocab
         self.state = np.zeros(capacity.rows, ROW)
         self._blocks = np.zeros((capacity.rows, row_blocks), np.int32)
@@ -49,7 +51,14 @@ class Rows:
             s = start.sampling
             valid = 0 <= start.slot <= self._capacity.slots and 0 <= s.top_logprobs <= MAX_TOP_LOGPROBS
             sampling = s.temperature, s.top_k, s.top_p, s.min_p, s.seed, s.logprobs, s.top_logprobs
-            self.state[self._known(np.array([start.row]))] = (start.sequence, start.slot, *sampling, 0, valid)
+            self.state[self._known(np.array([start.row]))] = (
+                start.sequence,
+                start.slot if valid else BASE_SLOT,
+                start.adapter_start,
+                *sampling,
+                0,
+                valid,
+            )
         changes = np.array(step.new_blocks, np.int64).reshape(-1, 3)
         rows, indexes, blocks = changes.T
         self._known(rows)
@@ -72,7 +81,7 @@ class Rows:
             raise ValueError(f"a step's counts must add up to its {len(tokens)} tokens, and to {most} at most")
         firsts = np.cumsum(counts) - counts
         room = np.minimum(state["blocks"] * BLOCK_TOKENS, self._capacity.context)
-        strange = np.flatnonzero((tokens < LAST_SAMPLED) | (tokens >= self._vocab))
+        strange = np.flatnonzero((tokens < LAST_SAMPLED) | (tokens >= np.repeat(self._vocab[state["slot"]], counts)))
         faults = {
             "a position is past its blocks or the context": np.flatnonzero((starts < 0) | (starts + counts > room)),
             "a token id is outside the vocabulary": np.searchsorted(firsts, strange, "right") - 1,
@@ -90,7 +99,9 @@ class Rows:
         positions = np.repeat(starts, counts) + within
         blocks = self._blocks[np.repeat(rows, counts), positions // BLOCK_TOKENS].astype(np.int64)
         places = blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS
-        batch = Batch(rows, state["slot"][order], starts, counts, np.cumsum(counts) - counts, positions, places)
+        slots = np.repeat(state["slot"][order], counts)
+        slots[positions < np.repeat(state["adapter_start"][order], counts)] = BASE_SLOT
+        batch = Batch(rows, starts, counts, np.cumsum(counts) - counts, slots, positions, places)
         samples = np.array(step.samples, np.bool_)[order]
         return Checked(batch, tokens[np.repeat(firsts[order], counts) + within], samples, failures)
 

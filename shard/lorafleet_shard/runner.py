@@ -10,6 +10,7 @@ from torch import Tensor
 from lorafleet_proto import LAST_SAMPLED
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.device import Device
+from lorafleet_shard.ends import Ends
 from lorafleet_shard.kernels import Backend, Forward
 from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.models.decoder import Decoder, Multiplier
@@ -30,10 +31,11 @@ def choose_backend(device: Device) -> tuple[Multiplier, Callable[[Forward, Memor
 
 class Runner:
     def __init__(self, decoder: Decoder, capacity: pb.Capacity, device: Device) -> None:
-        self._decoder, self._device = decoder, device
+        self._device = device
         self.memory = Memory(decoder.model, capacity, device)
         self._backend = choose_backend(device)[1](decoder.forward, self.memory)
-        self._rows = Rows(capacity, self.memory.row_blocks, decoder.model.vocab)
+        self._rows = Rows(capacity, self.memory.row_blocks, self.memory.pool.vocab)
+        self._ends = Ends(decoder, self.memory.pool, device.kind)
         self._sampler = Sampler(device, self._backend.noise)
         self._last_sampled = device.zeros(capacity.rows, dtype=torch.int64)
         self.graphs = self._backend.capture()
@@ -49,7 +51,7 @@ class Runner:
         state, outputs = self._rows.state[batch.rows[samples]], []
         if samples.any():
             last, rows = device.upload(np.stack([batch.firsts + batch.counts - 1, batch.rows])[:, samples])
-            logits = self._decoder.head(hidden.index_select(0, last))
+            logits = self._ends.logits(hidden.index_select(0, last), state["slot"])
             sampled = self._sampler.sample(logits, state, (batch.starts + batch.counts)[samples])
             self._last_sampled.index_copy_(0, rows, sampled.tokens)
             outputs = [device.download(tensor) for tensor in vars(sampled).values()]
@@ -68,7 +70,11 @@ class Runner:
         if len(changes := self._rows.update(step)):
             self._backend.set_blocks(changes)
         checked = self._rows.check(step)
-        return checked, self._backend.run(self._feed(checked), checked.batch, eager) if len(checked.tokens) else None
+        if not len(checked.tokens):
+            return checked, None
+        return checked, self._backend.run(
+            self._ends.embed(self._feed(checked), checked.batch.slots), checked.batch, eager
+        )
 
     def _feed(self, checked: Checked) -> Tensor:
         """The step's token ids on the device, with each row's last sampled token where the router left a gap."""

@@ -10,9 +10,9 @@ from torch import Tensor
 from lorafleet_proto import BASE_SLOT
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.adapters.packed import pack
-from lorafleet_shard.adapters.peft_reader import Update
+from lorafleet_shard.adapters.peft_reader import Reduced, Update
 from lorafleet_shard.errors import ModelError
-from lorafleet_shard.kernels import Layer, Linear, Projected
+from lorafleet_shard.kernels import Layer, Linear, Norm, Projected
 from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.models.decoder import Decoder
 from lorafleet_shard.models.description import PROJECTIONS
@@ -37,7 +37,9 @@ def run(runner: Runner, decoder: Decoder) -> None:
 
     for ids, slot, found in zip(tokens.to(results.device), slots, results, strict=True):
         own = updates if slot else {}
-        exact, rounded = (decoder.forward(ids, Plain(memory, own, dtype)) for dtype in (torch.float32, found.dtype))
+        exact, rounded = (
+            decoder.forward(decoder.embedding[ids], Plain(memory, own, dtype)) for dtype in (torch.float32, found.dtype)
+        )
         # How far rounding alone carries a result depends on the model, so it is measured.
         tolerance = LEAST_TOLERANCE[found.dtype] + 4 * _distance(rounded, exact)
         if not (distance := _distance(found, exact)) <= tolerance:
@@ -75,7 +77,7 @@ class Plain:
         y = linear.product(x.to(self._memory.device.dtype)).to(self._dtype)
         for module, part in enumerate(y.split(linear.outputs, 1), linear.module):
             if update := self._updates.get(module):
-                part += x.to(y) @ update.a.to(y).T @ update.b.to(y).T * update.scale
+                part += x.to(y) @ update.a.to(y).T @ update.b.to(y).T
         return Projected(y)
 
     def gated(self, x: Tensor, gate_up: Linear) -> Tensor:
@@ -86,7 +88,7 @@ class Plain:
         size, length = self._model.head_size, len(qkv.y)
         q, k, v = (x.view(length, -1, size).transpose(0, 1) for x in qkv.y.split(layer.qkv.outputs, 1))
         if layer.qk_norm is not None:
-            q, k = self._norm(q, layer.qk_norm[0]), self._norm(k, layer.qk_norm[1])
+            q, k = self._norm(q, layer.qk_norm.weight[0]), self._norm(k, layer.qk_norm.weight[1])
         cos, sin = self._memory.angles[:length].to(q).chunk(2, 1)
         q, k = (torch.cat([a * cos - b * sin, b * cos + a * sin], 2) for a, b in (q.chunk(2, 2), k.chunk(2, 2)))
         k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
@@ -94,10 +96,10 @@ class Plain:
         scores = (q * size**-0.5 @ k.mT).masked_fill(~seen, -torch.inf)
         return torch.matmul(scores.softmax(2), v).transpose(0, 1).flatten(1)
 
-    def add_norm(self, residual: Tensor, branch: Projected | None, weight: Tensor) -> Tensor:
+    def add_norm(self, residual: Tensor, branch: Projected | None, norm: Norm) -> Tensor:
         if branch is not None:
             residual += branch.y
-        return self._norm(residual.to(self._dtype), weight)
+        return self._norm(residual.to(self._dtype), norm.weight)
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.rms_norm(x, weight.shape, weight.to(x), self._model.norm_eps)
@@ -108,14 +110,14 @@ def _install_adapter(memory: Memory, generator: torch.Generator) -> dict[int, Up
     pool, model, updates = memory.pool, memory.model, {}
     for module, (inputs, outputs) in enumerate(model.shapes):
         a, b = torch.randn(RANK, inputs, generator=generator), torch.randn(outputs, RANK, generator=generator)
-        updates[module] = Update(a / math.sqrt(inputs), b / math.sqrt(RANK), scale=0.5)
+        updates[module] = Update(a / math.sqrt(inputs), b / math.sqrt(4 * RANK))
     for count in range(len(PROJECTIONS), 0, -1):
         updates = {module: updates[module] for module in range(count)}
-        table, tiles = pack(updates, model, pool.layout, memory.device.dtype)
+        contents, tiles = pack(Reduced(model.vocab, updates), model, pool.layout, memory.device.dtype)
         if len(tiles) <= memory.capacity.pages:
             pages = list(range(len(pool.pages)))[::-1][: len(tiles)]
             pool.pages[pages] = tiles.to(pool.pages.device)
-            pool.describe(1, table, pages)
+            pool.describe(1, contents, pages)
             return updates
     return {}
 

@@ -40,7 +40,7 @@ def test_f25_ids_are_those_of_transformers_where_the_bare_file_gives_others(tmp_
 
     built = build(folder)
     tokenizer = Tokenizer.load(built)
-    own = conventions.of_model(folder, built, tokenizer)
+    own = conventions.of_model(folder, built, tokenizer, 10)
     text = template.render(own.template, MESSAGES, own.special_tokens)
     assert tokenizer.encode(text, False, 99) == expected != Tokenizer.load(folder).encode(text, False, 99)
 

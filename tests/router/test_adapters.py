@@ -42,7 +42,7 @@ async def settle():
 
 def ledger(cache_bytes):
     supervisor = FakeSupervisor()
-    return supervisor, Adapters(supervisor, lambda files, tokens: None, cache_bytes)
+    return supervisor, Adapters(supervisor, lambda reply: None, cache_bytes)
 
 
 async def use(adapters, name, until=None):

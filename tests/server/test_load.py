@@ -91,7 +91,7 @@ def test_f01_f05_2000_requests_finish_over_8_adapters_with_room_for_3(model, ser
 
 
 def test_f01_log_lines_that_nobody_reads_are_dropped_and_counted(model, server):
-    model.copy_adapter(NAMES[0], "broken", use_dora=True)
+    model.copy_adapter(NAMES[0], "broken", layer_replication=[[0, 1]])
     assert {server.refusal("broken")[0] for _ in range(1100)} == {400}
     assert server.metrics()["log_lines_dropped_total"] > 0
 

@@ -8,7 +8,7 @@ import openai
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from tests.support.models import EOS, OTHER_END, VOCAB, prompt
+from tests.support.models import EOS, OTHER_END, prompt
 from tests.support.server import assert_matches_peft, together, wait_for
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Ça va? 🙂"}]
@@ -108,12 +108,6 @@ def test_f25_an_adapters_own_template_and_end_token_win(tiny, client):
     assert answer.prompt_token_ids == template_ids(tiny, chat_template=template.replace("eos_token", "'<end>'"))
     tokens = answer.choices[0].token_ids
     assert (tokens.index(OTHER_END), answer.choices[0].finish_reason) == (len(tokens) - 1, "stop")
-
-
-def test_an_adapter_with_added_tokens_is_refused_by_name(tiny, server):
-    (tiny.copy_adapter("a", "added") / "added_tokens.json").write_text(json.dumps({"<end>": OTHER_END, "<new>": VOCAB}))
-    status, message = server.refusal("added")
-    assert (status, "added tokens" in message, "<new>" in message, "<end>" in message) == (400, True, True, False)
 
 
 def test_f21_the_prefix_cache_never_crosses_adapters_or_versions(tiny, server):

@@ -64,19 +64,26 @@ class Model:
     def __init__(self, root, folder, base):
         self.folder, self.base, self.adapters = folder, base.eval(), root / "adapters"
         self.adapters.mkdir()
-        self._references = {}
+        self._references, self._vocabs = {}, {}
 
-    def add_adapter(self, name, rank=8, targets=ALL, seed=None, strength=0.5, **config):
-        """With a random B, since a fresh adapter changes nothing."""
+    def add_adapter(self, name, rank=8, targets=ALL, seed=None, strength=0.5, vocab=None, tables=False, **config):
+        """With all that PEFT would train made random, since a fresh adapter changes nothing.
+
+        `vocab` resizes the model first. With `tables` or `vocab`, the embedding and head are saved too.
+        """
         torch.manual_seed(zlib.crc32(name.encode()) if seed is None else seed)
+        targets, config = list(targets), copy.deepcopy(config)  # PEFT adds to its lists
         config = LoraConfig(
             r=rank, target_modules=targets, **{"lora_alpha": 2 * rank, "task_type": "CAUSAL_LM"} | config
         )
-        model = get_peft_model(self._shallow_copy(), config)
+        model = get_peft_model(self._copy(vocab), config)
         for key, weight in model.named_parameters():
-            if "lora_B" in key:
-                torch.nn.init.normal_(weight, std=strength / rank**0.5)
-        model.save_pretrained(self.adapters / name, save_embedding_layers=False)
+            if "lora_B" in key or "lora_embedding_A" in key:
+                torch.nn.init.normal_(weight, std=strength / rank**0.5 / (10 if "embedding" in key else 1))
+            elif weight.requires_grad and "lora_A" not in key:
+                weight.data += 0.1 * torch.randn_like(weight)
+        self._vocabs[name] = vocab
+        model.save_pretrained(self.adapters / name, save_embedding_layers=bool(tables or vocab))
         self.forget(name)
         return self.adapters / name
 
@@ -103,7 +110,9 @@ class Model:
     def logprobs(self, adapter, prompt, tokens):
         """Unmerged PEFT's float32 distribution before each of `tokens`."""
         if adapter and adapter not in self._references:
-            self._references[adapter] = PeftModel.from_pretrained(self._shallow_copy(), self.adapters / adapter).eval()
+            self._references[adapter] = PeftModel.from_pretrained(
+                self._copy(self._vocabs.get(adapter)), self.adapters / adapter
+            ).eval()
         model = self._references[adapter] if adapter else self.base
         return (
             model(input_ids=torch.tensor([prompt + tokens[:-1]]), logits_to_keep=len(tokens)).logits[0].log_softmax(1)
@@ -114,12 +123,15 @@ class Model:
         expected, index = self.logprobs(adapter, prompt, tokens), torch.tensor(tokens)[:, None]
         assert tokens == expected.argmax(1).tolist(), adapter
         torch.testing.assert_close(torch.tensor(logprobs), expected.gather(1, index)[:, 0], atol=1e-3, rtol=0)
-        if adapter:
+        if adapter and max(prompt + tokens) < self.base.config.vocab_size:
             base = self.logprobs(None, prompt, tokens).gather(1, index)[:, 0]
             assert (base - torch.tensor(logprobs)).abs().max() > 0.01, f"{adapter} changes nothing"
 
-    def _shallow_copy(self):
-        return copy.deepcopy(self.base, {id(weight): weight for weight in self.base.parameters()})
+    def _copy(self, vocab):
+        model = copy.deepcopy(self.base)
+        if vocab:
+            model.resize_token_embeddings(vocab, mean_resizing=False)
+        return model
 
 
 class TinyModel(Model):

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.admission import _last_occurrence
 from lorafleet_router.scheduler.core import Scheduler
 from lorafleet_router.scheduler.sequence import BASE, Adapter, Failure, Sequence
 from lorafleet_shard.adapters.loader import Loader
@@ -60,10 +61,11 @@ class Stack:
         launch = pb.Launch(model_dir=str(model.folder), dtype=dtype, triton=device.triton, cache_dir=str(self._cache))
         launch.adapter_dirs.append(str(model.adapters))
         self._loader, self._ids = Loader(launch), count()
-        self.steps = []
+        self.steps, self._invocations = [], {}
 
     def prepare(self, name):
         reply = self._loader.prepare(pb.PrepareRequest(name=name, max_pages=self.capacity.pages))
+        self._invocations[name] = tuple(reply.invocation)
         return Adapter(reply.digest, reply.pages)
 
     def generate(self, requests, **sampling):
@@ -75,6 +77,8 @@ class Stack:
                 pb.Sampling(logprobs=True, **{"top_p": 1} | sampling),
             )
             sequence = Sequence(next(self._ids), adapter, array("i", prompt), len(prompt) + new, options, frozenset())
+            if invocation := self._invocations.get(name):
+                sequence.adapter_start = _last_occurrence(invocation, sequence.tokens)
             scheduler.submit(sequence)
             answers[sequence.id] = Answer(name, prompt)
         while scheduler.sequences or launched:

@@ -299,7 +299,13 @@ class Scheduler:
 def _describe(grant: Grant, step: pb.StepRequest) -> None:
     """Tells the shard what it does not yet know of this row."""
     if not grant.sent_blocks:
-        step.starts.add(row=grant.row, sequence=grant.sequence.id, slot=grant.slot, sampling=grant.sequence.sampling)
+        step.starts.add(
+            row=grant.row,
+            sequence=grant.sequence.id,
+            slot=grant.slot,
+            sampling=grant.sequence.sampling,
+            adapter_start=grant.sequence.adapter_start,
+        )
     for index in range(grant.sent_blocks, len(grant.blocks)):
         step.new_blocks.extend((grant.row, index, grant.blocks[index]))
     grant.sent_blocks = len(grant.blocks)

@@ -1,14 +1,15 @@
-"""How a model was taught to talk: its chat template, special tokens and end tokens. An adapter may bring its own."""
+"""How a model was taught to talk: its chat template, vocabulary and end tokens. An adapter may bring its own."""
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.errors import StartError
-from lorafleet_router.text.tokenizer import Tokenizer
+from lorafleet_router.text.tokenizer import AddedToken, Tokenizer
 
 
 @dataclass(frozen=True)
@@ -16,9 +17,12 @@ class Conventions:
     template: str | None
     special_tokens: Mapping[str, str]
     end_tokens: frozenset[int]
+    vocab: int
+    added_tokens: tuple[AddedToken, ...] = ()  # beyond the base's
+    invocation: tuple[int, ...] = ()  # of activated LoRA
 
 
-def of_model(folder: Path, tokenizer_folder: Path, tokenizer: Tokenizer) -> Conventions:
+def of_model(folder: Path, tokenizer_folder: Path, tokenizer: Tokenizer, vocab: int) -> Conventions:
     try:
         paths = [folder / "config.json", folder / "generation_config.json"]
         paths += [tokenizer_folder / "chat_template.jinja", tokenizer_folder / "tokenizer_config.json"]
@@ -27,21 +31,25 @@ def of_model(folder: Path, tokenizer_folder: Path, tokenizer: Tokenizer) -> Conv
         ends = _end_tokens(files, "generation_config.json") or _end_tokens(files, "config.json")
     except (OSError, ValueError) as error:
         raise StartError(f"cannot read the model in {folder}: {error}") from None
-    return Conventions(template, special, ends or _eos(special, tokenizer))
+    return Conventions(template, special, ends or _eos(special, tokenizer.token_id), vocab)
 
 
-def of_adapter(
-    files: Mapping[str, str], added_tokens: Mapping[str, int], base: Conventions, tokenizer: Tokenizer
-) -> Conventions:
+def of_adapter(reply: pb.PrepareReply, base: Conventions, tokenizer: Tokenizer) -> Conventions:
     """Raises ValueError with the reason. What the adapter leaves unsaid is as in the base."""
-    special = _special_tokens(files)
-    foreign = {token for token, number in added_tokens.items() if tokenizer.token_id(token) != number}
-    if foreign := foreign | {token for token in special.values() if tokenizer.token_id(token) is None}:
-        raise ValueError(f"its tokenizer has added tokens, which are not supported: {str(sorted(foreign))[:200]}")
+    files, special = reply.text_files, _special_tokens(reply.text_files)
+    own = [token for token in reply.added_tokens if tokenizer.token_id(token.content) != token.id]
+    added = tuple(AddedToken(*(getattr(token, name) for name in AddedToken._fields)) for token in own)
+
+    def token_id(text: str) -> int | None:
+        return next((token.id for token in added if token.content == text), tokenizer.token_id(text))
+
+    if unknown := sorted(token for token in special.values() if token_id(token) is None):
+        raise ValueError(f"its special tokens {str(unknown)[:200]} have no id; save its whole tokenizer beside it")
     # Trainers save the base's tokenizer files beside an adapter, and those name only one of the base's end tokens.
-    own_eos = _eos(special, tokenizer) if special.get("eos_token") != base.special_tokens.get("eos_token") else set()
+    own_eos = _eos(special, token_id) if special.get("eos_token") != base.special_tokens.get("eos_token") else set()
     ends = _end_tokens(files, "generation_config.json") or base.end_tokens | own_eos
-    return Conventions(_template(files) or base.template, {**base.special_tokens, **special}, ends)
+    template, special = _template(files) or base.template, {**base.special_tokens, **special}
+    return Conventions(template, special, ends, reply.vocab_size, added, tuple(reply.invocation))
 
 
 def _template(files: Mapping[str, str]) -> str | None:
@@ -70,8 +78,8 @@ def _end_tokens(files: Mapping[str, str], name: str) -> frozenset[int]:
     return frozenset(ids)
 
 
-def _eos(special: Mapping[str, str], tokenizer: Tokenizer) -> frozenset[int]:
-    number = tokenizer.token_id(special["eos_token"]) if "eos_token" in special else None
+def _eos(special: Mapping[str, str], token_id: Callable[[str], int | None]) -> frozenset[int]:
+    number = token_id(special["eos_token"]) if "eos_token" in special else None
     return frozenset(() if number is None else (number,))
 
 

@@ -1,9 +1,11 @@
 """The base model's tokenizer, and what each token adds to a text."""
 
+import json
 import re
-from functools import cache
+import threading
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import tokenizers
 
@@ -13,6 +15,17 @@ from lorafleet_router.errors import StartError
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(sorted({*range(256)} - {*_VISIBLE}))}
 FIRST_SAMPLE_CHARACTERS = 8  # for each token allowed
+EXTENDED_TOKENIZERS = 8  # each is a whole copy
+
+
+class AddedToken(NamedTuple):
+    id: int
+    content: str
+    special: bool
+    lstrip: bool
+    rstrip: bool
+    single_word: bool
+    normalized: bool
 
 
 class Tokenizer:
@@ -25,6 +38,7 @@ class Tokenizer:
         self._special = {number for number, token in inner.get_added_tokens_decoder().items() if token.special}
         self._anchor = inner.encode("0", add_special_tokens=False).ids[-1:]
         self.piece = cache(self._piece)
+        self._extended, self._extending = lru_cache(EXTENDED_TOKENIZERS)(self._extend), threading.Lock()
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -40,6 +54,13 @@ class Tokenizer:
         inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(vocab)}, "0"))
         inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
         return cls(inner)
+
+    def with_tokens(self, added: tuple[AddedToken, ...]) -> "Tokenizer":
+        """Slow the first time. Raises ValueError if the tokens cannot have their ids."""
+        if not added:
+            return self
+        with self._extending:
+            return self._extended(added)
 
     def encode(self, text: str, add_special_tokens: bool, limit: int) -> list[int] | None:
         """None if a first part of the text is already well over `limit` tokens. Releases the GIL."""
@@ -65,6 +86,22 @@ class Tokenizer:
     def spelling(self, number: int) -> bytes:
         """A token as logprobs show it, special ones included."""
         return self._inner.id_to_token(number).encode() if number in self._special else self.piece(number)[0]
+
+    def _extend(self, added: tuple[AddedToken, ...]) -> "Tokenizer":
+        """A token may also take the id of one of the base's added tokens, as with Llama 3's reserved ones."""
+        fields = json.loads(self._inner.to_str())
+        tokens, vocab = {token["id"]: token for token in fields["added_tokens"]}, fields["model"]["vocab"]
+        for token in added:
+            if token.id in tokens and tokens[token.id]["content"] in vocab:
+                vocab[token.content] = vocab.pop(tokens[token.id]["content"])
+            tokens[token.id] = token._asdict()
+        fields["added_tokens"] = [tokens[number] for number in sorted(tokens)]
+        inner = tokenizers.Tokenizer.from_str(json.dumps(fields))
+        if wrong := next((token for token in added if inner.token_to_id(token.content) != token.id), None):
+            raise ValueError(
+                f"its added token {wrong.content[:200]!r} cannot have id {wrong.id} in this model's tokenizer"
+            )
+        return Tokenizer(inner)
 
     def _piece(self, number: int) -> tuple[bytes, bool]:
         """The bytes that it adds in the middle of a text, and whether it is a byte-fallback token."""

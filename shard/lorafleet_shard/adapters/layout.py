@@ -4,12 +4,13 @@ An adapter is a run of tiles, each `rank` x `width` elements, spread over equal 
 module that it changes come the tiles of A, then those of B transposed with the scale multiplied
 in, both ordered by (rank block, column). Its table has a line for each module of the model:
 (first tile of A, first tile of B, rank blocks). No blocks means that it leaves that module alone.
+Whatever else it changes follows the tiles; see `packed.Contents`.
 """
 
 import math
 from dataclasses import dataclass
 
-from lorafleet_proto import MAX_RANK
+from lorafleet_proto import MAX_ADDED_TOKENS, MAX_RANK
 from lorafleet_shard.models.description import Description
 
 
@@ -32,7 +33,9 @@ class Layout:
         return math.ceil(model.layers * columns * math.ceil(rank / self.rank) / self.page_tiles)
 
     def most_pages(self, model: Description) -> int:
-        return self.pages(model, MAX_RANK)
+        """The highest rank everywhere, every site, and both tables replaced."""
+        end = (model.vocab + MAX_ADDED_TOKENS + MAX_RANK) * (model.hidden + MAX_RANK + 4) + 6 * self.width
+        return self.pages(model, MAX_RANK + 16) + math.ceil(2 * end / self.page_elements)
 
 
 def choose_layout(model: Description, triton: bool) -> Layout:

@@ -5,6 +5,7 @@ take over from one that died.
 """
 
 import os
+from functools import cached_property
 from pathlib import Path
 
 import grpc
@@ -13,9 +14,11 @@ import torch
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_proto import shard_pb2_grpc
 from lorafleet_shard.adapters import packed, sources
+from lorafleet_shard.adapters.added_tokens import read_added_tokens
 from lorafleet_shard.adapters.layout import choose_layout
-from lorafleet_shard.adapters.peft_reader import read_added_tokens, read_updates
+from lorafleet_shard.adapters.peft_reader import PeftAdapter
 from lorafleet_shard.errors import AdapterError, AdapterNotFoundError
+from lorafleet_shard.models.checkpoint import Reader, open_checkpoint
 from lorafleet_shard.models.families import describe
 
 READ_ATTEMPTS = 3
@@ -29,7 +32,7 @@ class Loader(shard_pb2_grpc.ShardServicer):
         self._layout = choose_layout(self._model, launch.triton)
         self._dtype: torch.dtype = getattr(torch, launch.dtype)
         self._sources = sources.Sources(launch.adapter_dirs, launch.named_adapters)
-        self._cache = Path(launch.cache_dir)
+        self._launch, self._cache = launch, Path(launch.cache_dir)
 
     def PrepareAdapter(self, request: pb.PrepareRequest, context: grpc.ServicerContext) -> pb.PrepareReply:
         try:
@@ -46,36 +49,48 @@ class Loader(shard_pb2_grpc.ShardServicer):
         return pb.ReleaseReply()
 
     def ListAdapters(self, request: pb.ListRequest, context: grpc.ServicerContext) -> pb.ListReply:
-        return pb.ListReply(names=self._sources.names())
+        return pb.ListReply(names=self._sources.names(request.limit or None))
 
     def prepare(self, request: pb.PrepareRequest) -> pb.PrepareReply:
         folder = self._sources.find(request.name)
         if request.find_only:
             return pb.PrepareReply()
+        tables = 2 * self._model.vocab * self._model.hidden
         for _ in range(READ_ATTEMPTS):
             stamp = sources.stamp(folder)
-            if stamp == request.stamp and (self._cache / request.digest).is_file():
+            known = request.digest and (self._cache / request.digest).is_file()
+            if known and (stamp == request.stamp or sources.is_being_written(folder)):
                 return pb.PrepareReply(unchanged=True)
-            # Even float64 weights that fill the pool are smaller than this.
-            files = sources.read_files(folder, 8 * request.max_pages * self._layout.page_elements + FILE_SLACK_BYTES)
+            # Even float64 weights that fill the pool, saved with both of the base's tables, are smaller than this.
+            files = sources.read_files(
+                folder, 8 * (request.max_pages * self._layout.page_elements + tables) + FILE_SLACK_BYTES
+            )
             if sources.stamp(folder) == stamp:
                 break
         else:
             raise AdapterError("its files keep changing; try again when they are written")
 
-        updates, text_files = read_updates(files, self._model), _text_files(files)
+        adapter, text_files = PeftAdapter(files, self._model, lambda name: self._base(name)), _text_files(files)
         reply = pb.PrepareReply(stamp=stamp, text_files=text_files, added_tokens=read_added_tokens(files))
-        table, pages = packed.pack(updates, self._model, self._layout, self._dtype)
+        reply.vocab_size = adapter.reduced.vocab
+        reply.invocation.extend(adapter.invocation)
+        contents, pages = packed.pack(adapter.reduced, self._model, self._layout, self._dtype)
         if len(pages) > request.max_pages:
             raise AdapterError(
                 f"it needs {pages.nbytes:,} bytes, but the whole adapter pool has "
                 f"{request.max_pages * pages[0].nbytes:,}; raise --adapter-memory-fraction or --memory-limit"
             )
-        reply.digest, reply.pages = packed.digest(updates, text_files), len(pages)
-        reply.file_bytes = table.nbytes + pages.nbytes
+        text = sorted(text_files.items()), [token.SerializeToString() for token in reply.added_tokens]
+        reply.digest, reply.pages = adapter.digest(text), len(pages)
         self._cache.mkdir(parents=True, exist_ok=True)
-        packed.write(self._cache / reply.digest, table, pages)
+        reply.file_bytes = packed.write(self._cache / reply.digest, contents, pages)
         return reply
+
+    @cached_property
+    def _base(self) -> Reader:
+        if self._launch.dummy_weights:
+            raise AdapterError("it builds on the base model's weights, which --load-format dummy does not have")
+        return open_checkpoint(Path(self._launch.model_dir), self._model, torch.device("cpu"), torch.float32)
 
 
 def _text_files(files: dict[str, bytes]) -> dict[str, str]:

@@ -1,68 +1,70 @@
-"""The packed file: an adapter's table as int32, then its tiles, ready to be copied page by page."""
+"""The packed file: a line of JSON that says where things lie, then the adapter's pages, ready to be copied."""
 
-import hashlib
 import math
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 
+import msgspec
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from lorafleet_shard.adapters.layout import Layout
-from lorafleet_shard.adapters.peft_reader import Update
+from lorafleet_shard.adapters.peft_file import raw
+from lorafleet_shard.adapters.peft_reader import Reduced
 from lorafleet_shard.errors import AdapterError
 from lorafleet_shard.models.description import PROJECTIONS, Description
 
 
-def digest(updates: Mapping[int, Update], text_files: Mapping[str, str]) -> str:
-    """Covers all that changes an answer, and nothing of this server, so that replicas agree on it."""
-    state = hashlib.sha256(repr(sorted(text_files.items())).encode())
-    for module, update in updates.items():
-        state.update(repr((module, update.scale, len(update.a), update.a.dtype, update.b.dtype)).encode())
-        state.update(raw(update.a))
-        state.update(raw(update.b))
-    return state.hexdigest()
+class Contents(msgspec.Struct):
+    """After the tiles come the sites and the ends, each starting on a line of `Layout.width` elements."""
+
+    vocab: int
+    table: list[tuple[int, int, int]]
+    sites: dict[int, int] = {}  # the first line of the gain; the shift starts on the line after its last
+    ends: dict[str, tuple[int, int, int]] = {}  # the first line, the number of rows, and the elements in each
 
 
-def pack(
-    updates: Mapping[int, Update], model: Description, layout: Layout, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    """The table, and the tiles as (pages, elements of a page)."""
-    table, pieces, tiles = [(0, 0, 0)] * model.modules, [], 0
-    for module, update in updates.items():
-        a, b = _tiles(update.a, layout, dtype), _tiles(update.b.T.float() * update.scale, layout, dtype)
-        if not (a.isfinite().all() and b.isfinite().all()):
-            layer, part = divmod(module, len(PROJECTIONS))
-            raise AdapterError(
-                f"the weights for layers.{layer}.{PROJECTIONS[part]} hold NaN or infinity, or overflow {dtype}"
-            )
-        table[module] = (tiles, tiles + len(a), math.ceil(len(update.a) / layout.rank))
-        pieces += [a, b]
-        tiles += len(a) + len(b)
-    pieces.append(torch.zeros(-tiles % layout.page_tiles, layout.rank * layout.width, dtype=dtype))
-    return torch.tensor(table, dtype=torch.int32), torch.cat(pieces).view(-1, layout.page_elements)
+def pack(adapter: Reduced, model: Description, layout: Layout, dtype: torch.dtype) -> tuple[Contents, Tensor]:
+    """The contents, and the elements as (pages, elements of a page)."""
+    contents, pieces, lines = Contents(adapter.vocab, [(0, 0, 0)] * model.modules), list[Tensor](), 0
+
+    def append(tensor: Tensor, what: str) -> int:
+        nonlocal lines
+        if not tensor.is_floating_point():
+            tensor = tensor.view(dtype)  # token ids travel as their bits
+        elif not (tensor := tensor.to(dtype)).isfinite().all():
+            raise AdapterError(f"the weights for {what} hold NaN or infinity, or overflow {dtype}")
+        pieces.extend([tensor.flatten(), tensor.new_zeros(-tensor.numel() % layout.width)])
+        first, lines = lines, lines + layout.columns(tensor.numel())
+        return first
+
+    for module, update in adapter.updates.items():
+        what = f"layers.{module // len(PROJECTIONS)}.{PROJECTIONS[module % len(PROJECTIONS)]}"
+        a, b = (append(_tiles(matrix, layout), what) // layout.rank for matrix in (update.a, update.b.T))
+        contents.table[module] = (a, b, math.ceil(len(update.a) / layout.rank))
+    for site, pair in adapter.sites.items():
+        contents.sites[site] = append(F.pad(pair, (0, -pair.shape[1] % layout.width)), "a magnitude, bias or norm")
+    for name, tensor in adapter.ends.items():
+        first, rows = append(tensor, name.partition(".")[0]), len(tensor)
+        contents.ends[name] = (first, rows, len(pieces[-2]) // rows)
+    page_lines = layout.page_tiles * layout.rank
+    pieces.append(torch.zeros((-lines % page_lines if lines else page_lines) * layout.width, dtype=dtype))
+    return contents, torch.cat(pieces).view(-1, layout.page_elements)
 
 
-def write(path: Path, table: Tensor, pages: Tensor) -> None:
-    """The file appears whole or not at all."""
+def write(path: Path, contents: Contents, pages: Tensor) -> int:
+    """The file appears whole or not at all. Returns its size."""
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, "draft")
         with draft.open("wb") as file:
-            file.write(raw(table))
-            file.write(raw(pages))
+            size = file.write(msgspec.json.encode(contents) + b"\n") + file.write(raw(pages))
         draft.replace(path)
+        return size
 
 
-def raw(tensor: Tensor) -> memoryview:
-    """The bytes of a tensor in host memory; they are the tensor's own if it is contiguous."""
-    return tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data
-
-
-def _tiles(matrix: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
-    """(rank, size) to (tiles, elements of a tile)."""
+def _tiles(matrix: Tensor, layout: Layout) -> Tensor:
+    """(rank, size) to (rank blocks, columns, a tile's rank, a tile's width)."""
     rank, size = matrix.shape
-    padded = F.pad(matrix.to(dtype), (0, -size % layout.width, 0, -rank % layout.rank))
-    blocks = padded.reshape(-1, layout.rank, layout.columns(size), layout.width)
-    return blocks.transpose(1, 2).reshape(-1, layout.rank * layout.width)
+    padded = F.pad(matrix, (0, -size % layout.width, 0, -rank % layout.rank))
+    return padded.reshape(-1, layout.rank, layout.columns(size), layout.width).transpose(1, 2)

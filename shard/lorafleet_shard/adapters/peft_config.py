@@ -2,7 +2,7 @@
 
 import json
 import math
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import regex
@@ -18,7 +18,6 @@ NO_EFFECT = frozenset(
         "astra_config",
         "lora_ga_config",
         "loftq_config",  # these four act only through init_lora_weights
-        "ensure_weight_tying",  # acts only through tensors for the embedding, which are refused
         "eva_config",
         "fan_in_fan_out",
         "inference_mode",
@@ -26,10 +25,13 @@ NO_EFFECT = frozenset(
         "lora_dropout",
         "megatron_core",
         "merge_weights",
+        "monteclora_config",
         "peft_version",
         "qalora_group_size",
         "revision",
         "runtime_config",
+        "use_qalora",  # acts on a GPTQ base only
+        "velora_config",
     }
 )
 # Initialisations that leave the base model's weights as they are.
@@ -49,7 +51,21 @@ class LoraConfig(msgspec.Struct):
     exclude_modules: list[str] | str = []
     layers_to_transform: list[int] | int = []
     init_lora_weights: bool | str = True
-    bias: str = "none"
+    bias: Literal["none", "all", "lora_only"] = "none"
+    lora_bias: bool = False
+    use_dora: bool = False
+    modules_to_save: list[str] = []
+    trainable_token_indices: list[int] | dict[str, list[int]] = []
+    ensure_weight_tying: bool = False
+    alora_invocation_tokens: list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]] = []
+
+    def saves(self, module: str) -> bool:
+        return f"model.{module}".endswith(tuple(self.modules_to_save))
+
+    def trained_tokens(self, module: str) -> list[int]:
+        indices = self.trainable_token_indices
+        by_module = indices if isinstance(indices, dict) else {"embed_tokens": indices}
+        return next((ids for name, ids in by_module.items() if name.rpartition(".")[2] == module), [])
 
     def rank(self, path: str) -> int:
         return next((rank for key, rank in self.rank_pattern.items() if _ends_with(key, path)), self.r)
@@ -58,7 +74,7 @@ class LoraConfig(msgspec.Struct):
         alpha = next((alpha for key, alpha in self.alpha_pattern.items() if _ends_with(key, path)), self.lora_alpha)
         return alpha / (math.sqrt(self.rank(path)) if self.use_rslora else self.rank(path))
 
-    def targets(self, path: str, layer: int) -> bool:
+    def targets(self, path: str, layer: int | None) -> bool:
         """Whether PEFT would give this module a LoRA layer, and so load its tensors."""
         if _selects(self.exclude_modules, path):
             return False
@@ -88,7 +104,14 @@ def read_config(data: bytes) -> LoraConfig:
         )
     known = NO_EFFECT | set(LoraConfig.__struct_fields__)
     refused = [name for name, value in fields.items() if value and name not in known]
-    if refused := refused + (["bias"] if config.bias != "none" else []):
+    if config.alora_invocation_tokens:  # these would also change the positions before the invocation
+        others = ("modules_to_save", "trainable_token_indices", "use_dora", "bias")
+        refused += [
+            f"alora_invocation_tokens with {name}"
+            for name in others
+            if getattr(config, name) not in ("none", False, [])
+        ]
+    if refused:
         raise AdapterError(
             f"adapter_config.json switches on {', '.join(refused)}, which is not supported; "
             "train a plain LoRA, or merge this adapter into its base and serve the result as the model"

@@ -1,144 +1,234 @@
-"""Reduces a PEFT adapter to one (A, B, scale) for each module. Every tensor is used, or the adapter is refused."""
+"""Reduces every PEFT variant to the few things that kernels know, which `Reduced` lists."""
 
-import io
-import json
-import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-import msgspec
-import safetensors.torch
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from lorafleet_proto import MAX_RANK
-from lorafleet_shard.adapters.peft_config import LoraConfig, read_config
-from lorafleet_shard.adapters.sources import CONFIG, WEIGHTS
+from lorafleet_proto import MAX_ADDED_TOKENS, MAX_RANK
+from lorafleet_shard.adapters.peft_config import read_config
+from lorafleet_shard.adapters.peft_file import PeftFile
+from lorafleet_shard.adapters.sources import CONFIG
 from lorafleet_shard.errors import AdapterError
-from lorafleet_shard.models.description import GATE_UP, PROJECTIONS, QKV, Description
+from lorafleet_shard.kernels import over_heads
+from lorafleet_shard.models.checkpoint import EMBEDDING, HEAD, Reader
+from lorafleet_shard.models.description import FUSED, GATE_UP, PROJECTIONS, QKV, Description
 
-# Trainers wrap the model in these names, and some keep PEFT's adapter name in the key.
-KEY = re.compile(
-    r"(?:base_model\.model\.)?(?P<path>(?:(?:base_model|language_model|model|module|_orig_mod)\.)*"
-    r"layers\.(?P<layer>0|[1-9][0-9]{0,5})\.(?P<name>\w+\.\w+))\.lora_(?P<half>[AB])(?:\.default)?\.weight"
-)
 PARTS = {name: range(i, i + 1) for i, name in enumerate(PROJECTIONS)} | {
     "self_attn.qkv_proj": QKV,
     "mlp.gate_up_proj": GATE_UP,
 }
+ENDS = {"embed_tokens": EMBEDDING, "lm_head": HEAD}
+ROWS = "token_adapter.trainable_tokens_delta"
+NORM_ROWS = 4096  # DoRA's norms are taken over this many rows of a weight at a time
 
 
 @dataclass(frozen=True)
 class Update:
     a: Tensor  # (rank, inputs)
-    b: Tensor  # (outputs, rank)
-    scale: float
+    b: Tensor  # (outputs, rank), with the scale multiplied in
 
 
-def read_updates(files: Mapping[str, bytes], model: Description) -> dict[int, Update]:
-    """By module number."""
-    config, tensors = read_config(files[CONFIG]), _read_tensors(files)
-    if not tensors:
-        raise AdapterError("its weights file holds no tensors")
-    pairs: dict[tuple[str, int, str], dict[str, str]] = defaultdict(dict)
-    unused = []
-    for key in tensors:
-        match = KEY.fullmatch(key)
-        known = match and match["name"] in PARTS and int(match["layer"]) < model.layers
-        if not (match and known) or (
-            pairs[match["path"], int(match["layer"]), match["name"]].setdefault(match["half"], key) != key
-        ):
-            unused.append(key)
-    if unused:
-        raise AdapterError(
-            f"these tensors are not LoRA weights for a projection of this model's {model.layers} layers, "
-            f"and nothing else is supported: {_some(unused)}"
-        )
-    if halves := [key for pair in pairs.values() if len(pair) == 1 for key in pair.values()]:
-        raise AdapterError(f"lora_A and lora_B come in pairs, but these have no partner: {_some(halves)}")
+@dataclass
+class Reduced:
+    """`updates` adds B A x to projections, by module number.
 
-    updates: dict[int, Update] = {}
-    for (path, layer, name), keys in pairs.items():
-        path = _configured_path(config, path, layer, name)
-        rank, parts = config.rank(path), PARTS[name]
-        if not 1 <= rank <= MAX_RANK:
-            raise AdapterError(f"{path} has rank {rank}; ranks from 1 to {MAX_RANK} are supported")
+    `sites` holds (gain, shift) by site number. A linear layer's output y becomes y * (1 + gain) + shift, and a
+    norm's weight w becomes w + gain. The gain is stored as a difference so that half precision keeps its digits.
+
+    `ends` changes the two tables, under names such as "lm_head.ids". In this order: the rows `ids` are replaced by
+    `rows`; `tall` (vocabulary, rank) times `wide` (rank, hidden) is added; `gain` and `shift` act as at a site.
+    """
+
+    vocab: int
+    updates: dict[int, Update] = field(default_factory=dict)
+    sites: dict[int, Tensor] = field(default_factory=dict)
+    ends: dict[str, Tensor] = field(default_factory=dict)
+
+
+class PeftAdapter:
+    def __init__(self, files: Mapping[str, bytes], model: Description, base: Reader) -> None:
+        """`base` gives the base model's tensors in float32; plain LoRA needs none."""
+        modules = {name.removeprefix("model.").rpartition(".")[0] for name in model.tensors()} | ENDS.keys()
+        modules |= {f"layers.{layer}.{name}" for layer in range(model.layers) for name in PARTS}
+        self._config, self._file = read_config(files[CONFIG]), PeftFile(files, modules)
+        self._model, self._base = model, base
+        self.invocation = self._config.alora_invocation_tokens
+        self.reduced = Reduced(model.vocab)
+        self._choices: list[object] = []  # all that the config has decided
+        for layer in range(model.layers):
+            for name, parts in PARTS.items():
+                self._read_projection(layer, name, parts)
+            self._read_norm([f"layers.{layer}.input_layernorm"], model.norm_site(layer, 0))
+            self._read_norm([f"layers.{layer}.post_attention_layernorm"], model.norm_site(layer, 1))
+            if model.qk_norm:
+                self._read_norm([f"layers.{layer}.self_attn.{x}_norm" for x in "qk"], model.norm_site(layer, 2))
+        self._read_norm(["norm"], model.norm_site(model.layers, 0))
+        self._read_ends()
+        self._file.check_all_taken()
+        if self.invocation and any(name.startswith("embed_tokens") or "ids" in name for name in self.reduced.ends):
+            raise AdapterError("alora_invocation_tokens is not supported together with a changed embedding table")
+
+    def digest(self, text: object) -> str:
+        return self._file.digest((self._choices, self.invocation, text))
+
+    def _read_projection(self, layer: int, name: str, parts: range) -> None:
+        model, module = self._model, f"layers.{layer}.{name}"
+        if module not in self._file.saved_paths:
+            return
         outputs = [model.shapes[part][1] for part in parts]
-        a = _checked(keys["A"], tensors, (rank, model.shapes[parts.start][0]), rank)
-        b = _checked(keys["B"], tensors, (sum(outputs), rank), rank)
-        for part, piece in zip(parts, b.split(outputs), strict=True):
-            update = Update(a, piece, config.scale(path))
-            if updates.setdefault(layer * len(PROJECTIONS) + part, update) is not update:
-                raise AdapterError(f"{PROJECTIONS[part]} of layer {layer} has two sets of tensors, one in {keys['A']}")
-    return dict(sorted(updates.items()))
+        size, fused = sum(outputs), next(fused for fused in FUSED if parts.start in fused)
 
+        def base(kind: str) -> Tensor:
+            return torch.cat([self._base(f"model.layers.{layer}.{PROJECTIONS[part]}.{kind}") for part in parts])
 
-class _Token(msgspec.Struct):
-    content: str
-    id: int = -1
+        gain, shift = torch.zeros(2, size)
+        if lora := self._read_lora(module, layer, model.shapes[parts.start][0], size):
+            update, shift = lora
+            for part, b in zip(parts, update.b.split(outputs), strict=True):
+                own = Update(update.a, b)
+                if self.reduced.updates.setdefault(layer * len(PROJECTIONS) + part, own) is not own:
+                    raise AdapterError(f"{PROJECTIONS[part]} of layer {layer} has two sets of tensors, one in {name}")
+            if self._config.use_dora:
+                gain = self._dora_gain(module, base("weight"), update)
+        if fused in model.biased:  # the base's bias is part of y, but DoRA does not scale it
+            trained = self._config.bias != "none" and self._file.key(module, "bias")
+            if trained:
+                shift = shift + self._file.take(module, "bias", (size,)) - base("bias")
+            if gain.any():
+                shift = shift - gain * base("bias")
+        if gain.any() or shift.any():
+            before, whole = (
+                sum(model.shapes[p][1] for p in range(fused.start, end)) for end in (parts.start, fused.stop)
+            )
+            site = self.reduced.sites.setdefault(layer * len(PROJECTIONS) + fused.start, torch.zeros(2, whole))
+            site[:, before : before + size] += torch.stack([gain, shift])
 
+    def _read_lora(self, module: str, layer: int | None, inputs: int, outputs: int) -> tuple[Update, Tensor] | None:
+        """A, B and B's bias, scaled."""
+        embedding, file, config = module == "embed_tokens", self._file, self._config
+        roles = [f"lora_embedding_{half}" if embedding else f"lora_{half}.weight" for half in "AB"]
+        if not (keys := [key for role in roles if (key := file.key(module, role))]):
+            return None
+        if len(keys) == 1:
+            raise AdapterError(f"lora_A and lora_B come in pairs, but this has no partner: {keys[0]}")
+        path = self._configured_path(module, layer)
+        # A tied head shares the embedding's tensors, and so its rank, but keeps a scale of its own.
+        shares = module == "lm_head" and self._model.tied and config.ensure_weight_tying
+        rank = (shares and file.size("embed_tokens", "lora_embedding_A", 0)) or config.rank(path)
+        if not (1 <= rank <= MAX_RANK and config.rank(path) >= 1):
+            raise AdapterError(f"{path} has rank {rank}; ranks from 1 to {MAX_RANK} are supported")
+        why, scale = f"this model with rank {rank}", config.scale(path)
+        self._choices.append(scale)
+        a, b = file.take(module, roles[0], (rank, inputs), why), file.take(module, roles[1], (outputs, rank), why)
+        bias = file.take(module, "lora_B.bias", (outputs,), "lora_bias") if config.lora_bias else torch.zeros(outputs)
+        return Update(a, b * scale), bias * scale
 
-class _TokenLists(msgspec.Struct):
-    added_tokens: list[_Token] = []
-    added_tokens_decoder: dict[int, _Token] = {}
-
-
-def read_added_tokens(files: Mapping[str, bytes]) -> dict[str, int]:
-    """What the adapter's tokenizer adds to its vocabulary, in any of the three places that record it."""
-    tokens: dict[str, int] = {}
-    for name in sorted(files.keys() & {"added_tokens.json", "tokenizer.json", "tokenizer_config.json"}):
-        try:
-            if name == "added_tokens.json":
-                tokens |= msgspec.convert(json.loads(files[name]), dict[str, int])
-            else:
-                lists = msgspec.convert(json.loads(files[name]), _TokenLists, strict=False)
-                tokens |= {token.content: token.id for token in lists.added_tokens}
-                tokens |= {token.content: number for number, token in lists.added_tokens_decoder.items()}
-        except (ValueError, RecursionError, msgspec.ValidationError) as error:
-            raise AdapterError(f"{name} is not valid: {error}") from None
-    return tokens
-
-
-def _read_tensors(files: Mapping[str, bytes]) -> dict[str, Tensor]:
-    safe, pickled = WEIGHTS
-    if safe in files:
-        try:
-            return safetensors.torch.load(files[safe])
-        except (safetensors.SafetensorError, KeyError, ValueError) as error:
-            raise AdapterError(f"{safe} is empty, cut off or damaged ({error})") from None
-    try:
-        loaded = torch.load(io.BytesIO(files[pickled]), map_location="cpu", weights_only=True)
-    except Exception:  # a damaged pickle can raise nearly anything
-        loaded = None
-    if not isinstance(loaded, dict) or not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in loaded.items()):
-        raise AdapterError(f"{pickled} is damaged or holds more than tensors; save the adapter as safetensors")
-    return {key: tensor.detach() for key, tensor in loaded.items()}
-
-
-def _configured_path(config: LoraConfig, saved: str, layer: int, name: str) -> str:
-    """The module's path as the config's patterns know it: with the trainer's prefix, or without."""
-    for path in (saved, f"model.layers.{layer}.{name}") if "model." in saved else (f"model.{saved}", saved):
-        if config.targets(path, layer):
-            return path
-    raise AdapterError(
-        f"it has tensors for {saved}, which target_modules, exclude_modules or layers_to_transform leave out; "
-        "adapter_config.json and the weights do not belong together"
-    )
-
-
-def _checked(key: str, tensors: Mapping[str, Tensor], shape: tuple[int, int], rank: int) -> Tensor:
-    tensor = tensors[key]
-    if tensor.shape != shape:
+    def _configured_path(self, module: str, layer: int | None) -> str:
+        """The module's path as the config's patterns know it: with the trainer's prefix, or without."""
+        saved, usual = self._file.saved_paths[module], module if module == "lm_head" else f"model.{module}"
+        for path in (saved, usual) if "model." in saved else (usual, saved):
+            if self._config.targets(path, layer) or (module in ENDS and self._config.ensure_weight_tying):
+                return path
         raise AdapterError(
-            f"{key} has shape {tuple(tensor.shape)}, but this model and rank {rank} call for {shape}; "
-            "was it trained on another base model?"
+            f"it has tensors for {saved}, which target_modules, exclude_modules or layers_to_transform leave out; "
+            "adapter_config.json and the weights do not belong together"
         )
-    if tensor.dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
-        raise AdapterError(f"{key} is {tensor.dtype}; save the adapter in float32, float16 or bfloat16")
-    return tensor
 
+    def _dora_gain(self, module: str, weight: Tensor, update: Update) -> Tensor:
+        magnitude = self._file.take(module, "lora_magnitude_vector", (len(weight),), "use_dora")
+        pieces = zip(weight.split(NORM_ROWS), update.b.split(NORM_ROWS), strict=True)
+        return magnitude / torch.cat([torch.addmm(rows, b, update.a).norm(dim=1) for rows, b in pieces]) - 1
 
-def _some(keys: Iterable[str]) -> str:
-    names = sorted(keys)
-    return ", ".join(name[:200] for name in names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+    def _read_norm(self, modules: list[str], site: int) -> None:
+        """One norm, or the query's and the key's, whose site spans all heads of the fused projection."""
+        model, saved = self._model, [m for m in modules if self._config.saves(m) and self._file.key(m, "weight")]
+        if not saved:
+            return
+        size = model.hidden if len(modules) == 1 else model.head_size
+        gains = [
+            self._file.take(m, "weight", (size,)) - self._base(f"model.{m}.weight") if m in saved else torch.zeros(size)
+            for m in modules
+        ]
+        gain = gains[0] if len(modules) == 1 else over_heads(torch.stack(gains), model, value=0)
+        self.reduced.sites[site] = F.pad(gain[None], (0, 0, 0, 1))
+
+    def _read_ends(self) -> None:
+        model, file, config = self._model, self._file, self._config
+        if not (ENDS.keys() & file.saved_paths or config.trainable_token_indices or any(map(config.saves, ENDS))):
+            return
+        # Beside its own copies, a file may hold the tables that the base had in training, which PEFT loads over
+        # the base's. A tied model has one of those for both ends.
+        tying = model.tied and config.ensure_weight_tying and any(map(config.saves, ENDS))
+        copies = {module: self._read_table(module, "weight") for module in ENDS if tying or config.saves(module)}
+        roles = [
+            (module, role) for module in ENDS for role in ("weight", "base_layer.weight") if file.key(module, role)
+        ]
+        under = {
+            module: self._read_table(module, role) for module, role in roles if role != "weight" or module not in copies
+        }
+        if model.tied and under:
+            under = dict.fromkeys(ENDS, list(under.values())[-1])
+        tables = {module: (under | copies).get(module) for module in ENDS}
+        self._choices.append(list(copies))
+        sizes = {len(table) for table in tables.values() if table is not None}
+        sizes |= {file.size("lm_head", "lora_B.weight", 0), file.size("embed_tokens", "lora_embedding_A", -1)} - {0}
+        vocab = self.reduced.vocab = max(sizes, default=model.vocab)
+        if len(sizes) > 1 or not 1 <= vocab <= model.vocab + MAX_ADDED_TOKENS:
+            raise AdapterError(
+                f"its embedding and head have {' and '.join(f'{size:,}' for size in sorted(sizes))} rows; "
+                f"both must have the same number, at most {MAX_ADDED_TOKENS:,} above the base's {model.vocab:,}"
+            )
+        if vocab > model.vocab and (missing := [module for module in ENDS if tables[module] is None]):
+            raise AdapterError(
+                f"it adds {vocab - model.vocab} tokens, but has no rows for them in {' or '.join(missing)}; "
+                "train with embed_tokens and lm_head in modules_to_save"
+            )
+        trained = {module: self._read_trained_rows(module) for module in ENDS}
+        if model.tied and trained["embed_tokens"] and not trained["lm_head"] and "lm_head" not in copies:
+            trained["lm_head"] = trained["embed_tokens"]
+        for module in ENDS:
+            self._read_end(module, tables[module], trained[module])
+
+    def _read_table(self, module: str, role: str) -> Tensor:
+        why = "this model" if self._file.key(module, role) else "modules_to_save"
+        return self._file.take(module, role, (self._file.size(module, role, 0), self._model.hidden), why)
+
+    def _read_trained_rows(self, module: str) -> tuple[list[int], Tensor] | None:
+        """Despite their name, these replace rows."""
+        ids = self._config.trained_tokens(module)
+        if not ids and self._model.tied and self._file.key(module, ROWS):
+            ids = self._config.trained_tokens("embed_tokens")
+        if not ids or (module == "lm_head" and self._model.tied and not self._file.key(module, ROWS)):
+            return None
+        if len(set(ids)) < len(ids) or not 0 <= min(ids) <= max(ids) < self.reduced.vocab:
+            raise AdapterError(f"trainable_token_indices must be distinct, and below {self.reduced.vocab:,}")
+        self._choices.append(ids)
+        return ids, self._file.take(module, ROWS, (len(ids), self._model.hidden), "trainable_token_indices")
+
+    def _read_end(self, module: str, table: Tensor | None, trained: tuple[list[int], Tensor] | None) -> None:
+        model, vocab, found = self._model, self.reduced.vocab, {}
+        sides = (vocab, model.hidden) if module == "embed_tokens" else (model.hidden, vocab)
+        lora = self._read_lora(module, None, *sides)
+        dora = lora and self._config.use_dora
+        if table is not None or trained or dora:
+            base = self._base(EMBEDDING if model.tied else ENDS[module])[:vocab]
+            table = base if table is None else table
+            if trained:
+                table = table.index_copy(0, torch.tensor(trained[0]), trained[1])
+            # A saved table is often the base's own, or differs in a few rows; only those take memory.
+            changed = F.pad((table[: len(base)] != base).any(1), (0, vocab - len(base)), value=True)
+            if changed.any():
+                found = {"ids": changed.nonzero()[:, 0].int(), "rows": table[changed]}
+        if lora:
+            update, bias = lora
+            found["tall"], found["wide"] = (
+                (update.a.T, update.b.T) if module == "embed_tokens" else (update.b, update.a)
+            )
+            if bias.any():
+                found["shift"] = bias
+            if dora and table is not None:
+                found["gain"] = self._dora_gain(module, table.T if module == "embed_tokens" else table, update)
+        self.reduced.ends |= {f"{module}.{name}": tensor for name, tensor in found.items()}

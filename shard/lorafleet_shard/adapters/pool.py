@@ -5,12 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 from io import BufferedIOBase
 from pathlib import Path
 
+import msgspec
+import numpy as np
 import torch
 from torch import Tensor
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.adapters.layout import Layout
-from lorafleet_shard.adapters.packed import raw
+from lorafleet_shard.adapters.packed import Contents
+from lorafleet_shard.adapters.peft_file import raw
 from lorafleet_shard.device import Device
 from lorafleet_shard.models.description import Description
 
@@ -26,8 +29,13 @@ class Pool:
         slots, most = capacity.slots + 1, min(len(self.pages), layout.most_pages(model))
         self.page_table = device.zeros(slots, most, dtype=torch.int32)
         self.modules = device.zeros(slots, model.modules, 3, dtype=torch.int32)
+        self.sites = device.zeros(slots, model.sites, dtype=torch.int32)  # each one's first line plus 1, or 0 for none
+        # On the host:
+        self.contents = [Contents(model.vocab, [])] * slots
+        self.vocab = np.full(slots, model.vocab)
+        self.has_sites, self.has_ends = np.zeros((2, slots), np.bool_)
         self.loads = 0  # lets a back end see that what it derived from the tables is out of date
-        self._device = device
+        self._device, self._base_vocab = device, model.vocab
         self._thread = ThreadPoolExecutor(1, "adapter-copy")
         self._stream = device.new_stream()
 
@@ -44,25 +52,58 @@ class Pool:
 
         self._thread.submit(copy).add_done_callback(lambda future: done(future.exception()))
 
-    def describe(self, slot: int, table: Tensor, pages: Sequence[int]) -> None:
-        self.modules[slot].copy_(table)
+    def describe(self, slot: int, contents: Contents, pages: Sequence[int]) -> None:
+        sites = np.zeros(self.sites.shape[1], np.int32)
+        sites[list(contents.sites)] = [line + 1 for line in contents.sites.values()]
+        self.sites[slot].copy_(torch.from_numpy(sites))
+        self.modules[slot].copy_(torch.tensor(contents.table, dtype=torch.int32))
         self.page_table[slot, : len(pages)].copy_(torch.tensor(pages, dtype=torch.int32))
+        self.contents[slot], self.vocab[slot] = contents, contents.vocab
+        self.has_sites[slot] = bool(contents.sites)
+        self.has_ends[slot] = bool(contents.ends) or contents.vocab != self._base_vocab
+
+    def lines(self, slot: int, first: int, count: int) -> Tensor:
+        """A copy of a stretch of an adapter, flat."""
+        return self._gather(slot, torch.arange(first, first + count, device=self.pages.device), self.layout.width).view(
+            -1
+        )
+
+    def read(self, slot: int, name: str, part: slice = slice(None)) -> Tensor:
+        """Consecutive rows of one of an adapter's ends."""
+        first, rows, size = self.contents[slot].ends[name]
+        start, stop, _ = part.indices(rows)
+        skipped, within = divmod(start * size, self.layout.width)
+        count = (stop - start) * size
+        return self.lines(slot, first + skipped, self.layout.columns(within + count))[within : within + count].view(
+            -1, size
+        )
+
+    def pick(self, slot: int, name: str, rows: Tensor) -> Tensor:
+        """Any rows of one of an adapter's ends."""
+        first, _, size = self.contents[slot].ends[name]
+        elements = (first * self.layout.width + rows * size)[:, None] + torch.arange(size, device=rows.device)
+        return self._gather(slot, elements.view(-1), 1).view(-1, size)
+
+    def _gather(self, slot: int, pieces: Tensor, size: int) -> Tensor:
+        """Counts in pieces of `size` elements."""
+        per_page = self.layout.page_elements // size
+        places = self.page_table[slot].long().index_select(0, pieces // per_page).mul_(per_page).add_(pieces % per_page)
+        return self.pages.view(-1, size).index_select(0, places)
 
     def _copy(self, load: pb.Load, path: Path) -> None:
         pages = list(load.pages)
         if not (0 < load.slot < len(self.modules) and pages and min(pages) >= 0 and max(pages) < len(self.pages)):
             raise ValueError(f"slot {load.slot} or one of its pages is outside the pool")
-        table = torch.empty(self.modules.shape[1:], dtype=torch.int32)
-        if path.stat().st_size != table.nbytes + len(pages) * self.pages[0].nbytes:
-            raise ValueError(f"the packed file does not have the size of {len(pages)} pages")
         with path.open("rb") as file:
-            file.readinto(raw(table))
+            contents = msgspec.json.decode(file.readline(), type=Contents)
+            if path.stat().st_size != file.tell() + len(pages) * self.pages[0].nbytes:
+                raise ValueError(f"the packed file does not have the size of {len(pages)} pages")
             if self._device.is_gpu:
                 self._copy_staged(file, pages)
             else:
                 for page in pages:
                     file.readinto(raw(self.pages[page]))
-        self.describe(load.slot, table, pages)
+        self.describe(load.slot, contents, pages)
 
     def _copy_staged(self, file: BufferedIOBase, pages: list[int]) -> None:
         """Through pinned memory, which PyTorch reuses as soon as the copies out of it are done."""

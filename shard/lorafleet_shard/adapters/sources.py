@@ -3,7 +3,9 @@
 import hashlib
 import os
 import stat
+import time
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, islice
 from pathlib import Path
 
 from lorafleet_shard.errors import AdapterError, AdapterNotFoundError
@@ -15,6 +17,7 @@ TOKEN_FILES = ("tokenizer.json", "added_tokens.json")
 FILES = (CONFIG, *WEIGHTS, *TEXT_FILES, *TOKEN_FILES)
 MAX_SIDE_FILE_BYTES = 64 << 20
 MAX_DEPTH = 8
+SETTLE_SECONDS = 1
 
 
 class Sources:
@@ -33,14 +36,20 @@ class Sources:
                     return folder
         raise AdapterNotFoundError(name)
 
-    def names(self) -> list[str]:
-        return sorted({*self._named, *(name for root in self._roots for name in _walk(root, (), frozenset()))})
+    def names(self, limit: int | None = None) -> list[str]:
+        found = chain(self._named, *(_walk(root, (), frozenset()) for root in self._roots))
+        return sorted(set(islice(found, limit)))
 
 
 def stamp(folder: Path) -> str:
     """Changes whenever a file does. The change time catches copies that keep size and modification time."""
     marks = [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in _present(folder).items()]
     return hashlib.sha256(repr(marks).encode()).hexdigest()
+
+
+def is_being_written(folder: Path) -> bool:
+    """New weights beside an old config can look valid, so a change counts only once the files have been still."""
+    return any(abs(time.time() - status.st_ctime) < SETTLE_SECONDS for status in _present(folder).values())
 
 
 def read_files(folder: Path, max_weight_bytes: int) -> dict[str, bytes]:
@@ -102,5 +111,5 @@ def _walk(folder: Path, parts: tuple[str, ...], above: frozenset[int]) -> Iterat
             children = [entry.name for entry in entries if _is_visible(entry.name) and entry.is_dir()]
     except OSError:
         return
-    for child in children:
+    for child in sorted(children):
         yield from _walk(folder / child, (*parts, child), above | {inode})

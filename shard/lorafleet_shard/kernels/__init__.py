@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from lorafleet_shard.models.description import Description
 
 Ints = NDArray[np.int64]
 Product = Callable[[Tensor], Tensor]
@@ -21,13 +24,18 @@ class Linear:
     outputs: tuple[int, ...]
 
 
+class Norm(NamedTuple):
+    weight: Tensor
+    site: int
+
+
 @dataclass(frozen=True)
 class Layer:
     index: int
     window: int
-    attention_norm: Tensor
-    mlp_norm: Tensor
-    qk_norm: Tensor | None  # (2, head size)
+    attention_norm: Norm
+    mlp_norm: Norm
+    qk_norm: Norm | None  # its weight is (2, head size)
     qkv: Linear
     out: Linear
     gate_up: Linear
@@ -47,11 +55,11 @@ class Batch:
 
     # For each entry:
     rows: Ints
-    slots: Ints
     starts: Ints  # the position of its first token
     counts: Ints
     firsts: Ints  # the index of its first token
     # For each token:
+    slots: Ints
     positions: Ints
     places: Ints  # where in the KV cache it goes
 
@@ -68,7 +76,7 @@ class Kernels(Protocol):
     def attend(self, qkv: Projected, layer: Layer) -> Tensor:
         """Rotates queries and keys, stores keys and values, and attends to each token's past."""
 
-    def add_norm(self, residual: Tensor, branch: Projected | None, weight: Tensor) -> Tensor:
+    def add_norm(self, residual: Tensor, branch: Projected | None, norm: Norm) -> Tensor:
         """Adds the branch to the residual in place, and returns the sum's RMS norm."""
 
 
@@ -79,14 +87,23 @@ class Backend(Protocol):
     def set_blocks(self, changes: Ints) -> None:
         """Applies (row, index, block) lines to the back end's block table."""
 
-    def run(self, tokens: Tensor, batch: Batch, eager: bool) -> Tensor:
-        """The hidden states of the batch's tokens, valid until the next call. `eager` rules out a graph."""
+    def run(self, x: Tensor, batch: Batch, eager: bool) -> Tensor:
+        """From embeddings, which it overwrites, to hidden states that last until the next call.
+
+        `eager` rules out a graph.
+        """
 
     def noise(self, keys: Ints, vocab: int) -> Tensor:
         """(keys, vocab) uniform numbers in [0, 1) that depend on the key and the column alone."""
 
     def capture(self) -> int:
         """Records the graphs, and says how many."""
+
+
+def over_heads(qk: Tensor, model: Description, value: float) -> Tensor:
+    """From a vector for a query head and one for a key head to one for the whole fused projection."""
+    values = qk.new_full((model.kv_heads * model.head_size,), value)
+    return torch.cat([qk[0].repeat(model.heads), qk[1].repeat(model.kv_heads), values])
 
 
 def ramps(counts: Ints) -> Ints:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from lorafleet_shard.kernels import Kernels, Layer, Linear, Product
+from lorafleet_shard.kernels import Kernels, Layer, Linear, Norm, Product
 from lorafleet_shard.models.checkpoint import EMBEDDING, HEAD, Reader
 from lorafleet_shard.models.description import FUSED, PROJECTIONS, Description
 
@@ -19,13 +19,12 @@ class Decoder:
         self.model = model
         self.embedding = read(EMBEDDING)
         self.head = multiplier(self.embedding if model.tied else read(HEAD), None)
-        self.norm = read("model.norm.weight")
+        self.norm = Norm(read("model.norm.weight"), model.norm_site(model.layers, 0))
         progress = tqdm(range(model.layers), "Loading weights", unit="layer", mininterval=0.5)
         self.layers = [self._read_layer(index, read, multiplier) for index in progress]
 
-    def forward(self, tokens: Tensor, kernels: Kernels) -> Tensor:
-        """Every token's final hidden state. Nothing here waits for the device, so it can be captured."""
-        residual = self.embedding.index_select(0, tokens)
+    def forward(self, residual: Tensor, kernels: Kernels) -> Tensor:
+        """From embeddings, which it overwrites, to hidden states. It never waits for the device."""
         branch = None
         for layer in self.layers:
             x = kernels.add_norm(residual, branch, layer.attention_norm)
@@ -46,6 +45,11 @@ class Decoder:
             return Linear(product, index * len(PROJECTIONS) + parts.start, outputs)
 
         qkv, out, gate_up, down = map(linear, FUSED)
-        qk_norm = torch.stack([read(f"{at}.self_attn.{x}_norm.weight") for x in "qk"]) if model.qk_norm else None
-        norms = read(f"{at}.input_layernorm.weight"), read(f"{at}.post_attention_layernorm.weight")
-        return Layer(index, model.windows[index], *norms, qk_norm, qkv, out, gate_up, down)
+        first = Norm(read(f"{at}.input_layernorm.weight"), model.norm_site(index, 0))
+        second = Norm(read(f"{at}.post_attention_layernorm.weight"), model.norm_site(index, 1))
+        qk_norm = None
+        if model.qk_norm:
+            qk_norm = Norm(
+                torch.stack([read(f"{at}.self_attn.{x}_norm.weight") for x in "qk"]), model.norm_site(index, 2)
+            )
+        return Layer(index, model.windows[index], first, second, qk_norm, qkv, out, gate_up, down)

@@ -48,6 +48,18 @@ class Description:
     def modules(self) -> int:
         return self.layers * len(PROJECTIONS)
 
+    def norm_site(self, layer: int, which: int) -> int:
+        """A site is a place where an adapter may scale and shift. A fused linear layer's is its first module's number.
+
+        After those come three for each layer: 0 before attention, 1 before the MLP, 2 for queries and keys. The final
+        norm is 0 of the layer after the last.
+        """
+        return self.modules + 3 * layer + which
+
+    @property
+    def sites(self) -> int:
+        return self.norm_site(self.layers, 0) + 1
+
     def tensors(self) -> dict[str, tuple[int, ...]]:
         """The name and shape of every tensor in a checkpoint."""
         shapes = {"model.embed_tokens.weight": (self.vocab, self.hidden), "model.norm.weight": (self.hidden,)}

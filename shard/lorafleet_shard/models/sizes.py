@@ -2,7 +2,7 @@
 
 import math
 
-from lorafleet_proto import MAX_RANK
+from lorafleet_proto import MAX_ADDED_TOKENS, MAX_RANK
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.adapters.layout import choose_layout
 from lorafleet_shard.models.description import Description
@@ -66,14 +66,14 @@ def sizes(model: Description, dtype: str, device: str, triton: bool) -> pb.Sizes
         page=layout.page_elements * item,
         scratch_fixed=40 * max(SAMPLING_ELEMENTS[device], model.vocab),
         scratch_per_token=item * (6 * model.hidden + 3 * qkv + 4 * model.ffn),
-        scratch_per_row=(item + 4) * model.vocab,
+        scratch_per_row=(item + 4) * (model.vocab + min(model.vocab, MAX_ADDED_TOKENS)),
         scratch_per_position=4 * model.head_size,  # RoPE angles
         scratch_per_row_block=4,
     )
     if triton:
         result.scratch_per_token += 4 * 3 * MAX_RANK
         # A slot's tables; there is at most one slot for each page.
-        result.scratch_per_page = 4 * (3 * model.modules + layout.most_pages(model))
+        result.scratch_per_page = 4 * (3 * model.modules + model.sites + layout.most_pages(model))
     else:
         result.scratch_fixed += item * MAX_RANK * max(sum(shape) for shape in model.shapes)
         result.scratch_per_position += 2 * item * kv + 6 * CPU_QUERY_TILE  # gathered keys and values; the mask

@@ -59,10 +59,15 @@ BROKEN = {
     "no tensors": (lambda t: {}, "no tensors"),
     "unknown prefix": (lambda t: {f"vision.{key}": value for key, value in t.items()}, "vision.base_model"),
     "extra layer": (lambda t: t | {key.replace(".0.", ".2."): t[key] for key in (A, B)}, "layers.2"),
-    "twice": (lambda t: t | {key.removeprefix(PREFIX): t[key] for key in (A, B)}, "q_proj.lora_A"),
-    "twice, prefixed": (lambda t: t | {f"module.{key}": t[key] for key in (A, B)}, "two sets"),
+    "twice": (lambda t: t | {key.removeprefix(PREFIX): -t[key] for key in (A, B)}, "q_proj.lora_A"),
+    "twice, prefixed": (lambda t: t | {f"module.{key}": -t[key] for key in (A, B)}, "two sets"),
     "one dimension": (lambda t: t | {A: t[A][0]}, r"shape \(48,\)"),
     "another base": (lambda t: t | {A: t[A][:, :40]}, r"shape \(4, 40\).*\(4, 48\)"),
+    "magnitude without DoRA": (lambda t: t | {f"{Q}.lora_magnitude_vector": t[A][0]}, "lora_magnitude_vector"),
+    "one table resized": (
+        lambda t: t | {f"{PREFIX}lm_head.weight": torch.ones(323, 48)},
+        "adds 3 tokens.* in embed_tokens",
+    ),
     "integers": (lambda t: t | {A: t[A].int()}, "int32"),
     "nan": (lambda t: t | {B: t[B] * torch.nan}, "layers.0.self_attn.q_proj hold NaN"),
 }
@@ -88,7 +93,11 @@ def test_f11_tensors_that_cannot_all_be_used_refuse_the_adapter_by_key(model, st
         ({"task_type": "SEQ_CLS"}, "task_type"),
         ({"init_lora_weights": "pissa_niter_2"}, "path_initial_model_for_weight_conversion"),
         ({"init_lora_weights": "OLoRA"}, "init_lora_weights"),
-        ({"alora_invocation_tokens": [4, 5]}, "alora_invocation_tokens"),
+        ({"use_dora": True}, "use_dora calls for layers.0.self_attn.q_proj.lora_magnitude_vector"),
+        ({"lora_bias": True}, "lora_bias calls for"),
+        ({"modules_to_save": ["lm_head"]}, "modules_to_save calls for lm_head.weight"),
+        ({"trainable_token_indices": [3]}, "trainable_token_indices calls for"),
+        ({"trainable_token_indices": [999]}, "below 320"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
         ({"use_next_years_idea": True}, "use_next_years_idea"),
         ({"target_modules": ["q_proj"]}, "target_modules"),
@@ -108,16 +117,13 @@ def test_a_config_that_cannot_be_honoured_is_refused_by_name(model, stack, name,
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"use_dora": True}, "use_dora"),
-        ({"lora_bias": True}, "lora_bias"),
-        ({"bias": "all"}, "bias"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
-        ({"trainable_token_indices": [3]}, "trainable_token_indices"),
-        ({"targets": ["q_proj", "embed_tokens"]}, "embed_tokens.lora_embedding_A"),
-        ({"targets": ["q_proj", "lm_head"]}, "lm_head.lora_A"),
+        ({"modules_to_save": ["up_proj"], "targets": ["q_proj"]}, "up_proj.weight"),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights"),
+        ({"target_parameters": ["mlp.up_proj.weight"], "targets": []}, "target_parameters"),
+        ({"alora_invocation_tokens": [4], "modules_to_save": ["norm"]}, "alora_invocation_tokens with modules_to_save"),
     ],
 )
-def test_a_peft_variant_that_is_not_built_is_refused_by_name(model, stack, name, config, message):
+def test_f15_f17_a_peft_variant_that_is_not_served_is_refused_by_name(model, stack, name, config, message):
     model.add_adapter(name, **config)
     with pytest.raises(AdapterError, match=message):
         stack.prepare(name)

@@ -7,7 +7,18 @@ import pytest
 
 from tests.support.server import environment
 
-KERNELS = {"attend", "merge", "shrink", "expand", "expand_silu_mul", "silu_mul", "add_norm", "rope_and_store", "noise"}
+KERNELS = {
+    "attend",
+    "merge",
+    "shrink",
+    "expand",
+    "expand_silu_mul",
+    "silu_mul",
+    "add_norm",
+    "rope_and_store",
+    "adjust",
+    "noise",
+}
 
 
 @pytest.mark.parametrize(

@@ -83,8 +83,10 @@ def test_the_self_check_passes_sound_kernels(tmp_path, backend, dtype, frozen_ca
 
 @pytest.mark.parametrize("backend", TRITON)
 def test_the_self_check_stops_a_graph_that_drops_the_adapter_in_decode(tiny, backend):
+    from lorafleet_shard.kernels.triton.backend import Variant
+
     stack = Stack(tiny, backend)
     graphs = stack.runner._backend._graphs
-    graphs[2, True] = graphs[2, False]
+    graphs[2, Variant.LORA] = graphs[2, Variant.BASE]
     with pytest.raises(ModelError, match=r"self-check failed.*with an adapter"):
         self_check.run(stack.runner, stack.decoder)

@@ -44,7 +44,7 @@ class Attention:
         heads, kv_heads, size = model.heads, model.kv_heads, model.head_size
         qk, value = qkv.view(len(qkv), -1, size).split([heads + kv_heads, kv_heads], 1)
         if layer.qk_norm is not None:
-            pieces = zip(qk.split([heads, kv_heads], 1), layer.qk_norm, strict=True)
+            pieces = zip(qk.split([heads, kv_heads], 1), layer.qk_norm.weight, strict=True)
             qk = torch.cat([F.rms_norm(x, (size,), weight, model.norm_eps) for x, weight in pieces], 1)
         query, key = (qk * self._cos).addcmul_(qk.roll(size // 2, -1), self._sin).split([heads, kv_heads], 1)
         keys, values = self._memory.kv[layer.index]

@@ -5,9 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lorafleet_shard.kernels import Batch, Forward, Ints, Layer, Linear, Product, Projected
+from lorafleet_shard.kernels import Batch, Forward, Ints, Layer, Linear, Norm, Product, Projected, runs
 from lorafleet_shard.kernels.cpu.attention import Attention
 from lorafleet_shard.kernels.cpu.lora import Lora
+from lorafleet_shard.kernels.extended import Extended
 from lorafleet_shard.kernels.memory import Memory
 
 
@@ -34,10 +35,13 @@ class CpuBackend:
     def set_blocks(self, changes: Ints) -> None:
         self._blocks[changes[:, 0], changes[:, 1]] = changes[:, 2]
 
-    def run(self, tokens: Tensor, batch: Batch, eager: bool) -> Tensor:
-        self._lora.plan(np.repeat(batch.slots, batch.counts))
-        attention = Attention(self._memory, batch, self._blocks)
-        return self._forward(tokens, CpuKernels(self._lora, attention, self._memory.model.norm_eps))
+    def run(self, x: Tensor, batch: Batch, eager: bool) -> Tensor:
+        memory = self._memory
+        self._lora.plan(batch.slots)
+        kernels = CpuKernels(memory, self._lora, Attention(memory, batch, self._blocks), batch.slots)
+        return self._forward(
+            x, Extended(kernels, memory.model) if memory.pool.has_sites[batch.slots].any() else kernels
+        )
 
     def noise(self, keys: Ints, vocab: int) -> Tensor:
         rows = [np.random.default_rng(key).random(vocab, np.float32) for key in keys.view(np.uint64).tolist()]
@@ -48,8 +52,10 @@ class CpuBackend:
 
 
 class CpuKernels:
-    def __init__(self, lora: Lora, attention: Attention, eps: float) -> None:
-        self._lora, self._attention, self._eps = lora, attention, eps
+    def __init__(self, memory: Memory, lora: Lora, attention: Attention, slots: Ints) -> None:
+        self._pool, self._eps = memory.pool, memory.model.norm_eps
+        self._lora, self._attention = lora, attention
+        self._spans = [(slots[first], slice(first, first + count)) for first, count in zip(*runs(slots), strict=True)]
 
     def linear(self, x: Tensor, linear: Linear) -> Projected:
         y = linear.product(x)
@@ -57,13 +63,26 @@ class CpuKernels:
         return Projected(y)
 
     def gated(self, x: Tensor, gate_up: Linear) -> Tensor:
-        gate, up = self.linear(x, gate_up).y.chunk(2, 1)
+        return self.activate(self.linear(x, gate_up))
+
+    def activate(self, gate_up: Projected) -> Tensor:
+        gate, up = gate_up.y.chunk(2, 1)
         return F.silu(gate).mul_(up)
 
     def attend(self, qkv: Projected, layer: Layer) -> Tensor:
         return self._attention.attend(qkv.y, layer)
 
-    def add_norm(self, residual: Tensor, branch: Projected | None, weight: Tensor) -> Tensor:
+    def add_norm(self, residual: Tensor, branch: Projected | None, norm: Norm) -> Tensor:
         if branch is not None:
             residual += branch.y
-        return F.rms_norm(residual, weight.shape, weight, self._eps)
+        return F.rms_norm(residual, norm.weight.shape, norm.weight, self._eps)
+
+    def adjust(self, projected: Projected, site: int, weight: Tensor | None) -> Tensor:
+        y, pool = projected.y, self._pool
+        for slot, tokens in self._spans:
+            if (first := pool.contents[slot].sites.get(site)) is not None:
+                gain, shift = pool.lines(slot, first, 2 * pool.layout.columns(y.shape[1])).view(2, -1)
+                y[tokens] = torch.addcmul(y[tokens] if weight is None else y[tokens] * weight, y[tokens], gain) + shift
+            elif weight is not None:
+                y[tokens] *= weight
+        return y

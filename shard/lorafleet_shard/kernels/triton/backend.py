@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from enum import Enum, auto
 from functools import partial
 
 import torch
@@ -9,7 +10,8 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from lorafleet_shard.kernels import Batch, Forward, Ints, Product
+from lorafleet_shard.kernels import Batch, Forward, Ints, Kernels, Product
+from lorafleet_shard.kernels.extended import Extended
 from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.kernels.triton import pointwise
 from lorafleet_shard.kernels.triton.launches import TritonKernels
@@ -17,6 +19,14 @@ from lorafleet_shard.kernels.triton.plan import Plan
 from lorafleet_shard.models.sizes import GRAPH_TOKENS
 
 GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, *range(48, 129, 16), *range(160, 257, 32), *range(320, GRAPH_TOKENS + 1, 64))
+
+
+class Variant(Enum):
+    """The most that any token of a step needs."""
+
+    BASE = auto()
+    LORA = auto()
+    EXTENDED = auto()
 
 
 def multiplier(weight: Tensor, bias: Tensor | None) -> Product:
@@ -30,25 +40,26 @@ class TritonBackend:
         self._sizes = GRAPH_SIZES[: bisect_left(GRAPH_SIZES, capacity.rows + capacity.prefill_tokens) + 1]
         self._plans = {size: Plan(memory, size, beside=True) for size in self._sizes}
         self._blocks = device.zeros(capacity.rows, memory.row_blocks, dtype=torch.int32)
-        self._tokens = device.zeros(self._sizes[-1], dtype=torch.int64)
         self._hidden = device.zeros(self._sizes[-1], memory.model.hidden)
         self._side = device.new_stream(priority=-1)
-        self._graphs: dict[tuple[int, bool], Callable[[], None]] = {}
+        self._graphs: dict[tuple[int, Variant], Callable[[], None]] = {}
 
     def set_blocks(self, changes: Ints) -> None:
         rows, indexes, blocks = self._memory.device.upload(changes.T)
         self._blocks.view(-1).index_copy_(0, rows * self._memory.row_blocks + indexes, blocks.int())
 
-    def run(self, tokens: Tensor, batch: Batch, eager: bool) -> Tensor:
-        count, adapted = len(tokens), bool(batch.slots.any())
+    def run(self, x: Tensor, batch: Batch, eager: bool) -> Tensor:
+        count, variant = len(x), Variant.LORA if batch.slots.any() else Variant.BASE
+        if self._memory.pool.has_sites[batch.slots].any():
+            variant = Variant.EXTENDED
         if eager or count > self._sizes[-1]:
             plan = Plan(self._memory, count, beside=False)
             plan.fill(batch)
-            return self._forward(tokens, self._kernels(plan, adapted))
+            return self._forward(x, self._kernels(plan, variant))
         size = self._sizes[bisect_left(self._sizes, count)]
         self._plans[size].fill(batch)
-        self._tokens[:count].copy_(tokens)
-        self._graphs[size, adapted]()
+        self._hidden[:count].copy_(x)
+        self._graphs[size, variant]()
         return self._hidden[:count]
 
     def noise(self, keys: Ints, vocab: int) -> Tensor:
@@ -60,12 +71,13 @@ class TritonBackend:
     def capture(self) -> int:
         """Largest first, so that the smaller ones fit into its memory. The plans hold nothing but padding yet."""
         for size in reversed(self._sizes):
-            for adapted in (True, False):
-                self._graphs[size, adapted] = self._memory.device.capture(partial(self._padded, size, adapted))
+            for variant in reversed(Variant):
+                self._graphs[size, variant] = self._memory.device.capture(partial(self._padded, size, variant))
         return len(self._graphs)
 
-    def _padded(self, size: int, adapted: bool) -> None:
-        self._hidden[:size].copy_(self._forward(self._tokens[:size], self._kernels(self._plans[size], adapted)))
+    def _padded(self, size: int, variant: Variant) -> None:
+        self._hidden[:size].copy_(self._forward(self._hidden[:size], self._kernels(self._plans[size], variant)))
 
-    def _kernels(self, plan: Plan, adapted: bool) -> TritonKernels:
-        return TritonKernels(self._memory, self._blocks, self._side, plan, adapted)
+    def _kernels(self, plan: Plan, variant: Variant) -> Kernels:
+        kernels = TritonKernels(self._memory, self._blocks, self._side, plan, adapted=variant != Variant.BASE)
+        return Extended(kernels, self._memory.model) if variant == Variant.EXTENDED else kernels

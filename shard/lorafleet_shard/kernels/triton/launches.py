@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 
 from lorafleet_proto import MAX_RANK
-from lorafleet_shard.kernels import Layer, Linear, Projected
+from lorafleet_shard.kernels import Layer, Linear, Norm, Projected
 from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.kernels.triton import attention, lora, pointwise
 from lorafleet_shard.kernels.triton.plan import Plan
@@ -48,27 +48,41 @@ class TritonKernels:
         return Projected(y, delta)
 
     def gated(self, x: Tensor, gate_up: Linear) -> Tensor:
-        size = gate_up.outputs[0]
+        if not self._adapted or self._plan.beside:
+            return self.activate(self.linear(x, gate_up))
+        size, low = gate_up.outputs[0], self._low(x)
         out = x.new_empty(len(x), size)
-        if self._adapted and not self._plan.beside:
-            low = self._low(x)
-            self._shrink(x, low, gate_up)
-            lora.expand_silu_mul[self._columns(size), self._plan.lanes](
-                gate_up.product(x), out, low, gate_up.module, *self._pool, size, **self._sizes(low), num_warps=8
-            )
-        else:
-            tile = min(1024, triton.next_power_of_2(size))
-            pointwise.silu_mul[len(x), triton.cdiv(size, tile)](*self.linear(x, gate_up), out, size, tile)
+        self._shrink(x, low, gate_up)
+        lora.expand_silu_mul[self._columns(size), self._plan.lanes](
+            gate_up.product(x), out, low, gate_up.module, *self._pool, size, **self._sizes(low), num_warps=8
+        )
         return out
+
+    def activate(self, gate_up: Projected) -> Tensor:
+        tokens, size = len(gate_up.y), gate_up.y.shape[1] // 2
+        out, tile = gate_up.y.new_empty(tokens, size), min(1024, triton.next_power_of_2(size))
+        pointwise.silu_mul[tokens, triton.cdiv(size, tile)](*gate_up, out, size, tile)
+        return out
+
+    def adjust(self, projected: Projected, site: int, weight: Tensor | None) -> Tensor:
+        pool, (tokens, size) = self._memory.pool, projected.y.shape
+        layout, lines = pool.layout, 1024 // pool.layout.width
+        pointwise.adjust[tokens, triton.cdiv(layout.columns(size), lines)](
+            *projected, weight, site, self._plan.slots, pool.sites,
+            pool.pages, pool.page_table, pool.page_table.stride(0),
+            size, self._model.sites, lines, layout.width, layout.page_tiles * layout.rank,
+        )  # fmt: skip
+        return projected.y
 
     def attend(self, qkv: Projected, layer: Layer) -> Tensor:
         model, plan = self._model, self._plan
         heads, kv_heads, size = model.heads, model.kv_heads, model.head_size
         wide = max(16, triton.next_power_of_2(size))
         keys, values = self._memory.kv[layer.index]
+        qk_norm = layer.qk_norm.weight if layer.qk_norm else None
         q = qkv.y.new_empty(plan.tokens, heads * size)
         pointwise.rope_and_store[plan.tokens, triton.cdiv(heads + 2 * kv_heads, ROPE_HEADS)](
-            *qkv, q, keys, values, layer.qk_norm, self._memory.angles, plan.positions, plan.places, model.norm_eps,
+            *qkv, q, keys, values, qk_norm, self._memory.angles, plan.positions, plan.places, model.norm_eps,
             heads, kv_heads, size, wide, ROPE_HEADS, num_warps=2,
         )  # fmt: skip
         for work, items, tile, splits in (
@@ -88,11 +102,11 @@ class TritonKernels:
                 attention.merge[heads, items](q, partial, work, heads, size, wide, splits)
         return q
 
-    def add_norm(self, residual: Tensor, branch: Projected | None, weight: Tensor) -> Tensor:
-        out, size = torch.empty_like(residual), len(weight)
+    def add_norm(self, residual: Tensor, branch: Projected | None, norm: Norm) -> Tensor:
+        out, size = torch.empty_like(residual), len(norm.weight)
         wide = triton.next_power_of_2(size)
         pointwise.add_norm[(len(out),)](
-            residual, *(branch or (None, None)), weight, out, self._model.norm_eps, size, wide,
+            residual, *(branch or (None, None)), norm.weight, out, self._model.norm_eps, size, wide,
             num_warps=8 if wide > 1024 else 4,
         )  # fmt: skip
         return out

@@ -55,12 +55,13 @@ class Plan:
 
         self.decodes = rows
         self.prefills = min(tokens // 2, rows) + tokens // (self.prefill.M // self._group)
-        lengths = (tokens, tokens, 4 * self.decodes, 4 * self.prefills, 4 + 3 * (tokens // self.span_rows + rows + 1))
+        spans = tokens // self.span_rows + 2 * rows + 1  # activated LoRA gives a row two adapters
+        lengths = (tokens, tokens, tokens, 4 * self.decodes, 4 * self.prefills, 4 + 3 * spans)
         # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
         self._starts = [0, *accumulate(length + -length % 4 for length in lengths)]
         self._buffer = memory.device.zeros(self._starts[-1], dtype=torch.int32)
-        self.positions, self.places, self.decode_work, self.prefill_work, self.spans = self._buffer.tensor_split(
-            self._starts[1:-1]
+        self.slots, self.positions, self.places, self.decode_work, self.prefill_work, self.spans = (
+            self._buffer.tensor_split(self._starts[1:-1])
         )
 
     def fill(self, batch: Batch) -> None:
@@ -71,7 +72,7 @@ class Plan:
         prefills = np.stack([batch.firsts[entry] + skipped, count, batch.starts[entry] + skipped, batch.rows[entry]], 1)
 
         slots = np.full(self.tokens, BASE_SLOT)
-        slots[: len(batch.positions)] = np.repeat(batch.slots, batch.counts)
+        slots[: len(batch.positions)] = batch.slots
         firsts, lengths = runs(slots)
         run, skipped, count = _cut(lengths, self.span_rows)
         spans = np.stack([firsts[run] + skipped, count, slots[firsts[run]]], 1)
@@ -81,6 +82,7 @@ class Plan:
 
         host = np.zeros(len(self._buffer), np.int32)
         sections = (
+            slots,
             batch.positions,
             batch.places,
             _longest_first(decodes),

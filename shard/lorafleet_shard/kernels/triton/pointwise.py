@@ -69,6 +69,32 @@ def _store(to: tl.tensor, first: tl.tensor, second: tl.tensor, mask: tl.tensor, 
 
 
 @triton.jit
-def noise(keys: tl.tensor, out: tl.tensor, N: tl.constexpr, TILE: tl.constexpr) -> None:
+def _lines(
+    pool: tl.tensor, pages: tl.tensor, line: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, PAGE_LINES: tl.constexpr
+) -> tl.tensor:
+    page = tl.load(pages + line // PAGE_LINES, live, 0).to(tl.int64)
+    return tl.load(pool + (page * PAGE_LINES + line % PAGE_LINES) * WIDTH + tl.arange(0, WIDTH)[None, :], live, 0.0)
+
+
+@triton.jit(do_not_specialize=["site", "slot_pages"])
+def adjust(
+    y: tl.tensor, delta: tl.tensor, weight: tl.tensor, site: int, slots: tl.tensor, sites: tl.tensor,
+    pool: tl.tensor, pages: tl.tensor, slot_pages: int,
+    N: tl.constexpr, SITES: tl.constexpr, LINES: tl.constexpr, WIDTH: tl.constexpr, PAGE_LINES: tl.constexpr,
+) -> None:  # fmt: skip
+    """y = (y + delta) * (weight + gain) + shift, with the gain and shift of the token's adapter at this site."""
+    COLUMNS: tl.constexpr = (N + WIDTH - 1) // WIDTH
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * LINES + tl.arange(0, LINES)[:, None]
+    n, slot = column * WIDTH + tl.arange(0, WIDTH)[None, :], tl.load(slots + token)
+    first, own = tl.load(sites + slot * SITES + site) - 1, pages + slot * slot_pages
+    live = (column < COLUMNS) & (first >= 0)
+    gain = _lines(pool, own, first + column, live, WIDTH, PAGE_LINES).to(tl.float32)
+    gain += 1.0 if weight is None else tl.load(weight + n, n < N, 0.0)
+    shift = _lines(pool, own, first + COLUMNS + column, live, WIDTH, PAGE_LINES)
+    tl.store(y + token * N + n, (_read(y, delta, token * N + n, n < N) * gain + shift).to(y.dtype.element_ty), n < N)
+
+
+@triton.jit(do_not_specialize=["N"])
+def noise(keys: tl.tensor, out: tl.tensor, N: int, TILE: tl.constexpr) -> None:
     n, row = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.program_id(1).to(tl.int64)
     tl.store(out + row * N + n, tl.rand(tl.load(keys + row), n), n < N)

@@ -1,0 +1,42 @@
+"""What an adapter's tokenizer adds to the vocabulary, from any of the three files that record it."""
+
+import json
+from collections.abc import Mapping
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_shard.errors import AdapterError
+
+
+class _Token(msgspec.Struct):
+    content: str
+    id: int = -1
+    special: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    single_word: bool = False
+    normalized: bool = True
+
+
+class _TokenLists(msgspec.Struct):
+    added_tokens: list[_Token] = []
+    added_tokens_decoder: dict[int, _Token] = {}
+
+
+def read_added_tokens(files: Mapping[str, bytes]) -> list[pb.AddedToken]:
+    """In the order of their ids."""
+    tokens: dict[int, _Token] = {}
+    for name in ("added_tokens.json", "tokenizer.json", "tokenizer_config.json"):  # the last says the most
+        try:
+            fields = json.loads(files.get(name, b"{}"))
+            if name == "added_tokens.json":
+                tokens |= {number: _Token(text) for text, number in msgspec.convert(fields, dict[str, int]).items()}
+            else:
+                lists = msgspec.convert(fields, _TokenLists, strict=False)
+                tokens |= {token.id: token for token in lists.added_tokens} | lists.added_tokens_decoder
+            found = [pb.AddedToken(**asdict(replace(tokens[number], id=number))) for number in sorted(tokens)]
+        except (ValueError, RecursionError, msgspec.ValidationError) as error:
+            raise AdapterError(f"{name} is not valid: {error}") from None
+    return found

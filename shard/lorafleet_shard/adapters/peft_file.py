@@ -1,0 +1,113 @@
+"""A PEFT adapter's tensors, by module and role. Each is taken once; what is never taken refuses the adapter."""
+
+import hashlib
+import io
+import re
+from collections.abc import Container, Iterable, Mapping
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from lorafleet_shard.adapters.sources import WEIGHTS
+from lorafleet_shard.errors import AdapterError
+
+# Trainers wrap the model in these names, and some keep PEFT's adapter name in the key.
+KEY = re.compile(
+    r"(?:base_model\.model\.)?(?P<saved>(?:(?:base_model|language_model|model|module|_orig_mod)\.)*"
+    r"(?P<module>embed_tokens|lm_head|norm|layers\.\d+\.(?:(?:self_attn|mlp)\.)?\w+))\.(?P<role>.+)"
+)
+SPELLINGS = {
+    "lora_magnitude_vector.weight": "lora_magnitude_vector",
+    "modules_to_save.weight": "weight",
+    "token_adapter.base_layer.weight": "base_layer.weight",
+    "original_module.weight": "base_layer.weight",
+    "base_layer.bias": "bias",
+}
+TRAINING_ONLY = ("lora_velora_embed", "lora_monteclora_sampler.")
+
+
+class PeftFile:
+    def __init__(self, files: Mapping[str, bytes], modules: Container[str]) -> None:
+        self._tensors = _read_tensors(files)
+        if not self._tensors:
+            raise AdapterError("its weights file holds no tensors")
+        self.saved_paths: dict[str, str] = {}  # each module's path with the trainer's prefix
+        self._keys: dict[tuple[str, str], str] = {}
+        matches = {key: match for key in self._tensors if (match := KEY.fullmatch(key)) and match["module"] in modules}
+        if strangers := self._tensors.keys() - matches:
+            raise AdapterError(f"these tensors belong to no module of this model: {_some(strangers)}")
+        for key, match in sorted(matches.items()):
+            module, role = match["module"], match["role"].replace(".default", "")
+            if role.startswith(TRAINING_ONLY):
+                continue
+            # With save_embedding_layers, PEFT writes some tensors under two names.
+            first = self._keys.setdefault((module, SPELLINGS.get(role, role)), key)
+            if first != key and raw(self._tensors[first]) != raw(self._tensors[key]):
+                raise AdapterError(f"{module} has two sets of tensors: {first[:200]} and {key[:200]}")
+            self.saved_paths[module] = match["saved"]
+        self._left = set(self._keys.values())
+
+    def key(self, module: str, role: str) -> str | None:
+        return self._keys.get((module, role))
+
+    def size(self, module: str, role: str, dimension: int) -> int:
+        """0 if there is no such matrix."""
+        key = self.key(module, role)
+        return self._tensors[key].shape[dimension] if key and self._tensors[key].ndim == 2 else 0
+
+    def take(self, module: str, role: str, shape: tuple[int, ...], why: str = "this model") -> Tensor:
+        """In float32. `why` names what calls for that tensor and shape."""
+        if (key := self.key(module, role)) is None:
+            raise AdapterError(f"{why} calls for {module}.{role}, which the weights file lacks")
+        tensor = self._tensors[key]
+        if tensor.shape != shape:
+            raise AdapterError(
+                f"{key} has shape {tuple(tensor.shape)}, but {why} calls for {shape}; "
+                "was it trained on another base model?"
+            )
+        if tensor.dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
+            raise AdapterError(f"{key} is {tensor.dtype}; save the adapter in float32, float16 or bfloat16")
+        self._left.discard(key)
+        return tensor.float()
+
+    def check_all_taken(self) -> None:
+        if self._left:
+            raise AdapterError(
+                f"adapter_config.json switches on nothing supported that would use these tensors: {_some(self._left)}"
+            )
+
+    def digest(self, settings: object) -> str:
+        """Of the tensors as saved, however their keys are spelt, and of nothing local, so that replicas agree on it."""
+        state = hashlib.sha256(repr(settings).encode())
+        for name, key in sorted(self._keys.items()):
+            tensor = self._tensors[key]
+            state.update(repr((name, tensor.dtype, tuple(tensor.shape))).encode())
+            state.update(raw(tensor))
+        return state.hexdigest()
+
+
+def raw(tensor: Tensor) -> memoryview:
+    """The bytes of a tensor in host memory; they are the tensor's own if it is contiguous."""
+    return tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data
+
+
+def _read_tensors(files: Mapping[str, bytes]) -> dict[str, Tensor]:
+    safe, pickled = WEIGHTS
+    if safe in files:
+        try:
+            return safetensors.torch.load(files[safe])
+        except (safetensors.SafetensorError, KeyError, ValueError) as error:
+            raise AdapterError(f"{safe} is empty, cut off or damaged ({error})") from None
+    try:
+        loaded = torch.load(io.BytesIO(files[pickled]), map_location="cpu", weights_only=True)
+    except Exception:  # a damaged pickle can raise nearly anything
+        loaded = None
+    if not isinstance(loaded, dict) or not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in loaded.items()):
+        raise AdapterError(f"{pickled} is damaged or holds more than tensors; save the adapter as safetensors")
+    return {key: tensor.detach() for key, tensor in loaded.items()}
+
+
+def _some(keys: Iterable[str]) -> str:
+    names = sorted(keys)
+    return ", ".join(name[:200] for name in names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

@@ -1,0 +1,77 @@
+"""The two ends of the model, embedding and head, with each adapter's own rows and LoRA. See `Reduced.ends`.
+
+They run outside the graphs, adapter by adapter, and never wait for the device.
+"""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lorafleet_shard.adapters.pool import Pool
+from lorafleet_shard.kernels import Ints, runs
+from lorafleet_shard.models.decoder import Decoder
+from lorafleet_shard.models.sizes import SAMPLING_ELEMENTS
+
+
+class Ends:
+    def __init__(self, decoder: Decoder, pool: Pool, device: str) -> None:
+        self._decoder, self._pool, self._elements = decoder, pool, SAMPLING_ELEMENTS[device]
+
+    def embed(self, tokens: Tensor, slots: Ints) -> Tensor:
+        embedding, pool = self._decoder.embedding, self._pool
+        if not pool.has_ends[slots].any():
+            return embedding.index_select(0, tokens)
+        x = embedding.index_select(0, tokens.clamp(max=len(embedding) - 1))  # an added token's row is replaced below
+        for slot, own, ids in self._runs(slots, x, tokens):
+            ends = pool.contents[slot].ends
+            if "embed_tokens.ids" in ends:
+                replaced = self._ids(slot, "embed_tokens.ids")
+                at = torch.searchsorted(replaced, ids).clamp_(max=len(replaced) - 1)
+                own.copy_(torch.where((replaced[at] == ids)[:, None], pool.pick(slot, "embed_tokens.rows", at), own))
+            if "embed_tokens.tall" in ends:
+                own.addmm_(pool.pick(slot, "embed_tokens.tall", ids), pool.read(slot, "embed_tokens.wide"))
+            if "embed_tokens.gain" in ends:
+                own += own * pool.read(slot, "embed_tokens.gain").T
+        return x
+
+    def logits(self, hidden: Tensor, slots: Ints) -> Tensor:
+        """As wide as the largest vocabulary among the rows. Past its own, a row has minus infinity."""
+        logits, pool = self._decoder.head(hidden), self._pool
+        if not pool.has_ends[slots].any():
+            return logits
+        if (added := int(pool.vocab[slots].max()) - logits.shape[1]) > 0:
+            logits = F.pad(logits, (0, added), value=-torch.inf)
+        for slot, own, x in self._runs(slots, logits, hidden):
+            ends, vocab = pool.contents[slot].ends, pool.contents[slot].vocab
+            own[:, vocab:] = -torch.inf
+            own = own[:, :vocab]
+            if "lm_head.ids" in ends:
+                ids = self._ids(slot, "lm_head.ids")
+                for part, rows in self._slices(slot, "lm_head.rows"):
+                    own.index_copy_(1, ids[part], F.linear(x, rows))
+            if "lm_head.tall" in ends:
+                low = F.linear(x, pool.read(slot, "lm_head.wide"))
+                for part, rows in self._slices(slot, "lm_head.tall"):
+                    own[:, part] += F.linear(low, rows)
+            if "lm_head.gain" in ends:
+                own.addcmul_(own, pool.read(slot, "lm_head.gain").T)
+            if "lm_head.shift" in ends:
+                own += pool.read(slot, "lm_head.shift").T
+        return logits
+
+    def _runs(self, slots: Ints, first: Tensor, second: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+        for start, count in zip(*runs(slots), strict=True):
+            if self._pool.has_ends[slots[start]]:
+                yield slots[start], first[start : start + count], second[start : start + count]
+
+    def _ids(self, slot: int, name: str) -> Tensor:
+        return self._pool.read(slot, name).flatten().clone().view(torch.int32).long()
+
+    def _slices(self, slot: int, name: str) -> Iterator[tuple[slice, Tensor]]:
+        """A whole head is too large to gather at once."""
+        _, rows, size = self._pool.contents[slot].ends[name]
+        for first in range(0, rows, step := max(1, 4 * self._elements // size)):
+            part = slice(first, min(first + step, rows))
+            yield part, self._pool.read(slot, name, part)
