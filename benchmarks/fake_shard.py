@@ -40,7 +40,9 @@ class FakeShard(shard_pb2_grpc.ShardServicer):
         return pb.ListReply()
 
     def PrepareAdapter(self, request, context):
-        return pb.PrepareReply(unchanged=True) if request.digest else pb.PrepareReply(digest=request.name, pages=1)
+        return pb.PrepareReply(
+            unchanged=bool(request.digest), digest=request.name, pages=1, vocab_size=49152, trust_seconds=1
+        )
 
     def Step(self, requests, context):
         launched = queue.SimpleQueue()

@@ -24,6 +24,14 @@ def main() -> NoReturn:
             from lorafleet.plan import plan
 
             print(plan(settings, arguments.rank))
+        elif command == "check":
+            from lorafleet.check import check
+
+            check(settings, arguments.adapter)
+        elif command == "adapters":
+            from lorafleet.adapters import run
+
+            print(run(arguments.url, settings.admin_key, arguments.action, arguments.name, arguments.path))
         elif command == "demo":
             from lorafleet.demo import demo
 
@@ -48,7 +56,7 @@ def parse(argv: Sequence[str], environment: Mapping[str, str]) -> tuple[str, Set
     arguments = parser.parse_args(argv)
     values: dict[str, Any] = {}
     for field in SETTINGS:
-        value, variable = getattr(arguments, field.name), f"LORAFLEET_{field.name.upper()}"
+        value, variable = getattr(arguments, field.name, None), f"LORAFLEET_{field.name.upper()}"
         if value is None and (text := environment.get(variable, "").strip()):
             read = _explained(field.metadata["parse"])
             try:
@@ -73,6 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, text in (
         ("serve", "serve a model and its adapters"),
         ("plan", "print the memory budget that `serve` would have, from config.json alone"),
+        ("check", "say whether an adapter can be served, and compare its answers with PEFT's"),
         ("demo", "train three small adapters, serve them, and ask each the same question"),
     ):
         epilog = "Each flag also reads LORAFLEET_<FLAG> from the environment, such as LORAFLEET_PORT."
@@ -81,6 +90,8 @@ def _parser() -> argparse.ArgumentParser:
             command.set_defaults(model=DEMO_MODEL)
         else:
             command.add_argument("model", metavar="MODEL", help="a folder, or an id on the Hugging Face Hub")
+        if name == "check":
+            command.add_argument("adapter", metavar="ADAPTER", help="the adapter's folder")
         if name == "plan":
             command.add_argument(
                 "--rank", type=_explained(count), default=16, help="Count adapters of this rank. Default: 16."
@@ -96,7 +107,21 @@ def _parser() -> argparse.ArgumentParser:
                 help=describe(field).replace("`", "").replace("%", "%%"),
                 **many,
             )
+    _add_adapters(commands.add_parser("adapters", help="list, load, unload or pin the adapters of a running server"))
     return parser
+
+
+def _add_adapters(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(model="", name=None, path=None)
+    actions = parser.add_subparsers(dest="action", required=True)
+    for name in ("list", "load", "unload", "pin", "unpin"):
+        action = actions.add_parser(name)
+        action.add_argument("--url", default="http://127.0.0.1:8000", help="The server. Default: %(default)s")
+        action.add_argument("--admin-key", metavar="KEY", help="Default: LORAFLEET_ADMIN_KEY")
+        if name != "list":
+            action.add_argument("name", metavar="NAME")
+        if name == "load":
+            action.add_argument("path", metavar="PATH", nargs="?", help="what NAME stands for, inside an --adapter-dir")
 
 
 def _explained(parse: Callable[[str], Any]) -> Callable[[str], Any]:

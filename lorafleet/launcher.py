@@ -23,6 +23,7 @@ from lorafleet_router import logs, server
 from lorafleet_router.errors import StartError
 from lorafleet_router.settings import Settings
 from lorafleet_router.state import State
+from lorafleet_router.tenants import Access
 
 # -P keeps the current folder off the path, where a stray file could shadow a module.
 SHARD_COMMAND = (sys.executable, "-P", "-m", "lorafleet_shard", "shard")
@@ -33,6 +34,7 @@ def launch(
     settings: Settings,
     on_ready: Callable[[str], Coroutine[Any, Any, None]] | None = None,
     shard_command: Sequence[str] = SHARD_COMMAND,
+    quiet: bool = False,
 ) -> None:
     """Serves until SIGTERM or SIGINT."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the router's own threads take one prompt each
@@ -42,7 +44,10 @@ def launch(
         device=settings.device,
         dtype=settings.dtype,
         dummy_weights=settings.load_format == "dummy",
-        adapter_dirs=[_folder("--adapter-dir", path) for path in settings.adapter_dir],
+        adapter_dirs=[
+            path if path.startswith("s3://") else _folder("--adapter-dir", path) for path in settings.adapter_dir
+        ],
+        hub=settings.adapter_source == "hub",
         named_adapters={name: _folder("--lora-modules", path) for name, path in settings.lora_modules},
     )
     if own := [path for path in message.adapter_dirs if Path(path, "adapter_config.json").exists()]:
@@ -65,7 +70,7 @@ def launch(
     short = None if len(tempfile.gettempdir()) <= MAX_SOCKET_FOLDER else "/tmp"
     with _run_folder(cache) as packed, tempfile.TemporaryDirectory(prefix="lorafleet-", dir=short) as sockets:
         message.cache_dir, message.address = str(packed), f"unix:{sockets}/shard"
-        uvloop.run(server.serve(State(settings, logs.install()), host))
+        uvloop.run(server.serve(State(settings, logs.install(quiet), Access(settings)), host))
 
 
 def cache_folder(settings: Settings) -> Path:

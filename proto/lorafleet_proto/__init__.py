@@ -3,6 +3,9 @@
 LAST_SAMPLED = -1
 """In a step's tokens: the token that this row sampled last, which the router may not have seen yet."""
 
+BLEND_PREFIX = "\0"
+"""A name that starts so goes on with a Blend as JSON. No adapter's own name can."""
+
 BASE_SLOT = 0
 MAX_TOP_LOGPROBS = 20
 MAX_RANK = 512

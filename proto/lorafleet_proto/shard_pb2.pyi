@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Launch(_message.Message):
-    __slots__ = ("address", "model_dir", "device", "dtype", "dummy_weights", "adapter_dirs", "named_adapters", "cache_dir", "triton")
+    __slots__ = ("address", "model_dir", "device", "dtype", "dummy_weights", "adapter_dirs", "named_adapters", "cache_dir", "triton", "hub")
     class NamedAdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -23,6 +23,7 @@ class Launch(_message.Message):
     NAMED_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     CACHE_DIR_FIELD_NUMBER: _ClassVar[int]
     TRITON_FIELD_NUMBER: _ClassVar[int]
+    HUB_FIELD_NUMBER: _ClassVar[int]
     address: str
     model_dir: str
     device: str
@@ -32,7 +33,8 @@ class Launch(_message.Message):
     named_adapters: _containers.ScalarMap[str, str]
     cache_dir: str
     triton: bool
-    def __init__(self, address: _Optional[str] = ..., model_dir: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., dummy_weights: bool = ..., adapter_dirs: _Optional[_Iterable[str]] = ..., named_adapters: _Optional[_Mapping[str, str]] = ..., cache_dir: _Optional[str] = ..., triton: bool = ...) -> None: ...
+    hub: bool
+    def __init__(self, address: _Optional[str] = ..., model_dir: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., dummy_weights: bool = ..., adapter_dirs: _Optional[_Iterable[str]] = ..., named_adapters: _Optional[_Mapping[str, str]] = ..., cache_dir: _Optional[str] = ..., triton: bool = ..., hub: bool = ...) -> None: ...
 
 class InfoRequest(_message.Message):
     __slots__ = ()
@@ -131,7 +133,7 @@ class PrepareRequest(_message.Message):
     def __init__(self, name: _Optional[str] = ..., stamp: _Optional[str] = ..., digest: _Optional[str] = ..., max_pages: _Optional[int] = ..., find_only: bool = ...) -> None: ...
 
 class PrepareReply(_message.Message):
-    __slots__ = ("unchanged", "stamp", "digest", "pages", "file_bytes", "text_files", "added_tokens", "vocab_size", "invocation")
+    __slots__ = ("unchanged", "stamp", "digest", "pages", "file_bytes", "text_files", "added_tokens", "vocab_size", "invocation", "rank", "trust_seconds", "plain_tokens", "base_name")
     class TextFilesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -148,6 +150,10 @@ class PrepareReply(_message.Message):
     ADDED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     INVOCATION_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    TRUST_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PLAIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BASE_NAME_FIELD_NUMBER: _ClassVar[int]
     unchanged: bool
     stamp: str
     digest: str
@@ -157,7 +163,25 @@ class PrepareReply(_message.Message):
     added_tokens: _containers.RepeatedCompositeFieldContainer[AddedToken]
     vocab_size: int
     invocation: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, unchanged: bool = ..., stamp: _Optional[str] = ..., digest: _Optional[str] = ..., pages: _Optional[int] = ..., file_bytes: _Optional[int] = ..., text_files: _Optional[_Mapping[str, str]] = ..., added_tokens: _Optional[_Iterable[_Union[AddedToken, _Mapping]]] = ..., vocab_size: _Optional[int] = ..., invocation: _Optional[_Iterable[int]] = ...) -> None: ...
+    rank: int
+    trust_seconds: float
+    plain_tokens: int
+    base_name: str
+    def __init__(self, unchanged: bool = ..., stamp: _Optional[str] = ..., digest: _Optional[str] = ..., pages: _Optional[int] = ..., file_bytes: _Optional[int] = ..., text_files: _Optional[_Mapping[str, str]] = ..., added_tokens: _Optional[_Iterable[_Union[AddedToken, _Mapping]]] = ..., vocab_size: _Optional[int] = ..., invocation: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., trust_seconds: _Optional[float] = ..., plain_tokens: _Optional[int] = ..., base_name: _Optional[str] = ...) -> None: ...
+
+class Blend(_message.Message):
+    __slots__ = ("names", "weights", "strategy", "density", "sign_by_frequency")
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    STRATEGY_FIELD_NUMBER: _ClassVar[int]
+    DENSITY_FIELD_NUMBER: _ClassVar[int]
+    SIGN_BY_FREQUENCY_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    weights: _containers.RepeatedScalarFieldContainer[float]
+    strategy: str
+    density: float
+    sign_by_frequency: bool
+    def __init__(self, names: _Optional[_Iterable[str]] = ..., weights: _Optional[_Iterable[float]] = ..., strategy: _Optional[str] = ..., density: _Optional[float] = ..., sign_by_frequency: bool = ...) -> None: ...
 
 class AddedToken(_message.Message):
     __slots__ = ("id", "content", "special", "lstrip", "rstrip", "single_word", "normalized")

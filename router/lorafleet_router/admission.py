@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import random
 from array import array
+from collections import Counter
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -11,13 +12,14 @@ from itertools import count
 
 from lorafleet_proto import MAX_TOP_LOGPROBS
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_router.adapters import Adapters, refusal
+from lorafleet_router.catalog import Catalog
 from lorafleet_router.errors import RequestError
 from lorafleet_router.generation import Generation
-from lorafleet_router.request import Chat, Request
+from lorafleet_router.request import Blend, Chat, Request
 from lorafleet_router.scheduler.sequence import BASE, Adapter, Sequence
 from lorafleet_router.settings import Settings
 from lorafleet_router.supervisor import Supervisor
+from lorafleet_router.tenants import OPERATOR, Tenant
 from lorafleet_router.text import template
 from lorafleet_router.text.conventions import Conventions
 from lorafleet_router.text.tokenizer import Tokenizer
@@ -25,7 +27,7 @@ from lorafleet_router.text.tokenizer import Tokenizer
 MAX_TEMPERATURE = 1e6
 MAX_STOPS, MAX_STOP_LENGTH = 32, 1024
 MAX_MESSAGES = 10_000
-MAX_NAME_LENGTH = 1024
+MAX_NAME_LENGTH, MAX_BLENDED = 1024, 8
 TOKENIZING_THREADS = 4
 
 
@@ -34,7 +36,7 @@ class Admission:
         self,
         settings: Settings,
         supervisor: Supervisor,
-        adapters: Adapters,
+        catalog: Catalog,
         tokenizer: Tokenizer,
         base: Conventions,
         descriptors: int,
@@ -42,32 +44,35 @@ class Admission:
         """`descriptors` is how many requests the open-file limit leaves room for."""
         self.open_requests = 0
         self.draining = False
-        self._settings, self._supervisor, self._adapters = settings, supervisor, adapters
+        self._settings, self._supervisor, self._catalog = settings, supervisor, catalog
         self._tokenizer, self.base, self._descriptors = tokenizer, base, descriptors
         self._threads = ThreadPoolExecutor(TOKENIZING_THREADS, "tokenize")
-        self._ids = count()
+        self._ids, self._open_by_tenant = count(), Counter[str]()
 
     @contextlib.asynccontextmanager
-    async def admit(self, request: Request) -> AsyncIterator[Generation]:
+    async def admit(self, request: Request, tenant: Tenant = OPERATOR) -> AsyncIterator[Generation]:
         """However the block ends, the request's work stops and all that it held is returned."""
         _check_values(request)
-        self._check_room()
+        self._check_room(tenant)
         engine, loop = self._supervisor.engine, asyncio.get_running_loop()
         deadline = loop.time() + self._settings.queue_timeout
         self.open_requests += 1
+        self._open_by_tenant[tenant.name] += 1
         try:
             async with contextlib.AsyncExitStack() as held:
                 adapter, conventions = BASE, self.base
                 try:
                     async with asyncio.timeout_at(deadline):
                         if request.model and request.model != self._settings.base_name:
-                            adapter, conventions = await held.enter_async_context(self._adapters.use(request.model))
+                            named = await held.enter_async_context(self._catalog.use(request.model, tenant))
+                            adapter, conventions = named.version.adapter, named.conventions
                         tokens, tokenizer = await loop.run_in_executor(
                             self._threads, self._tokenize, request, conventions
                         )
                 except TimeoutError:
                     raise self._waited_too_long() from None
                 sequence = self._sequence(request, tokens, adapter, conventions)
+                sequence.tenant, sequence.weight = tenant.name, tenant.weight
                 mailbox = engine.submit(sequence, every_token=request.stream or bool(request.stop))
                 cancel = partial(engine.cancel, sequence.id)
                 held.callback(cancel)
@@ -77,10 +82,15 @@ class Admission:
                 yield generation
         finally:
             self.open_requests -= 1
+            self._open_by_tenant[tenant.name] -= 1
 
-    def _check_room(self) -> None:
+    def _check_room(self, tenant: Tenant) -> None:
         if reason := "the server is shutting down" if self.draining else self._supervisor.dead:
             raise RequestError(503, reason)
+        if self._open_by_tenant[tenant.name] == tenant.max_concurrent_requests:
+            raise RequestError(
+                429, f"this key may have {tenant.max_concurrent_requests:,} requests open, and has as many"
+            )
         if self.open_requests >= self._settings.max_concurrent_requests:
             limit = "--max-concurrent-requests"
         elif self.open_requests >= self._descriptors:
@@ -90,10 +100,7 @@ class Admission:
         raise RequestError(429, f"{self.open_requests:,} requests are open, which is all that {limit} allows")
 
     def _tokenize(self, request: Request, conventions: Conventions) -> tuple["array[int]", Tokenizer]:
-        try:
-            tokenizer = self._tokenizer.with_tokens(conventions.added_tokens)
-        except ValueError as error:
-            raise refusal(request.model or "", str(error)) from None
+        tokenizer = self._tokenizer.with_tokens(conventions.added_tokens)
         prompt, budget = request.prompt, self._supervisor.budget
         field = "messages" if isinstance(prompt, Chat) else "prompt"
         if isinstance(prompt, Chat):  # the template writes the special tokens, so the tokenizer must not add them again
@@ -141,7 +148,11 @@ class Admission:
             top_logprobs=request.logprobs,
         )
         end_tokens = frozenset() if request.ignore_eos else conventions.end_tokens
-        start = _last_occurrence(conventions.invocation, tokens) if conventions.invocation else 0
+        start = (
+            _last_occurrence(conventions.invocation, tokens)
+            if conventions.invocation and not request.always_adapted
+            else 0
+        )
         if start < 0:  # activated LoRA that is never invoked is the base
             adapter, start = BASE, 0
         return Sequence(next(self._ids), adapter, tokens, len(tokens) + new, sampling, end_tokens, start)
@@ -169,11 +180,13 @@ def _check_values(request: Request) -> None:
     ):
         if not valid:
             raise RequestError(400, f"{name} is {value}, but must be {expected}", name)
+    names = request.model.names if isinstance(request.model, Blend) else (request.model or "",)
     alternatives = "top_logprobs" if isinstance(request.prompt, Chat) else "logprobs"
     for name, what, amount, least, most in (
         (alternatives, "alternatives", request.logprobs or 0, 0, MAX_TOP_LOGPROBS),
         ("messages", "messages", messages, 1, MAX_MESSAGES),
-        ("model", "characters", len(request.model or ""), 0, MAX_NAME_LENGTH),
+        ("model", "adapters", len(names), 1, MAX_BLENDED),
+        ("model", "characters", max(map(len, names), default=0), 0, MAX_NAME_LENGTH),
         ("stop", "strings", len(request.stop), 0, MAX_STOPS),
         *(("stop", "characters in a string", len(stop), 1, MAX_STOP_LENGTH) for stop in request.stop[:MAX_STOPS]),
     ):

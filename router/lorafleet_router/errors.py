@@ -1,6 +1,6 @@
 """The two ways in which the router says no."""
 
-ERROR_TYPES = {404: "not_found_error", 429: "rate_limit_error"}
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
 class StartError(Exception):

@@ -48,9 +48,9 @@ class Log(logging.Handler):
                 self.dropped += 1
 
 
-def install() -> Log:
+def install(quiet: bool) -> Log:
     handler = Log(2)
     logging.basicConfig(handlers=[handler], format="%(message)s", level=logging.WARNING, force=True)
-    logging.getLogger(__package__).setLevel(logging.INFO)
+    logging.getLogger(__package__).setLevel(logging.ERROR if quiet else logging.INFO)
     logging.captureWarnings(True)
     return handler

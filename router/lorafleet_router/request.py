@@ -8,9 +8,17 @@ class Chat(NamedTuple):
     messages: list[dict[str, str]]
 
 
+class Blend(NamedTuple):
+    names: tuple[str, ...]
+    weights: tuple[float, ...]
+    strategy: str = "sum"  # of the deltas, or one of LoRAX's
+    density: float = 1
+    sign_by_frequency: bool = False
+
+
 @dataclass(frozen=True)
 class Request:
-    model: str | None  # None is the base
+    model: str | Blend | None  # None is the base
     prompt: str | list[int] | Chat
     max_tokens: int | None = None  # None runs to the limit
     length_field: str = "max_tokens"  # what the wire format calls it, for errors
@@ -23,6 +31,7 @@ class Request:
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     stream: bool = False
+    always_adapted: bool = False  # activated LoRA applies without its invocation
 
 
 class Token(NamedTuple):

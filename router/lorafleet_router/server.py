@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import ipaddress
 import json
 import logging
 import shlex
@@ -18,7 +19,8 @@ from aiohttp import web
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.adapters import Adapters
 from lorafleet_router.admission import Admission
-from lorafleet_router.api import health, http, metrics, openai
+from lorafleet_router.api import admin, health, http, metrics, openai
+from lorafleet_router.catalog import Catalog
 from lorafleet_router.errors import RequestError, StartError
 from lorafleet_router.listener import Listener, raise_file_limit
 from lorafleet_router.state import Parts, State
@@ -81,6 +83,7 @@ Background = Callable[[Coroutine[Any, Any, Any]], "asyncio.Task[Any]"]
 async def _listen(state: State, stack: contextlib.AsyncExitStack, background: Background) -> Listener:
     settings, files = state.settings, raise_file_limit()
     listener = Listener(settings.host, settings.port, files, settings.client_timeout)
+    state.loopback = ipaddress.ip_address(listener.host).is_loopback
     if listener.requests < settings.max_concurrent_requests:
         log.warning(
             "The open-file limit of %d leaves room for %d requests at once, not %d; more get a 429. "
@@ -89,7 +92,7 @@ async def _listen(state: State, stack: contextlib.AsyncExitStack, background: Ba
         )
     app = web.Application(middlewares=[http.guard])
     app[http.STATE] = state
-    app.add_routes([*openai.routes, *health.routes, *metrics.routes])
+    app.add_routes([*openai.routes, *admin.routes, *health.routes, *metrics.routes])
     # The listener times idle connections, including those that have not sent a first request.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1, keepalive_timeout=1e9)
     logging.getLogger("aiohttp.server").addFilter(http.is_not_about_a_bad_request)
@@ -121,21 +124,24 @@ async def _warm_up(
 
     base = conventions.of_model(folder, text_folder, tokenizer, supervisor.info.vocab_size)
     cache_bytes = settings.adapter_cache_size or max(LEAST_CACHE_BYTES, 2 * supervisor.budget.adapters)
-    adapters = Adapters(supervisor, partial(conventions.of_adapter, base=base, tokenizer=tokenizer), cache_bytes)
+    adapters = Adapters(
+        supervisor, partial(conventions.of_adapter, base=base, tokenizer=tokenizer), cache_bytes, settings.model
+    )
     try:
         await adapters.names(limit=1)  # waits for the loader, so that the first request does not
         for name, _ in settings.lora_modules:
-            async with adapters.use(name):
+            async with adapters.use(name, name):
                 pass
     except RequestError as error:
         raise StartError(error.message) from None
     gc.freeze()
-    return Parts(supervisor, adapters, Admission(settings, supervisor, adapters, tokenizer, base, descriptors))
+    catalog = Catalog(settings, supervisor, adapters)
+    return Parts(supervisor, catalog, Admission(settings, supervisor, catalog, tokenizer, base, descriptors))
 
 
 async def _announce(state: State, url: str) -> None:
-    supervisor, adapters, admission = state.ready()
-    names = await adapters.names(limit=1)
+    supervisor, catalog, admission = state.ready()
+    names = await catalog.adapters.names(limit=1)
     route, body = "completions", {"model": next(iter(names), state.settings.base_name), "prompt": "Hello"}
     if admission.base.template:
         route, body = "chat/completions", {"model": body["model"], "messages": [{"role": "user", "content": "Hello"}]}  # type: ignore[dict-item]
@@ -145,7 +151,10 @@ async def _announce(state: State, url: str) -> None:
     if state.settings.adapter_dir and not names:
         log.warning("There is no adapter under --adapter-dir yet")
     log.info("%s", supervisor.budget.table())
-    log.info("Ready. Try:\n  curl %s/v1/%s -H 'Content-Type: application/json' -d %s", url, route, shlex.quote(data))
+    headers = "-H 'Content-Type: application/json'"
+    if state.settings.api_key or state.settings.tenants:
+        headers += ' -H "Authorization: Bearer $KEY"'
+    log.info("Ready. Try:\n  curl %s/v1/%s %s -d %s", url, route, headers, shlex.quote(data))
 
 
 async def _drain(parts: Parts, listener: Listener, seconds: float, signals: "asyncio.Queue[None]") -> None:

@@ -49,6 +49,12 @@ def _one_of(*choices: str) -> Callable[[str], str]:
     return parse
 
 
+def _key(text: str) -> str:
+    if not text.strip():  # most likely an unset shell variable, which must not switch the check off
+        raise ValueError("expected a key")
+    return text
+
+
 def _named_path(text: str) -> tuple[str, str]:
     name, _, path = text.partition("=")
     if not name or not path:
@@ -72,15 +78,32 @@ def _setting(default: Any, parse: Callable[[str], Any], metavar: str, text: str)
 class Settings:
     model: str
     adapter_dir: tuple[str, ...] = _setting(
-        (), str, "DIR", "A folder of adapters. `DIR/acme/support/` is the model `acme/support`, found on first use."
+        (),
+        str,
+        "DIR",
+        "A folder of adapters, or `s3://bucket/prefix`. "
+        "`DIR/acme/support/` is the model `acme/support`, found on first use.",
     )
     lora_modules: tuple[tuple[str, str], ...] = _setting(
         (), _named_path, "NAME=PATH", "An adapter named at start. One that cannot be served stops the start."
+    )
+    adapter_source: str = _setting(
+        "local",
+        _one_of("local", "hub"),
+        "SOURCE",
+        "`hub` also looks names up on the Hugging Face Hub; `local` does not.",
     )
     served_model_name: str | None = _setting(None, str, "NAME", "The base's name in requests. Default: MODEL as typed.")
     host: str = _setting("127.0.0.1", str, "HOST", "The address to listen on.")
     port: int = _setting(8000, _port, "PORT", "The HTTP port; 0 takes a free one.")
     grpc_port: int = _setting(50051, _port, "PORT", "The gRPC port; 0 takes a free one.")
+    api_key: str | None = _setting(
+        None, _key, "KEY", "Requests must bring this key, or a tenant's. It may use every adapter."
+    )
+    admin_key: str | None = _setting(
+        None, _key, "KEY", "The key for the admin routes. Without one they exist only on a loopback listener."
+    )
+    tenants: str | None = _setting(None, str, "FILE", "Tenants' keys, adapters, weights and caps, as TOML or JSON.")
     device: str = _setting(
         "auto", _one_of("auto", "cpu", "cuda"), "DEVICE", "`cpu`, `cuda`, or `auto` for a GPU if there is one."
     )

@@ -3,17 +3,18 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lorafleet_router.adapters import Adapters
 from lorafleet_router.admission import Admission
+from lorafleet_router.catalog import Catalog
 from lorafleet_router.errors import RequestError
 from lorafleet_router.logs import Log
 from lorafleet_router.settings import Settings
 from lorafleet_router.supervisor import Supervisor
+from lorafleet_router.tenants import Access
 
 
 class Parts(NamedTuple):
     supervisor: Supervisor
-    adapters: Adapters
+    catalog: Catalog
     admission: Admission
 
 
@@ -21,6 +22,8 @@ class Parts(NamedTuple):
 class State:
     settings: Settings
     log: Log
+    access: Access
+    loopback: bool = False  # whether only this machine can connect
     parts: Parts | None = None  # None until warm-up is over
 
     def ready(self) -> Parts:

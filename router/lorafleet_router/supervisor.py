@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 OUT_OF_MEMORY = grpc.StatusCode.RESOURCE_EXHAUSTED
 
 FIRST_START_SECONDS = 3600  # for each call; the largest models load slowly from network disks
+ADAPTER_CALL_SECONDS = 120
 MEMORY_ATTEMPTS = 4
 FAILED_STARTS_UNTIL_DEAD = 3
 STEADY_SECONDS = 60  # a shard that lasted this long is replaced without delay
@@ -86,14 +87,14 @@ class Supervisor:
             log.exception("The scheduler failed")
             self.give_up(f"the scheduler failed with {error!r}")
 
-    async def call(self, method: str, request: Message, seconds: float) -> Any:
-        """A call that outlasts a restart."""
+    async def call(self, method: str, request: Message) -> Any:
+        """A call about adapters, which outlasts a restart."""
         while True:
             await self._settled.wait()
             if self.dead or not self.shard:
                 raise RequestError(503, self.dead or "there is no shard")
             try:
-                return await self.shard.call(method, request, seconds)
+                return await self.shard.call(method, request, ADAPTER_CALL_SECONDS)
             except ShardError as error:
                 if error.code != grpc.StatusCode.UNAVAILABLE:
                     raise

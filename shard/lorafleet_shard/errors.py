@@ -9,5 +9,9 @@ class AdapterError(Exception):
     """The adapter cannot be served."""
 
 
+class SourceError(Exception):
+    """A remote source failed; the adapter itself may be fine."""
+
+
 class AdapterNotFoundError(AdapterError):
     """No source has an adapter of this name."""

@@ -77,7 +77,7 @@ class Plain:
         y = linear.product(x.to(self._memory.device.dtype)).to(self._dtype)
         for module, part in enumerate(y.split(linear.outputs, 1), linear.module):
             if update := self._updates.get(module):
-                part += x.to(y) @ update.a.to(y).T @ update.b.to(y).T
+                part += x.to(y) @ update.a.to(y).T @ update.b.to(y).T * update.scale
         return Projected(y)
 
     def gated(self, x: Tensor, gate_up: Linear) -> Tensor:
@@ -110,7 +110,7 @@ def _install_adapter(memory: Memory, generator: torch.Generator) -> dict[int, Up
     pool, model, updates = memory.pool, memory.model, {}
     for module, (inputs, outputs) in enumerate(model.shapes):
         a, b = torch.randn(RANK, inputs, generator=generator), torch.randn(outputs, RANK, generator=generator)
-        updates[module] = Update(a / math.sqrt(inputs), b / math.sqrt(4 * RANK))
+        updates[module] = Update(a / math.sqrt(inputs), b / math.sqrt(RANK), scale=0.5)
     for count in range(len(PROJECTIONS), 0, -1):
         updates = {module: updates[module] for module in range(count)}
         contents, tiles = pack(Reduced(model.vocab, updates), model, pool.layout, memory.device.dtype)

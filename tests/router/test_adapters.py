@@ -15,13 +15,13 @@ from lorafleet_router.shards import ShardError
 
 class FakeSupervisor:
     budget = SimpleNamespace(capacity=pb.Capacity(pages=9))
-    engine = SimpleNamespace(scheduler=SimpleNamespace(pages=SimpleNamespace(loading=set())))
+    engine = SimpleNamespace(scheduler=SimpleNamespace(pinned=set(), pages=SimpleNamespace(loading=set())))
 
     def __init__(self):
         self.files, self.prepared, self.releases = set(), [], asyncio.Event()
         self.releases.set()
 
-    async def call(self, method, request, seconds):
+    async def call(self, method, request):
         if method == "ReleaseAdapter":
             await self.releases.wait()
             return self.files.discard(request.digest)
@@ -32,7 +32,7 @@ class FakeSupervisor:
         self.files.add(request.name)
         self.prepared.append(request.name)
         await asyncio.sleep(0)
-        return pb.PrepareReply(digest=request.name, pages=1, file_bytes=10)
+        return pb.PrepareReply(digest=request.name, pages=1, file_bytes=10, stamp="1", trust_seconds=60)
 
 
 async def settle():
@@ -42,11 +42,11 @@ async def settle():
 
 def ledger(cache_bytes):
     supervisor = FakeSupervisor()
-    return supervisor, Adapters(supervisor, lambda reply: None, cache_bytes)
+    return supervisor, Adapters(supervisor, lambda reply: None, cache_bytes, "model")
 
 
 async def use(adapters, name, until=None):
-    async with adapters.use(name):
+    async with adapters.use(name, name):
         if until:
             await until.wait()
 
@@ -60,10 +60,10 @@ def test_a_file_that_is_being_removed_is_written_again_before_it_is_used():
         await settle()
         supervisor.releases.set()
         await settle()
-        assert (supervisor.files, adapters.used_bytes) == ({"a"}, 10)
+        assert (supervisor.files, adapters.cache.used_bytes) == ({"a"}, 10)
         again.cancel()
         await settle()
-        assert (supervisor.files, adapters.used_bytes, adapters.cached_bytes) == (set(), 0, 0)
+        assert (supervisor.files, adapters.cache.used_bytes, adapters.cache.cached_bytes) == (set(), 0, 0)
 
     asyncio.run(scenario())
 
@@ -71,7 +71,7 @@ def test_a_file_that_is_being_removed_is_written_again_before_it_is_used():
 def test_with_a_full_cache_a_misspelt_name_or_a_client_that_left_holds_nobody_up():
     async def scenario():
         _, adapters = ledger(cache_bytes=10)
-        async with adapters.use("hot"), asyncio.timeout(10):
+        async with adapters.use("hot", "hot"), asyncio.timeout(10):
             with pytest.raises(RequestError, match="does not exist"):
                 await use(adapters, "misspelt")
             cold = asyncio.create_task(use(adapters, "cold"))
@@ -99,6 +99,6 @@ def test_a_popular_adapter_cannot_keep_a_cold_one_out_of_a_full_cache_and_leaver
         with contextlib.suppress(asyncio.CancelledError):
             tasks[3].cancel()
             await tasks[3]
-        assert adapters.used_bytes == 0
+        assert adapters.cache.used_bytes == 0
 
     asyncio.run(scenario())

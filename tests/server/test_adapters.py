@@ -55,6 +55,20 @@ def test_f16_added_tokens_may_repeat_or_rename_the_bases_but_not_leave_a_gap(tin
     assert (status, "'<far>' cannot have id 325" in message) == (400, True)
 
 
+def test_a_tokenizer_with_a_larger_vocabulary_of_its_own_is_refused(tiny, server):
+    fields = json.loads((tiny.folder / "tokenizer.json").read_text())
+    fields["model"]["vocab"]["ZZ"] = VOCAB
+    (tiny.add_adapter("language", vocab=VOCAB + 1) / "tokenizer.json").write_text(json.dumps(fields))
+    status, message = server.refusal("language")
+    assert (status, "larger vocabulary" in message) == (400, True)
+
+
+def test_f20_a_stale_base_name_only_warns(tiny, server):
+    tiny.copy_adapter("a", "stale", base_model_name_or_path="gone/model-v0")
+    assert server.tokens("stale", prompt(5)) == server.tokens("a", prompt(5))
+    wait_for(lambda: "'stale' says that it was trained on 'gone/model-v0'" in server.log)
+
+
 def test_f15_activated_lora_applies_from_the_last_invocation_and_shares_the_bases_prefix(tiny, server):
     tiny.add_adapter("activated", alora_invocation_tokens=[3, 4])
     history = prompt(40, seed=15)

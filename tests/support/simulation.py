@@ -69,10 +69,12 @@ class Simulation:
         self.expected, self.tokens, self.endings, self.poisonous = {}, {}, {}, set()
         self.poison_delay = 0  # decode steps before a poisonous sequence crashes the shard
 
-    def submit(self, adapter=BASE, prompt=(1, 2, 3), new=4, ends=frozenset()):
+    def submit(self, adapter=BASE, prompt=(1, 2, 3), new=4, ends=frozenset(), **more):
         number = len(self.expected)
         self.expected[number], self.tokens[number] = solo_run(adapter, prompt, new, ends), []
-        self.scheduler.submit(Sequence(number, adapter, array("i", prompt), len(prompt) + new, pb.Sampling(), ends))
+        self.scheduler.submit(
+            Sequence(number, adapter, array("i", prompt), len(prompt) + new, pb.Sampling(), ends, **more)
+        )
         return number
 
     def cancel(self, number):
@@ -127,7 +129,7 @@ class Simulation:
         self.check_ledgers()
         assert self.endings.keys() == self.expected.keys(), "a request did not end within the bound"
         assert scheduler.blocks.available == scheduler.blocks.count
-        assert not scheduler.queues.by_digest
+        assert not scheduler.queues.tenants.members
 
     def check_ledgers(self):
         scheduler = self.scheduler
@@ -146,8 +148,10 @@ class Simulation:
         users = Counter([BASE.digest, *(grant.sequence.adapter.digest for grant in grants)])
         assert users == {digest: r.holders for digest, r in pages.resident.items() if r.holders}, "adapter holders"
         assert sorted([*users, *pages._idle, *pages.loading]) == sorted(pages.resident)
-        queues = scheduler.queues.by_digest.values()
-        assert sorted([*scheduler.running, *(n for queue in queues for n in queue.waiting)]) == sorted(
+        queues = [q for tenant in scheduler.queues.tenants.members.values() for q in tenant.adapters.members.values()]
+        assert sum(queue.running for queue in queues) == len(grants)
+        assert all(queue.waiting == len(queue.sequences) for queue in queues)
+        assert sorted([*scheduler.running, *(n for queue in queues for n in queue.sequences)]) == sorted(
             scheduler.sequences
         )
 

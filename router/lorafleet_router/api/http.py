@@ -27,6 +27,8 @@ def json_response(value: Any, status: int = 200) -> web.Response:
     response = web.Response(body=encode(value), status=status, content_type="application/json")
     if status in (429, 503):
         response.headers["Retry-After"] = "1"
+    elif status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
     return response
 
 
@@ -58,6 +60,11 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
 def is_not_about_a_bad_request(record: logging.LogRecord) -> bool:
     """aiohttp answers malformed HTTP with a 400 by itself, and would log a traceback too."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
+
+
+def bearer_key(request: web.Request) -> str:
+    scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+    return key if scheme.lower() == "bearer" else ""
 
 
 async def read_object(request: web.Request) -> dict[str, Any]:

@@ -32,7 +32,7 @@ class Ledgers(Collector):
         yield CounterMetricFamily("lorafleet_log_lines_dropped", "Lines that nobody read.", self._state.log.dropped)
         if self._state.parts is None:
             return
-        supervisor, adapters, admission = self._state.parts
+        supervisor, catalog, admission = self._state.parts
         scheduler = supervisor.engine.scheduler
         blocks, pages, totals, running = scheduler.blocks, scheduler.pages, scheduler.totals, len(scheduler.running)
         for name, text, value in (
@@ -43,8 +43,12 @@ class Ledgers(Collector):
             ("adapter_pages", "Pages in the adapter pool.", pages.count),
             ("adapter_pages_in_use", "Pages of adapters that are running or loading.", pages.in_use),
             ("adapters_resident", "Adapters in the pool.", len(pages.resident) - 1),
-            ("adapter_cache_bytes", "Packed adapters on disk.", adapters.cached_bytes),
-            ("adapter_cache_bytes_in_use", "Packed adapters that open requests refer to.", adapters.used_bytes),
+            ("adapter_cache_bytes", "Packed adapters on disk.", catalog.adapters.cache.cached_bytes),
+            (
+                "adapter_cache_bytes_in_use",
+                "Packed adapters that open requests refer to.",
+                catalog.adapters.cache.used_bytes,
+            ),
         ):
             yield GaugeMetricFamily(f"lorafleet_{name}", text, value)
         for name, text, value in (

@@ -6,11 +6,12 @@ from typing import Any
 
 from aiohttp import web
 
-from lorafleet_router.api.http import STATE, EventStream, json_response, read_object
+from lorafleet_router.api.http import STATE, EventStream, bearer_key, json_response, read_object
 from lorafleet_router.api.openai_requests import ChatBody, CompletionBody, parse
-from lorafleet_router.errors import RequestError, quoted
+from lorafleet_router.errors import RequestError
 from lorafleet_router.generation import Generation
 from lorafleet_router.request import Event, Request, Token
+from lorafleet_router.state import State
 
 routes = web.RouteTableDef()
 Json = dict[str, Any]
@@ -19,42 +20,47 @@ STARTED = int(time.time())
 
 @routes.post("/v1/chat/completions")
 async def chat_completions(http: web.Request) -> web.StreamResponse:
-    return await _generate(http, parse(await read_object(http), ChatBody))
+    return await _generate(http, ChatBody)
 
 
 @routes.post("/v1/completions")
 async def completions(http: web.Request) -> web.StreamResponse:
-    return await _generate(http, parse(await read_object(http), CompletionBody))
+    return await _generate(http, CompletionBody)
 
 
 @routes.get("/v1/models")
 async def models(http: web.Request) -> web.Response:
-    return json_response({"object": "list", "data": await _models(http)})
+    state = http.app[STATE]
+    tenant = state.access.tenant(bearer_key(http))
+    names = [state.settings.base_name, *await state.ready().catalog.names(tenant)]
+    return json_response({"object": "list", "data": [_describe(state, name) for name in names]})
 
 
 @routes.get("/v1/models/{name:.+}")
 async def model(http: web.Request) -> web.Response:
-    name = http.match_info["name"]
-    for entry in await _models(http):
-        if entry["id"] == name:
-            return json_response(entry)
-    raise RequestError(404, f"the model {quoted(name)} does not exist", "model", "model_not_found")
+    """Unlike the list, this validates the adapter."""
+    state, name = http.app[STATE], http.match_info["name"]
+    tenant, parts = state.access.tenant(bearer_key(http)), state.ready()
+    vocab = parts.admission.base.vocab
+    if name != state.settings.base_name:
+        async with parts.catalog.use(name, tenant) as named:
+            vocab = named.conventions.vocab
+    return json_response(_describe(state, name) | {"vocab_size": vocab})
 
 
-async def _models(http: web.Request) -> list[Json]:
+def _describe(state: State, name: str) -> Json:
+    base, context = state.settings.base_name, state.ready().supervisor.budget.capacity.context
+    fixed = {"object": "model", "created": STARTED, "owned_by": "lorafleet", "max_model_len": context}
+    return {"id": name, "parent": None if name == base else base} | fixed
+
+
+async def _generate(http: web.Request, kind: type[ChatBody] | type[CompletionBody]) -> web.StreamResponse:
     state = http.app[STATE]
-    supervisor, adapters, _ = state.ready()
-    base = state.settings.base_name
-    shared = {"object": "model", "created": STARTED, "owned_by": "lorafleet"}
-    shared["max_model_len"] = supervisor.budget.capacity.context
-    others = [{"id": name, "parent": base} | shared for name in await adapters.names() if name != base]
-    return [{"id": base, "parent": None} | shared, *others]
-
-
-async def _generate(http: web.Request, body: ChatBody | CompletionBody) -> web.StreamResponse:
-    state, request = http.app[STATE], body.request()
-    async with state.ready().admission.admit(request) as generation:
-        answer = Answer(body, request, generation, request.model or state.settings.base_name)
+    tenant = state.access.tenant(bearer_key(http))
+    body: ChatBody | CompletionBody = parse(await read_object(http), kind)
+    request = body.request(state.settings.base_name)
+    async with state.ready().admission.admit(request, tenant) as generation:
+        answer = Answer(body, request, generation, body.model or state.settings.base_name)
         del body, request  # the prompt's text or list is the largest thing that a waiting request would hold
         if not answer.streams:
             return json_response(answer.message(await generation.whole()) | {"usage": answer.usage()})

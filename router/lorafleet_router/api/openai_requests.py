@@ -2,12 +2,12 @@
 
 import re
 from dataclasses import replace
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
 from lorafleet_router.errors import RequestError
-from lorafleet_router.request import Chat, Request
+from lorafleet_router.request import Blend, Chat, Request
 
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 
@@ -55,7 +55,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "continue_final_message": (False,),
     "adapter_id": ("",),
     "adapter_source": ("local",),
-    "merged_adapters": (),
     "api_token": (),
     "ignore_eos_token": (False,),
 }
@@ -64,6 +63,31 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
+
+
+Weight = Annotated[float, msgspec.Meta(ge=-1e6, le=1e6)]
+
+
+class MergedAdapters(msgspec.Struct):
+    """LoRAX's."""
+
+    ids: list[str]
+    weights: list[Weight]
+    merge_strategy: Literal["linear", "ties", "dare_linear", "dare_ties"] | None = None
+    density: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+    majority_sign_method: Literal["total", "frequency"] | None = None
+
+    def blend(self) -> Blend:
+        strategy = self.merge_strategy or "linear"
+        if len(self.ids) != len(self.weights):
+            raise RequestError(
+                400, f"merged_adapters has {len(self.ids)} ids and {len(self.weights)} weights", "merged_adapters"
+            )
+        if strategy != "linear" and not self.density:
+            raise RequestError(400, f"{strategy} needs a density above 0, or nothing would be left", "merged_adapters")
+        return Blend(
+            tuple(self.ids), tuple(self.weights), strategy, self.density or 1, self.majority_sign_method == "frequency"
+        )
 
 
 class Body(msgspec.Struct, kw_only=True):
@@ -79,10 +103,23 @@ class Body(msgspec.Struct, kw_only=True):
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     ignore_eos: bool = False
     return_token_ids: bool = False
+    blend: dict[str, Weight] | None = None
+    merged_adapters: MergedAdapters | None = None
 
-    def _request(self, prompt: str | list[int] | Chat, max_tokens: int | None, logprobs: int | None) -> Request:
+    def _model(self, base: str) -> str | Blend | None:
+        if self.blend is None and self.merged_adapters is None:
+            return self.model
+        if self.model not in (None, "", base) or (self.blend is not None and self.merged_adapters):
+            raise RequestError(400, "give only one of an adapter in model, blend and merged_adapters", "model")
+        if self.merged_adapters:
+            return self.merged_adapters.blend()
+        return Blend(tuple(self.blend or ()), tuple((self.blend or {}).values()))
+
+    def _request(
+        self, base: str, prompt: str | list[int] | Chat, max_tokens: int | None, logprobs: int | None
+    ) -> Request:
         return Request(
-            model=self.model,
+            model=self._model(base),
             prompt=prompt,
             max_tokens=max_tokens,
             temperature=self.temperature,
@@ -102,7 +139,7 @@ class CompletionBody(Body, kw_only=True):
     logprobs: int | None = None
     add_special_tokens: bool = True
 
-    def request(self) -> Request:
+    def request(self, base: str) -> Request:
         prompt: Any = self.prompt
         if isinstance(prompt, list) and len(prompt) == 1 and not isinstance(prompt[0], int):
             prompt = prompt[0]
@@ -112,7 +149,9 @@ class CompletionBody(Body, kw_only=True):
             )
         if not self.add_special_tokens:
             raise _unsupported("add_special_tokens", True)
-        return self._request(prompt, COMPLETION_TOKENS if self.max_tokens is None else self.max_tokens, self.logprobs)
+        return self._request(
+            base, prompt, COMPLETION_TOKENS if self.max_tokens is None else self.max_tokens, self.logprobs
+        )
 
 
 class TextPart(msgspec.Struct):
@@ -134,7 +173,7 @@ class ChatBody(Body, kw_only=True):
     top_logprobs: int = 0
     add_special_tokens: bool = False
 
-    def request(self) -> Request:
+    def request(self, base: str) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise RequestError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         if self.add_special_tokens:
@@ -146,7 +185,7 @@ class ChatBody(Body, kw_only=True):
             content = message.content
             text = content if isinstance(content, str) else "\n".join(part.text for part in content)
             messages.append({"role": message.role, "content": text} | ({"name": message.name} if message.name else {}))
-        request = self._request(Chat(messages), self.max_tokens, self.top_logprobs if self.logprobs else None)
+        request = self._request(base, Chat(messages), self.max_tokens, self.top_logprobs if self.logprobs else None)
         if self.max_completion_tokens is None:
             return request
         return replace(request, max_tokens=self.max_completion_tokens, length_field="max_completion_tokens")

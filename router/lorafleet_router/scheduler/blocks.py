@@ -61,14 +61,16 @@ class Blocks:
                 self._free.append(block)
 
     def _key(self, sequence: Sequence, index: int) -> bytes:
-        """Chains the block's tokens to all before them and to the adapter's digest, never to its name or slot.
+        """Chains the block's tokens to all before them, the tenant and the adapter's digest; never a name or slot.
 
         A block wholly before the adapter's start has the base's key.
         """
         keys = sequence.keys
         while len(keys) <= index:
             end = (len(keys) + 1) * self.tokens
-            data = (keys[-1] if keys else bytes(32)) + sequence.tokens[end - self.tokens : end].tobytes()
+            data = (keys[-1] if keys else hashlib.sha256(sequence.tenant.encode()).digest()) + sequence.tokens[
+                end - self.tokens : end
+            ].tobytes()
             if sequence.adapter.digest and end > sequence.adapter_start:
                 data += f"{sequence.adapter_start} {sequence.adapter.digest}".encode()
             keys.append(hashlib.sha256(data).digest())

@@ -53,6 +53,7 @@ class Scheduler:
         self.running: dict[int, Grant] = {}  # oldest first
         self.in_flight: deque[Sent] = deque()
         self.queues, self.totals = Queues(), Totals()
+        self.pinned: set[str] = set()  # digests
         self._suspects = Suspects()
         self._epoch = self._step = 0
         self.resize(capacity)
@@ -70,8 +71,8 @@ class Scheduler:
 
     def adapter_ready(self, result: pb.LoadResult) -> list[Failure]:
         self.pages.finish_load(result.digest, succeeded=not result.error)
-        queue = self.queues.by_digest.get(result.digest)
-        doomed = list(queue.waiting.values()) if queue and result.error else []
+        queues = self.queues.for_adapter(result.digest) if result.error else ()
+        doomed = [sequence for queue in queues for sequence in queue.sequences.values()]
         return [self._fail(sequence, f"the adapter could not be loaded: {result.error}") for sequence in doomed]
 
     def step_done(self, result: pb.StepResult) -> list[Output | Failure]:
@@ -100,8 +101,7 @@ class Scheduler:
     def shards_lost(self, cause: str) -> list[Failure]:
         """Everything on the device is gone. Running sequences wait again, to replay their confirmed tokens."""
         involved = [g.sequence for sent in self.in_flight for g, _ in sent.entries if g.sequence.id in self.running]
-        loading = (self.queues.by_digest.get(digest) for digest in sorted(self.pages.loading))
-        involved += [next(iter(queue.waiting.values())) for queue in loading if queue]
+        involved += [queue.first for digest in sorted(self.pages.loading) for queue in self.queues.for_adapter(digest)]
         culprit = self._suspects.crashed(list(dict.fromkeys(involved)))
         for grant in reversed(list(self.running.values())):
             self._put_back(grant)
@@ -177,7 +177,7 @@ class Scheduler:
         ahead: set[str] = set()
         for sequence in near:
             if sequence.adapter.digest not in self.pages.resident:
-                if not (reserved := self.pages.reserve(sequence.adapter, spared=ahead)):
+                if not (reserved := self.pages.reserve(sequence.adapter, ahead, self.pinned)):
                     break
                 step.loads.append(reserved[0])
                 self.totals.adapter_loads += 1
@@ -191,8 +191,8 @@ class Scheduler:
         candidates = [front]
         if front.adapter is not BASE and not queue.running and queue.passed < self.capacity.rows // 2:
             # An adapter that is in the batch already costs next to nothing more.
-            others = ((s, self.queues.of(s)) for s in order if s.adapter is not BASE)
-            candidates[:0] = [s for s, own in others if own.running and own.served < queue.served + MAX_LEAD][:1]
+            others = (s for s in order if s.adapter is not BASE and self.queues.of(s).running)
+            candidates[:0] = [s for s in others if self.queues.lead(s, front) < MAX_LEAD][:1]
         if not self.pages.is_ready(front.adapter.digest):  # it waits for pages, which the base does not take
             candidates += [sequence for sequence in order if sequence.adapter is BASE]
         return candidates
@@ -220,13 +220,13 @@ class Scheduler:
         queue, needs_pages = self.queues.of(front), not self.pages.is_ready(front.adapter.digest)
         if queue.stalled < PATIENCE:
             return False
-        rivals = [grant for grant in self.running.values() if self.queues.of(grant.sequence).served > queue.served]
+        rivals = [grant for grant in self.running.values() if self.queues.lead(grant.sequence, front) > 0]
         return self._preempt([grant for grant in rivals if not (needs_pages and grant.sequence.adapter is BASE)])
 
     def _preempt(self, grants: list[Grant]) -> bool:
         """Takes the youngest sequence of the most-served adapter."""
         eligible = (grant for grant in reversed(grants) if grant.has_yielded)
-        if victim := max(eligible, key=lambda grant: self.queues.of(grant.sequence).served, default=None):
+        if victim := max(eligible, key=lambda grant: self.queues.served(grant.sequence), default=None):
             self._put_back(victim)
             self.totals.preemptions += 1
         return victim is not None

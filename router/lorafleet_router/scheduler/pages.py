@@ -1,7 +1,6 @@
 """The ledger of the adapter pool. A resident adapter is loading, or held by running sequences, or idle."""
 
 from collections import OrderedDict
-from collections.abc import Container
 from dataclasses import dataclass
 
 from lorafleet_proto import BASE_SLOT
@@ -34,8 +33,14 @@ class Pages:
     def is_ready(self, digest: str) -> bool:
         return digest in self.resident and digest not in self.loading
 
-    def reserve(self, adapter: Adapter, spared: Container[str]) -> tuple[pb.Load, int] | None:
-        """The load to send and the number of adapters evicted for it. Evicts nothing unless that makes room."""
+    def reserve(self, adapter: Adapter, spared: set[str], pinned: set[str]) -> tuple[pb.Load, int] | None:
+        """The load to send and the number of adapters evicted for it. Evicts nothing unless that makes room.
+
+        Pinned adapters give way only to one that could never fit beside them, which would otherwise wait for ever.
+        """
+        kept = [len(self.resident[digest].pages) for digest in pinned if digest in self.resident]
+        if sum(kept) + adapter.pages <= self.count and len(kept) < len(self._slots) + len(self.resident) - 1:
+            spared = spared | pinned
         victims: list[str] = []
         pages, idle = len(self._free), (digest for digest in self._idle if digest not in spared)
         while pages < adapter.pages or not (self._slots or victims):
@@ -44,12 +49,17 @@ class Pages:
             victims.append(digest)
             pages += len(self.resident[digest].pages)
         for digest in victims:
-            del self._idle[digest]
-            self._remove(digest)
+            self.evict(digest)
         resident = Resident(self._slots.pop(), sorted(self._free.pop() for _ in range(adapter.pages)))
         self.resident[adapter.digest] = resident
         self.loading.add(adapter.digest)
         return pb.Load(digest=adapter.digest, slot=resident.slot, pages=resident.pages), len(victims)
+
+    def evict(self, digest: str) -> None:
+        """If it is idle."""
+        if digest in self._idle:
+            del self._idle[digest]
+            self._remove(digest)
 
     def finish_load(self, digest: str, succeeded: bool) -> None:
         self.loading.remove(digest)

@@ -1,5 +1,6 @@
-"""One queue for each adapter, served fewest tokens first (Sheng et al., "Fairness in Serving Large Language Models").
+"""Fairness in two levels: the tenant that has had the fewest tokens for its weight, then its adapter that has.
 
+The method is that of Sheng et al., "Fairness in Serving Large Language Models".
 A queue that wakes up starts at the level: what a queue with its fair share would have had by now,
 and no less than the least-served waiting queue. So idleness earns no credit, and a stream of
 newcomers cannot keep a busy queue waiting for ever.
@@ -7,87 +8,142 @@ newcomers cannot keep a busy queue waiting for ever.
 
 import heapq
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, zip_longest
+from typing import Generic, TypeVar
 
 from lorafleet_router.scheduler.sequence import Sequence
 
 MAX_DEBT = 4096  # tokens above the level that a waking queue still answers for
 
 
-@dataclass(slots=True, eq=False)
-class Queue:
-    served: float
-    waiting: OrderedDict[int, Sequence] = field(default_factory=OrderedDict)
+@dataclass(eq=False)
+class Share:
+    served: float = 0
+    waiting: int = 0
     running: int = 0
     ticket: int = -1  # names its valid heap entry, and breaks ties by age
+
+
+S = TypeVar("S", bound=Share)
+
+
+class Order(Generic[S]):
+    """One level: shares that compete with each other."""
+
+    def __init__(self, kind: type[S]) -> None:
+        self.members: dict[str, S] = {}
+        # Serving a member leaves its entry too low; `head` corrects entries as it meets them.
+        self._heap: list[tuple[float, int, S]] = []
+        self._kind, self._tickets, self._level = kind, count(), 0.0
+
+    def add(self, name: str) -> S:
+        if not (member := self.members.get(name)):
+            member = self.members[name] = self._kind()
+        if not member.waiting:
+            self._level = max([self._level, *(first.served for first in self.head(1))])
+            member.served = min(max(member.served, self._level), self._level + MAX_DEBT)
+        self.count(name, waiting=1)
+        return member
+
+    def count(self, name: str, waiting: int = 0, running: int = 0) -> None:
+        member = self.members[name]
+        if waiting > 0 and not member.waiting:
+            if len(self._heap) > 2 * len(self.members) + 64:  # mostly entries of cancelled requests
+                self._heap = sorted((m.served, m.ticket, m) for m in self.members.values() if m.waiting)
+            member.ticket = next(self._tickets)
+            heapq.heappush(self._heap, (member.served, member.ticket, member))
+        member.waiting, member.running = member.waiting + waiting, member.running + running
+        if not member.waiting and not member.running:
+            del self.members[name]
+
+    def charge(self, name: str, tokens: float) -> S:
+        member = self.members[name]
+        member.served += tokens
+        self._level += tokens / len(self.members)
+        return member
+
+    def head(self, most: int) -> list[S]:
+        """The least-served members that are waiting, in order."""
+        found: list[tuple[float, int, S]] = []
+        while self._heap and len(found) < most:
+            served, ticket, member = entry = heapq.heappop(self._heap)
+            if ticket != member.ticket or not member.waiting:
+                continue
+            if served == member.served:
+                found.append(entry)
+            else:
+                heapq.heappush(self._heap, (member.served, ticket, member))
+        for entry in found:
+            heapq.heappush(self._heap, entry)
+        return [member for _, _, member in found]
+
+
+@dataclass(eq=False)
+class Queue(Share):
+    sequences: OrderedDict[int, Sequence] = field(default_factory=OrderedDict)  # those that wait
     # Since its last admission:
     passed: int = 0  # sequences admitted ahead of its turn
     stalled: int = 0  # steps that it spent at the front, short of a row, blocks or pages
 
+    @property
+    def first(self) -> Sequence:
+        return next(iter(self.sequences.values()))
+
+
+@dataclass(eq=False)
+class TenantQueues(Share):
+    adapters: Order[Queue] = field(default_factory=lambda: Order(Queue))
+
 
 class Queues:
     def __init__(self) -> None:
-        self.by_digest: dict[str, Queue] = {}
-        # Serving a queue leaves its entry too low; `head` corrects entries as it meets them.
-        self._heap: list[tuple[float, int, Queue]] = []
-        self._tickets = count()
-        self._level = 0.0
+        self.tenants = Order(TenantQueues)
 
     def of(self, sequence: Sequence) -> Queue:
-        return self.by_digest[sequence.adapter.digest]
+        return self.tenants.members[sequence.tenant].adapters.members[sequence.adapter.digest]
+
+    def for_adapter(self, digest: str) -> Iterator[Queue]:
+        return filter(None, (tenant.adapters.members.get(digest) for tenant in self.tenants.members.values()))
+
+    def served(self, sequence: Sequence) -> tuple[float, float]:
+        return self.tenants.members[sequence.tenant].served, self.of(sequence).served
+
+    def lead(self, sequence: Sequence, other: Sequence) -> float:
+        """How many more tokens it has had, at the level where the two part."""
+        level = int(sequence.tenant == other.tenant)
+        return self.served(sequence)[level] - self.served(other)[level]
 
     def add(self, sequence: Sequence) -> None:
-        queue = self.by_digest.setdefault(sequence.adapter.digest, Queue(self._level))
-        if not queue.waiting:
-            self._level = max([self._level, *(self.of(first).served for first in self.head(1))])
-            queue.served = min(max(queue.served, self._level), self._level + MAX_DEBT)
-            self._list(queue)
-        queue.waiting[sequence.id] = sequence
+        self.tenants.add(sequence.tenant).adapters.add(sequence.adapter.digest).sequences[sequence.id] = sequence
 
     def start(self, sequence: Sequence) -> None:
         queue = self.of(sequence)
-        del queue.waiting[sequence.id]
-        queue.running += 1
+        del queue.sequences[sequence.id]
         queue.passed = queue.stalled = 0
+        self._count(sequence, waiting=-1, running=1)
 
     def put_back(self, sequence: Sequence) -> None:
         """A running sequence returns to the front of its queue."""
         queue = self.of(sequence)
-        if not queue.waiting:
-            self._list(queue)
-        queue.running -= 1
-        queue.waiting[sequence.id] = sequence
-        queue.waiting.move_to_end(sequence.id, last=False)
+        queue.sequences[sequence.id] = sequence
+        queue.sequences.move_to_end(sequence.id, last=False)
+        self._count(sequence, waiting=1, running=-1)
 
     def remove(self, sequence: Sequence) -> None:
-        queue = self.of(sequence)
-        if queue.waiting.pop(sequence.id, None) is None:
-            queue.running -= 1
-        if not queue.waiting and not queue.running:
-            del self.by_digest[sequence.adapter.digest]
+        waited = self.of(sequence).sequences.pop(sequence.id, None) is not None
+        self._count(sequence, waiting=-waited, running=waited - 1)
 
     def charge(self, sequence: Sequence, tokens: int) -> None:
-        self.by_digest[sequence.adapter.digest].served += tokens
-        self._level += tokens / len(self.by_digest)
+        self.tenants.charge(sequence.tenant, tokens / sequence.weight).adapters.charge(sequence.adapter.digest, tokens)
 
     def head(self, most: int) -> list[Sequence]:
-        """The first sequence of each of the `most` least-served waiting queues, in order."""
-        found: list[tuple[float, int, Queue]] = []
-        while self._heap and len(found) < most:
-            served, ticket, queue = entry = heapq.heappop(self._heap)
-            if ticket != queue.ticket or not queue.waiting:
-                continue
-            if served == queue.served:
-                found.append(entry)
-            else:
-                heapq.heappush(self._heap, (queue.served, ticket, queue))
-        for entry in found:
-            heapq.heappush(self._heap, entry)
-        return [next(iter(queue.waiting.values())) for _, _, queue in found]
+        """The first sequence of each of about `most` queues: every tenant's best in order, then their next best."""
+        tenants = self.tenants.head(most)
+        heads = (tenant.adapters.head(most // len(tenants)) for tenant in tenants)
+        return [queue.first for turn in zip_longest(*heads) for queue in turn if queue]
 
-    def _list(self, queue: Queue) -> None:
-        if len(self._heap) > 2 * len(self.by_digest) + 64:  # mostly entries of cancelled requests
-            self._heap = sorted((q.served, q.ticket, q) for q in self.by_digest.values() if q.waiting)
-        queue.ticket, queue.passed, queue.stalled = next(self._tickets), 0, 0
-        heapq.heappush(self._heap, (queue.served, queue.ticket, queue))
+    def _count(self, sequence: Sequence, waiting: int, running: int) -> None:
+        self.tenants.members[sequence.tenant].adapters.count(sequence.adapter.digest, waiting, running)
+        self.tenants.count(sequence.tenant, waiting, running)

@@ -24,6 +24,8 @@ class Sequence:
     sampling: pb.Sampling
     end_tokens: frozenset[int]
     adapter_start: int = 0  # earlier positions are the base model's
+    tenant: str = ""
+    weight: float = 1  # the tenant's share
     keys: list[bytes] = field(default_factory=list)  # of its full blocks, as far as they have been needed
     cached_tokens: int | None = None  # what the prefix cache saved when it first ran
     crashes: int = 0  # shards that died in its steps since its last good decode

@@ -39,6 +39,7 @@ def of_adapter(reply: pb.PrepareReply, base: Conventions, tokenizer: Tokenizer) 
     files, special = reply.text_files, _special_tokens(reply.text_files)
     own = [token for token in reply.added_tokens if tokenizer.token_id(token.content) != token.id]
     added = tuple(AddedToken(*(getattr(token, name) for name in AddedToken._fields)) for token in own)
+    tokenizer.check_tokens(added, reply.plain_tokens)
 
     def token_id(text: str) -> int | None:
         return next((token.id for token in added if token.content == text), tokenizer.token_id(text))

@@ -2,7 +2,6 @@
 
 import json
 import re
-import threading
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -38,7 +37,8 @@ class Tokenizer:
         self._special = {number for number, token in inner.get_added_tokens_decoder().items() if token.special}
         self._anchor = inner.encode("0", add_special_tokens=False).ids[-1:]
         self.piece = cache(self._piece)
-        self._extended, self._extending = lru_cache(EXTENDED_TOKENIZERS)(self._extend), threading.Lock()
+        self._extended = lru_cache(EXTENDED_TOKENIZERS)(self._extend)
+        self._added, self._size = inner.get_added_tokens_decoder().keys(), inner.get_vocab_size()
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -55,12 +55,23 @@ class Tokenizer:
         inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
         return cls(inner)
 
+    def check_tokens(self, added: tuple[AddedToken, ...], plain: int) -> None:
+        """Raises ValueError unless `with_tokens` can make the tokenizer that has these added and plain tokens."""
+        if plain > self._size - len(self._added):
+            raise ValueError(
+                "its tokenizer.json has a larger vocabulary than the base's; only added tokens are supported"
+            )
+        free, seen = self._size, set()
+        for token in added:
+            taken = token.content in seen or self.token_id(token.content) is not None
+            if taken or not token.content or (token.id != free and token.id not in self._added):
+                raise ValueError(f"its added token {token.content[:200]!r} cannot have id {token.id} in this tokenizer")
+            free += token.id == free
+            seen.add(token.content)
+
     def with_tokens(self, added: tuple[AddedToken, ...]) -> "Tokenizer":
-        """Slow the first time. Raises ValueError if the tokens cannot have their ids."""
-        if not added:
-            return self
-        with self._extending:
-            return self._extended(added)
+        """Slow the first time."""
+        return self._extended(added) if added else self
 
     def encode(self, text: str, add_special_tokens: bool, limit: int) -> list[int] | None:
         """None if a first part of the text is already well over `limit` tokens. Releases the GIL."""
@@ -96,12 +107,7 @@ class Tokenizer:
                 vocab[token.content] = vocab.pop(tokens[token.id]["content"])
             tokens[token.id] = token._asdict()
         fields["added_tokens"] = [tokens[number] for number in sorted(tokens)]
-        inner = tokenizers.Tokenizer.from_str(json.dumps(fields))
-        if wrong := next((token for token in added if inner.token_to_id(token.content) != token.id), None):
-            raise ValueError(
-                f"its added token {wrong.content[:200]!r} cannot have id {wrong.id} in this model's tokenizer"
-            )
-        return Tokenizer(inner)
+        return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(fields)))
 
     def _piece(self, number: int) -> tuple[bytes, bool]:
         """The bytes that it adds in the middle of a text, and whether it is a byte-fallback token."""

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 from msgspec.structs import asdict, replace
@@ -20,13 +21,19 @@ class _Token(msgspec.Struct):
     normalized: bool = True
 
 
+class _Model(msgspec.Struct):
+    vocab: dict[str, int] | list[Any] = []
+
+
 class _TokenLists(msgspec.Struct):
     added_tokens: list[_Token] = []
     added_tokens_decoder: dict[int, _Token] = {}
+    model: _Model | str | None = None
 
 
-def read_added_tokens(files: Mapping[str, bytes]) -> list[pb.AddedToken]:
-    """In the order of their ids."""
+def read_added_tokens(files: Mapping[str, bytes]) -> tuple[list[pb.AddedToken], int]:
+    """In the order of their ids, and how many other tokens its tokenizer.json has."""
+    plain: set[int] = set()
     tokens: dict[int, _Token] = {}
     for name in ("added_tokens.json", "tokenizer.json", "tokenizer_config.json"):  # the last says the most
         try:
@@ -36,7 +43,10 @@ def read_added_tokens(files: Mapping[str, bytes]) -> list[pb.AddedToken]:
             else:
                 lists = msgspec.convert(fields, _TokenLists, strict=False)
                 tokens |= {token.id: token for token in lists.added_tokens} | lists.added_tokens_decoder
+                if isinstance(lists.model, _Model):
+                    vocab = lists.model.vocab
+                    plain = set(vocab.values() if isinstance(vocab, dict) else range(len(vocab)))
             found = [pb.AddedToken(**asdict(replace(tokens[number], id=number))) for number in sorted(tokens)]
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
             raise AdapterError(f"{name} is not valid: {error}") from None
-    return found
+    return found, len(plain - tokens.keys())

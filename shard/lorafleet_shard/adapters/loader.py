@@ -4,24 +4,33 @@ It remembers nothing. The router decides what stays in the disk cache, so a new 
 take over from one that died.
 """
 
+import hashlib
 import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 
 import grpc
 import torch
+from google.protobuf.json_format import Parse
 
+from lorafleet_proto import BLEND_PREFIX, shard_pb2_grpc
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_proto import shard_pb2_grpc
-from lorafleet_shard.adapters import packed, sources
+from lorafleet_shard.adapters import packed
 from lorafleet_shard.adapters.added_tokens import read_added_tokens
+from lorafleet_shard.adapters.blend import blend
 from lorafleet_shard.adapters.layout import choose_layout
 from lorafleet_shard.adapters.peft_reader import PeftAdapter
-from lorafleet_shard.errors import AdapterError, AdapterNotFoundError
+from lorafleet_shard.adapters.sources import TEXT_FILES, Snapshot, Source, folders
+from lorafleet_shard.errors import AdapterError, AdapterNotFoundError, SourceError
 from lorafleet_shard.models.checkpoint import Reader, open_checkpoint
 from lorafleet_shard.models.families import describe
 
 READ_ATTEMPTS = 3
+LARGE_BYTES = 512 << 20  # reducing takes up to seven times the size of the files, so these go one at a time
 FILE_SLACK_BYTES = 16 << 20
 
 
@@ -31,58 +40,79 @@ class Loader(shard_pb2_grpc.ShardServicer):
         self._model = describe(Path(launch.model_dir))
         self._layout = choose_layout(self._model, launch.triton)
         self._dtype: torch.dtype = getattr(torch, launch.dtype)
-        self._sources = sources.Sources(launch.adapter_dirs, launch.named_adapters)
+        self._one_large = threading.Lock()
+        self._sources = _open_sources(launch)
         self._launch, self._cache = launch, Path(launch.cache_dir)
 
     def PrepareAdapter(self, request: pb.PrepareRequest, context: grpc.ServicerContext) -> pb.PrepareReply:
-        try:
+        with _reported(context):
             return self.prepare(request)
-        except AdapterNotFoundError:
-            context.abort(grpc.StatusCode.NOT_FOUND, "no such adapter")
-        except AdapterError as error:
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:1200])  # gRPC caps the size of a status
-        except OSError as error:
-            context.abort(grpc.StatusCode.INTERNAL, f"cannot write to --cache-dir: {error.strerror}")
 
     def ReleaseAdapter(self, request: pb.ReleaseRequest, context: grpc.ServicerContext) -> pb.ReleaseReply:
         (self._cache / request.digest).unlink(missing_ok=True)
         return pb.ReleaseReply()
 
     def ListAdapters(self, request: pb.ListRequest, context: grpc.ServicerContext) -> pb.ListReply:
-        return pb.ListReply(names=self._sources.names(request.limit or None))
+        with _reported(context):
+            names = chain.from_iterable(source.names() for source in self._sources)
+            return pb.ListReply(names=sorted(set(islice(names, request.limit or None))))
 
     def prepare(self, request: pb.PrepareRequest) -> pb.PrepareReply:
-        folder = self._sources.find(request.name)
-        if request.find_only:
-            return pb.PrepareReply()
-        tables = 2 * self._model.vocab * self._model.hidden
+        self._cache.mkdir(parents=True, exist_ok=True)
+        recipe = Parse(request.name[1:], pb.Blend()) if request.name.startswith(BLEND_PREFIX) else None
+        names = recipe.names if recipe else [request.name]
+        # Even float64 weights that fill the pool, saved with both of the base's tables, are smaller than this.
+        elements = request.max_pages * self._layout.page_elements + 4 * self._model.vocab * self._model.hidden
+        after = [self._look(name) for name in names]
         for _ in range(READ_ATTEMPTS):
-            stamp = sources.stamp(folder)
+            found = after
+            reply = pb.PrepareReply(stamp=_stamp(found), trust_seconds=min(one.trust_seconds for one in found))
             known = request.digest and (self._cache / request.digest).is_file()
-            if known and (stamp == request.stamp or sources.is_being_written(folder)):
-                return pb.PrepareReply(unchanged=True)
-            # Even float64 weights that fill the pool, saved with both of the base's tables, are smaller than this.
-            files = sources.read_files(
-                folder, 8 * (request.max_pages * self._layout.page_elements + tables) + FILE_SLACK_BYTES
-            )
-            if sources.stamp(folder) == stamp:
-                break
-        else:
-            raise AdapterError("its files keep changing; try again when they are written")
+            if request.find_only or (known and (reply.stamp == request.stamp or not all(one.settled for one in found))):
+                reply.unchanged = True
+                return reply
+            large = sum(size for one in found for size in one.sizes.values()) > LARGE_BYTES
+            with self._one_large if large else nullcontext():
+                files = [one.read_all(8 * elements + FILE_SLACK_BYTES) for one in found]
+                if _stamp(after := [self._look(name) for name in names]) == reply.stamp:
+                    return self._pack(files, recipe, request.max_pages, reply)
+        raise AdapterError("its files keep changing; try again when they are written")
 
-        adapter, text_files = PeftAdapter(files, self._model, lambda name: self._base(name)), _text_files(files)
-        reply = pb.PrepareReply(stamp=stamp, text_files=text_files, added_tokens=read_added_tokens(files))
-        reply.vocab_size = adapter.reduced.vocab
-        reply.invocation.extend(adapter.invocation)
-        contents, pages = packed.pack(adapter.reduced, self._model, self._layout, self._dtype)
-        if len(pages) > request.max_pages:
+    def _look(self, name: str) -> Snapshot:
+        for source in self._sources:
+            if (snapshot := source.look(name)) and snapshot.is_adapter:
+                return snapshot
+        raise AdapterNotFoundError
+
+    def _pack(
+        self, files: list[dict[str, bytes]], recipe: pb.Blend | None, max_pages: int, reply: pb.PrepareReply
+    ) -> pb.PrepareReply:
+        """A blend has the template and tokens of its first adapter."""
+        parts = [PeftAdapter(own, self._model, lambda name: self._base(name)) for own in files]
+        added, reply.plain_tokens = read_added_tokens(files[0])
+        reply.MergeFrom(
+            pb.PrepareReply(text_files=_text_files(files[0]), added_tokens=added, base_name=parts[0].base_name)
+        )
+        text = sorted(reply.text_files.items()), [token.SerializeToString() for token in reply.added_tokens]
+        reply.digest, reduced = parts[0].digest(text), parts[0].reduced
+        if recipe:
+            how = (
+                list(recipe.weights),
+                recipe.strategy,
+                recipe.density,
+                recipe.sign_by_frequency,
+                parts[0].usual_scale(4),
+            )
+            reply.digest = hashlib.sha256(repr(([part.digest(text) for part in parts], how)).encode()).hexdigest()
+            reduced = blend(recipe, parts, self._model.vocab, seed=int(reply.digest[:8], 16))
+        reply.invocation.extend(parts[0].invocation)
+        contents, pages = packed.pack(reduced, self._model, self._layout, self._dtype)
+        if len(pages) > max_pages:
             raise AdapterError(
                 f"it needs {pages.nbytes:,} bytes, but the whole adapter pool has "
-                f"{request.max_pages * pages[0].nbytes:,}; raise --adapter-memory-fraction or --memory-limit"
+                f"{max_pages * pages[0].nbytes:,}; raise --adapter-memory-fraction or --memory-limit"
             )
-        text = sorted(text_files.items()), [token.SerializeToString() for token in reply.added_tokens]
-        reply.digest, reply.pages = adapter.digest(text), len(pages)
-        self._cache.mkdir(parents=True, exist_ok=True)
+        reply.pages, reply.rank, reply.vocab_size = len(pages), reduced.rank, reduced.vocab
         reply.file_bytes = packed.write(self._cache / reply.digest, contents, pages)
         return reply
 
@@ -93,9 +123,44 @@ class Loader(shard_pb2_grpc.ShardServicer):
         return open_checkpoint(Path(self._launch.model_dir), self._model, torch.device("cpu"), torch.float32)
 
 
+def _open_sources(launch: pb.Launch) -> list[Source]:
+    """The libraries for remote sources are slow to import, so only those in use are."""
+    found: list[Source] = [folders.Listed(launch.named_adapters)]
+    for root in launch.adapter_dirs:
+        if root.startswith("s3://"):
+            from lorafleet_shard.adapters.sources.s3 import Bucket
+
+            found.append(Bucket(root))
+        else:
+            found.append(folders.Tree(root))
+    if launch.hub:
+        from lorafleet_shard.adapters.sources.hub import Hub
+
+        found.append(Hub(Path(launch.cache_dir)))
+    return found
+
+
+def _stamp(snapshots: list[Snapshot]) -> str:
+    return hashlib.sha256(repr([snapshot.stamp for snapshot in snapshots]).encode()).hexdigest()
+
+
+@contextmanager
+def _reported(context: grpc.ServicerContext) -> Iterator[None]:
+    try:
+        yield
+    except AdapterNotFoundError:
+        context.abort(grpc.StatusCode.NOT_FOUND, "no such adapter")
+    except AdapterError as error:
+        context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:1200])  # gRPC caps the size of a status
+    except SourceError as error:
+        context.abort(grpc.StatusCode.INTERNAL, str(error))
+    except OSError as error:
+        context.abort(grpc.StatusCode.INTERNAL, f"cannot write to --cache-dir: {error.strerror}")
+
+
 def _text_files(files: dict[str, bytes]) -> dict[str, str]:
     texts = {}
-    for name in files.keys() & sources.TEXT_FILES:
+    for name in files.keys() & TEXT_FILES:
         try:
             texts[name] = files[name].decode("utf-8-sig")
         except UnicodeDecodeError:

@@ -41,7 +41,7 @@ def pack(adapter: Reduced, model: Description, layout: Layout, dtype: torch.dtyp
 
     for module, update in adapter.updates.items():
         what = f"layers.{module // len(PROJECTIONS)}.{PROJECTIONS[module % len(PROJECTIONS)]}"
-        a, b = (append(_tiles(matrix, layout), what) // layout.rank for matrix in (update.a, update.b.T))
+        a, b = (append(_tiles(matrix, layout), what) // layout.rank for matrix in (update.a, update.b.T * update.scale))
         contents.table[module] = (a, b, math.ceil(len(update.a) / layout.rank))
     for site, pair in adapter.sites.items():
         contents.sites[site] = append(F.pad(pair, (0, -pair.shape[1] % layout.width)), "a magnitude, bias or norm")

@@ -13,7 +13,6 @@ from lorafleet_shard.errors import AdapterError
 NO_EFFECT = frozenset(
     {
         "auto_mapping",
-        "base_model_name_or_path",
         "corda_config",
         "astra_config",
         "lora_ga_config",
@@ -42,6 +41,7 @@ PATTERN_SECONDS = 0.1  # patterns come from whoever made the adapter, and one ca
 class LoraConfig(msgspec.Struct):
     peft_type: str = "LORA"
     task_type: str = "CAUSAL_LM"
+    base_model_name_or_path: Any = ""
     r: int = 8
     lora_alpha: float = 8
     use_rslora: bool = False
@@ -60,6 +60,10 @@ class LoraConfig(msgspec.Struct):
     alora_invocation_tokens: list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]] = []
 
     def saves(self, module: str) -> bool:
+        return _selects(self.modules_to_save, module if module == "lm_head" else f"model.{module}")
+
+    def may_save(self, module: str) -> bool:
+        """Older versions of PEFT also matched the end of a name's last part."""
         return f"model.{module}".endswith(tuple(self.modules_to_save))
 
     def trained_tokens(self, module: str) -> list[int]:
@@ -72,7 +76,10 @@ class LoraConfig(msgspec.Struct):
 
     def scale(self, path: str) -> float:
         alpha = next((alpha for key, alpha in self.alpha_pattern.items() if _ends_with(key, path)), self.lora_alpha)
-        return alpha / (math.sqrt(self.rank(path)) if self.use_rslora else self.rank(path))
+        return self.usual_scale(self.rank(path), alpha)
+
+    def usual_scale(self, rank: int, alpha: float | None = None) -> float:
+        return (self.lora_alpha if alpha is None else alpha) / (math.sqrt(rank) if self.use_rslora else rank)
 
     def targets(self, path: str, layer: int | None) -> bool:
         """Whether PEFT would give this module a LoRA layer, and so load its tensors."""

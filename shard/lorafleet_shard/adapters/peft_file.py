@@ -103,9 +103,16 @@ def _read_tensors(files: Mapping[str, bytes]) -> dict[str, Tensor]:
         loaded = torch.load(io.BytesIO(files[pickled]), map_location="cpu", weights_only=True)
     except Exception:  # a damaged pickle can raise nearly anything
         loaded = None
-    if not isinstance(loaded, dict) or not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in loaded.items()):
+    if not isinstance(loaded, dict) or not all(isinstance(k, str) and _is_plain(v) for k, v in loaded.items()):
         raise AdapterError(f"{pickled} is damaged or holds more than tensors; save the adapter as safetensors")
     return {key: tensor.detach() for key, tensor in loaded.items()}
+
+
+def _is_plain(value: object) -> bool:
+    """Dense, and with every element really stored."""
+    if not isinstance(value, Tensor) or not value.is_cpu or value.layout != torch.strided or value.is_quantized:
+        return False
+    return value.nbytes <= value.untyped_storage().nbytes()
 
 
 def _some(keys: Iterable[str]) -> str:

@@ -28,12 +28,13 @@ NORM_ROWS = 4096  # DoRA's norms are taken over this many rows of a weight at a 
 @dataclass(frozen=True)
 class Update:
     a: Tensor  # (rank, inputs)
-    b: Tensor  # (outputs, rank), with the scale multiplied in
+    b: Tensor  # (outputs, rank)
+    scale: float
 
 
 @dataclass
 class Reduced:
-    """`updates` adds B A x to projections, by module number.
+    """`updates` adds scale * B A x to projections, by module number.
 
     `sites` holds (gain, shift) by site number. A linear layer's output y becomes y * (1 + gain) + shift, and a
     norm's weight w becomes w + gain. The gain is stored as a difference so that half precision keeps its digits.
@@ -47,6 +48,11 @@ class Reduced:
     sites: dict[int, Tensor] = field(default_factory=dict)
     ends: dict[str, Tensor] = field(default_factory=dict)
 
+    @property
+    def rank(self) -> int:
+        wide = [tensor for name, tensor in self.ends.items() if name.endswith("wide")]
+        return max(map(len, [*(update.a for update in self.updates.values()), *wide]), default=0)
+
 
 class PeftAdapter:
     def __init__(self, files: Mapping[str, bytes], model: Description, base: Reader) -> None:
@@ -55,6 +61,8 @@ class PeftAdapter:
         modules |= {f"layers.{layer}.{name}" for layer in range(model.layers) for name in PARTS}
         self._config, self._file = read_config(files[CONFIG]), PeftFile(files, modules)
         self._model, self._base = model, base
+        self.usual_scale = self._config.usual_scale
+        self.base_name = ascii(self._config.base_model_name_or_path).strip("'")[:200]
         self.invocation = self._config.alora_invocation_tokens
         self.reduced = Reduced(model.vocab)
         self._choices: list[object] = []  # all that the config has decided
@@ -76,6 +84,8 @@ class PeftAdapter:
 
     def _read_projection(self, layer: int, name: str, parts: range) -> None:
         model, module = self._model, f"layers.{layer}.{name}"
+        if self._config.saves(module) or self._config.saves(module.rpartition(".")[0]):
+            raise AdapterError(f"modules_to_save covers {module}; only the embedding, the head and norms are supported")
         if module not in self._file.saved_paths:
             return
         outputs = [model.shapes[part][1] for part in parts]
@@ -88,7 +98,7 @@ class PeftAdapter:
         if lora := self._read_lora(module, layer, model.shapes[parts.start][0], size):
             update, shift = lora
             for part, b in zip(parts, update.b.split(outputs), strict=True):
-                own = Update(update.a, b)
+                own = Update(update.a, b, update.scale)
                 if self.reduced.updates.setdefault(layer * len(PROJECTIONS) + part, own) is not own:
                     raise AdapterError(f"{PROJECTIONS[part]} of layer {layer} has two sets of tensors, one in {name}")
             if self._config.use_dora:
@@ -107,7 +117,7 @@ class PeftAdapter:
             site[:, before : before + size] += torch.stack([gain, shift])
 
     def _read_lora(self, module: str, layer: int | None, inputs: int, outputs: int) -> tuple[Update, Tensor] | None:
-        """A, B and B's bias, scaled."""
+        """The update, and B's bias times the scale."""
         embedding, file, config = module == "embed_tokens", self._file, self._config
         roles = [f"lora_embedding_{half}" if embedding else f"lora_{half}.weight" for half in "AB"]
         if not (keys := [key for role in roles if (key := file.key(module, role))]):
@@ -124,7 +134,7 @@ class PeftAdapter:
         self._choices.append(scale)
         a, b = file.take(module, roles[0], (rank, inputs), why), file.take(module, roles[1], (outputs, rank), why)
         bias = file.take(module, "lora_B.bias", (outputs,), "lora_bias") if config.lora_bias else torch.zeros(outputs)
-        return Update(a, b * scale), bias * scale
+        return Update(a, b, scale), bias * scale
 
     def _configured_path(self, module: str, layer: int | None) -> str:
         """The module's path as the config's patterns know it: with the trainer's prefix, or without."""
@@ -140,16 +150,23 @@ class PeftAdapter:
     def _dora_gain(self, module: str, weight: Tensor, update: Update) -> Tensor:
         magnitude = self._file.take(module, "lora_magnitude_vector", (len(weight),), "use_dora")
         pieces = zip(weight.split(NORM_ROWS), update.b.split(NORM_ROWS), strict=True)
-        return magnitude / torch.cat([torch.addmm(rows, b, update.a).norm(dim=1) for rows, b in pieces]) - 1
+        return (
+            magnitude
+            / torch.cat([torch.addmm(rows, b, update.a, alpha=update.scale).norm(dim=1) for rows, b in pieces])
+            - 1
+        )
 
     def _read_norm(self, modules: list[str], site: int) -> None:
         """One norm, or the query's and the key's, whose site spans all heads of the fused projection."""
-        model, saved = self._model, [m for m in modules if self._config.saves(m) and self._file.key(m, "weight")]
+        model, config = self._model, self._config
+        saved = [m for m in modules if config.saves(m) or (config.may_save(m) and self._file.key(m, "weight"))]
         if not saved:
             return
         size = model.hidden if len(modules) == 1 else model.head_size
         gains = [
-            self._file.take(m, "weight", (size,)) - self._base(f"model.{m}.weight") if m in saved else torch.zeros(size)
+            self._file.take(m, "weight", (size,), "modules_to_save") - self._base(f"model.{m}.weight")
+            if m in saved
+            else torch.zeros(size)
             for m in modules
         ]
         gain = gains[0] if len(modules) == 1 else over_heads(torch.stack(gains), model, value=0)
@@ -224,9 +241,8 @@ class PeftAdapter:
                 found = {"ids": changed.nonzero()[:, 0].int(), "rows": table[changed]}
         if lora:
             update, bias = lora
-            found["tall"], found["wide"] = (
-                (update.a.T, update.b.T) if module == "embed_tokens" else (update.b, update.a)
-            )
+            b = update.b * update.scale
+            found["tall"], found["wide"] = (update.a.T, b.T) if module == "embed_tokens" else (b, update.a)
             if bias.any():
                 found["shift"] = bias
             if dora and table is not None:

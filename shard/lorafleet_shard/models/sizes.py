@@ -66,7 +66,7 @@ def sizes(model: Description, dtype: str, device: str, triton: bool) -> pb.Sizes
         page=layout.page_elements * item,
         scratch_fixed=40 * max(SAMPLING_ELEMENTS[device], model.vocab),
         scratch_per_token=item * (6 * model.hidden + 3 * qkv + 4 * model.ffn),
-        scratch_per_row=(item + 4) * (model.vocab + min(model.vocab, MAX_ADDED_TOKENS)),
+        scratch_per_row=(item + 4) * (model.vocab + MAX_ADDED_TOKENS),
         scratch_per_position=4 * model.head_size,  # RoPE angles
         scratch_per_row_block=4,
     )

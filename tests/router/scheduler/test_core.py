@@ -108,6 +108,27 @@ def test_others_run_while_an_adapter_loads_and_only_the_head_of_the_order_is_loa
     assert len(simulation.shard.loads) == LOOKAHEAD
 
 
+@pytest.mark.parametrize("weight", [1, 3])
+def test_a_tenant_gets_its_weight_and_gains_nothing_from_many_adapters(weight):
+    simulation = Simulation(blocks=64, pages=20, slots=20)
+    spread = [simulation.submit(Adapter(str(i % 10), 1), [1], 30, tenant="spread") for i in range(700)]
+    single = [simulation.submit(A, [1], 30, tenant="single", weight=weight) for _ in range(700)]
+    simulation.check_ledgers = lambda: None  # slow with so many waiting
+    for _ in range(4000):
+        simulation.tick()
+    served = [sum(len(simulation.tokens[number]) for number in numbers) for numbers in (spread, single)]
+    assert abs(served[0] - served[1] / weight) <= MAX_LEAD + 4 * 31 < served[0] / 3
+
+
+def test_f05_a_pinned_adapter_gives_way_only_to_one_that_could_never_run_beside_it():
+    simulation = Simulation()
+    simulation.scheduler.pinned.add("a")
+    for adapter, resident in ((A, "a"), (B, "ab"), (C, "ac"), (B, "ab"), (Adapter("d", 2), "d")):
+        simulation.submit(adapter)
+        simulation.drain()
+        assert set(simulation.scheduler.pages.resident) == {BASE.digest, *resident}
+
+
 def test_the_least_recently_used_adapter_is_evicted():
     simulation = Simulation()
     for adapter in (A, B, A, C):

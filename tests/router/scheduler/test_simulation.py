@@ -13,7 +13,18 @@ from lorafleet_router.scheduler.sequence import BASE, Adapter
 from tests.support.simulation import BLOCK, END, Simulation
 
 ADAPTERS = [BASE, *(Adapter(f"adapter {i}", 1 + i % 3) for i in range(6))]
-ACTIONS = {"submit": 6, "tick": 8, "send": 4, "step": 6, "load": 2, "cancel": 1, "failed load": 0.3, "lost shard": 0.4}
+ACTIONS = {
+    "submit": 6,
+    "tick": 8,
+    "send": 4,
+    "step": 6,
+    "load": 2,
+    "cancel": 1,
+    "failed load": 0.3,
+    "lost shard": 0.4,
+    "pin": 0.3,
+    "unload": 0.3,
+}
 capacities = st.fixed_dictionaries(
     {
         "rows": st.integers(1, 6),
@@ -33,7 +44,7 @@ def play(capacity, patience, length, random):
         size = random.randint(1, min(context - 1, 30))
         prompt = [1 if i < size - 3 or random.random() < 0.7 else 2 for i in range(size)]  # so prefixes are shared
         new = random.randint(1, min(context - size, 20))
-        simulation.submit(random.choice(ADAPTERS), prompt, new, frozenset({END}))
+        simulation.submit(random.choice(ADAPTERS), prompt, new, frozenset({END}), tenant=random.choice("xxy"))
 
     actions = {
         "submit": submit,
@@ -44,6 +55,8 @@ def play(capacity, patience, length, random):
         "cancel": lambda: simulation.expected and simulation.cancel(random.choice(list(simulation.expected))),
         "failed load": lambda: simulation.finish_load(random.randrange(9), error="planted"),
         "lost shard": simulation.lose_shard,
+        "pin": lambda: simulation.scheduler.pinned.add(random.choice(ADAPTERS[1:]).digest),
+        "unload": lambda: simulation.scheduler.pages.evict(random.choice(ADAPTERS).digest),
     }
     with mock.patch.object(core, "PATIENCE", patience):
         for action in random.choices(list(ACTIONS), list(ACTIONS.values()), k=length):

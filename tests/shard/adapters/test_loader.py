@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lorafleet_shard.adapters.sources import Sources
-from lorafleet_shard.errors import AdapterError, AdapterNotFoundError
+from lorafleet_shard.adapters.sources.folders import Tree
+from lorafleet_shard.errors import AdapterError
 from tests.support.models import TinyModel, prompt
 from tests.support.stack import Stack
 
@@ -96,6 +96,8 @@ def test_f11_tensors_that_cannot_all_be_used_refuse_the_adapter_by_key(model, st
         ({"use_dora": True}, "use_dora calls for layers.0.self_attn.q_proj.lora_magnitude_vector"),
         ({"lora_bias": True}, "lora_bias calls for"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save calls for lm_head.weight"),
+        ({"modules_to_save": ["input_layernorm"]}, "modules_to_save calls for layers.0.input_layernorm"),
+        ({"modules_to_save": ["mlp"]}, "modules_to_save covers"),
         ({"trainable_token_indices": [3]}, "trainable_token_indices calls for"),
         ({"trainable_token_indices": [999]}, "below 320"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
@@ -117,7 +119,7 @@ def test_a_config_that_cannot_be_honoured_is_refused_by_name(model, stack, name,
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"modules_to_save": ["up_proj"], "targets": ["q_proj"]}, "up_proj.weight"),
+        ({"modules_to_save": ["up_proj"], "targets": ["q_proj"]}, "modules_to_save covers layers.0.mlp.up_proj"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),
         ({"target_parameters": ["mlp.up_proj.weight"], "targets": []}, "target_parameters"),
         ({"alora_invocation_tokens": [4], "modules_to_save": ["norm"]}, "alora_invocation_tokens with modules_to_save"),
@@ -153,14 +155,24 @@ def test_a_named_pipe_is_refused_instead_of_read_for_ever(model, stack, name):
         stack.prepare(name)
 
 
-def test_a_bin_file_loads_as_tensors_only(model, stack, name):
+def test_f20_a_bin_file_loads_as_tensors_only(model, stack, name):
     folder = model.copy_adapter("a", name)
     torch.save(tensors := load_file(folder / WEIGHTS), folder / "adapter_model.bin")
     (folder / WEIGHTS).unlink()
     assert stack.prepare(name) == stack.prepare("a")
-    torch.save(tensors | {"extra": json.JSONDecoder}, folder / "adapter_model.bin")
-    with pytest.raises(AdapterError, match="more than tensors"):
-        stack.prepare(name)
+    for odd in (json.JSONDecoder, tensors[A].to("meta"), tensors[A].to_sparse(), torch.ones(1).expand(10**9, 48)):
+        torch.save(tensors | {A: odd}, folder / "adapter_model.bin")
+        with pytest.raises(AdapterError, match="more than tensors"):
+            stack.prepare(name)
+
+
+def test_f20_an_old_config_and_the_links_of_a_kubernetes_volume_give_the_same_adapter(model, stack, name):
+    data = model.copy_adapter("a", f"{name}/..data")
+    old = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "enable_lora": None, "merge_weights": True, "bias": "none"}
+    (data / "adapter_config.json").write_text(json.dumps(old | {"base_model_name_or_path": None}))
+    for file in data.iterdir():
+        (data.parent / file.name).symlink_to(f"..data/{file.name}")
+    assert stack.prepare(name) == stack.prepare("a")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -183,9 +195,9 @@ def test_names_reach_nested_folders_and_links_but_nothing_outside(tmp_path):
         (folder / "adapter_config.json").touch()
     (root / "linked").symlink_to(tmp_path / "outside")
     (root / "acme/loop").symlink_to(root)
-    sources = Sources([str(root)], {})
-    assert sources.names() == ["acme/café support", "linked"]
-    assert sources.find("acme/café support") == root / "acme/café support"
+    sources = Tree(str(root))
+    assert list(sources.names()) == ["acme/café support", "linked"]
+    assert sources.look("acme/café support").is_adapter
     for name in (
         "../outside",
         str(tmp_path / "outside"),
@@ -196,5 +208,4 @@ def test_names_reach_nested_folders_and_links_but_nothing_outside(tmp_path):
         "a\0",
         "x" * 999,
     ):
-        with pytest.raises(AdapterNotFoundError):
-            sources.find(name)
+        assert not ((snapshot := sources.look(name)) and snapshot.is_adapter), name

@@ -10,6 +10,9 @@ from lorafleet_shard.errors import ModelError
 from tests.support.models import TinyModel, prompt
 from tests.support.stack import TRITON, Stack
 
+# The stand-in launches nothing while it records, which leaves whatever was in memory in the padding.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
 
 class Recording(TorchDispatchMode):
     """Stands in for a CUDA graph. A replay repeats the recorded calls on the recorded tensors, and nothing else."""

@@ -32,7 +32,9 @@ def peak_bytes(work):
 @pytest.mark.parametrize("shape", [{"vocab_size": 30000}, {"hidden_size": 384, "intermediate_size": 1536}])
 def test_the_scratch_formula_covers_the_worst_steps_and_is_not_far_above_them(tmp_path, shape):
     tiny = TinyModel(tmp_path, max_position_embeddings=4096, **shape)
-    names = [tiny.add_adapter(str(rank), rank).name for rank in (512, 16, 17, 18, 19)]
+    names = [tiny.add_adapter(str(rank), rank).name for rank in (512, 16, 17, 18)]
+    ends = {"vocab": tiny.base.config.vocab_size + 8000, "modules_to_save": ["embed_tokens", "lm_head"]}
+    names.append(tiny.add_adapter("ends", use_dora=True, **ends).name)
     model = describe(tiny.folder)
     limits = {"memory_limit": 400 << 20, "max_batch_size": 32, "max_batch_prefill_tokens": 512}
     budget = make_budget(Settings("", **limits), info(model, "float32", "cpu", False, 1 << 40))

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 FAULTS = Path(os.environ["FAULTS"])
@@ -75,14 +76,22 @@ def plant_in_shard():
 
 
 def plant_in_loader():
-    from lorafleet_shard.adapters import sources
     from lorafleet_shard.adapters.loader import Loader
+    from lorafleet_shard.adapters.sources import folders
 
-    @before(sources, "read_files")
-    def _(folder, limit):
-        with (FAULTS / "reads").open("a") as reads:
-            print(folder.name, file=reads)
-        hold(f"hung-read-{folder.name}")
+    def look(folder, original=folders._look):
+        snapshot = original(folder)
+
+        def read(name):
+            if name == "adapter_config.json":
+                with (FAULTS / "reads").open("a") as reads:
+                    print(folder.name, file=reads)
+                hold(f"hung-read-{folder.name}")
+            return snapshot.read(name)
+
+        return replace(snapshot, read=read)
+
+    folders._look = look
 
     @before(Loader, "ReleaseAdapter")
     def _(loader, request, context):
@@ -91,14 +100,14 @@ def plant_in_loader():
 
 
 def plant_in_router():
-    from lorafleet_router import adapters, supervisor
+    from lorafleet_router import supervisor
     from lorafleet_router.scheduler.core import Scheduler
 
     supervisor.LONGEST_DELAY = 0.5
     if on("short-deadlines"):
         from lorafleet_router import shards
 
-        shards.LEAST_LOAD_SECONDS, adapters.PREPARE_SECONDS = 0, 15
+        shards.LEAST_LOAD_SECONDS, supervisor.ADAPTER_CALL_SECONDS = 0, 15
 
     @before(Scheduler, "step_done")
     def _(scheduler, result):

@@ -1,0 +1,83 @@
+"""`lorafleet check`: serves one adapter for a moment, and compares the answers with PEFT's."""
+
+import asyncio
+import json
+import signal
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lorafleet import hub
+from lorafleet.adapters import call
+from lorafleet.launcher import launch
+from lorafleet_router.errors import StartError
+from lorafleet_router.settings import Settings, format_size
+
+NAME = "adapter"
+PROMPTS = ("Hello! Who are you?", "def fibonacci(n):", "Die Hauptstadt von Frankreich ist", "1, 1, 2, 3, 5, 8,")
+NEW_TOKENS, TOLERANCE = 8, 1e-3
+
+
+def check(settings: Settings, adapter: str) -> None:
+    if not Path(adapter).expanduser().is_dir():
+        raise StartError(f"ADAPTER {adapter!r} is not a folder")
+
+    async def compare(url: str) -> None:
+        await asyncio.to_thread(_compare, url, settings.model, Path(adapter).expanduser())
+        signal.raise_signal(signal.SIGINT)
+
+    private: dict[str, Any] = {
+        "host": "127.0.0.1",
+        "port": 0,
+        "grpc_port": 0,
+        "api_key": None,
+        "admin_key": None,
+        "tenants": None,
+    }
+    launch(
+        replace(settings, lora_modules=((NAME, adapter),), adapter_dir=(), dtype="float32", **private),
+        compare,
+        quiet=True,
+    )
+
+
+def _compare(url: str, model: str, adapter: Path) -> None:
+    import torch
+    import transformers
+    from peft import PeftModel
+
+    [state] = json.loads(call(url, None, "/v1/adapters"))["data"]
+    print(f"It can be served: rank {state['rank']}, {format_size(state['bytes'])} in float32, digest {state['digest']}")
+    vocab = json.loads(call(url, None, f"/v1/models/{NAME}"))["vocab_size"]
+    transformers.utils.logging.disable_progress_bar()
+    base = transformers.AutoModelForCausalLM.from_pretrained(
+        hub.model_folder(model, hub.EVERYTHING), dtype=torch.float32
+    )
+    if vocab != base.config.vocab_size:
+        base.resize_token_embeddings(vocab, mean_resizing=False)
+    try:
+        reference = PeftModel.from_pretrained(base, str(adapter), torch_device="cpu").eval()
+    except Exception as error:
+        raise StartError(f"PEFT cannot load it, so there is nothing to compare with: {error}") from None
+    invocation = getattr(reference.peft_config["default"], "alora_invocation_tokens", None) or []
+
+    def answer(name: str | None, prompt: str | list[int]) -> Any:
+        body = {"model": name, "prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0, "logprobs": 0}
+        return json.loads(call(url, None, "/v1/completions", body | {"ignore_eos": True, "return_token_ids": True}))[
+            "choices"
+        ][0]
+
+    worst = 0.0
+    for text in PROMPTS:
+        prompt = answer(NAME, text)["prompt_token_ids"] + invocation
+        own = answer(NAME, prompt)
+        tokens = own["token_ids"]
+        with torch.no_grad():
+            logits = reference(input_ids=torch.tensor([prompt + tokens[:-1]])).logits[0, -NEW_TOKENS:]
+        expected = logits.log_softmax(1)[range(NEW_TOKENS), tokens]
+        difference = float((torch.tensor(own["logprobs"]["token_logprobs"]) - expected).abs().max())
+        print(f"  {text!r}: logprobs differ from PEFT's by at most {difference:.1e}", flush=True)
+        worst = max(difference, worst)
+    if not worst <= TOLERANCE:
+        raise StartError(f"the answers differ from PEFT's by more than {TOLERANCE}")
+    print(f"It matches PEFT within {TOLERANCE}.")

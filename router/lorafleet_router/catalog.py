@@ -1,0 +1,149 @@
+"""The adapters as clients and operators see them: who may use which, loaded names, pins, traffic and errors."""
+
+import contextlib
+import re
+from collections import OrderedDict
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.json_format import MessageToJson
+
+from lorafleet_proto import BLEND_PREFIX
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.adapters import Adapters, Named, not_found
+from lorafleet_router.errors import RequestError, quoted
+from lorafleet_router.request import Blend
+from lorafleet_router.settings import Settings
+from lorafleet_router.supervisor import Supervisor
+from lorafleet_router.tenants import OPERATOR, Tenant
+
+VERSIONED = re.compile(r"(.+)@([0-9a-f]{64})")
+MAX_RECORDS = MAX_ALIASES = 16384
+
+
+@dataclass
+class Record:
+    requests: int = 0
+    error: str | None = None
+
+
+class Catalog:
+    def __init__(self, settings: Settings, supervisor: Supervisor, adapters: Adapters) -> None:
+        self.adapters = adapters
+        self._settings, self._supervisor = settings, supervisor
+        self._aliases: dict[str, str] = {}  # from a loaded name to its name in the sources
+        self._pins: dict[str, str] = {}  # from a name to its current digest
+        self._records: OrderedDict[str, Record] = OrderedDict()  # least recently used first
+
+    @contextlib.asynccontextmanager
+    async def use(self, model: str | Blend, tenant: Tenant) -> AsyncIterator[Named]:
+        if isinstance(model, Blend):
+            names = tuple(self._source(name, tenant) for name in model.names)
+            recipe = pb.Blend(**model._replace(names=names)._asdict())
+            async with self.adapters.use(
+                BLEND_PREFIX + MessageToJson(recipe, indent=None), " + ".join(model.names)
+            ) as named:
+                yield named
+            return
+        name, digest = match.groups() if (match := VERSIONED.fullmatch(model)) else (model, "")
+        async with contextlib.AsyncExitStack() as held:
+            try:
+                named = await held.enter_async_context(self.adapters.use(self._source(name, tenant), name, digest))
+            except RequestError as error:
+                if error.status != 404:
+                    self._record(name).error = error.message
+                raise
+            record = self._record(name)
+            record.requests, record.error = record.requests + 1, named.problem or None
+            if name in self._pins and not digest:
+                self._set_pins(self._pins | {name: named.version.adapter.digest})
+            yield named
+
+    async def names(self, tenant: Tenant) -> list[str]:
+        names = {*await self.adapters.names(), *self._aliases} - {self._settings.base_name}
+        return sorted(filter(tenant.may_use, names))
+
+    async def states(self) -> list[dict[str, Any]]:
+        used = (name for name in self._records if self.adapters.known(self._aliases.get(name, name)))
+        return [self.state(name) for name in sorted({*await self.names(OPERATOR), *used})]
+
+    def state(self, name: str) -> dict[str, Any]:
+        record, named = self._records.get(name, Record()), self.adapters.known(self._aliases.get(name, name))
+        state: dict[str, Any] = {"name": name, "tier": "source", "digest": None, "rank": None, "bytes": None}
+        if named:
+            adapter = named.version.adapter
+            state |= {
+                "tier": "device" if self._supervisor.engine.scheduler.pages.is_ready(adapter.digest) else "disk",
+                "digest": adapter.digest,
+                "rank": named.version.rank,
+                "bytes": adapter.pages * self._supervisor.info.sizes.page,
+            }
+        return state | {"pinned": name in self._pins, "requests": record.requests, "last_error": record.error}
+
+    async def add_name(self, name: str, path: str, replace: bool) -> None:
+        """`path` is a name in the sources, or a place inside an --adapter-dir. It is validated first."""
+        if _has_controls(source := self._name_of(path)):
+            raise not_found(path)
+        if _has_controls(name) or name == self._settings.base_name or VERSIONED.fullmatch(name):
+            raise RequestError(400, f"{quoted(name)} cannot be an adapter's name", "lora_name")
+        if name in self._aliases and not replace:
+            raise RequestError(400, f"{quoted(name)} is loaded already; set load_inplace to replace it", "lora_name")
+        if len(self._aliases) >= MAX_ALIASES and name not in self._aliases:
+            raise RequestError(400, f"{MAX_ALIASES:,} names are loaded, which is the limit; unload some", "lora_name")
+        self.adapters.distrust(source)
+        async with self.adapters.use(source, path) as named:
+            if named.problem:
+                raise RequestError(400, f"adapter {quoted(path)} cannot be served: {named.problem}", "lora_path")
+            self._aliases[name] = source
+
+    def unload(self, name: str) -> None:
+        """Waits for nothing. Open requests finish, and what they hold is evicted in its turn."""
+        self.unpin(name)
+        source = self._aliases.pop(name, None)
+        if not self.adapters.unload(source or name) and not source:
+            raise RequestError(404, f"adapter {quoted(name)} is not loaded", "lora_name", "model_not_found")
+        self._records.pop(name, None)
+
+    async def pin(self, name: str) -> None:
+        async with self.adapters.use(self._source(name, OPERATOR), name) as named:
+            pins, capacity = self._pins | {name: named.version.adapter.digest}, self._supervisor.budget.capacity
+            known = (self.adapters.known(self._aliases.get(other, other)) for other in pins)
+            pages = [adapter.pages for adapter in {other.version.adapter for other in known if other}]
+            if len(pages) >= capacity.slots or sum(pages) + max(pages) > capacity.pages:
+                message = "pins must leave room for one more adapter; unpin one, or raise --adapter-memory-fraction"
+                raise RequestError(400, message, "name")
+            self._set_pins(pins)
+
+    def unpin(self, name: str) -> None:
+        self._set_pins({other: digest for other, digest in self._pins.items() if other != name})
+
+    def _set_pins(self, pins: dict[str, str]) -> None:
+        self._pins, self._supervisor.engine.scheduler.pinned = pins, set(pins.values())
+
+    def _source(self, name: str, tenant: Tenant) -> str:
+        """Another tenant's adapter is refused exactly as one that does not exist, and without a look."""
+        if not tenant.may_use(name) or _has_controls(name):
+            raise not_found(name)
+        return self._aliases.get(name, name)
+
+    def _name_of(self, path: str) -> str:
+        for root in self._settings.adapter_dir:
+            prefix = (root.rstrip("/") if root.startswith("s3://") else str(Path(root).expanduser().absolute())) + "/"
+            if path.startswith(prefix):
+                return path.removeprefix(prefix).rstrip("/")
+        if path.startswith(("/", ".")) or "://" in path:
+            raise RequestError(400, f"{quoted(path)} is outside every --adapter-dir", "lora_path")
+        return path
+
+    def _record(self, name: str) -> Record:
+        record = self._records[name] = self._records.pop(name, Record())
+        if len(self._records) > MAX_RECORDS:
+            self._records.popitem(last=False)
+        return record
+
+
+def _has_controls(name: str) -> bool:
+    """Such names are kept for blends and for earlier versions."""
+    return min(name, default="") < " "

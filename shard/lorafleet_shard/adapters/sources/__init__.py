@@ -1,0 +1,58 @@
+"""Where adapters come from: folders, S3 and the Hugging Face Hub. A name reaches nothing outside them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from lorafleet_shard.errors import AdapterError
+
+CONFIG = "adapter_config.json"
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in PEFT's order of preference
+TEXT_FILES = ("chat_template.jinja", "tokenizer_config.json", "special_tokens_map.json", "generation_config.json")
+FILES = (CONFIG, *WEIGHTS, *TEXT_FILES, "tokenizer.json", "added_tokens.json")
+MAX_SIDE_FILE_BYTES = 64 << 20
+MAX_DEPTH = 8
+SETTLE_SECONDS = 1  # new weights beside an old config can look valid, so a change counts once the files are still
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """An adapter's files at one moment."""
+
+    sizes: Mapping[str, int]
+    stamp: str  # changes whenever a file does
+    read: Callable[[str], bytes]
+    settled: bool = True
+    trust_seconds: float = 1  # how long before the router should ask again
+
+    @property
+    def is_adapter(self) -> bool:
+        return any(name in self.sizes for name in (CONFIG, *WEIGHTS))
+
+    def read_all(self, max_weight_bytes: int) -> dict[str, bytes]:
+        """Copies, never mappings: a mapped file that is overwritten changes under its reader, or kills it."""
+        weights = next((name for name in WEIGHTS if name in self.sizes), None)
+        if CONFIG not in self.sizes or weights is None:
+            raise AdapterError(f"its folder has no {WEIGHTS[0] if CONFIG in self.sizes else CONFIG}")
+        if self.sizes[weights] > max_weight_bytes:
+            raise AdapterError(
+                f"{weights} has {self.sizes[weights]:,} bytes, and the adapter pool takes no file over "
+                f"{max_weight_bytes:,}; raise --adapter-memory-fraction or --memory-limit"
+            )
+        others = [name for name in self.sizes if name not in WEIGHTS]
+        if large := next((name for name in others if self.sizes[name] > MAX_SIDE_FILE_BYTES), None):
+            raise AdapterError(f"{large} has {self.sizes[large]:,} bytes, over the limit of {MAX_SIDE_FILE_BYTES:,}")
+        return {name: self.read(name) for name in (*others, weights)}
+
+
+class Source(Protocol):
+    def look(self, name: str) -> Snapshot | None: ...
+
+    def names(self) -> Iterator[str]: ...
+
+
+def is_safe(name: str) -> bool:
+    """Refusing leading dots covers "..", and the hidden folders of tools and of Kubernetes volumes."""
+    parts = name.split("/")
+    plain = not any(c < " " or "\ud800" <= c <= "\udfff" for c in name)
+    return plain and len(parts) <= MAX_DEPTH and all(part and not part.startswith(".") for part in parts)

@@ -1,0 +1,190 @@
+"""One server with three sources: a folder of 10,000 adapters, a real S3 server, and a stand-in for the Hub."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import boto3
+import botocore
+import psutil
+import pytest
+
+from tests.support.models import prompt
+from tests.support.server import Server, assert_matches_peft, together, wait_for
+
+FILES = ("adapter_config.json", "adapter_model.safetensors")
+COMMITS = {"main": "a" * 40, "v2": "b" * 40}
+
+
+def free_ports(count):
+    """seaweedfs also opens each port plus 10,000. These are below the range that the kernel hands out."""
+    for port in range(12000, 22000):
+        with contextlib.suppress(OSError):
+            with socket.create_server(("127.0.0.1", port)), socket.create_server(("127.0.0.1", port + 10000)):
+                pass
+            yield port
+            if not (count := count - 1):
+                return
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    if not shutil.which("weed"):
+        assert not os.environ.get("CI"), "CI must have seaweedfs"
+        pytest.skip("seaweedfs (weed) is not on the PATH")
+    folder, (master, volume, filer, port) = tmp_path_factory.mktemp("s3"), free_ports(4)
+    identity = {"name": "t", "credentials": [{"accessKey": "test", "secretKey": "testsecret"}], "actions": ["Admin"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    flags = f"-dir={folder} -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.port={master}"
+    flags += f" -volume.port={volume} -filer.port={filer}"
+    flags += (
+        f" -master.volumeSizeLimitMB=64 -volume.max=32 -master.telemetry=false -s3 -s3.port={port} -s3.port.iceberg=0"
+    )
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "cwd": folder}
+    with subprocess.Popen(["weed", "server", *flags.split(), "-s3.config=s3.json"], **quiet) as process:
+        try:
+            keys = {"aws_access_key_id": "test", "aws_secret_access_key": "testsecret", "region_name": "us-east-1"}
+            client = boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}", **keys)
+
+            def is_up():
+                with contextlib.suppress(botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
+                    return client.create_bucket(Bucket="adapters")
+
+            wait_for(is_up)
+            client.process = psutil.Process(process.pid)
+            yield client
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def hub(tiny):
+    """`org/tuned` is adapter `a` on main and `b` on v2. `org/flaky` is the same once `failures` is 0."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            parts = self.path.partition("?")[0].strip("/").removeprefix("api/models/").split("/")
+            revision = parts[3] if len(parts) > 3 else "main"
+            commit = COMMITS.get(revision, revision)
+            server.requests.append((self.command, self.path))
+            if parts[1] == "flaky" and server.failures:
+                server.failures -= 1
+                return self.reply(500, b"")
+            if parts[1] not in ("tuned", "flaky") or commit not in COMMITS.values():
+                return self.reply(
+                    404, b"", **{"X-Error-Code": "RevisionNotFound" if parts[1] == "tuned" else "RepoNotFound"}
+                )
+            folder = tiny.adapters / commit[0]
+            if self.path.startswith("/api"):
+                files = [{"rfilename": name, "size": (folder / name).stat().st_size} for name in FILES]
+                return self.reply(
+                    200, json.dumps({"id": "/".join(parts[:2]), "sha": commit, "siblings": files}).encode()
+                )
+            data = (folder / parts[4]).read_bytes()
+            return self.reply(200, data, ETag=hashlib.sha1(data).hexdigest(), **{"X-Repo-Commit": commit})
+
+        do_HEAD = do_GET
+
+        def reply(self, status, data, **headers):
+            self.send_response(status)
+            for name, value in (headers | {"Content-Length": len(data)}).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(data * (self.command == "GET"))
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.requests, server.failures = [], 0
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def server(tiny, s3, hub, tmp_path_factory):
+    crowd = tmp_path_factory.mktemp("crowd")
+    for number in range(10_000):
+        (crowd / f"customer-{number}").symlink_to(tiny.adapters / "c")
+    env = {
+        "AWS_ENDPOINT_URL": s3.meta.endpoint_url,
+        "AWS_ACCESS_KEY_ID": "test",
+        "AWS_SECRET_ACCESS_KEY": "testsecret",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+        "HF_HOME": str(crowd / ".hub"),
+    }
+    flags = ("--adapter-dir", crowd, "--adapter-dir", "s3://adapters/live", "--adapter-source", "hub")
+    with Server(tiny, *flags, env=env, faults=()) as server:
+        yield server
+
+
+def upload(s3, folder, prefix):
+    for name in FILES:
+        s3.put_object(Bucket="adapters", Key=f"{prefix}/{name}", Body=(folder / name).read_bytes())
+
+
+def assert_serves(tiny, server, name, adapter):
+    assert_matches_peft(tiny, adapter, prompt(5), server.complete(name, prompt(5)))
+
+
+def test_of_10000_adapters_only_the_one_asked_for_is_read(tiny, server):
+    assert not (server.scratch / "reads").exists()
+    assert_serves(tiny, server, "customer-7777", "c")
+    assert (server.scratch / "reads").read_text() == "customer-7777\n"
+
+
+def test_hub_adapters_by_revision_are_downloaded_once_and_leave_no_second_copy(tiny, hub, server):
+    together(lambda _: server.complete("org/tuned", [5]), range(10))
+    assert sum(method == "GET" and "safetensors" in path for method, path in hub.requests) == 1
+    for name, adapter in (("org/tuned", "a"), ("org/tuned@v2", "b"), (f"org/tuned@{COMMITS['v2']}", "b")):
+        assert_serves(tiny, server, name, adapter)
+    assert [server.refusal(name)[0] for name in ("org/none", "org/tuned@v9")] == [404, 404]
+    assert not [path for path in server.scratch.glob("cache/packed-*/*") if path.is_dir()]
+
+
+def test_a_failure_of_the_hub_fails_one_adapter_and_is_retried(tiny, hub, server):
+    hub.failures = 3
+    assert server.refusal("org/flaky") == (
+        503,
+        "adapter 'org/flaky' could not be prepared: the Hugging Face Hub failed: 500",
+    )
+    assert_serves(tiny, server, "org/flaky", "a")
+
+
+def test_a_name_reaches_nothing_outside_the_sources(tiny, s3, hub, server):
+    upload(s3, tiny.adapters / "a", "private/hidden")
+    hub.requests.clear()
+    for name in (
+        "../private/hidden",
+        "s3://adapters/private/hidden",
+        "/private/hidden",
+        "org/../x",
+        "org/tuned@../x",
+        server.url,
+    ):
+        assert server.refusal(name)[0] == 404
+    assert hub.requests == []
+
+
+def test_s3_adapters_are_listed_served_replaced_and_outlast_an_outage(tiny, s3, server):
+    upload(s3, tiny.adapters / "a", "live/acme/café bot")
+    assert_serves(tiny, server, "acme/café bot", "a")
+    assert "acme/café bot" in {entry["id"] for entry in server.call("/v1/models")[1]["data"]}
+    new = server.complete("b", [5])["system_fingerprint"]
+    upload(s3, tiny.adapters / "b", "live/acme/café bot")
+    wait_for(lambda: server.complete("acme/café bot", [5], 1)["system_fingerprint"] == new, 10)
+
+    s3.process.kill()
+    status, message = server.refusal("acme/another")
+    assert (status, "S3 failed" in message) == (503, True)
+    wait_for(lambda: server.tokens("acme/café bot", [5]) and "stays at its last good version" in server.log, 30)
+    assert_serves(tiny, server, "acme/café bot", "b")
+    assert_serves(tiny, server, "a", "a")
