@@ -10,7 +10,7 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 from lorafleet_router.errors import StartError
-from lorafleet_router.settings import Settings, count, flag
+from lorafleet_router.settings import Settings, count, filled, flag
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS = [field for field in dataclasses.fields(Settings) if field.metadata]
@@ -57,7 +57,8 @@ def parse(argv: Sequence[str], environment: Mapping[str, str]) -> tuple[str, Set
     values: dict[str, Any] = {}
     for field in SETTINGS:
         value, variable = getattr(arguments, field.name, None), f"LORAFLEET_{field.name.upper()}"
-        if value is None and (text := environment.get(variable, "").strip()):
+        text = environment.get(variable, "").strip()
+        if value is None and (text or (variable in environment and field.metadata["parse"] is filled)):
             read = _explained(field.metadata["parse"])
             try:
                 value = [read(item.strip()) for item in text.split(",")] if field.default == () else read(text)

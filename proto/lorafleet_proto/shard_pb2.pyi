@@ -119,21 +119,23 @@ class AllocateReply(_message.Message):
     def __init__(self, slowest_step_seconds: _Optional[float] = ..., graphs: _Optional[int] = ...) -> None: ...
 
 class PrepareRequest(_message.Message):
-    __slots__ = ("name", "stamp", "digest", "max_pages", "find_only")
+    __slots__ = ("name", "stamp", "digest", "max_pages", "find_only", "sources")
     NAME_FIELD_NUMBER: _ClassVar[int]
     STAMP_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     MAX_PAGES_FIELD_NUMBER: _ClassVar[int]
     FIND_ONLY_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
     name: str
     stamp: str
     digest: str
     max_pages: int
     find_only: bool
-    def __init__(self, name: _Optional[str] = ..., stamp: _Optional[str] = ..., digest: _Optional[str] = ..., max_pages: _Optional[int] = ..., find_only: bool = ...) -> None: ...
+    sources: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., stamp: _Optional[str] = ..., digest: _Optional[str] = ..., max_pages: _Optional[int] = ..., find_only: bool = ..., sources: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PrepareReply(_message.Message):
-    __slots__ = ("unchanged", "stamp", "digest", "pages", "file_bytes", "text_files", "added_tokens", "vocab_size", "invocation", "rank", "trust_seconds", "plain_tokens", "base_name")
+    __slots__ = ("unchanged", "stamp", "digest", "pages", "file_bytes", "text_files", "added_tokens", "vocab_size", "invocation", "rank", "trust_seconds", "plain_tokens", "base_name", "sources")
     class TextFilesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -154,6 +156,7 @@ class PrepareReply(_message.Message):
     TRUST_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PLAIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
     BASE_NAME_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
     unchanged: bool
     stamp: str
     digest: str
@@ -167,7 +170,8 @@ class PrepareReply(_message.Message):
     trust_seconds: float
     plain_tokens: int
     base_name: str
-    def __init__(self, unchanged: bool = ..., stamp: _Optional[str] = ..., digest: _Optional[str] = ..., pages: _Optional[int] = ..., file_bytes: _Optional[int] = ..., text_files: _Optional[_Mapping[str, str]] = ..., added_tokens: _Optional[_Iterable[_Union[AddedToken, _Mapping]]] = ..., vocab_size: _Optional[int] = ..., invocation: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., trust_seconds: _Optional[float] = ..., plain_tokens: _Optional[int] = ..., base_name: _Optional[str] = ...) -> None: ...
+    sources: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, unchanged: bool = ..., stamp: _Optional[str] = ..., digest: _Optional[str] = ..., pages: _Optional[int] = ..., file_bytes: _Optional[int] = ..., text_files: _Optional[_Mapping[str, str]] = ..., added_tokens: _Optional[_Iterable[_Union[AddedToken, _Mapping]]] = ..., vocab_size: _Optional[int] = ..., invocation: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., trust_seconds: _Optional[float] = ..., plain_tokens: _Optional[int] = ..., base_name: _Optional[str] = ..., sources: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Blend(_message.Message):
     __slots__ = ("names", "weights", "strategy", "density", "sign_by_frequency")
@@ -218,10 +222,12 @@ class ListRequest(_message.Message):
     def __init__(self, limit: _Optional[int] = ...) -> None: ...
 
 class ListReply(_message.Message):
-    __slots__ = ("names",)
+    __slots__ = ("names", "problems")
     NAMES_FIELD_NUMBER: _ClassVar[int]
+    PROBLEMS_FIELD_NUMBER: _ClassVar[int]
     names: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
+    problems: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, names: _Optional[_Iterable[str]] = ..., problems: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed", "logprobs", "top_logprobs")

@@ -30,6 +30,8 @@ class Named:
     version: Version
     conventions: Conventions
     stamp: str
+    sources: tuple[int, ...]
+    urgent: bool = False  # the next look takes the files as they are, settled or not
     trusted_until: float = 0
     found: float = 0  # when its folder was last seen
     problem: str = ""  # with the files that should have replaced it
@@ -88,7 +90,7 @@ class Adapters:
     def distrust(self, name: str) -> None:
         """The next use reads the files as they are now, settled or not."""
         if named := self._names.get(name):
-            named.trusted_until, named.stamp = 0, ""
+            named.trusted_until, named.urgent = 0, True
 
     def unload(self, name: str) -> bool:
         """False if it was not loaded."""
@@ -104,9 +106,12 @@ class Adapters:
             call = self._supervisor.call("ListAdapters", pb.ListRequest(limit=limit))
             self._listings[limit] = asyncio.create_task(call)
         try:
-            return list((await asyncio.shield(self._listings[limit])).names)
+            reply = await asyncio.shield(self._listings[limit])
         except ShardError as error:
             raise RequestError(503, f"the adapters cannot be listed: {error}") from None
+        for problem in reply.problems:
+            log.warning("The adapters of one source cannot be listed: %s", problem)
+        return list(reply.names)
 
     async def _current(self, name: str) -> Named:
         """Returns the version held."""
@@ -118,7 +123,9 @@ class Adapters:
             lookup = self._lookups.get(name) or self._start_lookup(name)
             lookup.interested += 1
             try:
-                patience = max(0, lookup.began + RECHECK_PATIENCE - time.monotonic()) if named and named.stamp else None
+                patience = (
+                    max(0, lookup.began + RECHECK_PATIENCE - time.monotonic()) if named and not named.urgent else None
+                )
                 await asyncio.wait([lookup.task], timeout=patience)
                 if named := lookup.task.result() if lookup.task.done() else self._names.get(name):
                     self.cache.hold(named.version)
@@ -147,8 +154,9 @@ class Adapters:
             if name in self._names:
                 named = await self._prepare(name)
             else:
-                if self.cache.is_full:  # a misspelt name must not hold the door
-                    await self._supervisor.call("PrepareAdapter", pb.PrepareRequest(name=name, find_only=True))
+                # A misspelt name, or one whose source hangs, must hold neither a turn nor the door.
+                await self._supervisor.call("PrepareAdapter", pb.PrepareRequest(name=name, find_only=True))
+                if self.cache.is_full:
                     log.warning("Adapter %s waits for room in the disk cache; raise --adapter-cache-size", quoted(name))
                 async with self._turns:
                     async with self._door:
@@ -172,8 +180,11 @@ class Adapters:
         while True:
             known, began = self._names.get(name), time.monotonic()
             request = pb.PrepareRequest(name=name, max_pages=self._supervisor.budget.capacity.pages)
-            if known and known.stamp:
-                request.stamp, request.digest = known.stamp, known.version.adapter.digest
+            if known:
+                request.sources.extend(known.sources)
+                if not known.urgent:
+                    request.stamp, request.digest = known.stamp, known.version.adapter.digest
+                known.urgent = False
             with self.cache.watching() as removed:
                 reply: pb.PrepareReply = await self._supervisor.call("PrepareAdapter", request)
             if (digest := reply.digest or request.digest) not in removed:
@@ -187,7 +198,7 @@ class Adapters:
     def _record(self, name: str, reply: pb.PrepareReply) -> Named:
         version, old = self.cache.record(reply), self._names.get(name)
         try:
-            named = Named(version, self._conventions(reply), reply.stamp)
+            named = Named(version, self._conventions(reply), reply.stamp, tuple(reply.sources))
         except ValueError as error:
             if not version.names:
                 self.cache.drop(version)
@@ -196,6 +207,7 @@ class Adapters:
         if reply.base_name and Path(reply.base_name).name != Path(self._model).name:
             log.warning("Adapter %s says that it was trained on %r", quoted(name), reply.base_name)
         self._forget(name)
+        self._forget(f"{name}\n{reply.digest}")
         if old and old.version is not version:  # it can still be asked for by digest, until the cache drops it
             self._remember(f"{name}\n{old.version.adapter.digest}", old)
         self._remember(name, named)

@@ -53,36 +53,48 @@ class Admission:
     async def admit(self, request: Request, tenant: Tenant = OPERATOR) -> AsyncIterator[Generation]:
         """However the block ends, the request's work stops and all that it held is returned."""
         _check_values(request)
+        async with contextlib.AsyncExitStack() as held:
+            adapter, conventions = BASE, self.base
+            async with self._open(tenant, held) as deadline:
+                if request.model and request.model != self._settings.base_name:
+                    named = await held.enter_async_context(self._catalog.use(request.model, tenant))
+                    adapter, conventions = named.version.adapter, named.conventions
+                engine, loop = self._supervisor.engine, asyncio.get_running_loop()
+                tokens, tokenizer = await loop.run_in_executor(self._threads, self._tokenize, request, conventions)
+            sequence = self._sequence(request, tokens, adapter, conventions)
+            sequence.tenant, sequence.weight = tenant.name, tenant.weight
+            mailbox = engine.submit(sequence, every_token=request.stream or bool(request.stop))
+            cancel = partial(engine.cancel, sequence.id)
+            held.callback(cancel)
+            held.callback(loop.call_at(deadline, self._expire, sequence).cancel)
+            generation = Generation(request, sequence, mailbox, tokenizer, cancel, adapter.digest)
+            del request  # its prompt takes ten times the memory of the sequence's
+            yield generation
+
+    async def conventions(self, model: str, tenant: Tenant) -> Conventions:
+        """This may fetch the adapter, so it counts as a request."""
+        if model == self._settings.base_name:
+            return self.base
+        async with contextlib.AsyncExitStack() as held, self._open(tenant, held):
+            named = await held.enter_async_context(self._catalog.use(model, tenant))
+        return named.conventions
+
+    @contextlib.asynccontextmanager
+    async def _open(self, tenant: Tenant, held: contextlib.AsyncExitStack) -> AsyncIterator[float]:
+        """Counts a request until `held` ends. The block must end by the queue's deadline, which it is given."""
+
+        def count(change: int) -> None:
+            self.open_requests += change
+            self._open_by_tenant[tenant.name] += change
+
         self._check_room(tenant)
-        engine, loop = self._supervisor.engine, asyncio.get_running_loop()
-        deadline = loop.time() + self._settings.queue_timeout
-        self.open_requests += 1
-        self._open_by_tenant[tenant.name] += 1
+        count(1)
+        held.callback(count, -1)
         try:
-            async with contextlib.AsyncExitStack() as held:
-                adapter, conventions = BASE, self.base
-                try:
-                    async with asyncio.timeout_at(deadline):
-                        if request.model and request.model != self._settings.base_name:
-                            named = await held.enter_async_context(self._catalog.use(request.model, tenant))
-                            adapter, conventions = named.version.adapter, named.conventions
-                        tokens, tokenizer = await loop.run_in_executor(
-                            self._threads, self._tokenize, request, conventions
-                        )
-                except TimeoutError:
-                    raise self._waited_too_long() from None
-                sequence = self._sequence(request, tokens, adapter, conventions)
-                sequence.tenant, sequence.weight = tenant.name, tenant.weight
-                mailbox = engine.submit(sequence, every_token=request.stream or bool(request.stop))
-                cancel = partial(engine.cancel, sequence.id)
-                held.callback(cancel)
-                held.callback(loop.call_at(deadline, self._expire, sequence).cancel)
-                generation = Generation(request, sequence, mailbox, tokenizer, cancel, adapter.digest)
-                del request  # its prompt takes ten times the memory of the sequence's
-                yield generation
-        finally:
-            self.open_requests -= 1
-            self._open_by_tenant[tenant.name] -= 1
+            async with asyncio.timeout_at(deadline := asyncio.get_running_loop().time() + self._settings.queue_timeout):
+                yield deadline
+        except TimeoutError:
+            raise self._waited_too_long() from None
 
     def _check_room(self, tenant: Tenant) -> None:
         if reason := "the server is shutting down" if self.draining else self._supervisor.dead:

@@ -1,11 +1,11 @@
 """The adapters as clients and operators see them: who may use which, loaded names, pins, traffic and errors."""
 
 import contextlib
+import os
 import re
 from collections import OrderedDict
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from google.protobuf.json_format import MessageToJson
@@ -40,6 +40,8 @@ class Catalog:
     @contextlib.asynccontextmanager
     async def use(self, model: str | Blend, tenant: Tenant) -> AsyncIterator[Named]:
         if isinstance(model, Blend):
+            if any(map(VERSIONED.fullmatch, model.names)):
+                raise RequestError(400, "a blend takes the current files of its adapters, and no name@digest", "model")
             names = tuple(self._source(name, tenant) for name in model.names)
             recipe = pb.Blend(**model._replace(names=names)._asdict())
             async with self.adapters.use(
@@ -54,6 +56,8 @@ class Catalog:
             except RequestError as error:
                 if error.status != 404:
                     self._record(name).error = error.message
+                elif name in self._pins and error.code == "model_not_found" and tenant.may_use(name):
+                    self.unpin(name)
                 raise
             record = self._record(name)
             record.requests, record.error = record.requests + 1, named.problem or None
@@ -67,7 +71,7 @@ class Catalog:
 
     async def states(self) -> list[dict[str, Any]]:
         used = (name for name in self._records if self.adapters.known(self._aliases.get(name, name)))
-        return [self.state(name) for name in sorted({*await self.names(OPERATOR), *used})]
+        return [self.state(name) for name in sorted({*await self.names(OPERATOR), *used, *self._pins})]
 
     def state(self, name: str) -> dict[str, Any]:
         record, named = self._records.get(name, Record()), self.adapters.known(self._aliases.get(name, name))
@@ -84,7 +88,8 @@ class Catalog:
 
     async def add_name(self, name: str, path: str, replace: bool) -> None:
         """`path` is a name in the sources, or a place inside an --adapter-dir. It is validated first."""
-        if _has_controls(source := self._name_of(path)):
+        source, place = self._locate(path)
+        if _has_controls(source):
             raise not_found(path)
         if _has_controls(name) or name == self._settings.base_name or VERSIONED.fullmatch(name):
             raise RequestError(400, f"{quoted(name)} cannot be an adapter's name", "lora_name")
@@ -96,13 +101,18 @@ class Catalog:
         async with self.adapters.use(source, path) as named:
             if named.problem:
                 raise RequestError(400, f"adapter {quoted(path)} cannot be served: {named.problem}", "lora_path")
+            if place is not None and named.sources != (place,):
+                raise RequestError(
+                    400, f"another source has an adapter named {quoted(source)}, and it wins", "lora_path"
+                )
             self._aliases[name] = source
 
     def unload(self, name: str) -> None:
         """Waits for nothing. Open requests finish, and what they hold is evicted in its turn."""
         self.unpin(name)
         source = self._aliases.pop(name, None)
-        if not self.adapters.unload(source or name) and not source:
+        shared = (source or name) in self._aliases.values() or (source != name and source in self._records)
+        if not (shared or self.adapters.unload(source or name) or source):
             raise RequestError(404, f"adapter {quoted(name)} is not loaded", "lora_name", "model_not_found")
         self._records.pop(name, None)
 
@@ -128,20 +138,26 @@ class Catalog:
             raise not_found(name)
         return self._aliases.get(name, name)
 
-    def _name_of(self, path: str) -> str:
-        for root in self._settings.adapter_dir:
-            prefix = (root.rstrip("/") if root.startswith("s3://") else str(Path(root).expanduser().absolute())) + "/"
-            if path.startswith(prefix):
-                return path.removeprefix(prefix).rstrip("/")
-        if path.startswith(("/", ".")) or "://" in path:
+    def _locate(self, path: str) -> tuple[str, int | None]:
+        """The name in the sources and, for a path, the number of the source that it lies in."""
+        place = _normal(path) if path.startswith(("/", ".", "~", "s3://")) else path
+        for number, root in enumerate(self._settings.adapter_dir, 1):
+            if place.startswith(prefix := f"{_normal(root)}/"):
+                return place.removeprefix(prefix), number
+        if place.startswith("/") or "://" in place:
             raise RequestError(400, f"{quoted(path)} is outside every --adapter-dir", "lora_path")
-        return path
+        return path, None
 
     def _record(self, name: str) -> Record:
         record = self._records[name] = self._records.pop(name, Record())
         if len(self._records) > MAX_RECORDS:
             self._records.popitem(last=False)
         return record
+
+
+def _normal(path: str) -> str:
+    """Links stay as they are, since those inside a source are part of it."""
+    return path.rstrip("/") if path.startswith("s3://") else os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
 
 
 def _has_controls(name: str) -> bool:

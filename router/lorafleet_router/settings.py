@@ -49,9 +49,9 @@ def _one_of(*choices: str) -> Callable[[str], str]:
     return parse
 
 
-def _key(text: str) -> str:
+def filled(text: str) -> str:
     if not text.strip():  # most likely an unset shell variable, which must not switch the check off
-        raise ValueError("expected a key")
+        raise ValueError("expected a value")
     return text
 
 
@@ -98,12 +98,12 @@ class Settings:
     port: int = _setting(8000, _port, "PORT", "The HTTP port; 0 takes a free one.")
     grpc_port: int = _setting(50051, _port, "PORT", "The gRPC port; 0 takes a free one.")
     api_key: str | None = _setting(
-        None, _key, "KEY", "Requests must bring this key, or a tenant's. It may use every adapter."
+        None, filled, "KEY", "Requests must bring this key, or a tenant's. It may use every adapter."
     )
     admin_key: str | None = _setting(
-        None, _key, "KEY", "The key for the admin routes. Without one they exist only on a loopback listener."
+        None, filled, "KEY", "The key for the admin routes. Without one they exist only on a loopback listener."
     )
-    tenants: str | None = _setting(None, str, "FILE", "Tenants' keys, adapters, weights and caps, as TOML or JSON.")
+    tenants: str | None = _setting(None, filled, "FILE", "Tenants' keys, adapters, weights and caps, as TOML or JSON.")
     device: str = _setting(
         "auto", _one_of("auto", "cpu", "cuda"), "DEVICE", "`cpu`, `cuda`, or `auto` for a GPU if there is one."
     )

@@ -12,7 +12,7 @@ import msgspec
 from lorafleet_router.errors import RequestError, StartError
 from lorafleet_router.settings import Settings
 
-Text = Annotated[str, msgspec.Meta(min_length=1)]
+Text = Annotated[str, msgspec.Meta(pattern=r"\S")]
 
 
 class Tenant(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

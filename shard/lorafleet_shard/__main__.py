@@ -7,7 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 PR_SET_PDEATHSIG = 1
-THREADS = 32
+THREADS = 256  # a call to a source that hangs takes one
 
 
 def main() -> None:

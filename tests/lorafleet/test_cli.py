@@ -30,6 +30,8 @@ def test_a_flag_wins_over_its_variable_and_lists_repeat():
         ("--memory-limit lots", {}, "--memory-limit: expected a size such as 2GiB"),
         ("--adapter-memory-fraction nan", {}, "a fraction from 0 to 1"),
         ("--max-batch-size 0", {}, "above 0"),
+        ("", {"LORAFLEET_API_KEY": ""}, "LORAFLEET_API_KEY: expected a value"),
+        ("--tenants=", {}, "--tenants: expected a value"),
         ("--lora-modules path", {}, "NAME=PATH"),
         ("", {"LORAFLEET_PORT": "tcp://host:80"}, "LORAFLEET_PORT: expected a port"),
     ],

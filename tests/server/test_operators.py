@@ -96,6 +96,7 @@ def test_without_an_admin_key_admin_routes_exist_only_on_loopback():
         (TENANTS.replace("secret-zenith", "secret-acme"), "a key of its own"),
         (TENANTS.replace("weight", "wieght"), "wieght"),
         ('{"tenants": [{"name": "a", "key": "secret-a", "weight": 0}]}', r"tenants\[0\]\.weight"),
+        (TENANTS.replace("secret-acme", " "), r"tenants\[0\]\.key"),
         ("", "tenants"),
     ],
 )
@@ -152,6 +153,7 @@ def test_blends_are_served_and_bad_recipes_are_named(model, server):
     for name, fields, message in (
         (None, {"merged_adapters": merged | {"merge_strategy": "ties"}}, "density"),
         (None, {"merged_adapters": merged | {"weights": []}}, "1 ids and 0 weights"),
+        (None, {"blend": {f"acme/one@{'0' * 64}": 1}}, "no name@digest"),
         (None, {"blend": {}}, "0 adapters"),
         ("acme/one", {"blend": {"acme/two": 1}}, "only one of"),
     ):
@@ -168,9 +170,15 @@ def test_vllms_routes_give_names_to_adapters_inside_the_sources_only(model, serv
     assert [load(name, "acme/two")[0] for name in ("live", "base")] == [400, 400]
     assert load("live", "acme/two", load_inplace=True)[0] == 200
     assert_matches_peft(model, "acme/two", [5, 6, 7], ask(server, "api", "live")[1])
-    outside = (model.folder, "../adapters/spare", f"{model.adapters}/../adapters/spare", "s3://other/x", "none")
-    assert [load("x", path)[0] for path in outside] == [400, 400, 404, 400, 404]
+    outside = (model.folder, "../spare", f"{model.adapters}/../model", "s3://other/x", "none")
+    assert [load("x", path)[0] for path in outside] == [400, 400, 400, 400, 404]
 
+    model.add_adapter("twice")
+    assert [load(name, "twice", load_inplace=True)[0] for name in ("live", "second")] == [200, 200]
+    assert (admin(server, "unload_lora_adapter", lora_name="second")[0], states(server)["live"]["tier"]) == (
+        200,
+        "device",
+    )
     resident = server.metrics()["adapters_resident"]
     assert [admin(server, "unload_lora_adapter", lora_name="live")[0] for _ in range(2)] == [200, 404]
     assert (ask(server, "api", "live")[0], server.metrics()["adapters_resident"]) == (404, resident - 1)

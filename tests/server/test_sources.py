@@ -174,6 +174,28 @@ def test_a_name_reaches_nothing_outside_the_sources(tiny, s3, hub, server):
     assert hub.requests == []
 
 
+def test_a_later_source_does_not_stand_in_for_an_adapter_that_is_shadowing_it_or_being_replaced(tiny, s3, server):
+    upload(s3, tiny.adapters / "b", "live/both")
+    folder = tiny.copy_adapter("a", "both")
+    status, answer = server.call("/v1/load_lora_adapter", {"lora_name": "x", "lora_path": "s3://adapters/live/both"})
+    assert (status, "another source" in answer["error"]["message"]) == (400, True)
+    own = server.complete("both", [5])["system_fingerprint"]
+    shutil.rmtree(folder)
+    seen = set()
+    wait_for(lambda: seen.add(server.complete("both", [5], 1)["system_fingerprint"]) or "'both' stays at" in server.log)
+    assert seen == {own}
+
+
+def test_a_hung_source_does_not_delay_new_adapters_from_an_earlier_one(tiny, s3, server):
+    s3.process.suspend()
+    stuck = [server.send("/v1/completions", {"model": f"stuck-{i}", "prompt": [5]}) for i in range(20)]
+    wait_for(lambda: server.metrics()["requests_waiting"] == 20)
+    assert_serves(tiny, server, "customer-1", "c")
+    assert server.metrics()["requests_waiting"] == 20
+    s3.process.resume()
+    assert {client.getresponse().status for client in stuck} == {404}
+
+
 def test_s3_adapters_are_listed_served_replaced_and_outlast_an_outage(tiny, s3, server):
     upload(s3, tiny.adapters / "a", "live/acme/café bot")
     assert_serves(tiny, server, "acme/café bot", "a")
@@ -185,6 +207,8 @@ def test_s3_adapters_are_listed_served_replaced_and_outlast_an_outage(tiny, s3, 
     s3.process.kill()
     status, message = server.refusal("acme/another")
     assert (status, "S3 failed" in message) == (503, True)
-    wait_for(lambda: server.tokens("acme/café bot", [5]) and "stays at its last good version" in server.log, 30)
+    wait_for(lambda: server.tokens("acme/café bot", [5]) and "bot' stays at its last good" in server.log, 30)
     assert_serves(tiny, server, "acme/café bot", "b")
     assert_serves(tiny, server, "a", "a")
+    states = {state["name"]: state for state in server.call("/v1/adapters")[1]["data"]}
+    assert ("customer-2" in states, "S3 failed" in states["acme/café bot"]["last_error"]) == (True, True)

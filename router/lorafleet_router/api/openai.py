@@ -40,12 +40,9 @@ async def models(http: web.Request) -> web.Response:
 async def model(http: web.Request) -> web.Response:
     """Unlike the list, this validates the adapter."""
     state, name = http.app[STATE], http.match_info["name"]
-    tenant, parts = state.access.tenant(bearer_key(http)), state.ready()
-    vocab = parts.admission.base.vocab
-    if name != state.settings.base_name:
-        async with parts.catalog.use(name, tenant) as named:
-            vocab = named.conventions.vocab
-    return json_response(_describe(state, name) | {"vocab_size": vocab})
+    tenant = state.access.tenant(bearer_key(http))
+    conventions = await state.ready().admission.conventions(name, tenant)
+    return json_response(_describe(state, name) | {"vocab_size": conventions.vocab})
 
 
 def _describe(state: State, name: str) -> Json:

@@ -1,7 +1,7 @@
 """The loader process: reads, validates and packs adapters, away from the step thread's GIL.
 
-It remembers nothing. The router decides what stays in the disk cache, so a new loader can
-take over from one that died.
+It keeps nothing that matters. The router decides what stays in the disk cache, so a new loader
+can take over from one that died.
 """
 
 import hashlib
@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 
 import grpc
@@ -30,6 +30,7 @@ from lorafleet_shard.models.checkpoint import Reader, open_checkpoint
 from lorafleet_shard.models.families import describe
 
 READ_ATTEMPTS = 3
+REMEMBERED_REFUSALS = 4096
 LARGE_BYTES = 512 << 20  # reducing takes up to seven times the size of the files, so these go one at a time
 FILE_SLACK_BYTES = 16 << 20
 
@@ -40,6 +41,7 @@ class Loader(shard_pb2_grpc.ShardServicer):
         self._model = describe(Path(launch.model_dir))
         self._layout = choose_layout(self._model, launch.triton)
         self._dtype: torch.dtype = getattr(torch, launch.dtype)
+        self._refused: dict[tuple[str, str, int], str] = {}  # so that broken files are not fetched again and again
         self._one_large = threading.Lock()
         self._sources = _open_sources(launch)
         self._launch, self._cache = launch, Path(launch.cache_dir)
@@ -53,9 +55,14 @@ class Loader(shard_pb2_grpc.ShardServicer):
         return pb.ReleaseReply()
 
     def ListAdapters(self, request: pb.ListRequest, context: grpc.ServicerContext) -> pb.ListReply:
-        with _reported(context):
-            names = chain.from_iterable(source.names() for source in self._sources)
-            return pb.ListReply(names=sorted(set(islice(names, request.limit or None))))
+        reply, names = pb.ListReply(), list[str]()
+        for source in self._sources:
+            try:
+                names += islice(source.names(), request.limit - len(names) if request.limit else None)
+            except SourceError as error:
+                reply.problems.append(str(error))
+        reply.names.extend(sorted(set(names)))
+        return reply
 
     def prepare(self, request: pb.PrepareRequest) -> pb.PrepareReply:
         self._cache.mkdir(parents=True, exist_ok=True)
@@ -63,25 +70,42 @@ class Loader(shard_pb2_grpc.ShardServicer):
         names = recipe.names if recipe else [request.name]
         # Even float64 weights that fill the pool, saved with both of the base's tables, are smaller than this.
         elements = request.max_pages * self._layout.page_elements + 4 * self._model.vocab * self._model.hidden
-        after = [self._look(name) for name in names]
+        lasts = request.sources or [len(self._sources)] * len(names)
+
+        def look() -> tuple[list[Snapshot], pb.PrepareReply]:
+            sources, found = zip(*map(self._look, names, lasts), strict=True)
+            stamp = hashlib.sha256(repr([one.stamp for one in found]).encode()).hexdigest()
+            trust = min(one.trust_seconds for one in found)
+            return list(found), pb.PrepareReply(stamp=stamp, trust_seconds=trust, sources=sources)
+
         for _ in range(READ_ATTEMPTS):
-            found = after
-            reply = pb.PrepareReply(stamp=_stamp(found), trust_seconds=min(one.trust_seconds for one in found))
+            found, reply = look()
             known = request.digest and (self._cache / request.digest).is_file()
             if request.find_only or (known and (reply.stamp == request.stamp or not all(one.settled for one in found))):
                 reply.unchanged = True
                 return reply
+            if reason := self._refused.get(key := (request.name, reply.stamp, request.max_pages)):
+                raise AdapterError(reason)
             large = sum(size for one in found for size in one.sizes.values()) > LARGE_BYTES
             with self._one_large if large else nullcontext():
                 files = [one.read_all(8 * elements + FILE_SLACK_BYTES) for one in found]
-                if _stamp(after := [self._look(name) for name in names]) == reply.stamp:
+                if look()[1].stamp != reply.stamp:
+                    continue
+                try:
                     return self._pack(files, recipe, request.max_pages, reply)
+                except AdapterError as error:
+                    if len(self._refused) >= REMEMBERED_REFUSALS:
+                        self._refused.clear()
+                    if all(one.settled for one in found):  # or a quick repair might keep the stamp
+                        self._refused[key] = str(error)
+                    raise
         raise AdapterError("its files keep changing; try again when they are written")
 
-    def _look(self, name: str) -> Snapshot:
-        for source in self._sources:
+    def _look(self, name: str, last: int) -> tuple[int, Snapshot]:
+        """While a folder is being replaced, a later source's adapter of the same name must not stand in."""
+        for number, source in enumerate(self._sources[: last + 1]):
             if (snapshot := source.look(name)) and snapshot.is_adapter:
-                return snapshot
+                return number, snapshot
         raise AdapterNotFoundError
 
     def _pack(
@@ -138,10 +162,6 @@ def _open_sources(launch: pb.Launch) -> list[Source]:
 
         found.append(Hub(Path(launch.cache_dir)))
     return found
-
-
-def _stamp(snapshots: list[Snapshot]) -> str:
-    return hashlib.sha256(repr([snapshot.stamp for snapshot in snapshots]).encode()).hexdigest()
 
 
 @contextmanager

@@ -147,6 +147,15 @@ def test_f11_a_damaged_file_is_named(model, stack, name, file, damage, message):
         stack.prepare(name)
 
 
+def test_broken_files_that_have_not_changed_are_not_read_again(model, stack, name, monkeypatch):
+    monkeypatch.setattr("lorafleet_shard.adapters.sources.folders.SETTLE_SECONDS", 0)
+    model.copy_adapter("a", name, r=8)
+    for _ in range(2):
+        with pytest.raises(AdapterError, match="rank 8"):
+            stack.prepare(name)
+        monkeypatch.setattr("lorafleet_shard.adapters.sources.Snapshot.read_all", None)
+
+
 def test_a_named_pipe_is_refused_instead_of_read_for_ever(model, stack, name):
     path = model.copy_adapter("a", name) / WEIGHTS
     path.unlink()
