@@ -70,8 +70,9 @@ class Catalog:
         return sorted(filter(tenant.may_use, names))
 
     async def states(self) -> list[dict[str, Any]]:
+        listed = await self.names(OPERATOR)  # first, as requests change the records meanwhile
         used = (name for name in self._records if self.adapters.known(self._aliases.get(name, name)))
-        return [self.state(name) for name in sorted({*await self.names(OPERATOR), *used, *self._pins})]
+        return [self.state(name) for name in sorted({*listed, *used, *self._pins})]
 
     def state(self, name: str) -> dict[str, Any]:
         record, named = self._records.get(name, Record()), self.adapters.known(self._aliases.get(name, name))

@@ -8,7 +8,7 @@ from lorafleet_router.errors import RequestError, StartError
 from lorafleet_router.settings import Settings
 from lorafleet_router.tenants import Access
 from tests.support.models import VOCAB, TinyModel, prompt
-from tests.support.server import LORAFLEET, Server, assert_matches_peft, body, environment, wait_for
+from tests.support.server import LORAFLEET, Server, assert_matches_peft, body, environment, together, wait_for
 
 TENANTS = """
 [[tenants]]
@@ -142,6 +142,15 @@ def test_a_tenants_cap_holds_for_it_alone_and_f03_an_unload_waits_for_nobody(ser
     server.fault("hung-step", on=False)
     assert [client.getresponse().status for client in clients] == [200] * 3
     server.wait_until_idle()
+
+
+def test_the_list_of_adapters_is_whole_under_traffic(server):
+    def call(number):
+        return (
+            admin(server, "adapters") if number % 2 else ask(server, "api", ["spare", "acme/two"][number % 4 // 2])
+        )[0]
+
+    assert together(call, range(40)) == [200] * 40
 
 
 def test_blends_are_served_and_bad_recipes_are_named(model, server):
