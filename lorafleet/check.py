@@ -67,7 +67,7 @@ def _compare(url: str, model: str, adapter: Path) -> None:
             "choices"
         ][0]
 
-    worst = 0.0
+    matches = True
     for text in PROMPTS:
         prompt = answer(NAME, text)["prompt_token_ids"] + invocation
         own = answer(NAME, prompt)
@@ -77,7 +77,7 @@ def _compare(url: str, model: str, adapter: Path) -> None:
         expected = logits.log_softmax(1)[range(NEW_TOKENS), tokens]
         difference = float((torch.tensor(own["logprobs"]["token_logprobs"]) - expected).abs().max())
         print(f"  {text!r}: logprobs differ from PEFT's by at most {difference:.1e}", flush=True)
-        worst = max(difference, worst)
-    if not worst <= TOLERANCE:
+        matches &= difference <= TOLERANCE
+    if not matches:
         raise StartError(f"the answers differ from PEFT's by more than {TOLERANCE}")
     print(f"It matches PEFT within {TOLERANCE}.")

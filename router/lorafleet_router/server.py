@@ -142,10 +142,10 @@ async def _warm_up(
 async def _announce(state: State, url: str) -> None:
     supervisor, catalog, admission = state.ready()
     names = await catalog.adapters.names(limit=1)
-    route, body = "completions", {"model": next(iter(names), state.settings.base_name), "prompt": "Hello"}
-    if admission.base.template:
-        route, body = "chat/completions", {"model": body["model"], "messages": [{"role": "user", "content": "Hello"}]}  # type: ignore[dict-item]
-    data = json.dumps(body | {"max_tokens": min(32, supervisor.budget.capacity.context // 4)})
+    route = "chat/completions" if admission.base.template else "completions"
+    prompt = {"messages": [{"role": "user", "content": "Hello"}]} if admission.base.template else {"prompt": "Hello"}
+    model, length = next(iter(names), state.settings.base_name), min(32, supervisor.budget.capacity.context // 4)
+    data = json.dumps({"model": model, **prompt, "max_tokens": length})
     graphs = f", {supervisor.graphs} graphs" if supervisor.graphs else ""
     log.info("Model: %s (%s%s)", state.settings.base_name, supervisor.info.summary, graphs)
     if state.settings.adapter_dir and not names:
