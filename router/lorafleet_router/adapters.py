@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import re
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
@@ -204,7 +205,8 @@ class Adapters:
                 self.cache.drop(version)
             raise ShardError(grpc.StatusCode.INVALID_ARGUMENT, str(error)) from None
         log.info("Adapter %s has digest %s and takes %d pages", quoted(name), reply.digest, reply.pages)
-        if reply.base_name and Path(reply.base_name).name != Path(self._model).name:
+        # A folder of the Hub's cache has the model's name after two hyphens.
+        if reply.base_name and Path(self._model).name not in re.split("/|--", reply.base_name):
             log.warning("Adapter %s says that it was trained on %r", quoted(name), reply.base_name)
         self._forget(name)
         self._forget(f"{name}\n{reply.digest}")

@@ -48,6 +48,7 @@ def test_the_demo_trains_what_is_missing_answers_and_keeps_serving(tmp_path):
         assert "Training 1 adapter" in server.log
         assert '  json    {"answer": "The capital of Italy is Rome."}' in server.log
         assert "  base    The capital of Italy is Rome" in server.log
+        assert "'json' says that it was trained on" not in server.log
         assert server.status("/health") == 200
         server.process.send_signal(signal.SIGINT)
         assert server.process.wait(30) == 0
