@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 from typing import Any, NoReturn
 
+from lorafleet.bench.options import add_options
 from lorafleet_router.errors import StartError
 from lorafleet_router.settings import Settings, count, filled, flag
 
@@ -32,6 +33,10 @@ def main() -> NoReturn:
             from lorafleet.adapters import run
 
             print(run(arguments.url, settings.admin_key, arguments.action, arguments.name, arguments.path))
+        elif command == "bench":
+            from lorafleet.bench.command import bench
+
+            bench(arguments, settings.api_key)
         elif command == "demo":
             from lorafleet.demo import demo
 
@@ -109,6 +114,8 @@ def _parser() -> argparse.ArgumentParser:
                 **many,
             )
     _add_adapters(commands.add_parser("adapters", help="list, load, unload or pin the adapters of a running server"))
+    text = "measure any OpenAI-compatible server under load"
+    add_options(commands.add_parser("bench", help=text, description=text), _explained)
     return parser
 
 

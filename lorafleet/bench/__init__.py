@@ -1,0 +1,1 @@
+"""`lorafleet bench`: a load generator for any OpenAI-compatible server."""

@@ -1,0 +1,105 @@
+"""What is sent, and when."""
+
+import json
+import math
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, cycle, islice
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from lorafleet_router.errors import StartError
+
+CHARACTERS_PER_TOKEN = 4  # an estimate, so that every server is asked for the same lengths whatever its tokenizer
+ASKERS, ANSWERERS = ("human", "user"), ("gpt", "assistant", "chatgpt", "bard", "bing")
+
+Exchange = tuple[str, int]  # a prompt, and the tokens in its answer
+
+
+@dataclass(frozen=True)
+class Call:
+    due: float | None  # seconds after the start, or None for as soon as there is room
+    route: str
+    body: bytes
+
+
+@dataclass(frozen=True)
+class Workload:
+    requests: int
+    concurrency: int
+    prompt_tokens: int = 512
+    output_tokens: int | None = None
+    vocab: int = 10_000
+    rate: float | None = None
+    choice: Literal["uniform", "zipf", "turns"] = "turns"
+    zipf_exponent: float = 1
+    exchanges: Sequence[Exchange] = ()
+    chat: bool = False
+    seed: int = 0
+
+    def calls(self, models: Sequence[str]) -> list[Call]:
+        """Random prompts are not seeded, or a second run would be answered from the server's prefix cache."""
+        seeded, count, rate = random.Random(self.seed), self.requests, self.rate
+        weights = [n**-self.zipf_exponent for n in range(1, len(models) + 1)] if self.choice == "zipf" else None
+        dues = accumulate((seeded.expovariate(rate) for _ in range(count - 1)), initial=0) if rate else [None] * count
+        exchanges = cycle(seeded.sample(self.exchanges, min(count, len(self.exchanges))) or [None])
+        names = islice(cycle(models), count) if self.choice == "turns" else seeded.choices(models, weights, k=count)
+        return [self._call(*one) for one in zip(dues, names, exchanges, strict=False)]
+
+    def _call(self, due: float | None, model: str, exchange: Exchange | None) -> Call:
+        prompt, length = exchange or (random.choices(range(self.vocab), k=self.prompt_tokens), 128)
+        body: dict[str, Any] = {
+            "model": model,
+            "max_tokens": self.output_tokens or length,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        body |= {"messages": [{"role": "user", "content": prompt}]} if self.chat else {"prompt": prompt}
+        return Call(due, "/v1/chat/completions" if self.chat else "/v1/completions", msgspec.json.encode(body))
+
+
+def read_exchanges(path: Path) -> tuple[list[Exchange], int]:
+    """Each conversation's first question with its answer's length, and how many conversations have no such pair."""
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise StartError(f"--dataset: cannot read {path}: {error}") from None
+    found = [_first_exchange(record) for record in _records(text, path)]
+    if not any(found):
+        example = '{"conversations": [{"from": "human", "value": "..."}, {"from": "gpt", "value": "..."}]}'
+        raise StartError(f"--dataset: {path} has no question with an answer; a record looks like {example}")
+    return list(filter(None, found)), found.count(None)
+
+
+def _records(text: str, path: Path) -> Iterator[Any]:
+    """Unlike msgspec, `json` takes the lone surrogates that scraped text has."""
+    decoder, at = json.JSONDecoder(), 0
+    while at < len(text):
+        if text[at].isspace():
+            at += 1
+            continue
+        try:
+            value, at = decoder.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            raise StartError(f"--dataset: {path} is neither JSON nor JSON Lines: {error}") from None
+        yield from value if isinstance(value, list) else [value]
+
+
+def _first_exchange(record: Any) -> Exchange | None:
+    turns = (record.get("conversations") or record.get("messages")) if isinstance(record, dict) else None
+    question = None
+    for turn in turns if isinstance(turns, list) else ():
+        if not isinstance(turn, dict) or not isinstance(text := turn.get("value") or turn.get("content"), str):
+            continue
+        role = str(turn.get("from") or turn.get("role")).lower()
+        if role in ASKERS:
+            question = text.encode(errors="replace").decode()
+        elif role in ANSWERERS and question and text:
+            return question, math.ceil(len(text) / CHARACTERS_PER_TOKEN)
+    return None
