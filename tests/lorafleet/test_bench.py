@@ -1,0 +1,177 @@
+import asyncio
+import json
+import subprocess
+from collections import Counter
+from itertools import pairwise
+from statistics import mean, pstdev
+
+import pytest
+import torch
+from aiohttp import web
+from aiohttp.test_utils import TestServer as LocalServer
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from lorafleet.bench import report
+from lorafleet.bench.client import Outcome, Target, Usage
+from lorafleet.bench.random_adapters import write_adapters
+from lorafleet.bench.workload import Workload, read_exchanges
+from lorafleet_router.errors import StartError
+from tests.support.server import LORAFLEET, environment, free_port
+
+SMALL = ("--prompt-tokens", 20, "--output-tokens", 5, "--vocab", 200, "--requests", 12, "--concurrency", 4)
+TALK = {"conversations": [{"from": "human", "value": "Héllo there"}, {"from": "gpt", "value": "x" * 21}]}
+
+
+def bench(*flags):
+    command = [str(part) for part in (*LORAFLEET, "bench", *flags)]
+    return subprocess.run(command, env=environment(), capture_output=True, text=True, check=False)
+
+
+def bodies(workload, models):
+    return [json.loads(call.body) for call in workload.calls(models)]
+
+
+def test_a_sweep_reports_what_the_server_counted(server, tmp_path):
+    before = server.metrics()["generated_tokens_total"]
+    files = ("--json", tmp_path / "runs.json", "--plot", tmp_path / "runs.svg")
+    run = bench("--url", f"{server.url}/v1/", "--adapters", 0, 2, "--names", "a", "b", "--warmup", 3, *SMALL, *files)
+    assert run.returncode == 0, run.stderr
+    runs = json.loads((tmp_path / "runs.json").read_text())["runs"]
+    counts = [(r["adapters"], r["requests"], r["prompt_tokens"], r["output_tokens"], r["failures"]) for r in runs]
+    assert counts == [(0, 12, 240, 60, {}), (2, 12, 240, 60, {})]
+    assert server.metrics()["generated_tokens_total"] - before == 2 * (60 + 3)
+    for figures in runs:
+        assert f"{figures['output_tokens_per_second']:,.1f}" in run.stdout
+        assert f">{figures['output_tokens_per_second']:,.0f}<" in (tmp_path / "runs.svg").read_text()
+
+
+def test_a_dataset_runs_as_chats_and_a_missing_adapter_is_counted(server, tmp_path):
+    (tmp_path / "talks.json").write_text(json.dumps([TALK, {"conversations": []}]))
+    flags = ("--dataset", tmp_path / "talks.json", "--chat", "--requests", 6, "--rate", 200, "--choice", "turns")
+    run = bench("--url", server.url, "--names", "a", "absent", *flags, "--json", tmp_path / "runs.json")
+    [figures] = json.loads((tmp_path / "runs.json").read_text())["runs"]
+    assert (figures["output_tokens"], figures["failures"]["HTTP 404"]["count"]) == (3 * 6, 3)
+    assert "3 failed: HTTP 404" in run.stdout
+    assert "'absent' does not exist" in run.stdout
+    assert "Left out 1 " in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--adapters", 9999), "--adapters is 9,999, but"),
+        (("--names", "absent"), "every request of a run failed"),
+        (("--chat",), "--chat needs --dataset"),
+        (("--plot", "runs.txt"), "must end in .svg"),
+        (("--json", "/absent/runs.json"), "a folder that exists"),
+        (("--rate", "nan"), "expected a number above 0"),
+        (("--url", "127.0.0.1:{closed}"), "no list of models from"),
+    ],
+)
+def test_a_mistake_is_named(server, flags, message):
+    run = bench("--url", server.url, *SMALL, *(str(flag).format(closed=free_port()) for flag in flags))
+    assert run.returncode != 0
+    assert message in run.stderr
+    assert "Traceback" not in run.stderr
+
+
+def test_every_way_to_fail_is_counted_by_its_cause():
+    token, end = b'data: {"choices": [{"text": "x"}]}\r\n\r\n', b'data:{"choices": [{"finish_reason": "length"}]}\n\n'
+    role = b': ping\n\ndata: {"choices": [{"delta": {"role": "assistant", "content": ""}}]}\n\n'
+    streams = {
+        "good": [role, token[:9], token[9:], token, end, b"data: [DONE]\n\n"],
+        "early": [token],
+        "error": [token, b'data: {"error": {"message": "shard lost"}}\n\n'],
+        "garbage": [b"data: <html>\n\n"],
+        "broken": [token],
+        "silent": [token],
+    }
+
+    async def answer(request):
+        if (model := (await request.json())["model"]) == "busy":
+            return web.Response(status=429, text="slow down")
+        if model != "dropped":
+            await (response := web.StreamResponse()).prepare(request)
+            for data in streams[model]:
+                await response.write(data)
+        if model in ("broken", "dropped"):
+            request.transport.close()
+        if model in ("broken", "dropped", "silent"):
+            await asyncio.Future()
+        return response
+
+    async def run():
+        app = web.Application()
+        app.router.add_post("/v1/completions", answer)
+        async with LocalServer(app) as local:
+            calls = Workload(16, 16, prompt_tokens=2).calls([*streams, "busy", "dropped"])
+            return await Target(str(local.make_url("")), timeout=2).send(calls, 16)
+
+    figures = report.summarise(asyncio.run(run()), 0)
+    causes = {"cut off": 4, "error in stream": 2, "bad chunk": 2, "timeout": 2, "HTTP 429": 2, "connection": 2}
+    assert {cause: failures.count for cause, failures in figures.failures.items()} == causes
+    assert (figures.requests, figures.output_tokens) == (16, 4)
+    assert figures.failures["error in stream"].example == "shard lost"
+
+
+def test_figures_follow_from_the_arrival_times():
+    outcomes = [
+        Outcome(10, 10.5, [10.1, 10.2, 10.5], Usage(7, completion_tokens=5)),  # its last chunk holds three tokens
+        Outcome(11, 11.3, [11.3], Usage(7, completion_tokens=1)),
+        Outcome(10, 12, [10.001], cause="timeout"),
+    ]
+    figures = report.summarise(outcomes, 1)
+    assert (figures.output_tokens_per_second, figures.requests_per_second, figures.failed) == (3, 1, 1)
+    assert (figures.first_token_ms.p50, figures.first_token_ms.p99) == pytest.approx((200, 298))
+    assert (figures.per_token_ms.p50, figures.gap_ms.p50) == pytest.approx((100, 200))
+
+
+def test_a_wait_for_a_turn_counts_from_when_the_request_was_due(server):
+    calls = Workload(4, 1, prompt_tokens=4, output_tokens=4, vocab=200, rate=1e6).calls(["base"])
+    outcomes = asyncio.run(Target(server.url).send(calls, 1))
+    assert all(later.began < earlier.ended < later.chunks[0] for earlier, later in pairwise(outcomes))
+
+
+def test_arrivals_and_choices_follow_their_laws_and_the_seed_but_prompts_are_fresh():
+    zipf = Workload(6000, 1, prompt_tokens=4, rate=50, choice="zipf")
+    gaps = [later.due - earlier.due for earlier, later in pairwise(zipf.calls(["a"]))]
+    assert (mean(gaps), pstdev(gaps)) == pytest.approx((0.02, 0.02), rel=0.06)
+    first, second = (bodies(zipf, "abc") for _ in range(2))
+    assert Counter(b["model"] for b in first) == pytest.approx({"a": 3273, "b": 1636, "c": 1091}, rel=0.06)
+    assert [b["model"] for b in first] == [b["model"] for b in second]
+    assert first[0]["prompt"] != second[0]["prompt"]
+    uniform = Counter(b["model"] for b in bodies(Workload(6000, 1, prompt_tokens=1, choice="uniform"), "abc"))
+    assert uniform == pytest.approx(dict.fromkeys("abc", 2000), rel=0.06)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("lines", [False, True])
+def test_a_dataset_reads_however_it_was_saved(tmp_path, encoding, lines):
+    roles = zip(("System", "Assistant", "User", "Assistant"), ("Be brief", "Hi", "Why?", "Because"), strict=True)
+    records = [TALK, {"messages": [{"role": role, "content": text} for role, text in roles]}, {"id": 3}]
+    text = "\n\n".join(json.dumps(r, ensure_ascii=False) for r in records) if lines else json.dumps(records, indent=1)
+    (tmp_path / "talks").write_text(text + "\n", encoding, newline="\r\n")
+    assert read_exchanges(tmp_path / "talks") == ([("Héllo there", 6), ("Why?", 2)], 1)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [(b"", "no question"), (b'[{"a"', "neither JSON"), (b"\x80", "cannot read"), (b"7", "no question")],
+)
+def test_a_useless_dataset_is_refused(tmp_path, data, message):
+    (tmp_path / "talks").write_bytes(data)
+    with pytest.raises(StartError, match=message):
+        read_exchanges(tmp_path / "talks")
+
+
+def test_random_adapters_load_in_peft_and_all_differ(tiny, tmp_path):
+    names = write_adapters(str(tiny.folder), tmp_path, 4, rank=3, weight_files=2)
+    assert [(tmp_path / name / "adapter_model.safetensors").is_symlink() for name in names] == [0, 0, 1, 1]
+    ids, logits = torch.arange(5, 15)[None], set()
+    for name in names:
+        model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny.folder), tmp_path / name)
+        logits.add(model(ids).logits.sum().item())
+    assert len(logits) == 4
+    with pytest.raises(StartError, match="exists already"):
+        write_adapters(str(tiny.folder), tmp_path, 1)
