@@ -41,7 +41,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoReply(_message.Message):
-    __slots__ = ("summary", "vocab_size", "context", "block_tokens", "default_rows", "default_prefill_tokens", "default_memory_limit", "free_memory", "sizes", "dtype")
+    __slots__ = ("summary", "vocab_size", "context", "block_tokens", "default_rows", "default_prefill_tokens", "default_memory_limit", "free_memory", "sizes", "dtype", "device")
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +52,7 @@ class InfoReply(_message.Message):
     FREE_MEMORY_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
     summary: str
     vocab_size: int
     context: int
@@ -62,7 +63,8 @@ class InfoReply(_message.Message):
     free_memory: int
     sizes: Sizes
     dtype: str
-    def __init__(self, summary: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context: _Optional[int] = ..., block_tokens: _Optional[int] = ..., default_rows: _Optional[int] = ..., default_prefill_tokens: _Optional[int] = ..., default_memory_limit: _Optional[int] = ..., free_memory: _Optional[int] = ..., sizes: _Optional[_Union[Sizes, _Mapping]] = ..., dtype: _Optional[str] = ...) -> None: ...
+    device: str
+    def __init__(self, summary: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context: _Optional[int] = ..., block_tokens: _Optional[int] = ..., default_rows: _Optional[int] = ..., default_prefill_tokens: _Optional[int] = ..., default_memory_limit: _Optional[int] = ..., free_memory: _Optional[int] = ..., sizes: _Optional[_Union[Sizes, _Mapping]] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ...) -> None: ...
 
 class Sizes(_message.Message):
     __slots__ = ("weights", "block", "page", "scratch_fixed", "scratch_per_token", "scratch_per_row", "scratch_per_position", "scratch_per_row_block", "scratch_per_page")
@@ -230,7 +232,7 @@ class ListReply(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ..., problems: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed", "logprobs", "top_logprobs")
+    __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed", "logprobs", "top_logprobs", "typical_p")
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
@@ -238,6 +240,7 @@ class Sampling(_message.Message):
     SEED_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    TYPICAL_P_FIELD_NUMBER: _ClassVar[int]
     temperature: float
     top_k: int
     top_p: float
@@ -245,7 +248,46 @@ class Sampling(_message.Message):
     seed: int
     logprobs: bool
     top_logprobs: int
-    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., logprobs: bool = ..., top_logprobs: _Optional[int] = ...) -> None: ...
+    typical_p: float
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., logprobs: bool = ..., top_logprobs: _Optional[int] = ..., typical_p: _Optional[float] = ...) -> None: ...
+
+class Grammar(_message.Message):
+    __slots__ = ("lark", "tokenizer_file", "end_token")
+    LARK_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FILE_FIELD_NUMBER: _ClassVar[int]
+    END_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    lark: str
+    tokenizer_file: str
+    end_token: int
+    def __init__(self, lark: _Optional[str] = ..., tokenizer_file: _Optional[str] = ..., end_token: _Optional[int] = ...) -> None: ...
+
+class GrammarReply(_message.Message):
+    __slots__ = ("error",)
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    error: str
+    def __init__(self, error: _Optional[str] = ...) -> None: ...
+
+class Rules(_message.Message):
+    __slots__ = ("prompt_tokens", "repetition_penalty", "frequency_penalty", "presence_penalty", "biased_tokens", "biases", "min_tokens", "end_tokens", "grammar")
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    BIASED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BIASES_FIELD_NUMBER: _ClassVar[int]
+    MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    END_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    prompt_tokens: int
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    biased_tokens: _containers.RepeatedScalarFieldContainer[int]
+    biases: _containers.RepeatedScalarFieldContainer[float]
+    min_tokens: int
+    end_tokens: _containers.RepeatedScalarFieldContainer[int]
+    grammar: Grammar
+    def __init__(self, prompt_tokens: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., biased_tokens: _Optional[_Iterable[int]] = ..., biases: _Optional[_Iterable[float]] = ..., min_tokens: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("digest", "slot", "pages")
@@ -258,18 +300,24 @@ class Load(_message.Message):
     def __init__(self, digest: _Optional[str] = ..., slot: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("row", "sequence", "slot", "sampling", "adapter_start")
+    __slots__ = ("row", "sequence", "slot", "sampling", "adapter_start", "rules", "scores", "tokens")
     ROW_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_START_FIELD_NUMBER: _ClassVar[int]
+    RULES_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
     row: int
     sequence: int
     slot: int
     sampling: Sampling
     adapter_start: int
-    def __init__(self, row: _Optional[int] = ..., sequence: _Optional[int] = ..., slot: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., adapter_start: _Optional[int] = ...) -> None: ...
+    rules: Rules
+    scores: bool
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, row: _Optional[int] = ..., sequence: _Optional[int] = ..., slot: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., adapter_start: _Optional[int] = ..., rules: _Optional[_Union[Rules, _Mapping]] = ..., scores: bool = ..., tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class StepRequest(_message.Message):
     __slots__ = ("epoch", "step", "loads", "starts", "new_blocks", "rows", "positions", "counts", "samples", "tokens")
@@ -303,8 +351,16 @@ class TopLogprobs(_message.Message):
     logprobs: _containers.RepeatedScalarFieldContainer[float]
     def __init__(self, tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
+class Scores(_message.Message):
+    __slots__ = ("logprobs", "top")
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    TOP_FIELD_NUMBER: _ClassVar[int]
+    logprobs: _containers.RepeatedScalarFieldContainer[float]
+    top: TopLogprobs
+    def __init__(self, logprobs: _Optional[_Iterable[float]] = ..., top: _Optional[_Union[TopLogprobs, _Mapping]] = ...) -> None: ...
+
 class StepResult(_message.Message):
-    __slots__ = ("epoch", "step", "sequences", "tokens", "logprobs", "top", "failures")
+    __slots__ = ("epoch", "step", "sequences", "tokens", "logprobs", "top", "failures", "scores")
     class TopEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -319,6 +375,13 @@ class StepResult(_message.Message):
         key: int
         value: str
         def __init__(self, key: _Optional[int] = ..., value: _Optional[str] = ...) -> None: ...
+    class ScoresEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Scores
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Scores, _Mapping]] = ...) -> None: ...
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
@@ -326,6 +389,7 @@ class StepResult(_message.Message):
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     TOP_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     step: int
     sequences: _containers.RepeatedScalarFieldContainer[int]
@@ -333,7 +397,8 @@ class StepResult(_message.Message):
     logprobs: _containers.RepeatedScalarFieldContainer[float]
     top: _containers.MessageMap[int, TopLogprobs]
     failures: _containers.ScalarMap[int, str]
-    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., sequences: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., top: _Optional[_Mapping[int, TopLogprobs]] = ..., failures: _Optional[_Mapping[int, str]] = ...) -> None: ...
+    scores: _containers.MessageMap[int, Scores]
+    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., sequences: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., top: _Optional[_Mapping[int, TopLogprobs]] = ..., failures: _Optional[_Mapping[int, str]] = ..., scores: _Optional[_Mapping[int, Scores]] = ...) -> None: ...
 
 class LoadResult(_message.Message):
     __slots__ = ("digest", "error")

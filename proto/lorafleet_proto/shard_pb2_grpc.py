@@ -44,6 +44,11 @@ class ShardStub(object):
                 request_serializer=lorafleet__proto_dot_shard__pb2.ListRequest.SerializeToString,
                 response_deserializer=lorafleet__proto_dot_shard__pb2.ListReply.FromString,
                 )
+        self.PrepareGrammar = channel.unary_unary(
+                '/lorafleet.shard.Shard/PrepareGrammar',
+                request_serializer=lorafleet__proto_dot_shard__pb2.Grammar.SerializeToString,
+                response_deserializer=lorafleet__proto_dot_shard__pb2.GrammarReply.FromString,
+                )
         self.Step = channel.stream_stream(
                 '/lorafleet.shard.Shard/Step',
                 request_serializer=lorafleet__proto_dot_shard__pb2.StepRequest.SerializeToString,
@@ -95,6 +100,13 @@ class ShardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PrepareGrammar(self, request, context):
+        """Compiles a grammar away from the step thread, and keeps it for a while.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Step(self, request_iterator, context):
         """Steps are applied in order. Each gets one StepResult, and each Load one LoadResult.
         """
@@ -134,6 +146,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.ListAdapters,
                     request_deserializer=lorafleet__proto_dot_shard__pb2.ListRequest.FromString,
                     response_serializer=lorafleet__proto_dot_shard__pb2.ListReply.SerializeToString,
+            ),
+            'PrepareGrammar': grpc.unary_unary_rpc_method_handler(
+                    servicer.PrepareGrammar,
+                    request_deserializer=lorafleet__proto_dot_shard__pb2.Grammar.FromString,
+                    response_serializer=lorafleet__proto_dot_shard__pb2.GrammarReply.SerializeToString,
             ),
             'Step': grpc.stream_stream_rpc_method_handler(
                     servicer.Step,
@@ -249,6 +266,23 @@ class Shard(object):
         return grpc.experimental.unary_unary(request, target, '/lorafleet.shard.Shard/ListAdapters',
             lorafleet__proto_dot_shard__pb2.ListRequest.SerializeToString,
             lorafleet__proto_dot_shard__pb2.ListReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def PrepareGrammar(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/lorafleet.shard.Shard/PrepareGrammar',
+            lorafleet__proto_dot_shard__pb2.Grammar.SerializeToString,
+            lorafleet__proto_dot_shard__pb2.GrammarReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -17,6 +17,7 @@ from lorafleet_shard.models.sizes import BLOCK_TOKENS
 from lorafleet_shard.runner import Runner
 
 COSTLIEST = pb.Sampling(temperature=1, top_p=0.9, min_p=0.01, logprobs=True, top_logprobs=MAX_TOP_LOGPROBS)
+STRICTEST = pb.Rules(repetition_penalty=2, biased_tokens=[0], biases=[1], grammar=pb.Grammar())
 
 
 def rehearse(runner: Runner) -> float:
@@ -30,7 +31,7 @@ def rehearse(runner: Runner) -> float:
     ] * runner.memory.device.triton:
         slot = 0 if variant == "base" else _occupy_pool(runner.memory, extended=variant == "extended")
         began = time.monotonic()
-        result = runner.launch(worst_step(capacity, slot, prefill))()
+        result = runner.launch(worst_step(capacity, slot, prefill, variant == "extended"))()
         slowest = max(slowest, time.monotonic() - began)
         if len(result.tokens) != capacity.rows:
             raise RuntimeError(f"the warm-up step failed: {dict(result.failures)}")
@@ -55,14 +56,20 @@ def measure_scratch(decoder: Decoder, capacity: pb.Capacity, device: Device, wei
     return used
 
 
-def worst_step(capacity: pb.Capacity, slot: int, prefill: bool) -> pb.StepRequest:
-    """Every row samples; with `prefill`, all the prompt tokens of a step run too. They all write to block 1."""
+def worst_step(capacity: pb.Capacity, slot: int, prefill: bool, rules: bool = False) -> pb.StepRequest:
+    """Every row samples; with `prefill`, all the prompt tokens of a step run too. They all write to block 1.
+
+    With `rules`, every row has all of them, and a batch of prompt tokens is scored: more would only take longer.
+    """
     step = pb.StepRequest()
     spare = capacity.prefill_tokens if prefill else 0
     for row in range(capacity.rows):
         count = min(1 + spare, capacity.context)
         spare -= count - 1
-        step.starts.add(row=row, sequence=row, slot=slot, sampling=COSTLIEST)
+        start = step.starts.add(row=row, sequence=row, slot=slot, sampling=COSTLIEST)
+        if rules:
+            start.MergeFrom(pb.Start(rules=STRICTEST, scores=True, tokens=[0] * min(count, capacity.rows + 1)))
+            start.sampling.typical_p = 0 if row else 0.9  # one row makes its whole slice sort
         step.new_blocks.extend(x for index in range(math.ceil(count / BLOCK_TOKENS)) for x in (row, index, 1))
         step.rows.append(row)
         step.positions.append(0)

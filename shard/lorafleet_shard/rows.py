@@ -22,6 +22,8 @@ ROW = np.dtype(
         ("seed", np.uint64),
         ("logprobs", np.bool_),
         ("top_logprobs", np.int64),
+        ("typical_p", np.float32),
+        ("steered", np.bool_),  # it has rules
         ("blocks", np.int64),  # how many of the row's blocks are known
         ("valid", np.bool_),
     ]
@@ -50,12 +52,17 @@ class Rows:
         for start in step.starts:
             s = start.sampling
             valid = 0 <= start.slot <= self._capacity.slots and 0 <= s.top_logprobs <= MAX_TOP_LOGPROBS
+            steered = start.HasField("rules")
+            if valid and (steered or start.scores):
+                valid = self._has_sound_tokens(start)
             sampling = s.temperature, s.top_k, s.top_p, s.min_p, s.seed, s.logprobs, s.top_logprobs
             self.state[self._known(np.array([start.row]))] = (
                 start.sequence,
                 start.slot if valid else BASE_SLOT,
                 start.adapter_start,
                 *sampling,
+                s.typical_p,
+                steered,
                 0,
                 valid,
             )
@@ -104,6 +111,12 @@ class Rows:
         batch = Batch(rows, starts, counts, np.cumsum(counts) - counts, slots, positions, places)
         samples = np.array(step.samples, np.bool_)[order]
         return Checked(batch, tokens[np.repeat(firsts[order], counts) + within], samples, failures)
+
+    def _has_sound_tokens(self, start: pb.Start) -> bool:
+        rules = start.rules
+        tokens = np.concatenate([np.array(x, np.int64) for x in (start.tokens, rules.biased_tokens, rules.end_tokens)])
+        fits = 0 < len(start.tokens) <= self._capacity.context and len(rules.biased_tokens) == len(rules.biases)
+        return fits and bool(((tokens >= 0) & (tokens < self._vocab[start.slot])).all())
 
     def _known(self, rows: Ints) -> Ints:
         if ((rows < 0) | (rows >= len(self.state))).any():

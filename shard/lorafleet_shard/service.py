@@ -14,7 +14,7 @@ import grpc
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_proto import shard_pb2_grpc
-from lorafleet_shard import probe, self_check
+from lorafleet_shard import grammars, probe, self_check
 from lorafleet_shard.adapters.loader_link import LoaderLink
 from lorafleet_shard.device import Device, is_out_of_memory
 from lorafleet_shard.errors import ModelError
@@ -75,6 +75,10 @@ class Shard(shard_pb2_grpc.ShardServicer):
 
     def ListAdapters(self, request: pb.ListRequest, context: grpc.ServicerContext) -> Any:
         return self._loader.forward("ListAdapters", request, context)
+
+    def PrepareGrammar(self, request: pb.Grammar, context: grpc.ServicerContext) -> pb.GrammarReply:
+        with _reported(context):
+            return pb.GrammarReply(error=grammars.compiled(request, self._model.vocab).get_error())
 
     def Step(self, requests: Iterator[pb.StepRequest], context: grpc.ServicerContext) -> Iterator[pb.StepReply]:
         """Another thread launches the steps, so that this one can wait for the device."""

@@ -41,6 +41,8 @@ def sample(tiny, backend):
         {"top_k": 3},
         {"top_p": 0.8},
         {"min_p": 0.2},
+        {"typical_p": 0.4},
+        {"top_k": 5, "typical_p": 0.6},
         {"temperature": 1.5, "top_k": 6, "top_p": 0.7},
     ],
 )
@@ -51,6 +53,7 @@ def test_draws_follow_the_distribution_that_transformers_gives(sample, backend, 
         "top_k": hf.TopKLogitsWarper,
         "top_p": hf.TopPLogitsWarper,
         "min_p": hf.MinPLogitsWarper,
+        "typical_p": hf.TypicalLogitsWarper,
     }
     expected = hf.LogitsProcessorList(warpers[name](value) for name, value in settings.items())(None, logits).softmax(
         1
@@ -66,10 +69,11 @@ def test_draws_follow_the_distribution_that_transformers_gives(sample, backend, 
 def test_a_draw_depends_on_its_own_seed_and_position_alone(sample):
     logits = torch.randn(1, 3000, generator=torch.Generator().manual_seed(0))
     own = [{"seed": seed} | extra for seed in (0, 5, 2**64 - 1) for extra in ({}, {"top_k": 900}, {"top_p": 0.9})]
+    own.append({"typical_p": 0.5})
     alone = [int(sample(logits, [settings], [7]).tokens) for settings in own]
     crowd = sample(logits, [{"top_k": 2}, {"temperature": 0}, *own], [1, 2] + [7] * len(own)).tokens
     assert crowd[2:].tolist() == alone
-    assert len(set(alone[::3])) == 3
+    assert len(set(alone[:9:3])) == 3
     assert len(set(sample(logits, [own[0]] * 4, range(4)).tokens.tolist())) == 4
 
 

@@ -68,8 +68,8 @@ class Stack:
         self._invocations[name] = tuple(reply.invocation)
         return Adapter(reply.digest, reply.pages)
 
-    def generate(self, requests, **sampling):
-        """Runs (adapter, prompt, new tokens) requests together, with two steps in flight."""
+    def generate(self, requests, change=None, **sampling):
+        """Runs (adapter, prompt, new tokens) requests together, two steps in flight. `change` gets each sequence."""
         answers, scheduler, launched = {}, self.scheduler, []
         for name, prompt, new in requests:
             adapter, options = (

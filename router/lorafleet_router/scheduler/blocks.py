@@ -23,8 +23,8 @@ class Blocks:
         """Blocks for all its tokens and how many of them are cache hits, or None if that leaves less than `spare`."""
         length = len(sequence.tokens)
         hits = []
-        # Shared blocks are never written, and the last token must run to give logits.
-        for index in range((length - 1) // self.tokens):
+        # Shared blocks are never written, and the last token must run to give logits; to be scored, all must.
+        for index in range((length - 1) // self.tokens if sequence.scores is None else 0):
             if (block := self._cached.get(self._key(sequence, index))) is None:
                 break
             hits.append(block)

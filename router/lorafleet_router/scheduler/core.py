@@ -60,10 +60,10 @@ class Scheduler:
 
     # Events
 
-    def submit(self, sequence: Sequence) -> None:
-        """Admission has checked that it fits."""
+    def submit(self, sequence: Sequence, first: bool = False) -> None:
+        """Admission has checked that it fits. With `first`, it goes to the front of its adapter's queue."""
         self.sequences[sequence.id] = sequence
-        self.queues.add(sequence)
+        self.queues.add(sequence, first)
 
     def cancel(self, sequence_id: int) -> None:
         if sequence := self.sequences.get(sequence_id):
@@ -90,6 +90,10 @@ class Scheduler:
             if sequence.id in failures:
                 outputs.append(self._fail(sequence, failures[sequence.id]))
                 continue
+            if sequence.scores is not None:
+                sequence.scores.MergeFrom(result.scores[sequence.id])
+                if end == len(sequence.tokens):
+                    sequence.scores = None
             while (grant.published + 1) * self.blocks.tokens <= end:
                 self.blocks.publish(sequence, grant.published, grant.blocks[grant.published])
                 grant.published += 1
@@ -207,6 +211,8 @@ class Scheduler:
         length, cached = len(sequence.tokens), hits * self.blocks.tokens
         slot = self.pages.hold(sequence.adapter.digest)
         grant = self.running[sequence.id] = Grant(sequence, self._rows.pop(), slot, blocks, length, cached, hits)
+        if sequence.scores is not None:  # a lost shard may have begun them
+            sequence.scores.Clear()
         self.queues.start(sequence)
         self.queues.charge(sequence, length - cached)
         if sequence.cached_tokens is None:
@@ -299,12 +305,16 @@ class Scheduler:
 def _describe(grant: Grant, step: pb.StepRequest) -> None:
     """Tells the shard what it does not yet know of this row."""
     if not grant.sent_blocks:
+        sequence, scores = grant.sequence, grant.sequence.scores is not None
         step.starts.add(
             row=grant.row,
-            sequence=grant.sequence.id,
+            sequence=sequence.id,
             slot=grant.slot,
-            sampling=grant.sequence.sampling,
-            adapter_start=grant.sequence.adapter_start,
+            sampling=sequence.sampling,
+            adapter_start=sequence.adapter_start,
+            rules=sequence.rules,
+            scores=scores,
+            tokens=sequence.tokens if scores or sequence.rules is not None else None,
         )
     for index in range(grant.sent_blocks, len(grant.blocks)):
         step.new_blocks.extend((grant.row, index, grant.blocks[index]))

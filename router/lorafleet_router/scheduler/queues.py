@@ -115,8 +115,10 @@ class Queues:
         level = int(sequence.tenant == other.tenant)
         return self.served(sequence)[level] - self.served(other)[level]
 
-    def add(self, sequence: Sequence) -> None:
-        self.tenants.add(sequence.tenant).adapters.add(sequence.adapter.digest).sequences[sequence.id] = sequence
+    def add(self, sequence: Sequence, first: bool) -> None:
+        queue = self.tenants.add(sequence.tenant).adapters.add(sequence.adapter.digest)
+        queue.sequences[sequence.id] = sequence
+        queue.sequences.move_to_end(sequence.id, last=not first)
 
     def start(self, sequence: Sequence) -> None:
         queue = self.of(sequence)

@@ -2,7 +2,7 @@
 
 import math
 
-from lorafleet_proto import MAX_ADDED_TOKENS, MAX_RANK
+from lorafleet_proto import MAX_ADDED_TOKENS, MAX_RANK, MAX_TOP_LOGPROBS
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.adapters.layout import choose_layout
 from lorafleet_shard.models.description import Description
@@ -14,6 +14,7 @@ ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 SAMPLING_ELEMENTS = {"cpu": 1 << 16, "cuda": 1 << 24}  # logits
 CPU_QUERY_TILE = 128  # prompt tokens that attend at once
 CPU_INDEX_SHARE = 8  # the CPU's index of adapter rows takes at most 1/8 of the pool's size
+SCORE_BYTES = 12 + 12 * MAX_TOP_LOGPROBS  # of a prompt token whose logprobs are asked for
 GRAPH_TOKENS = 512
 SHRINK_SPLITS = 8
 GRAPH_BYTES = 512 << 20  # what the driver keeps for graphs and kernels, out of PyTorch's sight
@@ -43,6 +44,7 @@ def info(model: Description, dtype: str, device: str, triton: bool, free_memory:
         free_memory=free_memory,
         sizes=needs,
         dtype=dtype,
+        device=device,
     )
 
 
@@ -64,11 +66,11 @@ def sizes(model: Description, dtype: str, device: str, triton: bool) -> pb.Sizes
         weights=parameters * item,
         block=model.layers * BLOCK_TOKENS * kv * item,
         page=layout.page_elements * item,
-        scratch_fixed=40 * max(SAMPLING_ELEMENTS[device], model.vocab),
-        scratch_per_token=item * (6 * model.hidden + 3 * qkv + 4 * model.ffn),
+        scratch_fixed=48 * max(SAMPLING_ELEMENTS[device], model.vocab),
+        scratch_per_token=item * (6 * model.hidden + 3 * qkv + 4 * model.ffn) + SCORE_BYTES,
         scratch_per_row=(item + 4) * (model.vocab + MAX_ADDED_TOKENS),
-        scratch_per_position=4 * model.head_size,  # RoPE angles
-        scratch_per_row_block=4,
+        scratch_per_position=4 * model.head_size + 48,  # RoPE angles; penalties over one row's tokens
+        scratch_per_row_block=4 + 4 * BLOCK_TOKENS,  # the block table; tokens for penalties
     )
     if triton:
         result.scratch_per_token += 4 * 3 * MAX_RANK

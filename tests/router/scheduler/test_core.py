@@ -1,10 +1,12 @@
+from array import array
 from itertools import count
 
 import pytest
 
 from lorafleet_proto import LAST_SAMPLED
+from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.scheduler.core import LOOKAHEAD, MAX_LEAD, PATIENCE
-from lorafleet_router.scheduler.sequence import BASE, Adapter
+from lorafleet_router.scheduler.sequence import BASE, Adapter, Sequence
 from tests.support.simulation import Simulation
 
 A, B, C = (Adapter(name, 1) for name in "abc")
@@ -158,3 +160,23 @@ def test_a_shard_lost_again_and_again_is_not_blamed_on_a_sequence_that_makes_pro
         simulation.tick()
         simulation.tick()
     assert simulation.endings[number] == "length"
+
+
+def test_scores_that_a_lost_shard_began_are_made_anew_and_only_once():
+    scheduler, scores = Simulation(prefill_tokens=4).scheduler, pb.Scores()
+    scheduler.submit(Sequence(0, BASE, array("i", range(7)), 20, pb.Sampling(), frozenset(), scores=scores))
+
+    def run_step():
+        step = scheduler.next_step()
+        own = {0: pb.Scores(logprobs=[token + 1 for token in step.tokens if token < 6])}
+        scheduler.step_done(
+            pb.StepResult(epoch=step.epoch, step=step.step, sequences=[0], tokens=[9], logprobs=[0], scores=own)
+        )
+        return step
+
+    run_step()
+    scheduler.shards_lost("planted")
+    assert [start.scores for _ in range(2) for start in run_step().starts] == [True]
+    scheduler.shards_lost("planted")
+    assert not run_step().starts[0].scores
+    assert scores.logprobs == [1, 2, 3, 4, 5, 6]

@@ -6,6 +6,7 @@ from itertools import accumulate
 import pytest
 import torch
 
+from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.settings import Settings
 from lorafleet_router.warmup import make_budget
 from lorafleet_shard import probe
@@ -49,5 +50,10 @@ def test_the_scratch_formula_covers_the_worst_steps_and_is_not_far_above_them(tm
     adapters = {name: stack.prepare(name) for name in names}
     stack.prepare = adapters.get  # the loader is another process, outside the budget
     requests = [(names[i % 5], prompt(4090 if i == 31 else 2, i), 4) for i in range(32)]
-    traffic = peak_bytes(lambda: stack.generate(requests, temperature=1, top_p=0.9, top_k=20000, top_logprobs=20))
+    sampling = {"temperature": 1, "top_p": 0.9, "top_k": 20000, "typical_p": 0.9, "top_logprobs": 20}
+
+    def with_everything(sequence):
+        sequence.rules, sequence.scores = probe.STRICTEST, pb.Scores()
+
+    traffic = peak_bytes(lambda: stack.generate(requests, with_everything, **sampling))
     assert budget.scratch / 4 < max(warm_up, traffic) <= budget.scratch

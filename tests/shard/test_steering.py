@@ -1,0 +1,124 @@
+"""Rules and prompt scores, through the real scheduler and runner, against Transformers' processors on PEFT's logits."""
+
+import re
+from collections import Counter
+
+import pytest
+import torch
+from transformers import RepetitionPenaltyLogitsProcessor
+
+from lorafleet_proto import shard_pb2 as pb
+from tests.support.models import EOS, VOCAB, prompt
+from tests.support.stack import BACKENDS, Stack
+
+RULES = [
+    {"repetition_penalty": 1.8},
+    {"repetition_penalty": 0.6, "frequency_penalty": 0.7},
+    {"presence_penalty": 1.5, "frequency_penalty": -0.9},
+    {"biased_tokens": [EOS, 7], "biases": [100, 3], "min_tokens": 4, "end_tokens": [EOS]},
+    None,
+]
+# Too few blocks for all to finish side by side, so some are pre-empted and started again.
+TIGHT = {"blocks": 9, "prefill_tokens": 24}
+
+
+def with_rules(every):
+    every = iter(every)
+
+    def change(sequence):
+        if rules := next(every):
+            sequence.rules = pb.Rules(prompt_tokens=len(sequence.tokens), **rules)
+            sequence.end_tokens = frozenset(sequence.rules.end_tokens)
+
+    return change
+
+
+def expected_picks(tiny, answer, rules):
+    # The repetition penalty depends on each logit's sign, so it needs logits rather than logprobs.
+    tiny.logprobs(answer.adapter, answer.prompt, answer.tokens)
+    model = tiny._references[answer.adapter] if answer.adapter else tiny.base
+    with torch.no_grad():
+        logits = model(input_ids=torch.tensor([answer.prompt + answer.tokens[:-1]])).logits[0, len(answer.prompt) - 1 :]
+    for i, line in enumerate(logits):
+        repetition = RepetitionPenaltyLogitsProcessor(rules.get("repetition_penalty", 1.0))
+        line = repetition(torch.tensor([answer.prompt + answer.tokens[:i]]), line[None])[0]
+        for token, count in Counter(answer.tokens[:i]).items():
+            line[token] -= count * rules.get("frequency_penalty", 0) + rules.get("presence_penalty", 0)
+        line[rules.get("biased_tokens", [])] += torch.tensor(rules.get("biases", []))
+        if i < rules.get("min_tokens", 0):
+            line[EOS] = -torch.inf
+        yield int(line.argmax())
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_penalties_biases_and_a_least_length_pick_as_expected_even_after_a_preemption(tiny, backend):
+    stack, new = Stack(tiny, backend, **TIGHT), 7 if backend == "interpreter" else 40
+    requests = [(["a", None][i % 2], prompt(12 + i, i), new) for i in range(len(RULES))]
+    answers = stack.generate(requests, with_rules(RULES))
+    assert stack.scheduler.totals.preemptions or backend == "interpreter"
+    for answer, rules in zip(answers, RULES, strict=True):
+        assert answer.tokens == list(expected_picks(tiny, answer, rules or {}))
+        own = tiny.logprobs(answer.adapter, answer.prompt, answer.tokens)
+        assert answer.logprobs == pytest.approx(own[range(len(own)), answer.tokens].tolist(), abs=1e-3)
+        assert (answer.tokens == own.argmax(1).tolist()) == (rules is None) or backend == "interpreter"
+    assert [len(answer.tokens) for answer in answers] == [new, new, new, 5, new]
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_grammar_holds_through_preemption_and_leaves_other_rows_alone(tiny, backend):
+    pytest.importorskip("llguidance")
+    pattern = r"(the|lazy|é)( [0-9]{3}){12}\."
+    grammar = pb.Grammar(lark=f"start: /{pattern}/", tokenizer_file=str(tiny.folder / "tokenizer.json"), end_token=EOS)
+    rules = [{"grammar": grammar, "end_tokens": [EOS], "min_tokens": 90 * (i == 1)} for i in range(4)] + [None]
+    requests = [("a", prompt(12 + i, i), 90) for i in range(5)]
+    tight, roomy = Stack(tiny, backend, **TIGHT), Stack(tiny, backend)
+    *answers, free = tight.generate(requests, with_rules(rules), temperature=1, seed=3)
+    assert any(start.rules.prompt_tokens < len(start.tokens) for step in tight.steps for start in step.starts)
+    for answer, again in zip(
+        answers, roomy.generate(requests[:4], with_rules(rules), temperature=1, seed=3), strict=True
+    ):
+        assert re.fullmatch(pattern + "</s>", tiny.tokenizer.decode(answer.tokens)), answer
+        assert answer.tokens == again.tokens
+    assert free.tokens == roomy.generate(requests[4:], temperature=1, seed=3)[0].tokens
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_prompt_scores_match_peft_across_chunks_and_bypass_the_prefix_cache(tiny, backend):
+    stack, scores = Stack(tiny, backend, rows=3, prefill_tokens=20), []
+    requests = [("a", prompt(37), 1), (None, prompt(1), 2), ("b", prompt(9), 2)]
+    stack.generate(requests[:1])
+
+    def score(sequence):
+        sequence.scores = pb.Scores()
+        scores.append(sequence.scores)
+
+    stack.generate(requests, score, top_logprobs=2)
+    assert not scores[1].logprobs
+    for (name, ids, _), found in list(zip(requests, scores, strict=True))[::2]:
+        expected = tiny.logprobs(name, ids[:1], ids[1:])
+        assert found.logprobs[:] == pytest.approx(expected[range(len(expected)), ids[1:]].tolist(), abs=1e-3)
+        assert found.top.tokens[:] == expected.topk(2).indices.flatten().tolist()
+        assert found.top.logprobs[:] == pytest.approx(expected.topk(2).values.flatten().tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_rule_with_a_token_out_of_range_fails_its_own_sequence(tiny, backend):
+    rules = [{"biased_tokens": [VOCAB], "biases": [1]}, {"end_tokens": [-1]}, {"biases": [1]}, {"min_tokens": 1}]
+    answers = Stack(tiny, backend).generate([(None, prompt(3), 1)] * 4, with_rules(rules))
+    assert [bool(answer.failure) for answer in answers] == [True, True, True, False]
+
+
+@pytest.mark.gpu
+def test_only_a_grammar_makes_a_step_wait_for_the_gpu(tiny):
+    stack = Stack(tiny, "gpu")
+    step = pb.StepRequest(rows=[0], positions=[0], counts=[9], samples=[True], tokens=prompt(9), new_blocks=[0, 0, 1])
+    sampling = pb.Sampling(temperature=1, top_p=0.9, typical_p=0.9, logprobs=True, top_logprobs=2)
+    rules = pb.Rules(**RULES[1] | RULES[3])
+    step.starts.add(sampling=sampling, rules=rules, scores=True, tokens=prompt(9))
+    stack.runner.launch(step)()  # compiles
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        finish = stack.runner.launch(step)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(finish().scores[0].logprobs) == 8
