@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint stubs check-stubs simulate docs bench bench-gpu
+.PHONY: demo test lint lint-protos stubs check-stubs simulate docs bench bench-gpu
 
 demo: .venv/ready
 	$(BIN)/lorafleet demo
 
-test: lint check-stubs
+test: lint check-stubs lint-protos
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: .venv/ready
@@ -14,6 +14,9 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+lint-protos:
+	@if command -v buf >/dev/null; then buf lint proto; else echo 'buf is not installed, so the protos are not linted'; fi
 
 simulate: .venv/ready
 	$(BIN)/pytest -q tests/router/scheduler/test_simulation.py --hypothesis-profile long --timeout 0
@@ -37,6 +40,8 @@ docs: .venv/ready
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	@# Its own pins conflict with Transformers, and it works without them.
+	$(BIN)/pip install -c constraints.txt --no-deps lorax-client
 	touch $@
 
 # Stubs from grpcio-tools 1.62.3 carry no version check, so they load on every supported grpcio and

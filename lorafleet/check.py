@@ -33,6 +33,9 @@ def check(settings: Settings, adapter: str) -> None:
         "api_key": None,
         "admin_key": None,
         "tenants": None,
+        "tls_cert": None,
+        "tls_key": None,
+        "preload_adapter": (),
     }
     launch(
         replace(settings, lora_modules=((NAME, adapter),), adapter_dir=(), dtype="float32", **private),

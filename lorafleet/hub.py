@@ -16,6 +16,7 @@ TEXT = [
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
 ]
 # By name, since some repositories hold the weights a second time under other names.
 EVERYTHING = [*TEXT, "model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
@@ -32,7 +33,7 @@ def model_folder(model: str, files: list[str]) -> Path:
     """A folder wins over a Hub id of the same name. A download shows its progress, and is cached."""
     folder = Path(model).expanduser()
     if not folder.is_dir():
-        if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
+        if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?", model):
             raise StartError(f"MODEL {model!r} is neither a folder nor a Hub id such as org/name")
         folder = _download(model, files)
     if not (folder / "config.json").is_file():
@@ -45,6 +46,7 @@ def _download(model: str, files: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(model, allow_patterns=files))
+        repository, _, revision = model.partition("@")
+        return Path(snapshot_download(repository, revision=revision or None, allow_patterns=files))
     except Exception as error:  # its own errors, its HTTP library's and the disk's have no common type
         raise StartError(f"{model!r} is not a folder, and the Hugging Face Hub did not supply it: {error}") from None

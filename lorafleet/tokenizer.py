@@ -24,10 +24,11 @@ async def tokenizer_folder(model: str, folder: Path, cache: Path) -> Path:
         raise StartError(
             f"{model} has no tokenizer.json; AutoTokenizer.from_pretrained(...).save_pretrained(...) writes one"
         )
-    name = "model" if Path(model).expanduser().is_dir() else model  # Transformers treats some Hub ids specially
+    # Transformers treats some Hub ids specially.
+    name = "model" if Path(model).expanduser().is_dir() else model.partition("@")[0]
     try:
-        paths = (folder / file for file in hub.TEXT)
-        files = {path.name: path.read_bytes().removeprefix(codecs.BOM_UTF8) for path in paths if path.exists()}
+        paths = {file: folder / file for file in hub.TEXT if (folder / file).exists()}
+        files = {file: path.read_bytes().removeprefix(codecs.BOM_UTF8) for file, path in paths.items()}
         hashes = {file: hashlib.sha256(data).hexdigest() for file, data in files.items()}
         key = hashlib.sha256(repr((name, metadata.version("transformers"), hashes)).encode()).hexdigest()
         if not (built := cache / "tokenizers" / key).is_dir():
@@ -40,8 +41,8 @@ async def tokenizer_folder(model: str, folder: Path, cache: Path) -> Path:
 async def _build(name: str, files: dict[str, bytes], built: Path) -> None:
     built.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=built.parent, prefix=".") as draft:
-        Path(draft, name).mkdir(parents=True)
         for file, data in files.items():
+            Path(draft, name, file).parent.mkdir(parents=True, exist_ok=True)
             Path(draft, name, file).write_bytes(data)
         command, pipe = (sys.executable, "-P", "-m", __name__, name, ".built"), asyncio.subprocess.PIPE
         process = await asyncio.create_subprocess_exec(

@@ -42,3 +42,10 @@ def server(tiny):
 
     with Server(tiny, "--max-total-tokens", 2048, "--max-batch-prefill-tokens", 48) as running:
         yield running
+
+
+@pytest.fixture
+def client(server):
+    import openai
+
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)

@@ -29,7 +29,9 @@ def demo(settings: Settings) -> None:
 
     async def ask_all(url: str) -> None:
         models = {"base": settings.base_name} | {name: name for name in STYLES}
-        async with aiohttp.ClientSession(url, headers={"Authorization": f"Bearer {settings.api_key}"}) as session:
+        own = aiohttp.TCPConnector(ssl=False)  # it calls itself, by an address that a certificate need not name
+        headers = {"Authorization": f"Bearer {settings.api_key}"}
+        async with aiohttp.ClientSession(url, connector=own, headers=headers) as session:
             answers = await asyncio.gather(*(_ask(session, model) for model in models.values()))
         print(f"\nOne question, to the base model and {len(STYLES)} adapters at once: {QUESTION}\n")
         for name, answer in zip(models, answers, strict=True):

@@ -1,4 +1,4 @@
-"""The messages that router and shard exchange, and the constants that both read into them. Private."""
+"""The public API's messages; and, private, those of router and shard, with the constants that both read into them."""
 
 LAST_SAMPLED = -1
 """In a step's tokens: the token that this row sampled last, which the router may not have seen yet."""

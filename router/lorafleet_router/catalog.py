@@ -33,6 +33,7 @@ class Catalog:
     def __init__(self, settings: Settings, supervisor: Supervisor, adapters: Adapters) -> None:
         self.adapters = adapters
         self._settings, self._supervisor = settings, supervisor
+        self._named_at_start = dict(settings.lora_modules)
         self._aliases: dict[str, str] = {}  # from a loaded name to its name in the sources
         self._pins: dict[str, str] = {}  # from a name to its current digest
         self._records: OrderedDict[str, Record] = OrderedDict()  # least recently used first
@@ -42,14 +43,17 @@ class Catalog:
         if isinstance(model, Blend):
             if any(map(VERSIONED.fullmatch, model.names)):
                 raise RequestError(400, "a blend takes the current files of its adapters, and no name@digest", "model")
-            names = tuple(self._source(name, tenant) for name in model.names)
+            names = tuple(self._source(self._by_path(name)[0], tenant) for name in model.names)
             recipe = pb.Blend(**model._replace(names=names)._asdict())
             async with self.adapters.use(
                 BLEND_PREFIX + MessageToJson(recipe, indent=None), " + ".join(model.names)
             ) as named:
+                for (name, place), source in zip(map(self._by_path, model.names), named.sources, strict=True):
+                    _check_place(name, place, (source,), "model")
                 yield named
             return
         name, digest = match.groups() if (match := VERSIONED.fullmatch(model)) else (model, "")
+        name, place = self._by_path(name)
         async with contextlib.AsyncExitStack() as held:
             try:
                 named = await held.enter_async_context(self.adapters.use(self._source(name, tenant), name, digest))
@@ -59,6 +63,7 @@ class Catalog:
                 elif name in self._pins and error.code == "model_not_found" and tenant.may_use(name):
                     self.unpin(name)
                 raise
+            _check_place(name, place, named.sources, "model")
             record = self._record(name)
             record.requests, record.error = record.requests + 1, named.problem or None
             if name in self._pins and not digest:
@@ -102,10 +107,7 @@ class Catalog:
         async with self.adapters.use(source, path) as named:
             if named.problem:
                 raise RequestError(400, f"adapter {quoted(path)} cannot be served: {named.problem}", "lora_path")
-            if place is not None and named.sources != (place,):
-                raise RequestError(
-                    400, f"another source has an adapter named {quoted(source)}, and it wins", "lora_path"
-                )
+            _check_place(source, place, named.sources, "lora_path")
             self._aliases[name] = source
 
     def unload(self, name: str) -> None:
@@ -139,6 +141,13 @@ class Catalog:
             raise not_found(name)
         return self._aliases.get(name, name)
 
+    def _by_path(self, name: str) -> tuple[str, int | None]:
+        """LoRAX's clients name an adapter by where it is. Any other place is a name like all others."""
+        if name.startswith(("/", "s3://")) and name not in self._aliases and name not in self._named_at_start:
+            with contextlib.suppress(RequestError):
+                return self._locate(name)
+        return name, None
+
     def _locate(self, path: str) -> tuple[str, int | None]:
         """The name in the sources and, for a path, the number of the source that it lies in."""
         place = _normal(path) if path.startswith(("/", ".", "~", "s3://")) else path
@@ -154,6 +163,11 @@ class Catalog:
         if len(self._records) > MAX_RECORDS:
             self._records.popitem(last=False)
         return record
+
+
+def _check_place(name: str, place: int | None, sources: tuple[int, ...], field: str) -> None:
+    if place is not None and sources != (place,):
+        raise RequestError(400, f"another source has an adapter named {quoted(name)}, and it wins", field)
 
 
 def _normal(path: str) -> str:

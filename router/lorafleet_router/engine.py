@@ -1,6 +1,7 @@
 """Drives the scheduler from the event loop: feeds it events, sends its steps, and wakes the readers of its tokens."""
 
 import asyncio
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
@@ -14,12 +15,14 @@ DELIVERY_SLICE = 8
 
 
 class Mailbox:
-    """One sequence's outputs. Those that pile up while its reader is busy are read, and so written, together."""
+    """One request's outputs. Those that pile up while its reader is busy are read, and so written, together."""
 
     def __init__(self, every_token: bool) -> None:
         self.every_token = every_token  # or only at the end
         self.outputs: list[Output | RequestError] = []
         self.filled = asyncio.Event()
+        self.submitted = time.monotonic()
+        self.started = self.first_token = 0.0
 
     async def read(self) -> list[Output | RequestError]:
         await self.filled.wait()
@@ -34,11 +37,17 @@ class Engine:
         self.send: Callable[[pb.StepRequest], None] | None = None  # None while there is no shard
         self.work_arrived = asyncio.Event()
         self._mailboxes: dict[int, Mailbox] = {}
+        self._groups: dict[int, list[Sequence]] = {}  # whose first sequence has yet to yield, by its id
         self._due: OrderedDict[Mailbox, None] = OrderedDict()
 
-    def submit(self, sequence: Sequence, every_token: bool) -> Mailbox:
-        self._mailboxes[sequence.id] = mailbox = Mailbox(every_token)
-        self.scheduler.submit(sequence)
+    def submit(self, groups: list[list[Sequence]], every_token: bool) -> Mailbox:
+        """A group shares a prompt. Its first sequence goes ahead, so that the others find its blocks cached."""
+        mailbox = Mailbox(every_token)
+        for group in groups:
+            self._mailboxes |= {sequence.id: mailbox for sequence in group}
+            self.scheduler.submit(group[0])
+            if group[1:]:
+                self._groups[group[0].id] = group
         self.work_arrived.set()
         return mailbox
 
@@ -50,6 +59,7 @@ class Engine:
             if error:
                 self._post(sequence_id, error, last=True)
         self._mailboxes.pop(sequence_id, None)
+        self._groups.pop(sequence_id, None)
 
     def fail_all(self, status: int, message: str) -> None:
         """Leaves the scheduler alone, as it may be what broke. Each reader cancels its own sequence."""
@@ -59,10 +69,18 @@ class Engine:
     def send_steps(self) -> None:
         while self.send and (step := self.scheduler.next_step()):
             self.send(step)
+            for start in step.starts:
+                if mailbox := self._mailboxes.get(start.sequence):
+                    mailbox.started = mailbox.started or time.monotonic()
 
     def receive(self, reply: pb.StepReply) -> None:
         loaded = reply.HasField("loaded")
         outputs = self.scheduler.adapter_ready(reply.loaded) if loaded else self.scheduler.step_done(reply.result)
+        for output in outputs if self._groups else ():
+            if isinstance(output, Output) and (group := self._groups.pop(output.sequence, None)):
+                for follower in reversed(group[1:]):
+                    follower.keys = group[0].keys[:]
+                    self.scheduler.submit(follower, first=True)
         self.send_steps()
         self.deliver(outputs, 500)
 
@@ -78,6 +96,7 @@ class Engine:
         if mailbox is None:
             return
         mailbox.outputs.append(output)
+        mailbox.first_token = mailbox.first_token or time.monotonic()
         if mailbox.every_token or last:
             if not self._due:
                 asyncio.get_running_loop().call_soon(self._wake_some)

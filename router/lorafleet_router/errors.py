@@ -1,5 +1,6 @@
 """The two ways in which the router says no."""
 
+INTERNAL_ERROR = "internal error; the server's log has the cause"
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
@@ -15,7 +16,7 @@ class RequestError(Exception):
         self.status, self.message, self.param, self.code = status, message, param, code
 
     def body(self) -> dict[str, dict[str, str | None]]:
-        """In OpenAI's shape, which is that of every HTTP error."""
+        """In OpenAI's shape, which is that of every HTTP error but those of LoRAX's routes."""
         kind = "server_error" if self.status >= 500 else ERROR_TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 

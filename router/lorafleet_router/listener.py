@@ -5,6 +5,7 @@ import contextlib
 import json
 import resource
 import socket
+import ssl
 import time
 from collections import OrderedDict
 from collections.abc import Callable
@@ -31,8 +32,21 @@ def raise_file_limit() -> int:
     return soft
 
 
+def tls_context(cert: str | None, key: str | None) -> ssl.SSLContext | None:
+    if not cert:
+        if key:
+            raise StartError("--tls-key needs --tls-cert")
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(cert, key, password="")  # or OpenSSL would ask at the terminal
+    except OSError as error:
+        raise StartError(f"--tls-cert and --tls-key must be a matching pair of PEM files: {error}") from None
+    return context
+
+
 class Listener:
-    def __init__(self, host: str, port: int, files: int, client_timeout: float) -> None:
+    def __init__(self, host: str, port: int, files: int, client_timeout: float, tls: ssl.SSLContext | None) -> None:
         try:
             family, *_, address = min(
                 socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
@@ -43,7 +57,7 @@ class Listener:
             raise StartError(f"cannot listen on {host}:{port} ({error}); change --host or --port") from None
         self._socket.setblocking(False)
         self.host, self.port = self._socket.getsockname()[:2]
-        self.client_timeout = client_timeout
+        self.client_timeout, self._tls = client_timeout, tls
         self._most = max(2, files - OWN_FILES)
         self.requests = max(self._most // 2, self._most - SPARE_CONNECTIONS)
         self._open: set[Connection] = set()
@@ -100,7 +114,10 @@ class Listener:
 
     async def _connect(self, client: socket.socket, connection: "Connection") -> None:
         try:
-            await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, client)
+            seconds = min(self.client_timeout, CROWDED_IDLE_SECONDS) if self._tls else None
+            await asyncio.get_running_loop().connect_accepted_socket(
+                lambda: connection, client, ssl=self._tls, ssl_handshake_timeout=seconds
+            )
         except OSError:
             client.close()
             self.closed(connection)

@@ -19,12 +19,14 @@ from aiohttp import web
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.adapters import Adapters
 from lorafleet_router.admission import Admission
-from lorafleet_router.api import admin, health, http, metrics, openai
+from lorafleet_router.api import admin, grpc_service, health, http, lorax, metrics, openai, openapi, tokens
 from lorafleet_router.catalog import Catalog
 from lorafleet_router.errors import RequestError, StartError
-from lorafleet_router.listener import Listener, raise_file_limit
+from lorafleet_router.grammars import Grammars
+from lorafleet_router.listener import Listener, raise_file_limit, tls_context
 from lorafleet_router.state import Parts, State
 from lorafleet_router.supervisor import Supervisor
+from lorafleet_router.tenants import OPERATOR
 from lorafleet_router.text import conventions
 from lorafleet_router.text.tokenizer import Tokenizer
 
@@ -57,8 +59,9 @@ async def serve(state: State, host: Host) -> None:
 
         listener = await _listen(state, stack, background)
         address = f"[{listener.host}]" if ":" in listener.host else listener.host
-        grpc_port = await stack.enter_async_context(health.serve_grpc(state, address))
-        url = f"http://{ {'0.0.0.0': '127.0.0.1', '[::]': '[::1]'}.get(address, address) }:{listener.port}"
+        grpc_port = await stack.enter_async_context(grpc_service.serve(state, address))
+        scheme = "https" if state.settings.tls_cert else "http"
+        url = f"{scheme}://{ {'0.0.0.0': '127.0.0.1', '[::]': '[::1]'}.get(address, address) }:{listener.port}"
         log.info("Listening on %s, and for gRPC on port %d", url, grpc_port)
 
         async def start() -> None:
@@ -82,7 +85,8 @@ Background = Callable[[Coroutine[Any, Any, Any]], "asyncio.Task[Any]"]
 
 async def _listen(state: State, stack: contextlib.AsyncExitStack, background: Background) -> Listener:
     settings, files = state.settings, raise_file_limit()
-    listener = Listener(settings.host, settings.port, files, settings.client_timeout)
+    tls = tls_context(settings.tls_cert, settings.tls_key)
+    listener = Listener(settings.host, settings.port, files, settings.client_timeout, tls)
     state.loopback = ipaddress.ip_address(listener.host).is_loopback
     if listener.requests < settings.max_concurrent_requests:
         log.warning(
@@ -92,7 +96,9 @@ async def _listen(state: State, stack: contextlib.AsyncExitStack, background: Ba
         )
     app = web.Application(middlewares=[http.guard])
     app[http.STATE] = state
-    app.add_routes([*openai.routes, *admin.routes, *health.routes, *metrics.routes])
+    app.on_response_prepare.append(http.add_headers)
+    for module in (openai, lorax, tokens, admin, health, metrics, openapi):
+        app.add_routes(module.routes)
     # The listener times idle connections, including those that have not sent a first request.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1, keepalive_timeout=1e9)
     logging.getLogger("aiohttp.server").addFilter(http.is_not_about_a_bad_request)
@@ -127,16 +133,20 @@ async def _warm_up(
     adapters = Adapters(
         supervisor, partial(conventions.of_adapter, base=base, tokenizer=tokenizer), cache_bytes, settings.model
     )
+    catalog = Catalog(settings, supervisor, adapters)
     try:
         await adapters.names(limit=1)  # waits for the loader, so that the first request does not
         for name, _ in settings.lora_modules:
             async with adapters.use(name, name):
                 pass
+        for name in settings.preload_adapter:
+            async with catalog.use(name, OPERATOR):
+                pass
     except RequestError as error:
         raise StartError(error.message) from None
     gc.freeze()
-    catalog = Catalog(settings, supervisor, adapters)
-    return Parts(supervisor, catalog, Admission(settings, supervisor, catalog, tokenizer, base, descriptors))
+    grammars = Grammars(supervisor, text_folder / "tokenizer.json", base.end_tokens)
+    return Parts(supervisor, catalog, Admission(settings, supervisor, catalog, tokenizer, base, grammars, descriptors))
 
 
 async def _announce(state: State, url: str) -> None:

@@ -62,6 +62,12 @@ def _named_path(text: str) -> tuple[str, str]:
     return name, path
 
 
+def _origin(text: str) -> str:
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+", origin := text.lower().removesuffix("/")):
+        raise ValueError("expected an origin such as https://example.com, or *")
+    return origin
+
+
 count = _number(int, 1, 2**30, "a whole number above 0")
 _port = _number(int, 0, 65535, "a port number from 0 to 65535")
 _fraction = _number(float, 0, 1, "a fraction from 0 to 1")
@@ -87,6 +93,9 @@ class Settings:
     lora_modules: tuple[tuple[str, str], ...] = _setting(
         (), _named_path, "NAME=PATH", "An adapter named at start. One that cannot be served stops the start."
     )
+    preload_adapter: tuple[str, ...] = _setting(
+        (), filled, "NAME", "An adapter to fetch from its source at start. One that cannot be served stops the start."
+    )
     adapter_source: str = _setting(
         "local",
         _one_of("local", "hub"),
@@ -104,6 +113,13 @@ class Settings:
         None, filled, "KEY", "The key for the admin routes. Without one they exist only on a loopback listener."
     )
     tenants: str | None = _setting(None, filled, "FILE", "Tenants' keys, adapters, weights and caps, as TOML or JSON.")
+    tls_cert: str | None = _setting(
+        None, filled, "FILE", "A certificate chain, as PEM. Both ports then speak only TLS."
+    )
+    tls_key: str | None = _setting(None, filled, "FILE", "Its key, with no password. Default: it is in the same file.")
+    cors_allow_origin: tuple[str, ...] = _setting(
+        (), _origin, "ORIGIN", "Pages from this origin, such as `https://example.com` or `*`, may call the HTTP routes."
+    )
     device: str = _setting(
         "auto", _one_of("auto", "cpu", "cuda"), "DEVICE", "`cpu`, `cuda`, or `auto` for a GPU if there is one."
     )

@@ -88,7 +88,7 @@ class Supervisor:
             self.give_up(f"the scheduler failed with {error!r}")
 
     async def call(self, method: str, request: Message) -> Any:
-        """A call about adapters, which outlasts a restart."""
+        """A call about adapters or grammars, which outlasts a restart."""
         while True:
             await self._settled.wait()
             if self.dead or not self.shard:

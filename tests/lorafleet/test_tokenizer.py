@@ -49,3 +49,12 @@ def test_f25_ids_are_those_of_transformers_where_the_bare_file_gives_others(tmp_
     path.write_text("{}")
     with pytest.raises(StartError, match="cannot load the model's tokenizer"):
         build(folder)
+
+
+@pytest.mark.parametrize("in_files", [False, True])
+def test_a_template_for_tools_is_kept_beside_the_usual_one(tmp_path, in_files):
+    folder = save_in_llama_2s_form(tmp_path / "model")
+    saved = transformers.AutoTokenizer.from_pretrained(folder, chat_template={"default": "a", "tool_use": "b"})
+    saved.save_pretrained(folder, save_jinja_files=in_files)
+    own = conventions.of_model(folder, built := build(folder), Tokenizer.load(built), 10)
+    assert (own.template, own.tool_template) == ("a", "b")

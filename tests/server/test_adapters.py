@@ -9,7 +9,7 @@ from array import array
 import pytest
 import tokenizers
 
-from lorafleet_router.admission import _last_occurrence
+from lorafleet_router.sequences import last_occurrence
 from tests.support.models import OTHER_END, VOCAB, prompt
 from tests.support.server import Server, assert_matches_peft, wait_for
 
@@ -84,7 +84,7 @@ def test_f15_activated_lora_applies_from_the_last_invocation_and_shares_the_base
 
 
 def test_an_invocation_is_matched_on_whole_tokens():
-    assert [_last_occurrence((1,), array("i", ids)) for ids in ([256, 0], [1, 256, 0], [0, 1, 1])] == [-1, 0, 2]
+    assert [last_occurrence((1,), array("i", ids)) for ids in ([256, 0], [1, 256, 0], [0, 1, 1])] == [-1, 0, 2]
 
 
 def test_f22_a_broken_copy_leaves_the_old_version_and_a_good_one_replaces_it(tiny, server):

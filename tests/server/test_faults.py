@@ -41,7 +41,8 @@ def is_gone(process):
 def test_streams_go_on_with_the_same_tokens_after_the_shard_is_killed(tiny, server):
     tiny.add_adapter("overwritten", seed=1)
     sampled = {"temperature": 1, "seed": 5, "top_p": 0.9}
-    requests = [("overwritten", {}), (None, {}), ("b", sampled), ("c", {"temperature": 1, "seed": 6}), ("a", {})]
+    rules = {"frequency_penalty": 1, "repetition_penalty": 1.5, "guided_regex": "([a-z]{3}[0-9] ){99}"}
+    requests = [("overwritten", {}), (None, {}), ("b", sampled), ("c", sampled | rules), ("a", {})]
     expected = together(lambda request: server.tokens(request[0], prompt(30), 120, **request[1]), requests)
     streams = [server.stream(name, prompt(30), 120, **fields) for name, fields in requests[:4]]
     for stream in streams:
@@ -149,7 +150,7 @@ def test_f08_a_broken_adapter_fails_alone_and_loads_once_repaired(tiny, server):
     assert (status, "cut off" in message) == (400, True)
     path.write_bytes(whole)
     server.fault("failed-load")  # F03
-    status, message = server.refusal("repaired")
+    status, message = server.refusal("repaired", n=4)
     assert (status, "a planted read error" in message) == (500, True)
     assert_matches_peft(tiny, "repaired", prompt(5), server.complete("repaired", prompt(5)))
     assert stream.read(len(stream.tokens) + 5).error is None
@@ -163,12 +164,14 @@ def test_a_killed_loader_is_replaced_without_a_new_shard(tiny, server):
     assert (len(server.tokens("after", prompt(5))), restarts(server)) == (8, before)
 
 
+@pytest.mark.parametrize("n", [1, 4])
 @pytest.mark.parametrize("stream", [False, True])
-def test_f03_f27_work_stops_when_the_client_leaves_at_any_stage(tiny, server, stream):
-    def send(name, length=5):
-        return server.send("/v1/completions", body(name, prompt(length, seed=stream), 4096 - length, stream=stream))
+def test_f03_f27_work_stops_when_the_client_leaves_at_any_stage(tiny, server, stream, n):
+    def send(name, length=5, n=n):
+        fields = body(name, prompt(length, seed=stream + n), 4096 - length, stream=stream, n=n)
+        return server.send("/v1/completions", fields)
 
-    tiny.add_adapter(name := f"loading-{stream}")
+    tiny.add_adapter(name := f"loading-{stream}-{n}")
     server.fault("hung-load")
     loading = send(name)
     wait_for(lambda: server.metrics()["adapter_pages_in_use"])
@@ -176,15 +179,16 @@ def test_f03_f27_work_stops_when_the_client_leaves_at_any_stage(tiny, server, st
     wait_for(lambda: not server.metrics()["requests_waiting"])
     server.fault("hung-load", on=False)
 
-    clients = [send("a") for _ in range(3)]
+    clients = [send("a", n=1) for _ in range(3)] if n == 1 else [send("a", n=3)]
     wait_for(lambda: server.metrics()["requests_running"] == 3)
     clients += [send("a", 4000), send("a"), send("a")]  # one in prefill, and two queued
-    wait_for(lambda: server.metrics()["requests_waiting"] == 2)
+    wait_for(lambda: server.metrics()["requests_waiting"] == 3 * n - 1)
     for client in clients:
         client.close()
     steps = server.metrics()["steps_total"]
     server.wait_until_idle()
     assert server.metrics()["steps_total"] - steps <= 3
+    assert server.call("/v1/adapters/unload", {"name": name})[0] == 200
 
 
 def test_f07_f29_a_broken_scheduler_fails_both_probes_and_no_child_outlives_the_router(running):

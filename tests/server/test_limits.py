@@ -30,16 +30,27 @@ from tests.support.server import Server, assert_matches_peft, body, wait_for
         ({"max_tokens": 10**4300 - 1}, "max_tokens is 999"),
         ({"max_tokens": 2046}, "together 2,049, over the limit of 2,048; ask for less or raise --max-total-tokens"),
         ({"logprobs": 21}, "from 0 to 20"),
-        ({"n": 2}, "n is not supported"),
-        ({"presence_penalty": 0.5}, "presence_penalty is not supported"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"n": 129}, "n is 129"),
+        ({"best_of": 2}, "best_of is not supported"),
+        ({"tools": [{"function": {"name": "f"}}]}, "tools is not supported"),
+        ({"presence_penalty": 2.5}, "presence_penalty is 2.5"),
+        ({"repetition_penalty": 0}, "repetition_penalty is 0"),
+        ({"min_tokens": 5}, "room for only 4"),
+        ({"logit_bias": {"5": 101}}, "logit_bias is 101"),
+        ({"logit_bias": {"x": 1}}, "logit_bias"),
+        ({"logit_bias": {str(VOCAB): 1}}, f"token id {VOCAB}"),
+        ({"stop_token_ids": [2**70]}, "token id"),
+        ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens is 0"),
+        ({"echo": True, "n": 128, "logprobs": 20, "prompt": [5] * 100}, "over the limit of 262,144"),
+        ({"response_format": {"type": "json_schema"}}, "needs json_schema.schema"),
         ({"stop": ["x"] * 33}, "stop has 33 strings"),
         ({"stop": "x" * 1025}, "1,024"),
         ({"stop": [""]}, "stop has 0 characters"),
         ({"model": "x" * 2000}, "model has 2,000 characters"),
         ({"prompt": None}, "prompt"),
         ({"prompt": []}, "no tokens"),
-        ({"prompt": ["a", "b"]}, "one text"),
+        ({"prompt": ["a", 5]}, "mixes"),
+        ({"prompt": ["a"] * 2049}, "2,049 prompts"),
         ({"prompt": [1, VOCAB]}, f"token id {VOCAB}"),
         ({"prompt": [-1]}, "token id -1"),
         ({"prompt": [2**70]}, "token id"),
@@ -106,7 +117,7 @@ def test_unknown_routes_and_methods_have_the_same_error_shape(server):
 scalars = st.one_of(st.none(), st.booleans(), st.integers(), st.floats(allow_nan=False), st.text(max_size=6))
 keys = st.sampled_from(["role", "content", "type", "text", "include_usage"])
 values = st.recursive(scalars, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner), max_leaves=5)
-names = st.sampled_from(sorted({*ChatBody.__struct_fields__, *CompletionBody.__struct_fields__, "n"} - {"max_tokens"}))
+names = st.sampled_from(sorted({*ChatBody.__struct_fields__, *CompletionBody.__struct_fields__} - {"max_tokens"}))
 
 
 @given(st.sampled_from(["/v1/completions", "/v1/chat/completions"]), st.dictionaries(names, values, max_size=2))
@@ -146,7 +157,7 @@ def small(tmp_path_factory):
     model.add_adapter("a")
     model.add_adapter("huge", 512)
     flags = (
-        "--max-batch-total-tokens 128 --adapter-memory-fraction 0.002 --max-batch-size 1 --max-concurrent-requests 3"
+        "--max-batch-total-tokens 128 --adapter-memory-fraction 0.002 --max-batch-size 1 --max-concurrent-requests 5"
     )
     with Server(model, *flags.split(), "--queue-timeout", 2, "--client-timeout", 1, faults=()) as server:
         server.model = model
@@ -168,12 +179,23 @@ def test_f25_chat_with_no_template_is_a_clear_400(small):
     assert (status, "no chat template" in answer["error"]["message"]) == (400, True)
 
 
+def test_f03_the_choices_of_a_request_that_waits_too_long_all_leave(small):
+    small.fault("hung-step")
+    running = small.stream(None, prompt(5), 5)
+    wait_for(lambda: small.metrics()["requests_running"])
+    assert small.refusal("a", n=4)[0] == 429
+    small.fault("hung-step", on=False)
+    assert len(running.read().tokens) == 5
+    assert len(small.complete("a", prompt(5), n=4)["choices"]) == 4  # one after another, in the only row
+    small.wait_until_idle()
+
+
 def test_too_many_requests_and_too_long_a_wait_are_429s(small):
     small.fault("hung-step")
     running = small.stream(None, prompt(5), 50)
     wait_for(lambda: small.metrics()["requests_running"])
-    streamed, whole = small.stream(None, prompt(5), 5), small.send("/v1/completions", body(None, prompt(5), 5))
-    wait_for(lambda: small.metrics()["requests_waiting"] == 2)
+    streamed, whole = small.stream(None, prompt(5), 5), small.send("/v1/completions", body(None, prompt(5), 5, n=3))
+    wait_for(lambda: small.metrics()["requests_waiting"] == 4)
     refused = small.send("/v1/completions", body(None, prompt(5), 5)).getresponse()
     assert (refused.status, refused.headers["Retry-After"]) == (429, "1")
     assert b"--max-concurrent-requests" in refused.read()
@@ -182,6 +204,7 @@ def test_too_many_requests_and_too_long_a_wait_are_429s(small):
     assert whole.getresponse().status == 429
     small.fault("hung-step", on=False)
     assert len(running.read().tokens) == 50
+    small.wait_until_idle()
 
 
 @pytest.mark.parametrize(

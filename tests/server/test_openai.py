@@ -15,11 +15,6 @@ MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "conten
 EXTRA = {"ignore_eos": True, "return_token_ids": True}
 
 
-@pytest.fixture
-def client(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
-
-
 def template_ids(tiny, **options):
     return tiny.tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, return_dict=False, **options)
 

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -55,13 +56,27 @@ def free_port():
 
 
 class Server:
-    """`faults` names those of `injected/sitecustomize.py` that are on from the start; give () to switch them later."""
+    """`faults` names those of `injected/sitecustomize.py` that are on from the start; give () to switch them later.
 
-    def __init__(self, model, *flags, faults=None, wait=True, env=None, command=(*LORAFLEET, "serve"), **popen):
+    With `port`, the command is whole, and listens there. `authority` is the certificate of a server with TLS.
+    """
+
+    def __init__(
+        self,
+        model,
+        *flags,
+        faults=None,
+        wait=True,
+        env=None,
+        command=(*LORAFLEET, "serve"),
+        port=None,
+        authority=None,
+        **popen,
+    ):
         self._scratch = tempfile.TemporaryDirectory()
         self.scratch = Path(self._scratch.name)
-        self.port, self.log_file = free_port(), self.scratch / "log"
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.port, self.log_file = port or free_port(), self.scratch / "log"
+        self.url, self.authority = f"{'https' if authority else 'http'}://127.0.0.1:{self.port}", authority
         (self.scratch / "cache").mkdir()
         (self.scratch / "cache/tokenizers").symlink_to(TOKENIZERS.name)
         for fault in faults or ():
@@ -70,6 +85,8 @@ class Server:
         arguments = [model.folder, "--adapter-dir", model.adapters, "--memory-limit", "200MiB"] if model else []
         arguments += ["--served-model-name", "base", "--port", self.port, "--grpc-port", 0, "--device", "cpu"]
         arguments += ["--cache-dir", self.scratch / "cache", *flags]
+        if port:
+            arguments, env = [], {"LORAFLEET_CACHE_DIR": str(self.scratch / "cache")} | env
         with self.log_file.open("wb") as log:
             self.process = subprocess.Popen(
                 [str(part) for part in (*command, *arguments)],
@@ -120,9 +137,15 @@ class Server:
         except ConnectionError:
             return None
 
+    def connect(self):
+        if self.authority:
+            trust = ssl.create_default_context(cafile=self.authority)
+            return http.client.HTTPSConnection("127.0.0.1", self.port, timeout=120, context=trust)
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+
     def send(self, path, body=None, headers=None):
         """The connection, with the request sent and nothing read."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        connection = self.connect()
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         connection.request("GET" if body is None else "POST", path, data, headers or {})
         return connection
@@ -132,7 +155,9 @@ class Server:
         response = connection.getresponse()
         data = response.read()
         connection.close()
-        return response.status, json.loads(data) if "json" in response.headers["Content-Type"] else data.decode()
+        return response.status, json.loads(data) if "json" in response.headers.get(
+            "Content-Type", ""
+        ) else data.decode()
 
     def complete(self, model, prompt, max_tokens=8, **fields):
         status, answer = self.call("/v1/completions", body(model, prompt, max_tokens, **fields))

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_router.admission import _last_occurrence
 from lorafleet_router.scheduler.core import Scheduler
 from lorafleet_router.scheduler.sequence import BASE, Adapter, Failure, Sequence
+from lorafleet_router.sequences import last_occurrence
 from lorafleet_shard.adapters.loader import Loader
 from lorafleet_shard.device import Device
 from lorafleet_shard.models.checkpoint import open_checkpoint
@@ -78,7 +78,9 @@ class Stack:
             )
             sequence = Sequence(next(self._ids), adapter, array("i", prompt), len(prompt) + new, options, frozenset())
             if invocation := self._invocations.get(name):
-                sequence.adapter_start = _last_occurrence(invocation, sequence.tokens)
+                sequence.adapter_start = last_occurrence(invocation, sequence.tokens)
+            if change:
+                change(sequence)
             scheduler.submit(sequence)
             answers[sequence.id] = Answer(name, prompt)
         while scheduler.sequences or launched:

@@ -1,19 +1,18 @@
 """The operator's routes: the state of each adapter, and loading, unloading and pinning. Two of them are vLLM's."""
 
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import msgspec
 from aiohttp import web
 
-from lorafleet_router.admission import MAX_NAME_LENGTH
-from lorafleet_router.api.http import STATE, bearer_key, json_response, read_object
+from lorafleet_router.api.bodies import read_body, takes
+from lorafleet_router.api.http import STATE, bearer_key, json_response
 from lorafleet_router.catalog import Catalog
-from lorafleet_router.errors import RequestError
+from lorafleet_router.limits import MAX_NAME_LENGTH
 from lorafleet_router.request import Request
 
 routes = web.RouteTableDef()
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
-B = TypeVar("B")
 
 
 class Named(msgspec.Struct):
@@ -31,13 +30,19 @@ class Load(Unload):
 
 @routes.get("/v1/adapters")
 async def states(http: web.Request) -> web.Response:
+    """Admin: the state of each adapter."""
     return json_response({"object": "list", "data": await _catalog(http).states()})
 
 
-@routes.post("/v1/adapters/{action:load|unload|pin|unpin}")
+@routes.post("/v1/adapters/load")
+@routes.post("/v1/adapters/unload")
+@routes.post("/v1/adapters/pin")
+@routes.post("/v1/adapters/unpin")
+@takes(Named)
 async def act(http: web.Request) -> web.Response:
-    catalog, action = _catalog(http), http.match_info["action"]
-    name = (await _body(http, Named)).name
+    """Admin: changes where an adapter is kept."""
+    catalog, action = _catalog(http), http.path.rpartition("/")[2]
+    name = (await read_body(http, Named)).name
     if action == "unload":
         catalog.unload(name)
     elif action == "unpin":
@@ -50,16 +55,20 @@ async def act(http: web.Request) -> web.Response:
 
 
 @routes.post("/v1/load_lora_adapter")
+@takes(Load)
 async def load(http: web.Request) -> web.Response:
-    catalog, body = _catalog(http), await _body(http, Load)
+    """Admin, as in vLLM: names an adapter, and loads it."""
+    catalog, body = _catalog(http), await read_body(http, Load)
     await catalog.add_name(body.lora_name, body.lora_path, body.load_inplace)
     await _bring_to_device(http, body.lora_name)
     return web.Response(text=f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
 
 @routes.post("/v1/unload_lora_adapter")
+@takes(Unload)
 async def unload(http: web.Request) -> web.Response:
-    catalog, body = _catalog(http), await _body(http, Unload)
+    """Admin, as in vLLM: unloads an adapter."""
+    catalog, body = _catalog(http), await read_body(http, Unload)
     catalog.unload(body.lora_name)
     return web.Response(text=f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
@@ -70,16 +79,9 @@ def _catalog(http: web.Request) -> Catalog:
     return state.ready().catalog
 
 
-async def _body(http: web.Request, kind: type[B]) -> B:
-    try:
-        return msgspec.convert(await read_object(http), kind)
-    except msgspec.ValidationError as error:
-        raise RequestError(400, str(error)) from None
-
-
 async def _bring_to_device(http: web.Request, name: str) -> None:
     """By generating one token, which takes its fair turn and proves that the adapter runs."""
     async with (
-        http.app[STATE].ready().admission.admit(Request(name, [0], max_tokens=1, always_adapted=True)) as generation
+        http.app[STATE].ready().admission.admit(Request(name, ([0],), max_tokens=1, always_adapted=True)) as generation
     ):
         await generation.whole()

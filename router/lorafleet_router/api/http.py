@@ -1,8 +1,9 @@
-"""What the HTTP routes have in common: reading a body, turning failures into answers, and server-sent events."""
+"""What the HTTP routes have in common: turning failures into answers, headers, and server-sent events."""
 
 import asyncio
 import logging
-from itertools import accumulate
+import time
+from collections.abc import Callable
 from typing import Any, cast
 
 import msgspec
@@ -10,16 +11,20 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError, StreamWriter
 from aiohttp.typedefs import Handler
 
-from lorafleet_router.errors import RequestError, quoted
+from lorafleet_router.api import cors, request_ids
+from lorafleet_router.errors import INTERNAL_ERROR, RequestError, quoted
 from lorafleet_router.listener import Connection
+from lorafleet_router.request import Json
 from lorafleet_router.state import State
+from lorafleet_router.tenants import bearer
 
 log = logging.getLogger(__name__)
 STATE = web.AppKey("state", State)
+# Keys of a request:
+REQUEST_ID = "request_id"
+ERROR_SHAPE = "error_shape"  # a function from a RequestError to a status and a body, if not OpenAI's
 
-MAX_BODY_BYTES = 16 << 20
-MAX_NESTING, MAX_NODES, MAX_VALUES = 64, 200_000, 2_000_000
-NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+UNLOGGED = {"/health", "/live", "/metrics", "/", "/ping", "/startup"}  # machines get these all the time
 encode = msgspec.json.Encoder().encode
 
 
@@ -34,26 +39,48 @@ def json_response(value: Any, status: int = 200) -> web.Response:
 
 @web.middleware
 async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Gives every failure one shape, and tells the listener when the connection has a request in hand."""
-    connection = _connection(request)
+    """Turns failures into answers, logs, and tells the listener when the connection has a request in hand."""
+    connection, began = _connection(request), time.monotonic()
+    request[REQUEST_ID] = request_ids.choose(request.headers.get(request_ids.HEADER))
+    outcome: int | str = "cancelled"
     connection.set_busy(True)
     try:
-        response = await handler(request)
+        response = await _answer(request, handler)
+        outcome = response.status
+    finally:
+        connection.set_busy(False)
+        if request.method == "POST" or request.path not in UNLOGGED:
+            request_ids.record(request[REQUEST_ID], f"{request.method} {quoted(request.path)}", outcome, began)
+    if connection.listener.crowded and not response.prepared:
+        response.force_close()
+    return response
+
+
+async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
+    """Called just before the headers go out, so that streams get them too."""
+    if request_id := request.get(REQUEST_ID):
+        response.headers[request_ids.HEADER] = request_id
+    response.headers.update(cors.headers(request, request.app[STATE].settings.cors_allow_origin))
+
+
+async def _answer(request: web.Request, handler: Handler) -> web.StreamResponse:
+    allow = []
+    try:
+        return web.Response(status=204) if cors.is_preflight(request) else await handler(request)
     except RequestError as error:
-        response = json_response(error.body(), error.status)
+        failure = error
     except web.HTTPException as error:
-        refusal = RequestError(error.status, f"{error.reason}: {request.method} {quoted(request.path)}")
-        response = json_response(refusal.body(), error.status)
-        response.headers.extend((name, value) for name, value in error.headers.items() if name == "Allow")
+        failure = RequestError(error.status, f"{error.reason}: {request.method} {quoted(request.path)}")
+        allow = [(name, value) for name, value in error.headers.items() if name == "Allow"]
     except ConnectionError:  # the client left during a write
         raise asyncio.CancelledError from None
     except Exception:
-        log.exception("%s %s failed", request.method, quoted(request.path))
-        response = json_response(RequestError(500, "internal error; the server's log has the cause").body(), 500)
-    finally:
-        connection.set_busy(False)
-    if connection.listener.crowded and not response.prepared:
-        response.force_close()
+        log.exception("Request %s failed", request[REQUEST_ID])
+        failure = RequestError(500, INTERNAL_ERROR)
+    shape: Callable[[RequestError], tuple[int, Json]] | None = request.get(ERROR_SHAPE)
+    status, body = shape(failure) if shape else (failure.status, failure.body())
+    response = json_response(body, status)
+    response.headers.extend(allow)
     return response
 
 
@@ -63,31 +90,7 @@ def is_not_about_a_bad_request(record: logging.LogRecord) -> bool:
 
 
 def bearer_key(request: web.Request) -> str:
-    scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-    return key if scheme.lower() == "bearer" else ""
-
-
-async def read_object(request: web.Request) -> dict[str, Any]:
-    """The body's fields, without those that are null."""
-    too_large = f"the body is over the limit of {MAX_BODY_BYTES:,} bytes"
-    if (request.content_length or 0) > MAX_BODY_BYTES:
-        raise RequestError(413, too_large)
-    body, seconds = bytearray(), _connection(request).listener.client_timeout
-    try:
-        async with asyncio.timeout(seconds):
-            async for chunk in request.content.iter_any():
-                body += chunk
-                if len(body) > MAX_BODY_BYTES:
-                    raise RequestError(413, too_large)
-        _check_structure(body)
-        fields = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
-    except TimeoutError:
-        raise RequestError(408, f"the body did not arrive within {seconds:g} s (--client-timeout)") from None
-    except (msgspec.DecodeError, UnicodeError, web.RequestPayloadError, HttpProcessingError) as error:
-        raise RequestError(400, f"the body is not valid JSON: {error}") from None
-    if not isinstance(fields, dict):
-        raise RequestError(400, "the body must be a JSON object")
-    return {name: value for name, value in fields.items() if value is not None}
+    return bearer(request.headers.get("Authorization", ""))
 
 
 class EventStream:
@@ -122,15 +125,3 @@ def _connection(request: web.Request) -> Connection:
     if request.transport is None or (connection := request.transport.get_protocol()) is None:
         raise asyncio.CancelledError
     return cast(Connection, connection)
-
-
-def _check_structure(body: bytearray) -> None:
-    """Counts on the bytes, since decoding millions of small values would stop the event loop for seconds."""
-    pieces = bytes(body).replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * MAX_NODES + 2)
-    outside = b"".join(pieces[::2])  # what is not in a string
-    brackets = outside.translate(None, NOT_BRACKETS)
-    if (len(pieces) + len(brackets)) // 2 > MAX_NODES or outside.count(b",") > MAX_VALUES:
-        limits = f"{MAX_NODES:,} strings, arrays and objects, or {MAX_VALUES:,} values in all"
-        raise RequestError(400, f"the body's JSON is over the limit of {limits}")
-    if max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0) > MAX_NESTING:
-        raise RequestError(400, f"the body's JSON is nested deeper than the limit of {MAX_NESTING} levels")

@@ -15,6 +15,7 @@ routes = web.RouteTableDef()
 
 @routes.get("/metrics")
 async def metrics(http: web.Request) -> web.Response:
+    """Prometheus text."""
     registry = CollectorRegistry()
     registry.register(Ledgers(http.app[STATE]))
     ProcessCollector(registry=registry)

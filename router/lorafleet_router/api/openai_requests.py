@@ -1,47 +1,30 @@
-"""OpenAI's request bodies, and their translation to a `Request`."""
+"""OpenAI's request bodies, with vLLM's and LoRAX's additions, and their translation to a `Request`."""
 
-import re
-from dataclasses import replace
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
+from lorafleet_router.api import fields
+from lorafleet_router.api.bodies import json_object, validate
 from lorafleet_router.errors import RequestError
-from lorafleet_router.request import Blend, Chat, Request
+from lorafleet_router.request import ANY_OBJECT, Blend, Chat, Constraint, Json, Prompt, Request
 
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 
-# Fields of OpenAI and vLLM that would change the answer, each with the values that leave it as it is.
-# Any other field that is not declared below, such as `user` or `metadata`, is ignored.
+# Fields of OpenAI, vLLM and LoRAX that would change the answer, each with the values that leave it as it is.
+# Any other field that a body does not declare, such as `user` or `metadata`, is ignored.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
     "best_of": (1,),
-    "echo": (False,),
     "suffix": ("",),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
     "length_penalty": (1,),
     "use_beam_search": (False,),
-    "logit_bias": ({},),
     "allowed_token_ids": (),
     "bad_words": ([],),
-    "min_tokens": (0,),
-    "stop_token_ids": ([],),
-    "include_stop_str_in_output": (False,),
     "skip_special_tokens": (True,),
-    "truncate_prompt_tokens": (),
     "prompt_logprobs": (),
     "prompt_embeds": (),
     "cache_salt": (),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": ({},),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
     "guided_grammar": (),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
     "functions": ([],),
     "function_call": ("none", "auto"),
     "documents": ([],),
@@ -50,14 +33,17 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "reasoning_effort": (),
     "web_search_options": (),
     "chat_template": (),
-    "chat_template_kwargs": ({},),
-    "add_generation_prompt": (True,),
     "continue_final_message": (False,),
     "adapter_id": ("",),
-    "adapter_source": ("local",),
     "api_token": (),
-    "ignore_eos_token": (False,),
+    "tool_prompt": (),
+    "guideline": (),
+    # Only one of the two routes has these:
+    "echo": (False,),
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
 }
+TokenId = Annotated[str, msgspec.Meta(pattern="^[0-9]{1,10}$")]
 
 
 class StreamOptions(msgspec.Struct):
@@ -65,146 +51,164 @@ class StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
-Weight = Annotated[float, msgspec.Meta(ge=-1e6, le=1e6)]
-
-
-class MergedAdapters(msgspec.Struct):
-    """LoRAX's."""
-
-    ids: list[str]
-    weights: list[Weight]
-    merge_strategy: Literal["linear", "ties", "dare_linear", "dare_ties"] | None = None
-    density: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
-    majority_sign_method: Literal["total", "frequency"] | None = None
-
-    def blend(self) -> Blend:
-        strategy = self.merge_strategy or "linear"
-        if len(self.ids) != len(self.weights):
-            raise RequestError(
-                400, f"merged_adapters has {len(self.ids)} ids and {len(self.weights)} weights", "merged_adapters"
-            )
-        if strategy != "linear" and not self.density:
-            raise RequestError(400, f"{strategy} needs a density above 0, or nothing would be left", "merged_adapters")
-        return Blend(
-            tuple(self.ids), tuple(self.weights), strategy, self.density or 1, self.majority_sign_method == "frequency"
-        )
+class StructuredOutputs(msgspec.Struct):
+    json: Json | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: None = None
+    structural_tag: None = None
 
 
 class Body(msgspec.Struct, kw_only=True):
     model: str | None = None
+    n: int = 1
     max_tokens: int | None = None
+    min_tokens: int = 0
     temperature: float = 1
     top_p: float = 1
     top_k: int = 0
     min_p: float = 0
     seed: int | None = None
+    repetition_penalty: float = 1
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
+    logit_bias: dict[TokenId, float] = {}
     stop: str | list[str] = []
+    stop_token_ids: list[int] = []
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    ignore_eos_token: bool = False
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    response_format: fields.ResponseFormat | None = None
+    structured_outputs: StructuredOutputs = msgspec.field(default_factory=StructuredOutputs)
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
-    ignore_eos: bool = False
     return_token_ids: bool = False
-    blend: dict[str, Weight] | None = None
-    merged_adapters: MergedAdapters | None = None
+    blend: dict[str, fields.Weight] | None = None
+    merged_adapters: fields.MergedAdapters | None = None
+    adapter_source: fields.AdapterSource | None = None
 
-    def _model(self, base: str) -> str | Blend | None:
-        if self.blend is None and self.merged_adapters is None:
-            return self.model
-        if self.model not in (None, "", base) or (self.blend is not None and self.merged_adapters):
-            raise RequestError(400, "give only one of an adapter in model, blend and merged_adapters", "model")
-        if self.merged_adapters:
-            return self.merged_adapters.blend()
-        return Blend(tuple(self.blend or ()), tuple((self.blend or {}).values()))
-
-    def _request(
-        self, base: str, prompt: str | list[int] | Chat, max_tokens: int | None, logprobs: int | None
-    ) -> Request:
+    def _request(self, base: str, names: dict[str, str], **own: Any) -> Request:
+        field, constraint = self._constraint()
         return Request(
             model=self._model(base),
-            prompt=prompt,
-            max_tokens=max_tokens,
+            n=self.n,
+            min_tokens=self.min_tokens,
             temperature=self.temperature,
             top_k=self.top_k,
             top_p=self.top_p,
             min_p=self.min_p,
             seed=self.seed,
-            logprobs=logprobs,
+            repetition_penalty=self.repetition_penalty,
+            frequency_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty,
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+            constraint=constraint,
             stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop),
-            ignore_eos=self.ignore_eos,
+            stop_token_ids=tuple(self.stop_token_ids),
+            keep_stop=self.include_stop_str_in_output,
+            ignore_eos=self.ignore_eos or self.ignore_eos_token,
+            add_special_tokens=self.add_special_tokens,
+            truncate=self.truncate_prompt_tokens,
             stream=self.stream,
+            wire_names=names | {"constraint": field, "truncate": "truncate_prompt_tokens"},
+            **own,
         )
+
+    def _model(self, base: str) -> str | Blend | None:
+        is_base = self.model in (None, "", base)
+        if self.blend is None and self.merged_adapters is None:
+            return None if is_base else fields.adapter_name(self.model or "", self.adapter_source)
+        if not is_base or (self.blend is not None and self.merged_adapters):
+            raise RequestError(400, "give only one of an adapter in model, blend and merged_adapters", "model")
+        if self.merged_adapters:
+            return self.merged_adapters.blend(self.adapter_source)
+        return Blend(tuple(self.blend or ()), tuple((self.blend or {}).values()))
+
+    def _constraint(self) -> tuple[str, Constraint | None]:
+        """With the field that gave it."""
+        nested = self.structured_outputs
+        given: list[tuple[str, Any, Any]] = [
+            *(("structured_outputs", kind, getattr(nested, kind)) for kind in ("json", "regex", "choice")),
+            *((f"guided_{kind}", kind, getattr(self, f"guided_{kind}")) for kind in ("json", "regex", "choice")),
+        ]
+        found = [
+            (field, Constraint(kind, json_object(value, field) if kind == "json" and isinstance(value, str) else value))
+            for field, kind, value in given
+            if value is not None
+        ]
+        if nested.json_object:
+            found.append(("structured_outputs", ANY_OBJECT))
+        if self.response_format and (constraint := self.response_format.constraint()):
+            found.append(("response_format", constraint))
+        if len(found) > 1:
+            raise RequestError(400, "give only one of a schema, a regex and a choice for the answer", found[0][0])
+        return found[0] if found else ("response_format", None)
 
 
 class CompletionBody(Body, kw_only=True):
     prompt: str | list[str | int | list[int]]
     logprobs: int | None = None
-    add_special_tokens: bool = True
+    echo: bool = False
 
     def request(self, base: str) -> Request:
-        prompt: Any = self.prompt
-        if isinstance(prompt, list) and len(prompt) == 1 and not isinstance(prompt[0], int):
-            prompt = prompt[0]
-        if isinstance(prompt, list) and not set(map(type, prompt)) <= {int}:
-            raise RequestError(
-                400, "prompt must be one text or one list of token ids; send a request for each", "prompt"
-            )
-        if not self.add_special_tokens:
-            raise _unsupported("add_special_tokens", True)
+        length = COMPLETION_TOKENS if self.max_tokens is None else self.max_tokens
         return self._request(
-            base, prompt, COMPLETION_TOKENS if self.max_tokens is None else self.max_tokens, self.logprobs
+            base, {}, prompts=self.prompts(), max_tokens=length, logprobs=self.logprobs, echo=self.echo
         )
 
+    def prompts(self) -> tuple[Prompt, ...]:
+        prompt: Any = self.prompt
+        if isinstance(prompt, str) or (kinds := set(map(type, prompt))) <= {int}:
+            return (prompt,)
+        if int in kinds:
+            raise RequestError(400, "prompt mixes token ids with whole prompts", "prompt")
+        return tuple(prompt)
 
-class TextPart(msgspec.Struct):
-    type: Literal["text"]
-    text: str
 
-
-class Message(msgspec.Struct):
-    role: str
-    content: str | list[TextPart]
-    name: str | None = None
-    tool_calls: list[Any] | None = None
+class Tool(msgspec.Struct):
+    function: fields.Function
+    type: Literal["function"] = "function"
 
 
 class ChatBody(Body, kw_only=True):
-    messages: list[Message]
+    messages: list[fields.Message]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    add_special_tokens: bool = False
+    tools: list[Tool] = []
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool = True
+    chat_template_kwargs: Json = {}
 
     def request(self, base: str) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise RequestError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-        if self.add_special_tokens:
-            raise _unsupported("add_special_tokens", False)
-        messages = []
-        for message in self.messages:
-            if message.tool_calls:
-                raise _unsupported("tool_calls", [])
-            content = message.content
-            text = content if isinstance(content, str) else "\n".join(part.text for part in content)
-            messages.append({"role": message.role, "content": text} | ({"name": message.name} if message.name else {}))
-        request = self._request(base, Chat(messages), self.max_tokens, self.top_logprobs if self.logprobs else None)
-        if self.max_completion_tokens is None:
-            return request
-        return replace(request, max_tokens=self.max_completion_tokens, length_field="max_completion_tokens")
+        variables = {"add_generation_prompt": self.add_generation_prompt} | self.chat_template_kwargs
+        length = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        wanted = self.tool_choice
+        choice, name = ("required", wanted.function.name) if isinstance(wanted, Tool) else (wanted, None)
+        return self._request(
+            base,
+            {"prompt": "messages", "logprobs": "top_logprobs", "max_tokens": length},
+            prompts=(Chat([message.for_template() for message in self.messages], variables),),
+            max_tokens=getattr(self, length),
+            logprobs=self.top_logprobs if self.logprobs else None,
+            tools=fields.tools([tool.function for tool in self.tools], choice, name, self.parallel_tool_calls),
+        )
 
 
 B = TypeVar("B", bound=Body)
 
 
-def parse(fields: dict[str, Any], kind: type[B]) -> B:
-    for name in sorted(fields.keys() & UNSUPPORTED.keys()):
-        if fields[name] not in UNSUPPORTED[name]:
-            raise _unsupported(name, *UNSUPPORTED[name])
-    try:
-        return msgspec.convert(fields, kind)
-    except msgspec.ValidationError as error:
-        field = re.search(r"(?:at `\$\.|^Object missing required field `(?=\w+`$))(\w+)", str(error))
-        raise RequestError(400, str(error)[:1000], field[1] if field else None) from None
-
-
-def _unsupported(name: str, *neutral: Any) -> RequestError:
-    allowed = "".join(f", or set it to {msgspec.json.encode(value).decode()}" for value in neutral[:1])
-    return RequestError(400, f"{name} is not supported; leave it out{allowed}", name, "unsupported_parameter")
+def parse(given: Json, kind: type[B]) -> B:
+    for name in sorted(given.keys() & UNSUPPORTED.keys()):
+        if name not in kind.__struct_fields__ and given[name] not in UNSUPPORTED[name]:
+            raise fields.unsupported(name, *UNSUPPORTED[name])
+    return validate(given, kind)

@@ -20,18 +20,20 @@ class Conventions:
     vocab: int
     added_tokens: tuple[AddedToken, ...] = ()  # beyond the base's
     invocation: tuple[int, ...] = ()  # of activated LoRA
+    tool_template: str | None = None  # wins for a request with tools
 
 
 def of_model(folder: Path, tokenizer_folder: Path, tokenizer: Tokenizer, vocab: int) -> Conventions:
     try:
         paths = [folder / "config.json", folder / "generation_config.json"]
         paths += [tokenizer_folder / "chat_template.jinja", tokenizer_folder / "tokenizer_config.json"]
+        paths += [tokenizer_folder / "additional_chat_templates/tool_use.jinja"]
         files = {path.name: path.read_text("utf-8-sig") for path in paths if path.exists()}
-        template, special = _template(files), _special_tokens(files)
+        template, for_tools, special = _template(files), _template(files, "tool_use"), _special_tokens(files)
         ends = _end_tokens(files, "generation_config.json") or _end_tokens(files, "config.json")
     except (OSError, ValueError) as error:
         raise StartError(f"cannot read the model in {folder}: {error}") from None
-    return Conventions(template, special, ends or _eos(special, tokenizer.token_id), vocab)
+    return Conventions(template, special, ends or _eos(special, tokenizer.token_id), vocab, tool_template=for_tools)
 
 
 def of_adapter(reply: pb.PrepareReply, base: Conventions, tokenizer: Tokenizer) -> Conventions:
@@ -50,14 +52,15 @@ def of_adapter(reply: pb.PrepareReply, base: Conventions, tokenizer: Tokenizer) 
     own_eos = _eos(special, token_id) if special.get("eos_token") != base.special_tokens.get("eos_token") else set()
     ends = _end_tokens(files, "generation_config.json") or base.end_tokens | own_eos
     template, special = _template(files) or base.template, {**base.special_tokens, **special}
-    return Conventions(template, special, ends, reply.vocab_size, added, tuple(reply.invocation))
+    for_tools = _template(files, "tool_use") or (base.tool_template if template == base.template else None)
+    return Conventions(template, special, ends, reply.vocab_size, added, tuple(reply.invocation), for_tools)
 
 
-def _template(files: Mapping[str, str]) -> str | None:
-    template = files.get("chat_template.jinja") or _json(files, "tokenizer_config.json").get("chat_template")
-    if isinstance(template, list):
-        named = (entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default")
-        template = next(named, {}).get("template")
+def _template(files: Mapping[str, str], name: str = "default") -> str | None:
+    listed = _json(files, "tokenizer_config.json").get("chat_template")
+    entries = listed if isinstance(listed, list) else [{"name": "default", "template": listed}]
+    named = (entry.get("template") for entry in entries if isinstance(entry, dict) and entry.get("name") == name)
+    template = files.get("chat_template.jinja" if name == "default" else f"{name}.jinja") or next(named, None)
     if not isinstance(template, str | None):
         raise ValueError("chat_template in tokenizer_config.json is not text")
     return template and sys.intern(template)  # thousands of adapters often hold the same one

@@ -2,23 +2,28 @@
 
 
 class Stops:
-    def __init__(self, stops: tuple[str, ...]) -> None:
-        self._stops = stops
-        self.held = ""  # the end of the text, for as long as it could be the start of a stop string
+    def __init__(self, stops: tuple[str, ...], keep: bool = False) -> None:
+        """With `keep`, the text ends after the first stop string instead of before it, so nothing need be held."""
+        self._stops, self._keep = stops, keep
+        self._tail = ""  # the end of the text, for as long as it could be the start of a stop string
 
-    def push(self, text: str, ahead: str = "") -> tuple[str, bool]:
-        """The text that can be released, and whether a stop string follows it.
+    @property
+    def held(self) -> str:
+        return "" if self._keep else self._tail
+
+    def push(self, text: str, ahead: str = "") -> tuple[str, str | None]:
+        """The text that can be released, and the stop string that ends it, if any.
 
         `ahead` is text that would follow if no more tokens came; it counts only if it completes a stop string.
         """
-        text = self.held + text
+        released, text = len(self._tail) * self._keep, self._tail + text
         whole = text + ahead
-        if found := [at for stop in self._stops if (at := whole.find(stop)) >= 0]:
-            self.held = ""
-            return whole[: min(found)], True
+        if found := [(at + len(stop) * self._keep, stop) for stop in self._stops if (at := whole.find(stop)) >= 0]:
+            self._tail, (end, stop) = "", min(found)
+            return whole[released:end], stop
         cut = min(_possible_start(text, stop) for stop in self._stops)
-        self.held = text[cut:]
-        return text[:cut], False
+        self._tail = text[cut:]
+        return text[released:] if self._keep else text[:cut], None
 
 
 def _possible_start(text: str, stop: str) -> int:

@@ -39,6 +39,6 @@ _environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form
 _compiled = lru_cache(256)(_environment.from_string)
 
 
-def render(template: str, messages: list[dict[str, str]], special_tokens: Mapping[str, str]) -> str:
-    variables = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
-    return _compiled(template).render({**special_tokens, **variables})
+def render(template: str, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+    usual = {"add_generation_prompt": True, "tools": None, "documents": None}
+    return _compiled(template).render({**usual, **variables, "messages": messages})

@@ -49,19 +49,18 @@ def words(*texts):
     return [256 + WORDS.index(text) for text in texts]
 
 
-def run(kind, ids, stop=(), at_once=1, prompt=Chat([]), finish="length"):  # noqa: B008
+def run(kind, ids, stop=(), at_once=1, prompt=Chat([]), finish="length", **more):  # noqa: B008
     """The events, when the tokens arrive `at_once` at a time."""
 
     async def play():
         mailbox, sequence = Mailbox(True), Sequence(0, BASE, array("i"), 0, pb.Sampling(), frozenset())
-        events = Generation(
-            Request(None, prompt, stop=tuple(stop)), sequence, mailbox, tokenizer(kind)[1], list
-        ).events()
+        request = Request(None, (prompt,), stop=tuple(stop), **more)
+        events = Generation(request, [[sequence]], mailbox, tokenizer(kind)[1], int).events()
         outputs, seen = [Output(0, n, 0, None, finish if i == len(ids) - 1 else None) for i, n in enumerate(ids)], []
         while not (seen and seen[-1].finish):
             mailbox.outputs, outputs = outputs[:at_once], outputs[at_once:]
             mailbox.filled.set()
-            seen.append(await anext(events))
+            seen.extend(await anext(events))
         return seen
 
     return asyncio.run(play())

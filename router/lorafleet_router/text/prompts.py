@@ -1,0 +1,48 @@
+"""From a prompt in any form to its token ids. This runs off the event loop."""
+
+from lorafleet_router.errors import RequestError
+from lorafleet_router.request import Chat, Prompt, Request
+from lorafleet_router.text import template
+from lorafleet_router.text.conventions import Conventions
+from lorafleet_router.text.tokenizer import Tokenizer
+
+MAX_TOKENIZED = 1 << 18
+
+
+def tokenize(request: Request, conventions: Conventions, tokenizer: Tokenizer) -> list[int]:
+    """For those who only want the tokens, which need not fit the context."""
+    ids, field = encode(request, request.prompts[0], conventions, tokenizer, MAX_TOKENIZED), request.name("prompt")
+    if ids is None or len(ids) > MAX_TOKENIZED:
+        raise RequestError(400, f"{field} is over the limit of {MAX_TOKENIZED:,} tokens", field)
+    return ids
+
+
+def encode(
+    request: Request, prompt: Prompt, conventions: Conventions, tokenizer: Tokenizer, limit: int
+) -> list[int] | None:
+    """None if it is well over the limit."""
+    if isinstance(prompt, list):
+        return prompt[-(request.truncate or 0) :]
+    special = isinstance(prompt, str) if request.add_special_tokens is None else request.add_special_tokens
+    text = prompt if isinstance(prompt, str) else _render(request, prompt, conventions)
+    if request.truncate and request.truncate <= limit:
+        return tokenizer.encode_end(text, special, request.truncate)
+    return tokenizer.encode(text, special, limit)
+
+
+def chat_template(request: Request, conventions: Conventions) -> str:
+    return (conventions.tool_template if request.tools else None) or conventions.template or ""
+
+
+def _render(request: Request, chat: Chat, conventions: Conventions) -> str:
+    if not (source := chat_template(request, conventions)):
+        message = "this model has no chat template; use /v1/completions, or put a chat_template.jinja in its folder"
+        raise RequestError(400, message, "messages")
+    if taken := {"messages", "tools"} & chat.variables.keys():
+        raise RequestError(400, f"chat_template_kwargs must not set {min(taken)}", "chat_template_kwargs")
+    tools = request.tools and [{"type": "function", "function": function} for function in request.tools.functions]
+    variables = {**conventions.special_tokens, **chat.variables, "tools": tools}
+    try:
+        return template.render(source, chat.messages, variables).encode().decode()
+    except Exception as error:  # a template is a program, and can raise anything
+        raise RequestError(400, f"the chat template failed: {error!r}"[:1000], "messages") from None

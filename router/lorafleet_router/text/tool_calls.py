@@ -1,0 +1,127 @@
+"""Finds tool calls in text that arrives in pieces. It reads a character at a time, so the pieces make no difference.
+
+Hermes, Qwen   <tool_call>{"name": "f", "arguments": {}}</tool_call>, for each call
+Llama 3        {"name": "f", "parameters": {}}; ..., at the start of the answer or after <|python_tag|>
+Mistral        [TOOL_CALLS][{"name": "f", "arguments": {}}, ...], or [TOOL_CALLS]f[ARGS]{} for each call
+"""
+
+import json
+import random
+import string
+from collections.abc import Generator
+
+import regex
+
+from lorafleet_router.limits import TOOL_NAME
+from lorafleet_router.request import Call, Tools
+
+HERMES, HERMES_END, LLAMA, MISTRAL, MISTRAL_ARGS = MARKERS = (
+    "<tool_call>",
+    "</tool_call>",
+    "<|python_tag|>",
+    "[TOOL_CALLS]",
+    "[ARGS]",
+)
+_GAP = r"\s{0,64}"
+_MARKED = rf"(?:<tool_call>|<\|python_tag\|>|\[TOOL_CALLS\]{_GAP}(?:\[|(?P<name>{TOOL_NAME})(?:\[ARGS\])?)?){_GAP}"
+_CLOSING = rf"{_GAP}(?:</tool_call>|[\];,])?{_GAP}"
+# What may lead up to a call's first brace:
+IN_TEXT = regex.compile(rf"{_GAP}{_MARKED}\{{")
+AT_START = regex.compile(rf"{_GAP}(?:{_MARKED})?\{{")
+AFTER_CALL = regex.compile(rf"{_CLOSING}(?:{_MARKED})?\{{")
+CLOSING = regex.compile(_CLOSING)
+HEAD = regex.compile(rf'\{{\s*"name"\s*:\s*"({TOOL_NAME})"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{{')
+
+Reader = Generator[None, str, None]
+
+
+class ToolCalls:
+    """What turns out not to be a call to one of the tools is text."""
+
+    def __init__(self, tools: Tools) -> None:
+        self.count = 0
+        self._names, self._parallel = {function["name"] for function in tools.functions}, tools.parallel
+        self._held, self._text, self._calls = "", "", list[Call]()
+        self._lead = AT_START
+        self._reader = self._read()
+        next(self._reader)
+
+    def push(self, text: str, last: bool) -> tuple[str, list[Call]]:
+        for character in text:
+            self._reader.send(character)
+        if last:
+            self._release(len(self._held))
+        text, calls, self._text, self._calls = self._text, self._calls, "", []
+        return text, [call for call in calls if self._parallel or not call.number]
+
+    def _read(self) -> Reader:
+        while True:
+            self._held += yield
+            while not (match := self._lead.fullmatch(self._held, partial=True)):
+                self._release(1)
+            if match.partial:
+                continue
+            if not match["name"]:
+                yield from self._read_call()
+            elif match["name"] in self._names:
+                yield from self._read_arguments(match["name"])
+            else:
+                self._release(len(self._held))
+
+    def _read_call(self) -> Reader:
+        """If the name comes first, the arguments are passed on as they come. Otherwise the call waits for its end."""
+        start, nesting = len(self._held) - 1, _Nesting()
+        while nesting.depth:
+            self._held += (character := (yield))
+            nesting.push(character)
+            if character == "{" and (head := HEAD.fullmatch(self._held, start)) and head[1] in self._names:
+                yield from self._read_arguments(head[1])
+                nesting.depth -= 1
+                while nesting.depth:
+                    nesting.push((yield))
+                return
+        try:
+            fields = json.loads(self._held[start:])
+            name, arguments = fields.pop("name"), fields.pop("arguments", None) or fields.pop("parameters", None) or {}
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            if name in self._names and isinstance(arguments, dict) and fields.keys() <= {"type", "id", "parameters"}:
+                return self._begin(name, json.dumps(arguments))
+        except (ValueError, KeyError, TypeError, RecursionError):
+            pass
+        return self._release(len(self._held))
+
+    def _read_arguments(self, name: str) -> Reader:
+        self._begin(name, "{")
+        nesting = _Nesting()
+        while nesting.depth:
+            nesting.push(character := (yield))
+            last = self._calls.pop() if self._calls else Call(self.count - 1, "", "", "")
+            self._calls.append(last._replace(arguments=last.arguments + character))
+
+    def _begin(self, name: str, arguments: str) -> None:
+        # Mistral's templates refuse any id but nine letters and digits.
+        self._calls.append(Call(self.count, "".join(random.choices(string.ascii_letters, k=9)), name, arguments))
+        self.count, self._held, self._lead = self.count + 1, "", AFTER_CALL
+
+    def _release(self, count: int) -> None:
+        """What closes the last call is dropped first."""
+        closing = CLOSING.match(self._held).end() if self._lead is AFTER_CALL else 0
+        self._text += self._held[closing:count]
+        self._held, self._lead = self._held[max(closing, count) :], IN_TEXT
+
+
+class _Nesting:
+    """How deep JSON is, from just after an opening brace."""
+
+    def __init__(self) -> None:
+        self.depth, self._quoted, self._escaped = 1, False, False
+
+    def push(self, character: str) -> None:
+        if self._escaped:
+            self._escaped = False
+        elif character == '"':
+            self._quoted = not self._quoted
+        elif self._quoted:
+            self._escaped = character == "\\"
+        else:
+            self.depth += (character == "{") - (character == "}")

@@ -1,0 +1,83 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lorafleet_router.generation import _join
+from lorafleet_router.request import Tools
+from lorafleet_router.text.tool_calls import MARKERS, ToolCalls
+
+TOOLS = Tools([{"name": "f"}, {"name": "get.time"}])
+ARGUMENTS = {"q": 'a "}" \\', "n": {"m": [1, {}]}}
+A = json.dumps(ARGUMENTS)
+F, G = f'{{"name": "f", "arguments": {A}}}', '{"name":"get.time","parameters":{}}'
+BOTH = [("f", ARGUMENTS), ("get.time", {})]
+
+
+def parse(pieces, tools=TOOLS):
+    parser, text, calls = ToolCalls(tools), "", ()
+    for i, piece in enumerate(pieces, 1):
+        more, new = parser.push(piece, last=i == len(pieces))
+        text, calls = text + more, _join(calls, new)
+    assert [call.number for call in calls] == list(range(len(calls)))
+    assert all(len(call.id) == 9 for call in calls)
+    return text, [(call.name, call.arguments) for call in calls]
+
+
+@pytest.mark.parametrize(
+    ("answer", "text", "calls"),
+    [
+        (f"Let me see.\n<tool_call>\n{F}\n</tool_call>\n<tool_call>\n{G}\n</tool_call>\n", "Let me see.", BOTH),
+        (f"<tool_call>{F}</tool_call> Done <b>", "Done <b>", BOTH[:1]),
+        (f'<tool_call>\n{{"arguments": {A}, "name": "f"}}\n</tool_call>', "", BOTH[:1]),
+        (f'<tool_call>{{"name": "f", "arguments": {json.dumps(A)}}}', "", BOTH[:1]),
+        ('<tool_call>{"name": "get.time"}</tool_call>', "", BOTH[1:]),
+        (f"{F}; {G}", "", BOTH),
+        (f"<|python_tag|>{G}", "", BOTH[1:]),
+        ('\n{"type": "function", "name": "get.time", "parameters": {}}', "", BOTH[1:]),
+        (f"[TOOL_CALLS] [{F}, {G}]", "", BOTH),
+        (f"Sure[TOOL_CALLS]f[ARGS]{A}[TOOL_CALLS]get.time[ARGS]{{}}", "Sure", BOTH),
+    ],
+)
+def test_each_form_gives_its_calls_whole_or_letter_by_letter(answer, text, calls):
+    for pieces in ([answer], list(answer)):
+        found_text, found = parse(pieces)
+        assert (found_text, [(name, json.loads(arguments)) for name, arguments in found]) == (text, calls)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        " Plain text, with <tool and [TOOL and trailing space \n",
+        f"An example: {F}",
+        '{"name": "f", "age": 3}',
+        '{"name": ["f"]}',
+        '<tool_call>{"name": "unknown", "arguments": {}}</tool_call>',
+        "<tool_call>{not JSON}</tool_call>",
+        '<tool_call>{"name": "f", "argu',
+        "[TOOL_CALLS]unknown[ARGS]{}",
+        " " * 200 + "{",
+    ],
+)
+def test_what_is_no_call_stays_text(answer):
+    assert parse([answer]) == parse(list(answer)) == (answer, [])
+
+
+def test_text_and_arguments_are_passed_on_as_they_come():
+    parser = ToolCalls(TOOLS)
+    assert parser.push("Well <tool", last=False) == ("Well", [])
+    _, [call] = parser.push('_call>{"name": "f", "arguments": {"q": "Ro', last=False)
+    assert (call.name, call.arguments) == ("f", '{"q": "Ro')
+    assert parser.push('me"}}', last=False) == ("", [(0, "", "", 'me"}')])
+
+
+def test_without_parallel_calls_only_the_first_counts():
+    assert parse([f"{F}; {G}"], TOOLS._replace(parallel=False)) == ("", [("f", A)])
+
+
+@given(st.lists(st.sampled_from([*MARKERS, F, G, A, *'{}[]",; \n\\f']), min_size=1, max_size=10))
+def test_the_pieces_make_no_difference_and_no_text_is_lost(pieces):
+    text, calls = parse(pieces)
+    assert (text, calls) == parse(["".join(pieces)])
+    assert calls or text == "".join(pieces)

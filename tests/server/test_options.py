@@ -1,0 +1,124 @@
+"""The official client with the options that change what is generated."""
+
+import openai
+import pytest
+
+from tests.support.models import EOS, prompt
+from tests.support.server import assert_matches_peft
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+IDS = {"ignore_eos": True, "return_token_ids": True}
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def test_n_choices_differ_share_their_prompts_blocks_and_stream_alike(server, client):
+    options = {"model": "a", "prompt": prompt(100, seed=61), "n": 4, "seed": 1, "max_tokens": 20, "extra_body": IDS}
+    before = server.metrics()["cached_prompt_tokens_total"]
+    answer = client.completions.create(**options)
+    assert server.metrics()["cached_prompt_tokens_total"] - before == 3 * 96
+    assert [choice.index for choice in answer.choices] == [0, 1, 2, 3]
+    assert len({choice.text for choice in answer.choices}) == 4
+    usage = answer.usage
+    assert (usage.prompt_tokens, usage.completion_tokens, usage.prompt_tokens_details.cached_tokens) == (100, 80, 0)
+    assert client.completions.create(**options | {"n": 1}).choices[0].text == answer.choices[0].text
+
+    *chunks, last = client.completions.create(**options, stream=True, stream_options={"include_usage": True})
+    for whole in answer.choices:
+        own = [choice for chunk in chunks for choice in chunk.choices if choice.index == whole.index]
+        assert "".join(choice.text for choice in own) == whole.text
+        assert [choice.finish_reason for choice in own] == [None] * (len(own) - 1) + ["length"]
+    assert (last.choices, last.usage.completion_tokens, last.usage.prompt_tokens_details.cached_tokens) == ([], 80, 96)
+    server.wait_until_idle()
+
+
+def test_a_list_of_prompts_gives_n_choices_for_each_in_order(tiny, server):
+    prompts = [prompt(40), "the lazy dog", prompt(3)]
+    answer = server.complete("b", prompts, n=2)
+    ids = [prompts[0], tiny.tokenizer.encode(prompts[1]), prompts[2]]
+    assert [choice["index"] for choice in answer["choices"]] == list(range(6))
+    for choice in answer["choices"]:
+        assert_matches_peft(tiny, "b", ids[choice["index"] // 2], {"choices": [choice]})
+    assert answer["usage"]["prompt_tokens"] == sum(map(len, ids))
+
+
+@pytest.mark.parametrize("new", [0, 3])
+def test_echo_gives_the_prompt_with_pefts_logprobs(tiny, client, new):
+    text = "the quick brown fox asks: ça va? 🙂 " * 4  # longer than a step
+    ids = tiny.tokenizer.encode(text)
+    options = {"model": "a", "prompt": text, "max_tokens": new, "temperature": 0, "extra_body": IDS, "echo": True}
+    answer = client.completions.create(**options, logprobs=2, n=2)
+    assert answer.usage.completion_tokens == 2 * new
+    for choice in answer.choices:
+        every, found = ids + choice.token_ids, choice.logprobs
+        expected = tiny.logprobs("a", every[:1], every[1:])
+        assert (found.tokens[0], found.token_logprobs[0], found.top_logprobs[0]) == ("<s>", None, None)
+        assert found.token_logprobs[1:] == pytest.approx(expected[range(len(expected)), every[1:]].tolist(), abs=1e-3)
+        assert [max(top.values()) for top in found.top_logprobs[1:]] == pytest.approx(
+            expected.amax(1).tolist(), abs=1e-3
+        )
+        assert choice.text == text + tiny.tokenizer.decode(choice.token_ids, skip_special_tokens=True)
+        assert found.text_offset == sorted(found.text_offset)
+        assert found.text_offset[len(ids) :][:1] == [len(text)][:new]
+    for form in (text, ids):
+        chunks = client.completions.create(**options | {"prompt": form}, stream=True)
+        assert "".join(chunk.choices[0].text for chunk in chunks) == choice.text
+
+
+def test_biases_penalties_and_min_tokens_reach_the_shard(server):
+    favoured = {"logit_bias": {"70": 100}}
+    assert server.tokens("a", prompt(5), 4, **favoured) == [70] * 4
+    assert server.tokens("a", [70], 1, **favoured, repetition_penalty=1000) == [70]  # the bias comes last
+    plain = server.tokens("a", prompt(5), 60)
+    for name, value in (("frequency_penalty", 2), ("presence_penalty", 2), ("repetition_penalty", 3)):
+        assert len(set(server.tokens("a", prompt(5), 60, **{name: value}))) > len(set(plain))
+    ending = {"logit_bias": {str(EOS): 100}, "ignore_eos": False}
+    assert server.tokens("a", prompt(5), **ending) == [EOS]
+    assert server.tokens("a", prompt(5), **ending, min_tokens=3) == [*plain[:3], EOS]
+
+
+def test_stop_tokens_and_strings_are_named_and_can_stay_in_the_text(tiny, server):
+    letter, options = tiny.tokenizer.convert_tokens_to_ids("x"), {"max_tokens": 9}
+    options["logit_bias"] = {str(letter): 100}
+    for more, text, reason in [
+        ({"stop_token_ids": [letter]}, "", letter),
+        ({"stop_token_ids": [letter], "include_stop_str_in_output": True}, "x", letter),
+        ({"stop": "xxx", "include_stop_str_in_output": True}, "xxx", "xxx"),
+        ({"stop": "x", "min_tokens": 3}, "xx", "x"),
+    ]:
+        [choice] = server.complete("a", prompt(5), **options, **more)["choices"]
+        assert (choice["text"], choice["finish_reason"], choice["stop_reason"]) == (text, "stop", reason)
+
+
+def test_a_prompt_can_be_cut_to_its_end_or_go_without_special_tokens(tiny, server):
+    def ids(text, **fields):
+        return server.complete(None, text, 1, **fields)["choices"][0]["prompt_token_ids"]
+
+    text = "over the lazy dog " * 5000
+    whole = tiny.tokenizer.encode(text)
+    assert ids(text, truncate_prompt_tokens=7) == whole[:1] + whole[-6:]
+    assert ids(whole, truncate_prompt_tokens=7) == whole[-7:]
+    assert ids("the dog", truncate_prompt_tokens=99) == tiny.tokenizer.encode("the dog")
+    assert ids("the dog", add_special_tokens=False) == tiny.tokenizer.encode("the dog", add_special_tokens=False)
+
+
+def test_parts_are_joined_and_template_variables_reach_the_template(tiny, client):
+    folder = tiny.copy_adapter("a", "thinker")
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}{{ '!' if enable_thinking }}")
+    parts = [{"role": "user", "content": [{"type": "text", "text": "the"}, {"type": "text", "text": "dog"}]}]
+    for variables, text in (({}, "the\ndog"), ({"enable_thinking": True}, "the\ndog!")):
+        more = IDS | {"chat_template_kwargs": variables}
+        answer = client.chat.completions.create(model="thinker", messages=parts, max_tokens=1, extra_body=more)
+        assert tiny.tokenizer.decode(answer.prompt_token_ids) == text
+    with pytest.raises(openai.BadRequestError, match="must not set messages"):
+        client.chat.completions.create(model="a", messages=HELLO, extra_body={"chat_template_kwargs": {"messages": 1}})
+
+
+def test_vllms_tokenize_and_detokenize(tiny, server):
+    ids = tiny.tokenizer.encode("the é")
+    _, answer = server.call("/tokenize", {"model": "a", "prompt": "the é", "return_token_strs": True})
+    entries = tiny.tokenizer.convert_ids_to_tokens(ids)
+    assert answer == {"count": len(ids), "max_model_len": 2048, "tokens": ids, "token_strs": entries}
+    assert server.call("/detokenize", {"tokens": ids}) == (200, {"prompt": "<s>the é"})
+    chat = tiny.tokenizer.apply_chat_template(HELLO, add_generation_prompt=True, return_dict=False)
+    assert server.call("/tokenize", {"messages": HELLO})[1]["tokens"] == chat
+    assert server.call("/detokenize", {"tokens": [2**40]})[0] == 400
