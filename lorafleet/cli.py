@@ -6,10 +6,12 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from importlib import metadata
+from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 from lorafleet.bench.options import add_options
+from lorafleet_router import version
 from lorafleet_router.errors import StartError
 from lorafleet_router.settings import Settings, count, filled, flag
 
@@ -18,33 +20,13 @@ SETTINGS = [field for field in dataclasses.fields(Settings) if field.metadata]
 
 
 def main() -> NoReturn:
-    command, settings, arguments = parse(sys.argv[1:], os.environ)
+    run_and_exit(partial(_run, *parse(sys.argv[1:], os.environ)))
+
+
+def run_and_exit(work: Callable[[], None]) -> NoReturn:
     status = 0
     try:
-        if command == "plan":
-            from lorafleet.plan import plan
-
-            print(plan(settings, arguments.rank))
-        elif command == "check":
-            from lorafleet.check import check
-
-            check(settings, arguments.adapter)
-        elif command == "adapters":
-            from lorafleet.adapters import run
-
-            print(run(arguments.url, settings.admin_key, arguments.action, arguments.name, arguments.path))
-        elif command == "bench":
-            from lorafleet.bench.command import bench
-
-            bench(arguments, settings.api_key)
-        elif command == "demo":
-            from lorafleet.demo import demo
-
-            demo(settings)
-        else:
-            from lorafleet.launcher import launch
-
-            launch(settings)
+        work()
     except StartError as error:
         logging.shutdown()
         print(f"Error: {error}", file=sys.stderr)
@@ -54,6 +36,37 @@ def main() -> NoReturn:
     logging.shutdown()
     sys.stdout.flush()
     os._exit(status)  # a normal exit would wait for threads, and a download's cannot be interrupted
+
+
+def _run(command: str, settings: Settings, arguments: argparse.Namespace) -> None:
+    if command == "plan":
+        from lorafleet.plan import plan
+
+        print(plan(settings, arguments.rank))
+    elif command == "check":
+        from lorafleet.check import check
+
+        check(settings, arguments.adapter)
+    elif command == "adapters":
+        from lorafleet.adapters import run
+
+        print(run(arguments.url, settings.admin_key, arguments.action, arguments.name, arguments.path))
+    elif command == "batch":
+        from lorafleet import batch
+
+        print(batch.run(arguments.source, arguments.target, arguments.url, settings.api_key, arguments.concurrency))
+    elif command == "bench":
+        from lorafleet.bench.command import bench
+
+        bench(arguments, settings.api_key)
+    elif command == "demo":
+        from lorafleet.demo import demo
+
+        demo(settings)
+    else:
+        from lorafleet.launcher import launch
+
+        launch(settings)
 
 
 def parse(argv: Sequence[str], environment: Mapping[str, str]) -> tuple[str, Settings, argparse.Namespace]:
@@ -82,7 +95,7 @@ def describe(field: "dataclasses.Field[Any]") -> str:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("lorafleet", description="Serve many LoRA adapters on one base model.")
-    parser.add_argument("--version", action="version", version=_version())
+    parser.add_argument("--version", action="version", version=version())
     commands = parser.add_subparsers(dest="command", required=True)
     for name, text in (
         ("serve", "serve a model and its adapters"),
@@ -95,7 +108,7 @@ def _parser() -> argparse.ArgumentParser:
         if name == "demo":
             command.set_defaults(model=DEMO_MODEL)
         else:
-            command.add_argument("model", metavar="MODEL", help="a folder, or an id on the Hugging Face Hub")
+            command.add_argument("model", metavar="MODEL", help="a folder, or id[@revision] on the Hugging Face Hub")
         if name == "check":
             command.add_argument("adapter", metavar="ADAPTER", help="the adapter's folder")
         if name == "plan":
@@ -114,6 +127,8 @@ def _parser() -> argparse.ArgumentParser:
                 **many,
             )
     _add_adapters(commands.add_parser("adapters", help="list, load, unload or pin the adapters of a running server"))
+    text = "run a file in OpenAI's batch format against a server; run it again to resume"
+    _add_batch(commands.add_parser("batch", help=text, description=text))
     text = "measure any OpenAI-compatible server under load"
     add_options(commands.add_parser("bench", help=text, description=text), _explained)
     return parser
@@ -132,6 +147,18 @@ def _add_adapters(parser: argparse.ArgumentParser) -> None:
             action.add_argument("path", metavar="PATH", nargs="?", help="what NAME stands for, inside an --adapter-dir")
 
 
+def _add_batch(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(model="")
+    parser.add_argument("source", metavar="IN", type=Path, help="a request on each line")
+    parser.add_argument(
+        "target", metavar="OUT", type=Path, help="gets a result for each, in the order that they finish"
+    )
+    parser.add_argument("--url", default="http://127.0.0.1:8000", help="The server. Default: %(default)s")
+    parser.add_argument("--api-key", metavar="KEY", help="Default: LORAFLEET_API_KEY")
+    text = "Requests in flight. Default: %(default)s"
+    parser.add_argument("--concurrency", metavar="N", type=_explained(count), default=256, help=text)
+
+
 def _explained(parse: Callable[[str], Any]) -> Callable[[str], Any]:
     """argparse hides the message of a ValueError."""
 
@@ -142,10 +169,3 @@ def _explained(parse: Callable[[str], Any]) -> Callable[[str], Any]:
             raise argparse.ArgumentTypeError(f"{error}, not {text!r}") from None
 
     return read
-
-
-def _version() -> str:
-    try:
-        return metadata.version("lorafleet")
-    except metadata.PackageNotFoundError:  # run from a checkout that is not installed
-        return "unknown"

@@ -1,0 +1,31 @@
+"""The Python client, over gRPC. Import these names from `lorafleet`."""
+
+from lorafleet.client.asynchronous import AsyncClient
+from lorafleet.client.blocking import Client
+from lorafleet.client.errors import (
+    AuthenticationError,
+    DeadlineExceededError,
+    InvalidRequestError,
+    LorafleetError,
+    NotFoundError,
+    OverloadedError,
+    UnavailableError,
+)
+from lorafleet.client.results import Choice, Completion, Token, ToolCall, Usage
+
+__all__ = [
+    "AsyncClient",
+    "AuthenticationError",
+    "Choice",
+    "Client",
+    "Completion",
+    "DeadlineExceededError",
+    "InvalidRequestError",
+    "LorafleetError",
+    "NotFoundError",
+    "OverloadedError",
+    "Token",
+    "ToolCall",
+    "UnavailableError",
+    "Usage",
+]

@@ -1,0 +1,129 @@
+"""From a call's arguments to its message."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any, TypedDict
+
+from lorafleet.client.errors import InvalidRequestError
+from lorafleet.client.results import ToolCall
+from lorafleet_proto import inference_pb2 as api
+
+Fields = Mapping[str, Any]
+Prompt = str | Sequence[int]
+TOOL_CHOICES = {"auto": api.TOOL_CHOICE_AUTO, "none": api.TOOL_CHOICE_NONE, "required": api.TOOL_CHOICE_REQUIRED}
+
+
+class Options(TypedDict, total=False):
+    adapter: str | None
+    blend: Mapping[str, float]
+    max_tokens: int
+    min_tokens: int
+    n: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    logit_bias: Mapping[int, float]
+    stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    ignore_eos: bool
+    logprobs: int
+    json_schema: Fields
+    regex: str
+    choice: Sequence[str]
+
+
+class GenerateOptions(Options, total=False):
+    echo: bool
+
+
+class ChatOptions(Options, total=False):
+    tools: Sequence[Fields]  # functions, bare or wrapped as for OpenAI
+    tool_choice: str | Fields  # "auto", "none", "required" or a tool's name
+    parallel_tool_calls: bool
+    chat_template_kwargs: Fields
+
+
+def generate(prompt: Prompt, options: Fields) -> api.GenerateRequest:
+    with _checked(options, GenerateOptions.__optional_keys__) as rest:
+        given: Fields = {"prompt": prompt} if isinstance(prompt, str) else {"prompt_token_ids": {"ids": prompt}}
+        adapter, echo = rest.pop("adapter", None), rest.pop("echo", False)
+        return api.GenerateRequest(adapter=adapter, echo=echo, parameters=_parameters(rest), **given)
+
+
+def chat(messages: Sequence[Fields], options: Fields) -> api.ChatRequest:
+    with _checked(options, ChatOptions.__optional_keys__) as rest:
+        choice = rest.pop("tool_choice", "auto")
+        name = choice["function"]["name"] if isinstance(choice, Mapping) else None if choice in TOOL_CHOICES else choice
+        return api.ChatRequest(
+            adapter=rest.pop("adapter", None),
+            messages=[_message(message) for message in messages],
+            tools=[_tool(tool.get("function", tool)) for tool in rest.pop("tools", ())],
+            tool_choice=TOOL_CHOICES["required" if name else choice],
+            required_tool=name,
+            parallel_tool_calls=rest.pop("parallel_tool_calls", None),
+            chat_template_kwargs=json.dumps(rest.pop("chat_template_kwargs", {})),
+            parameters=_parameters(rest),
+        )
+
+
+def of_many(item: str | Fields, shared: Fields) -> tuple[str, Any]:
+    """The method and the message for one item of a bulk call."""
+    options = {**shared, **({"prompt": item} if isinstance(item, str) else item)}
+    if "messages" in options:
+        return "Chat", chat(options.pop("messages"), options)
+    return "Generate", generate(options.pop("prompt", ()), options)
+
+
+@contextmanager
+def _checked(options: Fields, known: frozenset[str]) -> Iterator[dict[str, Any]]:
+    """Gives the options that are set. A value that its message cannot hold fails as one that the server refuses."""
+    if unknown := options.keys() - known:
+        raise InvalidRequestError(f"there is no option {min(unknown)!r}", min(unknown))
+    try:
+        yield {name: value for name, value in options.items() if value is not None}
+    except (TypeError, ValueError, KeyError, AttributeError) as error:
+        raise InvalidRequestError(f"an argument has the wrong type or range: {error!r}") from error
+
+
+def _parameters(values: dict[str, Any]) -> api.Parameters:
+    if len(values.keys() & {"json_schema", "regex", "choice"}) > 1:
+        raise InvalidRequestError("give only one of json_schema, regex and choice")
+    forms: dict[str, Any] = {
+        "blend": lambda blend: [api.WeightedAdapter(name=name, weight=weight) for name, weight in blend.items()],
+        "stop": lambda stop: [stop] if isinstance(stop, str) else stop,
+        "seed": lambda seed: seed + 2**64 if seed < 0 else seed,
+        "json_schema": json.dumps,
+        "choice": lambda texts: api.Texts(texts=texts),
+    }
+    return api.Parameters(**{name: forms[name](value) if name in forms else value for name, value in values.items()})
+
+
+def _message(message: Fields) -> api.Message:
+    content = message.get("content") or ""
+    return api.Message(
+        role=message["role"],
+        content=content if isinstance(content, str) else "\n".join(part["text"] for part in content),
+        name=message.get("name"),
+        tool_calls=[_call(call) for call in message.get("tool_calls") or ()],
+        tool_call_id=message.get("tool_call_id"),
+    )
+
+
+def _call(call: ToolCall | Fields) -> api.ToolCall:
+    if isinstance(call, ToolCall):
+        return api.ToolCall(**asdict(call))
+    function = call["function"]
+    arguments = function["arguments"] if isinstance(function["arguments"], str) else json.dumps(function["arguments"])
+    return api.ToolCall(id=call.get("id"), name=function["name"], arguments=arguments)
+
+
+def _tool(function: Fields) -> api.Tool:
+    schema = json.dumps(function["parameters"]) if function.get("parameters") is not None else None
+    return api.Tool(name=function["name"], description=function.get("description"), parameters=schema)

@@ -1,0 +1,142 @@
+"""The gRPC API, through the Python clients and grpcurl."""
+
+import asyncio
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import lorafleet
+from tests.support.models import prompt
+from tests.support.server import environment
+
+HELLO = [{"role": "user", "content": "Ça va?"}]
+GREEDY = {"temperature": 0, "ignore_eos": True, "max_tokens": 12}
+
+
+@pytest.fixture
+def address(server):
+    return f"127.0.0.1:{server.grpc_port}"
+
+
+@pytest.fixture
+def fleet(address):
+    with lorafleet.Client(address, retries=0, timeout=60) as opened:
+        yield opened
+
+
+def test_generate_matches_peft_whole_and_streamed(tiny, server, fleet):
+    ids = prompt(40, seed=66)
+    answer = fleet.generate(ids, adapter="a", logprobs=2, echo=True, **GREEDY)
+    [choice] = answer.choices
+    tiny.assert_matches("a", ids, answer.token_ids, [token.logprob for token in choice.tokens])
+    assert [token.alternatives[0].id for token in choice.tokens] == answer.token_ids
+    assert [(token.id, token.logprob is None) for token in choice.prompt_tokens] == [
+        (n, not i) for i, n in enumerate(ids)
+    ]
+    assert (answer.finish_reason, answer.usage) == ("length", lorafleet.Usage(40, 12, 0))
+    assert answer.adapter_digest == server.complete("a", ids)["system_fingerprint"]
+    *pieces, last = fleet.generate_stream(ids, adapter="a", **GREEDY)
+    assert "".join(piece.text for piece in (*pieces, last)) == answer.text
+    assert {(piece.finish_reason, piece.usage) for piece in pieces} <= {(None, None)}
+    assert (last.finish_reason, last.usage) == ("length", lorafleet.Usage(40, 12, 32))
+
+
+def test_every_option_means_what_it_does_on_the_openai_route(server, fleet):
+    options = {"n": 2, "seed": -4, "temperature": 1.3, "top_k": 50, "top_p": 0.9, "min_p": 0.01, "min_tokens": 3}
+    options |= {"repetition_penalty": 1.2, "frequency_penalty": 0.3, "presence_penalty": 0.4, "logit_bias": {9: 2.5}}
+    options |= {"stop": "zz", "stop_token_ids": [9], "max_tokens": 30, "blend": {"a": 0.5, "b": 1}}
+    expected = server.call("/v1/chat/completions", {"messages": HELLO} | options)[1]["choices"]
+    found = fleet.chat(HELLO, **options).choices
+    assert [(c.text, c.finish_reason) for c in found] == [
+        (c["message"]["content"], c["finish_reason"]) for c in expected
+    ]
+
+
+def test_constraints_and_tools(fleet):
+    assert fleet.generate("Hi", choice=["x y"]).text == fleet.generate("Hi", regex="x y").text == "x y"
+    assert json.loads(fleet.generate("Hi", json_schema={"const": {"b": 1, "a": 2}}).text) == {"b": 1, "a": 2}
+    tools = [{"name": "f", "parameters": {"const": {"n": 1}}}, {"type": "function", "function": {"name": "g"}}]
+    answer = fleet.chat(HELLO, tools=tools, tool_choice="f")
+    [call] = answer.tool_calls
+    assert (answer.finish_reason, call.name, json.loads(call.arguments)) == ("tool_calls", "f", {"n": 1})
+    said = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "2", "tool_call_id": call.id}]
+    pieces = fleet.chat_stream(HELLO + said, tools=tools[1:], tool_choice="required", parallel_tool_calls=False)
+    calls = [call for piece in pieces for call in piece.tool_calls]
+    assert ("".join(call.name for call in calls), json.loads("".join(call.arguments for call in calls))) == ("g", {})
+
+
+def test_tokenize_and_list(tiny, fleet):
+    assert fleet.tokenize("the é", adapter="a") == tiny.tokenizer.encode("the é")
+    assert fleet.tokenize("the é", add_special_tokens=False) == tiny.tokenizer.encode("the é")[1:]
+    assert {"a", "b", "c"} <= set(fleet.list_adapters())
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "kind", "param", "message"),
+    [
+        ("Hi", {"adapter": "中" * 1000}, lorafleet.NotFoundError, "adapter", "does not exist"),
+        ("Hi", {"temperature": float("nan")}, lorafleet.InvalidRequestError, "temperature", "temperature is nan"),
+        ("Hi", {"blend": {"a": float("nan")}}, lorafleet.InvalidRequestError, "blend", "weight"),
+        ("Hi", {"max_tokens": 9999}, lorafleet.InvalidRequestError, "max_tokens", "over the limit of 2,048"),
+        ("Hi", {"regex": "("}, lorafleet.InvalidRequestError, "regex", "unclosed group"),
+        ("Hi", {"max_token": 1}, lorafleet.InvalidRequestError, "max_token", "no option"),
+        ("Hi", {"n": "two"}, lorafleet.InvalidRequestError, None, "wrong type"),
+        ([], {}, lorafleet.InvalidRequestError, "prompt", "no tokens"),
+        ("x" * (17 << 20), {}, lorafleet.InvalidRequestError, None, "larger than max"),
+    ],
+    ids=lambda value: "",
+)
+def test_errors_have_types_and_name_the_field(fleet, text, options, kind, param, message):
+    for call in (fleet.generate, lambda *given, **more: next(fleet.generate_stream(*given, **more))):
+        with pytest.raises(kind, match=message) as caught:
+            call(text, **options)
+        assert caught.value.param == param
+
+
+def test_the_async_client_gives_the_same_answers(address, fleet):
+    items = ["Hi", {"messages": HELLO, "adapter": "b"}, {"prompt": "Hi", "adapter": "nobody"}, {"prompt": prompt(4)}]
+    expected = fleet.generate_many(items, adapter="a", **GREEDY)
+    assert expected[0].text == fleet.generate("Hi", adapter="a", **GREEDY).text
+    assert isinstance(expected[2], lorafleet.NotFoundError)
+
+    async def run():
+        async with lorafleet.AsyncClient(address) as own:
+            found = await own.generate_many(iter(items), concurrency=2, adapter="a", **GREEDY)
+            assert [getattr(one, "text", None) for one in found] == [getattr(one, "text", None) for one in expected]
+            assert (await own.generate("Hi", adapter="a", **GREEDY)).text == found[0].text
+            assert (await own.chat(HELLO, adapter="b", **GREEDY)).text == found[1].text
+            assert "".join([p.text async for p in own.generate_stream("Hi", adapter="a", **GREEDY)]) == found[0].text
+            assert "".join([p.text async for p in own.chat_stream(HELLO, adapter="b", **GREEDY)]) == found[1].text
+            assert (await own.tokenize("Hi"), await own.list_adapters()) == (
+                fleet.tokenize("Hi"),
+                fleet.list_adapters(),
+            )
+            with pytest.raises(lorafleet.NotFoundError) as caught:
+                await anext(own.generate_stream("Hi", adapter="nobody"))
+            assert (caught.value.code, len(caught.value.request_id)) == ("model_not_found", 32)
+
+    asyncio.run(run())
+
+
+@pytest.mark.skipif(not (shutil.which("grpcurl") or os.environ.get("CI")), reason="needs grpcurl")
+def test_grpcurl_finds_the_service_by_reflection_and_calls_it(server, address, fleet):
+    def grpcurl(*arguments, options=()):
+        return subprocess.check_output(["grpcurl", "-plaintext", *options, address, *arguments], text=True, timeout=60)
+
+    assert {"lorafleet.v1.Inference", "grpc.health.v1.Health"} <= set(grpcurl("list").split())
+    assert "SERVING" in grpcurl("grpc.health.v1.Health/Check", options=["-d", '{"service": "lorafleet.v1.Inference"}'])
+    request = ["-d", json.dumps({"adapter": "a", "prompt": "Hi", "parameters": GREEDY})]
+    [choice] = json.loads(grpcurl("lorafleet.v1.Inference/Generate", options=request))["choices"]
+    assert choice["text"] == fleet.generate("Hi", adapter="a", **GREEDY).text
+    said = grpcurl("lorafleet.v1.Inference/GenerateStream", options=["-v", "-H", "x-request-id: mine-7", *request])
+    assert "FINISH_REASON_LENGTH" in said
+    assert "x-request-id: mine-7" in said.partition("Response trailers received")[2]
+
+
+def test_the_client_loads_neither_torch_nor_aiohttp():
+    code = "import sys; from lorafleet import Client; print(sorted(sys.modules.keys() & {'torch', 'aiohttp', 'numpy'}))"
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment(), text=True) == "[]\n"
