@@ -7,6 +7,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -16,7 +17,7 @@ import psutil
 import pytest
 
 from tests.support.models import prompt
-from tests.support.server import Server, assert_matches_peft, together, wait_for
+from tests.support.server import Server, assert_matches_peft, free_port, together, wait_for
 
 FILES = ("adapter_config.json", "adapter_model.safetensors")
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
@@ -109,18 +110,22 @@ def hub(tiny):
 
 
 @pytest.fixture(scope="module")
-def server(tiny, s3, hub, tmp_path_factory):
-    crowd = tmp_path_factory.mktemp("crowd")
-    for number in range(10_000):
-        (crowd / f"customer-{number}").symlink_to(tiny.adapters / "c")
-    env = {
+def env(s3, hub, tmp_path_factory):
+    return {
         "AWS_ENDPOINT_URL": s3.meta.endpoint_url,
         "AWS_ACCESS_KEY_ID": "test",
         "AWS_SECRET_ACCESS_KEY": "testsecret",
         "AWS_EC2_METADATA_DISABLED": "true",
         "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
-        "HF_HOME": str(crowd / ".hub"),
+        "HF_HOME": str(tmp_path_factory.mktemp("hub")),
     }
+
+
+@pytest.fixture(scope="module")
+def server(tiny, env, tmp_path_factory):
+    crowd = tmp_path_factory.mktemp("crowd")
+    for number in range(10_000):
+        (crowd / f"customer-{number}").symlink_to(tiny.adapters / "c")
     flags = ("--adapter-dir", crowd, "--adapter-dir", "s3://adapters/live", "--adapter-source", "hub")
     with Server(tiny, *flags, env=env, faults=()) as server:
         yield server
@@ -157,6 +162,23 @@ def test_a_failure_of_the_hub_fails_one_adapter_and_is_retried(tiny, hub, server
         "adapter 'org/flaky' could not be prepared: the Hugging Face Hub failed: 500",
     )
     assert_serves(tiny, server, "org/flaky", "a")
+
+
+def test_loraxs_launcher_preloads_from_s3_and_the_hub_and_its_requests_name_places(tiny, s3, env):
+    upload(s3, tiny.adapters / "b", "old/one")
+    line = f"--model-id {tiny.folder} --adapter-id org/tuned --hostname 127.0.0.1 -p {(port := free_port())}"
+    line += " --preloaded-adapter-ids adapters/old/one --preloaded-adapter-source s3 --max-total-tokens 64"
+    command = (sys.executable, "-m", "lorafleet.lorax_launcher", *line.split())
+    with Server(
+        None, command=command, port=port, env=env | {"LORAFLEET_DEVICE": "cpu", "LORAFLEET_MEMORY_LIMIT": "200MiB"}
+    ) as old:
+        tiers = {state["name"]: state["tier"] for state in old.call("/v1/adapters")[1]["data"]}
+        assert tiers == {"one": "disk", "org/tuned": "disk"}
+        parameters = {"adapter_id": "adapters/old/one", "adapter_source": "s3", "details": True, "max_new_tokens": 4}
+        tokens = old.call("/generate", {"inputs": "the", "parameters": parameters})[1]["details"]["tokens"]
+        tiny.assert_matches(
+            "b", tiny.tokenizer.encode("the"), [t["id"] for t in tokens], [t["logprob"] for t in tokens]
+        )
 
 
 def test_a_name_reaches_nothing_outside_the_sources(tiny, s3, hub, server):

@@ -1,0 +1,90 @@
+"""LoRAX's launcher flags, and what becomes of each here. Each also reads the variable of its name, such as MODEL_ID."""
+
+HONOURED = {
+    "model-id": "the model; `id@revision` works too",
+    "revision": "the model's revision on the Hub",
+    "dtype": "as `--dtype`",
+    "huggingface-hub-cache": "sets `HF_HUB_CACHE`",
+    "download-only": "downloads the model, and exits",
+    "adapter-id": "fetched at start; requests must still name it",
+    "preloaded-adapter-ids": "fetched at start",
+    "adapter-source": "where `--adapter-id` is, and the default of the next two",
+    "preloaded-adapter-source": "where those are",
+    "default-adapter-source": "`hub` is `--adapter-source hub`; `local` and `s3` need `LORAFLEET_ADAPTER_DIR`",
+    "adapter-memory-fraction": "as the flag of the same name",
+    "max-concurrent-requests": "as the flag of the same name",
+    "max-batch-total-tokens": "as the flag of the same name",
+    "max-total-tokens": "as the flag of the same name, but lowered to the model's context, with a note",
+    "max-input-length": "as the flag of the same name, but lowered below the total, with a note",
+    "max-batch-prefill-tokens": "as the flag of the same name; not needed from 8,192 up, as prompts run in chunks",
+    "hostname": "as `--host`; what is not an IP address means 0.0.0.0",
+    "port": "as the flag of the same name",
+    "cors-allow-origin": "as the flag of the same name",
+}
+
+# By reason.
+NOT_NEEDED = {
+    "no model code is ever run": "trust-remote-code",
+    "the pool's size decides how many adapters are active, and they share tokens fairly": (
+        "max-active-adapters adapter-cycle-time-s"
+    ),
+    "the limits are 128 choices and 32 stop strings": "max-best-of max-stop-sequences",
+    "prefill is always chunked, cached and mixed with decode": (
+        "waiting-served-ratio max-waiting-tokens eager-prefill chunked-prefill prefix-caching"
+    ),
+    "there is no speculative decoding, which changes only the speed": "speculative-tokens speculation-max-batch-size",
+    "the server manages its own threads and sockets": "validation-workers shard-uds-path master-addr master-port",
+    "warm-up measures the memory": "memory-wiggle-room",
+    "there is one set of kernels, and graphs are always captured, for every rank": (
+        "compile eager compile-max-batch-size compile-max-rank compile-batch-size backend disable-custom-kernels "
+        "disable-sgmv"
+    ),
+    "an allowed origin may use every method and header": "cors-allow-header cors-allow-method cors-expose-header",
+    "the log is always plain text, at one level": "json-output env log-level",
+    "requests that ask for a watermark are refused": "watermark-gamma watermark-delta",
+    "buckets are named in `LORAFLEET_ADAPTER_DIR`": "predibase-model-bucket predibase-model-folder",
+}
+
+REFUSED = {
+    "the model must be a folder or on the Hub, and `--model-id` names it": "source weights-cache-override",
+    "the tokenizer's files must be in the model's folder": "tokenizer-config-path",
+    "embedding models are not served": "embedding-dim",
+    "quantisation is not supported": "quantize",
+    "tensor parallelism is not supported": "sharded num-shard",
+    "adapters are never merged into the base; requests name theirs": "merge-adapter-weights",
+    "Predibase's service is not a source": "predibase-api-token",
+    "give the size as `LORAFLEET_MEMORY_LIMIT`": "cuda-memory-fraction",
+    "traces and requests are not exported": "otlp-endpoint request-logger-url",
+    "keys travel in a header, and cookies are not used": "cors-allow-credentials",
+    "there is no tunnel; run ngrok beside the server": "ngrok ngrok-authtoken ngrok-edge",
+}
+# Values of refused flags that ask for nothing.
+HARMLESS = {
+    "source": ("hub", "local"),
+    "sharded": ("false",),
+    "num-shard": ("1",),
+    "cuda-memory-fraction": ("1", "1.0"),
+    "cors-allow-credentials": ("false",),
+}
+
+SWITCHES = frozenset(
+    {
+        "trust-remote-code",
+        "download-only",
+        "merge-adapter-weights",
+        "compile",
+        "eager",
+        "disable-custom-kernels",
+        "disable-sgmv",
+        "json-output",
+        "ngrok",
+        "env",
+    }
+)
+LISTS = frozenset(
+    {"preloaded-adapter-ids", "cors-allow-origin", "cors-allow-header", "cors-allow-method", "cors-expose-header"}
+)
+
+
+def by_flag(reasons: dict[str, str]) -> dict[str, str]:
+    return {flag: reason for reason, flags in reasons.items() for flag in flags.split()}
