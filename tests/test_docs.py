@@ -1,25 +1,56 @@
-"""The manual says what the code does. Run as a program, this rewrites the table of flags."""
+"""The manual says what the code does. Run as a program, this rewrites the tables of flags."""
 
 import re
 from pathlib import Path
 
+from lorafleet import lorax_flags
 from lorafleet.cli import SETTINGS, describe
+from lorafleet_router.api.openai_requests import UNSUPPORTED, ChatBody, CompletionBody
 from lorafleet_router.settings import flag
 
 ROOT = Path(__file__).parents[1]
-CONFIGURATION = ROOT / "docs/configuration.md"
 
 
-def with_current_flags(page):
+def own_flags():
     rows = [f"| `{flag(field.name)} {field.metadata['metavar']}` | {describe(field)} |" for field in SETTINGS]
-    table = "\n".join(["", "", "| Flag | Meaning |", "|---|---|", *rows, "", ""])
-    page, found = re.subn(r"(?s)(?<=from the settings\. -->).*(?=<!-- End)", lambda _: table, page)
+    return ["| Flag | Meaning |", "|---|---|", *rows]
+
+
+def launcher_flags():
+    def rows(title, pairs):
+        listed = ((", ".join(f"`--{name}`" for name in flags.split()), text) for flags, text in pairs)
+        return [title, "|---|---|", *(f"| {flags} | {text[0].upper()}{text[1:]} |" for flags, text in listed)]
+
+    return [
+        *rows("| Honoured | How |", lorax_flags.HONOURED.items()),
+        "",
+        *rows("| Reported as not needed | Why |", map(reversed, lorax_flags.NOT_NEEDED.items())),
+        "",
+        *rows("| Refused | Why |", map(reversed, lorax_flags.REFUSED.items())),
+    ]
+
+
+TABLES = {ROOT / "docs/configuration.md": own_flags, ROOT / "docs/migrating.md": launcher_flags}
+
+
+def with_current_flags(path):
+    table = "\n".join(["", "", *TABLES[path](), "", ""])
+    page, found = re.subn(
+        r"(?s)(<!-- Written by `make docs`.*?-->).*(?=<!-- End)", lambda m: m[1] + table, path.read_text()
+    )
     assert found == 1
     return page
 
 
-def test_the_table_of_flags_is_current():
-    assert CONFIGURATION.read_text() == with_current_flags(CONFIGURATION.read_text()), "run make docs"
+def test_the_tables_of_flags_are_current():
+    for path in TABLES:
+        assert path.read_text() == with_current_flags(path), "run make docs"
+
+
+def test_every_field_of_the_openai_routes_is_documented():
+    page = (ROOT / "docs/api.md").read_text()
+    fields = {*ChatBody.__struct_fields__, *CompletionBody.__struct_fields__, *UNSUPPORTED}
+    assert [name for name in sorted(fields) if f"`{name}`" not in page] == []
 
 
 def test_each_promise_names_tests_that_exist():
@@ -37,4 +68,5 @@ def test_every_metric_is_documented(server):
 
 
 if __name__ == "__main__":
-    CONFIGURATION.write_text(with_current_flags(CONFIGURATION.read_text()))
+    for path in TABLES:
+        path.write_text(with_current_flags(path))
