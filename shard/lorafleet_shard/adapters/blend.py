@@ -19,7 +19,7 @@ def blend(recipe: pb.Blend, parts: Sequence[PeftAdapter], vocab: int, seed: int)
     result, generator = Reduced(vocab), torch.Generator().manual_seed(seed)
     for module in sorted({module for part in parts for module in part.reduced.updates}):
         own = [
-            (w, p.reduced.updates[module])
+            (w, p.reduced.updates[module].widened())
             for w, p in zip(recipe.weights, parts, strict=True)
             if module in p.reduced.updates
         ]

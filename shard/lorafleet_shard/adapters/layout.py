@@ -1,8 +1,9 @@
 """How an adapter lies in the pool.
 
 An adapter is a run of tiles, each `rank` x `width` elements, spread over equal pages. For each
-module that it changes come the tiles of A, then those of B transposed with the scale multiplied
-in, both ordered by (rank block, column). Its table has a line for each module of the model:
+module that it changes come the tiles of A, then those of B with the scale multiplied in, both
+ordered by (rank block, column). As in PEFT's files, a tile of A is (rank, width) and one of B is
+(width, rank), so packing transposes nothing. Its table has a line for each module of the model:
 (first tile of A, first tile of B, rank blocks). No blocks means that it leaves that module alone.
 Whatever else it changes follows the tiles; see `packed.Contents`.
 """

@@ -118,7 +118,7 @@ class Loader(shard_pb2_grpc.ShardServicer):
             pb.PrepareReply(text_files=_text_files(files[0]), added_tokens=added, base_name=parts[0].base_name)
         )
         text = sorted(reply.text_files.items()), [token.SerializeToString() for token in reply.added_tokens]
-        reply.digest, reduced = parts[0].digest(text), parts[0].reduced
+        reduced = parts[0].reduced
         if recipe:
             how = (
                 list(recipe.weights),
@@ -130,12 +130,8 @@ class Loader(shard_pb2_grpc.ShardServicer):
             reply.digest = hashlib.sha256(repr(([part.digest(text) for part in parts], how)).encode()).hexdigest()
             reduced = blend(recipe, parts, self._model.vocab, seed=int(reply.digest[:8], 16))
         reply.invocation.extend(parts[0].invocation)
-        contents, pages = packed.pack(reduced, self._model, self._layout, self._dtype)
-        if len(pages) > max_pages:
-            raise AdapterError(
-                f"it needs {pages.nbytes:,} bytes, but the whole adapter pool has "
-                f"{max_pages * pages[0].nbytes:,}; raise --adapter-memory-fraction or --memory-limit"
-            )
+        contents, pages = packed.pack(reduced, self._model, self._layout, self._dtype, max_pages)
+        reply.digest = reply.digest or parts[0].digest(text)
         reply.pages, reply.rank, reply.vocab_size = len(pages), reduced.rank, reduced.vocab
         reply.file_bytes = packed.write(self._cache / reply.digest, contents, pages)
         return reply

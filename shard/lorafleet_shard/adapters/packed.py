@@ -1,10 +1,13 @@
 """The packed file: a line of JSON that says where things lie, then the adapter's pages, ready to be copied."""
 
 import math
+import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,32 +28,38 @@ class Contents(msgspec.Struct):
     ends: dict[str, tuple[int, int, int]] = {}  # the first line, the number of rows, and the elements in each
 
 
-def pack(adapter: Reduced, model: Description, layout: Layout, dtype: torch.dtype) -> tuple[Contents, Tensor]:
-    """The contents, and the elements as (pages, elements of a page)."""
-    contents, pieces, lines = Contents(adapter.vocab, [(0, 0, 0)] * model.modules), list[Tensor](), 0
+class Piece(NamedTuple):
+    start: int
+    tensor: Tensor
+    scale: float
+    what: str | None  # its name in an error, or None if it holds no numbers
 
-    def append(tensor: Tensor, what: str) -> int:
+
+def pack(
+    adapter: Reduced, model: Description, layout: Layout, dtype: torch.dtype, max_pages: int = sys.maxsize
+) -> tuple[Contents, Tensor]:
+    """The contents, and the elements as (pages, elements of a page). Each element is copied once."""
+    contents, pieces, lines = Contents(adapter.vocab, [(0, 0, 0)] * model.modules), list[Piece](), 0
+
+    def append(tensor: Tensor, what: str | None, scale: float = 1) -> int:
         nonlocal lines
-        if not tensor.is_floating_point():
-            tensor = tensor.view(dtype)  # token ids travel as their bits
-        elif not (tensor := tensor.to(dtype)).isfinite().all():
-            raise AdapterError(f"the weights for {what} hold NaN or infinity, or overflow {dtype}")
-        pieces.extend([tensor.flatten(), tensor.new_zeros(-tensor.numel() % layout.width)])
+        pieces.append(Piece(lines * layout.width, tensor, scale, what))
         first, lines = lines, lines + layout.columns(tensor.numel())
         return first
 
     for module, update in adapter.updates.items():
-        what = f"layers.{module // len(PROJECTIONS)}.{PROJECTIONS[module % len(PROJECTIONS)]}"
-        a, b = (append(_tiles(matrix, layout), what) // layout.rank for matrix in (update.a, update.b.T * update.scale))
-        contents.table[module] = (a, b, math.ceil(len(update.a) / layout.rank))
+        what: str | None = f"layers.{module // len(PROJECTIONS)}.{PROJECTIONS[module % len(PROJECTIONS)]}"
+        a = append(_tiles(update.a, layout), what)
+        b = append(_tiles(update.b.T, layout).mT, what, update.scale)
+        contents.table[module] = (a // layout.rank, b // layout.rank, math.ceil(len(update.a) / layout.rank))
     for site, pair in adapter.sites.items():
         contents.sites[site] = append(F.pad(pair, (0, -pair.shape[1] % layout.width)), "a magnitude, bias or norm")
     for name, tensor in adapter.ends.items():
-        first, rows = append(tensor, name.partition(".")[0]), len(tensor)
-        contents.ends[name] = (first, rows, len(pieces[-2]) // rows)
-    page_lines = layout.page_tiles * layout.rank
-    pieces.append(torch.zeros((-lines % page_lines if lines else page_lines) * layout.width, dtype=dtype))
-    return contents, torch.cat(pieces).view(-1, layout.page_elements)
+        rows, what = len(tensor), name.partition(".")[0]
+        if not tensor.is_floating_point():  # token ids travel as their bits
+            tensor, what = tensor.view(dtype), None
+        contents.ends[name] = (append(tensor, what), rows, tensor.numel() // rows)
+    return contents, _join(pieces, lines, layout, dtype, max_pages)
 
 
 def write(path: Path, contents: Contents, pages: Tensor) -> int:
@@ -64,7 +73,36 @@ def write(path: Path, contents: Contents, pages: Tensor) -> int:
 
 
 def _tiles(matrix: Tensor, layout: Layout) -> Tensor:
-    """(rank, size) to (rank blocks, columns, a tile's rank, a tile's width)."""
+    """(rank, size) to (rank blocks, columns, a tile's rank, a tile's width), as a view unless it needs padding."""
     rank, size = matrix.shape
-    padded = F.pad(matrix, (0, -size % layout.width, 0, -rank % layout.rank))
-    return padded.reshape(-1, layout.rank, layout.columns(size), layout.width).transpose(1, 2)
+    if any(padding := (0, -size % layout.width, 0, -rank % layout.rank)):
+        matrix = F.pad(matrix, padding)
+    return matrix.view(-1, layout.rank, layout.columns(size), layout.width).transpose(1, 2)
+
+
+def _join(pieces: list[Piece], lines: int, layout: Layout, dtype: torch.dtype, max_pages: int) -> Tensor:
+    count = max(1, math.ceil(lines * layout.width / layout.page_elements))
+    page_bytes = layout.page_elements * dtype.itemsize
+    if count > max_pages:
+        raise AdapterError(
+            f"it needs {count * page_bytes:,} bytes, but the whole adapter pool has "
+            f"{max_pages * page_bytes:,}; raise --adapter-memory-fraction or --memory-limit"
+        )
+    # NumPy takes pages that the system has zeroed, where PyTorch would write the zeros again.
+    flat = torch.from_numpy(np.zeros(count * page_bytes, np.uint8)).view(dtype)
+    places = [flat[start : start + tensor.numel()].view(tensor.shape) for start, tensor, _, _ in pieces]
+    for place, (_, tensor, scale, _) in zip(places, pieces, strict=True):
+        if scale == 1:
+            place.copy_(tensor)
+        else:  # rounded once, to the pool's type
+            torch.mul(tensor if tensor.dtype == dtype else tensor.float(), scale, out=place)
+    if not _is_finite(flat):
+        for place, piece in zip(places, pieces, strict=True):
+            if piece.what and not _is_finite(place):
+                raise AdapterError(f"the weights for {piece.what} hold NaN or infinity, or overflow {dtype}")
+    return flat.view(count, -1)
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """Ten times as fast as `isfinite`."""
+    return all(map(math.isfinite, tensor.aminmax()))

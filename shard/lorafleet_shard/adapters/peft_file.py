@@ -4,6 +4,7 @@ import hashlib
 import io
 import re
 from collections.abc import Container, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 import safetensors.torch
 import torch
@@ -25,6 +26,8 @@ SPELLINGS = {
     "base_layer.bias": "bias",
 }
 TRAINING_ONLY = ("lora_velora_embed", "lora_monteclora_sampler.")
+HASH_LANES = 5  # part of the digest's definition; coprime with the 14 tensors of a layer, so the lanes are even
+HASHERS = ThreadPoolExecutor(thread_name_prefix="hash")
 
 
 class PeftFile:
@@ -47,6 +50,10 @@ class PeftFile:
                 raise AdapterError(f"{module} has two sets of tensors: {first[:200]} and {key[:200]}")
             self.saved_paths[module] = match["saved"]
         self._left = set(self._keys.values())
+        # Hashing takes as long as all the rest, so it runs meanwhile, on several cores.
+        self._names = sorted(self._keys)
+        tensors = [self._tensors[self._keys[name]] for name in self._names]
+        self._hashes = [HASHERS.submit(_hash, tensors[lane::HASH_LANES]) for lane in range(HASH_LANES)]
 
     def key(self, module: str, role: str) -> str | None:
         return self._keys.get((module, role))
@@ -57,7 +64,10 @@ class PeftFile:
         return self._tensors[key].shape[dimension] if key and self._tensors[key].ndim == 2 else 0
 
     def take(self, module: str, role: str, shape: tuple[int, ...], why: str = "this model") -> Tensor:
-        """In float32. `why` names what calls for that tensor and shape."""
+        return self.take_as_saved(module, role, shape, why).float()
+
+    def take_as_saved(self, module: str, role: str, shape: tuple[int, ...], why: str) -> Tensor:
+        """`why` names what calls for that tensor and shape."""
         if (key := self.key(module, role)) is None:
             raise AdapterError(f"{why} calls for {module}.{role}, which the weights file lacks")
         tensor = self._tensors[key]
@@ -69,7 +79,7 @@ class PeftFile:
         if tensor.dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
             raise AdapterError(f"{key} is {tensor.dtype}; save the adapter in float32, float16 or bfloat16")
         self._left.discard(key)
-        return tensor.float()
+        return tensor
 
     def check_all_taken(self) -> None:
         if self._left:
@@ -79,17 +89,20 @@ class PeftFile:
 
     def digest(self, settings: object) -> str:
         """Of the tensors as saved, however their keys are spelt, and of nothing local, so that replicas agree on it."""
-        state = hashlib.sha256(repr(settings).encode())
-        for name, key in sorted(self._keys.items()):
-            tensor = self._tensors[key]
-            state.update(repr((name, tensor.dtype, tuple(tensor.shape))).encode())
-            state.update(raw(tensor))
-        return state.hexdigest()
+        hashes = [lane.result() for lane in self._hashes]
+        return hashlib.sha256(repr((settings, self._names, hashes)).encode()).hexdigest()
 
 
 def raw(tensor: Tensor) -> memoryview:
     """The bytes of a tensor in host memory; they are the tensor's own if it is contiguous."""
     return tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data
+
+
+def _hash(tensors: list[Tensor]) -> str:
+    state = hashlib.sha256(repr([(tensor.dtype, tuple(tensor.shape)) for tensor in tensors]).encode())
+    for tensor in tensors:
+        state.update(raw(tensor))
+    return state.hexdigest()
 
 
 def _read_tensors(files: Mapping[str, bytes]) -> dict[str, Tensor]:

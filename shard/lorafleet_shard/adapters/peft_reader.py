@@ -31,6 +31,10 @@ class Update:
     b: Tensor  # (outputs, rank)
     scale: float
 
+    def widened(self) -> "Update":
+        """The matrices are as saved, which packing copies fastest. Arithmetic on them needs float32."""
+        return Update(self.a.float(), self.b.float(), self.scale)
+
 
 @dataclass
 class Reduced:
@@ -94,15 +98,19 @@ class PeftAdapter:
         def base(kind: str) -> Tensor:
             return torch.cat([self._base(f"model.layers.{layer}.{PROJECTIONS[part]}.{kind}") for part in parts])
 
-        gain, shift = torch.zeros(2, size)
         if lora := self._read_lora(module, layer, model.shapes[parts.start][0], size):
-            update, shift = lora
+            update = lora[0]
             for part, b in zip(parts, update.b.split(outputs), strict=True):
                 own = Update(update.a, b, update.scale)
                 if self.reduced.updates.setdefault(layer * len(PROJECTIONS) + part, own) is not own:
                     raise AdapterError(f"{PROJECTIONS[part]} of layer {layer} has two sets of tensors, one in {name}")
-            if self._config.use_dora:
-                gain = self._dora_gain(module, base("weight"), update)
+        if not (self._config.use_dora or self._config.lora_bias or self._config.bias != "none"):
+            return
+        gain, shift = torch.zeros(2, size)
+        if lora and lora[1] is not None:
+            shift = lora[1]
+        if lora and self._config.use_dora:
+            gain = self._dora_gain(module, base("weight"), lora[0].widened())
         if fused in model.biased:  # the base's bias is part of y, but DoRA does not scale it
             trained = self._config.bias != "none" and self._file.key(module, "bias")
             if trained:
@@ -116,8 +124,10 @@ class PeftAdapter:
             site = self.reduced.sites.setdefault(layer * len(PROJECTIONS) + fused.start, torch.zeros(2, whole))
             site[:, before : before + size] += torch.stack([gain, shift])
 
-    def _read_lora(self, module: str, layer: int | None, inputs: int, outputs: int) -> tuple[Update, Tensor] | None:
-        """The update, and B's bias times the scale."""
+    def _read_lora(
+        self, module: str, layer: int | None, inputs: int, outputs: int
+    ) -> tuple[Update, Tensor | None] | None:
+        """The update, and B's bias, if it has one, times the scale."""
         embedding, file, config = module == "embed_tokens", self._file, self._config
         roles = [f"lora_embedding_{half}" if embedding else f"lora_{half}.weight" for half in "AB"]
         if not (keys := [key for role in roles if (key := file.key(module, role))]):
@@ -132,9 +142,10 @@ class PeftAdapter:
             raise AdapterError(f"{path} has rank {rank}; ranks from 1 to {MAX_RANK} are supported")
         why, scale = f"this model with rank {rank}", config.scale(path)
         self._choices.append(scale)
-        a, b = file.take(module, roles[0], (rank, inputs), why), file.take(module, roles[1], (outputs, rank), why)
-        bias = file.take(module, "lora_B.bias", (outputs,), "lora_bias") if config.lora_bias else torch.zeros(outputs)
-        return Update(a, b, scale), bias * scale
+        a = file.take_as_saved(module, roles[0], (rank, inputs), why)
+        b = file.take_as_saved(module, roles[1], (outputs, rank), why)
+        bias = file.take(module, "lora_B.bias", (outputs,), "lora_bias") * scale if config.lora_bias else None
+        return Update(a, b, scale), bias
 
     def _configured_path(self, module: str, layer: int | None) -> str:
         """The module's path as the config's patterns know it: with the trainer's prefix, or without."""
@@ -240,10 +251,10 @@ class PeftAdapter:
             if changed.any():
                 found = {"ids": changed.nonzero()[:, 0].int(), "rows": table[changed]}
         if lora:
-            update, bias = lora
+            update, bias = lora[0].widened(), lora[1]
             b = update.b * update.scale
             found["tall"], found["wide"] = (update.a.T, b.T) if module == "embed_tokens" else (b, update.a)
-            if bias.any():
+            if bias is not None and bias.any():
                 found["shift"] = bias
             if dora and table is not None:
                 found["gain"] = self._dora_gain(module, table.T if module == "embed_tokens" else table, update)

@@ -19,11 +19,12 @@ def _span(spans: tl.tensor, i: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor
 
 @triton.jit
 def _tile(
-    pool: tl.tensor, pages: tl.tensor, index: tl.tensor, WIDTH: tl.constexpr, PAGE_TILES: tl.constexpr
-) -> tl.tensor:
+    pool: tl.tensor, pages: tl.tensor, index: tl.tensor,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, PAGE_TILES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     page = tl.load(pages + index // PAGE_TILES).to(tl.int64)
-    start = tl.multiple_of((page * PAGE_TILES + index % PAGE_TILES) * (RANK * WIDTH), 16)
-    return tl.load(pool + start + tl.arange(0, RANK)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :])
+    start = tl.multiple_of((page * PAGE_TILES + index % PAGE_TILES) * (HEIGHT * WIDTH), 16)
+    return tl.load(pool + start + tl.arange(0, HEIGHT)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :])
 
 
 @triton.jit
@@ -42,12 +43,12 @@ def _add_delta(
 ) -> tl.tensor:  # fmt: skip
     first = tl.load(entry + 1)
     for block in range(tl.load(entry + 2)):
-        b = _tile(pool, pages, first + block * columns + column, WIDTH, PAGE_TILES)
+        b = _tile(pool, pages, first + block * columns + column, WIDTH, RANK, PAGE_TILES)
         at = low + (token * 3 + part) * SPLIT * MAX_RANK + block * RANK + tl.arange(0, RANK)[None, :]
         total = tl.load(at, live, 0.0)
         for split in tl.static_range(1, SPLIT):
             total += tl.load(at + split * MAX_RANK, live, 0.0)
-        acc = tl.dot(total.to(b.dtype), b, acc, input_precision="ieee")
+        acc = tl.dot(total.to(b.dtype), tl.trans(b), acc, input_precision="ieee")
     return acc
 
 
@@ -75,7 +76,7 @@ def shrink(
                 inputs = tl.load(x + token * K + k, _within(live, k, K, EVEN), 0.0)
                 if not EVEN:  # past the last column the inputs are zero, so any tile of this adapter will do
                     column = tl.minimum(column, COLUMNS - 1)
-                a = _tile(pool, pages + slot * slot_pages, first + block * COLUMNS + column, WIDTH, PAGE_TILES)
+                a = _tile(pool, pages + slot * slot_pages, first + block * COLUMNS + column, RANK, WIDTH, PAGE_TILES)
                 acc = tl.dot(inputs, tl.trans(a), acc, input_precision="ieee")
             row = ((token * 3 + part) * SPLIT + split) * MAX_RANK
             tl.store(low + row + block * RANK + tl.arange(0, RANK)[None, :], acc, live)
