@@ -40,6 +40,8 @@ def launch(
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the router's own threads take one prompt each
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC writes straight to stderr, which may be blocked
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # children are new programs, never forks
+    # Huge pages for the shard and the loader, which stream through large buffers. Only glibc 2.35 and later read this.
+    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     message = pb.Launch(
         device=settings.device,
         dtype=settings.dtype,

@@ -66,7 +66,7 @@ class Rows:
                 0,
                 valid,
             )
-        changes = np.array(step.new_blocks, np.int64).reshape(-1, 3)
+        changes = np.array(step.new_blocks[:], np.int64).reshape(-1, 3)
         rows, indexes, blocks = changes.T
         self._known(rows)
         sound = (indexes >= 0) & (indexes < self._blocks.shape[1]) & (blocks > 0) & (blocks <= self._capacity.blocks)
@@ -78,17 +78,17 @@ class Rows:
     def check(self, step: pb.StepRequest) -> Checked:
         """A fault in one entry fails its sequence. A message that makes no sense as a whole raises."""
         rows, starts, counts, tokens = (
-            np.array(x, np.int64) for x in (step.rows, step.positions, step.counts, step.tokens)
+            np.array(x[:], np.int64) for x in (step.rows, step.positions, step.counts, step.tokens)
         )
-        state = self.state[self._known(rows)]
+        state = self.state.take(self._known(rows))
         if not len(rows) == len(starts) == len(counts) == len(step.samples) == len(set(step.rows)):
             raise ValueError("a step must have one entry for each of its rows")
         most = self._capacity.rows + self._capacity.prefill_tokens
         if (counts < 1).any() or counts.sum() != len(tokens) or len(tokens) > most:
             raise ValueError(f"a step's counts must add up to its {len(tokens)} tokens, and to {most} at most")
-        firsts = np.cumsum(counts) - counts
+        firsts = counts.cumsum() - counts
         room = np.minimum(state["blocks"] * BLOCK_TOKENS, self._capacity.context)
-        strange = np.flatnonzero((tokens < LAST_SAMPLED) | (tokens >= np.repeat(self._vocab[state["slot"]], counts)))
+        strange = np.flatnonzero((tokens < LAST_SAMPLED) | (tokens >= self._vocab[state["slot"]].repeat(counts)))
         faults = {
             "a position is past its blocks or the context": np.flatnonzero((starts < 0) | (starts + counts > room)),
             "a token id is outside the vocabulary": np.searchsorted(firsts, strange, "right") - 1,
@@ -103,14 +103,14 @@ class Rows:
 
         rows, starts, counts = rows[order], starts[order], counts[order]
         within = ramps(counts)
-        positions = np.repeat(starts, counts) + within
-        blocks = self._blocks[np.repeat(rows, counts), positions // BLOCK_TOKENS].astype(np.int64)
+        positions = starts.repeat(counts) + within
+        blocks = self._blocks[rows.repeat(counts), positions // BLOCK_TOKENS].astype(np.int64)
         places = blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS
-        slots = np.repeat(state["slot"][order], counts)
-        slots[positions < np.repeat(state["adapter_start"][order], counts)] = BASE_SLOT
-        batch = Batch(rows, starts, counts, np.cumsum(counts) - counts, slots, positions, places)
-        samples = np.array(step.samples, np.bool_)[order]
-        return Checked(batch, tokens[np.repeat(firsts[order], counts) + within], samples, failures)
+        slots = state["slot"][order].repeat(counts)
+        slots[positions < state["adapter_start"][order].repeat(counts)] = BASE_SLOT
+        batch = Batch(rows, starts, counts, counts.cumsum() - counts, slots, positions, places)
+        samples = np.array(step.samples[:], np.bool_)[order]
+        return Checked(batch, tokens[firsts[order].repeat(counts) + within], samples, failures)
 
     def _has_sound_tokens(self, start: pb.Start) -> bool:
         rules = start.rules

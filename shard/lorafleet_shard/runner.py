@@ -1,6 +1,5 @@
 """One step, from its message to its result: check, forward, sample."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -19,6 +18,8 @@ from lorafleet_shard.rows import Checked, Rows
 from lorafleet_shard.sampling import Sampled, Sampler
 from lorafleet_shard.scoring import Scoring
 from lorafleet_shard.steering import Steering
+
+NOT_FINITE = "the model's logits are NaN or infinite; a wider --dtype may cure an overflow"
 
 
 def choose_backend(device: Device) -> tuple[Multiplier, Callable[[Forward, Memory], Backend]]:
@@ -45,36 +46,41 @@ class Runner:
         self._last_sampled = device.zeros(capacity.rows, dtype=torch.int64)
         self.graphs = self._backend.capture()
 
+    @torch.inference_mode()  # even with no gradients, autograd costs every call some microseconds
     def launch(self, step: pb.StepRequest) -> Callable[[], pb.StepResult]:
         """Starts the step. On a GPU only the function returned waits for it, so the next can be launched meanwhile."""
-        checked, hidden = self.forward(step)
+        checked = self.accept(step)
         result = pb.StepResult(epoch=step.epoch, step=step.step, failures=checked.failures)
         batch, samples, device = checked.batch, checked.samples, self._device
-        if hidden is None:
+        if not len(checked.tokens):
             return lambda: result
 
-        scores = self._scoring.launch(hidden, batch) if self._scoring.pending else None
-        state, outputs = self._rows.state[batch.rows[samples]], []
-        if samples.any():
-            last, rows = device.upload(np.stack([batch.firsts + batch.counts - 1, batch.rows])[:, samples])
-            logits = self._ends.logits(hidden.index_select(0, last), state["slot"])
-            sampled = self._sample(logits, state, checked, result)
-            self._last_sampled.index_copy_(0, rows, sampled.tokens)
+        last, scores = (batch.firsts + batch.counts - 1)[samples], None
+        if self._scoring.pending:
+            hidden = self.forward(checked)
+            scores, hidden = self._scoring.launch(hidden, batch), hidden.index_select(0, device.upload(last))
+        else:
+            hidden = self.forward(checked, last)
+        rows, outputs = batch.rows[samples], []
+        state = self._rows.state.take(rows)
+        if len(rows):
+            sampled = self._sample(self._ends.logits(hidden, state["slot"]), state, checked, result)
+            self._last_sampled.index_copy_(0, device.upload(rows), sampled.tokens)
             outputs = [device.download(tensor) for tensor in vars(sampled).values()]
         launched = device.mark()
 
         def finish() -> pb.StepResult:
             device.wait(launched)
             if outputs:
-                _report(result, state["sequence"].tolist(), state["top_logprobs"].tolist(), *outputs)
+                _report(result, state, *outputs)
             if scores:
                 scores(result)
             return result
 
         return finish
 
-    def forward(self, step: pb.StepRequest, eager: bool = False) -> tuple[Checked, Tensor | None]:
-        """The step's sound entries and, if there are any, their hidden states."""
+    def accept(self, step: pb.StepRequest) -> Checked:
+        """Applies the step's changes to the rows, and returns its sound entries."""
         if len(changes := self._rows.update(step)):
             self._backend.set_blocks(changes)
         for start in step.starts:
@@ -82,12 +88,12 @@ class Runner:
             self._scoring.start(start, valid and start.scores)
             if valid and start.HasField("rules"):
                 self._steering.start(start)
-        checked = self._rows.check(step)
-        if not len(checked.tokens):
-            return checked, None
-        return checked, self._backend.run(
-            self._ends.embed(self._feed(checked), checked.batch.slots), checked.batch, eager
-        )
+        return self._rows.check(step)
+
+    def forward(self, checked: Checked, wanted: Ints | None = None, eager: bool = False) -> Tensor:
+        """The hidden states of the wanted tokens, or of all."""
+        x = self._ends.embed(self._feed(checked), checked.batch.slots)
+        return self._backend.run(x, checked.batch, np.arange(len(x)) if wanted is None else wanted, eager)
 
     def _sample(self, logits: Tensor, state: NDArray[np.void], checked: Checked, result: pb.StepResult) -> Sampled:
         lengths = (checked.batch.starts + checked.batch.counts)[checked.samples]
@@ -104,19 +110,20 @@ class Runner:
 
     def _feed(self, checked: Checked) -> Tensor:
         """The step's token ids on the device, with each row's last sampled token where the router left a gap."""
-        rows = np.repeat(checked.batch.rows, checked.batch.counts)
-        tokens, owners = self._device.upload(np.stack([checked.tokens, rows]))
+        rows = checked.batch.rows.repeat(checked.batch.counts)
+        tokens, owners = self._device.upload(np.array([checked.tokens, rows]))
         return torch.where(tokens == LAST_SAMPLED, self._last_sampled.index_select(0, owners), tokens)
 
 
-def _report(result: pb.StepResult, sequences: list[int], widths: list[int], *sampled: Tensor) -> None:
-    tokens, logprobs, top_tokens, top_logprobs = (tensor.tolist() for tensor in sampled)
+def _report(result: pb.StepResult, state: NDArray[np.void], *sampled: Tensor) -> None:
+    tokens, logprobs, top_tokens, top_logprobs = (tensor.numpy() for tensor in sampled)
+    sequences, widths = state["sequence"].tolist(), state["top_logprobs"]
     result.sequences.extend(sequences)
-    result.tokens.extend(tokens)
-    result.logprobs.extend(logprobs)
-    for i, (sequence, width) in enumerate(zip(sequences, widths, strict=True)):
-        if math.isnan(logprobs[i]) and sequence not in result.failures:
-            result.failures[sequence] = "the model's logits are NaN or infinite; a wider --dtype may cure an overflow"
-        elif width:
-            result.top[sequence].tokens.extend(top_tokens[i][:width])
-            result.top[sequence].logprobs.extend(top_logprobs[i][:width])
+    result.tokens.extend(tokens.tolist())
+    result.logprobs.extend(logprobs.tolist())
+    for i in np.isnan(logprobs).nonzero()[0]:
+        if sequences[i] not in result.failures:
+            result.failures[sequences[i]] = NOT_FINITE
+    for i in widths.nonzero()[0]:
+        result.top[sequences[i]].tokens.extend(top_tokens[i, : widths[i]].tolist())
+        result.top[sequences[i]].logprobs.extend(top_logprobs[i, : widths[i]].tolist())

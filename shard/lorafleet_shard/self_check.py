@@ -61,8 +61,7 @@ def _through_kernels(runner: Runner, tokens: Tensor, slots: list[int], eager: bo
             step.starts.add(row=row, slot=slots[row])
             for index in range(math.ceil(length / BLOCK_TOKENS)):
                 step.new_blocks.extend((row, index, 1 + index * rows + row))
-        checked, hidden = runner.forward(step, eager)
-        assert hidden is not None
+        hidden = runner.forward(checked := runner.accept(step), eager=eager)
         pieces.append(hidden.view(rows, end - start, -1)[checked.batch.rows.argsort().tolist()])
     return torch.cat(pieces, 1)
 

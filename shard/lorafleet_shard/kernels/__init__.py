@@ -80,17 +80,24 @@ class Kernels(Protocol):
         """Adds the branch to the residual in place, and returns the sum's RMS norm."""
 
 
-Forward = Callable[[Tensor, Kernels], Tensor]
+class Tail(NamedTuple):
+    """The tokens whose hidden states are wanted, and the kernels for a batch of those alone."""
+
+    tokens: Tensor
+    kernels: Kernels
+
+
+Forward = Callable[[Tensor, Kernels, Tail | None], Tensor]
 
 
 class Backend(Protocol):
     def set_blocks(self, changes: Ints) -> None:
         """Applies (row, index, block) lines to the back end's block table."""
 
-    def run(self, x: Tensor, batch: Batch, eager: bool) -> Tensor:
-        """From embeddings, which it overwrites, to hidden states that last until the next call.
+    def run(self, x: Tensor, batch: Batch, wanted: Ints, eager: bool) -> Tensor:
+        """From embeddings, which it overwrites, to the hidden states of the `wanted` tokens, given in rising order.
 
-        `eager` rules out a graph.
+        They last until the next call. `eager` rules out a graph.
         """
 
     def noise(self, keys: Ints, vocab: int) -> Tensor:
@@ -108,10 +115,13 @@ def over_heads(qk: Tensor, model: Description, value: float) -> Tensor:
 
 def ramps(counts: Ints) -> Ints:
     """0 to count - 1 for each count, joined."""
-    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    firsts: Ints = counts.cumsum() - counts
+    return np.arange(counts.sum()) - firsts.repeat(counts)
 
 
-def runs(values: Ints) -> tuple[Ints, Ints]:
+def runs(values: NDArray[np.integer]) -> tuple[Ints, Ints]:
     """The first index and the length of each run of equal values."""
-    firsts = np.flatnonzero(np.diff(values, prepend=-1))
-    return firsts, np.diff(firsts, append=len(values))
+    is_edge = np.ones(len(values) + 1, np.bool_)
+    is_edge[1:-1] = values[1:] != values[:-1]
+    edges = is_edge.nonzero()[0]
+    return edges[:-1], edges[1:] - edges[:-1]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from lorafleet_shard.kernels import Kernels, Layer, Linear, Norm, Product
+from lorafleet_shard.kernels import Kernels, Layer, Linear, Norm, Product, Tail
 from lorafleet_shard.models.checkpoint import EMBEDDING, HEAD, Reader
 from lorafleet_shard.models.description import FUSED, PROJECTIONS, Description
 
@@ -23,12 +23,15 @@ class Decoder:
         progress = tqdm(range(model.layers), "Loading weights", unit="layer", mininterval=0.5)
         self.layers = [self._read_layer(index, read, multiplier) for index in progress]
 
-    def forward(self, residual: Tensor, kernels: Kernels) -> Tensor:
+    def forward(self, residual: Tensor, kernels: Kernels, tail: Tail | None = None) -> Tensor:
         """From embeddings, which it overwrites, to hidden states. It never waits for the device."""
         branch = None
         for layer in self.layers:
             x = kernels.add_norm(residual, branch, layer.attention_norm)
             x = kernels.attend(kernels.linear(x, layer.qkv), layer)
+            if tail and layer is self.layers[-1]:  # of the other tokens, only the keys and values were needed
+                tokens, kernels = tail
+                x, residual = x.index_select(0, tokens), residual.index_select(0, tokens)
             x = kernels.add_norm(residual, kernels.linear(x, layer.out), layer.mlp_norm)
             branch = kernels.linear(kernels.gated(x, layer.gate_up), layer.down)
         return kernels.add_norm(residual, branch, self.norm)

@@ -5,25 +5,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lorafleet_shard.kernels import Batch, Forward, Ints, Layer, Linear, Norm, Product, Projected, runs
+from lorafleet_shard.kernels import Batch, Forward, Ints, Layer, Linear, Norm, Projected, runs
 from lorafleet_shard.kernels.cpu.attention import Attention
 from lorafleet_shard.kernels.cpu.lora import Lora
+from lorafleet_shard.kernels.cpu.products import multiplier
 from lorafleet_shard.kernels.extended import Extended
 from lorafleet_shard.kernels.memory import Memory
 
-
-def multiplier(weight: Tensor, bias: Tensor | None) -> Product:
-    """Packed for oneDNN where that works. Its operators are private to PyTorch, so they are tried first."""
-    if weight.dtype == torch.float32:
-        try:
-            packed = torch.ops.mkldnn._reorder_linear_weight(weight, None)
-            pointwise = torch.ops.mkldnn._linear_pointwise.default
-            pointwise(weight[:1], packed, bias, "none", [], "")
-        except (AttributeError, RuntimeError):
-            pass
-        else:
-            return lambda x: pointwise(x, packed, bias, "none", [], "")
-    return lambda x: F.linear(x, weight, bias)
+__all__ = ["CpuBackend", "multiplier"]
 
 
 class CpuBackend:
@@ -35,13 +24,13 @@ class CpuBackend:
     def set_blocks(self, changes: Ints) -> None:
         self._blocks[changes[:, 0], changes[:, 1]] = changes[:, 2]
 
-    def run(self, x: Tensor, batch: Batch, eager: bool) -> Tensor:
+    def run(self, x: Tensor, batch: Batch, wanted: Ints, eager: bool) -> Tensor:
         memory = self._memory
         self._lora.plan(batch.slots)
         kernels = CpuKernels(memory, self._lora, Attention(memory, batch, self._blocks), batch.slots)
-        return self._forward(
-            x, Extended(kernels, memory.model) if memory.pool.has_sites[batch.slots].any() else kernels
-        )
+        extended = memory.pool.has_sites[batch.slots].any()
+        hidden = self._forward(x, Extended(kernels, memory.model) if extended else kernels, None)
+        return hidden.index_select(0, torch.from_numpy(wanted))
 
     def noise(self, keys: Ints, vocab: int) -> Tensor:
         rows = [np.random.default_rng(key).random(vocab, np.float32) for key in keys.view(np.uint64).tolist()]

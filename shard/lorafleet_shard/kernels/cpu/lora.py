@@ -52,7 +52,7 @@ class Lora:
         self._columns = np.array(model.shapes * model.layers) // self._width  # (modules, inputs and outputs)
         self._planned: tuple[int, bytes] | None = None
         self._spans: list[Span] = []
-        self._bagged = torch.empty(0)  # the tokens that go by bags
+        self._bagged: Tensor | None = None  # the tokens that go by bags, unless all do
         self._bags: dict[int, Bags] = {}
 
     def plan(self, slots: Ints) -> None:
@@ -73,19 +73,18 @@ class Lora:
             else:
                 places = torch.from_numpy(self._locate(slot, np.arange(tiles)))
                 self._spans.append(Span(slice(first, first + count), self._tables[slot].tolist(), places))
-        self._bagged = torch.tensor(bagged)
+        self._bagged = torch.tensor(bagged) if len(bagged) < len(slots) else None
         for parts in FUSED if bagged else ():
             self._bags |= self._plan_bags(slots[bagged], parts)
 
     def add(self, y: Tensor, x: Tensor, linear: Linear) -> None:
         """y += x @ A @ B, each token with its own adapter."""
         if bags := self._bags.get(linear.module):
-            everyone = len(self._bagged) == len(x)
-            inputs = (x if everyone else x.index_select(0, self._bagged)).reshape(-1, self._width)
+            inputs = (x if self._bagged is None else x.index_select(0, self._bagged)).reshape(-1, self._width)
             dots = _dot_rows(inputs, self._tiles, bags.a_tiles, bags.b_offsets, bags.a_inputs, 0)
             weights = dots.view(-1, x.shape[1] // self._width).sum(1).index_select(0, bags.b_weights)
-            delta = F.embedding_bag(bags.b_tiles, self._tiles, bags.b_offsets, mode="sum", per_sample_weights=weights)
-            if everyone:
+            delta = torch.embedding_bag(self._tiles, bags.b_tiles, bags.b_offsets, per_sample_weights=weights)[0]
+            if self._bagged is None:
                 y += delta.view_as(y)
             else:
                 y.index_add_(0, self._bagged, delta.view(-1, y.shape[1]))

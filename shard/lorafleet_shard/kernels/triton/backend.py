@@ -5,12 +5,13 @@ from collections.abc import Callable
 from enum import Enum, auto
 from functools import partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from lorafleet_shard.kernels import Batch, Forward, Ints, Kernels, Product
+from lorafleet_shard.kernels import Batch, Forward, Ints, Kernels, Product, Tail
 from lorafleet_shard.kernels.extended import Extended
 from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.kernels.triton import pointwise
@@ -45,22 +46,27 @@ class TritonBackend:
         self._graphs: dict[tuple[int, Variant], Callable[[], None]] = {}
 
     def set_blocks(self, changes: Ints) -> None:
-        rows, indexes, blocks = self._memory.device.upload(changes.T)
-        self._blocks.view(-1).index_copy_(0, rows * self._memory.row_blocks + indexes, blocks.int())
+        rows, indexes, blocks = changes.T
+        lines = self._memory.device.upload(np.array([rows * self._memory.row_blocks + indexes, blocks], np.int32))
+        self._blocks.view(-1).index_put_((lines[0],), lines[1])
 
-    def run(self, x: Tensor, batch: Batch, eager: bool) -> Tensor:
+    def run(self, x: Tensor, batch: Batch, wanted: Ints, eager: bool) -> Tensor:
         count, variant = len(x), Variant.LORA if batch.slots.any() else Variant.BASE
         if self._memory.pool.has_sites[batch.slots].any():
             variant = Variant.EXTENDED
+        tokens = self._memory.device.upload(wanted) if len(wanted) < count else None
         if eager or count > self._sizes[-1]:
-            plan = Plan(self._memory, count, beside=False)
-            plan.fill(batch)
-            return self._forward(x, self._kernels(plan, variant))
+            tail = None
+            if tokens is not None and len(wanted):
+                nothing = wanted[:0]
+                rest = Batch(nothing, nothing, nothing, nothing, batch.slots[wanted], nothing, nothing)
+                tail = Tail(tokens, self._in_line(rest, variant))
+            return self._forward(x, self._in_line(batch, variant), tail)[: len(wanted)]
         size = self._sizes[bisect_left(self._sizes, count)]
         self._plans[size].fill(batch)
         self._hidden[:count].copy_(x)
         self._graphs[size, variant]()
-        return self._hidden[:count]
+        return self._hidden[:count] if tokens is None else self._hidden.index_select(0, tokens)
 
     def noise(self, keys: Ints, vocab: int) -> Tensor:
         device = self._memory.device
@@ -76,7 +82,13 @@ class TritonBackend:
         return len(self._graphs)
 
     def _padded(self, size: int, variant: Variant) -> None:
-        self._hidden[:size].copy_(self._forward(self._hidden[:size], self._kernels(self._plans[size], variant)))
+        hidden = self._hidden[:size]
+        hidden.copy_(self._forward(hidden, self._kernels(self._plans[size], variant), None))
+
+    def _in_line(self, batch: Batch, variant: Variant) -> Kernels:
+        plan = Plan(self._memory, len(batch.slots), beside=False)
+        plan.fill(batch)
+        return self._kernels(plan, variant)
 
     def _kernels(self, plan: Plan, variant: Variant) -> Kernels:
         kernels = TritonKernels(self._memory, self._blocks, self._side, plan, adapted=variant != Variant.BASE)

@@ -1,13 +1,13 @@
 """A step's work lists, in one buffer whose layout depends on the number of tokens alone, as a graph needs."""
 
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
 import triton
+from numpy.typing import NDArray
 
-from lorafleet_proto import BASE_SLOT
 from lorafleet_shard.kernels import Batch, Ints, ramps, runs
 from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.models.sizes import SHRINK_SPLITS
@@ -65,42 +65,34 @@ class Plan:
         )
 
     def fill(self, batch: Batch) -> None:
-        single = batch.counts == 1
-        decodes = np.stack([batch.firsts, batch.counts, batch.starts, batch.rows], 1)[single]
-
-        entry, skipped, count = _cut(np.where(single, 0, batch.counts), self.prefill.M // self._group)
-        prefills = np.stack([batch.firsts[entry] + skipped, count, batch.starts[entry] + skipped, batch.rows[entry]], 1)
-
-        slots = np.full(self.tokens, BASE_SLOT)
-        slots[: len(batch.positions)] = batch.slots
-        firsts, lengths = runs(slots)
-        run, skipped, count = _cut(lengths, self.span_rows)
-        spans = np.stack([firsts[run] + skipped, count, slots[firsts[run]]], 1)
-
-        if not self.beside:  # no graph fixes the grid
-            self.lanes = len(spans)
-
-        host = np.zeros(len(self._buffer), np.int32)
-        sections = (
-            slots,
-            batch.positions,
-            batch.places,
-            _longest_first(decodes),
-            _longest_first(prefills),
-            np.concatenate([[len(spans), 0, 0, 0], spans.ravel()]),
-        )
-        for section, values in zip(np.split(host, self._starts[1:-1]), sections, strict=True):
+        host = np.zeros(self._starts[-1], np.int32)
+        slots, positions, places, decodes, prefills, spans = (host[a:b] for a, b in pairwise(self._starts))
+        for section, values in (slots, batch.slots), (positions, batch.positions), (places, batch.places):
             section[: len(values)] = values
+
+        single = batch.counts == 1
+        _write_longest_first(decodes, np.array([batch.firsts, batch.counts, batch.starts, batch.rows]).T[single])
+        if not single.all():
+            entry, skipped, count = _cut(batch.counts * ~single, self.prefill.M // self._group)
+            pieces = [batch.firsts[entry] + skipped, count, batch.starts[entry] + skipped, batch.rows[entry]]
+            _write_longest_first(prefills, np.array(pieces).T)
+
+        firsts, lengths = runs(slots[: self.tokens])
+        run, skipped, count = _cut(lengths, self.span_rows)
+        spans[0] = len(run)
+        spans[4 : 4 + 3 * len(run)] = np.array([firsts[run] + skipped, count, slots[firsts[run]]]).T.ravel()
+        if not self.beside:  # no graph fixes the grid
+            self.lanes = len(run)
         self._device.upload(host, into=self._buffer)
 
 
 def _cut(lengths: Ints, size: int) -> tuple[Ints, Ints, Ints]:
     """Cuts each length into pieces of at most `size`: whose each piece is, where it begins, and its length."""
-    pieces = -(-lengths // size)
-    owner, skipped = np.repeat(np.arange(len(lengths)), pieces), ramps(pieces) * size
+    pieces = (lengths + (size - 1)) // size
+    owner, skipped = np.arange(len(lengths)).repeat(pieces), ramps(pieces) * size
     return owner, skipped, np.minimum(lengths[owner] - skipped, size)
 
 
-def _longest_first(work: Ints) -> Ints:
+def _write_longest_first(section: NDArray[np.int32], work: Ints) -> None:
     """So that the GPU does not end the launch waiting on one long item."""
-    return work[np.argsort(-work[:, 2])].ravel()
+    section[: work.size] = work[work[:, 2].argsort()[::-1]].ravel()

@@ -1,0 +1,40 @@
+"""The base model's matrix products on a CPU. Decode reads every weight once, so their layout decides its speed.
+
+The packing operators are private to PyTorch or missing on some processors, so each is tried before it is used.
+"""
+
+import contextlib
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lorafleet_shard.kernels import Product
+
+
+def multiplier(weight: Tensor, bias: Tensor | None) -> Product:
+    if weight.dtype == torch.float32:
+        for pack in [_half_weights] * _fits_float16(weight) + [_full_weights]:
+            with contextlib.suppress(AttributeError, RuntimeError):
+                product = pack(weight, bias)
+                product(weight[:1])
+                return product
+    return lambda x: F.linear(x, weight, bias)
+
+
+def _fits_float16(weight: Tensor) -> bool:
+    """To within float32's own rounding, as the weights of a checkpoint in 16 bits do."""
+    return bool((weight.half() - weight).norm() <= torch.finfo(torch.float32).eps * weight.norm())
+
+
+def _half_weights(weight: Tensor, bias: Tensor | None) -> Product:
+    """FBGEMM stores float16, and widens it as it reads. Inputs, products and sums stay in float32."""
+    packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+    linear = torch.ops.quantized.linear_dynamic_fp16.default
+    return lambda x: linear(x, packed)
+
+
+def _full_weights(weight: Tensor, bias: Tensor | None) -> Product:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, None)
+    linear = torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: linear(x, packed, bias, "none", [], "")

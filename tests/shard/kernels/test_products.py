@@ -1,0 +1,14 @@
+import pytest
+import torch
+
+from lorafleet_shard.kernels.cpu.products import multiplier
+
+
+@pytest.mark.parametrize("saved", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("size", [1e-7, 1e-4, 0.02, 1e5])
+def test_a_packed_product_is_as_exact_as_float32_however_the_weights_were_saved(saved, size):
+    generator = torch.Generator().manual_seed(0)
+    weight, bias, x = (torch.randn(shape, generator=generator) for shape in ((70, 45), (70,), (9, 45)))
+    weight, bias = (weight * size).to(saved).float().nan_to_num(posinf=0, neginf=0), bias * size
+    exact = x.double() @ weight.double().T + bias
+    assert (multiplier(weight, bias)(x) - exact).norm() <= 1e-6 * exact.norm()
