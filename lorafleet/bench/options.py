@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from lorafleet_router import settings
-from lorafleet_router.settings import _number
 
 Parse = Callable[[str], Any]
 
 
 def add_options(parser: argparse.ArgumentParser, explained: Callable[[Parse], Parse]) -> None:
     count = explained(settings.count)
-    whole = explained(_number(int, 0, 2**30, "a whole number"))
-    positive = explained(_number(float, 1e-6, 1e9, "a number above 0"))
+    whole = explained(settings.number(int, 0, 2**30, "a whole number"))
+    positive = explained(settings.number(float, 1e-6, 1e9, "a number above 0"))
     parser.set_defaults(model="")
     parser.allow_abbrev = False
 

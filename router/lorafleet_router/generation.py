@@ -109,7 +109,7 @@ class Choice:
 
     def add(self, output: Output, event: Event) -> None:
         """One token at a time, so that the answer does not depend on how tokens were grouped."""
-        _, token, logprob, top, finish = output
+        token, top, finish = output.token, output.top, output.finish
         if self._silent:  # only its prompt was wanted
             event.finish = "length"
             return
@@ -136,7 +136,7 @@ class Choice:
             event.calls = _join(event.calls, calls)
             finish = "tool_calls" if finish == "stop" and self._calls.count else finish
         alternatives = list(zip(top.tokens, top.logprobs, strict=True)) if top else []
-        event.tokens.append(Token(token, logprob, alternatives, offset, text))
+        event.tokens.append(Token(token, output.logprob, alternatives, offset, text))
         event.text += text
         event.finish = finish
 

@@ -1,8 +1,9 @@
 """What every front end translates to, and gets back."""
 
+from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 Json = dict[str, Any]
 
@@ -12,7 +13,7 @@ class Chat(NamedTuple):
     variables: Mapping[str, Any] = {}  # more for the template
 
 
-Prompt = str | list[int] | Chat
+Prompt: TypeAlias = "str | list[int] | array[int] | Chat"  # an array takes a fifth of the memory while it waits
 
 
 class Blend(NamedTuple):

@@ -27,7 +27,7 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _number(kind: Callable[[str], float], low: float, high: float, expected: str) -> Callable[[str], float]:
+def number(kind: Callable[[str], float], low: float, high: float, expected: str) -> Callable[[str], float]:
     def parse(text: str) -> float:
         try:
             value = kind(text)
@@ -68,11 +68,11 @@ def _origin(text: str) -> str:
     return origin
 
 
-count = _number(int, 1, 2**30, "a whole number above 0")
-_port = _number(int, 0, 65535, "a port number from 0 to 65535")
-_fraction = _number(float, 0, 1, "a fraction from 0 to 1")
-_seconds = _number(float, 0, 1e9, "a number of seconds")
-_deadline = _number(float, 0.1, 1e9, "a number of seconds, at least 0.1")
+count = number(int, 1, 2**30, "a whole number above 0")
+_port = number(int, 0, 65535, "a port number from 0 to 65535")
+_fraction = number(float, 0, 1, "a fraction from 0 to 1")
+_seconds = number(float, 0, 1e9, "a number of seconds")
+_deadline = number(float, 0.1, 1e9, "a number of seconds, at least 0.1")
 
 
 def _setting(default: Any, parse: Callable[[str], Any], metavar: str, text: str) -> Any:

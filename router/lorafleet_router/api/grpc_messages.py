@@ -1,5 +1,6 @@
 """Between the messages of inference.proto, and requests and events."""
 
+from array import array
 from collections.abc import Iterable
 from typing import Any
 
@@ -46,8 +47,8 @@ def to_request(message: api.GenerateRequest | api.ChatRequest, stream: bool) -> 
     if isinstance(message, api.ChatRequest):
         values, names = values | _chat(message), names | {"prompt": "messages"}
     else:
-        ids = message.HasField("prompt_token_ids")
-        values |= {"prompts": (message.prompt_token_ids.ids[:] if ids else message.prompt,), "echo": message.echo}
+        prompt = array("q", message.prompt_token_ids.ids[:]) if message.HasField("prompt_token_ids") else message.prompt
+        values |= {"prompts": (prompt,), "echo": message.echo}
     return Request(model, stream=stream, wire_names=names, **values)
 
 

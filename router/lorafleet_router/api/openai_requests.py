@@ -1,5 +1,6 @@
 """OpenAI's request bodies, with vLLM's and LoRAX's additions, and their translation to a `Request`."""
 
+from array import array
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -159,16 +160,21 @@ class CompletionBody(Body, kw_only=True):
     def request(self, base: str) -> Request:
         length = COMPLETION_TOKENS if self.max_tokens is None else self.max_tokens
         return self._request(
-            base, {}, prompts=self.prompts(), max_tokens=length, logprobs=self.logprobs, echo=self.echo
+            base, {}, prompts=self._take_prompts(), max_tokens=length, logprobs=self.logprobs, echo=self.echo
         )
 
-    def prompts(self) -> tuple[Prompt, ...]:
-        prompt: Any = self.prompt
-        if isinstance(prompt, str) or (kinds := set(map(type, prompt))) <= {int}:
-            return (prompt,)
-        if int in kinds:
+    def _take_prompts(self) -> tuple[Prompt, ...]:
+        """The body lets go of its lists, since it lives on while the request waits for its adapter."""
+        given: Any = self.prompt
+        self.prompt = ""
+        if isinstance(given, str) or (kinds := set(map(type, given))) <= {int}:
+            given = [given]
+        elif int in kinds:
             raise RequestError(400, "prompt mixes token ids with whole prompts", "prompt")
-        return tuple(prompt)
+        try:
+            return tuple(prompt if isinstance(prompt, str) else array("q", prompt) for prompt in given)
+        except OverflowError:
+            raise RequestError(400, "prompt has a token id of over 64 bits, outside the vocabulary", "prompt") from None
 
 
 class Tool(msgspec.Struct):

@@ -45,10 +45,11 @@ class Blocks:
         self._holders[block] = 1
         return block
 
-    def publish(self, sequence: Sequence, index: int, block: int) -> None:
-        key = self._key(sequence, index)
-        if self._cached.setdefault(key, block) == block:
-            self._keys[block] = key
+    def publish(self, sequence: Sequence, blocks: list[int], first: int, end: int) -> None:
+        self._key(sequence, end - 1)
+        for key, block in zip(sequence.keys[first:end], blocks[first:end], strict=True):
+            if self._cached.setdefault(key, block) == block:
+                self._keys[block] = key
 
     def release(self, blocks: list[int]) -> None:
         for block in reversed(blocks):  # a prefix is worth more than its continuation, so it is evicted later
@@ -68,9 +69,8 @@ class Blocks:
         keys = sequence.keys
         while len(keys) <= index:
             end = (len(keys) + 1) * self.tokens
-            data = (keys[-1] if keys else hashlib.sha256(sequence.tenant.encode()).digest()) + sequence.tokens[
-                end - self.tokens : end
-            ].tobytes()
+            parent = keys[-1] if keys else hashlib.sha256(sequence.tenant.encode()).digest()
+            data = parent + sequence.tokens[end - self.tokens : end].tobytes()
             if sequence.adapter.digest and end > sequence.adapter_start:
                 data += f"{sequence.adapter_start} {sequence.adapter.digest}".encode()
             keys.append(hashlib.sha256(data).digest())

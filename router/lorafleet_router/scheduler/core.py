@@ -15,7 +15,7 @@ A sequence waits in its adapter's queue or runs under a grant. The rules:
 
 from collections import deque
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lorafleet_proto import LAST_SAMPLED
 from lorafleet_proto import shard_pb2 as pb
@@ -81,25 +81,30 @@ class Scheduler:
         sent = self.in_flight.popleft()
         if result.step != sent.step:
             raise RuntimeError(f"expected the result of step {sent.step}, and got that of step {result.step}")
-        sampled = dict(zip(result.sequences, zip(result.tokens, result.logprobs, strict=True), strict=True))
-        failures, outputs = dict(result.failures), list[Output | Failure]()
+        # A message is slow to read item by item, so it is copied out first.
+        ids = result.sequences[:]
+        tokens = dict(zip(ids, result.tokens[:], strict=True))
+        logprobs = dict(zip(ids, result.logprobs[:], strict=True))
+        tops, failures, outputs = dict(result.top), dict(result.failures), list[Output | Failure]()
+        size = self.blocks.tokens
         for grant, end in sent.entries:
             sequence = grant.sequence
-            if self.running.get(sequence.id) is not grant:
+            if self.running.get(number := sequence.id) is not grant:
                 continue
-            if sequence.id in failures:
-                outputs.append(self._fail(sequence, failures[sequence.id]))
+            if number in failures:
+                outputs.append(self._fail(sequence, failures[number]))
                 continue
             if sequence.scores is not None:
-                sequence.scores.MergeFrom(result.scores[sequence.id])
+                sequence.scores.MergeFrom(result.scores[number])
                 if end == len(sequence.tokens):
                     sequence.scores = None
-            while (grant.published + 1) * self.blocks.tokens <= end:
-                self.blocks.publish(sequence, grant.published, grant.blocks[grant.published])
-                grant.published += 1
+            if grant.published < end // size:
+                self.blocks.publish(sequence, grant.blocks, grant.published, end // size)
+                grant.published = end // size
+                self._charge(grant)
             if end == len(sequence.tokens):
-                top = result.top[sequence.id] if sequence.sampling.top_logprobs else None
-                outputs.append(self._confirm(grant, *sampled[sequence.id], top))
+                token = tokens[number]
+                outputs.append(Output(number, token, logprobs[number], tops.get(number), self._confirm(grant, token)))
         return outputs
 
     def shards_lost(self, cause: str) -> list[Failure]:
@@ -161,7 +166,7 @@ class Scheduler:
         """Admits while the step has room for prompt tokens. Returns the front waiter if it lacks something else."""
         if len(self.sequences) == len(self.running):
             return None
-        prefilling = (g.prefill_end - g.scheduled for g in self.running.values() if g.scheduled < g.prefill_end)
+        prefilling = [g.prefill_end - g.scheduled for g in self.running.values() if g.scheduled < g.prefill_end]
         room = self.capacity.prefill_tokens - sum(prefilling)
         while (order := self._load_adapters(step)) and room > 0:
             if grant := next(filter(None, map(self._grant, self._candidates(order))), None):
@@ -210,16 +215,23 @@ class Scheduler:
         blocks, hits = granted
         length, cached = len(sequence.tokens), hits * self.blocks.tokens
         slot = self.pages.hold(sequence.adapter.digest)
-        grant = self.running[sequence.id] = Grant(sequence, self._rows.pop(), slot, blocks, length, cached, hits)
+        grant = Grant(sequence, self._rows.pop(), slot, blocks, length, cached, hits, charged=cached)
+        self.running[sequence.id] = grant
         if sequence.scores is not None:  # a lost shard may have begun them
             sequence.scores.Clear()
         self.queues.start(sequence)
-        self.queues.charge(sequence, length - cached)
+        self._charge(grant)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
             self.totals.prompt_tokens += length
             self.totals.cached_tokens += cached
         return grant
+
+    def _charge(self, grant: Grant) -> None:
+        """At admission, at each full block and at the end. Charging token by token would slow every step."""
+        if owed := len(grant.sequence.tokens) - grant.charged:
+            self.queues.charge(grant.sequence, owed)
+            grant.charged += owed
 
     def _make_way(self, front: Sequence) -> bool:
         """Pre-empts a sequence of a better-served adapter for a waiter that is overdue."""
@@ -240,45 +252,43 @@ class Scheduler:
     def _fill(self, step: pb.StepRequest) -> list[tuple[Grant, int]]:
         """One token for each decoding sequence, and prompt tokens, oldest sequence first, up to the limit."""
         room, size = self.capacity.prefill_tokens, self.blocks.tokens
-        entries, lines, tokens = [], [], list[int]()
+        entries, tokens, lines = [], list[int](), list[Any]()
         for grant in self.running.values():
             sequence, start = grant.sequence, grant.scheduled
-            if start < grant.prefill_end and room:
-                count = min(grant.prefill_end - start, room)
-                room -= count
-                tokens += sequence.tokens[start : start + count]
-            elif grant.decodes and start < len(grant.blocks) * size:
-                count = 1
+            if grant.prefill_end <= start < sequence.max_length - 1 and start < len(grant.blocks) * size:
+                end = start + 1
                 tokens.append(sequence.tokens[start] if start < len(sequence.tokens) else LAST_SAMPLED)
+            elif start < grant.prefill_end and room:
+                end = min(grant.prefill_end, start + room)
+                room -= end - start
+                tokens += sequence.tokens[start:end]
             else:
                 continue
             if grant.sent_blocks < len(grant.blocks):
                 _describe(grant, step)
-            grant.scheduled = end = start + count
+            grant.scheduled = end
             entries.append((grant, end))
-            lines.append((grant.row, start, count, end >= grant.prefill_end))
-        if lines:
-            rows, positions, counts, samples = zip(*lines, strict=True)
-            step.MergeFrom(
-                pb.StepRequest(rows=rows, positions=positions, counts=counts, samples=samples, tokens=tokens)
-            )
+            lines += grant.row, start, end - start, end >= grant.prefill_end
+        rows, positions, counts, samples = (lines[column::4] for column in range(4))
+        step.MergeFrom(pb.StepRequest(rows=rows, positions=positions, counts=counts, samples=samples, tokens=tokens))
         return entries
 
     # Endings
 
-    def _confirm(self, grant: Grant, token: int, logprob: float, top: pb.TopLogprobs | None) -> Output:
+    def _confirm(self, grant: Grant, token: int) -> str | None:
+        """Returns why the sequence has ended, if it has."""
         sequence = grant.sequence
         sequence.tokens.append(token)
-        self.queues.charge(sequence, 1)
         self.totals.generated_tokens += 1
-        full = len(sequence.tokens) == sequence.max_length
-        if finish := "stop" if token in sequence.end_tokens else "length" if full else None:
+        if token in sequence.end_tokens or len(sequence.tokens) == sequence.max_length:
             self._end(sequence)
-        elif len(sequence.tokens) > grant.prefill_end + 1:  # both its prefill and a decode went well
+            return "stop" if token in sequence.end_tokens else "length"
+        if (sequence.crashes or self._suspects.groups) and len(sequence.tokens) > grant.prefill_end + 1:
+            # Both its prefill and a decode went well.
             self._suspects.clear(sequence)
             if self._suspects.groups:  # it leaves the shard to the others on trial
                 self._put_back(grant)
-        return Output(sequence.id, token, logprob, top, finish)
+        return None
 
     def _fail(self, sequence: Sequence, reason: str) -> Failure:
         self._end(sequence)
@@ -296,6 +306,7 @@ class Scheduler:
         self.queues.put_back(grant.sequence)
 
     def _revoke(self, grant: Grant) -> None:
+        self._charge(grant)
         del self.running[grant.sequence.id]
         self._rows.append(grant.row)
         self.blocks.release(grant.blocks)

@@ -44,6 +44,7 @@ class Grant:
     prefill_end: int  # the sequence's length when it was admitted
     scheduled: int  # positions that are cached, or in a step that has been sent
     published: int  # leading blocks that have been offered to the prefix cache
+    charged: int  # leading tokens that were cached, or that count against its queue
     sent_blocks: int = 0
 
     @property
@@ -56,7 +57,8 @@ class Grant:
         return self.prefill_end <= self.scheduled < self.sequence.max_length - 1
 
 
-class Output(NamedTuple):
+@dataclass(slots=True)  # much quicker to make than a named tuple
+class Output:
     sequence: int
     token: int
     logprob: float

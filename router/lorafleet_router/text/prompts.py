@@ -1,5 +1,7 @@
 """From a prompt in any form to its token ids. This runs off the event loop."""
 
+from array import array
+
 from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Chat, Prompt, Request
 from lorafleet_router.text import template
@@ -21,8 +23,8 @@ def encode(
     request: Request, prompt: Prompt, conventions: Conventions, tokenizer: Tokenizer, limit: int
 ) -> list[int] | None:
     """None if it is well over the limit."""
-    if isinstance(prompt, list):
-        return prompt[-(request.truncate or 0) :]
+    if isinstance(prompt, list | array):
+        return list(prompt[-(request.truncate or 0) :])
     special = isinstance(prompt, str) if request.add_special_tokens is None else request.add_special_tokens
     text = prompt if isinstance(prompt, str) else _render(request, prompt, conventions)
     if request.truncate and request.truncate <= limit:
