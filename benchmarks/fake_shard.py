@@ -1,6 +1,6 @@
 """A shard whose every step takes 8 ms of an imagined device, which runs steps back to back as a GPU does.
 
-It prints the share of time for which that device had nothing to run, over the steps with full rows.
+After each burst of steps with full rows, it adds a line to the file $IDLE: the share of time that the device was idle.
 """
 
 import json
@@ -61,7 +61,8 @@ class FakeShard(shard_pb2_grpc.ShardServicer):
                     idle, steps = idle + start - end, steps + 1
                 end = start + STEP_SECONDS
             elif steps:
-                print(json.dumps({"steps": steps, "idle": idle / (idle + steps * STEP_SECONDS)}), flush=True)
+                with Path(os.environ["IDLE"]).open("a") as file:
+                    print(idle / (idle + steps * STEP_SECONDS), file=file)
                 idle = steps = 0
             for load in step.loads:
                 launched.put((0, pb.StepReply(loaded=pb.LoadResult(digest=load.digest))))

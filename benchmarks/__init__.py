@@ -1,0 +1,1 @@
+"""Measurements against the targets. `make bench` and `make bench-gpu` run them."""

@@ -1,0 +1,90 @@
+"""What the benchmarks share: a server in a process of its own, and a line for each target."""
+
+import contextlib
+import os
+import signal
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from dataclasses import dataclass
+
+import uvloop
+
+from lorafleet.bench.client import Target
+from lorafleet.bench.command import measure
+
+SERVE = (sys.executable, "-m", "lorafleet", "serve", "--grpc-port", "0", "--served-model-name", "base")
+START_SECONDS = 900
+
+
+@dataclass
+class Running:
+    target: Target
+    pid: int
+    start_seconds: float
+
+    def run(self, workload, models):
+        return uvloop.run(self.measure(workload, models))
+
+    async def measure(self, workload, models):
+        """One run over these adapters, or over the base if there are none. No request may fail."""
+        figures = await measure(self.target, workload, models or ["base"], len(models))
+        if figures.failures or figures.output_tokens != workload.requests * workload.output_tokens:
+            raise RuntimeError(f"requests failed or ended early: {figures}")
+        return figures
+
+
+@contextlib.contextmanager
+def serving(*command, env=None):
+    """Adds `--port`, and waits for `/health`. The server's log is shown only if something fails."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url, began = f"http://127.0.0.1:{port}", time.monotonic()
+    arguments = [str(part) for part in (*command, "--host", "127.0.0.1", "--port", port)]
+    with tempfile.TemporaryFile() as log:
+        server = subprocess.Popen(
+            arguments, stdout=log, stderr=log, env=os.environ | (env or {}), start_new_session=True
+        )
+        try:
+            while not _is_healthy(url):
+                if server.poll() is not None or time.monotonic() > began + START_SECONDS:
+                    raise RuntimeError("the server did not start")
+                time.sleep(0.05)
+            yield Running(Target(url), server.pid, time.monotonic() - began)
+        except BaseException:
+            log.seek(0)
+            print(log.read()[-8000:].decode(errors="replace"), file=sys.stderr)
+            raise
+        finally:
+            server.terminate()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGCONT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                server.wait(30)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
+            server.wait()
+
+
+def show(name, values, least=None, most=None, digits=0):
+    """Prints the median of the values, their range and how it stands against its target. Returns the median."""
+    median = statistics.median(values)
+    spread = f"({min(values):,.{digits}f} to {max(values):,.{digits}f})" if len(values) > 1 else ""
+    verdict = ""
+    if least or most:
+        met = median >= least if least else median <= most
+        verdict = f"{'met' if met else 'MISSED'}: at {'least' if least else 'most'} {least or most:,}"
+    print(f"{name:<62}{median:>9,.{digits}f}  {spread:<22}{verdict}".rstrip(), flush=True)
+    return median
+
+
+def _is_healthy(url):
+    try:
+        with urllib.request.urlopen(f"{url}/health", timeout=5):
+            return True
+    except OSError:
+        return False

@@ -1,0 +1,80 @@
+"""The real router against a fake shard with 8 ms steps: 256 chat streams over 32 adapters, then 4,096 waiting."""
+
+import asyncio
+import json
+import os
+import resource
+import sys
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+import psutil
+import uvloop
+
+from benchmarks.harness import serving, show
+from lorafleet import cli
+from lorafleet.bench.workload import Workload
+from lorafleet.launcher import launch
+
+STREAMS, TOKENS, ROUNDS, WAITING = 256, 1500, 3, 4096
+ADAPTERS = [f"adapter-{number}" for number in range(32)]
+
+
+async def stream(url, number):
+    """A bare client, because it shares the machine's cores with the server. Returns its number of chunks."""
+    fields = {"model": ADAPTERS[number % 32], "messages": [{"role": "user", "content": "Hello"}], "stream": True}
+    body = json.dumps(fields | {"max_tokens": TOKENS, "stream_options": {"include_usage": True}})
+    reader, writer = await asyncio.open_connection("127.0.0.1", url.rpartition(":")[2])
+    writer.write(f"POST /v1/chat/completions HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+    data = await reader.read()
+    writer.close()
+    assert b'"completion_tokens":%d' % TOKENS in data, data[-500:]
+    return data.count(b'"delta"')
+
+
+async def crowd(url):
+    return sum(await asyncio.gather(*(stream(url, number) for number in range(STREAMS))))
+
+
+def streaming(server, idle_file):
+    router, rates, chunk_sizes = psutil.Process(server.pid), [], []
+    for _ in range(ROUNDS):
+        cpu = sum(router.cpu_times()[:2])
+        chunk_sizes.append(STREAMS * TOKENS / uvloop.run(crowd(server.target.url)))
+        rates.append(STREAMS * TOKENS / (sum(router.cpu_times()[:2]) - cpu))
+        time.sleep(1.5)  # until an empty step has the shard write its figure
+    show("Streamed tokens per second of router CPU time", rates, least=25_000)
+    show("Tokens in a chunk", chunk_sizes, digits=2)
+    show("Share of time that the shard is idle, %", [100 * float(x) for x in idle_file.read_text().split()], digits=1)
+
+
+async def memory_while_waiting(server):
+    def waiting():
+        with urllib.request.urlopen(f"{server.target.url}/metrics") as response:
+            return next(float(line.split()[1]) for line in response if line.startswith(b"lorafleet_requests_waiting"))
+
+    workload = Workload(STREAMS + WAITING, STREAMS + WAITING, prompt_tokens=2048, output_tokens=6000)
+    load = asyncio.create_task(server.target.send(workload.calls(ADAPTERS), workload.concurrency))
+    async with asyncio.timeout(120):
+        while await asyncio.to_thread(waiting) < WAITING:
+            await asyncio.sleep(0.2)
+    load.cancel()
+    return psutil.Process(server.pid).memory_info().rss / 1e6
+
+
+def main():
+    resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    command = (sys.executable, "-m", __spec__.name, "serve", cli.DEMO_MODEL, "--load-format", "dummy")
+    with tempfile.NamedTemporaryFile() as idle, serving(*command, "--grpc-port", 0, env={"IDLE": idle.name}) as server:
+        streaming(server, Path(idle.name))
+        megabytes = uvloop.run(memory_while_waiting(server))
+        show(f"Router memory with {WAITING:,} prompts of 2,048 tokens waiting, MB", [megabytes], most=500)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        launch(cli.parse(sys.argv[1:], os.environ)[1], None, [sys.executable, "-m", "benchmarks.fake_shard"])
+    else:
+        main()

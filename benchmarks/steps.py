@@ -1,0 +1,90 @@
+"""The host's work for one decode step, in the scheduler and in the shard, with no process, socket or device."""
+
+import random
+import statistics
+import time
+from array import array
+from itertools import count
+
+import torch
+
+from benchmarks.harness import show
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.scheduler.core import Scheduler
+from lorafleet_router.scheduler.sequence import Adapter, Sequence
+from lorafleet_shard.device import Device
+from lorafleet_shard.models.checkpoint import random_checkpoint
+from lorafleet_shard.models.decoder import Decoder
+from lorafleet_shard.models.families import llama
+from lorafleet_shard.runner import Runner, choose_backend
+
+STEPS, ROUNDS = 300, 7
+
+
+class Traffic:
+    """A scheduler with a steady number of waiting sequences. One ends and another starts about every other step."""
+
+    def __init__(self, rows, waiting, adapters):
+        sizes = {"prefill_tokens": 8192, "context": 2048, "block_tokens": 16, "blocks": 128 * rows}
+        self.scheduler = Scheduler(pb.Capacity(rows=rows, pages=2 * rows, slots=2 * rows, **sizes))
+        self._open, self._adapters, self._ids, self._random = rows + waiting, adapters, count(), random.Random(0)
+        self._owners, self._result = {}, None
+
+    def step(self):
+        """The next step, and the scheduler's milliseconds for taking in the last result and building it."""
+        scheduler, pick = self.scheduler, self._random.randrange
+        while len(scheduler.sequences) < self._open:
+            prompt = array("i", self._random.choices(range(64), k=pick(256, 768)))
+            adapter, length = Adapter(str(pick(self._adapters)), 1), len(prompt) + pick(64, 960)
+            scheduler.submit(Sequence(next(self._ids), adapter, prompt, length, pb.Sampling(top_p=1), frozenset()))
+        began = time.perf_counter()
+        if self._result:
+            scheduler.step_done(self._result)
+        step = scheduler.next_step()
+        milliseconds = 1000 * (time.perf_counter() - began)
+        for load in step.loads:
+            scheduler.adapter_ready(pb.LoadResult(digest=load.digest))
+        self._owners |= {start.row: start.sequence for start in step.starts}
+        sampled = [self._owners[row] for row, samples in zip(step.rows, step.samples, strict=True) if samples]
+        zeros = [0] * len(sampled)
+        self._result = pb.StepResult(step=step.step, sequences=sampled, tokens=zeros, logprobs=zeros)
+        return step, milliseconds
+
+
+def scheduling():
+    small, large = Traffic(256, waiting=400, adapters=200), Traffic(256, waiting=4000, adapters=2000)
+    for _ in range(STEPS):
+        small.step(), large.step()
+    times = [[statistics.mean(one.step()[1] for _ in range(STEPS)) for one in (small, large)] for _ in range(ROUNDS)]
+    show("Scheduling 256 rows, 400 waiting on 200 adapters, ms", [pair[0] for pair in times], most=1, digits=2)
+    show("The same with 4,000 waiting on 2,000 adapters, ms", [pair[1] for pair in times], digits=2)
+    show("  as a ratio", [many / few for few, many in times], most=1.2, digits=2)
+
+
+def preparing():
+    """The GPU back end with graphs that do nothing, and tensors so small that only the calls count."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "vocab_size": 64}
+    model = llama({"model_type": "llama", "num_hidden_layers": 1, "max_position_embeddings": 2048} | sizes)
+    device = Device("cpu", "float32", model)
+    device.triton, device.capture = True, lambda work: lambda: None
+    torch.set_num_threads(1)
+    decoder = Decoder(model, random_checkpoint(model, device.where, device.dtype), choose_backend(device)[0])
+    decoder.forward = lambda x, *_: x
+    traffic = Traffic(128, waiting=128, adapters=32)
+    runner = Runner(decoder, traffic.scheduler.capacity, device)
+    means = []
+    while len(means) < ROUNDS:
+        times = []
+        while len(times) < STEPS:
+            data = traffic.step()[0].SerializeToString()
+            began = time.perf_counter()
+            result = runner.launch(step := pb.StepRequest.FromString(data))()
+            if len(step.tokens) == len(result.tokens) == 128:
+                times.append(1000 * (time.perf_counter() - began))
+        means.append(statistics.mean(times))
+    show("The shard's host work for a 128-row decode step, ms", means, most=1, digits=2)
+
+
+if __name__ == "__main__":
+    scheduling()
+    preparing()
