@@ -18,8 +18,8 @@ class Details(msgspec.Struct):
 
 
 class Usage(msgspec.Struct):
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
     prompt_tokens_details: Details | None = None
 
 
@@ -45,6 +45,7 @@ class Models(msgspec.Struct):
 
 
 CHUNK = msgspec.json.Decoder(Chunk)
+GIVEN_UP = ("abort", "error")  # finish reasons with which vLLM and SGLang report a failure
 
 
 @dataclass
@@ -53,12 +54,17 @@ class Outcome:
     ended: float = 0
     chunks: list[float] = field(default_factory=list)
     usage: Usage | None = None
+    finish: str | None = None  # the server's finish_reason
     cause: str | None = None  # of its failure
     detail: str = ""
 
     @property
     def tokens(self) -> int:
-        return self.usage.completion_tokens if self.usage else len(self.chunks)
+        return self.reported_tokens or len(self.chunks)
+
+    @property
+    def reported_tokens(self) -> int | None:
+        return self.usage.completion_tokens if self.usage else None
 
 
 @dataclass(frozen=True)
@@ -105,11 +111,11 @@ class Target:
                     outcome.cause, outcome.detail = f"HTTP {response.status}", await _explanation(response)
         except TimeoutError:
             outcome.cause, outcome.detail = "timeout", f"no end within {self.timeout:g} s"
-        except aiohttp.ClientError as error:
-            cut = isinstance(error, aiohttp.ClientPayloadError)
-            outcome.cause, outcome.detail = "cut off" if cut else "connection", str(error)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             outcome.cause, outcome.detail = "bad chunk", str(error)
+        except (aiohttp.ClientError, OSError, ValueError) as error:  # the last is for a URL or key that cannot be sent
+            cut = isinstance(error, aiohttp.ClientPayloadError)
+            outcome.cause, outcome.detail = "cut off" if cut else "connection", str(error)
         outcome.ended = time.perf_counter()
         return outcome
 
@@ -123,7 +129,7 @@ class Target:
 
 
 async def _read(response: aiohttp.ClientResponse, outcome: Outcome) -> None:
-    rest, finished = b"", False
+    rest, blank_end = b"", None
     async for data in response.content.iter_any():
         now = time.perf_counter()
         *lines, rest = (rest + data).split(b"\n")
@@ -136,17 +142,28 @@ async def _read(response: aiohttp.ClientResponse, outcome: Outcome) -> None:
                 return
             outcome.usage = chunk.usage or outcome.usage
             for choice in chunk.choices or ():
-                finished |= choice.finish_reason is not None
-                if _has_tokens(choice) or (finished and not outcome.chunks):
+                if outcome.finish:  # some servers put a blank choice beside the usage
+                    continue
+                outcome.finish = choice.finish_reason
+                if _has_tokens(choice):
                     outcome.chunks.append(now)
-    if not finished:
+                elif outcome.finish:
+                    blank_end = now
+    # Only the count tells a last token that has no text from a chunk that merely closes the answer.
+    if blank_end and len(outcome.chunks) < (outcome.reported_tokens or 1):
+        outcome.chunks.append(blank_end)
+    if not outcome.finish:
         outcome.cause, outcome.detail = "cut off", "the answer ended with no finish_reason"
+    elif outcome.finish in GIVEN_UP:
+        outcome.cause, outcome.detail = "error in stream", f"the finish_reason is {outcome.finish}"
 
 
 def _has_tokens(choice: Choice) -> bool:
     """A token may have no text yet. But some servers open and close an answer with chunks that have no token."""
     delta = choice.delta or {}
-    return bool(choice.text or delta.get("content")) or not (choice.finish_reason or delta.get("role"))
+    if choice.text or any(value for name, value in delta.items() if name != "role"):  # reasoning counts too
+        return True
+    return not (choice.finish_reason or delta.get("role"))
 
 
 async def _explanation(response: aiohttp.ClientResponse) -> str:

@@ -40,6 +40,8 @@ class Figures:
     per_token_ms: Spread | None  # each request's mean, after its first token
     gap_ms: Spread | None  # between any two chunks of an answer
     failures: dict[str, Failures]
+    ended_early: int = 0  # answers that stopped before their length, so that the server did less than it was asked
+    without_usage: int = 0  # answers in which each chunk had to count as one token
 
     @property
     def failed(self) -> int:
@@ -57,7 +59,7 @@ def summarise(outcomes: Sequence[Outcome], adapters: int) -> Figures:
         adapters=adapters,
         requests=len(outcomes),
         seconds=seconds,
-        prompt_tokens=sum(usage.prompt_tokens for usage in usages),
+        prompt_tokens=sum(usage.prompt_tokens or 0 for usage in usages),
         cached_prompt_tokens=sum(d.cached_tokens or 0 for usage in usages if (d := usage.prompt_tokens_details)),
         output_tokens=tokens,
         output_tokens_per_second=tokens / seconds,
@@ -66,6 +68,8 @@ def summarise(outcomes: Sequence[Outcome], adapters: int) -> Figures:
         per_token_ms=_spread([(one.chunks[-1] - one.chunks[0]) / (one.tokens - 1) for one in good if one.tokens > 1]),
         gap_ms=_spread([later - earlier for one in good for earlier, later in pairwise(one.chunks)]),
         failures=failures,
+        ended_early=sum(one.finish != "length" for one in good),
+        without_usage=sum(not one.reported_tokens for one in good),
     )
 
 
@@ -84,6 +88,10 @@ def table(runs: Sequence[Figures]) -> str:
         notes += [f"{where}, {f.count:,} failed: {cause}, such as {f.example!r}" for cause, f in run.failures.items()]
         if run.cached_prompt_tokens:
             notes.append(f"{where}, {run.cached_prompt_tokens:,} of {run.prompt_tokens:,} prompt tokens were cached")
+        if run.ended_early:
+            notes.append(f"{where}, {run.ended_early:,} answers ended early; the server may not know ignore_eos")
+        if run.without_usage:
+            notes.append(f"{where}, {run.without_usage:,} answers had no usage, so each chunk counts as one token")
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join([*("   ".join(map(str.rjust, row, widths)) for row in rows), *notes])
 

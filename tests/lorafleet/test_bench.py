@@ -86,6 +86,8 @@ def test_every_way_to_fail_is_counted_by_its_cause():
         "garbage": [b"data: <html>\n\n"],
         "broken": [token],
         "silent": [token],
+        "aborted": [token, end.replace(b"length", b"abort")],
+        "unfinished": [token.replace(b"}]", b', "finish_reason": ""}]')],
     }
 
     async def answer(request):
@@ -105,14 +107,58 @@ def test_every_way_to_fail_is_counted_by_its_cause():
         app = web.Application()
         app.router.add_post("/v1/completions", answer)
         async with LocalServer(app) as local:
-            calls = Workload(16, 16, prompt_tokens=2).calls([*streams, "busy", "dropped"])
-            return await Target(str(local.make_url("")), timeout=2).send(calls, 16)
+            calls = Workload(20, 20, prompt_tokens=2).calls([*streams, "busy", "dropped"])
+            return await Target(str(local.make_url("")), timeout=2).send(calls, 20)
 
     figures = report.summarise(asyncio.run(run()), 0)
-    causes = {"cut off": 4, "error in stream": 2, "bad chunk": 2, "timeout": 2, "HTTP 429": 2, "connection": 2}
+    causes = {"cut off": 6, "error in stream": 4, "bad chunk": 2, "timeout": 2, "HTTP 429": 2, "connection": 2}
     assert {cause: failures.count for cause, failures in figures.failures.items()} == causes
-    assert (figures.requests, figures.output_tokens) == (16, 4)
+    assert (figures.requests, figures.output_tokens) == (20, 4)
     assert figures.failures["error in stream"].example == "shard lost"
+
+
+def text(piece, finish=None):
+    return {"choices": [{"text": piece, "finish_reason": finish}]}
+
+
+def delta(finish=None, **fields):
+    return {"choices": [{"delta": fields, "finish_reason": finish}]}
+
+
+USAGE = {"usage": {"prompt_tokens": None, "completion_tokens": 2}}
+
+
+@pytest.mark.parametrize(
+    ("chunks", "note"),
+    [
+        ([text("a"), text("", "length"), USAGE], None),  # the last token has no text
+        ([text("a"), text("b"), text("", "length"), USAGE], None),
+        ([text("a", ""), text("", ""), text("", "length") | USAGE], None),
+        ([delta(role="assistant"), delta(content="a"), delta("length", content="b"), delta() | USAGE], None),
+        ([*[delta(role="assistant", content="", reasoning="a")] * 2, delta("length"), USAGE], None),
+        ([text("a"), text("b", "stop"), USAGE], "1 answers ended early"),
+        ([text("a"), text("b"), text("", "length")], "1 answers had no usage"),
+    ],
+)
+def test_two_tokens_have_two_times_however_a_server_frames_them(chunks, note):
+    async def answer(_):
+        return web.Response(text="".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks))
+
+    async def run():
+        app = web.Application()
+        app.router.add_post("/v1/completions", answer)
+        async with LocalServer(app) as local:
+            return await Target(str(local.make_url(""))).send(Workload(1, 1).calls(["a"]), 1)
+
+    [outcome] = asyncio.run(run())
+    assert (outcome.cause, outcome.tokens, len(outcome.chunks)) == (None, 2, 2)
+    notes = report.table([report.summarise([outcome], 0)]).splitlines()[3:]
+    assert [note in line for line in notes] == [True] * bool(note)
+
+
+def test_a_key_that_cannot_be_sent_fails_the_request_and_not_the_run(server):
+    [outcome] = asyncio.run(Target(server.url, key="two\nlines").send(Workload(1, 1).calls(["base"]), 1))
+    assert outcome.cause == "connection"
 
 
 def test_figures_follow_from_the_arrival_times():
