@@ -53,11 +53,15 @@ async def measure(target: Target, workload: Workload, models: Sequence[str], ada
         return report.summarise(await target.send(calls, workload.concurrency, progress.update), adapters)
 
 
-async def warm_up(target: Target, models: Sequence[str], requests: int, concurrency: int, vocab: int) -> None:
-    """Failures are left for the measured run to meet and count."""
-    calls = Workload(requests, concurrency, WARMUP_PROMPT_TOKENS, 1, vocab).calls(models)
+async def warm_up(target: Target, workload: Workload, models: Sequence[str], requests: int) -> None:
+    """By the workload's own route and kind of prompt, since a server may take no other."""
+    concurrency, text = min(workload.concurrency, DEFAULT_CONCURRENCY), [("Hello", 1)] if workload.exchanges else []
+    brief = Workload(requests, concurrency, WARMUP_PROMPT_TOKENS, 1, workload.vocab, exchanges=text, chat=workload.chat)
     with tqdm(total=requests, desc="Warming up", unit="request", leave=False, disable=None) as progress:
-        await target.send(calls, concurrency, progress.update)
+        outcomes = await target.send(brief.calls(models), concurrency, progress.update)
+    if failed := [one for one in outcomes if one.cause]:
+        example = f"{failed[0].cause}, {failed[0].detail!r}"
+        print(f"{len(failed):,} of {requests:,} warm-up requests failed, such as {example}", file=sys.stderr)
 
 
 async def _run(flags: argparse.Namespace, target: Target, workload: Workload) -> list[report.Figures]:
@@ -74,8 +78,7 @@ async def _run(flags: argparse.Namespace, target: Target, workload: Workload) ->
     runs = []
     for count in counts:
         models = names[:count] if count else [base]
-        requests = len(models) if flags.warmup is None else flags.warmup
-        await warm_up(target, models, requests, min(workload.concurrency, DEFAULT_CONCURRENCY), workload.vocab)
+        await warm_up(target, workload, models, len(models) if flags.warmup is None else flags.warmup)
         runs.append(await measure(target, workload, models, count))
     return runs
 

@@ -50,7 +50,9 @@ def add_options(parser: argparse.ArgumentParser, explained: Callable[[Parse], Pa
     option("--prompt-tokens", "N", count, 512, "The length of a random prompt.")
     option("--output-tokens", "N", count, None, "Default: 128, or the length of the --dataset's answer.")
     option("--vocab", "N", count, 10_000, "Random prompts have token ids below this.")
-    option("--dataset", "FILE", Path, None, "Prompts from ShareGPT-style conversations, as JSON or JSON Lines.")
+    text = "Prompts from ShareGPT-style conversations, as JSON or JSON Lines. "
+    text += "Each run puts a number of its own before them, so that no earlier run has them cached."
+    option("--dataset", "FILE", Path, None, text)
     add("--chat", action="store_true", help="Send the --dataset's prompts as chats, not as completions.")
 
     option = group(parser.add_argument_group("report").add_argument)

@@ -41,11 +41,15 @@ class Workload:
     seed: int = 0
 
     def calls(self, models: Sequence[str]) -> list[Call]:
-        """Random prompts are not seeded, or a second run would be answered from the server's prefix cache."""
+        """No two runs share a prompt, or the second would be answered from the server's prefix cache.
+
+        So random prompts are not seeded, and a dataset's prompts all begin with a number that is the run's own.
+        """
         seeded, count, rate = random.Random(self.seed), self.requests, self.rate
         weights = [n**-self.zipf_exponent for n in range(1, len(models) + 1)] if self.choice == "zipf" else None
         dues = accumulate((seeded.expovariate(rate) for _ in range(count - 1)), initial=0) if rate else [None] * count
-        exchanges = cycle(seeded.sample(self.exchanges, min(count, len(self.exchanges))) or [None])
+        mark, chosen = random.randrange(10**5, 10**6), seeded.sample(self.exchanges, min(count, len(self.exchanges)))
+        exchanges = cycle([(f"{mark}. {prompt}", length) for prompt, length in chosen] or [None])
         names = islice(cycle(models), count) if self.choice == "turns" else seeded.choices(models, weights, k=count)
         return [self._call(*one) for one in zip(dues, names, exchanges, strict=False)]
 

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from lorafleet.bench import report
 from lorafleet.bench.client import Outcome, Target, Usage
+from lorafleet.bench.command import warm_up
 from lorafleet.bench.random_adapters import write_adapters
 from lorafleet.bench.workload import Workload, read_exchanges
 from lorafleet_router.errors import StartError
@@ -55,6 +56,32 @@ def test_a_dataset_runs_as_chats_and_a_missing_adapter_is_counted(server, tmp_pa
     assert "3 failed: HTTP 404" in run.stdout
     assert "'absent' does not exist" in run.stdout
     assert "Left out 1 " in run.stderr
+    assert "1 of 2 warm-up requests failed, such as HTTP 404" in run.stderr
+
+
+def test_a_second_run_of_a_dataset_is_not_answered_from_the_prefix_cache(server):
+    workload = Workload(1, 1, exchanges=[("Tell me a long story. " * 3, 1)])
+    for _ in range(2):
+        [outcome] = asyncio.run(Target(server.url).send(workload.calls(["base"]), 1))
+        assert outcome.usage.prompt_tokens > 16
+        assert outcome.usage.prompt_tokens_details.cached_tokens == 0
+
+
+def test_a_server_that_takes_only_chats_is_warmed_up_too():
+    seen = []
+
+    async def answer(request):
+        seen.append((await request.json())["model"])
+        return web.Response(text=f"data: {json.dumps(delta('length', content='a'))}\n\n")
+
+    async def run():
+        app = web.Application()
+        app.router.add_post("/v1/chat/completions", answer)
+        async with LocalServer(app) as local:
+            await warm_up(Target(str(local.make_url(""))), Workload(9, 1, exchanges=[("Hi", 9)], chat=True), "ab", 2)
+
+    asyncio.run(run())
+    assert seen == ["a", "b"]
 
 
 @pytest.mark.parametrize(
