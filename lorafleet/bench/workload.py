@@ -1,8 +1,10 @@
 """What is sent, and when."""
 
+import gzip
 import json
 import math
 import random
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, cycle, islice
@@ -14,7 +16,8 @@ import msgspec
 from lorafleet_router.errors import StartError
 
 CHARACTERS_PER_TOKEN = 4  # an estimate, so that every server is asked for the same lengths whatever its tokenizer
-ASKERS, ANSWERERS = ("human", "user"), ("gpt", "assistant", "chatgpt", "bard", "bing")
+ASKERS, ANSWERERS = ("human", "user"), ("gpt", "assistant", "chatgpt", "bard", "bing", "model")
+TURNS = ("conversations", "conversation", "messages", "items")  # the fields that may hold a record's turns
 
 Exchange = tuple[str, int]  # a prompt, and the tokens in its answer
 
@@ -71,8 +74,11 @@ def read_exchanges(path: Path) -> tuple[list[Exchange], int]:
     """Each conversation's first question with its answer's length, and how many conversations have no such pair."""
     try:
         data = path.read_bytes()
+        if data.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+            raise StartError(f"--dataset: {path} is Parquet or Arrow; save it as JSON Lines, as Dataset.to_json does")
+        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
+    except (OSError, EOFError, zlib.error, UnicodeDecodeError) as error:
         raise StartError(f"--dataset: cannot read {path}: {error}") from None
     found = [_first_exchange(record) for record in _records(text, path)]
     if not any(found):
@@ -82,8 +88,8 @@ def read_exchanges(path: Path) -> tuple[list[Exchange], int]:
 
 
 def _records(text: str, path: Path) -> Iterator[Any]:
-    """Unlike msgspec, `json` takes the lone surrogates that scraped text has."""
-    decoder, at = json.JSONDecoder(), 0
+    """Unlike msgspec, `json` takes the lone surrogates and the control characters that scraped text has."""
+    decoder, at = json.JSONDecoder(strict=False), 0
     while at < len(text):
         if text[at].isspace():
             at += 1
@@ -92,18 +98,30 @@ def _records(text: str, path: Path) -> Iterator[Any]:
             value, at = decoder.raw_decode(text, at)
         except json.JSONDecodeError as error:
             raise StartError(f"--dataset: {path} is neither JSON nor JSON Lines: {error}") from None
-        yield from value if isinstance(value, list) else [value]
+        is_conversation = not isinstance(value, list) or any(map(_role, value[:1]))
+        yield from [value] if is_conversation else value
 
 
 def _first_exchange(record: Any) -> Exchange | None:
-    turns = (record.get("conversations") or record.get("messages")) if isinstance(record, dict) else None
+    turns = next(filter(None, map(record.get, TURNS)), None) if isinstance(record, dict) else record
     question = None
     for turn in turns if isinstance(turns, list) else ():
-        if not isinstance(turn, dict) or not isinstance(text := turn.get("value") or turn.get("content"), str):
+        if not (role := _role(turn)) or not (text := _text(turn.get("value") or turn.get("content"))):
             continue
-        role = str(turn.get("from") or turn.get("role")).lower()
         if role in ASKERS:
             question = text.encode(errors="replace").decode()
-        elif role in ANSWERERS and question and text:
+        elif role in ANSWERERS and question:
             return question, math.ceil(len(text) / CHARACTERS_PER_TOKEN)
     return None
+
+
+def _role(turn: Any) -> str:
+    """Empty for anything but a turn."""
+    is_turn = isinstance(turn, dict) and ("value" in turn or "content" in turn)
+    return str(turn.get("from") or turn.get("role") or "").lower() if is_turn else ""
+
+
+def _text(content: Any) -> str:
+    """A string, or OpenAI's list of parts."""
+    parts = [part.get("text") for part in content if isinstance(part, dict)] if isinstance(content, list) else [content]
+    return "".join(part for part in parts if isinstance(part, str))

@@ -1,4 +1,5 @@
 import asyncio
+import gzip
 import json
 import subprocess
 from collections import Counter
@@ -228,9 +229,28 @@ def test_a_dataset_reads_however_it_was_saved(tmp_path, encoding, lines):
     assert read_exchanges(tmp_path / "talks") == ([("Héllo there", 6), ("Why?", 2)], 1)
 
 
+TURNS = [{"role": "user", "content": "Why\tnot?"}, {"role": "assistant", "content": "Because"}]
+IN_PARTS = [turn | {"content": [{"type": "image_url"}, {"type": "text", "text": turn["content"]}]} for turn in TURNS]
+
+
+@pytest.mark.parametrize("record", [TURNS, {"conversation": TURNS}, {"items": TURNS}, {"messages": IN_PARTS}])
+def test_a_dataset_reads_in_each_usual_shape(tmp_path, record):
+    lines, whole = (json.dumps(record) + "\n") * 2, json.dumps([record] * 2)
+    for data in lines.encode(), whole.replace("\\t", "\t").encode(), gzip.compress(lines.encode()):
+        (tmp_path / "talks").write_bytes(data)
+        assert read_exchanges(tmp_path / "talks") == ([("Why\tnot?", 2)] * 2, 0)
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
-    [(b"", "no question"), (b'[{"a"', "neither JSON"), (b"\x80", "cannot read"), (b"7", "no question")],
+    [
+        (b"", "no question"),
+        (b'[{"a"', "neither JSON"),
+        (b"\x80", "cannot read"),
+        (b"7", "no question"),
+        (b"PAR1\x15\x80", "is Parquet"),
+        (gzip.compress(b"[]", mtime=0)[:-4], "cannot read"),
+    ],
 )
 def test_a_useless_dataset_is_refused(tmp_path, data, message):
     (tmp_path / "talks").write_bytes(data)
