@@ -87,6 +87,10 @@ def _workload(flags: argparse.Namespace) -> Workload:
     same = ("prompt_tokens", "output_tokens", "vocab", "rate", "choice", "zipf_exponent", "chat", "seed")
     concurrency = flags.concurrency or (flags.requests if flags.rate else DEFAULT_CONCURRENCY)
     workload = Workload(flags.requests, concurrency, **{name: getattr(flags, name) for name in same})
+    if workload.choice != "zipf" and workload.zipf_exponent != Workload.zipf_exponent:
+        raise StartError("--zipf-exponent needs --choice zipf")
+    if flags.dataset and (workload.prompt_tokens, workload.vocab) != (Workload.prompt_tokens, Workload.vocab):
+        raise StartError("--prompt-tokens and --vocab are for random prompts, and --dataset brings its own")
     if not flags.dataset:
         if flags.chat:
             raise StartError("--chat needs --dataset, because random prompts are token ids")

@@ -91,6 +91,8 @@ def test_a_server_that_takes_only_chats_is_warmed_up_too():
         (("--adapters", 9999), "--adapters is 9,999, but"),
         (("--names", "absent"), "every request of a run failed"),
         (("--chat",), "--chat needs --dataset"),
+        (("--zipf-exponent", 2), "needs --choice zipf"),
+        (("--dataset", "talks.json"), "--prompt-tokens and --vocab are for random prompts"),
         (("--plot", "runs.txt"), "must end in .svg"),
         (("--json", "/absent/runs.json"), "a folder that exists"),
         (("--rate", "nan"), "expected a number above 0"),
