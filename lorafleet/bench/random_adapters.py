@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from tqdm import tqdm
 
@@ -43,7 +44,7 @@ def write_adapters(model: str, folder: Path, count: int, rank: int = 16, weight_
     try:
         with tqdm(total=count, desc="Writing", unit="adapter", disable=None) as progress, ThreadPoolExecutor(8) as pool:
             list(pool.map(write, range(files)))
-    except OSError as error:
+    except (OSError, SafetensorError) as error:
         raise StartError(f"cannot write to {folder}: {error}") from None
     return names
 

@@ -1,6 +1,7 @@
 import asyncio
 import gzip
 import json
+import resource
 import subprocess
 from collections import Counter
 from itertools import pairwise
@@ -270,3 +271,13 @@ def test_random_adapters_load_in_peft_and_all_differ(tiny, tmp_path):
     assert len(logits) == 4
     with pytest.raises(StartError, match="exists already"):
         write_adapters(str(tiny.folder), tmp_path, 1)
+
+
+def test_no_room_for_random_adapters_is_named(tiny, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(StartError, match=r"cannot write to .*too large"):
+            write_adapters(str(tiny.folder), tmp_path, 1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
