@@ -11,6 +11,9 @@ from torch import Tensor
 
 from lorafleet_shard.kernels import Product
 
+LINE_ERROR = 5e-7  # relative; about what a long sum in float32 loses anyway
+CHECKED_ROWS = 2048  # at a time, since copies of a whole head would be outside the memory budget
+
 
 def multiplier(weight: Tensor, bias: Tensor | None) -> Product:
     if weight.dtype == torch.float32:
@@ -23,8 +26,19 @@ def multiplier(weight: Tensor, bias: Tensor | None) -> Product:
 
 
 def _fits_float16(weight: Tensor) -> bool:
-    """To within float32's own rounding, as the weights of a checkpoint in 16 bits do."""
-    return bool((weight.half() - weight).norm() <= torch.finfo(torch.float32).eps * weight.norm())
+    """To within float32's own rounding, as the weights of a checkpoint in 16 bits do.
+
+    Each row and column is also judged alone: a small one may feed large weights, or meet large inputs.
+    """
+    errors, sizes = torch.zeros(2, weight.shape[1])  # squared, by column
+    for rows in weight.split(CHECKED_ROWS):
+        error, size = (rows - rows.half()).square_(), rows.square()
+        if not (error.sum(1) <= LINE_ERROR**2 * size.sum(1)).all():
+            return False
+        errors += error.sum(0)
+        sizes += size.sum(0)
+    whole = errors.sum() < torch.finfo(torch.float32).eps ** 2 * sizes.sum()  # false if both overflow
+    return bool(whole and (errors <= LINE_ERROR**2 * sizes).all())
 
 
 def _half_weights(weight: Tensor, bias: Tensor | None) -> Product:
