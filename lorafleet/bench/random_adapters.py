@@ -1,6 +1,7 @@
 """PEFT adapters with random weights, from a model's config.json alone."""
 
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -40,6 +41,7 @@ def write_adapters(model: str, folder: Path, count: int, rank: int = 16, weight_
             alpha = rank if number == first else rank * (1 + number / count)
             (own / CONFIG).write_text(json.dumps(config | {"lora_alpha": alpha}))
             progress.update()
+        shutil.copymode(weights.with_name(CONFIG), weights)  # safetensors lets no other user read it
 
     try:
         with tqdm(total=count, desc="Writing", unit="adapter", disable=None) as progress, ThreadPoolExecutor(8) as pool:

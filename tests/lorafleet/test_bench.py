@@ -264,6 +264,7 @@ def test_a_useless_dataset_is_refused(tmp_path, data, message):
 def test_random_adapters_load_in_peft_and_all_differ(tiny, tmp_path):
     names = write_adapters(str(tiny.folder), tmp_path, 4, rank=3, weight_files=2)
     assert [(tmp_path / name / "adapter_model.safetensors").is_symlink() for name in names] == [0, 0, 1, 1]
+    assert len({file.stat().st_mode for file in tmp_path.glob("*/*")}) == 1
     ids, logits = torch.arange(5, 15)[None], set()
     for name in names:
         model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny.folder), tmp_path / name)
