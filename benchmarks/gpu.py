@@ -81,6 +81,7 @@ def load(server, scale, names):
 
 
 def throughput(server, scale, names, rounds):
+    """Returns each count's middle run, or the slower of two."""
     load(server, scale, names[: scale.counts[-1]])
     server.run(replace(scale.reference, requests=scale.reference.concurrency, output_tokens=2), [])
     results = [[server.run(scale.reference, names[:count]) for count in scale.counts] for _ in range(rounds)]
@@ -170,7 +171,7 @@ def main(flags, folder):
         if "latency" in flags.parts:
             latency(server, scale, names, unseen)
         if "gaps" in flags.parts:
-            gaps(server, scale, names, unseen, min(flags.rounds, 2))
+            gaps(server, scale, names, unseen, flags.rounds)
         if "zipf" in flags.parts:
             zipf(server, scale, names)
 
@@ -179,9 +180,11 @@ if __name__ == "__main__":
     parts = ["start", "throughput", "latency", "gaps", "zipf"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--json", type=Path, help="the throughput runs' figures")
     parser.add_argument("--plot", type=Path, help="throughput against the number of adapters")
     with tempfile.TemporaryDirectory() as scratch:
+        began = time.monotonic()
         main(parser.parse_args(), Path(scratch))
+        show("All of this took, s", [time.monotonic() - began], most=480)

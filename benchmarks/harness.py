@@ -18,7 +18,7 @@ from lorafleet.bench.client import Target
 from lorafleet.bench.command import measure
 
 SERVE = (sys.executable, "-m", "lorafleet", "serve", "--grpc-port", "0", "--served-model-name", "base")
-START_SECONDS = 900
+START_SECONDS = 300
 
 
 @dataclass

@@ -62,6 +62,9 @@ def _through_kernels(runner: Runner, tokens: Tensor, slots: list[int], eager: bo
             for index in range(math.ceil(length / BLOCK_TOKENS)):
                 step.new_blocks.extend((row, index, 1 + index * rows + row))
         hidden = runner.forward(checked := runner.accept(step), eager=eager)
+        if eager:  # such a step has a shorter way through the last layer, for the tokens that are sampled
+            last = checked.batch.firsts + checked.batch.counts - 1
+            hidden[last.tolist()] = runner.forward(checked, last, eager)
         pieces.append(hidden.view(rows, end - start, -1)[checked.batch.rows.argsort().tolist()])
     return torch.cat(pieces, 1)
 

@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from lorafleet_shard import self_check
 from lorafleet_shard.device import Device
 from lorafleet_shard.errors import ModelError
+from lorafleet_shard.kernels import Tail
 from tests.support.models import TinyModel, prompt
 from tests.support.stack import TRITON, Stack
 
@@ -92,4 +93,13 @@ def test_the_self_check_stops_a_graph_that_drops_the_adapter_in_decode(tiny, bac
     graphs = stack.runner._backend._graphs
     graphs[2, Variant.LORA] = graphs[2, Variant.BASE]
     with pytest.raises(ModelError, match=r"self-check failed.*with an adapter"):
+        self_check.run(stack.runner, stack.decoder)
+
+
+@pytest.mark.parametrize("backend", TRITON)
+def test_the_self_check_stops_a_last_layer_that_finishes_the_wrong_tokens(tmp_path, backend, monkeypatch):
+    wrong = "lorafleet_shard.kernels.triton.backend.Tail"
+    monkeypatch.setattr(wrong, lambda tokens, kernels: Tail(tokens - 1, kernels))
+    stack = Stack(TinyModel(tmp_path, num_hidden_layers=1), backend, rows=1, prefill_tokens=2)
+    with pytest.raises(ModelError, match="self-check failed"):
         self_check.run(stack.runner, stack.decoder)
