@@ -4,6 +4,7 @@ llguidance follows a schema's references by recursion, so a long chain of them k
 This one has a smaller stack than the shard's threads, and limits on its time and memory.
 """
 
+import contextlib
 import resource
 import sys
 import threading
@@ -22,7 +23,8 @@ if __name__ == "__main__":
         (resource.RLIMIT_DATA, MEMORY_BYTES),
         (resource.RLIMIT_CORE, 0),
     ):
-        resource.setrlimit(limit, (value, value))
+        with contextlib.suppress(OSError, ValueError):  # the hard limit is lower already, or the system refuses
+            resource.setrlimit(limit, (value, value))
     threading.stack_size(STACK_BYTES)
     trial = ThreadPoolExecutor().submit(LLMatcher.validate_grammar_with_warnings, sys.stdin.buffer.read().decode())
     failed, messages = trial.result()

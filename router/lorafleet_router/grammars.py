@@ -16,6 +16,7 @@ from lorafleet_router.supervisor import Supervisor
 
 MAX_GRAMMAR_LENGTH = 1 << 20
 TRIALS_AT_ONCE = 4
+COMPILES_AT_ONCE = 16  # each takes one of the shard's threads
 REMEMBERED_TRIALS = 4096
 
 
@@ -24,7 +25,8 @@ class Grammars:
         self._supervisor, self._end_token = supervisor, min(end_tokens, default=None)
         self._tokenizer_file = str(tokenizer_file) if tokenizer_file.exists() else None
         self._trials: OrderedDict[bytes, asyncio.Task[str]] = OrderedDict()
-        self._turns = asyncio.Semaphore(TRIALS_AT_ONCE)
+        self._compiles: dict[bytes, asyncio.Task[str]] = {}  # under way
+        self._turns, self._shard_turns = asyncio.Semaphore(TRIALS_AT_ONCE), asyncio.Semaphore(COMPILES_AT_ONCE)
 
     async def prepare(self, lark: str, field: str) -> pb.Grammar:
         """`field` is where the grammar came from, for errors."""
@@ -34,8 +36,9 @@ class Grammars:
         elif len(lark) > MAX_GRAMMAR_LENGTH:
             error = f"its grammar has {len(lark):,} characters, over the limit of {MAX_GRAMMAR_LENGTH:,}"
         else:
+            key = hashlib.sha256(data := lark.encode()).digest()
             try:
-                error = await self._tried(lark) or (await self._supervisor.call("PrepareGrammar", grammar)).error
+                error = await self._tried(key, data) or await self._compiled(key, grammar)
             except (ShardError, OSError) as failure:
                 cause = str(failure).strip().rpartition("\n")[2]
                 raise RequestError(503, f"{field} could not be compiled: {cause}", field) from None
@@ -43,9 +46,8 @@ class Grammars:
             raise RequestError(400, f"{field} cannot be enforced: {_explain(error)}", field, "invalid_grammar")
         return grammar
 
-    async def _tried(self, lark: str) -> str:
+    async def _tried(self, key: bytes, data: bytes) -> str:
         """Requests with the same grammar share one trial."""
-        key = hashlib.sha256(data := lark.encode()).digest()
         trial = self._trials.pop(key, None)
         if trial is None or (trial.done() and trial.exception()):
             await self._turns.acquire()  # first, so that a request that leaves meanwhile leaves no work behind
@@ -55,6 +57,20 @@ class Grammars:
         if len(self._trials) > REMEMBERED_TRIALS:
             self._trials.popitem(last=False)
         return await asyncio.shield(trial)
+
+    async def _compiled(self, key: bytes, grammar: pb.Grammar) -> str:
+        """A burst shares one call. None is remembered, since the shard may forget a grammar or be replaced."""
+
+        async def call() -> str:
+            try:
+                async with self._shard_turns:
+                    return str((await self._supervisor.call("PrepareGrammar", grammar)).error)
+            finally:
+                del self._compiles[key]
+
+        if key not in self._compiles:
+            self._compiles[key] = asyncio.create_task(call())
+        return await asyncio.shield(self._compiles[key])
 
 
 async def _try(lark: bytes) -> str:

@@ -1,5 +1,6 @@
 """Compiled grammars, and the tokens that each constrained row may take next."""
 
+import threading
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
 COMPILED_GRAMMARS = 256
+_BUILDING = threading.Lock()  # a cache lets every thread that misses build a tokenizer of its own
 
 
 class Guide:
@@ -48,7 +50,8 @@ def compiled(grammar: pb.Grammar, vocab: int) -> "LLMatcher":
 def _compile(lark: str, tokenizer_file: str, end_token: int, vocab: int) -> "LLMatcher":
     from llguidance import LLMatcher, LLParserLimits
 
-    tokenizer = _tokenizer(tokenizer_file, end_token, vocab)
+    with _BUILDING:
+        tokenizer = _tokenizer(tokenizer_file, end_token, vocab)
     matcher = LLMatcher(tokenizer, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
     matcher.compute_bitmask()  # a grammar that allows no text fails here
     return matcher

@@ -1,5 +1,7 @@
 import random
 import re
+import time
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -7,7 +9,8 @@ import transformers
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.text.tokenizer import Tokenizer
-from lorafleet_shard.grammars import Guide, masks
+from lorafleet_shard.grammars import Guide, compiled, masks
+from tests.support.server import together
 
 
 def test_random_walks_match_with_a_sentencepiece_vocabulary_and_end_with_the_rows_own_token(tmp_path):
@@ -28,3 +31,14 @@ def test_random_walks_match_with_a_sentencepiece_vocabulary_and_end_with_the_row
         texts.add(Tokenizer.load(tmp_path).decode(tokens[:-1], continues=True))
     assert len(texts) > 5
     assert all(re.fullmatch(pattern, text) for text in texts), texts
+
+
+def test_grammars_that_arrive_together_build_one_tokenizer(tiny, tmp_path, monkeypatch):
+    llguidance = pytest.importorskip("llguidance")
+    (file := tmp_path / "tokenizer.json").write_bytes((tiny.folder / "tokenizer.json").read_bytes())
+    build = llguidance.LLTokenizer
+    slow = Mock(side_effect=lambda *given, **more: time.sleep(0.1) or build(*given, **more))
+    monkeypatch.setattr(llguidance, "LLTokenizer", slow)
+    grammars = [pb.Grammar(lark=f'start: "{n}"', tokenizer_file=str(file), end_token=2) for n in range(8)]
+    assert together(lambda grammar: compiled(grammar, len(tiny.tokenizer)).get_error(), grammars) == [""] * 8
+    assert slow.call_count == 1
