@@ -83,7 +83,9 @@ class Choice:
     ) -> None:
         self.index, self.sequence, self.prompt_tokens, self.new_tokens = index, sequence, len(sequence.tokens), 0
         self._scores, self._tokenizer, self._characters = scores, tokenizer, 0
-        self._detokenizer = detokenizer(tokenizer, continues=not isinstance(request.prompts[0], Chat))
+        # A chat's answer loses its first space in some tokenizers, but not one that a constraint asks for.
+        continues = request.constraint is not None or not isinstance(request.prompts[0], Chat)
+        self._detokenizer = detokenizer(tokenizer, continues)
         self._stops = Stops(request.stop, request.keep_stop) if request.stop else None
         self._stop_tokens, self._keep_stop = request.stop_token_ids, request.keep_stop
         self._least, self._silent = request.min_tokens, request.max_tokens == 0

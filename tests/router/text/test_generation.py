@@ -13,7 +13,7 @@ from tokenizers import decoders
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.engine import Mailbox
 from lorafleet_router.generation import Generation
-from lorafleet_router.request import Chat, Request
+from lorafleet_router.request import Chat, Constraint, Request
 from lorafleet_router.scheduler.sequence import BASE, Output, Sequence
 from lorafleet_router.text.tokenizer import Tokenizer
 
@@ -99,6 +99,11 @@ def test_f24_split_characters_wait_and_invalid_bytes_do_not(kind):
 def test_a_completion_keeps_the_space_that_joins_it_to_its_prompt():
     assert "".join(texts(run("byte fallback", words(" the", " end"), prompt="a"))) == " the end"
     assert "".join(texts(run("byte fallback", words(" the", " end")))) == "the end"
+
+
+def test_a_chat_keeps_the_first_space_that_its_constraint_asks_for():
+    events = run("byte fallback", words(" the", " end"), constraint=Constraint("choice", [" the end"]))
+    assert "".join(texts(events)) == " the end"
 
 
 def test_an_end_token_is_counted_but_not_shown():
