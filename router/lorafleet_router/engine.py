@@ -66,9 +66,11 @@ class Engine:
         for sequence_id in list(self._mailboxes):
             self._post(sequence_id, RequestError(status, message), last=True)
 
-    def send_steps(self) -> None:
-        while self.send and (step := self.scheduler.next_step()):
+    def send_steps(self, even_empty: bool = False) -> None:
+        """With `even_empty`, at least one."""
+        while self.send and (step := self.scheduler.next_step(even_empty)):
             self.send(step)
+            even_empty = False
             for start in step.starts:
                 if mailbox := self._mailboxes.get(start.sequence):
                     mailbox.started = mailbox.started or time.monotonic()

@@ -123,8 +123,8 @@ class Shard:
             if self._load_silence > max(step_timeout, LEAST_LOAD_SECONDS):
                 raise ShardError(grpc.StatusCode.UNAVAILABLE, f"a load took over {self._load_silence:.0f} s")
             idle_ticks = 0 if scheduler.in_flight else idle_ticks + 1
-            if idle_ticks >= HEARTBEAT_TICKS and engine.send and (step := scheduler.next_step(even_empty=True)):
-                engine.send(step)
+            if idle_ticks >= HEARTBEAT_TICKS:
+                engine.send_steps(even_empty=True)
                 idle_ticks = 0
 
     async def _first(self, *work: Awaitable[T]) -> T:
