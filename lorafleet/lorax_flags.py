@@ -6,7 +6,7 @@ HONOURED = {
     "dtype": "as `--dtype`",
     "huggingface-hub-cache": "sets `HF_HUB_CACHE`",
     "download-only": "downloads the model, and exits",
-    "adapter-id": "fetched at start; requests must still name it",
+    "adapter-id": "fetched at start; it answers every request that names the base or no adapter",
     "preloaded-adapter-ids": "fetched at start",
     "adapter-source": "where `--adapter-id` is, and the default of the next two",
     "preloaded-adapter-source": "where those are",
@@ -25,6 +25,7 @@ HONOURED = {
 # By reason.
 NOT_NEEDED = {
     "no model code is ever run": "trust-remote-code",
+    "`--adapter-id` gives the same answers unmerged, up to rounding": "merge-adapter-weights",
     "the pool's size decides how many adapters are active, and they share tokens fairly": (
         "max-active-adapters adapter-cycle-time-s"
     ),
@@ -51,7 +52,6 @@ REFUSED = {
     "embedding models are not served": "embedding-dim",
     "quantisation is not supported": "quantize",
     "tensor parallelism is not supported": "sharded num-shard",
-    "adapters are never merged into the base; requests name theirs": "merge-adapter-weights",
     "Predibase's service is not a source": "predibase-api-token",
     "give the size as `LORAFLEET_MEMORY_LIMIT`": "cuda-memory-fraction",
     "traces and requests are not exported": "otlp-endpoint request-logger-url",

@@ -121,16 +121,18 @@ def _with_adapters(settings: Settings, given: dict[str, Any]) -> Settings:
     wanted = dict.fromkeys(given.get("preloaded-adapter-ids", ()), "preloaded-adapter-source")
     wanted |= {given["adapter-id"]: "adapter-source"} if "adapter-id" in given else {}
     for name, flag in wanted.items():
-        if (source := _source(given, flag)) == "local":
-            settings = replace(settings, lora_modules=(*settings.lora_modules, (name, name)))
-            continue
-        if source == "hub":
+        if (source := _source(given, flag)) == "hub":
             settings = replace(settings, adapter_source="hub")
-        else:
+        elif source == "s3":
             name = f"s3://{name.removeprefix('s3://').rstrip('/')}"
             folders = dict.fromkeys((*settings.adapter_dir, name.rpartition("/")[0]))
             settings = replace(settings, adapter_dir=tuple(folders))
-        settings = replace(settings, preload_adapter=(*settings.preload_adapter, name))
+        if source == "local":
+            settings = replace(settings, lora_modules=(*settings.lora_modules, (name, name)))
+        else:
+            settings = replace(settings, preload_adapter=(*settings.preload_adapter, name))
+        if flag == "adapter-source":
+            settings = replace(settings, default_adapter=name)
     return settings
 
 

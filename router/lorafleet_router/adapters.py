@@ -244,6 +244,8 @@ class Adapters:
 
 def not_found(name: str) -> RequestError:
     message = f"the model {quoted(name)} does not exist; GET /v1/models lists those that do"
+    if name.startswith(("/", "s3://")):
+        message += ". A path or an s3:// address must lie inside an --adapter-dir (LORAFLEET_ADAPTER_DIR)"
     return RequestError(404, message, "model", "model_not_found")
 
 

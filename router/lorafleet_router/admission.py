@@ -91,7 +91,7 @@ class Admission:
             )
 
     async def conventions(self, model: str, tenant: Tenant) -> Conventions:
-        if model == self._settings.base_name:
+        if model == self._settings.base_name and not self._settings.default_adapter:
             return self.base
         async with contextlib.AsyncExitStack() as held, self._in_time():
             self._count(tenant, 1, held)
@@ -101,7 +101,9 @@ class Admission:
         self, model: str | Blend | None, tenant: Tenant, held: contextlib.AsyncExitStack
     ) -> tuple[Adapter, Conventions]:
         if not model or model == self._settings.base_name:
-            return BASE, self.base
+            if not self._settings.default_adapter:
+                return BASE, self.base
+            model, tenant = self._settings.default_adapter, OPERATOR  # like the base, it is everyone's
         named = await held.enter_async_context(self._catalog.use(model, tenant))
         return named.version.adapter, named.conventions
 

@@ -186,6 +186,7 @@ class Settings:
     adapter_cache_size: int | None = _setting(
         None, size, "SIZE", "Disk space for packed adapters. Default: 8 GiB, or twice the pool if that is more."
     )
+    default_adapter: str | None = None  # answers in the base's place. It has no flag: only lorax-launcher sets it
 
     @property
     def base_name(self) -> str:

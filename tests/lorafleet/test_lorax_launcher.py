@@ -23,6 +23,8 @@ def test_adapters_and_credentials_are_passed_on():
     line = "--adapter-id org/x --preloaded-adapter-ids b/p/y s3://b/p/z/ --preloaded-adapter-source s3"
     settings, notes, variables = start(line, HUGGING_FACE_HUB_TOKEN="t", S3_ENDPOINT_URL="http://127.0.0.1:9")
     assert (settings.preload_adapter, settings.adapter_dir) == (("s3://b/p/y", "s3://b/p/z", "org/x"), ("s3://b/p",))
+    assert settings.default_adapter == "org/x"
+    assert start("--preloaded-adapter-ids org/x")[0].default_adapter is None
     assert (variables["HF_TOKEN"], variables["AWS_ENDPOINT_URL"]) == ("t", "http://127.0.0.1:9")
     assert "every request can use the adapters that the server's Hub token can read" in notes
 

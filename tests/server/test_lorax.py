@@ -103,7 +103,7 @@ def test_adapters_by_path_and_merged(tiny, old):
         ({"api_token": "x"}, errors.ValidationError, "api_token is not supported"),
         ({"adapter_source": "pbase"}, errors.ValidationError, "adapter_source"),
         ({"adapter_id": "nobody"}, errors.GenerationError, "'nobody' does not exist"),
-        ({"adapter_id": "/etc", "adapter_source": "local"}, errors.GenerationError, "does not exist"),
+        ({"adapter_id": "/etc", "adapter_source": "local"}, errors.GenerationError, "not exist.*inside an --adapter"),
     ],
 )
 def test_errors_become_the_clients_exceptions(old, options, kind, message):
@@ -151,6 +151,7 @@ def test_a_lorax_command_line_starts_the_server_unchanged(tmp_path):
     )
     variables = {"PORT": str(port := free_port()), "HOSTNAME": "127.0.0.1", "ADAPTER_SOURCE": "local"}
     variables |= {"PRELOADED_ADAPTER_IDS": adapter, "LORAFLEET_MEMORY_LIMIT": "300MiB", "LORAFLEET_DEVICE": "cpu"}
+    variables["ADAPTER_ID"] = str(model.add_adapter("b"))
     command = (sys.executable, "-m", "lorafleet.lorax_launcher", *line.split())
     with Server(None, command=command, port=port, env=variables) as server:
         info = server.call("/info")[1]
@@ -160,7 +161,7 @@ def test_a_lorax_command_line_starts_the_server_unchanged(tmp_path):
             32000,
         ]
         assert "--json-output is not needed" in server.log
-        tokens = (
-            lorax.Client(server.url).generate(TEXT, adapter_id=adapter, adapter_source="local", **SHORT).details.tokens
-        )
-        model.assert_matches("a", model.tokenizer.encode(TEXT), [t.id for t in tokens], [t.logprob for t in tokens])
+        ids = model.tokenizer.encode(TEXT)
+        for name, options in (("a", {"adapter_id": adapter, "adapter_source": "local"}), ("b", {})):
+            tokens = lorax.Client(server.url).generate(TEXT, **options, **SHORT).details.tokens
+            model.assert_matches(name, ids, [t.id for t in tokens], [t.logprob for t in tokens])
