@@ -35,11 +35,10 @@ class AsyncClient(Connection):
         return self._stream("ChatStream", requests.chat(messages, options))
 
     async def generate_many(
-        self, items: Iterable[str | Fields], *, concurrency: int = 64, **shared: Unpack[Options]
+        self, items: Iterable[Prompt | Fields], *, concurrency: int = 64, **shared: Unpack[Options]
     ) -> list[Completion | LorafleetError]:
         """An item is a prompt, or options with `prompt` or `messages`. Each gets its result or its error, in order."""
-        if concurrency < 1:
-            raise ValueError("concurrency must be at least 1")
+        requests.check_many(items, concurrency)
         waiting, results = enumerate(items), dict[int, Completion | LorafleetError]()
 
         async def work() -> None:
@@ -55,7 +54,7 @@ class AsyncClient(Connection):
         return [results[number] for number in range(len(results))]
 
     async def tokenize(self, text: str, *, adapter: str | None = None, add_special_tokens: bool = True) -> list[int]:
-        request = api.TokenizeRequest(adapter=adapter, text=text, add_special_tokens=add_special_tokens)
+        request = requests.tokenize(text, adapter, add_special_tokens)
         return list((await self._call("Tokenize", request)).token_ids)
 
     async def list_adapters(self) -> list[str]:

@@ -34,11 +34,12 @@ class Client(Connection):
         return self._stream("ChatStream", requests.chat(messages, options))
 
     def generate_many(
-        self, items: Iterable[str | Fields], *, concurrency: int = 64, **shared: Unpack[Options]
+        self, items: Iterable[Prompt | Fields], *, concurrency: int = 64, **shared: Unpack[Options]
     ) -> list[Completion | LorafleetError]:
         """An item is a prompt, or options with `prompt` or `messages`. Each gets its result or its error, in order."""
+        requests.check_many(items, concurrency)
 
-        def run(item: str | Fields) -> Completion | LorafleetError:
+        def run(item: Prompt | Fields) -> Completion | LorafleetError:
             try:
                 return Completion.from_message(self._call(*requests.of_many(item, shared)))
             except LorafleetError as error:
@@ -51,7 +52,7 @@ class Client(Connection):
             threads.shutdown(wait=False, cancel_futures=True)
 
     def tokenize(self, text: str, *, adapter: str | None = None, add_special_tokens: bool = True) -> list[int]:
-        request = api.TokenizeRequest(adapter=adapter, text=text, add_special_tokens=add_special_tokens)
+        request = requests.tokenize(text, adapter, add_special_tokens)
         return list(self._call("Tokenize", request).token_ids)
 
     def list_adapters(self) -> list[str]:
@@ -69,7 +70,8 @@ class Client(Connection):
 
     @cached_property
     def _channel(self) -> Any:
-        return self._open(grpc)
+        # Threads may get here together, and all must use the channel that `close` will close.
+        return vars(self).setdefault("_channel", self._open(grpc))
 
     @cached_property
     def _stub(self) -> InferenceStub:

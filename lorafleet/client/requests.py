@@ -1,7 +1,7 @@
 """From a call's arguments to its message."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any, TypedDict
@@ -52,6 +52,8 @@ class ChatOptions(Options, total=False):
 
 def generate(prompt: Prompt, options: Fields) -> api.GenerateRequest:
     with _checked(options, GenerateOptions.__optional_keys__) as rest:
+        if isinstance(prompt, bytes | bytearray):  # its bytes would pass for token ids
+            raise InvalidRequestError("prompt must be a text or token ids, not bytes", "prompt")
         given: Fields = {"prompt": prompt} if isinstance(prompt, str) else {"prompt_token_ids": {"ids": prompt}}
         adapter, echo = rest.pop("adapter", None), rest.pop("echo", False)
         return api.GenerateRequest(adapter=adapter, echo=echo, parameters=_parameters(rest), **given)
@@ -73,9 +75,21 @@ def chat(messages: Sequence[Fields], options: Fields) -> api.ChatRequest:
         )
 
 
-def of_many(item: str | Fields, shared: Fields) -> tuple[str, Any]:
+def tokenize(text: str, adapter: str | None, add_special_tokens: bool) -> api.TokenizeRequest:
+    with _checked({}, frozenset()):
+        return api.TokenizeRequest(adapter=adapter, text=text, add_special_tokens=add_special_tokens)
+
+
+def check_many(items: Iterable[Prompt | Fields], concurrency: int) -> None:
+    if isinstance(items, str | bytes | Mapping):  # each letter or key would pass for a prompt
+        raise InvalidRequestError("items is a single item; put it in a list", "items")
+    if concurrency < 1:
+        raise InvalidRequestError(f"concurrency is {concurrency}, but must be at least 1", "concurrency")
+
+
+def of_many(item: Prompt | Fields, shared: Fields) -> tuple[str, Any]:
     """The method and the message for one item of a bulk call."""
-    options = {**shared, **({"prompt": item} if isinstance(item, str) else item)}
+    options = {**shared, **(item if isinstance(item, Mapping) else {"prompt": item})}
     if "messages" in options:
         return "Chat", chat(options.pop("messages"), options)
     return "Generate", generate(options.pop("prompt", ()), options)
@@ -95,6 +109,8 @@ def _checked(options: Fields, known: frozenset[str]) -> Iterator[dict[str, Any]]
 def _parameters(values: dict[str, Any]) -> api.Parameters:
     if len(values.keys() & {"json_schema", "regex", "choice"}) > 1:
         raise InvalidRequestError("give only one of json_schema, regex and choice")
+    if isinstance(values.get("choice"), str):  # each letter would pass for a choice
+        raise InvalidRequestError("choice is a single text; put it in a list", "choice")
     forms: dict[str, Any] = {
         "blend": lambda blend: [api.WeightedAdapter(name=name, weight=weight) for name, weight in blend.items()],
         "stop": lambda stop: [stop] if isinstance(stop, str) else stop,

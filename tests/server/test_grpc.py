@@ -6,12 +6,14 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 
+import grpc
 import pytest
 
 import lorafleet
 from tests.support.models import prompt
-from tests.support.server import environment
+from tests.support.server import environment, together
 
 HELLO = [{"role": "user", "content": "Ça va?"}]
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_tokens": 12}
@@ -85,6 +87,8 @@ def test_tokenize_and_list(tiny, fleet):
         ("Hi", {"regex": "("}, lorafleet.InvalidRequestError, "regex", "unclosed group"),
         ("Hi", {"max_token": 1}, lorafleet.InvalidRequestError, "max_token", "no option"),
         ("Hi", {"n": "two"}, lorafleet.InvalidRequestError, None, "wrong type"),
+        ("Hi", {"choice": "yes"}, lorafleet.InvalidRequestError, "choice", "put it in a list"),
+        (b"Hi", {}, lorafleet.InvalidRequestError, "prompt", "not bytes"),
         ([], {}, lorafleet.InvalidRequestError, "prompt", "no tokens"),
         ("x" * (17 << 20), {}, lorafleet.InvalidRequestError, None, "larger than max"),
     ],
@@ -95,6 +99,28 @@ def test_errors_have_types_and_name_the_field(fleet, text, options, kind, param,
         with pytest.raises(kind, match=message) as caught:
             call(text, **options)
         assert caught.value.param == param
+
+
+def test_a_bulk_call_takes_token_ids_and_a_bad_item_fails_alone(address, fleet):
+    for many in (
+        fleet.generate_many,
+        lambda *given, **more: asyncio.run(lorafleet.AsyncClient(address).generate_many(*given, **more)),
+    ):
+        good, *bad = many([prompt(4), None, 7], **GREEDY)
+        assert good.token_ids == fleet.generate(prompt(4), **GREEDY).token_ids
+        assert [type(error) for error in bad] == [lorafleet.InvalidRequestError] * 2
+        for items, concurrency in (("Hello", 2), ({"prompt": "Hello"}, 2), (["Hello"], 0)):
+            with pytest.raises(lorafleet.InvalidRequestError, match="items" if concurrency else "concurrency"):
+                many(items, concurrency=concurrency)
+    with pytest.raises(lorafleet.InvalidRequestError, match="wrong type"):
+        fleet.tokenize(["Hello"])
+
+
+def test_threads_that_start_together_use_the_channel_that_close_closes(address, monkeypatch):
+    connect = grpc.insecure_channel
+    monkeypatch.setattr(grpc, "insecure_channel", lambda *given: time.sleep(0.1) or connect(*given))
+    with lorafleet.Client(address) as own:
+        assert len(set(together(lambda _: own._channel, range(4)))) == 1
 
 
 def test_the_async_client_gives_the_same_answers(address, fleet):
