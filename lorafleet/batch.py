@@ -46,6 +46,8 @@ def run(source: Path, target: Path, url: str, key: str | None, concurrency: int)
                 asyncio.run(batch.run(url if "://" in url else f"http://{url}", key, concurrency))
     except OSError as error:
         raise StartError(str(error)) from None
+    except UnicodeDecodeError as error:
+        raise StartError(f"IN begins as UTF-16, but is not: {error.reason}") from None
     outcomes = earlier + batch.outcomes
     return f"{outcomes[True]:,} succeeded and {outcomes[False]:,} failed; the results are in {target}"
 

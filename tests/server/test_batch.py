@@ -41,7 +41,9 @@ def test_each_line_gets_one_result_and_a_bad_one_stops_nothing(server, tmp_path,
 def test_what_is_not_a_lines_fault_stops_the_run_and_records_nothing(server, tmp_path):
     (source := tmp_path / "in").write_text(text := line("a", body("a", "Hi", 1)))
     (notes := tmp_path / "notes").write_text("my notes")
+    (cut := tmp_path / "cut").write_bytes("é".encode("utf-16") + b"x")
     for arguments, message in [
+        ((cut, tmp_path / "out", server.url), "begins as UTF-16"),
         ((source, tmp_path / "out", f"127.0.0.1:{free_port()}"), "gave no answer"),
         ((source, tmp_path / "out", f"{server.url}/wrong"), "status 404"),
         ((source, source, server.url), "same file"),
