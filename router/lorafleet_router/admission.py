@@ -13,7 +13,7 @@ from lorafleet_router import limits, sequences
 from lorafleet_router.catalog import Catalog
 from lorafleet_router.errors import RequestError
 from lorafleet_router.generation import Generation
-from lorafleet_router.grammars import Grammars
+from lorafleet_router.grammars import Grammars, unenforceable
 from lorafleet_router.request import Blend, Prompt, Request
 from lorafleet_router.scheduler.sequence import BASE, Adapter, Sequence
 from lorafleet_router.settings import Settings
@@ -57,9 +57,7 @@ class Admission:
             async with self._in_time() as deadline:
                 adapter, conventions = await self._model(request.model, tenant, held)
                 tokens, tokenizer, text = await loop.run_in_executor(self._threads, self._read, request, conventions)
-                forced = request.tools and request.tools.choice == "required"
-                field = "tools" if forced else request.name("constraint")
-                grammar = await self._grammars.prepare(text, field) if text else None
+                grammar = await self._grammars.prepare(text, _grammar_field(request)) if text else None
             # No await lies between these checks and the scheduler, so a restart cannot outdate them.
             engine, room = self._supervisor.engine, [self._room(request, len(ids), adapter) for ids in tokens]
             groups = [
@@ -156,7 +154,10 @@ class Admission:
             message = f"{name} would give {echoed:,} tokens and alternatives, over the limit of {MAX_ECHOED_LOGPROBS:,}"
             raise RequestError(400, message, name)
         template = prompts.chat_template(request, conventions)
-        return tokens, tokenizer, lark.grammar(request.constraint, request.tools, template, tokenizer)
+        try:
+            return tokens, tokenizer, lark.grammar(request.constraint, request.tools, template, tokenizer)
+        except ValueError as error:
+            raise unenforceable(_grammar_field(request), str(error)) from None
 
     def _tokenize(
         self, request: Request, prompt: Prompt, conventions: Conventions, tokenizer: Tokenizer
@@ -201,6 +202,10 @@ class Admission:
         return RequestError(
             429, f"the request did not start within {self._settings.queue_timeout:g} s (--queue-timeout)"
         )
+
+
+def _grammar_field(request: Request) -> str:
+    return "tools" if request.tools and request.tools.choice == "required" else request.name("constraint")
 
 
 def _cure(flag: str | None) -> str:

@@ -43,7 +43,7 @@ class Grammars:
                 cause = str(failure).strip().rpartition("\n")[2]
                 raise RequestError(503, f"{field} could not be compiled: {cause}", field) from None
         if error:
-            raise RequestError(400, f"{field} cannot be enforced: {_explain(error)}", field, "invalid_grammar")
+            raise unenforceable(field, _explain(error))
         return grammar
 
     async def _tried(self, key: bytes, data: bytes) -> str:
@@ -71,6 +71,10 @@ class Grammars:
         if key not in self._compiles:
             self._compiles[key] = asyncio.create_task(call())
         return await asyncio.shield(self._compiles[key])
+
+
+def unenforceable(field: str, reason: str) -> RequestError:
+    return RequestError(400, f"{field} cannot be enforced: {reason}", field, "invalid_grammar")
 
 
 async def _try(lark: bytes) -> str:

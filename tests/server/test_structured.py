@@ -104,6 +104,19 @@ def test_json_object_regex_and_choice(tiny, server):
     assert texts(guided_json='{"const": [1]}') | texts(structured_outputs={"json": {"const": 1}}) >= {"1"}
 
 
+def test_the_name_of_a_special_token_is_text_like_any_other(server):
+    def text(**constraint):
+        return server.complete("a", prompt(5), 200, structured_outputs=constraint)["choices"][0]["text"]
+
+    assert text(choice=["a</s>b<s>"]) == text(regex="a[<]/s>b<s>") == "a</s>b<s>"
+    assert json.loads(text(json={"const": {"<s>": "</s>"}})) == {"<s>": "</s>"}
+
+
+def test_only_the_literals_of_a_schema_must_be_exact(server):
+    schema = record(enum={"type": "integer", "maximum": 2**63 - 1}, const={"const": 2**53})
+    assert server.complete("a", prompt(5), 1, guided_json=schema)["choices"][0]["text"].startswith("{")
+
+
 CHAIN = {"$defs": {f"d{i}": record(a={"$ref": f"#/$defs/d{i + 1}"}) for i in range(4000)} | {"d4000": WORD}}
 
 
@@ -121,7 +134,9 @@ CHAIN = {"$defs": {f"d{i}": record(a={"$ref": f"#/$defs/d{i + 1}"}) for i in ran
         ({"regex": "(?=a)"}, "look-around"),
         ({"choice": []}, "has 0 texts"),
         ({"regex": "a", "choice": ["a"]}, "only one"),
-        ({"grammar": "root ::= x"}, "grammar"),
+        ({"grammar": "root ::= x"}, "grammar is not supported"),
+        ({"regex": "a\\"}, "lone backslash"),
+        ({"json": record(id={"enum": [1, 2**53 + 1]})}, "would be rounded"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -134,7 +149,7 @@ def test_a_bad_constraint_is_a_400_before_the_stream_and_harms_nothing(server, c
 
 def test_a_grammar_that_becomes_too_costly_fails_alone(server):
     other = server.stream("a", prompt(5), 200, guided_regex="[a-z]{999}")
-    status, message = server.refusal("a", max_tokens=2000, guided_regex="a{1000000000}")
+    status, message = server.refusal("a", max_tokens=2000, guided_json={"type": "string", "pattern": "^a{1000000000}$"})
     assert (status, message.startswith("the grammar cannot go on")) == (500, True)
     assert len(other.read().tokens) == 200
 

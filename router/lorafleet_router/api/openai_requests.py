@@ -57,8 +57,8 @@ class StructuredOutputs(msgspec.Struct):
     json_object: bool | None = None
     regex: str | None = None
     choice: list[str] | None = None
-    grammar: None = None
-    structural_tag: None = None
+    grammar: str | None = None
+    structural_tag: str | None = None
 
 
 class Body(msgspec.Struct, kw_only=True):
@@ -134,6 +134,10 @@ class Body(msgspec.Struct, kw_only=True):
     def _constraint(self) -> tuple[str, Constraint | None]:
         """With the field that gave it."""
         nested = self.structured_outputs
+        for name in ("grammar", "structural_tag"):
+            if getattr(nested, name) is not None:
+                message = f"structured_outputs.{name} is not supported; give json, regex or choice"
+                raise RequestError(400, message, "structured_outputs", "unsupported_parameter")
         given: list[tuple[str, Any, Any]] = [
             *(("structured_outputs", kind, getattr(nested, kind)) for kind in ("json", "regex", "choice")),
             *((f"guided_{kind}", kind, getattr(self, f"guided_{kind}")) for kind in ("json", "regex", "choice")),

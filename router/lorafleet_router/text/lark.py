@@ -9,10 +9,23 @@ from lorafleet_router.text.tool_calls import HERMES, HERMES_END, MISTRAL
 
 # Enough for indentation. With no bound, a model that would rather not go on writes spaces for ever.
 JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,32}"}
+NO_FORCING = '%llguidance {"no_forcing": true}\n'
+MAX_EXACT_INTEGER = 2**53  # llguidance reads numbers as doubles
+NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
 
 def grammar(constraint: Constraint | None, tools: Tools | None, template: str, tokenizer: Tokenizer) -> str | None:
-    """None if the answer is free."""
+    """None if the answer is free. Raises ValueError for what llguidance would accept, and then not keep to."""
+    if (rules := _rules(constraint, tools, template, tokenizer)) is None:
+        return None
+    # Where only one text may follow, llguidance allows only the tokenizer's own tokens for it. Those fail the grammar
+    # if they spell something else, as when the text holds a special token's name. A regex can hide any text.
+    texts = json.dumps([constraint, tools], ensure_ascii=False).replace("\\", "")
+    forces = not (constraint and constraint.kind == "regex") and tokenizer.is_plain(texts)
+    return rules if forces else NO_FORCING + rules
+
+
+def _rules(constraint: Constraint | None, tools: Tools | None, template: str, tokenizer: Tokenizer) -> str | None:
     if tools and tools.choice == "required":
         return "start: calls\n" + _calls(tools, template, tokenizer)
     if constraint and tools and tools.choice == "auto":
@@ -25,6 +38,8 @@ def _answer(constraint: Constraint) -> str:
         return _schema(constraint.value)
     if constraint.kind == "choice":
         return f"CHOICE\nCHOICE: {' | '.join(map(json.dumps, constraint.value))}"
+    if (len(constraint.value) - len(constraint.value.rstrip("\\"))) % 2:
+        raise ValueError("the regex ends with a lone backslash")
     from llguidance import regex_to_lark
 
     return f"/{regex_to_lark(constraint.value, 'dw')}/"
@@ -59,4 +74,17 @@ def _arguments(function: Json) -> Json:
 
 
 def _schema(schema: dict[str, Any]) -> str:
+    _check_literals(schema, literal=False)
     return f"%json {json.dumps(schema | {'x-guidance': JSON_OPTIONS})}"
+
+
+def _check_literals(part: Any, literal: bool) -> None:
+    if isinstance(part, dict):
+        for key, value in part.items():
+            named = not literal and key in NAMED_SCHEMAS and isinstance(value, dict)
+            _check_literals(list(value.values()) if named else value, literal or key in ("const", "enum"))
+    elif isinstance(part, list):
+        for value in part:
+            _check_literals(value, literal)
+    elif literal and isinstance(part, int) and abs(part) > MAX_EXACT_INTEGER:
+        raise ValueError(f"a const or enum has a whole number beyond {MAX_EXACT_INTEGER:,}, which would be rounded")

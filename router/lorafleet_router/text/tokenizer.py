@@ -14,6 +14,7 @@ from lorafleet_router.errors import StartError
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(sorted({*range(256)} - {*_VISIBLE}))}
 FIRST_SAMPLE_CHARACTERS = 8  # for each token allowed
+MAX_PLAIN_TOKENS = 1 << 16
 EXTENDED_TOKENIZERS = 8  # each is a whole copy
 
 
@@ -96,6 +97,11 @@ class Tokenizer:
     def pieces(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
         """With each token's vocabulary entry and its offsets, in characters."""
         return self._inner.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+
+    def is_plain(self, text: str) -> bool:
+        """Whether its tokens are known to spell the same text, with no added token among them."""
+        ids = self.encode(text, False, MAX_PLAIN_TOKENS)
+        return ids is not None and self._added.isdisjoint(ids) and self.decode(ids, continues=False) == text
 
     def is_special(self, number: int) -> bool:
         return number in self._special
