@@ -64,6 +64,13 @@ def test_echo_gives_the_prompt_with_pefts_logprobs(tiny, client, new):
         assert "".join(chunk.choices[0].text for chunk in chunks) == choice.text
 
 
+def test_an_echos_offsets_count_the_special_tokens_that_its_prompt_spells_out(server):
+    [choice] = server.complete("a", "the</s>dog</s>the", 0, echo=True)["choices"]
+    _, *tokens = zip(choice["logprobs"]["tokens"], choice["logprobs"]["text_offset"], strict=True)
+    assert [at for token, at in tokens if token == "</s>"] == [3, 10]
+    assert all(choice["text"].startswith(token, at) for token, at in tokens)
+
+
 def test_biases_penalties_and_min_tokens_reach_the_shard(server):
     favoured = {"logit_bias": {"70": 100}}
     assert server.tokens("a", prompt(5), 4, **favoured) == [70] * 4
@@ -122,3 +129,11 @@ def test_vllms_tokenize_and_detokenize(tiny, server):
     chat = tiny.tokenizer.apply_chat_template(HELLO, add_generation_prompt=True, return_dict=False)
     assert server.call("/tokenize", {"messages": HELLO})[1]["tokens"] == chat
     assert server.call("/detokenize", {"tokens": [2**40]})[0] == 400
+
+
+def test_errors_name_the_field_that_was_sent_and_null_is_unset_in_a_call(server):
+    assert server.call("/tokenize", {"messages": []})[1]["error"]["param"] == "messages"
+    nine = {"merged_adapters": {"ids": ["a"] * 9, "weights": [1] * 9}}
+    assert "merged_adapters has 9" in server.call("/generate", {"inputs": "Hi", "parameters": nine})[1]["error"]
+    said = {"role": "assistant", "tool_calls": [{"id": None, "function": {"name": "f", "arguments": None}}]}
+    assert server.call("/tokenize", {"messages": [*HELLO, said]})[0] == 200

@@ -61,19 +61,20 @@ class Function(msgspec.Struct, omit_defaults=True):
 
 class FunctionCall(msgspec.Struct):
     name: str
-    arguments: str | Json = "{}"
+    arguments: str | Json | None = None
 
 
 class ToolCall(msgspec.Struct):
     function: FunctionCall
-    id: str = ""
+    id: str | None = None
 
     def for_template(self) -> Json:
         """Templates expect the arguments as an object. What a model wrote need not be one."""
         arguments = self.function.arguments or {}
         with contextlib.suppress(RequestError):
             arguments = json_object(arguments) if isinstance(arguments, str) else arguments
-        return {"id": self.id, "type": "function", "function": {"name": self.function.name, "arguments": arguments}}
+        function = {"name": self.function.name, "arguments": arguments}
+        return {"id": self.id or "", "type": "function", "function": function}
 
 
 class TextPart(msgspec.Struct):

@@ -87,6 +87,6 @@ class GenerateBody(msgspec.Struct):
             keep_stop=True,
             ignore_eos=bool(p.ignore_eos_token),
             stream=stream,
-            wire_names=WIRE_NAMES,
+            wire_names=WIRE_NAMES | ({"model": "merged_adapters"} if blend else {}),
             **given,
         )

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from lorafleet_router.api.openai_requests import ChatBody, CompletionBody
 from lorafleet_router.generation import Generation
@@ -53,6 +53,8 @@ class Answer:
             if self._echo:
                 echoed = self._generation.choices[index].prompt()
                 prompt = self._prompts[index // self._n] if self._prompts else None
+                if isinstance(prompt, str):
+                    echoed = list(self._placed_in(prompt, echoed))
                 text = (prompt if isinstance(prompt, str) else "".join(token.text for token in echoed)) + text
             self._offsets[index] = len(text) - len(event.text)
         if self._chat:
@@ -71,6 +73,14 @@ class Answer:
         if event.finish:
             choice["stop_reason"] = event.stop
         return choice
+
+    def _placed_in(self, prompt: str, tokens: list[Token]) -> Iterator[Token]:
+        """Special tokens decode to nothing, but those that the prompt spells out take room in its echo."""
+        tokenizer, shift = self._generation.tokenizer, 0
+        for token in tokens:
+            yield token._replace(offset=(at := token.offset + shift))
+            if tokenizer.is_special(token.id) and prompt.startswith(name := tokenizer.spell(token.id), at):
+                shift += len(name)
 
     def _call(self, call: Call) -> Json:
         place = {"index": call.number} if self.streams else {}

@@ -7,6 +7,7 @@ from lorafleet_router import limits
 from lorafleet_router.api import fields, lorax
 from lorafleet_router.api.bodies import read_body, read_object, takes, validate
 from lorafleet_router.api.http import ERROR_SHAPE, STATE, bearer_key, json_response
+from lorafleet_router.api.lorax_requests import WIRE_NAMES
 from lorafleet_router.api.openai_requests import Tool
 from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Chat, Json, Request
@@ -38,8 +39,8 @@ class TokenizeBody(msgspec.Struct):
         variables = {"add_generation_prompt": self.add_generation_prompt} | self.chat_template_kwargs
         chat = Chat([message.for_template() for message in self.messages or ()], variables)
         tools = fields.tools([tool.function for tool in self.tools], "auto", None, True)
-        prompt = chat if self.prompt is None else self.prompt
-        return Request(self.model, (prompt,), tools=tools, add_special_tokens=self.add_special_tokens)
+        prompt, names = (chat, {"prompt": "messages"}) if self.prompt is None else (self.prompt, {})
+        return Request(self.model, (prompt,), tools=tools, add_special_tokens=self.add_special_tokens, wire_names=names)
 
 
 class DetokenizeBody(msgspec.Struct):
@@ -53,11 +54,11 @@ async def tokenize(http: web.Request) -> web.Response:
     """The tokens of a text or a chat: as at vLLM, or with `inputs` as at LoRAX."""
     state = http.app[STATE]
     tenant, given = state.access.tenant(bearer_key(http)), await read_object(http)
+    http[ERROR_SHAPE] = lorax.error_shape if "inputs" in given else None
     supervisor, _, admission = state.ready()
     if "inputs" in given:
-        http[ERROR_SHAPE] = lorax.error_shape
         text = validate(given, LoraxTokenizeBody)
-        request = Request(None, (text.inputs,), add_special_tokens=text.add_special_tokens)
+        request = Request(None, (text.inputs,), add_special_tokens=text.add_special_tokens, wire_names=WIRE_NAMES)
 
         def with_offsets(conventions: Conventions, tokenizer: Tokenizer) -> list[Json]:
             prompts.tokenize(request, conventions, tokenizer)  # refuses what is too long, and quickly
