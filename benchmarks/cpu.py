@@ -108,6 +108,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vllm", metavar="PYTHON", help="that of an environment with vLLM's CPU build")
     parser.add_argument("--alone", action="store_true", help="leave out Transformers")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     with tempfile.TemporaryDirectory() as adapters, contextlib.ExitStack() as stack:
         main(parser.parse_args(), Path(adapters), stack)

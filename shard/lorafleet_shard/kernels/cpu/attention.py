@@ -1,4 +1,4 @@
-"""Paged attention on a CPU: gather each sequence's keys and values, then PyTorch's fused attention."""
+"""Paged attention on a CPU: PyTorch's fused attention for prompts, and a shorter way for single tokens."""
 
 from typing import NamedTuple
 
@@ -51,19 +51,12 @@ class Attention:
         keys.index_copy_(0, self._places, key)
         values.index_copy_(0, self._places, value)
 
-        def past(places: Tensor, sequences: int) -> list[Tensor]:
-            gathered = (cache.index_select(0, places) for cache in (keys, values))
-            return [x.view(sequences, -1, kv_heads, size).transpose(1, 2) for x in gathered]
-
         out = qkv.new_empty(len(qkv), heads * size)
         decodes, prompts = self._plans[layer.window]
-        for tokens, places, mask in decodes:
-            # The query heads of one KV head stand in for a sequence of queries, so keys are read once.
-            grouped = query.index_select(0, tokens).view(len(tokens), kv_heads, -1, size)
-            k, v = past(places, len(tokens))
-            out.index_copy_(0, tokens, F.scaled_dot_product_attention(grouped, k, v, mask).flatten(1))
+        for group in decodes:
+            out.index_copy_(0, group.tokens, _attend_decodes(query.index_select(0, group.tokens), keys, values, group))
         for first, count, places in prompts:
-            k, v = past(places, 1)
+            k, v = (cache.index_select(0, places).transpose(0, 1)[None] for cache in (keys, values))
             _attend_prompt(query[first : first + count], k, v, out[first : first + count], layer.window)
         return out
 
@@ -94,6 +87,20 @@ class Attention:
     def _locate(self, rows: Ints, positions: Ints) -> Tensor:
         blocks = self._blocks[rows[:, None], positions // BLOCK_TOKENS].astype(np.int64)
         return torch.from_numpy((blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS).ravel())
+
+
+def _attend_decodes(query: Tensor, keys: Tensor, values: Tensor, group: Decodes) -> Tensor:
+    """Keys are gathered once for all the query heads of a KV head. Values are summed where they lie."""
+    (tokens, heads, size), kv_heads, longest = query.shape, keys.shape[1], group.mask.shape[-1]
+    lines = torch.add(torch.arange(kv_heads)[:, None, None], group.places.view(tokens, 1, 1, -1), alpha=kv_heads)
+    gathered = keys.view(-1, size).index_select(0, lines.view(-1)).view(tokens, kv_heads, longest, size)
+    scores = query.view(tokens, kv_heads, -1, size).float() @ gathered.mT.float()
+    weights = torch.add(group.mask, scores, alpha=size**-0.5).softmax(3).to(values.dtype)
+    offsets = torch.arange(0, weights.numel(), longest)
+    sums = torch.embedding_bag(
+        values.view(-1, size), lines.expand_as(weights).flatten(), offsets, per_sample_weights=weights.view(-1)
+    )
+    return sums[0].view(tokens, heads * size)
 
 
 def _attend_prompt(query: Tensor, keys: Tensor, values: Tensor, out: Tensor, window: int) -> None:
