@@ -46,8 +46,8 @@ class Blocks:
         return block
 
     def publish(self, sequence: Sequence, blocks: list[int], first: int, end: int) -> None:
-        self._key(sequence, end - 1)
-        for key, block in zip(sequence.keys[first:end], blocks[first:end], strict=True):
+        for index in range(first, end):
+            key, block = self._key(sequence, index), blocks[index]
             if self._cached.setdefault(key, block) == block:
                 self._keys[block] = key
 

@@ -86,7 +86,7 @@ class Scheduler:
         tokens = dict(zip(ids, result.tokens[:], strict=True))
         logprobs = dict(zip(ids, result.logprobs[:], strict=True))
         tops, failures, outputs = dict(result.top), dict(result.failures), list[Output | Failure]()
-        size = self.blocks.tokens
+        size, suspects, confirmed = self.blocks.tokens, self._suspects, 0
         for grant, end in sent.entries:
             sequence = grant.sequence
             if self.running.get(number := sequence.id) is not grant:
@@ -103,8 +103,15 @@ class Scheduler:
                 grant.published = end // size
                 self._charge(grant)
             if end == len(sequence.tokens):
-                token = tokens[number]
-                outputs.append(Output(number, token, logprobs[number], tops.get(number), self._confirm(grant, token)))
+                sequence.tokens.append(token := tokens[number])
+                full = end + 1 == sequence.max_length
+                if finish := "stop" if token in sequence.end_tokens else "length" if full else None:
+                    self._end(sequence)
+                elif sequence.crashes or suspects.groups:
+                    self._acquit(grant)
+                outputs.append(Output(number, token, logprobs[number], tops.get(number) if tops else None, finish))
+                confirmed += 1
+        self.totals.generated_tokens += confirmed
         return outputs
 
     def shards_lost(self, cause: str) -> list[Failure]:
@@ -155,7 +162,8 @@ class Scheduler:
     def _grow(self) -> None:
         """A block for each sequence that is about to pass the end of its last one."""
         size = self.blocks.tokens
-        for grant in [g for g in self.running.values() if g.scheduled == len(g.blocks) * size and g.decodes]:
+        at_edge = [g for g in self.running.values() if not g.scheduled % size]
+        for grant in [g for g in at_edge if g.scheduled == len(g.blocks) * size and g.decodes]:
             while grant.sequence.id in self.running and not self.blocks.available:
                 if not self._preempt(list(self.running.values())):
                     return  # a result in flight will allow it
@@ -255,6 +263,7 @@ class Scheduler:
         entries, tokens, lines = [], list[int](), list[Any]()
         for grant in self.running.values():
             sequence, start = grant.sequence, grant.scheduled
+            # This spells out `Grant.decodes`, to save a call for every row.
             if grant.prefill_end <= start < sequence.max_length - 1 and start < len(grant.blocks) * size:
                 end = start + 1
                 tokens.append(sequence.tokens[start] if start < len(sequence.tokens) else LAST_SAMPLED)
@@ -275,20 +284,12 @@ class Scheduler:
 
     # Endings
 
-    def _confirm(self, grant: Grant, token: int) -> str | None:
-        """Returns why the sequence has ended, if it has."""
-        sequence = grant.sequence
-        sequence.tokens.append(token)
-        self.totals.generated_tokens += 1
-        if token in sequence.end_tokens or len(sequence.tokens) == sequence.max_length:
-            self._end(sequence)
-            return "stop" if token in sequence.end_tokens else "length"
-        if (sequence.crashes or self._suspects.groups) and len(sequence.tokens) > grant.prefill_end + 1:
-            # Both its prefill and a decode went well.
-            self._suspects.clear(sequence)
+    def _acquit(self, grant: Grant) -> None:
+        """If both its prefill and a decode went well."""
+        if len(grant.sequence.tokens) > grant.prefill_end + 1:
+            self._suspects.clear(grant.sequence)
             if self._suspects.groups:  # it leaves the shard to the others on trial
                 self._put_back(grant)
-        return None
 
     def _fail(self, sequence: Sequence, reason: str) -> Failure:
         self._end(sequence)

@@ -104,5 +104,5 @@ def _join(pieces: list[Piece], lines: int, layout: Layout, dtype: torch.dtype, m
 
 
 def _is_finite(tensor: Tensor) -> bool:
-    """Ten times as fast as `isfinite`."""
+    """One pass and no temporary, unlike `isfinite`. NaN wins both comparisons."""
     return all(map(math.isfinite, tensor.aminmax()))
