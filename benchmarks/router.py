@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import resource
 import sys
 import tempfile
 import time
@@ -17,6 +16,7 @@ from benchmarks.harness import serving, show
 from lorafleet import cli
 from lorafleet.bench.workload import Workload
 from lorafleet.launcher import launch
+from lorafleet_router.listener import raise_file_limit
 
 STREAMS, TOKENS, ROUNDS, WAITING = 256, 1500, 3, 4096
 ADAPTERS = [f"adapter-{number}" for number in range(32)]
@@ -65,7 +65,7 @@ async def memory_while_waiting(server):
 
 
 def main():
-    resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    raise_file_limit()
     command = (sys.executable, "-m", __spec__.name, "serve", cli.DEMO_MODEL, "--load-format", "dummy")
     with tempfile.NamedTemporaryFile() as idle, serving(*command, "--grpc-port", 0, env={"IDLE": idle.name}) as server:
         streaming(server, Path(idle.name))

@@ -5,6 +5,7 @@ import urllib.error
 import urllib.request
 from typing import Any
 
+from lorafleet.remote import json_headers, server_url
 from lorafleet_router.errors import StartError
 from lorafleet_router.settings import format_size
 
@@ -20,8 +21,7 @@ def run(url: str, key: str | None, action: str, name: str | None, path: str | No
 
 
 def call(url: str, key: str | None, route: str, body: dict[str, Any] | None = None) -> str:
-    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key.strip()}"} if key else {})
-    address = (url if "://" in url else f"http://{url}").rstrip("/") + route
+    address, headers = server_url(url) + route, json_headers(key)
     try:
         request = urllib.request.Request(address, json.dumps(body).encode() if body else None, headers)
         with urllib.request.urlopen(request, timeout=600) as response:

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 import aiohttp
 from tqdm import tqdm
 
+from lorafleet.remote import json_headers, server_url
 from lorafleet_router.errors import StartError
 
 ROUTES = ("/v1/chat/completions", "/v1/completions")
@@ -43,7 +44,7 @@ def run(source: Path, target: Path, url: str, key: str | None, concurrency: int)
             earlier = Counter(done.get(_key(job)) for job in _jobs(source))
             with tqdm(total=earlier.total(), initial=earlier.total() - earlier[None], unit="request") as progress:
                 batch = Batch((job for job in _jobs(source) if _key(job) not in done), output, progress)
-                asyncio.run(batch.run(url if "://" in url else f"http://{url}", key, concurrency))
+                asyncio.run(batch.run(url, key, concurrency))
     except OSError as error:
         raise StartError(str(error)) from None
     except UnicodeDecodeError as error:
@@ -58,9 +59,8 @@ class Batch:
         self._jobs, self._output, self._progress = jobs, output, progress
 
     async def run(self, url: str, key: str | None, concurrency: int) -> None:
-        headers = {"Authorization": f"Bearer {key.strip()}"} if key else {}
         connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=None, sock_connect=30)
-        base = url.rstrip("/").removesuffix("/v1")
+        base, headers = server_url(url).removesuffix("/v1"), json_headers(key)
         async with aiohttp.ClientSession(connector=connector, timeout=timeout, headers=headers) as session:
             workers = [asyncio.create_task(self._work(session, base)) for _ in range(concurrency)]
             try:

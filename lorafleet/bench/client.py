@@ -10,6 +10,7 @@ import aiohttp
 import msgspec
 
 from lorafleet.bench.workload import Call
+from lorafleet.remote import json_headers, server_url
 from lorafleet_router.errors import StartError
 
 
@@ -120,12 +121,11 @@ class Target:
         return outcome
 
     def _session(self) -> aiohttp.ClientSession:
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
-        timeout = aiohttp.ClientTimeout(total=self.timeout)
+        headers, timeout = json_headers(self.key), aiohttp.ClientTimeout(total=self.timeout)
         return aiohttp.ClientSession(headers=headers, timeout=timeout, connector=aiohttp.TCPConnector(limit=0))
 
     def _address(self, route: str) -> str:
-        return (self.url if "://" in self.url else f"http://{self.url}").rstrip("/").removesuffix("/v1") + route
+        return server_url(self.url).removesuffix("/v1") + route
 
 
 async def _read(response: aiohttp.ClientResponse, outcome: Outcome) -> None:

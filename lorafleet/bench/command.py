@@ -1,9 +1,7 @@
 """Runs `lorafleet bench` as its flags say."""
 
 import argparse
-import contextlib
 import importlib.util
-import resource
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,6 +14,7 @@ from lorafleet.bench import report
 from lorafleet.bench.client import Target
 from lorafleet.bench.workload import Workload, read_exchanges
 from lorafleet_router.errors import StartError
+from lorafleet_router.listener import raise_file_limit
 
 DEFAULT_CONCURRENCY = 32
 WARMUP_PROMPT_TOKENS = 8
@@ -29,9 +28,8 @@ def bench(flags: argparse.Namespace, key: str | None) -> None:
         print(f"Wrote {names[0]} to {names[-1]} in {flags.folder}")
         return
     _check_outputs(flags)
-    workload, target = _workload(flags), Target(flags.url, key and key.strip(), flags.timeout)
-    with contextlib.suppress(ValueError):  # each open request takes a descriptor
-        resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    workload, target = _workload(flags), Target(flags.url, key, flags.timeout)
+    raise_file_limit()  # each open request takes a descriptor
     runs = uvloop.run(_run(flags, target, workload))
     print(report.table(runs))
     try:

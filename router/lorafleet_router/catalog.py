@@ -43,12 +43,13 @@ class Catalog:
         if isinstance(model, Blend):
             if any(map(VERSIONED.fullmatch, model.names)):
                 raise RequestError(400, "a blend takes the current files of its adapters, and no name@digest", "model")
-            names = tuple(self._source(self._by_path(name)[0], tenant) for name in model.names)
+            located = [self._by_path(name) for name in model.names]
+            names = tuple(self._source(name, tenant) for name, _ in located)
             recipe = pb.Blend(**model._replace(names=names)._asdict())
             async with self.adapters.use(
                 BLEND_PREFIX + MessageToJson(recipe, indent=None), " + ".join(model.names)
             ) as named:
-                for (name, place), source in zip(map(self._by_path, model.names), named.sources, strict=True):
+                for (name, place), source in zip(located, named.sources, strict=True):
                     _check_place(name, place, (source,), "model")
                 yield named
             return

@@ -29,8 +29,9 @@ def choose_backend(device: Device) -> tuple[Multiplier, Callable[[Forward, Memor
 
         return triton.multiplier, triton.TritonBackend
     from lorafleet_shard.kernels.cpu import backend as cpu
+    from lorafleet_shard.kernels.cpu import products
 
-    return cpu.multiplier, cpu.CpuBackend
+    return products.multiplier, cpu.CpuBackend
 
 
 class Runner:

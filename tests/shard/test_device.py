@@ -3,7 +3,7 @@ import io
 import torch
 
 from lorafleet_shard.device import cgroup_cores, cgroup_room
-from lorafleet_shard.kernels.cpu.backend import multiplier
+from lorafleet_shard.kernels.cpu.products import multiplier
 from tests.support.stack import Stack
 
 

@@ -8,11 +8,8 @@ from torch import Tensor
 from lorafleet_shard.kernels import Batch, Forward, Ints, Layer, Linear, Norm, Projected, runs
 from lorafleet_shard.kernels.cpu.attention import Attention
 from lorafleet_shard.kernels.cpu.lora import Lora
-from lorafleet_shard.kernels.cpu.products import multiplier
 from lorafleet_shard.kernels.extended import Extended
 from lorafleet_shard.kernels.memory import Memory
-
-__all__ = ["CpuBackend", "multiplier"]
 
 
 class CpuBackend:
