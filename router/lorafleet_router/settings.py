@@ -68,6 +68,12 @@ def _origin(text: str) -> str:
     return origin
 
 
+def _address(text: str) -> str:
+    if not (match := re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:.]+\]):([0-9]{1,5})", text)) or not 0 < int(match[2]) < 65536:
+        raise ValueError("expected HOST:PORT")
+    return text
+
+
 count = number(int, 1, 2**30, "a whole number above 0")
 _port = number(int, 0, 65535, "a port number from 0 to 65535")
 _fraction = number(float, 0, 1, "a fraction from 0 to 1")
@@ -130,6 +136,26 @@ class Settings:
         "`float32`, `bfloat16` or `float16`. `auto` is float32 on a CPU; on a GPU it is float16 for a model "
         "saved so, and otherwise bfloat16.",
     )
+    quantize: str | None = _setting(
+        None,
+        _one_of("bitsandbytes-nf4", "bitsandbytes", "fp8"),
+        "Q",
+        "Quantise the weights while they load: `bitsandbytes-nf4`, `bitsandbytes` (int8) or `fp8`. "
+        "A checkpoint that is quantised already needs no flag.",
+    )
+    num_shard: int | None = _setting(
+        None,
+        count,
+        "N",
+        "Split the model over this many shards, one for each GPU. Those that `--shard-address` does not supply are "
+        "started on this machine. Default: only those that it supplies, or 1.",
+    )
+    shard_address: tuple[str, ...] = _setting(
+        (), _address, "HOST:PORT", "Use the shards of the `lorafleet shard` that listens there."
+    )
+    shard_secret: str | None = _setting(
+        None, filled, "SECRET", "What `lorafleet shard` and its router share. Both need it for `--shard-address`."
+    )
     load_format: str = _setting(
         "safetensors",
         _one_of("auto", "safetensors", "dummy"),
@@ -140,7 +166,7 @@ class Settings:
         None,
         size,
         "SIZE",
-        "What the shard may use for weights, scratch, adapters and KV, such as `2GiB`. Default: 92% of a GPU's "
+        "What each shard may use for weights, scratch, adapters and KV, such as `2GiB`. Default: 92% of a GPU's "
         "free memory; on a CPU, 1.5 times the weights plus 2 GiB, within 80% of what is free.",
     )
     adapter_memory_fraction: float | None = _setting(

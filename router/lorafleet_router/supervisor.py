@@ -57,6 +57,11 @@ class Supervisor:
             return self.dead or "the shard is restarting"
         return "the shard is not answering" if self.shard.silence > self._step_timeout / 2 else None
 
+    @property
+    def pids(self) -> list[int]:
+        """Of each shard, on its own machine."""
+        return [self.shard.pid] if self.shard else []
+
     async def start(self) -> None:
         began = time.monotonic()
         try:

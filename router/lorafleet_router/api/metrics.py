@@ -64,6 +64,6 @@ class Ledgers(Collector):
         ):
             yield CounterMetricFamily(f"lorafleet_{name}", text, value)
         info = GaugeMetricFamily("lorafleet_shard_info", "Each shard's process.", labels=["shard", "pid"])
-        if supervisor.shard:
-            info.add_metric(["0", str(supervisor.shard.pid)], 1)
+        for number, pid in enumerate(supervisor.pids):
+            info.add_metric([str(number), str(pid)], 1)
         yield info
