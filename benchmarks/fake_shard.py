@@ -16,7 +16,7 @@ import grpc
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_proto import shard_pb2_grpc
-from lorafleet_shard.models.families import describe
+from lorafleet_shard.models import describe
 from lorafleet_shard.models.sizes import info
 
 STEP_SECONDS = 0.008

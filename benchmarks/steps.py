@@ -13,9 +13,10 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.scheduler.core import Scheduler
 from lorafleet_router.scheduler.sequence import Adapter, Sequence
 from lorafleet_shard.device import Device
-from lorafleet_shard.models.checkpoint import random_checkpoint
+from lorafleet_shard.models.checkpoint import Checkpoint
 from lorafleet_shard.models.decoder import Decoder
 from lorafleet_shard.models.families import llama
+from lorafleet_shard.peers import Peers
 from lorafleet_shard.runner import Runner, choose_backend
 
 STEPS, ROUNDS = 300, 7
@@ -68,7 +69,7 @@ def preparing():
     device = Device("cpu", "float32", model)
     device.triton, device.capture = True, lambda work: lambda: None
     torch.set_num_threads(1)
-    decoder = Decoder(model, random_checkpoint(model, device.where, device.dtype), choose_backend(device)[0])
+    decoder = Decoder(model, Checkpoint(None, model, device.where, device.dtype), choose_backend(device)[0], Peers())
     decoder.forward = lambda x, *_: x
     traffic = Traffic(128, waiting=128, adapters=32)
     runner = Runner(decoder, traffic.scheduler.capacity, device)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from lorafleet_router.errors import StartError
 from lorafleet_shard.errors import ModelError
+from lorafleet_shard.models import describe
 from lorafleet_shard.models.description import Description
-from lorafleet_shard.models.families import describe
 
 TEXT = [
     "config.json",
@@ -22,9 +22,9 @@ TEXT = [
 EVERYTHING = [*TEXT, "model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
 
 
-def model_description(model: str) -> Description:
+def model_description(model: str, quantize: str | None = None) -> Description:
     try:
-        return describe(model_folder(model, ["config.json"]))
+        return describe(model_folder(model, ["config.json"]), quantize or "")
     except ModelError as error:
         raise StartError(str(error)) from None
 

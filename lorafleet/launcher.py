@@ -45,6 +45,7 @@ def launch(
     message = pb.Launch(
         device=settings.device,
         dtype=settings.dtype,
+        quantize=settings.quantize,
         dummy_weights=settings.load_format == "dummy",
         adapter_dirs=[
             path if path.startswith("s3://") else _folder("--adapter-dir", path) for path in settings.adapter_dir
@@ -60,7 +61,7 @@ def launch(
         raise StartError("--lora-modules gives a name twice, or gives the base model's name")
 
     def fetch_model() -> Path:
-        hub.model_description(settings.model)  # a model that cannot be served is refused before its weights download
+        hub.model_description(settings.model, settings.quantize)  # so that a refusal comes before the download
         return hub.model_folder(settings.model, hub.TEXT if message.dummy_weights else hub.EVERYTHING)
 
     async def prepare_launch() -> pb.Launch:

@@ -16,7 +16,7 @@ from lorafleet_shard.models import sizes
 def plan(settings: Settings, rank: int) -> str:
     if rank > MAX_RANK:
         raise StartError(f"--rank is {rank}; ranks from 1 to {MAX_RANK} are supported")
-    model, kind, free = hub.model_description(settings.model), settings.device, sys.maxsize
+    model, kind, free = hub.model_description(settings.model, settings.quantize), settings.device, sys.maxsize
     if kind == "auto" or not settings.memory_limit:
         from lorafleet_shard.device import Device  # loads torch
 
@@ -27,7 +27,10 @@ def plan(settings: Settings, rank: int) -> str:
         kind, free = device.kind, free if settings.memory_limit else device.free_memory()
     triton = kind == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
     dtype = sizes.auto_dtype(model, kind) if settings.dtype == "auto" else settings.dtype
-    info = sizes.info(model, dtype, kind, triton, free)
+    try:
+        info = sizes.info(model, dtype, kind, triton, free)
+    except ModelError as error:
+        raise StartError(str(error)) from None
     info.summary += f" on {kind}"
     try:
         budget = make_budget(settings, info)

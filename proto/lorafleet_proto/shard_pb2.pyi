@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Launch(_message.Message):
-    __slots__ = ("address", "model_dir", "device", "dtype", "dummy_weights", "adapter_dirs", "named_adapters", "cache_dir", "triton", "hub")
+    __slots__ = ("address", "model_dir", "device", "dtype", "dummy_weights", "adapter_dirs", "named_adapters", "cache_dir", "triton", "hub", "quantize")
     class NamedAdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -24,6 +24,7 @@ class Launch(_message.Message):
     CACHE_DIR_FIELD_NUMBER: _ClassVar[int]
     TRITON_FIELD_NUMBER: _ClassVar[int]
     HUB_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZE_FIELD_NUMBER: _ClassVar[int]
     address: str
     model_dir: str
     device: str
@@ -34,7 +35,8 @@ class Launch(_message.Message):
     cache_dir: str
     triton: bool
     hub: bool
-    def __init__(self, address: _Optional[str] = ..., model_dir: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., dummy_weights: bool = ..., adapter_dirs: _Optional[_Iterable[str]] = ..., named_adapters: _Optional[_Mapping[str, str]] = ..., cache_dir: _Optional[str] = ..., triton: bool = ..., hub: bool = ...) -> None: ...
+    quantize: str
+    def __init__(self, address: _Optional[str] = ..., model_dir: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., dummy_weights: bool = ..., adapter_dirs: _Optional[_Iterable[str]] = ..., named_adapters: _Optional[_Mapping[str, str]] = ..., cache_dir: _Optional[str] = ..., triton: bool = ..., hub: bool = ..., quantize: _Optional[str] = ...) -> None: ...
 
 class InfoRequest(_message.Message):
     __slots__ = ()

@@ -19,12 +19,16 @@ CGROUP = Path("/sys/fs/cgroup")
 
 
 class Device:
-    def __init__(self, kind: str, dtype: str, model: Description) -> None:
+    def __init__(self, kind: str, dtype: str, model: Description, local: int = 0, neighbours: int = 1) -> None:
+        """This is number `local` of the machine's `neighbours` shards. Each takes a GPU, or a share of the CPU."""
         if kind == "cuda" and not torch.cuda.is_available():
             raise ModelError(f"--device cuda: PyTorch {torch.__version__} sees no GPU; use --device cpu")
         self.kind = kind if kind != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
         self.is_gpu = self.kind == "cuda"
-        self.where = torch.device(self.kind)
+        if self.is_gpu and neighbours > (found := torch.cuda.device_count()):
+            raise ModelError(f"{neighbours} shards need a GPU each, and PyTorch sees {found}; lower --num-shard")
+        self.where, self._neighbours = torch.device("cuda", local) if self.is_gpu else torch.device("cpu"), neighbours
+        self.enter()
         self.triton = self.is_gpu or os.environ.get("TRITON_INTERPRET") == "1"
         self.dtype_name = dtype if dtype != "auto" else auto_dtype(model, self.kind)
         if self.dtype_name == "bfloat16" and self.is_gpu and not torch.cuda.is_bf16_supported(False):
@@ -34,7 +38,12 @@ class Device:
         self.dtype: torch.dtype = getattr(torch, self.dtype_name)
         self._graph_pool: Any = None
         if "OMP_NUM_THREADS" not in os.environ:  # PyTorch counts the host's cores, not the container's share
-            torch.set_num_threads(min([torch.get_num_threads(), *cgroup_cores(CGROUP)]))
+            torch.set_num_threads(max(1, min([torch.get_num_threads(), *cgroup_cores(CGROUP)]) // neighbours))
+
+    def enter(self) -> None:
+        """Every thread that uses the GPU must call this first, or it would work on the machine's first one."""
+        if self.is_gpu:
+            torch.cuda.set_device(self.where)
 
     @property
     def name(self) -> str:
@@ -45,7 +54,7 @@ class Device:
     def free_memory(self) -> int:
         if self.is_gpu:
             return torch.cuda.mem_get_info()[0]
-        return min([psutil.virtual_memory().available, *cgroup_room(CGROUP)])
+        return min([psutil.virtual_memory().available, *cgroup_room(CGROUP)]) // self._neighbours
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Zeros rather than empty, so that the memory is really taken at start."""
@@ -83,7 +92,8 @@ class Device:
         work()  # compiles the kernels, which cannot happen during capture
         graph = torch.cuda.CUDAGraph()
         self._graph_pool = self._graph_pool or torch.cuda.graph_pool_handle()
-        with torch.cuda.graph(graph, pool=self._graph_pool):
+        # NCCL's watchdog thread goes on asking about its events, which would otherwise break the capture.
+        with torch.cuda.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local"):
             work()
         return graph.replay
 

@@ -1,5 +1,6 @@
 """The two ends of the model, embedding and head, with each adapter's own rows and LoRA. See `Reduced.ends`.
 
+The base's tables are shared out among the shards by rows, and each shard has all of an adapter's ends.
 They run outside the graphs, adapter by adapter, and never wait for the device.
 """
 
@@ -20,11 +21,14 @@ class Ends:
         self._decoder, self._pool, self._elements = decoder, pool, SAMPLING_ELEMENTS[device]
 
     def embed(self, tokens: Tensor, slots: Ints) -> Tensor:
-        embedding, pool = self._decoder.embedding, self._pool
-        if not pool.has_ends[slots].any():
-            return embedding.index_select(0, tokens)
-        x = embedding.index_select(0, tokens.clamp(max=len(embedding) - 1))  # an added token's row is replaced below
-        for slot, own, ids in self._runs(slots, x, tokens):
+        decoder, pool, adapted = self._decoder, self._pool, self._pool.has_ends[slots].any()
+        if adapted or decoder.peers.shards > 1:  # a token outside this shard's rows gets zeros
+            rows = tokens - decoder.model.share.vocab.start
+            held = rows.clamp(0, len(decoder.embedding) - 1)
+            x = decoder.peers.sum(decoder.embedding.index_select(0, held).masked_fill_((rows != held)[:, None], 0))
+        else:
+            x = decoder.embedding.index_select(0, tokens)
+        for slot, own, ids in self._runs(slots, x, tokens) if adapted else ():
             ends = pool.contents[slot].ends
             if "embed_tokens.ids" in ends:
                 replaced = self._ids(slot, "embed_tokens.ids")
@@ -34,18 +38,18 @@ class Ends:
                 own.addmm_(pool.pick(slot, "embed_tokens.tall", ids), pool.read(slot, "embed_tokens.wide"))
             if "embed_tokens.gain" in ends:
                 own += own * pool.read(slot, "embed_tokens.gain").T
-        return x
+        return x if (scale := decoder.model.embedding_scale) == 1 else x.mul_(scale)
 
     def logits(self, hidden: Tensor, slots: Ints) -> Tensor:
         """As wide as the largest vocabulary among the rows. Past its own, a row has minus infinity."""
-        logits, pool = self._decoder.head(hidden), self._pool
+        decoder, pool = self._decoder, self._pool
+        logits = decoder.peers.side_by_side(decoder.head(hidden), decoder.model.vocab)
         if not pool.has_ends[slots].any():
-            return logits
+            return self._finish(logits)
         if (added := int(pool.vocab[slots].max()) - logits.shape[1]) > 0:
-            logits = F.pad(logits, (0, added), value=-torch.inf)
+            logits = F.pad(logits, (0, added))
         for slot, own, x in self._runs(slots, logits, hidden):
             ends, vocab = pool.contents[slot].ends, pool.contents[slot].vocab
-            own[:, vocab:] = -torch.inf
             own = own[:, :vocab]
             if "lm_head.ids" in ends:
                 ids = self._ids(slot, "lm_head.ids")
@@ -59,7 +63,19 @@ class Ends:
                 own.addcmul_(own, pool.read(slot, "lm_head.gain").T)
             if "lm_head.shift" in ends:
                 own += pool.read(slot, "lm_head.shift").T
+        self._finish(logits)
+        for start, count in zip(*runs(vocabs := pool.vocab[slots]), strict=True):
+            logits[start : start + count, vocabs[start] :] = -torch.inf
         return logits
+
+    def _finish(self, logits: Tensor) -> Tensor:
+        """In place."""
+        model = self._decoder.model
+        if (bias := self._decoder.head_bias) is not None:
+            logits[:, : len(bias)] += bias
+        if model.logit_scale != 1:
+            logits *= model.logit_scale
+        return logits.div_(model.logit_cap).tanh_().mul_(model.logit_cap) if model.logit_cap else logits
 
     def _runs(self, slots: Ints, first: Tensor, second: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
         for start, count in zip(*runs(slots), strict=True):

@@ -33,7 +33,7 @@ def rehearse(runner: Runner) -> float:
         began = time.monotonic()
         result = runner.launch(worst_step(capacity, slot, prefill, variant == "extended"))()
         slowest = max(slowest, time.monotonic() - began)
-        if len(result.tokens) != capacity.rows:
+        if runner.samples and len(result.tokens) != capacity.rows:
             raise RuntimeError(f"the warm-up step failed: {dict(result.failures)}")
     return slowest
 

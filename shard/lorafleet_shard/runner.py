@@ -11,9 +11,9 @@ from lorafleet_proto import LAST_SAMPLED
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.device import Device
 from lorafleet_shard.ends import Ends
-from lorafleet_shard.kernels import Backend, Forward, Ints
+from lorafleet_shard.kernels import Backend, Forward, Ints, Multiplier
 from lorafleet_shard.kernels.memory import Memory
-from lorafleet_shard.models.decoder import Decoder, Multiplier
+from lorafleet_shard.models.decoder import Decoder
 from lorafleet_shard.rows import Checked, Rows
 from lorafleet_shard.sampling import Sampled, Sampler
 from lorafleet_shard.scoring import Scoring
@@ -36,14 +36,15 @@ def choose_backend(device: Device) -> tuple[Multiplier, Callable[[Forward, Memor
 
 class Runner:
     def __init__(self, decoder: Decoder, capacity: pb.Capacity, device: Device) -> None:
-        self._device = device
+        self._device, self._peers = device, decoder.peers
+        self.samples = decoder.model.shard == 0  # the others take its tokens, so rounding cannot make them disagree
         self.memory = Memory(decoder.model, capacity, device)
         self._backend = choose_backend(device)[1](decoder.forward, self.memory)
         self._rows = Rows(capacity, self.memory.row_blocks, self.memory.pool.vocab)
-        self._ends = Ends(decoder, self.memory.pool, device.kind)
+        self.ends = Ends(decoder, self.memory.pool, device.kind)
         self._sampler = Sampler(device, self._backend.noise)
         self._steering = Steering(capacity, decoder.model.vocab, device)
-        self._scoring = Scoring(self._ends, self._sampler, capacity.rows, device)
+        self._scoring = Scoring(self.ends, self._sampler, capacity.rows, device)
         self._last_sampled = device.zeros(capacity.rows, dtype=torch.int64)
         self.graphs = self._backend.capture()
 
@@ -65,16 +66,20 @@ class Runner:
         rows, outputs = batch.rows[samples], []
         state = self._rows.state.take(rows)
         if len(rows):
-            sampled = self._sample(self._ends.logits(hidden, state["slot"]), state, checked, result)
-            self._last_sampled.index_copy_(0, device.upload(rows), sampled.tokens)
-            outputs = [device.download(tensor) for tensor in vars(sampled).values()]
+            logits = self.ends.logits(hidden, state["slot"])
+            if self.samples:
+                sampled = self._sample(logits, state, checked, result)
+                tokens, outputs = sampled.tokens, [device.download(tensor) for tensor in vars(sampled).values()]
+            else:
+                tokens = device.zeros(len(rows), dtype=torch.int64)
+            self._last_sampled.index_copy_(0, device.upload(rows), self._peers.from_first(tokens))
         launched = device.mark()
 
         def finish() -> pb.StepResult:
             device.wait(launched)
             if outputs:
                 _report(result, state, *outputs)
-            if scores:
+            if scores and self.samples:
                 scores(result)
             return result
 
@@ -87,13 +92,13 @@ class Runner:
         for start in step.starts:
             valid = self._rows.state["valid"][start.row]
             self._scoring.start(start, valid and start.scores)
-            if valid and start.HasField("rules"):
+            if valid and self.samples and start.HasField("rules"):
                 self._steering.start(start)
         return self._rows.check(step)
 
     def forward(self, checked: Checked, wanted: Ints | None = None, eager: bool = False) -> Tensor:
         """The hidden states of the wanted tokens, or of all."""
-        x = self._ends.embed(self._feed(checked), checked.batch.slots)
+        x = self.ends.embed(self._feed(checked), checked.batch.slots)
         return self._backend.run(x, checked.batch, np.arange(len(x)) if wanted is None else wanted, eager)
 
     def _sample(self, logits: Tensor, state: NDArray[np.void], checked: Checked, result: pb.StepResult) -> Sampled:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,12 +11,11 @@ from torch import Tensor
 from lorafleet_proto import BASE_SLOT
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.adapters.packed import pack
-from lorafleet_shard.adapters.peft_reader import Reduced, Update
+from lorafleet_shard.adapters.reduced import Reduced, Update
 from lorafleet_shard.errors import ModelError
-from lorafleet_shard.kernels import Layer, Linear, Norm, Projected
+from lorafleet_shard.kernels import Attention, Linear, Norm, Projected
 from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.models.decoder import Decoder
-from lorafleet_shard.models.description import PROJECTIONS
 from lorafleet_shard.models.sizes import BLOCK_TOKENS
 from lorafleet_shard.runner import Runner
 
@@ -27,18 +27,19 @@ def run(runner: Runner, decoder: Decoder) -> None:
     """A prefill and then a decode, for a row with the adapter and a row without."""
     memory, generator = runner.memory, torch.Generator().manual_seed(0)
     capacity = memory.capacity
-    updates = _install_adapter(memory, generator)
     rows = min(2, capacity.rows, capacity.blocks)
     length = min(TOKENS, capacity.context, capacity.blocks // rows * BLOCK_TOKENS, capacity.prefill_tokens // rows + 2)
     tokens = torch.randint(memory.model.vocab, (rows, length), generator=generator)
-    slots = [1 if updates else BASE_SLOT, BASE_SLOT][:rows]
+    updates = _install_adapter(memory, generator)
+    slots = [1 if capacity.slots else BASE_SLOT, BASE_SLOT][:rows]
     # Steps that are too large for a graph have kernels of their own.
     results = torch.stack([_through_kernels(runner, tokens, slots, eager) for eager in (False, True)], 1)
 
     for ids, slot, found in zip(tokens.to(results.device), slots, results, strict=True):
         own = updates if slot else {}
         exact, rounded = (
-            decoder.forward(decoder.embedding[ids], Plain(memory, own, dtype)) for dtype in (torch.float32, found.dtype)
+            decoder.forward(runner.ends.embed(ids, np.zeros(length, np.int64)), Plain(memory, own, dtype))
+            for dtype in (torch.float32, found.dtype)
         )
         # How far rounding alone carries a result depends on the model, so it is measured.
         tolerance = LEAST_TOLERANCE[found.dtype] + 4 * _distance(rounded, exact)
@@ -84,19 +85,24 @@ class Plain:
 
     def gated(self, x: Tensor, gate_up: Linear) -> Tensor:
         gate, up = self.linear(x, gate_up).y.chunk(2, 1)
-        return F.silu(gate) * up
+        return (F.gelu(gate, approximate="tanh") if self._model.gelu else F.silu(gate)) * up
 
-    def attend(self, qkv: Projected, layer: Layer) -> Tensor:
-        size, length = self._model.head_size, len(qkv.y)
-        q, k, v = (x.view(length, -1, size).transpose(0, 1) for x in qkv.y.split(layer.qkv.outputs, 1))
-        if layer.qk_norm is not None:
-            q, k = self._norm(q, layer.qk_norm.weight[0]), self._norm(k, layer.qk_norm.weight[1])
-        cos, sin = self._memory.angles[:length].to(q).chunk(2, 1)
-        q, k = (torch.cat([a * cos - b * sin, b * cos + a * sin], 2) for a, b in (q.chunk(2, 2), k.chunk(2, 2)))
+    def attend(self, qkv: Projected, attention: Attention) -> Tensor:
+        model, length = self._model, len(qkv.y)
+        heads = qkv.y.to(self._dtype).view(length, -1, model.head_size).transpose(0, 1)
+        q, k, v = heads.split([model.heads, model.kv_heads, model.kv_heads])
+        if attention.qk_norm is not None:
+            q, k = self._norm(q, attention.qk_norm.weight[0]), self._norm(k, attention.qk_norm.weight[1])
+        if (angles := self._memory.angles(attention.window)) is not None:
+            cos, sin = angles[:length].to(q).chunk(2, 1)
+            pieces = (x.tensor_split([cos.shape[1], angles.shape[1]], 2) for x in (q, k))
+            q, k = (torch.cat([a * cos - b * sin, b * cos + a * sin, rest], 2) for a, b, rest in pieces)
         k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
-        seen = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - (layer.window or length))
-        scores = (q * size**-0.5 @ k.mT).masked_fill(~seen, -torch.inf)
-        return torch.matmul(scores.softmax(2), v).transpose(0, 1).flatten(1)
+        seen = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - (attention.window or length))
+        scores = q * attention.scale @ k.mT
+        if attention.cap:
+            scores = attention.cap * (scores / attention.cap).tanh()
+        return torch.matmul(scores.masked_fill(~seen, -torch.inf).softmax(2), v).transpose(0, 1).flatten(1)
 
     def add_norm(self, residual: Tensor, branch: Projected | None, norm: Norm) -> Tensor:
         if branch is not None:
@@ -113,10 +119,10 @@ def _install_adapter(memory: Memory, generator: torch.Generator) -> dict[int, Up
     for module, (inputs, outputs) in enumerate(model.shapes):
         a, b = torch.randn(RANK, inputs, generator=generator), torch.randn(outputs, RANK, generator=generator)
         updates[module] = Update(a / math.sqrt(inputs), b / math.sqrt(RANK), scale=0.5)
-    for count in range(len(PROJECTIONS), 0, -1):
+    for count in range(len(updates), -1, -1):
         updates = {module: updates[module] for module in range(count)}
         contents, tiles = pack(Reduced(model.vocab, updates), model, pool.layout, memory.device.dtype)
-        if len(tiles) <= memory.capacity.pages:
+        if memory.capacity.slots and len(tiles) <= memory.capacity.pages:
             pages = list(range(len(pool.pages)))[::-1][: len(tiles)]
             pool.pages[pages] = tiles.to(pool.pages.device)
             pool.describe(1, contents, pages)

@@ -18,10 +18,11 @@ from lorafleet_shard import grammars, probe, self_check
 from lorafleet_shard.adapters.loader_link import LoaderLink
 from lorafleet_shard.device import Device, is_out_of_memory
 from lorafleet_shard.errors import ModelError
-from lorafleet_shard.models.checkpoint import open_checkpoint, random_checkpoint
+from lorafleet_shard.models import describe
+from lorafleet_shard.models.checkpoint import Checkpoint
 from lorafleet_shard.models.decoder import Decoder
-from lorafleet_shard.models.families import describe
 from lorafleet_shard.models.sizes import info
+from lorafleet_shard.peers import Peers
 from lorafleet_shard.runner import Runner, choose_backend
 
 # What the step thread and the copy thread hand to the stream. None ends it.
@@ -37,12 +38,10 @@ class Shard(shard_pb2_grpc.ShardServicer):
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoReply:
         with _reported(context):
             launch = self._launch
-            self._model = model = describe(Path(launch.model_dir))
+            self._model = model = describe(Path(launch.model_dir), launch.quantize)
             self._device = device = Device(launch.device, launch.dtype, model)
-            if launch.dummy_weights:
-                self._read = random_checkpoint(model, device.where, device.dtype)
-            else:
-                self._read = open_checkpoint(Path(launch.model_dir), model, device.where, device.dtype)
+            folder = None if launch.dummy_weights else Path(launch.model_dir)
+            self._weights = Checkpoint(folder, model, device.where, device.dtype)
             launch.dtype, launch.triton = device.dtype_name, device.triton
             self._loader = LoaderLink(launch)
             self._info = info(model, device.dtype_name, device.kind, device.triton, device.free_memory())
@@ -92,7 +91,7 @@ class Shard(shard_pb2_grpc.ShardServicer):
 
     @cached_property
     def _decoder(self) -> Decoder:
-        return Decoder(self._model, self._read, choose_backend(self._device)[0])
+        return Decoder(self._model, self._weights, choose_backend(self._device)[0], Peers())
 
     def _launch_steps(self, requests: Iterator[pb.StepRequest], send: Callable[[Outgoing], None]) -> None:
         def loaded(digest: str, error: BaseException | None) -> None:

@@ -11,7 +11,7 @@ from lorafleet_router import supervisor
 from lorafleet_router.scheduler.sequence import BASE, Sequence
 from lorafleet_router.settings import Settings
 from lorafleet_router.shards import ShardError
-from lorafleet_shard.models.families import describe
+from lorafleet_shard.models import describe
 from lorafleet_shard.models.sizes import info
 
 

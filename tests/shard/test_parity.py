@@ -9,6 +9,8 @@ from tests.support.models import TinyModel, prompt
 from tests.support.stack import BACKENDS, TRITON, Stack
 
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e4, "factor": 8.0, "original_max_position_embeddings": 64}
+LINEAR_ROPE = {"rope_type": "linear", "factor": 8.0}
+GEMMA = {"head_dim": 12, "query_pre_attn_scalar": 7, "sliding_window": 11}
 FAMILIES = {
     "llama2": {
         "num_attention_heads": 3,
@@ -35,6 +37,24 @@ FAMILIES = {
         "family": "qwen3",
         "head_dim": 24,
         "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128},
+    },
+    "gemma2": {"family": "gemma2", "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0} | GEMMA,
+    "gemma3": {"family": "gemma3_text", "sliding_window_pattern": 2, "rope_scaling": LINEAR_ROPE} | GEMMA,
+    "phi3": {
+        "family": "phi3",
+        "pad_token_id": None,
+        "sliding_window": 15,
+        "original_max_position_embeddings": 128,
+        "partial_rotary_factor": 0.75,
+        "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.5, 3.0], "long_factor": [2.0, 4.0, 9.0]},
+    },
+    "granite": {
+        "family": "granite",
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.22,
+        "attention_multiplier": 0.2,
+        "logits_scaling": 0.5,
+        "rms_norm_eps": 0.05,
     },
 }
 

@@ -6,7 +6,7 @@ import torch
 from transformers.generation import logits_process as hf
 
 from lorafleet_shard.kernels.cpu.backend import CpuBackend
-from lorafleet_shard.models.families import describe
+from lorafleet_shard.models import describe
 from lorafleet_shard.rows import ROW
 from lorafleet_shard.sampling import Sampler
 from tests.support.stack import BACKENDS, make_device

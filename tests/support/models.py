@@ -17,6 +17,7 @@ transformers.utils.logging.disable_progress_bar()
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ALL = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+JOINED = dict.fromkeys(ALL[:3], "qkv_proj") | dict.fromkeys(ALL[4:6], "gate_up_proj")
 VOCAB, BOS, EOS, OTHER_END = 320, 0, 1, 2
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"
@@ -73,6 +74,8 @@ class Model:
         """
         torch.manual_seed(zlib.crc32(name.encode()) if seed is None else seed)
         targets, config = list(targets), copy.deepcopy(config)  # PEFT adds to its lists
+        if self.base.config.model_type == "phi3":
+            targets = sorted({JOINED.get(name, name) for name in targets})
         config = LoraConfig(
             r=rank, target_modules=targets, **{"lora_alpha": 2 * rank, "task_type": "CAUSAL_LM"} | config
         )

@@ -14,9 +14,10 @@ from lorafleet_router.scheduler.sequence import BASE, Adapter, Failure, Sequence
 from lorafleet_router.sequences import last_occurrence
 from lorafleet_shard.adapters.loader import Loader
 from lorafleet_shard.device import Device
-from lorafleet_shard.models.checkpoint import open_checkpoint
+from lorafleet_shard.models import describe
+from lorafleet_shard.models.checkpoint import Checkpoint
 from lorafleet_shard.models.decoder import Decoder
-from lorafleet_shard.models.families import describe
+from lorafleet_shard.peers import Peers
 from lorafleet_shard.runner import Runner, choose_backend
 
 TRITON = [pytest.param("interpreter", marks=pytest.mark.interpreter), pytest.param("gpu", marks=pytest.mark.gpu)]
@@ -49,16 +50,17 @@ class Answer:
 
 
 class Stack:
-    def __init__(self, model, backend, dtype="float32", **capacity):
+    def __init__(self, model, backend, dtype="float32", quantize="", **capacity):
         self.model, self.capacity = model, pb.Capacity(**CAPACITY | capacity)
-        description = describe(model.folder)
+        description = describe(model.folder, quantize)
         self.device = device = make_device(backend, description, dtype)
-        read = open_checkpoint(model.folder, description, device.where, device.dtype)
-        self.decoder = Decoder(description, read, choose_backend(device)[0])
+        weights = Checkpoint(model.folder, description, device.where, device.dtype)
+        self.decoder = Decoder(description, weights, choose_backend(device)[0], Peers())
         self.runner = Runner(self.decoder, self.capacity, device)
         self.scheduler = Scheduler(self.capacity)
         self._cache = model.adapters.parent / f"packed-{backend}-{dtype}"
         launch = pb.Launch(model_dir=str(model.folder), dtype=dtype, triton=device.triton, cache_dir=str(self._cache))
+        launch.quantize = quantize
         launch.adapter_dirs.append(str(model.adapters))
         self._loader, self._ids = Loader(launch), count()
         self.steps, self._invocations = [], {}

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from lorafleet_proto import MAX_RANK
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_shard.adapters.peft_reader import PeftAdapter, Reduced, Update
+from lorafleet_shard.adapters.peft_reader import PeftAdapter
+from lorafleet_shard.adapters.reduced import Reduced, Update
 from lorafleet_shard.errors import AdapterError
 
 

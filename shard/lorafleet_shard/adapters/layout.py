@@ -40,12 +40,14 @@ class Layout:
 
 
 def choose_layout(model: Description, triton: bool) -> Layout:
-    sizes = [size for shape in model.shapes for size in shape]
+    """The same for all shards of a group, since the router keeps one ledger of pages."""
+    parts = model.whole.split(model.shards)
+    sizes = [size for part in parts for shape in part.shapes for size in shape]
     if triton:  # the widest tile that pads by a quarter at most; tl.dot needs a rank of 16
         fitting = (w for w in (256, 128) if sum(-size % w for size in sizes) <= sum(sizes) / 4)
         rank, width = 16, next(fitting, 64)
     else:  # no padding at all
         rank, width = 1, math.gcd(*sizes)
     # A rank-16 adapter takes 32 to 64 pages: little is lost in the last one, and page tables stay short.
-    tiles = Layout(rank, width, 1).pages(model, 16)
+    tiles = max(Layout(rank, width, 1).pages(part, 16) for part in parts)
     return Layout(rank, width, 1 << max(0, tiles.bit_length() - 6))

@@ -26,8 +26,8 @@ from lorafleet_shard.adapters.layout import choose_layout
 from lorafleet_shard.adapters.peft_reader import PeftAdapter
 from lorafleet_shard.adapters.sources import TEXT_FILES, Snapshot, Source, folders
 from lorafleet_shard.errors import AdapterError, AdapterNotFoundError, SourceError
-from lorafleet_shard.models.checkpoint import Reader, open_checkpoint
-from lorafleet_shard.models.families import describe
+from lorafleet_shard.models import describe
+from lorafleet_shard.models.checkpoint import Checkpoint
 
 READ_ATTEMPTS = 3
 REMEMBERED_REFUSALS = 4096
@@ -38,7 +38,7 @@ FILE_SLACK_BYTES = 16 << 20
 class Loader(shard_pb2_grpc.ShardServicer):
     def __init__(self, launch: pb.Launch) -> None:
         torch.set_num_threads(max(1, min(4, (os.cpu_count() or 1) // 4)))
-        self._model = describe(Path(launch.model_dir))
+        self._model = describe(Path(launch.model_dir), launch.quantize)
         self._layout = choose_layout(self._model, launch.triton)
         self._dtype: torch.dtype = getattr(torch, launch.dtype)
         self._refused: dict[tuple[str, str, int], str] = {}  # so that broken files are not fetched again and again
@@ -112,7 +112,7 @@ class Loader(shard_pb2_grpc.ShardServicer):
         self, files: list[dict[str, bytes]], recipe: pb.Blend | None, max_pages: int, reply: pb.PrepareReply
     ) -> pb.PrepareReply:
         """A blend has the template and tokens of its first adapter."""
-        parts = [PeftAdapter(own, self._model, lambda name: self._base(name)) for own in files]
+        parts = [PeftAdapter(own, self._model, lambda: self._base) for own in files]
         added, reply.plain_tokens = read_added_tokens(files[0])
         reply.MergeFrom(
             pb.PrepareReply(text_files=_text_files(files[0]), added_tokens=added, base_name=parts[0].base_name)
@@ -137,10 +137,10 @@ class Loader(shard_pb2_grpc.ShardServicer):
         return reply
 
     @cached_property
-    def _base(self) -> Reader:
+    def _base(self) -> Checkpoint:
         if self._launch.dummy_weights:
             raise AdapterError("it builds on the base model's weights, which --load-format dummy does not have")
-        return open_checkpoint(Path(self._launch.model_dir), self._model, torch.device("cpu"), torch.float32)
+        return Checkpoint(Path(self._launch.model_dir), self._model, torch.device("cpu"), torch.float32)
 
 
 def _open_sources(launch: pb.Launch) -> list[Source]:

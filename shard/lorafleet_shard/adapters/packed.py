@@ -14,9 +14,9 @@ from torch import Tensor
 
 from lorafleet_shard.adapters.layout import Layout
 from lorafleet_shard.adapters.peft_file import raw
-from lorafleet_shard.adapters.peft_reader import Reduced
+from lorafleet_shard.adapters.reduced import Reduced
 from lorafleet_shard.errors import AdapterError
-from lorafleet_shard.models.description import PROJECTIONS, Description
+from lorafleet_shard.models.description import Description
 
 
 class Contents(msgspec.Struct):
@@ -26,6 +26,7 @@ class Contents(msgspec.Struct):
     table: list[tuple[int, int, int]]
     sites: dict[int, int] = {}  # the first line of the gain; the shift starts on the line after its last
     ends: dict[str, tuple[int, int, int]] = {}  # the first line, the number of rows, and the elements in each
+    pages: int = 0
 
 
 class Piece(NamedTuple):
@@ -48,7 +49,8 @@ def pack(
         return first
 
     for module, update in adapter.updates.items():
-        what: str | None = f"layers.{module // len(PROJECTIONS)}.{PROJECTIONS[module % len(PROJECTIONS)]}"
+        layer, part = divmod(module, len(model.projections))
+        what: str | None = f"layers.{layer}.{model.projections[part]}"
         a = append(_tiles(update.a, layout), what)
         b = append(_tiles(update.b.T, layout).mT, what, update.scale)
         contents.table[module] = (a // layout.rank, b // layout.rank, math.ceil(len(update.a) / layout.rank))
@@ -59,7 +61,13 @@ def pack(
         if not tensor.is_floating_point():  # token ids travel as their bits
             tensor, what = tensor.view(dtype), None
         contents.ends[name] = (append(tensor, what), rows, tensor.numel() // rows)
-    return contents, _join(pieces, lines, layout, dtype, max_pages)
+    pages = _join(pieces, lines, layout, dtype, max_pages)
+    contents.pages = len(pages)
+    return contents, pages
+
+
+def locate(cache: Path, digest: str, shard: int) -> Path:
+    return cache / (f"{digest}.{shard}" if shard else digest)
 
 
 def write(path: Path, contents: Contents, pages: Tensor) -> int:

@@ -59,17 +59,17 @@ class LoraConfig(msgspec.Struct):
     ensure_weight_tying: bool = False
     alora_invocation_tokens: list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]] = []
 
-    def saves(self, module: str) -> bool:
-        return _selects(self.modules_to_save, module if module == "lm_head" else f"model.{module}")
+    def saves(self, path: str) -> bool:
+        return _selects(self.modules_to_save, path)
 
-    def may_save(self, module: str) -> bool:
+    def may_save(self, path: str) -> bool:
         """Older versions of PEFT also matched the end of a name's last part."""
-        return f"model.{module}".endswith(tuple(self.modules_to_save))
+        return path.endswith(tuple(self.modules_to_save))
 
-    def trained_tokens(self, module: str) -> list[int]:
-        indices = self.trainable_token_indices
-        by_module = indices if isinstance(indices, dict) else {"embed_tokens": indices}
-        return next((ids for name, ids in by_module.items() if name.rpartition(".")[2] == module), [])
+    def trained_tokens(self, path: str, is_embedding: bool) -> list[int]:
+        if isinstance(indices := self.trainable_token_indices, list):
+            return indices if is_embedding else []
+        return next((ids for name, ids in indices.items() if name.rpartition(".")[2] == path.rpartition(".")[2]), [])
 
     def rank(self, path: str) -> int:
         return next((rank for key, rank in self.rank_pattern.items() if _ends_with(key, path)), self.r)

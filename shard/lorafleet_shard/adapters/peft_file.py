@@ -2,8 +2,7 @@
 
 import hashlib
 import io
-import re
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import safetensors.torch
@@ -12,43 +11,47 @@ from torch import Tensor
 
 from lorafleet_shard.adapters.sources import WEIGHTS
 from lorafleet_shard.errors import AdapterError
+from lorafleet_shard.models.description import VISION, unwrapped
 
-# Trainers wrap the model in these names, and some keep PEFT's adapter name in the key.
-KEY = re.compile(
-    r"(?:base_model\.model\.)?(?P<saved>(?:(?:base_model|language_model|model|module|_orig_mod)\.)*"
-    r"(?P<module>embed_tokens|lm_head|norm|layers\.\d+\.(?:(?:self_attn|mlp)\.)?\w+))\.(?P<role>.+)"
-)
 SPELLINGS = {
     "lora_magnitude_vector.weight": "lora_magnitude_vector",
     "modules_to_save.weight": "weight",
     "token_adapter.base_layer.weight": "base_layer.weight",
+    "modules_to_save.bias": "bias",
     "original_module.weight": "base_layer.weight",
     "base_layer.bias": "bias",
 }
 TRAINING_ONLY = ("lora_velora_embed", "lora_monteclora_sampler.")
+LONGEST_PATH = 256
 HASH_LANES = 5  # part of the digest's definition; coprime with the 14 tensors of a layer, so the lanes are even
 HASHERS = ThreadPoolExecutor(thread_name_prefix="hash")
 
 
 class PeftFile:
-    def __init__(self, files: Mapping[str, bytes], modules: Container[str]) -> None:
+    def __init__(self, files: Mapping[str, bytes], modules: Mapping[str, str]) -> None:
+        """`modules` has the name by which to ask for each module, under its unwrapped path."""
         self._tensors = _read_tensors(files)
         if not self._tensors:
             raise AdapterError("its weights file holds no tensors")
         self.saved_paths: dict[str, str] = {}  # each module's path with the trainer's prefix
         self._keys: dict[tuple[str, str], str] = {}
-        matches = {key: match for key in self._tensors if (match := KEY.fullmatch(key)) and match["module"] in modules}
-        if strangers := self._tensors.keys() - matches:
-            raise AdapterError(f"these tensors belong to no module of this model: {_some(strangers)}")
-        for key, match in sorted(matches.items()):
-            module, role = match["module"], match["role"].replace(".default", "")
+        owners = {key: _owner(key, modules) for key in self._tensors if not unwrapped(key).startswith(VISION)}
+        if strangers := [key for key, owner in owners.items() if not owner]:
+            if experts := [key for key in strangers if ".experts." in key]:
+                raise AdapterError(f"LoRA on experts is not supported; train it without these: {_some(experts)}")
+            raise AdapterError(f"these tensors belong to no module of this model that may change: {_some(strangers)}")
+        if not owners:
+            raise AdapterError("it changes only how the model sees images, and this server takes text")
+        for key, owner in sorted(owners.items()):
+            module, saved_role = modules[owner], unwrapped(key).removeprefix(owner)
+            role = saved_role[1:].replace(".default", "")
             if role.startswith(TRAINING_ONLY):
                 continue
             # With save_embedding_layers, PEFT writes some tensors under two names.
             first = self._keys.setdefault((module, SPELLINGS.get(role, role)), key)
             if first != key and raw(self._tensors[first]) != raw(self._tensors[key]):
                 raise AdapterError(f"{module} has two sets of tensors: {first[:200]} and {key[:200]}")
-            self.saved_paths[module] = match["saved"]
+            self.saved_paths[module] = key.removesuffix(saved_role).removeprefix("base_model.model.")
         self._left = set(self._keys.values())
         # Hashing takes as long as all the rest, so it runs meanwhile, on several cores.
         self._names = sorted(self._keys)
@@ -96,6 +99,14 @@ class PeftFile:
 def raw(tensor: Tensor) -> memoryview:
     """The bytes of a tensor in host memory; they are the tensor's own if it is contiguous."""
     return tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data
+
+
+def _owner(key: str, modules: Mapping[str, str]) -> str:
+    """The longest of the paths that the key begins with, or nothing."""
+    path = unwrapped(key)[:LONGEST_PATH]
+    while (path := path.rpartition(".")[0]) and path not in modules:
+        pass
+    return path
 
 
 def _hash(tensors: list[Tensor]) -> str:

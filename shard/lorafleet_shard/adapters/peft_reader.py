@@ -1,7 +1,6 @@
 """Reduces every PEFT variant to the few things that kernels know, which `Reduced` lists."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 
 import torch
 import torch.nn.functional as F
@@ -10,74 +9,38 @@ from torch import Tensor
 from lorafleet_proto import MAX_ADDED_TOKENS, MAX_RANK
 from lorafleet_shard.adapters.peft_config import read_config
 from lorafleet_shard.adapters.peft_file import PeftFile
+from lorafleet_shard.adapters.reduced import Reduced, Update
 from lorafleet_shard.adapters.sources import CONFIG
 from lorafleet_shard.errors import AdapterError
 from lorafleet_shard.kernels import over_heads
-from lorafleet_shard.models.checkpoint import EMBEDDING, HEAD, Reader
-from lorafleet_shard.models.description import FUSED, GATE_UP, PROJECTIONS, QKV, Description
+from lorafleet_shard.models.checkpoint import Checkpoint
+from lorafleet_shard.models.description import EMBEDDING, HEAD, JOINED, Description, unwrapped
 
-PARTS = {name: range(i, i + 1) for i, name in enumerate(PROJECTIONS)} | {
-    "self_attn.qkv_proj": QKV,
-    "mlp.gate_up_proj": GATE_UP,
-}
-ENDS = {"embed_tokens": EMBEDDING, "lm_head": HEAD}
+ENDS = (EMBEDDING, HEAD)
 ROWS = "token_adapter.trainable_tokens_delta"
 NORM_ROWS = 4096  # DoRA's norms are taken over this many rows of a weight at a time
 
 
-@dataclass(frozen=True)
-class Update:
-    a: Tensor  # (rank, inputs)
-    b: Tensor  # (outputs, rank)
-    scale: float
-
-    def widened(self) -> "Update":
-        """The matrices are as saved, which packing copies fastest. Arithmetic on them needs float32."""
-        return Update(self.a.float(), self.b.float(), self.scale)
-
-
-@dataclass
-class Reduced:
-    """`updates` adds scale * B A x to projections, by module number.
-
-    `sites` holds (gain, shift) by site number. A linear layer's output y becomes y * (1 + gain) + shift, and a
-    norm's weight w becomes w + gain. The gain is stored as a difference so that half precision keeps its digits.
-
-    `ends` changes the two tables, under names such as "lm_head.ids". In this order: the rows `ids` are replaced by
-    `rows`; `tall` (vocabulary, rank) times `wide` (rank, hidden) is added; `gain` and `shift` act as at a site.
-    """
-
-    vocab: int
-    updates: dict[int, Update] = field(default_factory=dict)
-    sites: dict[int, Tensor] = field(default_factory=dict)
-    ends: dict[str, Tensor] = field(default_factory=dict)
-
-    @property
-    def rank(self) -> int:
-        wide = [tensor for name, tensor in self.ends.items() if name.endswith("wide")]
-        return max(map(len, [*(update.a for update in self.updates.values()), *wide]), default=0)
-
-
 class PeftAdapter:
-    def __init__(self, files: Mapping[str, bytes], model: Description, base: Reader) -> None:
+    def __init__(self, files: Mapping[str, bytes], model: Description, base: Callable[[], Checkpoint]) -> None:
         """`base` gives the base model's tensors in float32; plain LoRA needs none."""
-        modules = {name.removeprefix("model.").rpartition(".")[0] for name in model.tensors()} | ENDS.keys()
-        modules |= {f"layers.{layer}.{name}" for layer in range(model.layers) for name in PARTS}
-        self._config, self._file = read_config(files[CONFIG]), PeftFile(files, modules)
-        self._model, self._base = model, base
+        self._model, self._checkpoint = model, base
+        linears = {name: range(i, i + 1) for i, name in enumerate(model.projections)} | ({} if model.survey else JOINED)
+        self._config, self._file = read_config(files[CONFIG]), PeftFile(files, _modules(model, linears))
         self.usual_scale = self._config.usual_scale
         self.base_name = ascii(self._config.base_model_name_or_path).strip("'")[:200]
         self.invocation = self._config.alora_invocation_tokens
         self.reduced = Reduced(model.vocab)
         self._choices: list[object] = []  # all that the config has decided
         for layer in range(model.layers):
-            for name, parts in PARTS.items():
+            for name, parts in linears.items():
                 self._read_projection(layer, name, parts)
-            self._read_norm([f"layers.{layer}.input_layernorm"], model.norm_site(layer, 0))
-            self._read_norm([f"layers.{layer}.post_attention_layernorm"], model.norm_site(layer, 1))
+            for which, name in model.layer_norms.items():
+                self._read_norm([f"layers.{layer}.{name}"], model.norm_site(layer, which))
             if model.qk_norm:
                 self._read_norm([f"layers.{layer}.self_attn.{x}_norm" for x in "qk"], model.norm_site(layer, 2))
-        self._read_norm(["norm"], model.norm_site(model.layers, 0))
+        if not model.survey:
+            self._read_norm(["norm"], model.norm_site(model.layers, 0))
         self._read_ends()
         self._file.check_all_taken()
         if self.invocation and any(name.startswith("embed_tokens") or "ids" in name for name in self.reduced.ends):
@@ -86,24 +49,40 @@ class PeftAdapter:
     def digest(self, text: object) -> str:
         return self._file.digest((self._choices, self.invocation, text))
 
+    def _saves(self, module: str) -> bool:
+        return self._config.saves(self._model.path(module))
+
+    def _base(self, module: str, kind: str) -> Tensor:
+        return self._base_part(f"{self._model.path(module)}.{kind}")
+
+    def _base_part(self, name: str, *rows: range) -> Tensor:
+        if self._model.survey and name not in self._checkpoint():
+            raise AdapterError(f"it builds on the base model's {name}, which the checkpoint stores under another name")
+        return self._checkpoint().tensor(name, *rows)
+
     def _read_projection(self, layer: int, name: str, parts: range) -> None:
         model, module = self._model, f"layers.{layer}.{name}"
-        if self._config.saves(module) or self._config.saves(module.rpartition(".")[0]):
+        if self._saves(module) or self._saves(module.rpartition(".")[0]):
             raise AdapterError(f"modules_to_save covers {module}; only the embedding, the head and norms are supported")
         if module not in self._file.saved_paths:
             return
-        outputs = [model.shapes[part][1] for part in parts]
-        size, fused = sum(outputs), next(fused for fused in FUSED if parts.start in fused)
+        first, outputs = layer * len(model.projections), [model.shapes[part][1] for part in parts]
+        size, fused = sum(outputs), next(fused for fused in model.fused if parts.start in fused)
 
         def base(kind: str) -> Tensor:
-            return torch.cat([self._base(f"model.layers.{layer}.{PROJECTIONS[part]}.{kind}") for part in parts])
+            if model.survey and model.survey.transposed:
+                return self._base(module, kind).t()
+            cuts = [model.cut(layer, part) for part in parts]
+            return torch.cat([self._base_part(f"{cut.module}.{kind}", cut.rows) for cut in cuts])
 
         if lora := self._read_lora(module, layer, model.shapes[parts.start][0], size):
             update = lora[0]
             for part, b in zip(parts, update.b.split(outputs), strict=True):
                 own = Update(update.a, b, update.scale)
-                if self.reduced.updates.setdefault(layer * len(PROJECTIONS) + part, own) is not own:
-                    raise AdapterError(f"{PROJECTIONS[part]} of layer {layer} has two sets of tensors, one in {name}")
+                if self.reduced.updates.setdefault(first + part, own) is not own:
+                    raise AdapterError(
+                        f"layers.{layer}.{model.projections[part]} has two sets of tensors, one in {name}"
+                    )
         if not (self._config.use_dora or self._config.lora_bias or self._config.bias != "none"):
             return
         gain, shift = torch.zeros(2, size)
@@ -121,7 +100,7 @@ class PeftAdapter:
             before, whole = (
                 sum(model.shapes[p][1] for p in range(fused.start, end)) for end in (parts.start, fused.stop)
             )
-            site = self.reduced.sites.setdefault(layer * len(PROJECTIONS) + fused.start, torch.zeros(2, whole))
+            site = self.reduced.sites.setdefault(first + fused.start, torch.zeros(2, whole))
             site[:, before : before + size] += torch.stack([gain, shift])
 
     def _read_lora(
@@ -149,7 +128,7 @@ class PeftAdapter:
 
     def _configured_path(self, module: str, layer: int | None) -> str:
         """The module's path as the config's patterns know it: with the trainer's prefix, or without."""
-        saved, usual = self._file.saved_paths[module], module if module == "lm_head" else f"model.{module}"
+        saved, usual = self._file.saved_paths[module], self._model.path(module)
         for path in (saved, usual) if "model." in saved else (usual, saved):
             if self._config.targets(path, layer) or (module in ENDS and self._config.ensure_weight_tying):
                 return path
@@ -170,12 +149,14 @@ class PeftAdapter:
     def _read_norm(self, modules: list[str], site: int) -> None:
         """One norm, or the query's and the key's, whose site spans all heads of the fused projection."""
         model, config = self._model, self._config
-        saved = [m for m in modules if config.saves(m) or (config.may_save(m) and self._file.key(m, "weight"))]
+        saved = [
+            m for m in modules if self._saves(m) or (config.may_save(model.path(m)) and self._file.key(m, "weight"))
+        ]
         if not saved:
             return
         size = model.hidden if len(modules) == 1 else model.head_size
         gains = [
-            self._file.take(m, "weight", (size,), "modules_to_save") - self._base(f"model.{m}.weight")
+            self._file.take(m, "weight", (size,), "modules_to_save") - self._base(m, "weight")
             if m in saved
             else torch.zeros(size)
             for m in modules
@@ -185,12 +166,12 @@ class PeftAdapter:
 
     def _read_ends(self) -> None:
         model, file, config = self._model, self._file, self._config
-        if not (ENDS.keys() & file.saved_paths or config.trainable_token_indices or any(map(config.saves, ENDS))):
+        if not (file.saved_paths.keys() & ENDS or config.trainable_token_indices or any(map(self._saves, ENDS))):
             return
         # Beside its own copies, a file may hold the tables that the base had in training, which PEFT loads over
         # the base's. A tied model has one of those for both ends.
-        tying = model.tied and config.ensure_weight_tying and any(map(config.saves, ENDS))
-        copies = {module: self._read_table(module, "weight") for module in ENDS if tying or config.saves(module)}
+        tying = model.tied and config.ensure_weight_tying and any(map(self._saves, ENDS))
+        copies = {module: self._read_table(module, "weight") for module in ENDS if tying or self._saves(module)}
         roles = [
             (module, role) for module in ENDS for role in ("weight", "base_layer.weight") if file.key(module, role)
         ]
@@ -226,9 +207,9 @@ class PeftAdapter:
 
     def _read_trained_rows(self, module: str) -> tuple[list[int], Tensor] | None:
         """Despite their name, these replace rows."""
-        ids = self._config.trained_tokens(module)
+        ids = self._config.trained_tokens(self._model.path(module), module == EMBEDDING)
         if not ids and self._model.tied and self._file.key(module, ROWS):
-            ids = self._config.trained_tokens("embed_tokens")
+            ids = self._config.trained_tokens(self._model.path(EMBEDDING), True)
         if not ids or (module == "lm_head" and self._model.tied and not self._file.key(module, ROWS)):
             return None
         if len(set(ids)) < len(ids) or not 0 <= min(ids) <= max(ids) < self.reduced.vocab:
@@ -242,7 +223,7 @@ class PeftAdapter:
         lora = self._read_lora(module, None, *sides)
         dora = lora and self._config.use_dora
         if table is not None or trained or dora:
-            base = self._base(EMBEDDING if model.tied else ENDS[module])[:vocab]
+            base = self._base(EMBEDDING if model.tied else module, "weight")[:vocab]
             table = base if table is None else table
             if trained:
                 table = table.index_copy(0, torch.tensor(trained[0]), trained[1])
@@ -258,4 +239,24 @@ class PeftAdapter:
                 found["shift"] = bias
             if dora and table is not None:
                 found["gain"] = self._dora_gain(module, table.T if module == "embed_tokens" else table, update)
+        if module == HEAD and f"{model.path(HEAD)}.bias" in model.tensors():
+            found |= self._read_head_bias(found.get("shift", torch.zeros(vocab)))
         self.reduced.ends |= {f"{module}.{name}": tensor for name, tensor in found.items()}
+
+    def _read_head_bias(self, shift: Tensor) -> dict[str, Tensor]:
+        """The base's is added after the adapter's changes, so a saved one is a shift by the difference."""
+        vocab = len(shift)
+        if self._file.key(HEAD, "bias") or self._saves(HEAD) or vocab > self._model.vocab:
+            base = self._base(HEAD, "bias")[:vocab]
+            shift = shift + self._file.take(HEAD, "bias", (vocab,)) - F.pad(base, (0, vocab - len(base)))
+        return {"shift": shift} if shift.any() else {}
+
+
+def _modules(model: Description, linears: Mapping[str, range]) -> dict[str, str]:
+    """All that an adapter may change, by its unwrapped path."""
+    stored = {name.rpartition(".")[0] for name in model.tensors()}
+    inner = [*linears, *model.layer_norms.values(), *(f"self_attn.{x}_norm" for x in "qk" if model.qk_norm)]
+    modules = [f"layers.{layer}.{name}" for layer in range(model.layers) for name in inner]
+    # In a surveyed model, layers may differ.
+    modules = [module for module in modules if model.path(module) in stored] if model.survey else [*modules, "norm"]
+    return {unwrapped(model.path(module)): module for module in (*ENDS, *modules)}

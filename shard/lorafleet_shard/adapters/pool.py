@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.adapters.layout import Layout
-from lorafleet_shard.adapters.packed import Contents
+from lorafleet_shard.adapters.packed import Contents, locate
 from lorafleet_shard.adapters.peft_file import raw
 from lorafleet_shard.device import Device
 from lorafleet_shard.models.description import Description
@@ -35,8 +35,8 @@ class Pool:
         self.vocab = np.full(slots, model.vocab)
         self.has_sites, self.has_ends = np.zeros((2, slots), np.bool_)
         self.loads = 0  # lets a back end see that what it derived from the tables is out of date
-        self._device, self._base_vocab = device, model.vocab
-        self._thread = ThreadPoolExecutor(1, "adapter-copy")
+        self._device, self._base_vocab, self._shard = device, model.vocab, model.shard
+        self._thread = ThreadPoolExecutor(1, "adapter-copy", device.enter)
         self._stream = device.new_stream()
 
     def load(self, load: pb.Load, folder: Path, done: Callable[[BaseException | None], None]) -> None:
@@ -46,7 +46,7 @@ class Pool:
         def copy() -> None:
             self._device.wait(launched)
             with torch.cuda.stream(self._stream):
-                self._copy(load, folder / load.digest)
+                self._copy(load, locate(folder, load.digest, self._shard))
                 self._device.wait(self._device.mark())
             self.loads += 1
 
@@ -96,6 +96,7 @@ class Pool:
             raise ValueError(f"slot {load.slot} or one of its pages is outside the pool")
         with path.open("rb") as file:
             contents = msgspec.json.decode(file.readline(), type=Contents)
+            pages = pages[: contents.pages]  # another shard's part may be larger
             if path.stat().st_size != file.tell() + len(pages) * self.pages[0].nbytes:
                 raise ValueError(f"the packed file does not have the size of {len(pages)} pages")
             if self._device.is_gpu:

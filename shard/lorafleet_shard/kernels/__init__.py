@@ -13,6 +13,7 @@ from lorafleet_shard.models.description import Description
 
 Ints = NDArray[np.int64]
 Product = Callable[[Tensor], Tensor]
+Multiplier = Callable[[Tensor, Tensor | None], Product]  # from a weight and a bias, in the back end's best layout
 
 
 @dataclass(frozen=True)
@@ -29,17 +30,14 @@ class Norm(NamedTuple):
     site: int
 
 
-@dataclass(frozen=True)
-class Layer:
-    index: int
+class Attention(NamedTuple):
+    """One layer's."""
+
+    layer: int
     window: int
-    attention_norm: Norm
-    mlp_norm: Norm
-    qk_norm: Norm | None  # its weight is (2, head size)
-    qkv: Linear
-    out: Linear
-    gate_up: Linear
-    down: Linear
+    scale: float
+    cap: float
+    qk_norm: Norm | None = None  # its weight is (2, head size)
 
 
 class Projected(NamedTuple):
@@ -71,9 +69,9 @@ class Kernels(Protocol):
         """Each token through the base weights and its own adapter."""
 
     def gated(self, x: Tensor, gate_up: Linear) -> Tensor:
-        """silu(gate) * up."""
+        """activation(gate) * up."""
 
-    def attend(self, qkv: Projected, layer: Layer) -> Tensor:
+    def attend(self, qkv: Projected, attention: Attention) -> Tensor:
         """Rotates queries and keys, stores keys and values, and attends to each token's past."""
 
     def add_norm(self, residual: Tensor, branch: Projected | None, norm: Norm) -> Tensor:

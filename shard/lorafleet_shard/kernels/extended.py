@@ -1,19 +1,18 @@
 """A forward pass in which some adapter has gains or shifts. Other passes never come here, and pay nothing for it."""
 
-from dataclasses import replace
 from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lorafleet_shard.kernels import Kernels, Layer, Linear, Norm, Projected, over_heads
+from lorafleet_shard.kernels import Attention, Kernels, Linear, Norm, Projected, over_heads
 from lorafleet_shard.models.description import Description
 
 
 class Extensible(Kernels, Protocol):
     def activate(self, gate_up: Projected) -> Tensor:
-        """silu(gate) * up."""
+        """activation(gate) * up."""
 
     def adjust(self, projected: Projected, site: int, weight: Tensor | None) -> Tensor:
         """In place, y * (weight + gain) + shift, each token with its own adapter's. No weight means 1."""
@@ -30,13 +29,13 @@ class Extended:
     def gated(self, x: Tensor, gate_up: Linear) -> Tensor:
         return self._inner.activate(self.linear(x, gate_up))
 
-    def attend(self, qkv: Projected, layer: Layer) -> Tensor:
-        if layer.qk_norm is not None:
+    def attend(self, qkv: Projected, attention: Attention) -> Tensor:
+        if attention.qk_norm is not None:
             model = self._model
             qk = qkv.y.view(len(qkv.y), -1, model.head_size)[:, : model.heads + model.kv_heads]
             qk.copy_(F.rms_norm(qk, (model.head_size,), None, model.norm_eps))
-            self._inner.adjust(qkv, layer.qk_norm.site, over_heads(layer.qk_norm.weight, model, value=1))
-        return self._inner.attend(qkv, replace(layer, qk_norm=None))
+            self._inner.adjust(qkv, attention.qk_norm.site, over_heads(attention.qk_norm.weight, model, value=1))
+        return self._inner.attend(qkv, attention._replace(qk_norm=None))
 
     def add_norm(self, residual: Tensor, branch: Projected | None, norm: Norm) -> Tensor:
         if self._ones is None:

@@ -2,6 +2,8 @@
 
 import math
 
+from torch import Tensor
+
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.adapters.layout import choose_layout
 from lorafleet_shard.adapters.pool import Pool
@@ -18,4 +20,12 @@ class Memory:
         places = (capacity.blocks + 1) * BLOCK_TOKENS
         self.kv = device.zeros(model.layers, 2, places, model.kv_heads, model.head_size)
         self.pool = Pool(model, choose_layout(model, device.triton), capacity, device)
-        self.angles = rope.angles(model, capacity.context).to(device.where)
+        self._angles = [
+            rope.angles(parameters, model.head_size, capacity.context).to(device.where)
+            for parameters in (model.rope, model.window_rope)
+            if parameters
+        ]
+
+    def angles(self, window: int) -> Tensor | None:
+        """For a layer with this window. None where the model's own class deals with positions."""
+        return self._angles[-1 if window else 0] if self._angles else None

@@ -1,7 +1,7 @@
-"""Reads a model's tensors from its safetensors files, or makes random ones."""
+"""Reads parts of a model's tensors from its safetensors files, or makes random ones."""
 
-import json
-from collections.abc import Callable
+import zlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -9,65 +9,81 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lorafleet_shard.errors import ModelError
-from lorafleet_shard.models.description import Description
+from lorafleet_shard.kernels import Multiplier, Product
+from lorafleet_shard.models.description import VISION, Cut, Description, unwrapped
+from lorafleet_shard.models.files import weight_files
 
-Reader = Callable[[str], Tensor]
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 
-def open_checkpoint(folder: Path, model: Description, device: torch.device, dtype: torch.dtype) -> Reader:
-    """Checks every name and shape at once, so that a wrong checkpoint fails before anything is loaded."""
-    files, shapes = {}, {}
-    for path in _files(folder):
-        try:
-            with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    files[name], shapes[name] = path, tuple(file.get_slice(name).get_shape())
-        except (OSError, SafetensorError) as error:
-            raise ModelError(f"cannot read {path}: {error}") from None
+class Checkpoint:
+    """Tensors go by the names of `Description.tensors`, however the files wrap them."""
 
-    def stored(name: str) -> Tensor:
+    def __init__(self, folder: Path | None, model: Description, device: torch.device, dtype: torch.dtype) -> None:
+        """Checks every name and shape at once, so that a wrong checkpoint fails before anything is loaded.
+
+        With no folder the weights are random, but the same at every start, so that answers continue after a restart.
+        """
+        self._folder, self._model, self._device, self._dtype = folder, model, device, dtype
+        self._expected = model.tensors()
+        self._places: dict[str, tuple[Path, str]] = {}
+        if folder is not None:
+            shapes = self._index(folder)
+            if not model.survey:  # Transformers renames and joins some tensors as it loads, and checks them itself
+                self._check(shapes)
+
+    def tensor(self, name: str, *parts: range) -> Tensor:
+        """A copy of these rows and columns, or of all."""
+        stored = self._stored(name, *parts) if self._folder else self._random(name)[_slices(parts)]
+        return stored.to(self._device, self._dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def product(self, cuts: Sequence[Cut], bias: Tensor | None, multiplier: Multiplier) -> Product:
+        """With the cuts one below the other."""
+        return multiplier(torch.cat([self.tensor(f"{module}.weight", *parts) for module, *parts in cuts]), bias)
+
+    def __contains__(self, name: str) -> bool:
+        return unwrapped(name) in self._places
+
+    def _stored(self, name: str, *parts: range) -> Tensor:
+        path, key = self._places[unwrapped(name)]
         # Opened for each tensor, so that the pages of the mapping do not pile up in this process.
-        with safe_open(files[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-            return tensor
+        with safe_open(path, "pt") as file:
+            tensor: Tensor = file.get_tensor(key)
+            return tensor[_slices(parts)]
 
-    expected = model.tensors()
-    for name, shape in expected.items():
-        if shapes.get(name) != shape:
-            found = f"has shape {shapes[name]}" if name in shapes else "is missing"
-            raise ModelError(f"{name} {found} in {folder}; config.json calls for shape {shape}")
-    unused = {name for name in shapes.keys() - expected if not name.endswith("rotary_emb.inv_freq")}
-    if HEAD in unused and not torch.equal(stored(HEAD), stored(EMBEDDING)):
-        raise ModelError(f"{HEAD} differs from the embedding in {folder}; set tie_word_embeddings to false")
-    if unused := unused - {HEAD}:
-        raise ModelError(f"{folder} has {len(unused)} tensors that {model.family} does not use, such as {min(unused)}")
-    return lambda name: stored(name).to(device, dtype, copy=True)
-
-
-def random_checkpoint(model: Description, device: torch.device, dtype: torch.dtype) -> Reader:
-    """The same weights at every start, so that a restarted shard continues the same answers."""
-    shapes, generator = model.tensors(), torch.Generator(device).manual_seed(0)
-
-    def read(name: str) -> Tensor:
-        tensor = torch.empty(shapes[name], device=device, dtype=dtype)
+    def _random(self, name: str) -> Tensor:
+        tensor = torch.empty(self._expected[name], device=self._device, dtype=self._dtype)
         if name.endswith("norm.weight"):
-            return tensor.fill_(1)
+            return tensor.fill_(1 - self._model.norm_offset)
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         return tensor.normal_(std=tensor.shape[-1] ** -0.5, generator=generator)
 
-    return read
+    def _index(self, folder: Path) -> dict[str, tuple[int, ...]]:
+        shapes = {}
+        for path in weight_files(folder):
+            try:
+                with safe_open(path, "pt") as file:
+                    for key in file.keys():  # noqa: SIM118 (not a dict)
+                        if not (name := unwrapped(key)).startswith(VISION):
+                            self._places[name] = path, key
+                            shapes[self._model.path(name)] = tuple(file.get_slice(key).get_shape())
+            except (OSError, SafetensorError) as error:
+                raise ModelError(f"cannot read {path}: {error}") from None
+        return shapes
+
+    def _check(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        folder = self._folder
+        for name, shape in self._expected.items():
+            if shapes.get(name) != shape:
+                found = f"has shape {shapes[name]}" if name in shapes else "is missing"
+                raise ModelError(f"{name} {found} in {folder}; config.json calls for shape {shape}")
+        unused = {name for name in shapes.keys() - self._expected if not name.endswith("rotary_emb.inv_freq")}
+        if HEAD in unused and not torch.equal(self._stored(HEAD), self._stored(EMBEDDING)):
+            raise ModelError(f"{HEAD} differs from the embedding in {folder}; set tie_word_embeddings to false")
+        if unused := unused - {HEAD}:
+            family = self._model.family
+            raise ModelError(f"{folder} has {len(unused)} tensors that {family} does not use, such as {min(unused)}")
 
 
-def _files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if not index.exists():
-        raise ModelError(
-            f"{folder} has neither {single.name} nor {index.name}; "
-            "save the model as safetensors, or pass --load-format dummy for random weights"
-        )
-    try:
-        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-    except (OSError, ValueError, KeyError) as error:
-        raise ModelError(f"cannot read {index}: {error!r}") from None
+def _slices(parts: Sequence[range]) -> tuple[slice, ...]:
+    return tuple(slice(part.start, part.stop) for part in parts)

@@ -5,6 +5,7 @@ import math
 from lorafleet_proto import MAX_ADDED_TOKENS, MAX_RANK, MAX_TOP_LOGPROBS
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.adapters.layout import choose_layout
+from lorafleet_shard.errors import ModelError
 from lorafleet_shard.models.description import Description
 
 BLOCK_TOKENS = 16
@@ -26,6 +27,8 @@ CPU_HEADROOM = 2 << 30
 
 def info(model: Description, dtype: str, device: str, triton: bool, free_memory: int) -> pb.InfoReply:
     """All that the router needs to make a budget."""
+    if model.quantization_config or model.quantize:
+        raise ModelError("a quantization_config or --quantize is not supported")
     needs = sizes(model, dtype, device, triton)
     if device == "cuda":
         rows, prefill_tokens, limit = 256, 8192, int(GPU_SHARE * free_memory)
@@ -59,19 +62,19 @@ def sizes(model: Description, dtype: str, device: str, triton: bool) -> pb.Sizes
     item, layout = ITEM_BYTES[dtype], choose_layout(model, triton)
     kv = 2 * model.kv_heads * model.head_size
     qkv = kv + model.heads * model.head_size
-    parameters = sum(math.prod(shape) for shape in model.tensors().values())
-    if model.tied and not triton and dtype == "float32":
-        parameters += model.vocab * model.hidden  # the packed head cannot double as the embedding
     result = pb.Sizes(
-        weights=parameters * item,
+        weights=_weights(model, dtype, triton),
         block=model.layers * BLOCK_TOKENS * kv * item,
         page=layout.page_elements * item,
         scratch_fixed=48 * max(SAMPLING_ELEMENTS[device], model.vocab),
         scratch_per_token=item * (6 * model.hidden + 3 * qkv + 4 * model.ffn) + SCORE_BYTES,
         scratch_per_row=(item + 4) * (model.vocab + MAX_ADDED_TOKENS),
-        scratch_per_position=4 * model.head_size + 48,  # RoPE angles; penalties over one row's tokens
+        scratch_per_position=4 * model.head_size * (2 if model.window_rope else 1)
+        + 48,  # RoPE angles; penalties over one row's tokens
         scratch_per_row_block=4 + 4 * BLOCK_TOKENS,  # the block table; tokens for penalties
     )
+    if model.shards > 1:  # the logits as they arrive, before they are put side by side
+        result.scratch_per_row += 2 * item * model.vocab
     if triton:
         result.scratch_per_token += 4 * 3 * MAX_RANK
         # A slot's tables; there is at most one slot for each page.
@@ -79,8 +82,25 @@ def sizes(model: Description, dtype: str, device: str, triton: bool) -> pb.Sizes
     else:
         result.scratch_fixed += item * MAX_RANK * max(sum(shape) for shape in model.shapes)
         result.scratch_per_position += 2 * item * kv + 6 * CPU_QUERY_TILE  # gathered keys and values; the mask
+        if model.attention_cap:  # one head's scores, and their softmax
+            result.scratch_per_position += 10 * CPU_QUERY_TILE
         result.scratch_per_row_block += BLOCK_TOKENS * (8 + item) * len(set(model.windows))
         result.scratch_per_page = result.page // CPU_INDEX_SHARE
     if device == "cuda":
         result.scratch_fixed += GRAPH_BYTES + GRAPH_TOKENS * (result.scratch_per_token + SHRINK_SPLITS * 12 * MAX_RANK)
     return result
+
+
+def _weights(model: Description, dtype: str, triton: bool) -> int:
+    """A shard has its part of the projections and tables, and the whole of the rest."""
+    item, table = ITEM_BYTES[dtype], len(model.share.vocab) * model.hidden
+    # A CPU's packed head cannot double as the embedding.
+    tables = 1 if model.tied and (triton or dtype != "float32") else 2
+    if model.survey:
+        stored = sum(math.prod(shape) for shape in model.tensors().values())
+        return item * (stored + (tables - 1) * table * model.tied)
+    cuts = [model.cut(layer, part) for layer in range(model.layers) for part in range(len(model.projections))]
+    biased = [part for parts in model.biased if model.adds_bias(parts) for part in parts]
+    biases = model.layers * sum(model.shapes[part][1] for part in biased)
+    norms = sum(shape[0] for name, shape in model.tensors().items() if name.endswith("norm.weight"))
+    return item * (tables * table + biases + norms + sum(len(cut.rows) * len(cut.columns) for cut in cuts))

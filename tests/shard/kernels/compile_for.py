@@ -14,8 +14,10 @@ from triton.backends.compiler import GPUTarget
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard import probe
 from lorafleet_shard.device import Device
+from lorafleet_shard.models.checkpoint import Checkpoint
 from lorafleet_shard.models.decoder import Decoder
 from lorafleet_shard.models.families import llama
+from lorafleet_shard.peers import Peers
 from lorafleet_shard.runner import Runner
 
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
@@ -45,14 +47,14 @@ sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads":
 model = llama({"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 512} | sizes)
 if sys.argv[1] == "sm_80":  # Qwen2-7B's groups of seven, with every optional part
     model = replace(model, hidden=3584, ffn=18944, heads=28, kv_heads=4, windows=(4096,), qk_norm=True)
+    model = replace(
+        model, gelu=True, branch_norms=True, attention_cap=50.0, rope=model.rope | {"partial_rotary_factor": 0.75}
+    )
 device = Device("cpu", dtype, model)
 device.triton, device.capture = True, lambda work: work() or work
-shapes = model.tensors()
-decoder = Decoder(
-    model,
-    lambda name: torch.empty(shapes[name], dtype=device.dtype),
-    lambda weight, bias: lambda x: x.new_zeros(len(x), len(weight)),
-)
+shapes, weights = model.tensors(), Checkpoint(None, model, device.where, device.dtype)
+weights._random = lambda name: torch.empty(shapes[name], dtype=device.dtype)
+decoder = Decoder(model, weights, lambda weight, bias: lambda x: x.new_zeros(len(x), len(weight)), Peers())
 capacity = pb.Capacity(rows=32, prefill_tokens=640, context=2048, block_tokens=16, blocks=8, pages=64, slots=4)
 runner = Runner(decoder, capacity, device)
 probe.rehearse(runner)

@@ -10,8 +10,10 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard import probe
 from lorafleet_shard.adapters.packed import Contents
 from lorafleet_shard.device import Device
+from lorafleet_shard.models.checkpoint import Checkpoint
 from lorafleet_shard.models.decoder import Decoder
 from lorafleet_shard.models.families import llama
+from lorafleet_shard.peers import Peers
 from lorafleet_shard.runner import Runner, choose_backend
 
 CAPACITY = {"prefill_tokens": 600, "context": 1024, "block_tokens": 16, "blocks": 1, "pages": 64, "slots": 1}
@@ -24,7 +26,9 @@ def make_runner(layers, where):
     device, shapes = Device("cuda" if where == "cuda" else "cpu", "float16", model), model.tensors()
     if where == "meta":  # its tensors have no values, so any reading of one raises
         device.triton, device.where, device.download = True, torch.device("meta"), lambda tensor: tensor
-    decoder = Decoder(model, lambda name: device.zeros(*shapes[name]), choose_backend(device)[0])
+    weights = Checkpoint(None, model, device.where, device.dtype)
+    weights._random = lambda name: device.zeros(*shapes[name])
+    decoder = Decoder(model, weights, choose_backend(device)[0], Peers())
     runner = Runner(decoder, pb.Capacity(rows=32, **CAPACITY), device)
     runner.memory.pool.describe(1, Contents(model.vocab, [(0, 0, 1)] * model.modules), range(8))
     return runner
@@ -61,10 +65,10 @@ def launches(monkeypatch):
 @pytest.mark.parametrize(
     ("rows", "slot", "prefill", "expected"),
     [
-        (32, 0, False, BASE | {"silu_mul": 1}),
-        (32, 1, False, BASE | {"silu_mul": 1, "shrink": 4, "expand": 4}),
-        (1, 1, False, BASE | {"silu_mul": 1, "shrink": 4, "expand": 4, "attend": 1, "merge": 1}),
-        (32, 1, True, BASE | {"shrink": 4, "expand": 3, "expand_silu_mul": 1}),
+        (32, 0, False, BASE | {"activate": 1}),
+        (32, 1, False, BASE | {"activate": 1, "shrink": 4, "expand": 4}),
+        (1, 1, False, BASE | {"activate": 1, "shrink": 4, "expand": 4, "attend": 1, "merge": 1}),
+        (32, 1, True, BASE | {"shrink": 4, "expand": 3, "expand_activate": 1}),
     ],
 )
 def test_each_layer_adds_these_launches_and_the_host_reads_no_value(launches, rows, slot, prefill, expected):

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from lorafleet_shard.errors import ModelError
-from lorafleet_shard.models.checkpoint import open_checkpoint
-from lorafleet_shard.models.families import describe
+from lorafleet_shard.models import describe
+from lorafleet_shard.models.checkpoint import Checkpoint
 
 
 @pytest.fixture
@@ -15,14 +15,13 @@ def folder(tiny, tmp_path):
 
 
 def load(folder):
-    return open_checkpoint(folder, describe(folder), torch.device("cpu"), torch.float32)
+    return Checkpoint(folder, describe(folder), torch.device("cpu"), torch.float32)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"model_type": "gpt2"}, "model_type 'gpt2'.*llama, mistral"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "RoPE type 'longrope'"),
         ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),

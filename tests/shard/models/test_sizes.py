@@ -11,7 +11,7 @@ from lorafleet_router.settings import Settings
 from lorafleet_router.warmup import make_budget
 from lorafleet_shard import probe
 from lorafleet_shard.adapters.layout import choose_layout
-from lorafleet_shard.models.families import describe
+from lorafleet_shard.models import describe
 from lorafleet_shard.models.sizes import info
 from tests.support.models import TinyModel, prompt
 from tests.support.stack import Stack

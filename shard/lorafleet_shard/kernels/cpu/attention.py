@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lorafleet_shard.kernels import Batch, Ints, Layer
+from lorafleet_shard.kernels import Attention, Batch, Ints
 from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.models.sizes import BLOCK_TOKENS, CPU_QUERY_TILE
 
@@ -29,36 +29,50 @@ class Prompt(NamedTuple):
     places: Tensor  # all that its tokens see, ending with their own
 
 
-class Attention:
+class Turn(NamedTuple):
+    """x becomes x * cos + x.roll(half) * sin."""
+
+    cos: Tensor
+    sin: Tensor
+
+
+class Cache:
     """Works out once for a step what each token sees; `attend` then serves every layer."""
 
     def __init__(self, memory: Memory, batch: Batch, blocks: NDArray[np.int32]) -> None:
         self._memory, self._batch, self._blocks = memory, batch, blocks
         self._places = torch.from_numpy(batch.places)
-        cos, sin = memory.angles[torch.from_numpy(batch.positions), None].to(memory.device.dtype).chunk(2, -1)
-        self._cos, self._sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-        self._plans = {window: self._plan(window) for window in set(memory.model.windows)}
+        self._plans: dict[int, tuple[Turn | None, list[Decodes], list[Prompt]]] = {}  # by window
 
-    def attend(self, qkv: Tensor, layer: Layer) -> Tensor:
+    def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
         model = self._memory.model
         heads, kv_heads, size = model.heads, model.kv_heads, model.head_size
         qk, value = qkv.view(len(qkv), -1, size).split([heads + kv_heads, kv_heads], 1)
-        if layer.qk_norm is not None:
-            pieces = zip(qk.split([heads, kv_heads], 1), layer.qk_norm.weight, strict=True)
+        if attention.qk_norm is not None:
+            pieces = zip(qk.split([heads, kv_heads], 1), attention.qk_norm.weight, strict=True)
             qk = torch.cat([F.rms_norm(x, (size,), weight, model.norm_eps) for x, weight in pieces], 1)
-        query, key = (qk * self._cos).addcmul_(qk.roll(size // 2, -1), self._sin).split([heads, kv_heads], 1)
-        keys, values = self._memory.kv[layer.index]
+        if (window := attention.window) not in self._plans:
+            self._plans[window] = self._turn(window), *self._plan(window)
+        turn, decodes, prompts = self._plans[window]
+        query, key = (_rotate(qk, turn) if turn else qk).split([heads, kv_heads], 1)
+        keys, values = self._memory.kv[attention.layer]
         keys.index_copy_(0, self._places, key)
         values.index_copy_(0, self._places, value)
 
         out = qkv.new_empty(len(qkv), heads * size)
-        decodes, prompts = self._plans[layer.window]
         for group in decodes:
-            out.index_copy_(0, group.tokens, _attend_decodes(query.index_select(0, group.tokens), keys, values, group))
+            own = query.index_select(0, group.tokens)
+            out.index_copy_(0, group.tokens, _attend_decodes(own, keys, values, group, attention))
         for first, count, places in prompts:
             k, v = (cache.index_select(0, places).transpose(0, 1)[None] for cache in (keys, values))
-            _attend_prompt(query[first : first + count], k, v, out[first : first + count], layer.window)
+            _attend_prompt(query[first : first + count], k, v, out[first : first + count], attention)
         return out
+
+    def _turn(self, window: int) -> Turn | None:
+        if (angles := self._memory.angles(window)) is None:
+            return None
+        cos, sin = angles[torch.from_numpy(self._batch.positions), None].to(self._memory.device.dtype).chunk(2, -1)
+        return Turn(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
 
     def _plan(self, window: int) -> tuple[list[Decodes], list[Prompt]]:
         batch = self._batch
@@ -89,13 +103,25 @@ class Attention:
         return torch.from_numpy((blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS).ravel())
 
 
-def _attend_decodes(query: Tensor, keys: Tensor, values: Tensor, group: Decodes) -> Tensor:
+def _rotate(x: Tensor, turn: Turn) -> Tensor:
+    if (size := turn.cos.shape[-1]) < x.shape[-1]:
+        return torch.cat([_rotate(x[..., :size], turn), x[..., size:]], -1)
+    return (x * turn.cos).addcmul_(x.roll(size // 2, -1), turn.sin)
+
+
+def _capped(scores: Tensor, attention: Attention) -> Tensor:
+    """In place, and not yet scaled."""
+    cap = attention.cap / attention.scale
+    return scores.div_(cap).tanh_().mul_(cap) if cap else scores
+
+
+def _attend_decodes(query: Tensor, keys: Tensor, values: Tensor, group: Decodes, attention: Attention) -> Tensor:
     """Keys are gathered once for all the query heads of a KV head. Values are summed where they lie."""
     (tokens, heads, size), kv_heads, longest = query.shape, keys.shape[1], group.mask.shape[-1]
     lines = torch.add(torch.arange(kv_heads)[:, None, None], group.places.view(tokens, 1, 1, -1), alpha=kv_heads)
     gathered = keys.view(-1, size).index_select(0, lines.view(-1)).view(tokens, kv_heads, longest, size)
     scores = query.view(tokens, kv_heads, -1, size).float() @ gathered.mT.float()
-    weights = torch.add(group.mask, scores, alpha=size**-0.5).softmax(3).to(values.dtype)
+    weights = torch.add(group.mask, _capped(scores, attention), alpha=attention.scale).softmax(3).to(values.dtype)
     offsets = torch.arange(0, weights.numel(), longest)
     sums = torch.embedding_bag(
         values.view(-1, size), lines.expand_as(weights).flatten(), offsets, per_sample_weights=weights.view(-1)
@@ -103,9 +129,9 @@ def _attend_decodes(query: Tensor, keys: Tensor, values: Tensor, group: Decodes)
     return sums[0].view(tokens, heads * size)
 
 
-def _attend_prompt(query: Tensor, keys: Tensor, values: Tensor, out: Tensor, window: int) -> None:
+def _attend_prompt(query: Tensor, keys: Tensor, values: Tensor, out: Tensor, attention: Attention) -> None:
     """The queries are the last positions of the keys. Tiles bound the mask, and skip keys that it would hide."""
-    before = keys.shape[2] - len(query)
+    before, window = keys.shape[2] - len(query), attention.window
     for first in range(0, len(query), CPU_QUERY_TILE):
         tile = query[first : first + CPU_QUERY_TILE]
         start = before + first
@@ -113,7 +139,12 @@ def _attend_prompt(query: Tensor, keys: Tensor, values: Tensor, out: Tensor, win
         mask = torch.ones(len(tile), seen.stop - seen.start, dtype=torch.bool).tril_(start - seen.start)
         if window:
             mask.triu_(start - seen.start + 1 - window)
-        attended = F.scaled_dot_product_attention(
-            tile.transpose(0, 1)[None], keys[:, :, seen], values[:, :, seen], mask, enable_gqa=True
-        )
-        out[first : first + len(tile)].view_as(tile).copy_(attended[0].transpose(0, 1))
+        q, k, v = tile.transpose(0, 1), keys[:, :, seen], values[:, :, seen]
+        own = out[first : first + len(tile)].view_as(tile).transpose(0, 1)
+        if not attention.cap:
+            own.copy_(F.scaled_dot_product_attention(q[None], k, v, mask, scale=attention.scale, enable_gqa=True)[0])
+            continue
+        for head in range(len(q)):  # the fused operator has no cap; one head at a time bounds the scores
+            kv_head = head * k.shape[1] // len(q)
+            scores = _capped(q[head].float() @ k[0, kv_head].T.float(), attention).mul_(attention.scale)
+            own[head] = scores.masked_fill_(~mask, -torch.inf).softmax(1).to(v.dtype) @ v[0, kv_head]

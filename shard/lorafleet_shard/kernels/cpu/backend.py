@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lorafleet_shard.kernels import Batch, Forward, Ints, Layer, Linear, Norm, Projected, runs
-from lorafleet_shard.kernels.cpu.attention import Attention
+from lorafleet_shard.kernels import Attention, Batch, Forward, Ints, Linear, Norm, Projected, runs
+from lorafleet_shard.kernels.cpu.attention import Cache
 from lorafleet_shard.kernels.cpu.lora import Lora
 from lorafleet_shard.kernels.extended import Extended
 from lorafleet_shard.kernels.memory import Memory
@@ -24,7 +24,7 @@ class CpuBackend:
     def run(self, x: Tensor, batch: Batch, wanted: Ints, eager: bool) -> Tensor:
         memory = self._memory
         self._lora.plan(batch.slots)
-        kernels = CpuKernels(memory, self._lora, Attention(memory, batch, self._blocks), batch.slots)
+        kernels = CpuKernels(memory, self._lora, Cache(memory, batch, self._blocks), batch.slots)
         extended = memory.pool.has_sites[batch.slots].any()
         hidden = self._forward(x, Extended(kernels, memory.model) if extended else kernels, None)
         return hidden.index_select(0, torch.from_numpy(wanted))
@@ -38,9 +38,9 @@ class CpuBackend:
 
 
 class CpuKernels:
-    def __init__(self, memory: Memory, lora: Lora, attention: Attention, slots: Ints) -> None:
-        self._pool, self._eps = memory.pool, memory.model.norm_eps
-        self._lora, self._attention = lora, attention
+    def __init__(self, memory: Memory, lora: Lora, cache: Cache, slots: Ints) -> None:
+        self._pool, self._eps, self._gelu = memory.pool, memory.model.norm_eps, memory.model.gelu
+        self._lora, self._cache = lora, cache
         self._spans = [(slots[first], slice(first, first + count)) for first, count in zip(*runs(slots), strict=True)]
 
     def linear(self, x: Tensor, linear: Linear) -> Projected:
@@ -53,10 +53,10 @@ class CpuKernels:
 
     def activate(self, gate_up: Projected) -> Tensor:
         gate, up = gate_up.y.chunk(2, 1)
-        return F.silu(gate).mul_(up)
+        return (F.gelu(gate, approximate="tanh") if self._gelu else F.silu(gate)).mul_(up)
 
-    def attend(self, qkv: Projected, layer: Layer) -> Tensor:
-        return self._attention.attend(qkv.y, layer)
+    def attend(self, qkv: Projected, attention: Attention) -> Tensor:
+        return self._cache.attend(qkv.y, attention)
 
     def add_norm(self, residual: Tensor, branch: Projected | None, norm: Norm) -> Tensor:
         if branch is not None:

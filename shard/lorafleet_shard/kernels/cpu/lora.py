@@ -16,7 +16,7 @@ from torch import Tensor
 from lorafleet_proto import BASE_SLOT
 from lorafleet_shard.adapters.pool import Pool
 from lorafleet_shard.kernels import Ints, Linear, ramps, runs
-from lorafleet_shard.models.description import FUSED, PROJECTIONS, Description
+from lorafleet_shard.models.description import Description
 from lorafleet_shard.models.sizes import CPU_INDEX_SHARE
 
 FEW_TOKENS = 4
@@ -74,7 +74,7 @@ class Lora:
                 places = torch.from_numpy(self._locate(slot, np.arange(tiles)))
                 self._spans.append(Span(slice(first, first + count), self._tables[slot].tolist(), places))
         self._bagged = torch.tensor(bagged) if len(bagged) < len(slots) else None
-        for parts in FUSED if bagged else ():
+        for parts in self._model.fused if bagged else ():
             self._bags |= self._plan_bags(slots[bagged], parts)
 
     def add(self, y: Tensor, x: Tensor, linear: Linear) -> None:
@@ -100,8 +100,8 @@ class Lora:
 
     def _plan_bags(self, slots: Ints, parts: range) -> dict[int, Bags]:
         """One kind of linear layer, for all layers at once. A line is a (layer, token, projection)."""
-        layers, tokens = self._model.layers, len(slots)
-        tables = self._tables[slots].reshape(tokens, layers, len(PROJECTIONS), 3)[:, :, parts.start : parts.stop]
+        layers, tokens, projections = self._model.layers, len(slots), len(self._model.projections)
+        tables = self._tables[slots].reshape(tokens, layers, projections, 3)[:, :, parts.start : parts.stop]
         a_first, b_first, ranks = tables.transpose(3, 1, 0, 2).reshape(3, -1)
         layer, token, part = np.indices((layers, tokens, len(parts))).reshape(3, -1)
         inputs, outputs = self._columns[parts.start, 0], self._columns[parts.start + part, 1]
@@ -123,7 +123,7 @@ class Lora:
         a = [torch.from_numpy(index).split((layer_ranks * inputs).tolist()) for index in (a_tiles, a_inputs)]
         b = [torch.from_numpy(index).split(sizes.sum(1).tolist()) for index in (b_tiles, b_weights)]
         return {
-            i * len(PROJECTIONS) + parts.start: Bags(a[0][i], a[1][i], b[0][i], b[1][i], offsets[i])
+            i * projections + parts.start: Bags(a[0][i], a[1][i], b[0][i], b[1][i], offsets[i])
             for i in np.flatnonzero(layer_ranks).tolist()
         }
 

@@ -24,7 +24,7 @@ def attend(
     q: tl.tensor, keys: tl.tensor, values: tl.tensor, partial: tl.tensor, work: tl.tensor,
     blocks: tl.tensor, row_blocks: int, scale: float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, WIDE: tl.constexpr, BLOCK: tl.constexpr,
-    WINDOW: tl.constexpr, M: tl.constexpr, N: tl.constexpr, SPLIT: tl.constexpr, SOFT_CAP: tl.constexpr = 0,
+    WINDOW: tl.constexpr, M: tl.constexpr, N: tl.constexpr, SPLIT: tl.constexpr, SOFT_CAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Overwrites each query with its result. A program's M rows are tokens x the query heads of one KV head.
 

@@ -7,9 +7,10 @@ import triton
 from torch import Tensor
 
 from lorafleet_proto import MAX_RANK
-from lorafleet_shard.kernels import Layer, Linear, Norm, Projected
+from lorafleet_shard.kernels import Attention, Linear, Norm, Projected
 from lorafleet_shard.kernels.memory import Memory
-from lorafleet_shard.kernels.triton import attention, lora, pointwise
+from lorafleet_shard.kernels.triton import lora, pointwise
+from lorafleet_shard.kernels.triton.attention import TAIL, attend, merge
 from lorafleet_shard.kernels.triton.plan import Plan
 from lorafleet_shard.models.sizes import BLOCK_TOKENS
 
@@ -53,15 +54,16 @@ class TritonKernels:
         size, low = gate_up.outputs[0], self._low(x)
         out = x.new_empty(len(x), size)
         self._shrink(x, low, gate_up)
-        lora.expand_silu_mul[self._columns(size), self._plan.lanes](
-            gate_up.product(x), out, low, gate_up.module, *self._pool, size, **self._sizes(low), num_warps=8
-        )
+        lora.expand_activate[self._columns(size), self._plan.lanes](
+            gate_up.product(x), out, low, gate_up.module, *self._pool, size, self._model.gelu,
+            **self._sizes(low), num_warps=8,
+        )  # fmt: skip
         return out
 
     def activate(self, gate_up: Projected) -> Tensor:
         tokens, size = len(gate_up.y), gate_up.y.shape[1] // 2
         out, tile = gate_up.y.new_empty(tokens, size), min(1024, triton.next_power_of_2(size))
-        pointwise.silu_mul[tokens, triton.cdiv(size, tile)](*gate_up, out, size, tile)
+        pointwise.activate[tokens, triton.cdiv(size, tile)](*gate_up, out, size, tile, self._model.gelu)
         return out
 
     def adjust(self, projected: Projected, site: int, weight: Tensor | None) -> Tensor:
@@ -74,16 +76,18 @@ class TritonKernels:
         )  # fmt: skip
         return projected.y
 
-    def attend(self, qkv: Projected, layer: Layer) -> Tensor:
+    def attend(self, qkv: Projected, attention: Attention) -> Tensor:
         model, plan = self._model, self._plan
         heads, kv_heads, size = model.heads, model.kv_heads, model.head_size
         wide = max(16, triton.next_power_of_2(size))
-        keys, values = self._memory.kv[layer.index]
-        qk_norm = layer.qk_norm.weight if layer.qk_norm else None
+        keys, values = self._memory.kv[attention.layer]
+        qk_norm = attention.qk_norm.weight if attention.qk_norm else None
+        angles = self._memory.angles(attention.window)
+        pairs = (size if angles is None else angles.shape[1]) // 2
         q = qkv.y.new_empty(plan.tokens, heads * size)
         pointwise.rope_and_store[plan.tokens, triton.cdiv(heads + 2 * kv_heads, ROPE_HEADS)](
-            *qkv, q, keys, values, qk_norm, self._memory.angles, plan.positions, plan.places, model.norm_eps,
-            heads, kv_heads, size, wide, ROPE_HEADS, num_warps=2,
+            *qkv, q, keys, values, qk_norm, angles, plan.positions, plan.places, model.norm_eps,
+            heads, kv_heads, size, wide, ROPE_HEADS, pairs, num_warps=2,
         )  # fmt: skip
         for work, items, tile, splits in (
             (plan.prefill_work, plan.prefills, plan.prefill, 1),
@@ -93,13 +97,14 @@ class TritonKernels:
                 continue
             partial = None
             if splits > 1:
-                partial = q.new_empty(plan.tokens * heads * splits, wide + attention.TAIL.value, dtype=torch.float32)
-            attention.attend[kv_heads, items, splits](
-                q, keys, values, partial, work, self._blocks, self._blocks.stride(0), size**-0.5,
-                heads, kv_heads, size, wide, BLOCK_TOKENS, layer.window, SPLIT=splits, **tile.options,
+                partial = q.new_empty(plan.tokens * heads * splits, wide + TAIL.value, dtype=torch.float32)
+            attend[kv_heads, items, splits](
+                q, keys, values, partial, work, self._blocks, self._blocks.stride(0), attention.scale,
+                heads, kv_heads, size, wide, BLOCK_TOKENS, attention.window,
+                SPLIT=splits, SOFT_CAP=attention.cap, **tile.options,
             )  # fmt: skip
             if splits > 1:
-                attention.merge[heads, items](q, partial, work, heads, size, wide, splits)
+                merge[heads, items](q, partial, work, heads, size, wide, splits)
         return q
 
     def add_norm(self, residual: Tensor, branch: Projected | None, norm: Norm) -> Tensor:

@@ -8,6 +8,8 @@ number of lanes that take the spans in turn, so one captured grid serves any mix
 import triton
 import triton.language as tl
 
+from lorafleet_shard.kernels.triton.pointwise import activation
+
 RANK = tl.constexpr(16)
 
 
@@ -112,10 +114,10 @@ def expand(
 
 
 @triton.jit(do_not_specialize=["module", "slot_pages"])
-def expand_silu_mul(
+def expand_activate(
     gate_up: tl.tensor, out: tl.tensor, low: tl.tensor, module: int, spans: tl.tensor,
     pool: tl.tensor, pages: tl.tensor, modules: tl.tensor, slot_pages: int,
-    N: tl.constexpr, ROWS: tl.constexpr, SPLIT: tl.constexpr,
+    N: tl.constexpr, GELU: tl.constexpr, ROWS: tl.constexpr, SPLIT: tl.constexpr,
     MODULES: tl.constexpr, WIDTH: tl.constexpr, PAGE_TILES: tl.constexpr, MAX_RANK: tl.constexpr,
 ) -> None:  # fmt: skip
     """The activation with the gate and up deltas folded in: the widest tensor is read only once."""
@@ -130,7 +132,7 @@ def expand_silu_mul(
         gate = _add_delta(
             gate, low, pool, own, entry, token, live, 0, column, COLUMNS, SPLIT, WIDTH, PAGE_TILES, MAX_RANK
         )
-        gate = (gate * tl.sigmoid(gate)).to(up.dtype)
+        gate = activation(gate, GELU).to(up.dtype)
         up = _add_delta(
             up.to(tl.float32), low, pool, own, entry + 3, token, live, 1, column, COLUMNS,
             SPLIT, WIDTH, PAGE_TILES, MAX_RANK,

@@ -13,11 +13,19 @@ def _read(y: tl.tensor, delta: tl.tensor, at: tl.tensor, mask: tl.tensor) -> tl.
 
 
 @triton.jit
-def silu_mul(gate_up: tl.tensor, delta: tl.tensor, out: tl.tensor, N: tl.constexpr, TILE: tl.constexpr) -> None:
+def activation(x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+    """SiLU, or GELU in its tanh form: (1 + tanh(u)) / 2 is sigmoid(2u)."""
+    return x * tl.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x) if GELU else x)
+
+
+@triton.jit
+def activate(
+    gate_up: tl.tensor, delta: tl.tensor, out: tl.tensor, N: tl.constexpr, TILE: tl.constexpr, GELU: tl.constexpr
+) -> None:
     token, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     at = token * 2 * N + n
     gate, up = _read(gate_up, delta, at, n < N), _read(gate_up, delta, at + N, n < N)
-    tl.store(out + token * N + n, (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty), n < N)
+    tl.store(out + token * N + n, (activation(gate, GELU) * up).to(out.dtype.element_ty), n < N)
 
 
 @triton.jit
@@ -40,32 +48,40 @@ def rope_and_store(
     qkv: tl.tensor, delta: tl.tensor, q: tl.tensor, keys: tl.tensor, values: tl.tensor, qk_norm: tl.tensor,
     angles: tl.tensor, positions: tl.tensor, places: tl.tensor, eps: float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, WIDE: tl.constexpr, TILE: tl.constexpr,
+    PAIRS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each program takes TILE heads of one token, counted through the queries, the keys and the values."""
+    """Each program takes TILE heads of one token, counted through the queries, the keys and the values.
+
+    A head's first 2 * PAIRS elements turn, each of the first half with its match in the second. The rest stay.
+    """
     HALF: tl.constexpr = D // 2
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
     d = tl.arange(0, WIDE // 2)[None, :]
     mask, turns = (d < HALF) & (head < HEADS + 2 * KV_HEADS), head < HEADS + KV_HEADS
-    at = (token * (HEADS + 2 * KV_HEADS) + head) * D + d
-    a, b = _read(qkv, delta, at, mask), _read(qkv, delta, at + HALF, mask)
+    i, j = d, d + HALF
+    if PAIRS != HALF:
+        i, j = tl.where(d < PAIRS, d, d + PAIRS), tl.where(d < PAIRS, d + PAIRS, d + HALF)
+    at = (token * (HEADS + 2 * KV_HEADS) + head) * D
+    a, b = _read(qkv, delta, at + i, mask), _read(qkv, delta, at + j, mask)
     x, y = a, b
     if qk_norm is not None:
         gain = tl.rsqrt(tl.sum(a * a + b * b, 1) / D + eps)[:, None]
-        weight = qk_norm + tl.where(head < HEADS, 0, D) + d
-        x, y = a * gain * tl.load(weight, mask, 0.0), b * gain * tl.load(weight + HALF, mask, 0.0)
-    angle = angles + tl.load(positions + token).to(tl.int64) * D + d
-    cos, sin = tl.load(angle, d < HALF, 0.0), tl.load(angle + HALF, d < HALF, 0.0)
-    x, y = (x * cos - y * sin).to(q.dtype.element_ty), (y * cos + x * sin).to(q.dtype.element_ty)
-    cached = (tl.load(places + token).to(tl.int64) * KV_HEADS + head - HEADS) * D + d
-    _store(q + (token * HEADS + head) * D + d, x, y, mask & (head < HEADS), HALF)
-    _store(keys + cached, x, y, mask & (head >= HEADS) & turns, HALF)
-    _store(values + (cached - KV_HEADS * D), a, b, mask & (head >= HEADS + KV_HEADS), HALF)
+        weight = qk_norm + tl.where(head < HEADS, 0, D)
+        x, y = a * gain * tl.load(weight + i, mask, 0.0), b * gain * tl.load(weight + j, mask, 0.0)
+    if angles is not None:
+        angle = angles + tl.load(positions + token).to(tl.int64) * (2 * PAIRS) + d
+        cos, sin = tl.load(angle, d < PAIRS, 1.0), tl.load(angle + PAIRS, d < PAIRS, 0.0)
+        x, y = x * cos - y * sin, y * cos + x * sin
+    cached = (tl.load(places + token).to(tl.int64) * KV_HEADS + head - HEADS) * D
+    _store(q + (token * HEADS + head) * D, i, j, x, y, mask & (head < HEADS))
+    _store(keys + cached, i, j, x, y, mask & (head >= HEADS) & turns)
+    _store(values + (cached - KV_HEADS * D), i, j, a, b, mask & (head >= HEADS + KV_HEADS))
 
 
 @triton.jit
-def _store(to: tl.tensor, first: tl.tensor, second: tl.tensor, mask: tl.tensor, HALF: tl.constexpr) -> None:
-    tl.store(to, first.to(to.dtype.element_ty), mask)
-    tl.store(to + HALF, second.to(to.dtype.element_ty), mask)
+def _store(to: tl.tensor, i: tl.tensor, j: tl.tensor, first: tl.tensor, second: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(to + i, first.to(to.dtype.element_ty), mask)
+    tl.store(to + j, second.to(to.dtype.element_ty), mask)
 
 
 @triton.jit

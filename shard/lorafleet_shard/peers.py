@@ -1,0 +1,77 @@
+"""The collectives among a group's shards: NCCL or RCCL on GPUs, gloo on CPUs. For a lone shard they do nothing."""
+
+import os
+import socket
+from datetime import timedelta
+
+import psutil
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
+
+from lorafleet_shard.errors import ModelError
+
+# The router's deadlines come first, and it ends the whole group.
+PATIENCE = timedelta(hours=2)
+
+
+class Peers:
+    def __init__(self, shard: int = 0, shards: int = 1) -> None:
+        self.shard, self.shards = shard, shards
+        self._store: Store | None = None
+
+    def open_meeting(self) -> int:
+        """For the first shard of a group that spans machines. Returns the port where the others find it."""
+        self._store = store = TCPStore("localhost", 0, is_master=True, timeout=PATIENCE, wait_for_workers=False)
+        return store.port
+
+    def join(self, meeting: str, device: torch.device) -> None:
+        """`meeting` is HOST:PORT, or the path of a new file if all shards are on one machine."""
+        store: Store
+        if meeting.startswith("/"):
+            host, store = "127.0.0.1", FileStore(meeting, self.shards)
+        else:
+            host, port = meeting.rpartition(":")[0].strip("[]"), int(meeting.rpartition(":")[2])
+            store = self._store or TCPStore(host, port, timeout=PATIENCE)
+        # Left alone, gloo takes whatever address the host's name has, which the others often cannot reach.
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, _interface_towards(host))
+        backend, own = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+        dist.init_process_group(
+            backend, store=store, rank=self.shard, world_size=self.shards, timeout=PATIENCE, device_id=own
+        )
+
+    def sum(self, x: Tensor) -> Tensor:
+        """In place."""
+        if self.shards > 1:
+            dist.all_reduce(x)
+        return x
+
+    def side_by_side(self, x: Tensor, width: int) -> Tensor:
+        """Every shard's columns, which add up to `width`. The first shards may have one more than the others."""
+        if self.shards == 1:
+            return x
+        size, more = divmod(width, self.shards)
+        padded = F.pad(x, (0, size + bool(more) - x.shape[1]))
+        parts = padded.new_empty(self.shards, *padded.shape)
+        dist.all_gather(list(parts), padded)
+        return torch.cat([part[:, : size + (shard < more)] for shard, part in enumerate(parts)], 1)
+
+    def from_first(self, x: Tensor) -> Tensor:
+        """In place."""
+        if self.shards > 1:
+            dist.broadcast(x, 0)
+        return x
+
+
+def _interface_towards(host: str) -> str:
+    family, _, _, _, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)  # this only looks the route up, and sends nothing
+        own = probe.getsockname()[0]
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(entry.address.partition("%")[0] == own for entry in addresses):
+            return name
+    raise ModelError(f"no network interface leads to {host}; name one in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME")
