@@ -18,6 +18,19 @@ from lorafleet_router.settings import Settings, count, filled, flag
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS = [field for field in dataclasses.fields(Settings) if field.metadata]
 
+SHARD_PORT = 9000
+# The settings that `lorafleet shard` has, with their meaning there if it differs. The router sends the others.
+SHARD_SETTINGS = {
+    "host": "The address to listen on; 0.0.0.0 lets other machines in. Default: 127.0.0.1.",
+    "port": f"The port for the router's --shard-address. Default: {SHARD_PORT}.",
+    "num_shard": "How many shards to run on this machine, one for each GPU. Default: 1.",
+    "shard_secret": "",
+    "device": "cpu or cuda. Default: what the router has.",
+    "load_format": "With dummy, no weights are downloaded; the router needs it too.",
+    "drain_timeout": "How long SIGTERM waits for the router to let go. Default: 25.",
+    "cache_dir": "",
+}
+
 
 def main() -> NoReturn:
     run_and_exit(partial(_run, *parse(sys.argv[1:], os.environ)))
@@ -59,6 +72,10 @@ def _run(command: str, settings: Settings, arguments: argparse.Namespace) -> Non
         from lorafleet.bench.command import bench
 
         bench(arguments, settings.api_key)
+    elif command == "shard":
+        from lorafleet import machine
+
+        machine.serve(settings)
     elif command == "demo":
         from lorafleet.demo import demo
 
@@ -72,8 +89,8 @@ def _run(command: str, settings: Settings, arguments: argparse.Namespace) -> Non
 def parse(argv: Sequence[str], environment: Mapping[str, str]) -> tuple[str, Settings, argparse.Namespace]:
     parser = _parser()
     arguments = parser.parse_args(argv)
-    values: dict[str, Any] = {}
-    for field in SETTINGS:
+    values: dict[str, Any] = {"port": SHARD_PORT} if arguments.command == "shard" else {}
+    for field in _settings_of(arguments.command):
         value, variable = getattr(arguments, field.name, None), f"LORAFLEET_{field.name.upper()}"
         text = environment.get(variable, "").strip()
         if value is None and (text or (variable in environment and field.metadata["parse"] is filled)):
@@ -93,12 +110,17 @@ def describe(field: "dataclasses.Field[Any]") -> str:
     return f"{field.metadata['help']}{ending}"
 
 
+def _settings_of(command: str) -> "list[dataclasses.Field[Any]]":
+    return [field for field in SETTINGS if command != "shard" or field.name in SHARD_SETTINGS]
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("lorafleet", description="Serve many LoRA adapters on one base model.")
     parser.add_argument("--version", action="version", version=version())
     commands = parser.add_subparsers(dest="command", required=True)
     for name, text in (
         ("serve", "serve a model and its adapters"),
+        ("shard", "run shards on this machine, for a router elsewhere"),
         ("plan", "print the memory budget that `serve` would have, from config.json alone"),
         ("check", "say whether an adapter can be served, and compare its answers with PEFT's"),
         ("demo", "train three small adapters, serve them, and ask each the same question"),
@@ -115,7 +137,8 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument(
                 "--rank", type=_explained(count), default=16, help="Count adapters of this rank. Default: 16."
             )
-        for field in SETTINGS:
+        for field in _settings_of(name):
+            text = (name == "shard" and SHARD_SETTINGS[field.name]) or describe(field)
             many: dict[str, Any] = {}
             if field.default == ():  # vLLM takes several NAME=PATH after one flag
                 many = {"action": "extend", "nargs": "+" if field.name == "lora_modules" else 1}
@@ -123,7 +146,7 @@ def _parser() -> argparse.ArgumentParser:
                 flag(field.name),
                 type=_explained(field.metadata["parse"]),
                 metavar=field.metadata["metavar"],
-                help=describe(field).replace("`", "").replace("%", "%%"),
+                help=text.replace("`", "").replace("%", "%%"),
                 **many,
             )
     _add_adapters(commands.add_parser("adapters", help="list, load, unload or pin the adapters of a running server"))

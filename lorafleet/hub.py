@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lorafleet_router.errors import StartError
 from lorafleet_shard.errors import ModelError
-from lorafleet_shard.models import describe
+from lorafleet_shard.models import describe, sizes
 from lorafleet_shard.models.description import Description
 
 TEXT = [
@@ -27,6 +27,12 @@ def model_description(model: str, quantize: str | None = None) -> Description:
         return describe(model_folder(model, ["config.json"]), quantize or "")
     except ModelError as error:
         raise StartError(str(error)) from None
+
+
+def check_early(model: str, quantize: str | None, shards: int) -> None:
+    """Raises what config.json alone can show."""
+    description = model_description(model, quantize).split(shards)[0]
+    sizes.info(description, "float32", "cpu", triton=False, free_memory=0)
 
 
 def model_folder(model: str, files: list[str]) -> Path:

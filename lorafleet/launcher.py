@@ -18,15 +18,19 @@ import uvloop
 
 from lorafleet import hub
 from lorafleet.tokenizer import tokenizer_folder
+from lorafleet_proto import SECRET_VARIABLE
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router import logs, server
 from lorafleet_router.errors import StartError
 from lorafleet_router.settings import Settings
 from lorafleet_router.state import State
 from lorafleet_router.tenants import Access
+from lorafleet_shard.errors import ModelError
+from lorafleet_shard.models import files
 
 # -P keeps the current folder off the path, where a stray file could shadow a module.
 SHARD_COMMAND = (sys.executable, "-P", "-m", "lorafleet_shard", "shard")
+LOCK = "lock"
 MAX_SOCKET_FOLDER = 60  # a Unix socket's whole path must stay under about 100 bytes
 
 
@@ -37,11 +41,11 @@ def launch(
     quiet: bool = False,
 ) -> None:
     """Serves until SIGTERM or SIGINT."""
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the router's own threads take one prompt each
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC writes straight to stderr, which may be blocked
-    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # children are new programs, never forks
-    # Huge pages for the shard and the loader, which stream through large buffers. Only glibc 2.35 and later read this.
-    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+    if settings.shard_address and not settings.shard_secret:
+        raise StartError(f"--shard-address needs --shard-secret or {SECRET_VARIABLE}, the same as the shards'")
+    if len(set(settings.shard_address)) < len(settings.shard_address):
+        raise StartError("--shard-address gives an address twice; for several shards there, give that one --num-shard")
+    tune_environment()
     message = pb.Launch(
         device=settings.device,
         dtype=settings.dtype,
@@ -60,20 +64,45 @@ def launch(
     if len({settings.base_name, *message.named_adapters}) <= len(settings.lora_modules):
         raise StartError("--lora-modules gives a name twice, or gives the base model's name")
 
-    def fetch_model() -> Path:
-        hub.model_description(settings.model, settings.quantize)  # so that a refusal comes before the download
-        return hub.model_folder(settings.model, hub.TEXT if message.dummy_weights else hub.EVERYTHING)
-
     async def prepare_launch() -> pb.Launch:
-        message.model_dir = str(await _in_thread(fetch_model))
+        weights = not message.dummy_weights and bool(settings.num_shard or not settings.shard_address)
+        message.MergeFrom(await _in_thread(partial(fetch_model, settings, weights, bool(settings.shard_address))))
         return message
 
     cache = cache_folder(settings)
     host = server.Host(shard_command, prepare_launch, partial(tokenizer_folder, settings.model, cache=cache), on_ready)
+    with scratch_folders(cache) as folders:
+        message.MergeFrom(folders)
+        uvloop.run(server.serve(State(settings, logs.install(quiet), Access(settings)), host))
+
+
+def tune_environment() -> None:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the router's own threads take one prompt each
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC writes straight to stderr, which may be blocked
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # children are new programs, never forks
+    # Huge pages for the shard and the loader, which stream through large buffers. Only glibc 2.35 and later read this.
+    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+
+
+def fetch_model(settings: Settings, weights: bool, digests: bool) -> pb.Launch:
+    """Returns where the model is. One that cannot be served is refused before its weights download."""
+    try:
+        hub.check_early(settings.model, settings.quantize, settings.num_shard or 1)
+        folder = hub.model_folder(settings.model, hub.EVERYTHING if weights else hub.TEXT)
+        found = pb.Launch(model_dir=str(folder))
+        if digests:
+            found.config_digest, found.weights_digest = files.config_digest(folder), files.weights_digest(folder)
+    except ModelError as error:
+        raise StartError(str(error)) from None
+    return found
+
+
+@contextlib.contextmanager
+def scratch_folders(cache: Path) -> Iterator[pb.Launch]:
+    """For packed adapters and for sockets."""
     short = None if len(tempfile.gettempdir()) <= MAX_SOCKET_FOLDER else "/tmp"
     with _run_folder(cache) as packed, tempfile.TemporaryDirectory(prefix="lorafleet-", dir=short) as sockets:
-        message.cache_dir, message.address = str(packed), f"unix:{sockets}/shard"
-        uvloop.run(server.serve(State(settings, logs.install(quiet), Access(settings)), host))
+        yield pb.Launch(cache_dir=str(packed), sockets=sockets)
 
 
 def cache_folder(settings: Settings) -> Path:
@@ -93,13 +122,13 @@ def _run_folder(cache: Path) -> Iterator[Path]:
     with contextlib.ExitStack() as stack:
         with (cache / "packed.lock").open("w") as turn:
             fcntl.flock(turn, fcntl.LOCK_EX)
-            for lock in cache.glob("packed-*/lock"):
+            for lock in cache.glob(f"packed-*/{LOCK}"):
                 with contextlib.suppress(OSError), lock.open("w") as file:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     shutil.rmtree(lock.parent)
             own = tempfile.TemporaryDirectory(prefix="packed-", dir=cache, ignore_cleanup_errors=True)
             folder = Path(stack.enter_context(own))
-            fcntl.flock(stack.enter_context((folder / "lock").open("w")), fcntl.LOCK_EX)
+            fcntl.flock(stack.enter_context((folder / LOCK).open("w")), fcntl.LOCK_EX)
         yield folder
 
 
@@ -110,9 +139,9 @@ def _folder(option: str, path: str) -> str:
     return str(folder.absolute())
 
 
-async def _in_thread(work: Callable[[], Path]) -> Path:
+async def _in_thread(work: Callable[[], pb.Launch]) -> pb.Launch:
     """Unlike the event loop's own threads, this one is not waited for when a signal ends the server."""
-    future: Future[Path] = Future()
+    future: Future[pb.Launch] = Future()
     future.set_running_or_notify_cancel()
 
     def run() -> None:

@@ -5,8 +5,46 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class HelloRequest(_message.Message):
+    __slots__ = ("router",)
+    ROUTER_FIELD_NUMBER: _ClassVar[int]
+    router: str
+    def __init__(self, router: _Optional[str] = ...) -> None: ...
+
+class HelloReply(_message.Message):
+    __slots__ = ("protocol", "model", "config_digest", "weights_digest", "shards")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    protocol: str
+    model: str
+    config_digest: str
+    weights_digest: str
+    shards: int
+    def __init__(self, protocol: _Optional[str] = ..., model: _Optional[str] = ..., config_digest: _Optional[str] = ..., weights_digest: _Optional[str] = ..., shards: _Optional[int] = ...) -> None: ...
+
+class RunRequest(_message.Message):
+    __slots__ = ("router", "launch")
+    ROUTER_FIELD_NUMBER: _ClassVar[int]
+    LAUNCH_FIELD_NUMBER: _ClassVar[int]
+    router: str
+    launch: Launch
+    def __init__(self, router: _Optional[str] = ..., launch: _Optional[_Union[Launch, _Mapping]] = ...) -> None: ...
+
+class RunReply(_message.Message):
+    __slots__ = ("pids", "ports", "death")
+    PIDS_FIELD_NUMBER: _ClassVar[int]
+    PORTS_FIELD_NUMBER: _ClassVar[int]
+    DEATH_FIELD_NUMBER: _ClassVar[int]
+    pids: _containers.RepeatedScalarFieldContainer[int]
+    ports: _containers.RepeatedScalarFieldContainer[int]
+    death: str
+    def __init__(self, pids: _Optional[_Iterable[int]] = ..., ports: _Optional[_Iterable[int]] = ..., death: _Optional[str] = ...) -> None: ...
+
 class Launch(_message.Message):
-    __slots__ = ("address", "model_dir", "device", "dtype", "dummy_weights", "adapter_dirs", "named_adapters", "cache_dir", "triton", "hub", "quantize")
+    __slots__ = ("address", "model_dir", "device", "dtype", "dummy_weights", "adapter_dirs", "named_adapters", "cache_dir", "triton", "hub", "quantize", "shard", "shards", "neighbours", "sockets", "tokenizer_file", "config_digest", "weights_digest")
     class NamedAdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -25,6 +63,13 @@ class Launch(_message.Message):
     TRITON_FIELD_NUMBER: _ClassVar[int]
     HUB_FIELD_NUMBER: _ClassVar[int]
     QUANTIZE_FIELD_NUMBER: _ClassVar[int]
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    NEIGHBOURS_FIELD_NUMBER: _ClassVar[int]
+    SOCKETS_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FILE_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     address: str
     model_dir: str
     device: str
@@ -36,7 +81,34 @@ class Launch(_message.Message):
     triton: bool
     hub: bool
     quantize: str
-    def __init__(self, address: _Optional[str] = ..., model_dir: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., dummy_weights: bool = ..., adapter_dirs: _Optional[_Iterable[str]] = ..., named_adapters: _Optional[_Mapping[str, str]] = ..., cache_dir: _Optional[str] = ..., triton: bool = ..., hub: bool = ..., quantize: _Optional[str] = ...) -> None: ...
+    shard: int
+    shards: int
+    neighbours: _containers.RepeatedScalarFieldContainer[int]
+    sockets: str
+    tokenizer_file: str
+    config_digest: str
+    weights_digest: str
+    def __init__(self, address: _Optional[str] = ..., model_dir: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., dummy_weights: bool = ..., adapter_dirs: _Optional[_Iterable[str]] = ..., named_adapters: _Optional[_Mapping[str, str]] = ..., cache_dir: _Optional[str] = ..., triton: bool = ..., hub: bool = ..., quantize: _Optional[str] = ..., shard: _Optional[int] = ..., shards: _Optional[int] = ..., neighbours: _Optional[_Iterable[int]] = ..., sockets: _Optional[str] = ..., tokenizer_file: _Optional[str] = ..., config_digest: _Optional[str] = ..., weights_digest: _Optional[str] = ...) -> None: ...
+
+class OpenRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class OpenReply(_message.Message):
+    __slots__ = ("port",)
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    port: int
+    def __init__(self, port: _Optional[int] = ...) -> None: ...
+
+class JoinRequest(_message.Message):
+    __slots__ = ("meeting",)
+    MEETING_FIELD_NUMBER: _ClassVar[int]
+    meeting: str
+    def __init__(self, meeting: _Optional[str] = ...) -> None: ...
+
+class JoinReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class InfoRequest(_message.Message):
     __slots__ = ()
@@ -123,20 +195,22 @@ class AllocateReply(_message.Message):
     def __init__(self, slowest_step_seconds: _Optional[float] = ..., graphs: _Optional[int] = ...) -> None: ...
 
 class PrepareRequest(_message.Message):
-    __slots__ = ("name", "stamp", "digest", "max_pages", "find_only", "sources")
+    __slots__ = ("name", "stamp", "digest", "max_pages", "find_only", "sources", "restore")
     NAME_FIELD_NUMBER: _ClassVar[int]
     STAMP_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     MAX_PAGES_FIELD_NUMBER: _ClassVar[int]
     FIND_ONLY_FIELD_NUMBER: _ClassVar[int]
     SOURCES_FIELD_NUMBER: _ClassVar[int]
+    RESTORE_FIELD_NUMBER: _ClassVar[int]
     name: str
     stamp: str
     digest: str
     max_pages: int
     find_only: bool
     sources: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., stamp: _Optional[str] = ..., digest: _Optional[str] = ..., max_pages: _Optional[int] = ..., find_only: bool = ..., sources: _Optional[_Iterable[int]] = ...) -> None: ...
+    restore: bool
+    def __init__(self, name: _Optional[str] = ..., stamp: _Optional[str] = ..., digest: _Optional[str] = ..., max_pages: _Optional[int] = ..., find_only: bool = ..., sources: _Optional[_Iterable[int]] = ..., restore: bool = ...) -> None: ...
 
 class PrepareReply(_message.Message):
     __slots__ = ("unchanged", "stamp", "digest", "pages", "file_bytes", "text_files", "added_tokens", "vocab_size", "invocation", "rank", "trust_seconds", "plain_tokens", "base_name", "sources")
@@ -292,14 +366,16 @@ class Rules(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., biased_tokens: _Optional[_Iterable[int]] = ..., biases: _Optional[_Iterable[float]] = ..., min_tokens: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("digest", "slot", "pages")
+    __slots__ = ("digest", "slot", "pages", "name")
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
     digest: str
     slot: int
     pages: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, digest: _Optional[str] = ..., slot: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ...) -> None: ...
+    name: str
+    def __init__(self, digest: _Optional[str] = ..., slot: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ..., name: _Optional[str] = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ("row", "sequence", "slot", "sampling", "adapter_start", "rules", "scores", "tokens")

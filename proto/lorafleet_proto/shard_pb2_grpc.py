@@ -19,6 +19,16 @@ class ShardStub(object):
                 request_serializer=lorafleet__proto_dot_shard__pb2.InfoRequest.SerializeToString,
                 response_deserializer=lorafleet__proto_dot_shard__pb2.InfoReply.FromString,
                 )
+        self.OpenMeeting = channel.unary_unary(
+                '/lorafleet.shard.Shard/OpenMeeting',
+                request_serializer=lorafleet__proto_dot_shard__pb2.OpenRequest.SerializeToString,
+                response_deserializer=lorafleet__proto_dot_shard__pb2.OpenReply.FromString,
+                )
+        self.Join = channel.unary_unary(
+                '/lorafleet.shard.Shard/Join',
+                request_serializer=lorafleet__proto_dot_shard__pb2.JoinRequest.SerializeToString,
+                response_deserializer=lorafleet__proto_dot_shard__pb2.JoinReply.FromString,
+                )
         self.Probe = channel.unary_unary(
                 '/lorafleet.shard.Shard/Probe',
                 request_serializer=lorafleet__proto_dot_shard__pb2.Capacity.SerializeToString,
@@ -61,6 +71,20 @@ class ShardServicer(object):
 
     def Info(self, request, context):
         """What the model needs and what the device has. Loads no weights.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def OpenMeeting(self, request, context):
+        """For the first shard of a group that spans machines: opens a port where the others can find it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Join(self, request, context):
+        """Returns when all shards of the group have joined.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -122,6 +146,16 @@ def add_ShardServicer_to_server(servicer, server):
                     request_deserializer=lorafleet__proto_dot_shard__pb2.InfoRequest.FromString,
                     response_serializer=lorafleet__proto_dot_shard__pb2.InfoReply.SerializeToString,
             ),
+            'OpenMeeting': grpc.unary_unary_rpc_method_handler(
+                    servicer.OpenMeeting,
+                    request_deserializer=lorafleet__proto_dot_shard__pb2.OpenRequest.FromString,
+                    response_serializer=lorafleet__proto_dot_shard__pb2.OpenReply.SerializeToString,
+            ),
+            'Join': grpc.unary_unary_rpc_method_handler(
+                    servicer.Join,
+                    request_deserializer=lorafleet__proto_dot_shard__pb2.JoinRequest.FromString,
+                    response_serializer=lorafleet__proto_dot_shard__pb2.JoinReply.SerializeToString,
+            ),
             'Probe': grpc.unary_unary_rpc_method_handler(
                     servicer.Probe,
                     request_deserializer=lorafleet__proto_dot_shard__pb2.Capacity.FromString,
@@ -181,6 +215,40 @@ class Shard(object):
         return grpc.experimental.unary_unary(request, target, '/lorafleet.shard.Shard/Info',
             lorafleet__proto_dot_shard__pb2.InfoRequest.SerializeToString,
             lorafleet__proto_dot_shard__pb2.InfoReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def OpenMeeting(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/lorafleet.shard.Shard/OpenMeeting',
+            lorafleet__proto_dot_shard__pb2.OpenRequest.SerializeToString,
+            lorafleet__proto_dot_shard__pb2.OpenReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Join(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/lorafleet.shard.Shard/Join',
+            lorafleet__proto_dot_shard__pb2.JoinRequest.SerializeToString,
+            lorafleet__proto_dot_shard__pb2.JoinReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -300,5 +368,104 @@ class Shard(object):
         return grpc.experimental.stream_stream(request_iterator, target, '/lorafleet.shard.Shard/Step',
             lorafleet__proto_dot_shard__pb2.StepRequest.SerializeToString,
             lorafleet__proto_dot_shard__pb2.StepReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+
+class MachineStub(object):
+    """`lorafleet shard`.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Hello = channel.unary_unary(
+                '/lorafleet.shard.Machine/Hello',
+                request_serializer=lorafleet__proto_dot_shard__pb2.HelloRequest.SerializeToString,
+                response_deserializer=lorafleet__proto_dot_shard__pb2.HelloReply.FromString,
+                )
+        self.Run = channel.unary_stream(
+                '/lorafleet.shard.Machine/Run',
+                request_serializer=lorafleet__proto_dot_shard__pb2.RunRequest.SerializeToString,
+                response_deserializer=lorafleet__proto_dot_shard__pb2.RunReply.FromString,
+                )
+
+
+class MachineServicer(object):
+    """`lorafleet shard`.
+    """
+
+    def Hello(self, request, context):
+        """Its messages must stay readable by every release, so that a mismatch can be explained.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Run(self, request, context):
+        """Starts the machine's shards, which live until this call ends. The first reply has pids and ports, the last a death.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_MachineServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Hello': grpc.unary_unary_rpc_method_handler(
+                    servicer.Hello,
+                    request_deserializer=lorafleet__proto_dot_shard__pb2.HelloRequest.FromString,
+                    response_serializer=lorafleet__proto_dot_shard__pb2.HelloReply.SerializeToString,
+            ),
+            'Run': grpc.unary_stream_rpc_method_handler(
+                    servicer.Run,
+                    request_deserializer=lorafleet__proto_dot_shard__pb2.RunRequest.FromString,
+                    response_serializer=lorafleet__proto_dot_shard__pb2.RunReply.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'lorafleet.shard.Machine', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Machine(object):
+    """`lorafleet shard`.
+    """
+
+    @staticmethod
+    def Hello(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/lorafleet.shard.Machine/Hello',
+            lorafleet__proto_dot_shard__pb2.HelloRequest.SerializeToString,
+            lorafleet__proto_dot_shard__pb2.HelloReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Run(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/lorafleet.shard.Machine/Run',
+            lorafleet__proto_dot_shard__pb2.RunRequest.SerializeToString,
+            lorafleet__proto_dot_shard__pb2.RunReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

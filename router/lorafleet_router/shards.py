@@ -1,94 +1,116 @@
-"""One shard process and the calls to it. Each call has a deadline, and ends at once if the process dies."""
+"""A group of shards, as if it were one. Each call has a deadline, and ends at once if any process dies."""
 
 import asyncio
 import contextlib
-import os
-import signal
-from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, Self, TypeVar
+import uuid
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import grpc
-from google.protobuf.json_format import MessageToJson
 from google.protobuf.message import Message
 
 from lorafleet_proto import CHANNEL_OPTIONS, shard_pb2_grpc
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.engine import Engine
+from lorafleet_router.loaders import Loaders
+from lorafleet_router.processes import ShardError as ShardError
 
 TICK = 0.1  # seconds
 HEARTBEAT_TICKS = 10  # an idle shard gets an empty step this often, so that a frozen one is found before a request is
 LEAST_LOAD_SECONDS = 60
-OUTPUT_BYTES = 16384
 T = TypeVar("T")
 
 
-class ShardError(Exception):
-    """UNAVAILABLE means that the process is dead or frozen; any other code is the shard's own answer."""
+class Running(Protocol):
+    pids: list[int]
+    death: "asyncio.Future[str]"
 
-    def __init__(self, code: grpc.StatusCode, message: str) -> None:
-        super().__init__(message)
-        self.code = code
+    async def stop(self) -> None: ...
 
 
-class Shard:
-    def __init__(self, process: asyncio.subprocess.Process, address: str) -> None:
-        self.pid = process.pid
+class Machine(NamedTuple):
+    name: str  # its --shard-address; empty for the router's own
+    addresses: list[str]  # of its shards
+    processes: Running
+
+
+class Group:
+    def __init__(self, machines: Sequence[Machine], credentials: Any, names: dict[str, str]) -> None:
+        """`names` outlives the group; see `Loaders`."""
+        self.pids = [pid for machine in machines for pid in machine.processes.pids]
         self.silence = 0.0  # seconds without a result while one is due
         self._load_silence = 0.0
-        self._process = process
-        self._exit = asyncio.ensure_future(process.wait())
-        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
-        self._stub = shard_pb2_grpc.ShardStub(self._channel)
+        self._machines, self._credentials, self._names = machines, credentials, names
+        self._deaths = [machine.processes.death for machine in machines]
+        addresses = [address for machine in machines for address in machine.addresses]
+        self._channels = [grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) for address in addresses]
+        self._stubs = [shard_pb2_grpc.ShardStub(channel) for channel in self._channels]
+        firsts = {machine.name: addresses.index(machine.addresses[0]) for machine in machines}
+        self._loaders = Loaders({name: partial(self._ask, shard) for name, shard in firsts.items()}, names)
 
-    @classmethod
-    async def spawn(cls, command: Iterable[str], launch: pb.Launch, output: Callable[[bytes], None]) -> Self:
-        """Its output is always drained, so no write can stall it. Its input closes when the router is gone."""
-        loop, (read, write) = asyncio.get_running_loop(), os.pipe()
+    async def call_all(self, method: str, request: Message, seconds: float) -> list[Any]:
+        """The first failure ends it, since the others may wait for that shard for ever."""
 
-        def drain() -> None:
-            if data := os.read(read, OUTPUT_BYTES):
-                output(data)
-            else:
-                loop.remove_reader(read)
-                os.close(read)
+        async def ask(shard: int) -> Any:
+            return await self._blaming(shard, self._ask(shard, method, request, seconds))
 
-        loop.add_reader(read, drain)
-        try:
-            process = await asyncio.create_subprocess_exec(
-                *command,
-                MessageToJson(launch, indent=None),
-                stdin=asyncio.subprocess.PIPE,
-                stdout=write,
-                stderr=write,
-                start_new_session=True,  # out of reach of Ctrl-C
-            )
-        finally:
-            os.close(write)
-        return cls(process, launch.address)
+        return await self._first(_gather(map(ask, range(len(self._stubs)))))
 
-    async def call(self, method: str, request: Message, seconds: float) -> Any:
-        if self._exit.done():
-            raise self._death()
-        return await self._first(getattr(self._stub, method)(request, timeout=seconds, wait_for_ready=True))
+    async def join(self, seconds: float) -> None:
+        """Lets the shards find each other."""
+        meeting = uuid.uuid4().hex
+        if len(self._machines) > 1:
+            port = (await self._first(self._ask(0, "OpenMeeting", pb.OpenRequest(), seconds))).port
+            meeting = f"{self._machines[0].name.rpartition(':')[0]}:{port}"
+        if len(self._stubs) > 1:
+            await self.call_all("Join", pb.JoinRequest(meeting=meeting), seconds)
+
+    async def call(self, method: str, request: Any, seconds: float) -> Any:
+        """About adapters or grammars."""
+        if method == "PrepareAdapter":
+            return await self._first(self._loaders.prepare(request, seconds))
+        if method == "ReleaseAdapter":
+            return await self._first(self._loaders.release(request, seconds))
+        return await self._first(self._ask(0, method, request, seconds))
 
     async def run_steps(self, engine: Engine, step_timeout: float) -> None:
-        """Serves the engine until the shard fails, and raises why."""
-        stream = self._stub.Step()
-        outgoing: asyncio.Queue[pb.StepRequest] = asyncio.Queue()
+        """Serves the engine until a shard fails, and raises why."""
+        streams = [stub.Step(metadata=self._credentials) for stub in self._stubs]
+        queues = [asyncio.Queue[pb.StepRequest]() for _ in streams]
+        arrived: dict[str | int, dict[int, pb.StepReply]] = {}  # by digest or step, then by shard
 
-        async def write() -> None:
+        def send(step: pb.StepRequest) -> None:
+            for load in step.loads:
+                load.name = self._names.get(load.digest, "")
+            for queue in queues:
+                queue.put_nowait(step)
+
+        def receive(shard: int, reply: pb.StepReply) -> None:
+            """A step or a load is done when every shard has done it. Only the first shard's result has tokens."""
+            loaded = reply.HasField("loaded")
+            replies = arrived.setdefault(key := reply.loaded.digest if loaded else reply.result.step, {})
+            replies[shard] = reply
+            if len(replies) < len(streams):
+                return
+            del arrived[key]
+            if loaded:
+                self._load_silence = 0
+                engine.receive(max(replies.values(), key=lambda one: one.loaded.error))
+            else:
+                self.silence = 0
+                engine.receive(replies[0])
+
+        async def write(stream: Any, queue: asyncio.Queue[pb.StepRequest]) -> None:
             with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
                 while True:
-                    await stream.write(await outgoing.get())
+                    await stream.write(await queue.get())
             await asyncio.Future()  # the stream has ended, and `read` will say why
 
-        async def read() -> None:
-            while (reply := await stream.read()) is not grpc.aio.EOF:
-                if reply.HasField("loaded"):
-                    self._load_silence = 0
-                else:
-                    self.silence = 0
-                engine.receive(reply)
+        async def read(shard: int) -> None:
+            with _as_shard_errors():
+                while (reply := await streams[shard].read()) is not grpc.aio.EOF:
+                    receive(shard, reply)
             raise ShardError(grpc.StatusCode.UNAVAILABLE, "it closed the step stream")
 
         async def schedule() -> None:
@@ -97,29 +119,30 @@ class Shard:
                 engine.send_steps()
                 await engine.work_arrived.wait()
 
-        engine.send = outgoing.put_nowait
+        engine.send = send
         try:
-            await self._first(write(), read(), schedule(), self._watch(engine, step_timeout))
+            readers = (self._blaming(shard, read(shard)) for shard in range(len(streams)))
+            await self._first(*map(write, streams, queues), *readers, schedule(), self._watch(engine, step_timeout))
         finally:
             engine.send = None
-            stream.cancel()
+            for stream in streams:
+                stream.cancel()
 
     async def stop(self) -> None:
-        """Kills it, since it holds nothing that is worth saving."""
-        with contextlib.suppress(ProcessLookupError):
-            self._process.kill()
-        await asyncio.wait([self._exit], timeout=30)  # a process stuck in a GPU driver cannot die yet
-        await self._channel.close()
+        await asyncio.gather(*(machine.processes.stop() for machine in self._machines))
+        for channel in self._channels:
+            await channel.close()
 
     async def _watch(self, engine: Engine, step_timeout: float) -> None:
-        """Counts ticks, not the clock, so that a pause of the router itself is not held against the shard."""
-        scheduler, idle_ticks = engine.scheduler, 0
+        """Counts ticks, not the clock, so that a pause of the router itself is not held against the shards."""
+        scheduler, idle_ticks, who = engine.scheduler, 0, "a shard" if len(self._stubs) > 1 else "it"
         while True:
             await asyncio.sleep(TICK)
             self.silence = self.silence + TICK if scheduler.in_flight else 0
             self._load_silence = self._load_silence + TICK if scheduler.pages.loading else 0
             if self.silence > step_timeout:
-                raise ShardError(grpc.StatusCode.UNAVAILABLE, f"it was silent for {step_timeout:g} s (--step-timeout)")
+                message = f"{who} was silent for {step_timeout:g} s (--step-timeout)"
+                raise ShardError(grpc.StatusCode.UNAVAILABLE, message)
             if self._load_silence > max(step_timeout, LEAST_LOAD_SECONDS):
                 raise ShardError(grpc.StatusCode.UNAVAILABLE, f"a load took over {self._load_silence:.0f} s")
             idle_ticks = 0 if scheduler.in_flight else idle_ticks + 1
@@ -127,26 +150,61 @@ class Shard:
                 engine.send_steps(even_empty=True)
                 idle_ticks = 0
 
-    async def _first(self, *work: Awaitable[T]) -> T:
-        """The outcome of whichever ends first, unless the process does."""
-        tasks = [asyncio.ensure_future(job) for job in work]
+    async def _ask(self, shard: int, method: str, request: Message, seconds: float) -> Any:
+        self._raise_if_dead()
+        with _as_shard_errors():
+            call = getattr(self._stubs[shard], method)
+            return await call(request, timeout=seconds, wait_for_ready=True, metadata=self._credentials)
+
+    async def _blaming(self, shard: int, work: Awaitable[T]) -> T:
+        """A shard's death also breaks its peers' collectives. Its exit status says more, and is about to arrive."""
         try:
-            await asyncio.wait([*tasks, self._exit], return_when=asyncio.FIRST_COMPLETED)
+            return await work
+        except ShardError as error:
+            if len(self._stubs) == 1 or error.code == grpc.StatusCode.FAILED_PRECONDITION:
+                raise
+            if error.code == grpc.StatusCode.INTERNAL:
+                await asyncio.sleep(3 * TICK)
+            raise ShardError(error.code, f"shard {shard}: {error}") from None
+
+    async def _first(self, *work: Awaitable[T]) -> T:
+        """The outcome of whichever ends first, unless a process does."""
+        tasks = [asyncio.ensure_future(job) for job in work]
+        ends: list[asyncio.Future[Any]] = [*tasks, *self._deaths]
+        try:
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             for task in tasks:
                 if task.done() and not task.cancelled():
                     return task.result()
-            raise self._death()
-        except grpc.aio.AioRpcError as error:
-            if error.code() == grpc.StatusCode.UNAVAILABLE:  # the exit status says more, and is about to arrive
-                await asyncio.wait([self._exit], timeout=1)
-                if self._exit.done():
-                    raise self._death() from None
-            raise ShardError(error.code(), error.details() or error.code().name) from None
+            raise ShardError(grpc.StatusCode.UNAVAILABLE, "it was stopped")
+        except ShardError as error:
+            if error.code == grpc.StatusCode.UNAVAILABLE:  # as above
+                await asyncio.wait(self._deaths, timeout=1, return_when=asyncio.FIRST_COMPLETED)
+                self._raise_if_dead()
+            raise
         finally:
             for task in tasks:
                 task.cancel()
+                task.add_done_callback(lambda task: task.cancelled() or task.exception())  # one cause is enough
 
-    def _death(self) -> ShardError:
-        status = self._process.returncode or 0
-        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-        return ShardError(grpc.StatusCode.UNAVAILABLE, f"it {how}")
+    def _raise_if_dead(self) -> None:
+        for death in self._deaths:
+            if death.done():
+                raise ShardError(grpc.StatusCode.UNAVAILABLE, death.result())
+
+
+async def _gather(work: Iterable[Awaitable[T]]) -> list[T]:
+    tasks = [asyncio.ensure_future(job) for job in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+@contextlib.contextmanager
+def _as_shard_errors() -> Iterator[None]:
+    try:
+        yield
+    except grpc.aio.AioRpcError as error:
+        raise ShardError(error.code(), error.details() or error.code().name) from None

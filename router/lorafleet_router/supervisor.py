@@ -1,4 +1,4 @@
-"""Keeps a shard running: the first warm-up, then a new shard and a replay whenever one fails."""
+"""Keeps a group of shards running: the first warm-up, then a new group and a replay whenever a shard fails."""
 
 import asyncio
 import logging
@@ -6,7 +6,6 @@ import time
 from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import grpc
@@ -15,10 +14,11 @@ from google.protobuf.message import Message
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.engine import Engine
 from lorafleet_router.errors import RequestError, StartError
+from lorafleet_router.machines import Machines
 from lorafleet_router.scheduler.sequence import BASE, Sequence
 from lorafleet_router.settings import Settings
-from lorafleet_router.shards import Shard, ShardError
-from lorafleet_router.warmup import Budget, make_budget
+from lorafleet_router.shards import Group, ShardError
+from lorafleet_router.warmup import Budget, make_budget, tightest
 
 log = logging.getLogger(__name__)
 OUT_OF_MEMORY = grpc.StatusCode.RESOURCE_EXHAUSTED
@@ -40,10 +40,10 @@ class Supervisor:
     def __init__(
         self, settings: Settings, command: Iterable[str], launch: pb.Launch, output: Callable[[bytes], None]
     ) -> None:
-        self.shard: Shard | None = None
+        self.group: Group | None = None
         self.restarts = self.graphs = 0
         self.dead: str | None = None  # why only a restart of the whole server can help
-        self._settings, self._spawn = settings, partial(Shard.spawn, command, launch, output)
+        self._settings, self._machines = settings, Machines(settings, command, launch, output)
         self._call_seconds: float = FIRST_START_SECONDS
         self._step_timeout = 0.0
         self._extra_scratch = 0
@@ -53,14 +53,14 @@ class Supervisor:
     @property
     def trouble(self) -> str | None:
         """Why it cannot generate now, if it cannot."""
-        if not (self._up and self.shard):
+        if not (self._up and self.group):
             return self.dead or "the shard is restarting"
-        return "the shard is not answering" if self.shard.silence > self._step_timeout / 2 else None
+        return "the shard is not answering" if self.group.silence > self._step_timeout / 2 else None
 
     @property
     def pids(self) -> list[int]:
         """Of each shard, on its own machine."""
-        return [self.shard.pid] if self.shard else []
+        return self.group.pids if self.group else []
 
     async def start(self) -> None:
         began = time.monotonic()
@@ -77,10 +77,10 @@ class Supervisor:
         """Returns only when no new shard can help."""
         short_lives = 0
         try:
-            while self.shard:
+            while self.group:
                 began = time.monotonic()
                 try:
-                    await self.shard.run_steps(self.engine, self._step_timeout)
+                    await self.group.run_steps(self.engine, self._step_timeout)
                 except ShardError as error:
                     log.error("The shard failed, and is being replaced: %s", error)
                     short_lives = short_lives + 1 if time.monotonic() - began < STEADY_SECONDS else 0
@@ -96,10 +96,10 @@ class Supervisor:
         """A call about adapters or grammars, which outlasts a restart."""
         while True:
             await self._settled.wait()
-            if self.dead or not self.shard:
+            if self.dead or not self.group:
                 raise RequestError(503, self.dead or "there is no shard")
             try:
-                return await self.shard.call(method, request, ADAPTER_CALL_SECONDS)
+                return await self.group.call(method, request, ADAPTER_CALL_SECONDS)
             except ShardError as error:
                 if error.code != grpc.StatusCode.UNAVAILABLE:
                     raise
@@ -111,8 +111,8 @@ class Supervisor:
         self.engine.fail_all(503, reason)
 
     async def stop(self) -> None:
-        if self.shard:
-            await self.shard.stop()
+        if self.group:
+            await self.group.stop()
 
     def _requeue(self, error: ShardError) -> bool:
         """Whenever a request is blamed, a harmless one follows. Returns False if that is blamed too."""
@@ -151,24 +151,26 @@ class Supervisor:
                 self._set_up()
 
     async def _bring_up(self, budget: Budget | None) -> None:
-        """Starts a shard within `budget`, or a new one. If memory runs out, a fresh process tries a smaller."""
+        """Starts a group within `budget`, or a new one. If memory runs out, fresh processes try a smaller."""
         cause = ""
         for _ in range(MEMORY_ATTEMPTS):
-            self.shard = shard = await self._spawn()
-            self.info = await shard.call("Info", pb.InfoRequest(), self._call_seconds)
+            seconds = self._call_seconds
+            self.group = group = await self._machines.start(seconds)
+            self.info = tightest(await group.call_all("Info", pb.InfoRequest(), seconds))
+            await group.join(seconds)
             try:
                 if budget is None:
                     self.budget = budget = make_budget(self._settings, self.info, self._extra_scratch)
-                    probe = await shard.call("Probe", budget.capacity, self._call_seconds)
-                    if probe.scratch > budget.scratch:
-                        self._extra_scratch += probe.scratch - budget.scratch
+                    scratch = max(probe.scratch for probe in await group.call_all("Probe", budget.capacity, seconds))
+                    if scratch > budget.scratch:
+                        self._extra_scratch += scratch - budget.scratch
                         self.budget = budget = make_budget(self._settings, self.info, self._extra_scratch)
-                reply = await shard.call("Allocate", budget.capacity, self._call_seconds)
+                [reply, *_] = await group.call_all("Allocate", budget.capacity, seconds)
             except ShardError as error:
                 if error.code != OUT_OF_MEMORY:
                     raise
                 log.warning("Warm-up ran out of memory, and starts again with less: %s", error)
-                await shard.stop()
+                await group.stop()
                 self._lower_the_limit()
                 budget, cause = None, str(error)
             else:

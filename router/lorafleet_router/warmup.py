@@ -1,7 +1,7 @@
 """Divides the memory limit into weights, scratch, adapters and KV, and explains the result. No I/O."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -45,6 +45,20 @@ class Budget:
         ]
         rows = (f"  {name:<9}{format_size(size):>12}  {remark}".rstrip() for name, size, remark in lines)
         return "\n".join(["Memory budget:", *rows, *(f"  Note: {note}" for note in self.notes)])
+
+
+def tightest(shards: Sequence[pb.InfoReply]) -> pb.InfoReply:
+    """A group has one budget, which must hold the largest needs on the smallest shard."""
+    info = pb.InfoReply()
+    info.CopyFrom(shards[0])
+    if len(kinds := {f"{shard.dtype} on {shard.device}" for shard in shards}) > 1:
+        raise StartError(f"the shards differ: {', '.join(sorted(kinds))}; set --device and --dtype")
+    info.free_memory = min(shard.free_memory for shard in shards)
+    info.default_memory_limit = min(shard.default_memory_limit for shard in shards)
+    for name in info.sizes.DESCRIPTOR.fields_by_name:
+        setattr(info.sizes, name, max(getattr(shard.sizes, name) for shard in shards))
+    info.summary += f", {len(shards)} shards" * (len(shards) > 1)
+    return info
 
 
 def make_budget(settings: Settings, info: pb.InfoReply, extra_scratch: int = 0) -> Budget:
@@ -176,3 +190,5 @@ def _cures(settings: Settings, info: pb.InfoReply, extra_scratch: int) -> Iterat
         yield "No one change would work. Leave the memory and batch flags out: their defaults shrink to fit."
     if info.dtype == "float32":
         yield "--dtype bfloat16 would halve the weights."
+    if info.sizes.weights > info.free_memory / 2:
+        yield "More shards (--num-shard) would share the weights out, and --quantize would shrink them."

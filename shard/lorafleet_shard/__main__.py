@@ -20,12 +20,16 @@ def main() -> None:
     import grpc
     from google.protobuf.json_format import Parse
 
-    from lorafleet_proto import CHANNEL_OPTIONS, shard_pb2, shard_pb2_grpc
+    from lorafleet_proto import CHANNEL_OPTIONS, SECRET_VARIABLE, shard_pb2, shard_pb2_grpc
     from lorafleet_shard.adapters.loader import Loader
+    from lorafleet_shard.guard import Guard
     from lorafleet_shard.service import Shard
 
     role, launch = sys.argv[1], Parse(sys.argv[2], shard_pb2.Launch())
-    server = grpc.server(ThreadPoolExecutor(THREADS), options=CHANNEL_OPTIONS)
+    guards: list[grpc.ServerInterceptor] = (
+        [] if launch.address.startswith("unix:") else [Guard(os.environ[SECRET_VARIABLE])]
+    )
+    server = grpc.server(ThreadPoolExecutor(THREADS), interceptors=guards, options=CHANNEL_OPTIONS)
     shard_pb2_grpc.add_ShardServicer_to_server({"shard": Shard, "loader": Loader}[role](launch), server)
     server.add_insecure_port(launch.address)
     server.start()

@@ -30,16 +30,18 @@ Outgoing = Callable[[], pb.StepResult] | pb.LoadResult | BaseException | None
 
 
 class Shard(shard_pb2_grpc.ShardServicer):
-    """The router calls Info, then Probe (unless it has a budget already), then Allocate, then the rest."""
+    """The router calls Info, Join (in a group), Probe (unless it has a budget) and Allocate, then the rest."""
 
     def __init__(self, launch: pb.Launch) -> None:
-        self._launch = launch
+        self._launch, self._peers = launch, Peers(launch.shard, launch.shards)
 
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoReply:
         with _reported(context):
             launch = self._launch
-            self._model = model = describe(Path(launch.model_dir), launch.quantize)
-            self._device = device = Device(launch.device, launch.dtype, model)
+            self._model = model = describe(Path(launch.model_dir), launch.quantize).split(launch.shards)[launch.shard]
+            self._device = device = Device(
+                launch.device, launch.dtype, model, launch.shard - launch.neighbours[0], len(launch.neighbours)
+            )
             folder = None if launch.dummy_weights else Path(launch.model_dir)
             self._weights = Checkpoint(folder, model, device.where, device.dtype)
             launch.dtype, launch.triton = device.dtype_name, device.triton
@@ -48,8 +50,20 @@ class Shard(shard_pb2_grpc.ShardServicer):
             self._info.summary += f" on {device.name}"
             return self._info
 
+    def OpenMeeting(self, request: pb.OpenRequest, context: grpc.ServicerContext) -> pb.OpenReply:
+        with _reported(context):
+            return pb.OpenReply(port=self._peers.open_meeting())
+
+    def Join(self, request: pb.JoinRequest, context: grpc.ServicerContext) -> pb.JoinReply:
+        with _reported(context):
+            self._device.enter()
+            meeting = request.meeting if ":" in request.meeting else str(Path(self._launch.sockets, request.meeting))
+            self._peers.join(meeting, self._device.where)
+            return pb.JoinReply()
+
     def Probe(self, request: pb.Capacity, context: grpc.ServicerContext) -> pb.ProbeReply:
         with _reported(context):
+            self._device.enter()
             decoder, weights = self._decoder, self._info.sizes.weights
             if not self._device.is_gpu:
                 return pb.ProbeReply()
@@ -57,6 +71,7 @@ class Shard(shard_pb2_grpc.ShardServicer):
 
     def Allocate(self, request: pb.Capacity, context: grpc.ServicerContext) -> pb.AllocateReply:
         with _reported(context):
+            self._device.enter()
             runner = Runner(self._decoder, request, self._device)
             reply = pb.AllocateReply(slowest_step_seconds=probe.rehearse(runner), graphs=runner.graphs)
             if self._device.triton:
@@ -77,13 +92,14 @@ class Shard(shard_pb2_grpc.ShardServicer):
 
     def PrepareGrammar(self, request: pb.Grammar, context: grpc.ServicerContext) -> pb.GrammarReply:
         with _reported(context):
-            return pb.GrammarReply(error=grammars.compiled(request, self._model.vocab).get_error())
+            return pb.GrammarReply(error=grammars.compiled(self._localised(request), self._model.vocab).get_error())
 
     def Step(self, requests: Iterator[pb.StepRequest], context: grpc.ServicerContext) -> Iterator[pb.StepReply]:
         """Another thread launches the steps, so that this one can wait for the device."""
         outgoing: queue.SimpleQueue[Outgoing] = queue.SimpleQueue()
         threading.Thread(target=self._launch_steps, args=(requests, outgoing.put), name="step", daemon=True).start()
         with _reported(context):
+            self._device.enter()
             while (item := outgoing.get()) is not None:
                 if isinstance(item, BaseException):
                     raise item
@@ -91,16 +107,26 @@ class Shard(shard_pb2_grpc.ShardServicer):
 
     @cached_property
     def _decoder(self) -> Decoder:
-        return Decoder(self._model, self._weights, choose_backend(self._device)[0], Peers())
+        return Decoder(self._model, self._weights, choose_backend(self._device)[0], self._peers)
+
+    def _localised(self, grammar: pb.Grammar) -> pb.Grammar:
+        """In place."""
+        grammar.tokenizer_file = self._launch.tokenizer_file or grammar.tokenizer_file
+        return grammar
 
     def _launch_steps(self, requests: Iterator[pb.StepRequest], send: Callable[[Outgoing], None]) -> None:
         def loaded(digest: str, error: BaseException | None) -> None:
             send(pb.LoadResult(digest=digest, error=repr(error) if error else ""))
 
         try:
+            self._device.enter()
+            pool, cache = self._runner.memory.pool, Path(self._launch.cache_dir)
             for step in requests:
                 for load in step.loads:
-                    self._runner.memory.pool.load(load, Path(self._launch.cache_dir), partial(loaded, load.digest))
+                    pool.load(load, cache, partial(loaded, load.digest), self._loader.restore)
+                for start in step.starts:
+                    if start.rules.grammar.lark:
+                        self._localised(start.rules.grammar)
                 send(self._runner.launch(step))
         except grpc.RpcError:  # the router has gone
             pass

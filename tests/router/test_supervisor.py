@@ -21,13 +21,18 @@ def delays(tiny, monkeypatch):
     waits = []
 
     class Doomed:
-        @classmethod
-        async def spawn(cls, *_):
-            return cls()
+        def __init__(self, *_):
+            pass
 
-        async def call(self, method, request, seconds):
+        async def start(self, seconds):
+            return self
+
+        async def join(self, seconds):
+            pass
+
+        async def call_all(self, method, request, seconds):
             sizes = info(describe(tiny.folder), "float32", "cpu", False, 1 << 30)
-            return {"Info": sizes, "Probe": pb.ProbeReply(), "Allocate": pb.AllocateReply()}[method]
+            return [{"Info": sizes, "Probe": pb.ProbeReply(), "Allocate": pb.AllocateReply()}[method]]
 
         async def run_steps(self, engine, step_timeout):
             assert engine.scheduler.next_step()
@@ -39,7 +44,7 @@ def delays(tiny, monkeypatch):
     async def sleep(seconds):
         waits.append(seconds)
 
-    monkeypatch.setattr(supervisor, "Shard", Doomed)
+    monkeypatch.setattr(supervisor, "Machines", Doomed)
     monkeypatch.setattr(asyncio, "sleep", sleep)
     return waits
 

@@ -60,7 +60,7 @@ class Stack:
         self.scheduler = Scheduler(self.capacity)
         self._cache = model.adapters.parent / f"packed-{backend}-{dtype}"
         launch = pb.Launch(model_dir=str(model.folder), dtype=dtype, triton=device.triton, cache_dir=str(self._cache))
-        launch.quantize = quantize
+        launch.MergeFrom(pb.Launch(quantize=quantize, shards=1, neighbours=[0]))
         launch.adapter_dirs.append(str(model.adapters))
         self._loader, self._ids = Loader(launch), count()
         self.steps, self._invocations = [], {}

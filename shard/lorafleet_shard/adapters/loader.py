@@ -39,19 +39,24 @@ class Loader(shard_pb2_grpc.ShardServicer):
     def __init__(self, launch: pb.Launch) -> None:
         torch.set_num_threads(max(1, min(4, (os.cpu_count() or 1) // 4)))
         self._model = describe(Path(launch.model_dir), launch.quantize)
-        self._layout = choose_layout(self._model, launch.triton)
+        self._parts = [self._model.split(launch.shards)[shard] for shard in launch.neighbours]
+        self._layout = choose_layout(self._parts[0], launch.triton)
         self._dtype: torch.dtype = getattr(torch, launch.dtype)
         self._refused: dict[tuple[str, str, int], str] = {}  # so that broken files are not fetched again and again
-        self._one_large = threading.Lock()
+        self._one_large, self._one_restore = threading.Lock(), threading.Lock()
         self._sources = _open_sources(launch)
         self._launch, self._cache = launch, Path(launch.cache_dir)
 
     def PrepareAdapter(self, request: pb.PrepareRequest, context: grpc.ServicerContext) -> pb.PrepareReply:
         with _reported(context):
-            return self.prepare(request)
+            if not request.restore:
+                return self.prepare(request)
+            with self._one_restore:  # every shard of the machine asks
+                return pb.PrepareReply(digest=request.digest) if self._has(request.digest) else self.prepare(request)
 
     def ReleaseAdapter(self, request: pb.ReleaseRequest, context: grpc.ServicerContext) -> pb.ReleaseReply:
-        (self._cache / request.digest).unlink(missing_ok=True)
+        for part in self._parts:
+            packed.locate(self._cache, request.digest, part.shard).unlink(missing_ok=True)
         return pb.ReleaseReply()
 
     def ListAdapters(self, request: pb.ListRequest, context: grpc.ServicerContext) -> pb.ListReply:
@@ -69,7 +74,8 @@ class Loader(shard_pb2_grpc.ShardServicer):
         recipe = Parse(request.name[1:], pb.Blend()) if request.name.startswith(BLEND_PREFIX) else None
         names = recipe.names if recipe else [request.name]
         # Even float64 weights that fill the pool, saved with both of the base's tables, are smaller than this.
-        elements = request.max_pages * self._layout.page_elements + 4 * self._model.vocab * self._model.hidden
+        pool = request.max_pages * self._layout.page_elements * self._launch.shards
+        elements = pool + 4 * self._model.vocab * self._model.hidden
         lasts = request.sources or [len(self._sources)] * len(names)
 
         def look() -> tuple[list[Snapshot], pb.PrepareReply]:
@@ -80,7 +86,7 @@ class Loader(shard_pb2_grpc.ShardServicer):
 
         for _ in range(READ_ATTEMPTS):
             found, reply = look()
-            known = request.digest and (self._cache / request.digest).is_file()
+            known = request.digest and self._has(request.digest)
             if request.find_only or (known and (reply.stamp == request.stamp or not all(one.settled for one in found))):
                 reply.unchanged = True
                 return reply
@@ -100,6 +106,9 @@ class Loader(shard_pb2_grpc.ShardServicer):
                         self._refused[key] = str(error)
                     raise
         raise AdapterError("its files keep changing; try again when they are written")
+
+    def _has(self, digest: str) -> bool:
+        return all(packed.locate(self._cache, digest, part.shard).is_file() for part in self._parts)
 
     def _look(self, name: str, last: int) -> tuple[int, Snapshot]:
         """While a folder is being replaced, a later source's adapter of the same name must not stand in."""
@@ -130,10 +139,14 @@ class Loader(shard_pb2_grpc.ShardServicer):
             reply.digest = hashlib.sha256(repr(([part.digest(text) for part in parts], how)).encode()).hexdigest()
             reduced = blend(recipe, parts, self._model.vocab, seed=int(reply.digest[:8], 16))
         reply.invocation.extend(parts[0].invocation)
-        contents, pages = packed.pack(reduced, self._model, self._layout, self._dtype, max_pages)
+        # All are packed before any is written, so that a refusal leaves nothing behind.
+        packs = [
+            packed.pack(reduced.for_shard(part), part, self._layout, self._dtype, max_pages) for part in self._parts
+        ]
         reply.digest = reply.digest or parts[0].digest(text)
-        reply.pages, reply.rank, reply.vocab_size = len(pages), reduced.rank, reduced.vocab
-        reply.file_bytes = packed.write(self._cache / reply.digest, contents, pages)
+        reply.pages, reply.rank, reply.vocab_size = max(len(pages) for _, pages in packs), reduced.rank, reduced.vocab
+        for part, (contents, pages) in zip(self._parts, packs, strict=True):
+            reply.file_bytes += packed.write(packed.locate(self._cache, reply.digest, part.shard), contents, pages)
         return reply
 
     @cached_property

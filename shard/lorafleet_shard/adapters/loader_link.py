@@ -1,4 +1,4 @@
-"""The shard's end of its loader process: starts it, passes calls on, and replaces it when it dies or hangs."""
+"""The way to the machine's loader process. The first shard there starts it, and replaces it when it dies or hangs."""
 
 import contextlib
 import subprocess
@@ -13,8 +13,10 @@ from google.protobuf.message import Message
 
 from lorafleet_proto import CHANNEL_OPTIONS, shard_pb2_grpc
 from lorafleet_proto import shard_pb2 as pb
+from lorafleet_shard.errors import AdapterError
 
 RESTART_DELAY = 0.2
+RESTORE_SECONDS = 50  # under the router's limit for a load
 REPORT_SECONDS = 1  # the loader's deadline comes this much before the router's, so that the router hears the cause
 
 
@@ -22,12 +24,23 @@ class LoaderLink:
     def __init__(self, launch: pb.Launch) -> None:
         own = pb.Launch()
         own.CopyFrom(launch)
-        own.address += "-loader"
+        own.address = f"unix:{launch.sockets}/loader"
         command = [sys.executable, "-P", "-m", "lorafleet_shard", "loader", MessageToJson(own, indent=None)]
         self._stub = shard_pb2_grpc.ShardStub(grpc.insecure_channel(own.address, CHANNEL_OPTIONS))
         self._process: subprocess.Popen[bytes] | None = None
-        # Linux ties a child's life to the thread that started it, so one lasting thread starts them all.
-        threading.Thread(target=self._keep_running, args=(command,), name="loader-parent", daemon=True).start()
+        if launch.shard == launch.neighbours[0]:
+            # Linux ties a child's life to the thread that started it, so one lasting thread starts them all.
+            threading.Thread(target=self._keep_running, args=(command,), name="loader-parent", daemon=True).start()
+
+    def restore(self, load: pb.Load) -> None:
+        """Packs the adapter again, as a machine that came back with an empty disk must."""
+        request = pb.PrepareRequest(name=load.name, digest=load.digest, max_pages=len(load.pages), restore=True)
+        try:
+            digest = self._stub.PrepareAdapter(request, timeout=RESTORE_SECONDS, wait_for_ready=True).digest
+        except grpc.RpcError as error:
+            raise AdapterError(f"its packed file is gone, and packing it again failed: {error.details()}") from None
+        if digest != load.digest:
+            raise AdapterError("its packed file is gone, and its source has another version by now")
 
     def forward(self, method: str, request: Message, context: grpc.ServicerContext, retry: bool = True) -> Any:
         """A call during which the loader dies is tried once more: it may not have been the cause."""

@@ -39,14 +39,22 @@ class Pool:
         self._thread = ThreadPoolExecutor(1, "adapter-copy", device.enter)
         self._stream = device.new_stream()
 
-    def load(self, load: pb.Load, folder: Path, done: Callable[[BaseException | None], None]) -> None:
+    def load(
+        self,
+        load: pb.Load,
+        folder: Path,
+        done: Callable[[BaseException | None], None],
+        restore: Callable[[pb.Load], None] | None = None,
+    ) -> None:
         """Call between steps. The copy waits for the steps already launched, which may still read those pages."""
-        launched = self._device.mark()
+        launched, path = self._device.mark(), locate(folder, load.digest, self._shard)
 
         def copy() -> None:
+            if restore and not path.exists():
+                restore(load)
             self._device.wait(launched)
             with torch.cuda.stream(self._stream):
-                self._copy(load, locate(folder, load.digest, self._shard))
+                self._copy(load, path)
                 self._device.wait(self._device.mark())
             self.loads += 1
 

@@ -71,7 +71,7 @@ def plant_in_shard():
     @before(Pool, "_copy")
     def _(pool, load, path):
         hold("hung-load")
-        if once("failed-load"):
+        if once("failed-load") or once(f"failed-load-{pool._shard}"):
             raise OSError("a planted read error")
 
 

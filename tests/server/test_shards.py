@@ -1,0 +1,142 @@
+"""Tensor parallel, with real processes over gloo."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from tests.shard.test_parity import FAMILIES
+from tests.shard.test_variants import NORMS, VARIANTS, make_model, request
+from tests.support.models import ALL, TinyModel, prompt
+from tests.support.server import LORAFLEET, Server, assert_matches_peft, environment, together, wait_for
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+SMALL = ("--max-total-tokens", 512, "--max-batch-prefill-tokens", 48, "--max-batch-size", 32)
+F28 = {"rank 1": {"rank": 1}, "rank 6": {"rank": 6}, "bias on o_proj": {"targets": ["o_proj"], "lora_bias": True}}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """6 query heads, 2 KV heads, 88 MLP columns and 320 tokens: 3, 4 and 6 shards divide few of them."""
+    model = make_model(tmp_path_factory.mktemp("shards"), tied=False)
+    for name, config in (VARIANTS | F28).items():
+        model.add_adapter(name, **config)
+    return model
+
+
+@pytest.fixture(scope="module")
+def group(model):
+    with Server(model, "--num-shard", 3, "--step-timeout", 6, *SMALL, faults=()) as server:
+        yield server
+
+
+def shard_pids(server):
+    found = re.findall(r'lorafleet_shard_info\{pid="(\d+)",shard="(\d+)"', server.call("/metrics")[1])
+    assert [int(shard) for _, shard in found] == list(range(len(found)))
+    return [int(pid) for pid, _ in found]
+
+
+def assert_all_match(server, model, requests):
+    answers = together(lambda one: server.complete(one[0] or "base", *one[1:]), requests)
+    for (name, tokens, _), answer in zip(requests, answers, strict=True):
+        assert_matches_peft(model, name, tokens, answer)
+
+
+def every_variant():
+    configs = VARIANTS | F28 | {None: {}, "plain": {}}
+    return [request(name, config) for name, config in configs.items()] + [("plain", prompt(70), 3)]
+
+
+@pytest.mark.parametrize("shards", [1, 2, 4, 6])
+def test_f28_every_variant_matches_peft_at_any_count(model, shards):
+    with Server(model, "--num-shard", shards, *SMALL) as server:
+        assert len(set(shard_pids(server))) == shards
+        assert_all_match(server, model, every_variant())
+
+
+def test_f28_three_shards_match_peft_too(model, group):
+    assert_all_match(group, model, every_variant())
+
+
+@pytest.mark.parametrize("family", ["gemma3", "phi3"])
+def test_two_shards_take_three_kv_heads_of_other_families(tmp_path, family):
+    model = TinyModel(tmp_path, **FAMILIES[family] | {"num_key_value_heads": 3})
+    model.add_adapter("a", use_dora=True, targets=[*ALL, "embed_tokens"], modules_to_save=NORMS)
+    with Server(model, "--num-shard", 2, "--max-batch-prefill-tokens", 16) as server:
+        assert_all_match(server, model, [("a", prompt(30), 4), (None, prompt(5), 4)])
+
+
+def test_sampling_grammars_and_prompt_scores_work_in_a_group(model, group):
+    sampled = {"temperature": 1, "seed": 3, "repetition_penalty": 1.3}
+    answer = group.complete("dora", prompt(5), 12, **sampled)["choices"][0]
+    assert group.tokens("dora", prompt(5), 12, **sampled) == answer["token_ids"]
+    # Each logprob is PEFT's only if every shard went on from the token that was drawn.
+    expected = model.logprobs("dora", prompt(5), answer["token_ids"])[range(12), answer["token_ids"]].tolist()
+    assert answer["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=1e-3)
+
+    scores = group.complete("plain", prompt(60), 1, echo=True)["choices"][0]["logprobs"]["token_logprobs"]
+    expected = model.logprobs("plain", prompt(60)[:1], prompt(60)[1:])[range(59), prompt(60)[1:]].tolist()
+    assert scores[1:60] == pytest.approx(expected, abs=1e-3)
+
+    choices = {"structured_outputs": {"choice": ["fox", "dog"]}, "ignore_eos": False}
+    assert group.complete("plain", "Hello", 8, **choices)["choices"][0]["text"] in ("fox", "dog")
+
+
+def test_f28_a_load_that_fails_on_one_shard_fails_on_all_and_harms_nothing(model, group):
+    model.add_adapter("late")
+    resident = group.metrics()["adapters_resident"]
+    group.fault("failed-load-2")
+    status, message = group.refusal("late")
+    assert (status, "a planted read error" in message) == (500, True)
+    assert group.metrics()["adapters_resident"] == resident
+    assert_all_match(group, model, [("late", prompt(5), 4), ("plain", prompt(5), 4)])
+    assert group.metrics()["shard_restarts_total"] == 0
+
+
+@pytest.mark.parametrize(
+    ("blow", "cause"), [(signal.SIGKILL, "shard 1 was killed by SIGKILL"), (signal.SIGSTOP, "a shard was silent")]
+)
+def test_one_dead_or_frozen_shard_restarts_the_group_and_streams_go_on(group, blow, cause):
+    expected, before = group.tokens("plain", prompt(5), 60), shard_pids(group)
+    group.fault("slow-steps")
+    stream = group.stream("plain", prompt(5), 60).read(5)
+    os.kill(before[1], blow)
+    assert stream.read().tokens == expected
+    group.fault("slow-steps", on=False)
+    assert cause in group.log
+    assert not any(map(psutil.pid_exists, before))
+    assert len(shard_pids(group)) == 3
+
+
+def test_a_frozen_shard_is_found_while_idle_though_it_is_not_the_first(group):
+    restarts = group.metrics()["shard_restarts_total"]
+    os.kill(shard_pids(group)[2], signal.SIGSTOP)
+    wait_for(lambda: group.metrics()["shard_restarts_total"] > restarts)
+    group.wait_until_healthy()
+
+
+def test_each_shards_memory_falls_with_its_share(tmp_path):
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_key_value_heads": 4}
+    config = {"model_type": "llama", "num_hidden_layers": 10, "vocab_size": 32000} | sizes
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    weights = 2 * (10 * 15_204_352 + 2 * 32000 * 1024)
+
+    def resident(shards):
+        flags = ("--load-format", "dummy", "--dtype", "bfloat16", "--adapter-memory-fraction", 0, "--num-shard", shards)
+        tight = ("--max-total-tokens", 16, "--max-batch-size", 1, "--max-batch-prefill-tokens", 1)
+        with Server(None, tmp_path, *flags, *tight) as server:
+            return max(psutil.Process(pid).memory_info().rss for pid in shard_pids(server))
+
+    assert resident(1) - resident(2) == pytest.approx(weights / 2, rel=0.25)
+
+
+@pytest.mark.parametrize("command", ["serve", "plan"])
+def test_f28_more_shards_than_query_heads_are_refused(model, command):
+    arguments = [*LORAFLEET, command, model.folder, "--num-shard", "7", "--port", "0", "--grpc-port", "0"]
+    run = subprocess.run(arguments, env=environment(), capture_output=True, text=True, timeout=60, check=False)
+    assert run.returncode == 1
+    assert "6 query heads; --num-shard 6 is the most" in run.stderr
