@@ -1,12 +1,16 @@
 """From MODEL, as typed, to a folder and a description."""
 
+import multiprocessing
 import re
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from lorafleet_router.errors import StartError
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.models import describe, sizes
 from lorafleet_shard.models.description import Description
+from lorafleet_shard.models.families import FAMILIES
+from lorafleet_shard.models.files import read_config
 
 TEXT = [
     "config.json",
@@ -31,6 +35,14 @@ def model_description(model: str, quantize: str | None = None) -> Description:
 
 def check_early(model: str, quantize: str | None, shards: int) -> None:
     """Raises what config.json alone can show."""
+    if read_config(model_folder(model, ["config.json"]))["model_type"] in FAMILIES:
+        _check(model, quantize, shards)
+    elif not Path(model).expanduser().is_dir():  # with nothing to download, the shard's own refusal is as quick
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as elsewhere:  # it takes torch to tell
+            elsewhere.submit(_check, model, quantize, shards).result()
+
+
+def _check(model: str, quantize: str | None, shards: int) -> None:
     description = model_description(model, quantize).split(shards)[0]
     sizes.info(description, "float32", "cpu", triton=False, free_memory=0)
 

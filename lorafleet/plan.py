@@ -36,7 +36,7 @@ def plan(settings: Settings, rank: int) -> str:
         infos = [sizes.info(part, dtype, kind, triton, free) for part in parts]
     except ModelError as error:
         raise StartError(str(error)) from None
-    infos[0].summary += f" on {kind}"
+    infos[0].summary += f" on {kind}, {model.runs_in}"
     info = tightest(infos)
     try:
         budget = make_budget(settings, info)

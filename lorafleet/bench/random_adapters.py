@@ -14,7 +14,7 @@ from lorafleet import hub
 from lorafleet_proto import MAX_RANK
 from lorafleet_router.errors import StartError
 from lorafleet_shard.adapters.sources import CONFIG, WEIGHTS
-from lorafleet_shard.models.description import PROJECTIONS, Description
+from lorafleet_shard.models.description import Description
 
 STRENGTH = 0.1  # of an update, for inputs of unit size: enough to change the answers
 
@@ -28,7 +28,7 @@ def write_adapters(model: str, folder: Path, count: int, rank: int = 16, weight_
     if taken := next((name for name in names if (folder / name).exists()), None):
         raise StartError(f"{folder / taken} exists already; name another folder")
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": model, "r": rank}
-    config["target_modules"] = [name.partition(".")[2] for name in PROJECTIONS]
+    config["target_modules"] = sorted({path.rpartition(".")[2] for path in _linears(description)})
 
     def write(first: int) -> None:
         weights = folder / names[first] / WEIGHTS[0]
@@ -53,9 +53,15 @@ def write_adapters(model: str, folder: Path, count: int, rank: int = 16, weight_
 
 def _tensors(model: Description, rank: int, seed: int) -> dict[str, torch.Tensor]:
     generator, tensors = torch.Generator().manual_seed(seed), {}
-    for layer in range(model.layers):
-        for name, (inputs, outputs) in zip(PROJECTIONS, model.shapes, strict=True):
-            for half, shape, gain in ("A", (rank, inputs), 1), ("B", (outputs, rank), STRENGTH):
-                values = torch.empty(shape).normal_(std=gain * shape[1] ** -0.5, generator=generator)
-                tensors[f"base_model.model.model.layers.{layer}.{name}.lora_{half}.weight"] = values.bfloat16()
+    for path, (inputs, outputs) in _linears(model).items():
+        for half, shape, gain in ("A", (rank, inputs), 1), ("B", (outputs, rank), STRENGTH):
+            values = torch.empty(shape).normal_(std=gain * shape[1] ** -0.5, generator=generator)
+            tensors[f"base_model.model.{path}.lora_{half}.weight"] = values.bfloat16()
     return tensors
+
+
+def _linears(model: Description) -> dict[str, tuple[int, int]]:
+    """(inputs, outputs) by path. Of a joined matrix, the last part gives the size."""
+    cuts = [model.cut(layer, part) for layer in range(model.layers) for part in range(len(model.projections))]
+    stored = model.tensors()
+    return {path: (columns.stop, rows.stop) for path, rows, columns in cuts if f"{path}.weight" in stored}

@@ -1,5 +1,6 @@
 """The device: which one, how much memory it has, and its streams and graphs. On a CPU all work is done at once."""
 
+import ctypes
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -102,6 +103,8 @@ class Device:
         self._graph_pool = None
         if self.is_gpu:
             torch.cuda.empty_cache()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps the gaps between weights otherwise
+            trim(0)
 
 
 def cgroup_room(root: Path) -> list[int]:

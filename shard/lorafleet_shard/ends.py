@@ -12,22 +12,23 @@ from torch import Tensor
 
 from lorafleet_shard.adapters.pool import Pool
 from lorafleet_shard.kernels import Ints, runs
-from lorafleet_shard.models.decoder import Decoder
+from lorafleet_shard.models.network import Network
 from lorafleet_shard.models.sizes import SAMPLING_ELEMENTS
 
 
 class Ends:
-    def __init__(self, decoder: Decoder, pool: Pool, device: str) -> None:
-        self._decoder, self._pool, self._elements = decoder, pool, SAMPLING_ELEMENTS[device]
+    def __init__(self, network: Network, pool: Pool, device: str) -> None:
+        self._network, self._pool, self._elements = network, pool, SAMPLING_ELEMENTS[device]
+        self._widths = [len(shard.share.vocab) for shard in network.model.group]
 
     def embed(self, tokens: Tensor, slots: Ints) -> Tensor:
-        decoder, pool, adapted = self._decoder, self._pool, self._pool.has_ends[slots].any()
-        if adapted or decoder.peers.shards > 1:  # a token outside this shard's rows gets zeros
-            rows = tokens - decoder.model.share.vocab.start
-            held = rows.clamp(0, len(decoder.embedding) - 1)
-            x = decoder.peers.sum(decoder.embedding.index_select(0, held).masked_fill_((rows != held)[:, None], 0))
+        network, pool, adapted = self._network, self._pool, self._pool.has_ends[slots].any()
+        if adapted or network.peers.shards > 1:  # a token outside this shard's rows gets zeros
+            rows = tokens - network.model.share.vocab.start
+            held = rows.clamp(0, len(network.embedding) - 1)
+            x = network.peers.sum(network.embedding.index_select(0, held).masked_fill_((rows != held)[:, None], 0))
         else:
-            x = decoder.embedding.index_select(0, tokens)
+            x = network.embedding.index_select(0, tokens)
         for slot, own, ids in self._runs(slots, x, tokens) if adapted else ():
             ends = pool.contents[slot].ends
             if "embed_tokens.ids" in ends:
@@ -38,14 +39,14 @@ class Ends:
                 own.addmm_(pool.pick(slot, "embed_tokens.tall", ids), pool.read(slot, "embed_tokens.wide"))
             if "embed_tokens.gain" in ends:
                 own += own * pool.read(slot, "embed_tokens.gain").T
-        return x if (scale := decoder.model.embedding_scale) == 1 else x.mul_(scale)
+        return x if (scale := network.model.embedding_scale) == 1 else x.mul_(scale)
 
     def logits(self, hidden: Tensor, slots: Ints) -> Tensor:
         """As wide as the largest vocabulary among the rows. Past its own, a row has minus infinity."""
-        decoder, pool = self._decoder, self._pool
-        logits = decoder.peers.side_by_side(decoder.head(hidden), decoder.model.vocab)
+        network, pool = self._network, self._pool
+        logits = network.peers.side_by_side(network.head(hidden), self._widths)
         if not pool.has_ends[slots].any():
-            return self._finish(logits)
+            return self.finish(logits)
         if (added := int(pool.vocab[slots].max()) - logits.shape[1]) > 0:
             logits = F.pad(logits, (0, added))
         for slot, own, x in self._runs(slots, logits, hidden):
@@ -63,15 +64,15 @@ class Ends:
                 own.addcmul_(own, pool.read(slot, "lm_head.gain").T)
             if "lm_head.shift" in ends:
                 own += pool.read(slot, "lm_head.shift").T
-        self._finish(logits)
+        self.finish(logits)
         for start, count in zip(*runs(vocabs := pool.vocab[slots]), strict=True):
             logits[start : start + count, vocabs[start] :] = -torch.inf
         return logits
 
-    def _finish(self, logits: Tensor) -> Tensor:
-        """In place."""
-        model = self._decoder.model
-        if (bias := self._decoder.head_bias) is not None:
+    def finish(self, logits: Tensor) -> Tensor:
+        """What the model does after the head's product, in place."""
+        model = self._network.model
+        if (bias := self._network.head_bias) is not None:
             logits[:, : len(bias)] += bias
         if model.logit_scale != 1:
             logits *= model.logit_scale

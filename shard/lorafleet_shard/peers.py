@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections.abc import Sequence
 from datetime import timedelta
 
 import psutil
@@ -49,15 +50,14 @@ class Peers:
             dist.all_reduce(x)
         return x
 
-    def side_by_side(self, x: Tensor, width: int) -> Tensor:
-        """Every shard's columns, which add up to `width`. The first shards may have one more than the others."""
+    def side_by_side(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        """Every shard's columns, given how many each has."""
         if self.shards == 1:
             return x
-        size, more = divmod(width, self.shards)
-        padded = F.pad(x, (0, size + bool(more) - x.shape[1]))
+        padded = F.pad(x, (0, max(widths) - x.shape[1]))
         parts = padded.new_empty(self.shards, *padded.shape)
         dist.all_gather(list(parts), padded)
-        return torch.cat([part[:, : size + (shard < more)] for shard, part in enumerate(parts)], 1)
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
     def from_first(self, x: Tensor) -> Tensor:
         """In place."""

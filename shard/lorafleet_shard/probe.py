@@ -12,12 +12,20 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.adapters.packed import Contents
 from lorafleet_shard.device import Device
 from lorafleet_shard.kernels.memory import Memory
-from lorafleet_shard.models.decoder import Decoder
+from lorafleet_shard.models.network import Network
 from lorafleet_shard.models.sizes import BLOCK_TOKENS
 from lorafleet_shard.runner import Runner
 
 COSTLIEST = pb.Sampling(temperature=1, top_p=0.9, min_p=0.01, logprobs=True, top_logprobs=MAX_TOP_LOGPROBS)
 STRICTEST = pb.Rules(repetition_penalty=2, biased_tokens=[0], biases=[1], grammar=pb.Grammar())
+
+
+def try_class(runner: Runner, network: Network) -> None:
+    """Refuses a Transformers class that would be served wrongly, before it can fail in a less telling way."""
+    if network.model.survey:
+        from lorafleet_shard import trial
+
+        trial.run(runner, network)
 
 
 def rehearse(runner: Runner) -> float:
@@ -38,7 +46,7 @@ def rehearse(runner: Runner) -> float:
     return slowest
 
 
-def measure_scratch(decoder: Decoder, capacity: pb.Capacity, device: Device, weights: int) -> int:
+def measure_scratch(network: Network, capacity: pb.Capacity, device: Device, weights: int) -> int:
     """What the GPU loses to the worst step, beyond the weights, with next to no KV cache or pool."""
     small = pb.Capacity()
     small.CopyFrom(capacity)
@@ -46,7 +54,8 @@ def measure_scratch(decoder: Decoder, capacity: pb.Capacity, device: Device, wei
     device.release()
     torch.cuda.reset_peak_memory_stats()
     outside = _outside_pytorch()
-    runner = Runner(decoder, small, device)
+    runner = Runner(network, small, device)
+    try_class(runner, network)
     rehearse(runner)
     used = torch.cuda.max_memory_reserved() + max(0, _outside_pytorch() - outside)
     used -= weights + runner.memory.kv.nbytes + runner.memory.pool.pages.nbytes

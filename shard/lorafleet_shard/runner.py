@@ -13,7 +13,7 @@ from lorafleet_shard.device import Device
 from lorafleet_shard.ends import Ends
 from lorafleet_shard.kernels import Backend, Forward, Ints, Multiplier
 from lorafleet_shard.kernels.memory import Memory
-from lorafleet_shard.models.decoder import Decoder
+from lorafleet_shard.models.network import Network
 from lorafleet_shard.rows import Checked, Rows
 from lorafleet_shard.sampling import Sampled, Sampler
 from lorafleet_shard.scoring import Scoring
@@ -35,15 +35,15 @@ def choose_backend(device: Device) -> tuple[Multiplier, Callable[[Forward, Memor
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, capacity: pb.Capacity, device: Device) -> None:
-        self._device, self._peers = device, decoder.peers
-        self.samples = decoder.model.shard == 0  # the others take its tokens, so rounding cannot make them disagree
-        self.memory = Memory(decoder.model, capacity, device)
-        self._backend = choose_backend(device)[1](decoder.forward, self.memory)
+    def __init__(self, network: Network, capacity: pb.Capacity, device: Device) -> None:
+        self._device, self._peers = device, network.peers
+        self.samples = network.model.shard == 0  # the others take its tokens, so rounding cannot make them disagree
+        self.memory = Memory(network.model, capacity, device)
+        self._backend = choose_backend(device)[1](network.forward, self.memory)
         self._rows = Rows(capacity, self.memory.row_blocks, self.memory.pool.vocab)
-        self.ends = Ends(decoder, self.memory.pool, device.kind)
+        self.ends = Ends(network, self.memory.pool, device.kind)
         self._sampler = Sampler(device, self._backend.noise)
-        self._steering = Steering(capacity, decoder.model.vocab, device)
+        self._steering = Steering(capacity, network.model.vocab, device)
         self._scoring = Scoring(self.ends, self._sampler, capacity.rows, device)
         self._last_sampled = device.zeros(capacity.rows, dtype=torch.int64)
         self.graphs = self._backend.capture()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -15,7 +16,8 @@ from lorafleet_shard.adapters.reduced import Reduced, Update
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels import Attention, Linear, Norm, Projected
 from lorafleet_shard.kernels.memory import Memory
-from lorafleet_shard.models.decoder import Decoder
+from lorafleet_shard.models.description import Description
+from lorafleet_shard.models.network import Network
 from lorafleet_shard.models.sizes import BLOCK_TOKENS
 from lorafleet_shard.runner import Runner
 
@@ -23,38 +25,43 @@ TOKENS, RANK = 20, 20  # more than a block, and more than a tile
 LEAST_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.03}
 
 
-def run(runner: Runner, decoder: Decoder) -> None:
+def run(runner: Runner, network: Network) -> None:
     """A prefill and then a decode, for a row with the adapter and a row without."""
-    memory, generator = runner.memory, torch.Generator().manual_seed(0)
-    capacity = memory.capacity
-    rows = min(2, capacity.rows, capacity.blocks)
-    length = min(TOKENS, capacity.context, capacity.blocks // rows * BLOCK_TOKENS, capacity.prefill_tokens // rows + 2)
-    tokens = torch.randint(memory.model.vocab, (rows, length), generator=generator)
-    updates = _install_adapter(memory, generator)
-    slots = [1 if capacity.slots else BASE_SLOT, BASE_SLOT][:rows]
+    memory, model = runner.memory, network.model
+    tokens, updates = draw_tokens(memory), _install_adapter(memory, torch.Generator().manual_seed(0))
+    (rows, length), slot = tokens.shape, 1 if memory.capacity.slots else BASE_SLOT
+    slots, edges = [slot, BASE_SLOT][:rows], [0, length - 1, length]
     # Steps that are too large for a graph have kernels of their own.
-    results = torch.stack([_through_kernels(runner, tokens, slots, eager) for eager in (False, True)], 1)
+    results = torch.stack([through_kernels(runner, tokens, slots, edges, eager) for eager in (False, True)], 1)
 
     for ids, slot, found in zip(tokens.to(results.device), slots, results, strict=True):
         own = updates if slot else {}
         exact, rounded = (
-            decoder.forward(runner.ends.embed(ids, np.zeros(length, np.int64)), Plain(memory, own, dtype))
+            network.forward(runner.ends.embed(ids, np.zeros(length, np.int64)), Plain(memory, own, dtype, length))
             for dtype in (torch.float32, found.dtype)
         )
         # How far rounding alone carries a result depends on the model, so it is measured.
-        tolerance = LEAST_TOLERANCE[found.dtype] + 4 * _distance(rounded, exact)
-        if not (distance := _distance(found, exact)) <= tolerance:
+        tolerance = LEAST_TOLERANCE[found.dtype] + 4 * distance(rounded, exact.float(), model)
+        if not (off := distance(found, exact.float(), model)) <= tolerance:
             raise ModelError(
                 f"the self-check failed on {memory.device.name}: {'with' if own else 'without'} an adapter, the "
-                f"kernels differ from plain PyTorch by {distance:.3g}, and {tolerance:.3g} is allowed. Answers would "
+                f"kernels differ from plain PyTorch by {off:.3g}, and {tolerance:.3g} is allowed. Answers would "
                 "be wrong. Try another --dtype, or other versions of PyTorch and Triton"
             )
 
 
-def _through_kernels(runner: Runner, tokens: Tensor, slots: list[int], eager: bool) -> Tensor:
-    """(rows, tokens, hidden). The rows' blocks are interleaved."""
+def draw_tokens(memory: Memory) -> Tensor:
+    """(rows, tokens), as many as fit. They are the same on every shard."""
+    capacity = memory.capacity
+    rows = min(2, capacity.rows, capacity.blocks)
+    length = min(TOKENS, capacity.context, capacity.blocks // rows * BLOCK_TOKENS, capacity.prefill_tokens // rows + 2)
+    return torch.randint(memory.model.vocab, (rows, length), generator=torch.Generator().manual_seed(0))
+
+
+def through_kernels(runner: Runner, tokens: Tensor, slots: list[int], edges: list[int], eager: bool) -> Tensor:
+    """(rows, tokens, hidden), by a step from each of the edges to the next. The rows' blocks are interleaved."""
     (rows, length), pieces = tokens.shape, []
-    for start, end in ((0, length - 1), (length - 1, length)):
+    for start, end in pairwise(edges):
         step = pb.StepRequest(rows=range(rows), positions=[start] * rows, counts=[end - start] * rows)
         step.samples.extend([False] * rows)
         step.tokens.extend(tokens[:, start:end].flatten().tolist())
@@ -73,8 +80,12 @@ def _through_kernels(runner: Runner, tokens: Tensor, slots: list[int], eager: bo
 class Plain:
     """The decoder's operations for one whole sequence, with no cache, pool or kernel of this project."""
 
-    def __init__(self, memory: Memory, updates: Mapping[int, Update], dtype: torch.dtype) -> None:
+    def __init__(self, memory: Memory, updates: Mapping[int, Update], dtype: torch.dtype, length: int) -> None:
         self._memory, self._model, self._updates, self._dtype = memory, memory.model, updates, dtype
+        self._length = length
+
+    def positions(self) -> Tensor:
+        return torch.arange(self._length, device=self._memory.device.where)
 
     def linear(self, x: Tensor, linear: Linear) -> Projected:
         y = linear.product(x.to(self._memory.device.dtype)).to(self._dtype)
@@ -130,6 +141,7 @@ def _install_adapter(memory: Memory, generator: torch.Generator) -> dict[int, Up
     return {}
 
 
-def _distance(found: Tensor, expected: Tensor) -> float:
-    """The largest relative error of any token."""
-    return float(((found.float() - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+def distance(found: Tensor, expected: Tensor, model: Description) -> float:
+    """The largest relative error of any token. Rounding may send a few to other experts, so there it is the median."""
+    errors = (found.float() - expected).norm(dim=-1) / expected.norm(dim=-1)
+    return float(errors.median() if model.survey and model.survey.experts else errors.max())

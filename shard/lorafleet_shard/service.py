@@ -19,8 +19,7 @@ from lorafleet_shard.adapters.loader_link import LoaderLink
 from lorafleet_shard.device import Device, is_out_of_memory
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.models import describe
-from lorafleet_shard.models.checkpoint import Checkpoint
-from lorafleet_shard.models.decoder import Decoder
+from lorafleet_shard.models.network import Network, load
 from lorafleet_shard.models.sizes import info
 from lorafleet_shard.peers import Peers
 from lorafleet_shard.runner import Runner, choose_backend
@@ -42,12 +41,10 @@ class Shard(shard_pb2_grpc.ShardServicer):
             self._device = device = Device(
                 launch.device, launch.dtype, model, launch.shard - launch.neighbours[0], len(launch.neighbours)
             )
-            folder = None if launch.dummy_weights else Path(launch.model_dir)
-            self._weights = Checkpoint(folder, model, device.where, device.dtype)
             launch.dtype, launch.triton = device.dtype_name, device.triton
             self._loader = LoaderLink(launch)
             self._info = info(model, device.dtype_name, device.kind, device.triton, device.free_memory())
-            self._info.summary += f" on {device.name}"
+            self._info.summary += f" on {device.name}, {model.runs_in}"
             return self._info
 
     def OpenMeeting(self, request: pb.OpenRequest, context: grpc.ServicerContext) -> pb.OpenReply:
@@ -64,18 +61,19 @@ class Shard(shard_pb2_grpc.ShardServicer):
     def Probe(self, request: pb.Capacity, context: grpc.ServicerContext) -> pb.ProbeReply:
         with _reported(context):
             self._device.enter()
-            decoder, weights = self._decoder, self._info.sizes.weights
+            network, weights = self._network, self._info.sizes.weights
             if not self._device.is_gpu:
                 return pb.ProbeReply()
-            return pb.ProbeReply(scratch=probe.measure_scratch(decoder, request, self._device, weights))
+            return pb.ProbeReply(scratch=probe.measure_scratch(network, request, self._device, weights))
 
     def Allocate(self, request: pb.Capacity, context: grpc.ServicerContext) -> pb.AllocateReply:
         with _reported(context):
             self._device.enter()
-            runner = Runner(self._decoder, request, self._device)
+            runner = Runner(self._network, request, self._device)
+            probe.try_class(runner, self._network)
             reply = pb.AllocateReply(slowest_step_seconds=probe.rehearse(runner), graphs=runner.graphs)
             if self._device.triton:
-                self_check.run(runner, self._decoder)
+                self_check.run(runner, self._network)
             self._runner = runner
             gc.collect()
             gc.freeze()  # a full collection over torch's many objects would pause a step
@@ -106,8 +104,11 @@ class Shard(shard_pb2_grpc.ShardServicer):
                 yield pb.StepReply(loaded=item) if isinstance(item, pb.LoadResult) else pb.StepReply(result=item())
 
     @cached_property
-    def _decoder(self) -> Decoder:
-        return Decoder(self._model, self._weights, choose_backend(self._device)[0], self._peers)
+    def _network(self) -> Network:
+        folder = None if self._launch.dummy_weights else Path(self._launch.model_dir)
+        network = load(self._model, folder, self._device, choose_backend(self._device)[0], self._peers)
+        self._device.release()
+        return network
 
     def _localised(self, grammar: pb.Grammar) -> pb.Grammar:
         """In place."""
@@ -122,8 +123,8 @@ class Shard(shard_pb2_grpc.ShardServicer):
             self._device.enter()
             pool, cache = self._runner.memory.pool, Path(self._launch.cache_dir)
             for step in requests:
-                for load in step.loads:
-                    pool.load(load, cache, partial(loaded, load.digest), self._loader.restore)
+                for one in step.loads:
+                    pool.load(one, cache, partial(loaded, one.digest), self._loader.restore)
                 for start in step.starts:
                     if start.rules.grammar.lark:
                         self._localised(start.rules.grammar)

@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct, by its Hub id."""
+"""SmolLM2-135M-Instruct and GPT-2, by their Hub ids."""
 
 import signal
 
@@ -8,7 +8,7 @@ import transformers
 
 from lorafleet.demo import lessons, training
 from tests.support.models import SMOL, Model
-from tests.support.server import LORAFLEET, Server, together, wait_for
+from tests.support.server import LORAFLEET, Server, assert_matches_peft, together, wait_for
 
 SYSTEM = "You answer questions for the visitors of a science museum, in one short and friendly sentence.  12 " * 2
 
@@ -35,6 +35,21 @@ def test_twelve_chats_with_shared_prefixes_and_chunked_prefill_match_peft(tmp_pa
         assert answer["prompt_token_ids"] == ids
         model.assert_matches(name, ids, choice["token_ids"], choice["logprobs"]["token_logprobs"])
         assert choice["message"]["content"] == tokenizer.decode(choice["token_ids"], skip_special_tokens=True)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_gpt_2_in_its_own_class_matches_peft(tmp_path):
+    name = "openai-community/gpt2"
+    model = Model(tmp_path, name, transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32))
+    model.add_adapter("a", targets=["c_attn", "c_proj", "c_fc"], strength=0.15)
+    model.add_adapter("dora", targets=["c_attn"], strength=0.15, use_dora=True)
+    tokenizer, texts = transformers.AutoTokenizer.from_pretrained(name), [SYSTEM + q for q, _ in lessons.PAIRS[:3]]
+    requests = list(zip([None, "a", "dora"], texts, strict=True))
+    with Server(model, "--memory-limit", "1200MiB", "--max-batch-prefill-tokens", 32) as server:
+        assert "in Transformers' GPT2LMHeadModel" in server.log
+        answers = together(lambda r: server.complete(r[0] or "base", r[1]), requests)
+    for (adapter, text), answer in zip(requests, answers, strict=True):
+        assert_matches_peft(model, adapter, tokenizer(text).input_ids, answer)
 
 
 def test_the_demo_trains_what_is_missing_answers_and_keeps_serving(tmp_path):

@@ -9,6 +9,7 @@ import subprocess
 import psutil
 import pytest
 
+from tests.shard import test_hosted
 from tests.shard.test_parity import FAMILIES
 from tests.shard.test_variants import NORMS, VARIANTS, make_model, request
 from tests.support.models import ALL, TinyModel, prompt
@@ -68,6 +69,14 @@ def test_two_shards_take_three_kv_heads_of_other_families(tmp_path, family):
     model.add_adapter("a", use_dora=True, targets=[*ALL, "embed_tokens"], modules_to_save=NORMS)
     with Server(model, "--num-shard", 2, "--max-batch-prefill-tokens", 16) as server:
         assert_all_match(server, model, [("a", prompt(30), 4), (None, prompt(5), 4)])
+
+
+@pytest.mark.parametrize(("family", "shards"), [("gpt2", 2), ("mixtral", 4)])
+def test_a_transformers_class_is_shared_out_too_even_with_fewer_experts_than_shards(tmp_path, family, shards):
+    model = test_hosted.make_model(tmp_path, family)
+    with Server(model, "--num-shard", shards, "--max-batch-prefill-tokens", 16) as server:
+        assert f"in Transformers' {type(model.base).__name__}, {shards} shards" in server.log
+        assert_all_match(server, model, test_hosted.requests(None, "a", "dora"))
 
 
 def test_sampling_grammars_and_prompt_scores_work_in_a_group(model, group):

@@ -4,8 +4,10 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from tests.support.models import TinyModel, prompt
+from lorafleet_shard import self_check
+from tests.support.models import ALL, SHAPE, VOCAB, TinyModel, prompt
 from tests.support.stack import BACKENDS, TRITON, Stack
 
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e4, "factor": 8.0, "original_max_position_embeddings": 64}
@@ -205,3 +207,43 @@ def test_f26_a_row_of_nan_fails_alone_and_leaves_nothing_behind(tiny, backend):
     assert "NaN" in broken.failure
     tiny.assert_matches("a", first.prompt, first.tokens, first.logprobs)
     stack.assert_matches_peft([(None, prompt(length), 2) for length in (2, 9, 5)])  # in blocks that held NaN
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("family", ["gemma2", "gemma3", "phi3", "granite"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_adapters_change_the_norms_and_scaled_ends_of_these_families(tmp_path, family, backend):
+    model = TinyModel(tmp_path, **FAMILIES[family] | {"tie_word_embeddings": False})
+    norms = [name.split(".")[-2] for name, _ in model.base.named_parameters() if "norm" in name]
+    model.add_adapter("inside", use_dora=True, targets=[*ALL, "embed_tokens"], modules_to_save=sorted(set(norms)))
+    model.add_adapter("ends", targets=["o_proj", "lm_head"], trainable_token_indices=[5])
+    model.add_adapter("resized", targets=["o_proj"], vocab=VOCAB + 3)
+    stack = Stack(model, backend)
+    stack.assert_matches_peft([(name, [5, 6, 7], 2) for name in ("inside", "ends", "resized", None)])
+    if backend != "cpu":
+        self_check.run(stack.runner, stack.decoder)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_text_of_a_gemma_3_that_also_sees_images_is_served(tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = SHAPE | GEMMA | {"sliding_window_pattern": 2}
+    model = TinyModel(tmp_path, "gemma3", text_config=text, vision_config=vision | {"image_size": 32})
+    model.base.config.vocab_size = VOCAB
+    assert any("vision_tower" in key for key in load_file(model.add_adapter("a") / "adapter_model.safetensors"))
+    Stack(model, "cpu").assert_matches_peft([("a", prompt(20), 3), (None, prompt(20), 3)])
+
+
+def test_gemma_3_in_its_older_spelling_matches(tmp_path):
+    older = {
+        "rope_theta": 500.0,
+        "rope_local_base_freq": 50.0,
+        "rope_scaling": LINEAR_ROPE,
+        "sliding_window_pattern": 2,
+    }
+    model = TinyModel(tmp_path, **FAMILIES["gemma3"] | older)
+    path = model.folder / "config.json"
+    config = json.loads(path.read_text())
+    del config["rope_parameters"], config["layer_types"]
+    path.write_text(json.dumps(config | older))
+    Stack(model, "cpu").assert_matches_peft([(None, prompt(40), 4)])

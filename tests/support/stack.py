@@ -12,11 +12,11 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.scheduler.core import Scheduler
 from lorafleet_router.scheduler.sequence import BASE, Adapter, Failure, Sequence
 from lorafleet_router.sequences import last_occurrence
+from lorafleet_shard import probe
 from lorafleet_shard.adapters.loader import Loader
 from lorafleet_shard.device import Device
 from lorafleet_shard.models import describe
-from lorafleet_shard.models.checkpoint import Checkpoint
-from lorafleet_shard.models.decoder import Decoder
+from lorafleet_shard.models.network import load
 from lorafleet_shard.peers import Peers
 from lorafleet_shard.runner import Runner, choose_backend
 
@@ -54,9 +54,9 @@ class Stack:
         self.model, self.capacity = model, pb.Capacity(**CAPACITY | capacity)
         description = describe(model.folder, quantize)
         self.device = device = make_device(backend, description, dtype)
-        weights = Checkpoint(model.folder, description, device.where, device.dtype)
-        self.decoder = Decoder(description, weights, choose_backend(device)[0], Peers())
+        self.decoder = load(description, model.folder, device, choose_backend(device)[0], Peers())
         self.runner = Runner(self.decoder, self.capacity, device)
+        probe.try_class(self.runner, self.decoder)
         self.scheduler = Scheduler(self.capacity)
         self._cache = model.adapters.parent / f"packed-{backend}-{dtype}"
         launch = pb.Launch(model_dir=str(model.folder), dtype=dtype, triton=device.triton, cache_dir=str(self._cache))
@@ -87,8 +87,8 @@ class Stack:
             answers[sequence.id] = Answer(name, prompt)
         while scheduler.sequences or launched:
             while step := scheduler.next_step():
-                for load in step.loads:
-                    self._load(load)
+                for one in step.loads:
+                    self._load(one)
                 self.steps.append(step)
                 launched.append(self.runner.launch(step))
             for output in scheduler.step_done(launched.pop(0)()):

@@ -41,7 +41,7 @@ class Layout:
 
 def choose_layout(model: Description, triton: bool) -> Layout:
     """The same for all shards of a group, since the router keeps one ledger of pages."""
-    parts = model.whole.split(model.shards)
+    parts = model.group
     sizes = [size for part in parts for shape in part.shapes for size in shape]
     if triton:  # the widest tile that pads by a quarter at most; tl.dot needs a rank of 16
         fitting = (w for w in (256, 128) if sum(-size % w for size in sizes) <= sum(sizes) / 4)

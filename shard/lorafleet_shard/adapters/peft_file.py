@@ -21,7 +21,7 @@ SPELLINGS = {
     "original_module.weight": "base_layer.weight",
     "base_layer.bias": "bias",
 }
-TRAINING_ONLY = ("lora_velora_embed", "lora_monteclora_sampler.")
+NEVER_READ = ("lora_velora_embed", "lora_monteclora_sampler.", "original_module.bias")  # by PEFT, once it is trained
 LONGEST_PATH = 256
 HASH_LANES = 5  # part of the digest's definition; coprime with the 14 tensors of a layer, so the lanes are even
 HASHERS = ThreadPoolExecutor(thread_name_prefix="hash")
@@ -45,7 +45,7 @@ class PeftFile:
         for key, owner in sorted(owners.items()):
             module, saved_role = modules[owner], unwrapped(key).removeprefix(owner)
             role = saved_role[1:].replace(".default", "")
-            if role.startswith(TRAINING_ONLY):
+            if role.startswith(NEVER_READ):
                 continue
             # With save_embedding_layers, PEFT writes some tensors under two names.
             first = self._keys.setdefault((module, SPELLINGS.get(role, role)), key)

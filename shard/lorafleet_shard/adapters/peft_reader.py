@@ -1,6 +1,6 @@
 """Reduces every PEFT variant to the few things that kernels know, which `Reduced` lists."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 import torch.nn.functional as F
@@ -24,9 +24,9 @@ NORM_ROWS = 4096  # DoRA's norms are taken over this many rows of a weight at a 
 class PeftAdapter:
     def __init__(self, files: Mapping[str, bytes], model: Description, base: Callable[[], Checkpoint]) -> None:
         """`base` gives the base model's tensors in float32; plain LoRA needs none."""
-        self._model, self._checkpoint = model, base
+        self._model, self._checkpoint, self._stored = model, base, model.tensors()
         linears = {name: range(i, i + 1) for i, name in enumerate(model.projections)} | ({} if model.survey else JOINED)
-        self._config, self._file = read_config(files[CONFIG]), PeftFile(files, _modules(model, linears))
+        self._config, self._file = read_config(files[CONFIG]), PeftFile(files, _modules(model, linears, self._stored))
         self.usual_scale = self._config.usual_scale
         self.base_name = ascii(self._config.base_model_name_or_path).strip("'")[:200]
         self.invocation = self._config.alora_invocation_tokens
@@ -90,7 +90,7 @@ class PeftAdapter:
             shift = lora[1]
         if lora and self._config.use_dora:
             gain = self._dora_gain(module, base("weight"), lora[0].widened())
-        if fused in model.biased:  # the base's bias is part of y, but DoRA does not scale it
+        if f"{model.cut(layer, parts.start).module}.bias" in self._stored:  # part of y, but DoRA does not scale it
             trained = self._config.bias != "none" and self._file.key(module, "bias")
             if trained:
                 shift = shift + self._file.take(module, "bias", (size,)) - base("bias")
@@ -239,7 +239,7 @@ class PeftAdapter:
                 found["shift"] = bias
             if dora and table is not None:
                 found["gain"] = self._dora_gain(module, table.T if module == "embed_tokens" else table, update)
-        if module == HEAD and f"{model.path(HEAD)}.bias" in model.tensors():
+        if module == HEAD and f"{model.path(HEAD)}.bias" in self._stored:
             found |= self._read_head_bias(found.get("shift", torch.zeros(vocab)))
         self.reduced.ends |= {f"{module}.{name}": tensor for name, tensor in found.items()}
 
@@ -252,9 +252,9 @@ class PeftAdapter:
         return {"shift": shift} if shift.any() else {}
 
 
-def _modules(model: Description, linears: Mapping[str, range]) -> dict[str, str]:
+def _modules(model: Description, linears: Iterable[str], tensors: Iterable[str]) -> dict[str, str]:
     """All that an adapter may change, by its unwrapped path."""
-    stored = {name.rpartition(".")[0] for name in model.tensors()}
+    stored = {name.rpartition(".")[0] for name in tensors}
     inner = [*linears, *model.layer_norms.values(), *(f"self_attn.{x}_norm" for x in "qk" if model.qk_norm)]
     modules = [f"layers.{layer}.{name}" for layer in range(model.layers) for name in inner]
     # In a surveyed model, layers may differ.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from lorafleet_shard.models.description import FUSED, PROJECTIONS, QKV, Description
+from lorafleet_shard.models.description import QKV, Description
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,11 @@ class Reduced:
             return self
         own = Reduced(self.vocab, sites=dict(self.sites), ends=self.ends)
         for module, update in self.updates.items():
-            inputs, outputs = model.spans[module % len(PROJECTIONS)]
+            inputs, outputs = model.spans[module % len(model.projections)]
             a, b = update.a[:, inputs.start : inputs.stop], update.b[outputs.start : outputs.stop]
             own.updates[module] = Update(a, b, update.scale)
         for layer in range(model.layers):
-            linear = {layer * len(PROJECTIONS) + parts.start: parts for parts in FUSED}
+            linear = {layer * len(model.projections) + parts.start: parts for parts in model.fused}
             for site, parts in (linear | {model.norm_site(layer, 2): QKV}).items():
                 if site in self.sites:
                     own.sites[site] = _cut_site(self.sites[site], model, parts)

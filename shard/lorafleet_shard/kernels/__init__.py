@@ -65,6 +65,9 @@ class Batch:
 class Kernels(Protocol):
     """The operations of one forward pass, bound to its batch."""
 
+    def positions(self) -> Tensor:
+        """Of each token."""
+
     def linear(self, x: Tensor, linear: Linear) -> Projected:
         """Each token through the base weights and its own adapter."""
 

@@ -23,6 +23,9 @@ class Extended:
         self._inner, self._model = inner, model
         self._ones: Tensor | None = None
 
+    def positions(self) -> Tensor:
+        return self._inner.positions()
+
     def linear(self, x: Tensor, linear: Linear) -> Projected:
         return Projected(self._inner.adjust(self._inner.linear(x, linear), linear.module, None))
 

@@ -11,7 +11,11 @@ from lorafleet_shard.models.files import read_config
 
 def describe(folder: Path, quantize: str = "") -> Description:
     config = read_config(folder)
-    if config["model_type"] not in FAMILIES:
-        raise ModelError(f"model_type {config['model_type']!r} is not supported; these are: {', '.join(FAMILIES)}")
-    model = FAMILIES[config["model_type"]](config)
-    return replace(model, quantization_config=config.get("quantization_config") or {}, quantize=quantize)
+    family, quantised = config["model_type"], config.get("quantization_config") or {}
+    if family in FAMILIES:
+        return replace(FAMILIES[family](config), quantization_config=quantised, quantize=quantize)
+    if quantised or quantize:
+        raise ModelError(f"model_type {family!r} cannot be served quantised; these can: {', '.join(FAMILIES)}")
+    from lorafleet_shard.models.survey import survey  # loads torch and Transformers
+
+    return survey(config)

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from lorafleet_shard.errors import ModelError
-from lorafleet_shard.models.shares import Share, share_out
+from lorafleet_shard.models.shares import Share, divide, in_runs, share_out
 
 # The projections of a layer. One's place here, plus 7 for each earlier layer, is its module number.
 PROJECTIONS = (
@@ -44,6 +43,8 @@ class Survey:
     paths: Mapping[str, str]  # of EMBEDDING, HEAD and "layers"
     linears: Mapping[str, tuple[int, int]]  # (inputs, outputs) of those in a layer that adapters may change
     transposed: bool  # they are stored as (inputs, outputs)
+    experts: Mapping[str, int]  # how many each module of this path holds, stacked in its tensors
+    config: Mapping[str, Any]
     tensors: Mapping[str, tuple[int, ...]]
 
 
@@ -87,14 +88,12 @@ class Description:
     def split(self, shards: int) -> list[Self]:
         if shards == 1:
             return [self]
-        if self.survey:
-            raise ModelError(f"{self.family} runs in Transformers' own class, which takes one shard, not {shards}")
         return [
             replace(
                 self,
                 heads=len(share.heads),
                 kv_heads=len(share.kv_heads),
-                ffn=len(share.ffn),
+                ffn=self.ffn if self.survey else len(share.ffn),
                 shard=shard,
                 shards=shards,
                 split_from=self,
@@ -105,6 +104,14 @@ class Description:
     @property
     def whole(self) -> "Description":
         return self.split_from or self
+
+    @property
+    def runs_in(self) -> str:
+        return f"in Transformers' {self.survey.name}" if self.survey else "in the fused decoder"
+
+    @property
+    def group(self) -> "list[Description]":
+        return self.whole.split(self.shards)
 
     @cached_property
     def share(self) -> Share:
@@ -123,7 +130,8 @@ class Description:
     def spans(self) -> tuple[tuple[range, range], ...]:
         """Which of the whole model's (inputs, outputs) each projection has here."""
         if self.survey:
-            return tuple((range(inputs), range(outputs)) for inputs, outputs in self.survey.linears.values())
+            shapes = self.survey.linears.values()
+            return tuple((range(inputs), in_runs(outputs, self.shards)[self.shard]) for inputs, outputs in shapes)
         hidden, ffn, size = range(self.hidden), self.share.ffn, self.head_size
         q, kv = (range(heads.start * size, heads.stop * size) for heads in (self.share.heads, self.share.kv_heads))
         return (hidden, q), (hidden, kv), (hidden, kv), (q, hidden), (hidden, ffn), (hidden, ffn), (ffn, hidden)
@@ -135,7 +143,7 @@ class Description:
 
     def adds_bias(self, parts: range) -> bool:
         """The shards' outputs of OUT and DOWN are summed, so only the first adds what does not depend on the input."""
-        return self.shard == 0 or parts not in (OUT, DOWN)
+        return self.shard == 0 or parts not in (OUT, DOWN) or self.survey is not None
 
     @property
     def modules(self) -> int:
@@ -176,6 +184,18 @@ class Description:
             if part in parts:
                 name, before = joined, sum(size for _, size in self.whole.shapes[parts.start : part])
         return Cut(self.path(f"layers.{layer}.{name}"), range(before + outputs.start, before + outputs.stop), inputs)
+
+    def kept_parts(self) -> dict[str, tuple[int, range]]:
+        """For a surveyed model: the tensors that are shared out, each with the dimension and this shard's stretch."""
+        assert self.survey
+        kept = {f"{self.path(end)}.weight": (0, self.share.vocab) for end in (EMBEDDING, HEAD)}
+        for module in range(self.modules):
+            path, rows, _ = self.cut(*divmod(module, len(self.projections)))
+            kept |= {f"{path}.weight": (int(self.survey.transposed), rows), f"{path}.bias": (0, rows)}
+        for name in self.survey.tensors:
+            if count := self.survey.experts.get(name.rpartition(".")[0]):
+                kept[name] = 0, divide(range(count), self.shards)[self.shard]
+        return {name: part for name, part in kept.items() if name in self.survey.tensors}
 
     def tensors(self) -> Mapping[str, tuple[int, ...]]:
         """The name and shape of every tensor in the whole checkpoint, were it not quantised."""

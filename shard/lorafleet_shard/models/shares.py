@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from lorafleet_shard.errors import ModelError
 
-# MLP columns go in runs of the first of these that gives each shard several: whole tiles and quantisation groups.
+# Columns go in runs of the first of these that gives each shard several: whole tiles and quantisation groups.
 RUNS = (128, 64, 32, 16, 8, 1)
 LEAST_RUNS = 4
 
@@ -28,20 +28,23 @@ def share_out(heads: int, kv_heads: int, ffn: int, vocab: int, shards: int) -> l
         )
     group = heads // kv_heads
     if shards <= kv_heads:
-        attention = [(range(kv.start * group, kv.stop * group), kv) for kv in _divide(range(kv_heads), shards)]
+        attention = [(range(kv.start * group, kv.stop * group), kv) for kv in divide(range(kv_heads), shards)]
     else:
         attention = [
             (queries, range(kv, kv + 1))
-            for kv, owners in enumerate(_divide(range(shards), kv_heads))
-            for queries in _divide(range(kv * group, (kv + 1) * group), len(owners))
+            for kv, owners in enumerate(divide(range(shards), kv_heads))
+            for queries in divide(range(kv * group, (kv + 1) * group), len(owners))
         ]
-    run = next((run for run in RUNS if ffn % run == 0 and ffn // run >= LEAST_RUNS * shards), 1)
-    columns = [range(runs.start * run, runs.stop * run) for runs in _divide(range(ffn // run), shards)]
-    rows = _divide(range(vocab), shards)
+    columns, rows = in_runs(ffn, shards), divide(range(vocab), shards)
     return [Share(*both, own, words) for both, own, words in zip(attention, columns, rows, strict=True)]
 
 
-def _divide(items: range, parts: int) -> list[range]:
+def in_runs(size: int, shards: int) -> list[range]:
+    run = next((run for run in RUNS if size % run == 0 and size // run >= LEAST_RUNS * shards), 1)
+    return [range(runs.start * run, runs.stop * run) for runs in divide(range(size // run), shards)]
+
+
+def divide(items: range, parts: int) -> list[range]:
     """The first ones take what is left over."""
     size, more = divmod(len(items), parts)
     return [items[start:stop] for start, stop in pairwise(size * i + min(i, more) for i in range(parts + 1))]

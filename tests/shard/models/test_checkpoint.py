@@ -21,7 +21,7 @@ def load(folder):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt2"}, "model_type 'gpt2'.*llama, mistral"),
+        ({"model_type": "llama9"}, "model_type 'llama9' is unknown"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "RoPE type 'longrope'"),
         ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),

@@ -24,7 +24,7 @@ class CpuBackend:
     def run(self, x: Tensor, batch: Batch, wanted: Ints, eager: bool) -> Tensor:
         memory = self._memory
         self._lora.plan(batch.slots)
-        kernels = CpuKernels(memory, self._lora, Cache(memory, batch, self._blocks), batch.slots)
+        kernels = CpuKernels(memory, self._lora, Cache(memory, batch, self._blocks), batch)
         extended = memory.pool.has_sites[batch.slots].any()
         hidden = self._forward(x, Extended(kernels, memory.model) if extended else kernels, None)
         return hidden.index_select(0, torch.from_numpy(wanted))
@@ -38,10 +38,13 @@ class CpuBackend:
 
 
 class CpuKernels:
-    def __init__(self, memory: Memory, lora: Lora, cache: Cache, slots: Ints) -> None:
+    def __init__(self, memory: Memory, lora: Lora, cache: Cache, batch: Batch) -> None:
         self._pool, self._eps, self._gelu = memory.pool, memory.model.norm_eps, memory.model.gelu
-        self._lora, self._cache = lora, cache
+        self._lora, self._cache, self._positions, slots = lora, cache, batch.positions, batch.slots
         self._spans = [(slots[first], slice(first, first + count)) for first, count in zip(*runs(slots), strict=True)]
+
+    def positions(self) -> Tensor:
+        return torch.from_numpy(self._positions)
 
     def linear(self, x: Tensor, linear: Linear) -> Projected:
         y = linear.product(x)

@@ -55,7 +55,7 @@ class TritonBackend:
         if self._memory.pool.has_sites[batch.slots].any():
             variant = Variant.EXTENDED
         tokens = self._memory.device.upload(wanted) if len(wanted) < count else None
-        if eager or count > self._sizes[-1]:
+        if eager or count > self._sizes[-1] or not self._graphs:
             tail = None
             if tokens is not None and len(wanted):
                 nothing = wanted[:0]
@@ -76,6 +76,8 @@ class TritonBackend:
 
     def capture(self) -> int:
         """Largest first, so that the smaller ones fit into its memory. The plans hold nothing but padding yet."""
+        if self._memory.model.survey:  # a Transformers class waits for the device as it goes, which a graph cannot
+            return 0
         for size in reversed(self._sizes):
             for variant in reversed(Variant):
                 self._graphs[size, variant] = self._memory.device.capture(partial(self._padded, size, variant))

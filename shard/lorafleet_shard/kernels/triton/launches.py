@@ -27,6 +27,9 @@ class TritonKernels:
         self._columns = pool.layout.columns
         self._pool = (plan.spans, pool.pages, pool.page_table, pool.modules, pool.page_table.stride(0))
 
+    def positions(self) -> Tensor:
+        return self._plan.positions[: self._plan.tokens]
+
     def linear(self, x: Tensor, linear: Linear) -> Projected:
         if not self._adapted:
             return Projected(linear.product(x))

@@ -1,0 +1,34 @@
+"""What a runner needs of a loaded model: the fused `Decoder`, or a `Hosted` Transformers class."""
+
+from pathlib import Path
+from typing import Protocol
+
+from torch import Tensor
+
+from lorafleet_shard.device import Device
+from lorafleet_shard.kernels import Kernels, Multiplier, Product, Tail
+from lorafleet_shard.models.checkpoint import Checkpoint
+from lorafleet_shard.models.decoder import Decoder
+from lorafleet_shard.models.description import Description
+from lorafleet_shard.peers import Peers
+
+
+class Network(Protocol):
+    model: Description
+    peers: Peers
+    embedding: Tensor  # this shard's rows, as are the head's
+    head: Product
+    head_bias: Tensor | None  # whole
+
+    def forward(self, residual: Tensor, kernels: Kernels, tail: Tail | None = None) -> Tensor:
+        """From embeddings, which it may overwrite, to hidden states."""
+
+
+def load(model: Description, folder: Path | None, device: Device, multiplier: Multiplier, peers: Peers) -> Network:
+    """With no folder the weights are random."""
+    if not model.survey:
+        return Decoder(model, Checkpoint(folder, model, device.where, device.dtype), multiplier, peers)
+    from lorafleet_shard.models.hosted import Hosted  # Transformers takes seconds to import
+    from lorafleet_shard.models.hosted_weights import load_parts
+
+    return Hosted(model, load_parts(model, folder, device.where, device.dtype), multiplier, peers)

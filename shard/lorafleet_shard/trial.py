@@ -1,0 +1,80 @@
+"""Before a Transformers class serves anyone: a short batch through this engine, against the class left to itself."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lorafleet_proto import BASE_SLOT
+from lorafleet_shard import self_check
+from lorafleet_shard.device import is_out_of_memory
+from lorafleet_shard.models.description import EMBEDDING, HEAD
+from lorafleet_shard.models.hosted import NAME, Hosted
+from lorafleet_shard.models.network import Network
+from lorafleet_shard.models.survey import refusal
+from lorafleet_shard.runner import Runner
+
+PROMPT = 4  # the other tokens are decoded one by one, so that any state outside the KV cache shows
+# In half precision, two right ways of adding up already differ by a few hundredths.
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
+LOGITS = 60  # far enough from zero to show any cap
+
+
+class Stand(nn.Module):
+    """Stands in for one of the model's ends."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor], weight: Tensor) -> None:
+        super().__init__()
+        self.forward, self.weight = function, weight
+
+
+@torch.inference_mode()
+def run(runner: Runner, hosted: Network) -> None:
+    assert isinstance(hosted, Hosted)
+    try:
+        reason = _compare(runner, hosted)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise refusal(hosted.model.family, error) from None
+    if reason:
+        raise refusal(hosted.model.family, reason)
+
+
+def _compare(runner: Runner, hosted: Hosted) -> str | None:
+    network, model, where = hosted.network, hosted.model, hosted.embedding.device
+    tokens = self_check.draw_tokens(runner.memory)
+    (rows, length), own_embedding = tokens.shape, network.get_input_embeddings()
+    edges = [0, *range(min(PROMPT, length - 1), length + 1)]
+    found = self_check.through_kernels(runner, tokens, [BASE_SLOT] * rows, edges, eager=False)
+
+    first = torch.arange(min(8, len(hosted.embedding)), device=where)
+    own_embedding.padding_idx = None  # it may lie outside this shard's rows
+    if not torch.allclose(own_embedding(first), hosted.embedding[first] * model.embedding_scale, rtol=0.02):
+        return "its embedding does more than look a row up"
+
+    ramp, hidden = torch.linspace(-LOGITS, LOGITS, model.vocab).to(hosted.embedding), list[Tensor]()
+
+    def embed(ids: Tensor) -> Tensor:
+        return runner.ends.embed(ids.flatten(), np.zeros(ids.numel(), np.int64)).view(*ids.shape, -1)
+
+    def head(x: Tensor) -> Tensor:
+        hidden.append(x)
+        return (ramp if hosted.head_bias is None else ramp + hosted.head_bias)[None, None].clone()
+
+    network.set_submodule(model.path(EMBEDDING), Stand(embed, hosted.embedding))
+    network.set_submodule(model.path(HEAD), Stand(head, hosted.embedding))
+    network.set_attn_implementation("eager")
+    try:
+        logits = network(input_ids=tokens.to(where), use_cache=False).logits
+    finally:
+        network.set_attn_implementation(NAME)
+        network.set_submodule(model.path(EMBEDDING), own_embedding)
+
+    allowed = TOLERANCE[found.dtype]
+    if not (distance := self_check.distance(found, hidden[0].float(), model)) <= allowed:
+        return f"with paged attention its hidden states are off by {distance:.3g}, and {allowed} is allowed"
+    if not self_check.distance(runner.ends.finish(ramp[None].clone()), logits[0].float(), model) <= allowed / 10:
+        return "it changes its logits in a way that is not supported"
+    return None
