@@ -19,6 +19,7 @@ from lorafleet_router.processes import ShardError as ShardError
 TICK = 0.1  # seconds
 HEARTBEAT_TICKS = 10  # an idle shard gets an empty step this often, so that a frozen one is found before a request is
 LEAST_LOAD_SECONDS = 60
+JOIN_SECONDS = 180
 T = TypeVar("T")
 
 
@@ -57,14 +58,23 @@ class Group:
 
         return await self._first(_gather(map(ask, range(len(self._stubs)))))
 
-    async def join(self, seconds: float) -> None:
+    async def join(self) -> None:
         """Lets the shards find each other."""
         meeting = uuid.uuid4().hex
         if len(self._machines) > 1:
-            port = (await self._first(self._ask(0, "OpenMeeting", pb.OpenRequest(), seconds))).port
+            port = (await self._first(self._ask(0, "OpenMeeting", pb.OpenRequest(), JOIN_SECONDS))).port
             meeting = f"{self._machines[0].name.rpartition(':')[0]}:{port}"
-        if len(self._stubs) > 1:
-            await self.call_all("Join", pb.JoinRequest(meeting=meeting), seconds)
+        try:
+            if len(self._stubs) > 1:
+                await self.call_all("Join", pb.JoinRequest(meeting=meeting), JOIN_SECONDS)
+        except ShardError as error:
+            if len(self._machines) == 1 or error.code == grpc.StatusCode.UNAVAILABLE:
+                raise
+            raise ShardError(
+                grpc.StatusCode.FAILED_PRECONDITION,
+                f"the shards did not find each other at {meeting}. Every machine must reach that host, and the others, "
+                f"on any port; GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME choose the interface. The cause: {error}",
+            ) from None
 
     async def call(self, method: str, request: Any, seconds: float) -> Any:
         """About adapters or grammars."""

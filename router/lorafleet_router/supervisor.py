@@ -157,7 +157,7 @@ class Supervisor:
             seconds = self._call_seconds
             self.group = group = await self._machines.start(seconds)
             self.info = tightest(await group.call_all("Info", pb.InfoRequest(), seconds))
-            await group.join(seconds)
+            await group.join()
             try:
                 if budget is None:
                     self.budget = budget = make_budget(self._settings, self.info, self._extra_scratch)

@@ -38,6 +38,7 @@ class Device:
             raise ModelError("Triton's interpreter multiplies bfloat16 wrongly; use --dtype float32 or float16")
         self.dtype: torch.dtype = getattr(torch, self.dtype_name)
         self._graph_pool: Any = None
+        self._outside = _outside_pytorch() if self.is_gpu else 0
         if "OMP_NUM_THREADS" not in os.environ:  # PyTorch counts the host's cores, not the container's share
             torch.set_num_threads(max(1, min([torch.get_num_threads(), *cgroup_cores(CGROUP)]) // neighbours))
 
@@ -56,6 +57,10 @@ class Device:
         if self.is_gpu:
             return torch.cuda.mem_get_info()[0]
         return min([psutil.virtual_memory().available, *cgroup_room(CGROUP)]) // self._neighbours
+
+    def taken_outside_pytorch(self) -> int:
+        """On a GPU, since this object was made: by graphs, kernels, the collectives' buffers and other processes."""
+        return max(0, _outside_pytorch() - self._outside)
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Zeros rather than empty, so that the memory is really taken at start."""
@@ -107,6 +112,11 @@ class Device:
             trim(0)
 
 
+def _outside_pytorch() -> int:
+    free, total = torch.cuda.mem_get_info()
+    return total - free - torch.cuda.memory_reserved()
+
+
 def cgroup_room(root: Path) -> list[int]:
     """What the container's limit leaves under cgroup v2 or v1, if it has one. Idle file cache counts as free."""
     rooms = []
@@ -135,7 +145,7 @@ def cgroup_cores(root: Path) -> list[int]:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Only PyTorch's own GPU allocator has an exception type for it."""
-    signs = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "bad_alloc")
+    signs = ("can't allocate memory", "out of memory", "BLAS_STATUS_ALLOC_FAILED", "bad_alloc")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     )

@@ -1,5 +1,6 @@
 """The collectives among a group's shards: NCCL or RCCL on GPUs, gloo on CPUs. For a lone shard they do nothing."""
 
+import ipaddress
 import os
 import socket
 from collections.abc import Sequence
@@ -23,19 +24,28 @@ class Peers:
         self.shard, self.shards = shard, shards
         self._store: Store | None = None
 
-    def open_meeting(self) -> int:
-        """For the first shard of a group that spans machines. Returns the port where the others find it."""
-        self._store = store = TCPStore("localhost", 0, is_master=True, timeout=PATIENCE, wait_for_workers=False)
-        return store.port
+    def open_meeting(self, address: str) -> int:
+        """For the first shard of a group that spans machines, given its own address. Returns the port."""
+        host = _host(address)
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        port: int = listener.getsockname()[1]
+        self._store = TCPStore(
+            host, port, is_master=True, timeout=PATIENCE, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        return port
 
-    def join(self, meeting: str, device: torch.device) -> None:
-        """`meeting` is HOST:PORT, or the path of a new file if all shards are on one machine."""
+    def join(self, meeting: str, router: str | None, device: torch.device) -> None:
+        """`meeting` is HOST:PORT, or the path of a new file if all shards are on one machine.
+
+        `router` is its HOST:PORT, unless it is on this machine.
+        """
         store: Store
         if meeting.startswith("/"):
             host, store = "127.0.0.1", FileStore(meeting, self.shards)
         else:
-            host, port = meeting.rpartition(":")[0].strip("[]"), int(meeting.rpartition(":")[2])
-            store = self._store or TCPStore(host, port, timeout=PATIENCE)
+            # Where it can, it goes by the router: a machine's own name often stands for its loopback address.
+            host = _host(router if router and not ipaddress.ip_address(_host(router)).is_loopback else meeting)
+            store = self._store or TCPStore(_host(meeting), int(meeting.rpartition(":")[2]), timeout=PATIENCE)
         # Left alone, gloo takes whatever address the host's name has, which the others often cannot reach.
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, _interface_towards(host))
@@ -64,6 +74,10 @@ class Peers:
         if self.shards > 1:
             dist.broadcast(x, 0)
         return x
+
+
+def _host(address: str) -> str:
+    return address.rpartition(":")[0].strip("[]")
 
 
 def _interface_towards(host: str) -> str:

@@ -53,11 +53,10 @@ def measure_scratch(network: Network, capacity: pb.Capacity, device: Device, wei
     small.blocks, small.pages = 1, min(capacity.pages, 64)
     device.release()
     torch.cuda.reset_peak_memory_stats()
-    outside = _outside_pytorch()
     runner = Runner(network, small, device)
     try_class(runner, network)
     rehearse(runner)
-    used = torch.cuda.max_memory_reserved() + max(0, _outside_pytorch() - outside)
+    used = torch.cuda.max_memory_reserved() + device.taken_outside_pytorch()
     used -= weights + runner.memory.kv.nbytes + runner.memory.pool.pages.nbytes
     del runner
     gc.collect()
@@ -103,8 +102,3 @@ def _occupy_pool(memory: Memory, extended: bool) -> int:
         contents.sites = {model.norm_site(0, 0): 0}
     pool.describe(1, contents, range(pages))
     return 1
-
-
-def _outside_pytorch() -> int:
-    free, total = torch.cuda.mem_get_info()
-    return total - free - torch.cuda.memory_reserved()

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 
@@ -49,13 +50,14 @@ class Shard(shard_pb2_grpc.ShardServicer):
 
     def OpenMeeting(self, request: pb.OpenRequest, context: grpc.ServicerContext) -> pb.OpenReply:
         with _reported(context):
-            return pb.OpenReply(port=self._peers.open_meeting())
+            return pb.OpenReply(port=self._peers.open_meeting(self._launch.address))
 
     def Join(self, request: pb.JoinRequest, context: grpc.ServicerContext) -> pb.JoinReply:
         with _reported(context):
             self._device.enter()
             meeting = request.meeting if ":" in request.meeting else str(Path(self._launch.sockets, request.meeting))
-            self._peers.join(meeting, self._device.where)
+            kind, _, router = unquote(context.peer()).partition(":")
+            self._peers.join(meeting, None if kind == "unix" else router, self._device.where)
             return pb.JoinReply()
 
     def Probe(self, request: pb.Capacity, context: grpc.ServicerContext) -> pb.ProbeReply:

@@ -27,7 +27,7 @@ def delays(tiny, monkeypatch):
         async def start(self, seconds):
             return self
 
-        async def join(self, seconds):
+        async def join(self):
             pass
 
         async def call_all(self, method, request, seconds):

@@ -8,6 +8,7 @@ import subprocess
 
 import psutil
 import pytest
+import torch
 
 from tests.shard import test_hosted
 from tests.shard.test_parity import FAMILIES
@@ -77,6 +78,26 @@ def test_a_transformers_class_is_shared_out_too_even_with_fewer_experts_than_sha
     with Server(model, "--num-shard", shards, "--max-batch-prefill-tokens", 16) as server:
         assert f"in Transformers' {type(model.base).__name__}, {shards} shards" in server.log
         assert_all_match(server, model, test_hosted.requests(None, "a", "dora"))
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("shards", [2, 3, 4, 6])
+def test_groups_of_gpus_match_peft(model, shards):
+    if torch.cuda.device_count() < shards:
+        pytest.skip(f"needs {shards} GPUs")
+    flags = ("--device", "cuda", "--dtype", "float32", "--memory-limit", "4GiB", "--num-shard", shards)
+    with Server(model, *flags, *SMALL) as server:
+        assert_all_match(server, model, every_variant())
+
+
+@pytest.mark.interpreter
+def test_the_gpu_kernels_serve_in_a_group_and_pass_their_self_check(tmp_path):
+    model = TinyModel(tmp_path, **FAMILIES["gemma2"] | {"num_hidden_layers": 1, "num_key_value_heads": 3})
+    model.add_adapter("a", 4, lora_bias=True)
+    flags = ("--num-shard", 2, "--max-batch-size", 1, "--max-batch-prefill-tokens", 1, "--max-total-tokens", 16)
+    with Server(model, *flags, env={"TRITON_INTERPRET": "1"}) as server:
+        assert_all_match(server, model, [("a", prompt(3), 2)])
 
 
 def test_sampling_grammars_and_prompt_scores_work_in_a_group(model, group):

@@ -50,6 +50,8 @@ if sys.argv[1] == "sm_80":  # Qwen2-7B's groups of seven, with every optional pa
     model = replace(
         model, gelu=True, branch_norms=True, attention_cap=50.0, rope=model.rope | {"partial_rotary_factor": 0.75}
     )
+if sys.argv[1] == "gfx942":  # one of six shards of a model with Gemma's wide heads
+    model = replace(model, head_size=256).split(6)[0]
 device = Device("cpu", dtype, model)
 device.triton, device.capture = True, lambda work: work() or work
 shapes, weights = model.tensors(), Checkpoint(None, model, device.where, device.dtype)
