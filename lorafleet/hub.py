@@ -1,8 +1,8 @@
 """From MODEL, as typed, to a folder and a description."""
 
-import multiprocessing
 import re
-from concurrent.futures import ProcessPoolExecutor
+import subprocess
+import sys
 from pathlib import Path
 
 from lorafleet_router.errors import StartError
@@ -10,7 +10,7 @@ from lorafleet_shard.errors import ModelError
 from lorafleet_shard.models import describe, sizes
 from lorafleet_shard.models.description import Description
 from lorafleet_shard.models.families import FAMILIES
-from lorafleet_shard.models.files import read_config
+from lorafleet_shard.models.files import has_weights, read_config
 
 TEXT = [
     "config.json",
@@ -35,16 +35,18 @@ def model_description(model: str, quantize: str | None = None) -> Description:
 
 def check_early(model: str, quantize: str | None, shards: int) -> None:
     """Raises what config.json alone can show."""
-    if read_config(model_folder(model, ["config.json"]))["model_type"] in FAMILIES:
-        _check(model, quantize, shards)
-    elif not Path(model).expanduser().is_dir():  # with nothing to download, the shard's own refusal is as quick
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as elsewhere:  # it takes torch to tell
-            elsewhere.submit(_check, model, quantize, shards).result()
+    folder = model_folder(model, ["config.json"])
+    if read_config(folder)["model_type"] in FAMILIES:
+        _check(folder, quantize or "", shards)
+    elif not has_weights(folder):  # with nothing to download, the shard's own refusal is as quick
+        # It takes torch to tell, which the router must not load.
+        command = [sys.executable, "-P", "-m", __name__, str(folder), quantize or "", str(shards)]
+        if refusal := subprocess.run(command, capture_output=True, text=True, check=False).stdout.partition("\0")[2]:
+            raise ModelError(refusal)
 
 
-def _check(model: str, quantize: str | None, shards: int) -> None:
-    description = model_description(model, quantize).split(shards)[0]
-    sizes.info(description, "float32", "cpu", triton=False, free_memory=0)
+def _check(folder: Path, quantize: str, shards: int) -> None:
+    sizes.info(describe(folder, quantize).split(shards)[0], "float32", "cpu", triton=False, free_memory=0)
 
 
 def model_folder(model: str, files: list[str]) -> Path:
@@ -68,3 +70,10 @@ def _download(model: str, files: list[str]) -> Path:
         return Path(snapshot_download(repository, revision=revision or None, allow_patterns=files))
     except Exception as error:  # its own errors, its HTTP library's and the disk's have no common type
         raise StartError(f"{model!r} is not a folder, and the Hugging Face Hub did not supply it: {error}") from None
+
+
+if __name__ == "__main__":
+    try:
+        _check(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
+    except ModelError as error:
+        print(f"\0{error}", end="")  # after whatever the libraries printed

@@ -46,7 +46,7 @@ def test_gpt_2_in_its_own_class_matches_peft(tmp_path):
     tokenizer, texts = transformers.AutoTokenizer.from_pretrained(name), [SYSTEM + q for q, _ in lessons.PAIRS[:3]]
     requests = list(zip([None, "a", "dora"], texts, strict=True))
     with Server(model, "--memory-limit", "1200MiB", "--max-batch-prefill-tokens", 32) as server:
-        assert "in Transformers' GPT2LMHeadModel" in server.log
+        wait_for(lambda: "in Transformers' GPT2LMHeadModel" in server.log)
         answers = together(lambda r: server.complete(r[0] or "base", r[1]), requests)
     for (adapter, text), answer in zip(requests, answers, strict=True):
         assert_matches_peft(model, adapter, tokenizer(text).input_ids, answer)

@@ -76,7 +76,7 @@ def test_two_shards_take_three_kv_heads_of_other_families(tmp_path, family):
 def test_a_transformers_class_is_shared_out_too_even_with_fewer_experts_than_shards(tmp_path, family, shards):
     model = test_hosted.make_model(tmp_path, family)
     with Server(model, "--num-shard", shards, "--max-batch-prefill-tokens", 16) as server:
-        assert f"in Transformers' {type(model.base).__name__}, {shards} shards" in server.log
+        wait_for(lambda: f"in Transformers' {type(model.base).__name__}, {shards} shards" in server.log)
         assert_all_match(server, model, test_hosted.requests(None, "a", "dora"))
 
 

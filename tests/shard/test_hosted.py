@@ -7,6 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from lorafleet import hub
 from lorafleet_shard import self_check
 from lorafleet_shard.errors import AdapterError, ModelError
 from lorafleet_shard.models import describe
@@ -122,6 +123,12 @@ def test_what_cannot_be_served_is_refused_from_its_config(tmp_path, config, reas
         describe(tmp_path)
 
 
+def test_the_router_has_another_process_refuse_it_before_any_download(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mamba"}))
+    with pytest.raises(ModelError, match=r"^model_type 'mamba' cannot be served"):
+        hub.check_early(str(tmp_path), None, 1)
+
+
 def test_attention_sinks_are_refused_at_start(tmp_path):
     model = TinyModel(tmp_path, "gpt_oss", num_local_experts=3, **EXPERTS)
     with pytest.raises(ModelError, match="sinks"):
@@ -141,6 +148,14 @@ def test_the_trial_refuses_a_class_with_a_habit_that_its_config_does_not_show(
     model, module = TinyModel(tmp_path, "olmo2"), getattr(transformers.models.olmo2.modeling_olmo2, part)
     monkeypatch.setattr(module, "forward", lambda *a, forward=module.forward, **k: change(forward(*a, **k)))
     with pytest.raises(ModelError, match=reason):
+        Stack(model, "cpu")
+
+
+def test_a_cut_off_file_is_refused_without_a_traceback(tmp_path):
+    model = TinyModel(tmp_path, "olmo2")
+    path = min(model.folder.glob("*.safetensors"))
+    path.write_bytes(path.read_bytes()[:-10])
+    with pytest.raises(ModelError, match=path.name):
         Stack(model, "cpu")
 
 

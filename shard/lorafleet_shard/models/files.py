@@ -23,6 +23,10 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
+def has_weights(folder: Path) -> bool:
+    return (folder / SINGLE).exists() or (folder / INDEX).exists()
+
+
 def weight_files(folder: Path) -> list[Path]:
     if (folder / SINGLE).exists():
         return [folder / SINGLE]
@@ -44,7 +48,7 @@ def config_digest(folder: Path) -> str:
 
 def weights_digest(folder: Path) -> str:
     """Of a sample from the middle of each tensor, which any fine-tuning changes. Empty if there are no weights."""
-    if not (folder / SINGLE).exists() and not (folder / INDEX).exists():
+    if not has_weights(folder):
         return ""
     samples = {}
     for path in weight_files(folder):

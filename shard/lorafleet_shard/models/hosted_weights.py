@@ -44,6 +44,8 @@ def load_parts(model: Description, folder: Path | None, device: torch.device, dt
         if weight is not None and not weight.is_meta:
             cut(path(module, name), weight)
 
+    if model.shard:
+        transformers.logging.disable_progress_bar()
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # or its threads would read far ahead, into host memory
     with (
         hooks.register_module_module_registration_hook(lambda owner, name, part: owners.update({part: (owner, name)})),

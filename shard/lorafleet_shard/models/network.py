@@ -26,8 +26,9 @@ class Network(Protocol):
 
 def load(model: Description, folder: Path | None, device: Device, multiplier: Multiplier, peers: Peers) -> Network:
     """With no folder the weights are random."""
+    weights = Checkpoint(folder, model, device.where, device.dtype)  # names a missing or damaged file, in either case
     if not model.survey:
-        return Decoder(model, Checkpoint(folder, model, device.where, device.dtype), multiplier, peers)
+        return Decoder(model, weights, multiplier, peers)
     from lorafleet_shard.models.hosted import Hosted  # Transformers takes seconds to import
     from lorafleet_shard.models.hosted_weights import load_parts
 
