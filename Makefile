@@ -46,6 +46,9 @@ docs: .venv/ready
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
 	@# Its own pins conflict with Transformers, and it works without them.
 	$(BIN)/pip install -c constraints.txt --no-deps lorax-client
+	@# They write the tests' quantised checkpoints. They stand apart, since PEFT would import them whole, and fail.
+	$(BIN)/pip install -c constraints.txt --no-deps --upgrade --target .venv/writers \
+		autoawq compressed-tensors device-smi gptqmodel logbar loguru pypcre threadpoolctl
 	touch $@
 
 # Stubs from grpcio-tools 1.62.3 carry no version check, so they load on every supported grpcio and
