@@ -1,0 +1,73 @@
+"""One product from the matrices of fused projections, which may each be packed in another way, or plain."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lorafleet_shard.errors import ModelError
+from lorafleet_shard.kernels import Product
+from lorafleet_shard.kernels.cpu import products as cpu
+from lorafleet_shard.quantised.packed import Packed, join
+
+CHECKED_TOKENS = (1, 2, 50, 200)  # one count for each of a GPU's kernels
+CHECKED_ROWS = 64
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.004, torch.bfloat16: 0.02}
+
+Multiplier = Callable[[Tensor, Tensor | None], Product]
+
+
+def fuse(parts: Sequence[Packed | Tensor], bias: Tensor | None, plain: Multiplier, dtype: torch.dtype) -> Product:
+    """With the parts one below the other. `plain` is the back end's own, and so says which one is in use."""
+    runs: list[list[Packed | Tensor]] = []
+    for part in parts:
+        if runs and _alike(runs[-1][0], part):
+            runs[-1].append(part)
+        else:
+            runs.append([part])
+    biases = [None] * len(runs) if bias is None else bias.split([sum(map(len, run)) for run in runs])
+    products = [
+        _packed(join(cast(list[Packed], run)), own, plain is not cpu.multiplier, dtype)
+        if isinstance(run[0], Packed)
+        else plain(torch.cat(cast(list[Tensor], run)), own)
+        for run, own in zip(runs, biases, strict=True)
+    ]
+    return products[0] if len(products) == 1 else partial(_side_by_side, products)
+
+
+def check(product: Product, weight: Packed, bias: Tensor | None, dtype: torch.dtype) -> None:
+    """Against plain PyTorch. The shard's self-check cannot do this, since both of its sides use the product."""
+    inputs, device = weight.width if weight.order is None else int(weight.order.max()) + 1, weight.codes.device
+    last, generator = slice(-CHECKED_ROWS, None), torch.Generator(device).manual_seed(0)
+    for tokens in CHECKED_TOKENS:
+        x = torch.randn(tokens, inputs, dtype=dtype, device=device, generator=generator)
+        expected = F.linear(weight.arrange(x).float(), weight[last].values()) + (0 if bias is None else bias[last])
+        if not (product(x)[:, last] - expected).norm() <= TOLERANCE[dtype] * expected.norm():
+            raise ModelError(
+                f"the self-check failed: with {tokens} tokens, the {weight.kind} kernel differs from plain PyTorch. "
+                "Answers would be wrong. Try another --dtype, or other versions of PyTorch and Triton"
+            )
+
+
+def _packed(weight: Packed, bias: Tensor | None, triton: bool, dtype: torch.dtype) -> Product:
+    if triton:  # imported late, because a CPU installation has no Triton
+        from lorafleet_shard.kernels.triton.quantised import multiplier
+    else:
+        from lorafleet_shard.kernels.cpu.quantised import multiplier
+    product = multiplier(weight, bias)
+    if weight.codes.is_cuda:
+        check(product, weight, bias, dtype)
+    return product
+
+
+def _alike(first: Packed | Tensor, second: Packed | Tensor) -> bool:
+    if isinstance(first, Packed) and isinstance(second, Packed):
+        return first.joins(second)
+    return isinstance(first, Tensor) and isinstance(second, Tensor)
+
+
+def _side_by_side(products: Sequence[Product], x: Tensor) -> Tensor:
+    return torch.cat([product(x) for product in products], 1)

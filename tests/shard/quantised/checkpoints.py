@@ -1,0 +1,55 @@
+"""A tiny model, and its checkpoints as the quantisation libraries write them."""
+
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.shard.quantised import writers
+from tests.support.models import Model, TinyModel
+from tests.support.server import ROOT, environment
+
+LIBRARIES = ROOT / ".venv/writers"
+FOLDER = tempfile.TemporaryDirectory()
+NAMES = tuple(writers.WRITERS)
+# The MLP's width is no multiple of 64, so groups end short and bitsandbytes' blocks run from row to row.
+SHAPE = {"hidden_size": 192, "intermediate_size": 160, "head_dim": 16, "attention_bias": True}
+
+
+@cache
+def plain(family):
+    (root := Path(FOLDER.name, family)).mkdir()
+    return TinyModel(root, family, **SHAPE, initializer_range=0.08, pad_token_id=None)
+
+
+@cache
+def written(names=NAMES, family="llama"):
+    """The folder that holds a checkpoint for each name."""
+    if not LIBRARIES.exists():
+        pytest.skip("the libraries that write checkpoints are not installed; run make .venv/ready")
+    root = Path(tempfile.mkdtemp(dir=FOLDER.name))
+    command = [sys.executable, writers.__file__, plain(family).folder, root, *names]
+    run = subprocess.run(command, env=environment(LIBRARIES), capture_output=True, text=True, check=False)
+    assert run.returncode == 0, run.stderr[-5000:]
+    return root
+
+
+def read_back(folder):
+    """The quantised modules' weights, as the library that wrote them reads them."""
+    return torch.load(folder / "expected.pt")
+
+
+def stored_tensors(folder):
+    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
+
+
+def dequantised(folder, root, family="llama"):
+    """The checkpoint, with Transformers and PEFT over the weights as read back for its reference."""
+    base = type(plain(family).base).from_pretrained(plain(family).folder)
+    assert not base.load_state_dict(read_back(folder), strict=False).unexpected_keys
+    return Model(root, folder, base)
