@@ -1,5 +1,6 @@
 """Reads parts of a model's tensors from its safetensors files, or makes random ones."""
 
+import re
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,8 +13,14 @@ from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels import Multiplier, Product
 from lorafleet_shard.models.description import VISION, Cut, Description, unwrapped
 from lorafleet_shard.models.files import weight_files
+from lorafleet_shard.quantised.formats import Matrix, Stored, open_matrix, quantise
+from lorafleet_shard.quantised.packed import Packed
+from lorafleet_shard.quantised.products import fuse
+from lorafleet_shard.quantised.schemes import quantisation
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+# For rounding activations and the KV cache, which stay in the model's dtype here.
+ACTIVATION_SCALES = re.compile(r".*\.((input|output|activation|q|k|v|kv|prob)_(scale|zero_point)|input_scale_ub)")
 
 
 class Checkpoint:
@@ -26,6 +33,7 @@ class Checkpoint:
         """
         self._folder, self._model, self._device, self._dtype = folder, model, device, dtype
         self._expected = model.tensors()
+        self._quantisation = quantisation(model.quantization_config, model.quantize)
         self._places: dict[str, tuple[Path, str]] = {}
         if folder is not None:
             shapes = self._index(folder)
@@ -33,16 +41,41 @@ class Checkpoint:
                 self._check(shapes)
 
     def tensor(self, name: str, *parts: range) -> Tensor:
-        """A copy of these rows and columns, or of all."""
+        """A copy of these rows and columns, or of all. A quantised matrix gives what its codes stand for."""
+        if matrix := self._matrix(name):
+            rows, columns = (*parts, *map(range, self._expected[name][len(parts) :]))
+            return matrix.dense(rows, columns, self._dtype)
         stored = self._stored(name, *parts) if self._folder else self._random(name)[_slices(parts)]
         return stored.to(self._device, self._dtype, copy=True, memory_format=torch.contiguous_format)
 
     def product(self, cuts: Sequence[Cut], bias: Tensor | None, multiplier: Multiplier) -> Product:
         """With the cuts one below the other."""
-        return multiplier(torch.cat([self.tensor(f"{module}.weight", *parts) for module, *parts in cuts]), bias)
+
+        def read(name: str, rows: range, columns: range) -> Packed | Tensor:
+            matrix = self._matrix(name)
+            return matrix.packed(rows, columns) if matrix else self.tensor(name, rows, columns)
+
+        return fuse([read(f"{module}.weight", *parts) for module, *parts in cuts], bias, multiplier, self._dtype)
 
     def __contains__(self, name: str) -> bool:
         return unwrapped(name) in self._places
+
+    def _matrix(self, name: str, used: set[str] | None = None) -> Matrix | None:
+        """None unless the tensor is quantised, or is to be. The names of what it is made of are added to `used`."""
+        module, shape = name.removesuffix(".weight"), self._expected.get(name, ())
+        if self._quantisation is None or len(shape) != 2:
+            return None
+        if self._folder is None:
+            if (scheme := self._quantisation.scheme(module)) is None:
+                return None
+            random = Stored(module, {"weight": self._random(name)}, shape, self._device)
+            return quantise(random, scheme)
+        start = f"{unwrapped(module)}."
+        tensors = {key.removeprefix(start): self._stored(key) for key in self._places if key.startswith(start)}
+        matrix = open_matrix(stored := Stored(module, tensors, shape, self._device), self._quantisation)
+        if used is not None:
+            used.update(f"{module}.{key}" for key in stored.used)
+        return matrix
 
     def _stored(self, name: str, *parts: range) -> Tensor:
         path, key = self._places[unwrapped(name)]
@@ -72,12 +105,15 @@ class Checkpoint:
         return shapes
 
     def _check(self, shapes: dict[str, tuple[int, ...]]) -> None:
-        folder = self._folder
+        folder, used = self._folder, set(self._expected)
         for name, shape in self._expected.items():
-            if shapes.get(name) != shape:
+            if not self._matrix(name, used) and shapes.get(name) != shape:
                 found = f"has shape {shapes[name]}" if name in shapes else "is missing"
                 raise ModelError(f"{name} {found} in {folder}; config.json calls for shape {shape}")
-        unused = {name for name in shapes.keys() - self._expected if not name.endswith("rotary_emb.inv_freq")}
+        unused = {name for name in shapes.keys() - used if not name.endswith("rotary_emb.inv_freq")}
+        if self._model.quantization_config:  # AutoGPTQ gives every layer a bias, if only of zeros
+            unused -= {name for name in unused if name.endswith(".bias") and not self._stored(name).any()}
+            unused -= {name for name in unused if ACTIVATION_SCALES.fullmatch(name)}
         if HEAD in unused and not torch.equal(self._stored(HEAD), self._stored(EMBEDDING)):
             raise ModelError(f"{HEAD} differs from the embedding in {folder}; set tie_word_embeddings to false")
         if unused := unused - {HEAD}:

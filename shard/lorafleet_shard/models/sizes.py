@@ -1,12 +1,15 @@
 """The bytes that a model needs, from its description alone. On a GPU, the probe corrects the scratch."""
 
 import math
+from collections.abc import Iterator
+from itertools import product
 
 from lorafleet_proto import MAX_ADDED_TOKENS, MAX_RANK, MAX_TOP_LOGPROBS
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.adapters.layout import choose_layout
-from lorafleet_shard.errors import ModelError
-from lorafleet_shard.models.description import Description
+from lorafleet_shard.models.description import Cut, Description
+from lorafleet_shard.quantised.schemes import Scheme, quantisation
+from lorafleet_shard.quantised.sizes import packed_bytes, scratch
 
 BLOCK_TOKENS = 16
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -27,8 +30,8 @@ CPU_HEADROOM = 2 << 30
 
 def info(model: Description, dtype: str, device: str, triton: bool, free_memory: int) -> pb.InfoReply:
     """All that the router needs to make a budget."""
-    if model.quantization_config or model.quantize:
-        raise ModelError("a quantization_config or --quantize is not supported")
+    found = quantisation(model.quantization_config, model.quantize)
+    packed = f" with {found.usual.kind} weights" if found else ""
     needs = sizes(model, dtype, device, triton)
     if device == "cuda":
         rows, prefill_tokens, limit = 256, 8192, int(GPU_SHARE * free_memory)
@@ -37,7 +40,7 @@ def info(model: Description, dtype: str, device: str, triton: bool, free_memory:
         # A CPU's memory is shared with everything else, so take only what a model of this size can use.
         limit = min(int(CPU_SHARE * free_memory), needs.weights * 3 // 2 + CPU_HEADROOM)
     return pb.InfoReply(
-        summary=f"{model.family}, {model.layers} layers, {dtype}",
+        summary=f"{model.family}, {model.layers} layers, {dtype}{packed}",
         vocab_size=model.vocab,
         context=model.context,
         block_tokens=BLOCK_TOKENS,
@@ -73,6 +76,13 @@ def sizes(model: Description, dtype: str, device: str, triton: bool) -> pb.Sizes
         + 48,  # RoPE angles; penalties over one row's tokens
         scratch_per_row_block=4 + 4 * BLOCK_TOKENS,  # the block table; tokens for penalties
     )
+    products = {
+        scratch(scheme, sum(model.shapes[part][1] for part in parts), cut.columns, inputs, item, triton)
+        for parts, cut, inputs, scheme in _projections(model)
+        if scheme
+    }
+    result.scratch_fixed += max((fixed for fixed, _ in products), default=0)
+    result.scratch_per_token += max((per_token for _, per_token in products), default=0)
     if model.shards > 1:  # the logits as they arrive, before they are put side by side
         result.scratch_per_row += 2 * item * model.vocab
     if triton:
@@ -99,8 +109,20 @@ def _weights(model: Description, dtype: str, triton: bool) -> int:
     if model.survey:
         stored = sum(math.prod(shape) for shape in model.tensors().values())
         return item * (stored + (tables - 1) * table * model.tied)
-    cuts = [model.cut(layer, part) for layer in range(model.layers) for part in range(len(model.projections))]
+    projections = sum(
+        packed_bytes(scheme, len(rows), columns, inputs) if scheme else item * len(rows) * len(columns)
+        for _, (_, rows, columns), inputs, scheme in _projections(model)
+    )
     biased = [part for parts in model.biased if model.adds_bias(parts) for part in parts]
     biases = model.layers * sum(model.shapes[part][1] for part in biased)
     norms = sum(shape[0] for name, shape in model.tensors().items() if name.endswith("norm.weight"))
-    return item * (tables * table + biases + norms + sum(len(cut.rows) * len(cut.columns) for cut in cuts))
+    return item * (tables * table + biases + norms) + projections
+
+
+def _projections(model: Description) -> Iterator[tuple[range, Cut, int, Scheme | None]]:
+    """Each one's fused group, its cut, the whole matrix's inputs, and how it is packed."""
+    found = quantisation(model.quantization_config, model.quantize)
+    for layer, parts in product(range(model.layers), model.fused):
+        for part in parts:
+            cut = model.cut(layer, part)
+            yield parts, cut, model.whole.shapes[part][0], found.scheme(cut.module) if found else None

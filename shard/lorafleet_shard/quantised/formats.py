@@ -88,10 +88,13 @@ class Matrix:
 
 def open_matrix(stored: Stored, quantisation: Quantisation) -> Matrix | None:
     """None if it stays plain. The tensors decide that, since the libraries' lists of exceptions are not complete."""
-    scheme, weight = quantisation.scheme(stored.module), stored.tensors.get("weight")
-    if weight is not None and weight.dtype in FLOATS and weight.shape == (stored.outputs, stored.inputs):
-        return _dense(stored, scheme) if scheme and scheme.format == "dense" else None
-    scheme = scheme or quantisation.usual
+    own, weight = quantisation.scheme(stored.module), stored.tensors.get("weight")
+    scheme, plain = own or quantisation.usual, weight is not None and weight.dtype in FLOATS
+    fits = weight is not None and weight.shape == (stored.outputs, stored.inputs)
+    if scheme.format == "dense":
+        return quantise(stored, own) if own and plain and fits else None
+    if plain and "weight.absmax" not in stored.tensors:  # bitsandbytes may keep its codes in a tensor of floats
+        return None
     return FORMATS[scheme.format](stored, scheme)
 
 
@@ -210,9 +213,9 @@ def _bitsandbytes8(stored: Stored, scheme: Scheme) -> Matrix:
     return Matrix(scheme.kind, stored.device, stored.groups(stored.inputs), read)
 
 
-def _dense(stored: Stored, scheme: Scheme) -> Matrix:
+def quantise(stored: Stored, scheme: Scheme) -> Matrix:
     """Rounds to the nearest level, as bitsandbytes does. Whole rows are read, so that a cut has the whole's scales."""
-    weight, inputs, kind = stored.take("weight", FLOATS), stored.inputs, scheme.kind
+    weight, inputs, kind = stored.tensors["weight"], stored.inputs, scheme.kind
     size = scheme.group_size(inputs)
     block = scheme.group if kind in LEVELS else size
     together = block // size  # so many rows end where a block does
@@ -230,7 +233,10 @@ def _dense(stored: Stored, scheme: Scheme) -> Matrix:
         zeros = torch.full_like(scales[own], 1 << BITS[kind] - 1, dtype=torch.uint8)
         return codes[own, columns], scales[own], zeros if kind.startswith("int") else None
 
-    return Matrix(kind, stored.device, stored.groups(size), read)
+    groups = stored.groups(size)
+    if scheme.act_order:  # only random weights have it; they should cost what a checkpoint's do
+        groups = groups[torch.randperm(inputs, generator=torch.Generator().manual_seed(0))]
+    return Matrix(kind, stored.device, groups, read)
 
 
 def _rounded(blocks: Tensor, kind: str) -> tuple[Tensor, Tensor]:
@@ -255,5 +261,4 @@ FORMATS: dict[str, Callable[[Stored, Scheme], Matrix]] = {
     "words": _scaled,
     "bitsandbytes4": _bitsandbytes4,
     "bitsandbytes8": _bitsandbytes8,
-    "dense": _dense,
 }

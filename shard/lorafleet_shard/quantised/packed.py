@@ -95,7 +95,7 @@ class Arrangement:
             codes = torch.where(self._filler, zero, codes[:, self._order])
         if BITS[kind] == 4:
             codes = codes[:, ::2] | codes[:, 1::2] << 4
-        return Packed(kind, codes, scales, zeros, self._order, self._groups)
+        return Packed(kind, codes.contiguous(), scales, zeros, self._order, self._groups)
 
 
 def join(parts: Sequence[Packed]) -> Packed:

@@ -1,6 +1,6 @@
 """One product from the matrices of fused projections, which may each be packed in another way, or plain."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import cast
 
@@ -9,15 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lorafleet_shard.errors import ModelError
-from lorafleet_shard.kernels import Product
+from lorafleet_shard.kernels import Multiplier, Product
 from lorafleet_shard.kernels.cpu import products as cpu
 from lorafleet_shard.quantised.packed import Packed, join
 
 CHECKED_TOKENS = (1, 2, 50, 200)  # one count for each of a GPU's kernels
 CHECKED_ROWS = 64
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.004, torch.bfloat16: 0.02}
-
-Multiplier = Callable[[Tensor, Tensor | None], Product]
 
 
 def fuse(parts: Sequence[Packed | Tensor], bias: Tensor | None, plain: Multiplier, dtype: torch.dtype) -> Product:

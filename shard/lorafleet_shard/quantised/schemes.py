@@ -15,7 +15,7 @@ RUN = 8  # in memory, the columns that share a scale come in runs of this many
 
 @dataclass(frozen=True)
 class Scheme:
-    format: str  # a key of `formats.FORMATS`
+    format: str  # a key of `formats.FORMATS`, or "dense" for a matrix that is quantised while it loads
     kind: str  # a key of BITS
     group: int = 0  # the columns that share a scale; 0 for a whole row
     block_rows: int = 1  # the rows that share a scale in the file
@@ -121,7 +121,7 @@ def _compressed_tensors(config: Config) -> Quantisation:
     _refuse(config, "transform_config")
     _choice(config.get("sparsity_config", {}), "format", "dense", "dense")
     _choice(config, "quantization_status", "compressed", "compressed", "frozen")
-    targets = {}
+    targets: dict[str, Scheme] = {}
     for group in config.get("config_groups", {}).values():
         if not isinstance(group, Mapping) or not group.get("weights"):
             raise ModelError("config_groups in quantization_config are supported only if each describes its weights")
@@ -134,7 +134,7 @@ def _compressed_tensors(config: Config) -> Quantisation:
     return Quantisation(targets[ranked[-1]], (*ignored, *((pattern(target), targets[target]) for target in ranked)))
 
 
-def _compressed_weights(weights: Config, format: str) -> Scheme:
+def _compressed_weights(weights: Config, format: str | None) -> Scheme:
     _choice({"format": format}, "format", None, "pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
     packed = format == "pack-quantized"
     number = _choice(weights, "type", "int", *(["int"] if packed else ["int", "float"]))

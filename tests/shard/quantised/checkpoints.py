@@ -22,18 +22,17 @@ SHAPE = {"hidden_size": 192, "intermediate_size": 160, "head_dim": 16, "attentio
 
 
 @cache
-def plain(family):
-    (root := Path(FOLDER.name, family)).mkdir()
-    return TinyModel(root, family, **SHAPE, initializer_range=0.08, pad_token_id=None)
+def plain():
+    return TinyModel(Path(FOLDER.name), **SHAPE, initializer_range=0.08)
 
 
 @cache
-def written(names=NAMES, family="llama"):
+def written(names=NAMES):
     """The folder that holds a checkpoint for each name."""
     if not LIBRARIES.exists():
         pytest.skip("the libraries that write checkpoints are not installed; run make .venv/ready")
     root = Path(tempfile.mkdtemp(dir=FOLDER.name))
-    command = [sys.executable, writers.__file__, plain(family).folder, root, *names]
+    command = [sys.executable, writers.__file__, plain().folder, root, *names]
     run = subprocess.run(command, env=environment(LIBRARIES), capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stderr[-5000:]
     return root
@@ -48,8 +47,8 @@ def stored_tensors(folder):
     return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
 
 
-def dequantised(folder, root, family="llama"):
+def dequantised(folder, root):
     """The checkpoint, with Transformers and PEFT over the weights as read back for its reference."""
-    base = type(plain(family).base).from_pretrained(plain(family).folder)
+    base = type(plain().base).from_pretrained(plain().folder)
     assert not base.load_state_dict(read_back(folder), strict=False).unexpected_keys
     return Model(root, folder, base)

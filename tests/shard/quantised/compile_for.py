@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from lorafleet_shard.kernels.triton.quantised import multiplier
-from lorafleet_shard.quantised.formats import FORMATS, Stored
+from lorafleet_shard.quantised.formats import Stored, quantise
 from lorafleet_shard.quantised.products import CHECKED_TOKENS
 from lorafleet_shard.quantised.schemes import Scheme
 
@@ -33,7 +33,7 @@ triton.JITFunction.run = compile_only
 
 late, stored = 0, Stored("", {"weight": torch.ones(8, 4096)}, (8, 4096), torch.device("cpu"))
 for kind, group, start in (("int4", 128, 16), ("nf4", 64, 0), ("fp8", 0, 0)):
-    weight = FORMATS["dense"](stored, Scheme("dense", kind, group)).packed(range(8), range(start, 4096))
+    weight = quantise(stored, Scheme("dense", kind, group)).packed(range(8), range(start, 4096))
     product = multiplier(weight, torch.zeros(8, dtype=dtype) if start else None)
     for counts in (CHECKED_TOKENS, (16, 32, 33, 128, 129, 512)):
         before = len(variants)

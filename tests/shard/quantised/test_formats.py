@@ -23,7 +23,7 @@ def matrices(folder, flag="", change=None):
     """(name, scheme, matrix, shape) of each linear layer."""
     tensors, config = stored_tensors(folder), json.loads((folder / "config.json").read_text())
     found = quantisation(config.get("quantization_config", {}), flag)
-    for name, layer in plain("llama").base.named_modules():
+    for name, layer in plain().base.named_modules():
         if isinstance(layer, torch.nn.Linear):
             own = {key.removeprefix(f"{name}."): value for key, value in tensors.items() if key.startswith(f"{name}.")}
             stored = Stored(name, own | (change(own) if change else {}), layer.weight.shape, torch.device("cpu"))
@@ -57,7 +57,7 @@ def test_any_cut_has_the_numbers_that_the_library_reads_in_the_bytes_that_are_co
     ("flag", "name"), [("bitsandbytes-nf4", "nf4"), ("bitsandbytes", "int8"), ("fp8", "ct-fp8-channel")]
 )
 def test_quantising_while_loading_gives_the_numbers_of_the_librarys_own_checkpoint(flag, name):
-    assert_holds(matrices(plain("llama").folder, flag), read_back(written() / name))
+    assert_holds(matrices(plain().folder, flag), read_back(written() / name))
 
 
 @pytest.mark.parametrize("flag", ["bitsandbytes-nf4", "bitsandbytes", "fp8"])

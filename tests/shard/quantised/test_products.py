@@ -11,7 +11,7 @@ import torch
 
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels.cpu import products as cpu
-from lorafleet_shard.quantised.formats import FORMATS, Stored
+from lorafleet_shard.quantised.formats import Stored, quantise
 from lorafleet_shard.quantised.products import check, fuse
 from lorafleet_shard.quantised.schemes import Scheme
 from tests.support.server import environment
@@ -42,7 +42,7 @@ def make(form, backend, rows=37, seed=0):
     kind, group, columns, act_order = FORMS[form]
     generator, where = torch.Generator().manual_seed(seed), torch.device("cuda" if backend == "gpu" else "cpu")
     weight = torch.randn(rows, 1280, generator=generator) * torch.rand(rows, 1, generator=generator) / 8
-    matrix = FORMATS["dense"](Stored("", {"weight": weight}, weight.shape, where), Scheme("dense", kind, group))
+    matrix = quantise(Stored("", {"weight": weight}, weight.shape, where), Scheme("dense", kind, group))
     if act_order:
         matrix = replace(matrix, groups=matrix.groups[torch.randperm(1280, generator=generator)])
     packed = matrix.packed(range(rows), columns)

@@ -1,0 +1,160 @@
+"""Whole quantised models: their answers with adapters on top, their shards, and their memory."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from lorafleet_shard.errors import AdapterError, ModelError
+from lorafleet_shard.models import describe
+from lorafleet_shard.models.checkpoint import Checkpoint
+from lorafleet_shard.models.decoder import Decoder
+from lorafleet_shard.models.sizes import info, sizes
+from lorafleet_shard.peers import Peers
+from lorafleet_shard.quantised.formats import Stored, quantise
+from lorafleet_shard.quantised.products import fuse
+from lorafleet_shard.quantised.schemes import Scheme
+from lorafleet_shard.quantised.sizes import scratch
+from lorafleet_shard.runner import choose_backend
+from tests.shard.models.test_sizes import peak_bytes
+from tests.shard.quantised.checkpoints import NAMES, dequantised, plain, stored_tensors, written
+from tests.support.models import Model, TinyModel, prompt
+from tests.support.stack import TRITON, Stack, make_device
+
+CPU = torch.device("cpu")
+
+
+def assert_serves(model, backend="cpu", quantize=""):
+    model.add_adapter("lora", strength=0.2)
+    model.add_adapter("dora", 4, use_dora=True, strength=0.2)
+    requests = [(name, prompt(4 + i, i), 3) for i, name in enumerate([None, "lora", "dora"])]
+    Stack(model, backend, quantize=quantize).assert_matches_peft(requests)
+
+
+@pytest.mark.parametrize("backend", ["cpu", TRITON[1]])
+@pytest.mark.parametrize("name", NAMES)
+def test_adapters_on_a_checkpoint_match_peft_on_the_weights_that_its_library_reads(tmp_path, name, backend):
+    assert_serves(dequantised(written() / name, tmp_path), backend)
+
+
+def on_bitsandbytes(root, folder, **options):
+    """With bitsandbytes' own layers under PEFT for its reference, as in QLoRA."""
+    import bitsandbytes
+
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map="cpu", **options)
+    layers = [layer for layer in base.modules() if isinstance(layer, bitsandbytes.nn.Linear4bit)]
+    assert layers
+    for layer in layers:
+        layer.support_avx512bf16_for_cpu = False  # or such a CPU would compute in bfloat16
+    return Model(root, folder, base)
+
+
+@pytest.mark.parametrize("name", ["nf4", "nf4-double"])
+def test_qlora_on_a_checkpoint_matches_peft_on_bitsandbytes(tmp_path, name):
+    assert_serves(on_bitsandbytes(tmp_path, written() / name))
+
+
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    [("phi3", "cpu"), ("gemma2", "cpu"), *(pytest.param("qwen2", *b.values, marks=b.marks) for b in TRITON)],
+)
+def test_qlora_on_a_base_quantised_while_loading_matches_peft_on_bitsandbytes(tmp_path, family, backend):
+    folder = TinyModel(tmp_path / "plain", family, num_hidden_layers=1, head_dim=8, pad_token_id=None).folder
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = on_bitsandbytes(tmp_path, folder, quantization_config=config, attn_implementation="eager")
+    assert_serves(model, backend, "bitsandbytes-nf4")
+
+
+def test_a_qalora_adapter_is_refused_for_its_pooled_a(tmp_path):
+    model = dequantised(written() / "gptq", tmp_path)
+    model.add_adapter("lora")
+
+    def pooled(tensors):
+        return {key: value[:, ::16] if "lora_A" in key else value for key, value in tensors.items()}
+
+    model.copy_adapter("lora", "qalora", pooled, use_qalora=True, qalora_group_size=16)
+    with pytest.raises(AdapterError, match=r"lora_A|qalora"):
+        Stack(model, "cpu").prepare("qalora")
+
+
+def held_bytes(root):
+    """Of all the tensors that this keeps alive, through attributes and closures."""
+    storages, seen, waiting = {}, set(), [root]
+    while waiting:
+        if id(item := waiting.pop()) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, torch.Tensor):
+            storages[item.untyped_storage().data_ptr()] = item.untyped_storage().nbytes()
+        elif isinstance(item, list | tuple):
+            waiting += item
+        else:
+            waiting += [cell.cell_contents for cell in getattr(item, "__closure__", None) or ()]
+            waiting += [*getattr(item, "__dict__", {}).values(), *getattr(item, "args", ())]
+    return sum(storages.values())
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize("dummy", [False, True])
+@pytest.mark.parametrize("name", ["awq-partly", "gptq-act-order", "gptq-mixed", "ct-mixed", "nf4-double", ""])
+def test_each_shard_holds_the_bytes_that_plan_counts(name, dummy, shards):
+    folder = written() / name if name else plain().folder
+    for model in describe(folder, "" if name else "fp8").split(shards):
+        weights = Checkpoint(None if dummy else folder, model, CPU, torch.bfloat16)
+        decoder = Decoder(model, weights, choose_backend(make_device("cpu", model))[0], Peers())
+        real, counted = held_bytes(decoder), sizes(model, "bfloat16", "cpu", False).weights
+        assert 0.85 * counted < real <= counted if "act-order" in name else real == counted
+
+
+def test_a_70b_model_in_4_bits_is_planned_at_under_a_third_of_its_16_bits(tmp_path):
+    shape = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+    config = {"model_type": "llama", "num_hidden_layers": 80, "vocab_size": 32000} | shape
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    whole, packed = (sizes(describe(tmp_path, flag), "bfloat16", "cuda", True) for flag in ("", "bitsandbytes-nf4"))
+    assert 4.5 / 16 < packed.weights / whole.weights < 0.29
+    assert 256 << 20 < packed.scratch_fixed - whole.scratch_fixed < 384 << 20  # less than its largest matrix
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("kind", "group"), [("int4", 128), ("nf4", 64), ("fp8", 128), ("int8", 0)])
+def test_the_scratch_formula_covers_a_product(kind, group, dtype):
+    scheme, columns = Scheme("dense", kind, group), range(3, 1024)
+    packed = quantise(Stored("", {"weight": torch.ones(1200, 1024)}, (1200, 1024), CPU), scheme).packed(
+        range(1200), columns
+    )
+    product = fuse([packed], None, choose_backend(make_device("cpu", describe(plain().folder)))[0], dtype)
+    fixed, per_token = scratch(scheme, 1200, columns, 1024, dtype.itemsize, triton=False)
+    for x in (torch.ones(tokens, len(columns), dtype=dtype) for tokens in (1, 512)):
+        counted = fixed + len(x) * (per_token + 1200 * dtype.itemsize)
+        assert counted / 3 < peak_bytes(lambda x=x: product(x)) <= counted
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "tensors", "message"),
+    [
+        ("awq", {"version": "gemv"}, {}, "version 'gemv'"),
+        ("awq", {"group_size": 16}, {}, "qzeros is torch.int32 of shape"),
+        ("awq", {"quant_method": "gptq", "format": "gptq"}, {}, "qweight is torch.int32 of shape"),
+        ("gptq", {}, {"model.layers.0.mlp.up_proj.bias": torch.ones(160)}, "does not use, such as .*up_proj.bias"),
+        ("int8", {}, {"model.layers.1.mlp.up_proj.lora_A": torch.ones(1)}, "does not use, such as .*lora_A"),
+        ("fp8-tensor", None, {}, "does not use"),
+    ],
+)
+def test_a_checkpoint_that_its_config_does_not_describe_is_refused_before_loading(
+    tmp_path, name, config, tensors, message
+):
+    whole = json.loads((written() / name / "config.json").read_text())
+    whole["quantization_config"] = None if config is None else whole["quantization_config"] | config
+    (tmp_path / "config.json").write_text(json.dumps(whole))
+    save_file(stored_tensors(written() / name) | tensors, tmp_path / "model.safetensors")
+    with pytest.raises(ModelError, match=message):
+        Checkpoint(tmp_path, describe(tmp_path), CPU, torch.float32)
+
+
+def test_plan_refuses_a_format_with_no_weights_at_hand(tmp_path):
+    config = json.loads((plain().folder / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "aqlm"}}))
+    with pytest.raises(ModelError, match="quant_method 'aqlm'"):
+        info(describe(tmp_path), "float32", "cpu", False, 1 << 30)
