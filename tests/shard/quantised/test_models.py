@@ -8,6 +8,7 @@ import transformers
 from safetensors.torch import save_file
 
 from lorafleet_shard.errors import AdapterError, ModelError
+from lorafleet_shard.kernels.cpu import products as cpu
 from lorafleet_shard.models import describe
 from lorafleet_shard.models.checkpoint import Checkpoint
 from lorafleet_shard.models.decoder import Decoder
@@ -17,11 +18,10 @@ from lorafleet_shard.quantised.formats import Stored, quantise
 from lorafleet_shard.quantised.products import fuse
 from lorafleet_shard.quantised.schemes import Scheme
 from lorafleet_shard.quantised.sizes import scratch
-from lorafleet_shard.runner import choose_backend
 from tests.shard.models.test_sizes import peak_bytes
 from tests.shard.quantised.checkpoints import NAMES, dequantised, plain, stored_tensors, written
 from tests.support.models import Model, TinyModel, prompt
-from tests.support.stack import TRITON, Stack, make_device
+from tests.support.stack import TRITON, Stack
 
 CPU = torch.device("cpu")
 
@@ -103,7 +103,7 @@ def test_each_shard_holds_the_bytes_that_plan_counts(name, dummy, shards):
     folder = written() / name if name else plain().folder
     for model in describe(folder, "" if name else "fp8").split(shards):
         weights = Checkpoint(None if dummy else folder, model, CPU, torch.bfloat16)
-        decoder = Decoder(model, weights, choose_backend(make_device("cpu", model))[0], Peers())
+        decoder = Decoder(model, weights, cpu.multiplier, Peers())
         real, counted = held_bytes(decoder), sizes(model, "bfloat16", "cpu", False).weights
         assert 0.85 * counted < real <= counted if "act-order" in name else real == counted
 
@@ -124,7 +124,7 @@ def test_the_scratch_formula_covers_a_product(kind, group, dtype):
     packed = quantise(Stored("", {"weight": torch.ones(1200, 1024)}, (1200, 1024), CPU), scheme).packed(
         range(1200), columns
     )
-    product = fuse([packed], None, choose_backend(make_device("cpu", describe(plain().folder)))[0], dtype)
+    product = fuse([packed], None, cpu.multiplier, dtype)
     fixed, per_token = scratch(scheme, 1200, columns, 1024, dtype.itemsize, triton=False)
     for x in (torch.ones(tokens, len(columns), dtype=dtype) for tokens in (1, 512)):
         counted = fixed + len(x) * (per_token + 1200 * dtype.itemsize)
@@ -158,3 +158,12 @@ def test_plan_refuses_a_format_with_no_weights_at_hand(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "aqlm"}}))
     with pytest.raises(ModelError, match="quant_method 'aqlm'"):
         info(describe(tmp_path), "float32", "cpu", False, 1 << 30)
+
+
+def test_quantising_while_loading_never_holds_the_unquantised_model(tmp_path, monkeypatch):
+    monkeypatch.setattr("lorafleet_shard.quantised.formats.PIECE", 1 << 13)
+    shape = {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 4}
+    model = describe(TinyModel(tmp_path, **shape).folder, "bitsandbytes-nf4")
+    weights = Checkpoint(tmp_path / "model", model, CPU, torch.bfloat16)
+    peak = peak_bytes(lambda: Decoder(model, weights, cpu.multiplier, Peers()))
+    assert peak < sizes(describe(tmp_path / "model"), "bfloat16", "cpu", False).weights / 2
