@@ -162,7 +162,7 @@ def test_plan_refuses_a_format_with_no_weights_at_hand(tmp_path):
 
 def test_quantising_while_loading_never_holds_the_unquantised_model(tmp_path, monkeypatch):
     monkeypatch.setattr("lorafleet_shard.quantised.formats.PIECE", 1 << 13)
-    shape = {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 4}
+    shape = {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 10}
     model = describe(TinyModel(tmp_path, **shape).folder, "bitsandbytes-nf4")
     weights = Checkpoint(tmp_path / "model", model, CPU, torch.bfloat16)
     peak = peak_bytes(lambda: Decoder(model, weights, cpu.multiplier, Peers()))
