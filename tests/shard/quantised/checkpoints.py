@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from tests.shard.quantised import writers
@@ -51,4 +52,15 @@ def dequantised(folder, root):
     """The checkpoint, with Transformers and PEFT over the weights as read back for its reference."""
     base = type(plain().base).from_pretrained(plain().folder)
     assert not base.load_state_dict(read_back(folder), strict=False).unexpected_keys
+    return Model(root, folder, base)
+
+
+def on_bitsandbytes(root, folder, **options):
+    """With bitsandbytes' own layers under PEFT for its reference, as in QLoRA."""
+    pytest.importorskip("bitsandbytes")
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map="cpu", **options)
+    layers = [layer for layer in base.modules() if type(layer).__name__ == "Linear4bit"]
+    assert layers
+    for layer in layers:
+        layer.support_avx512bf16_for_cpu = False  # or such a CPU would compute in bfloat16
     return Model(root, folder, base)

@@ -19,8 +19,8 @@ from lorafleet_shard.quantised.products import fuse
 from lorafleet_shard.quantised.schemes import Scheme
 from lorafleet_shard.quantised.sizes import scratch
 from tests.shard.models.test_sizes import peak_bytes
-from tests.shard.quantised.checkpoints import NAMES, dequantised, plain, stored_tensors, written
-from tests.support.models import Model, TinyModel, prompt
+from tests.shard.quantised.checkpoints import NAMES, dequantised, on_bitsandbytes, plain, stored_tensors, written
+from tests.support.models import TinyModel, prompt
 from tests.support.stack import TRITON, Stack
 
 CPU = torch.device("cpu")
@@ -37,18 +37,6 @@ def assert_serves(model, backend="cpu", quantize=""):
 @pytest.mark.parametrize("name", NAMES)
 def test_adapters_on_a_checkpoint_match_peft_on_the_weights_that_its_library_reads(tmp_path, name, backend):
     assert_serves(dequantised(written() / name, tmp_path), backend)
-
-
-def on_bitsandbytes(root, folder, **options):
-    """With bitsandbytes' own layers under PEFT for its reference, as in QLoRA."""
-    import bitsandbytes
-
-    base = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map="cpu", **options)
-    layers = [layer for layer in base.modules() if isinstance(layer, bitsandbytes.nn.Linear4bit)]
-    assert layers
-    for layer in layers:
-        layer.support_avx512bf16_for_cpu = False  # or such a CPU would compute in bfloat16
-    return Model(root, folder, base)
 
 
 @pytest.mark.parametrize("name", ["nf4", "nf4-double"])
