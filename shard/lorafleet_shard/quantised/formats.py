@@ -14,7 +14,8 @@ from lorafleet_shard.quantised.packed import LEVELS, Arrangement, Packed, join, 
 from lorafleet_shard.quantised.schemes import BITS, Quantisation, Scheme
 
 PIECE = 1 << 22  # weights that are unpacked at a time
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+NAMED_FLOATS = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
+FLOATS = tuple(NAMED_FLOATS.values())
 AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # where in a word each of eight outputs lies
 
 # A byte for each weight of the rows and columns; then, for those rows and every group, the scales and zero points.
@@ -67,6 +68,7 @@ class Matrix:
     device: torch.device
     groups: Tensor  # of each column
     read: Callable[[slice, slice], Piece]
+    rounding: torch.dtype = torch.float32  # of `dense` alone
 
     def packed(self, rows: range, columns: range) -> Packed:
         return join(list(self._pieces(rows, columns)))
@@ -77,7 +79,7 @@ class Matrix:
                 return piece.values()
             return piece.scales.new_zeros(len(piece), len(columns)).index_add_(1, piece.order, piece.values())
 
-        return torch.cat([restored(piece).to(dtype) for piece in self._pieces(rows, columns)])
+        return torch.cat([restored(piece).to(self.rounding).to(dtype) for piece in self._pieces(rows, columns)])
 
     def _pieces(self, rows: range, columns: range) -> Iterator[Packed]:
         across, height = slice(columns.start, columns.stop), max(1, PIECE // len(self.groups))
@@ -175,6 +177,8 @@ def _bitsandbytes4(stored: Stored, scheme: Scheme) -> Matrix:
         state = json.loads(stored.take(name, (torch.uint8,)).numpy().tobytes())
         block, nested = state["blocksize"], state.get("nested_blocksize")
         blocks, offset = math.ceil(total / block), float(state["nested_offset"]) if nested else 0
+        # PEFT takes DoRA's norms of a projection in the dtype that it was quantised from.
+        rounding = NAMED_FLOATS[state["dtype"]] if stored.module.endswith("_proj") else torch.float32
         if state["shape"] != [stored.outputs, inputs] or len(codes) != math.ceil(total / 2):
             raise ValueError(f"{len(codes)} bytes for shape {state['shape']}, not {[stored.outputs, inputs]}")
     except (ValueError, KeyError, TypeError, ZeroDivisionError) as error:
@@ -194,7 +198,7 @@ def _bitsandbytes4(stored: Stored, scheme: Scheme) -> Matrix:
         scale = table[scales[at].int()] * outer[at // nested] + offset if nested else scales[at]
         return own.view(-1, inputs)[:, columns], scale.to(stored.device), None
 
-    return Matrix(scheme.kind, stored.device, stored.groups(size), read)
+    return Matrix(scheme.kind, stored.device, stored.groups(size), read, rounding)
 
 
 def _bitsandbytes8(stored: Stored, scheme: Scheme) -> Matrix:

@@ -107,6 +107,7 @@ def _bitsandbytes(config: Config) -> Quantisation:
 
 def _fp8(config: Config) -> Quantisation:
     _choice(config, "fmt", "e4m3", "e4m3")
+    _refuse(config, "weight_scale_semantics")  # GPTQModel's scales have the usual name, but divide
     rows, columns = config.get("weight_block_size", (1, -1))
     skipped = config.get("modules_to_not_convert") or config.get("ignored_layers", ())
     return _all_but(skipped, Scheme("bytes", "fp8", _group(columns), _group(rows) or 1))

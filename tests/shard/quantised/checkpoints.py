@@ -63,4 +63,7 @@ def on_bitsandbytes(root, folder, **options):
     assert layers
     for layer in layers:
         layer.support_avx512bf16_for_cpu = False  # or such a CPU would compute in bfloat16
+    for module in base.modules():  # Transformers leaves the rest of a quantised checkpoint in its saved dtype
+        if module not in layers and not list(module.children()):
+            module.float()
     return Model(root, folder, base)

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import transformers
+from peft.utils.integrations import dequantize_module_weight
 from safetensors.torch import save_file
 
 from lorafleet_shard.errors import AdapterError, ModelError
@@ -42,6 +43,17 @@ def test_adapters_on_a_checkpoint_match_peft_on_the_weights_that_its_library_rea
 @pytest.mark.parametrize("name", ["nf4", "nf4-double"])
 def test_qlora_on_a_checkpoint_matches_peft_on_bitsandbytes(tmp_path, name):
     assert_serves(on_bitsandbytes(tmp_path, written() / name))
+
+
+def test_dora_on_a_checkpoint_quantised_from_bfloat16_has_pefts_rounding(tmp_path):
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    options = {"quantization_config": config, "dtype": torch.bfloat16, "device_map": "cpu"}
+    source = TinyModel(tmp_path / "plain").folder
+    transformers.AutoModelForCausalLM.from_pretrained(source, **options).save_pretrained(folder := tmp_path / "nf4")
+    model = on_bitsandbytes(tmp_path, folder)
+    found = Checkpoint(folder, describe(folder), CPU, torch.float32).tensor("model.layers.1.mlp.down_proj.weight")
+    assert torch.equal(found, dequantize_module_weight(model.base.model.layers[1].mlp.down_proj).float())
+    assert_serves(model)
 
 
 @pytest.mark.parametrize(

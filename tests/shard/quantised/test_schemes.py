@@ -29,6 +29,7 @@ def compressed(format="pack-quantized", **weights):
         (GPTQ | {"rotation": "hadamard"}, "rotation"),
         (GPTQ | {"group_size": 0}, "size 0"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt 'e5m2'"),
+        ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, "not valid"),
         ({"load_in_8bit": True, "llm_int8_has_fp16_weight": True}, "llm_int8_has_fp16_weight"),
         (compressed("nvfp4-pack-quantized"), "format 'nvfp4-pack-quantized'"),
