@@ -1,7 +1,8 @@
 """Each quantised format against the unquantised model, through a real server with random weights.
 
 On a GPU it is Llama-3-8B's shape in bfloat16, where 4 bits must decode one stream faster. On a CPU it is
-SmolLM2-135M's shape in float32, with no target. `--quality` measures what `--quantize` costs that real model.
+SmolLM2-135M's shape in float32 on one thread, with no target. `--quality` measures what `--quantize` costs
+that real model.
 """
 
 import argparse
@@ -11,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import psutil
 import torch
 import transformers
 
@@ -48,26 +50,36 @@ def formats(group):
     }
 
 
+def step_ms(server, workload, gpu):
+    """On a CPU it is the shard's processor time, which other work on the machine disturbs less than the clock."""
+    [shard] = psutil.Process(server.pid).children()
+    before, figures = sum(shard.cpu_times()[:2]), server.run(workload, [])
+    return figures.per_token_ms.p50 if gpu else 1000 * (sum(shard.cpu_times()[:2]) - before) / workload.output_tokens
+
+
 def speed(folder, names, rounds):
     gpu = torch.cuda.is_available()
     shape, device, dtype, group = (LLAMA_3_8B, "cuda", "bfloat16", 128) if gpu else (SMOL_SHAPE, "cpu", "float32", 64)
-    single = Workload(1, 1, prompt_tokens=512 if gpu else 128, output_tokens=128 if gpu else 32)
+    single = Workload(1, 1, prompt_tokens=512 if gpu else 2, output_tokens=128 if gpu else 16)
     several, plain = replace(single, requests=8, concurrency=8), None
+    limits = ("--max-batch-size", 8, "--max-batch-prefill-tokens", single.prompt_tokens * 8)
+    env = {} if gpu else {"OMP_NUM_THREADS": "1"}
     print(f"{torch.cuda.get_device_name() if gpu else 'CPU'}, {dtype}")
     for name in dict.fromkeys(["unquantised", *names]):
         config = formats(group)[name]
         (folder / "config.json").write_text(json.dumps(shape | {"quantization_config": config}))
         show(f"{name}: weights, MiB", [sizes(describe(folder), dtype, device, gpu).weights / 2**20])
-        with serving(*SERVE, folder, "--load-format", "dummy", "--device", device, "--dtype", dtype) as server:
+        with serving(
+            *SERVE, folder, "--load-format", "dummy", "--device", device, "--dtype", dtype, *limits, env=env
+        ) as server:
             server.run(replace(single, output_tokens=2), [])
-            alone, together = ([server.run(load, []) for _ in range(rounds)] for load in (single, several))
-        median = show("  one stream, ms per token", [run.per_token_ms.p50 for run in alone], digits=2)
+            alone, together = ([step_ms(server, load, gpu) for _ in range(rounds)] for load in (single, several))
+        median = show("  one stream, ms per step", alone, digits=2)
         plain = plain or median
         if found := quantisation(config, ""):
             target = 1 if gpu and BITS[found.usual.kind] == 4 else None
             show("  its speed, as a ratio to the unquantised", [plain / median], least=target, digits=2)
-        show("  its first token, ms", [run.first_token_ms.p50 for run in alone])
-        show("  8 streams, output tokens/s", [run.output_tokens_per_second for run in together])
+        show("  8 streams, ms per step", together, digits=2)
 
 
 @torch.no_grad()
