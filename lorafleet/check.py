@@ -12,6 +12,8 @@ from lorafleet.adapters import call
 from lorafleet.launcher import launch
 from lorafleet_router.errors import StartError
 from lorafleet_router.settings import Settings, format_size
+from lorafleet_shard.models.description import VISION, unwrapped
+from lorafleet_shard.models.files import read_config
 
 NAME = "adapter"
 PROMPTS = ("Hello! Who are you?", "def fibonacci(n):", "Die Hauptstadt von Frankreich ist", "1, 1, 2, 3, 5, 8,")
@@ -23,7 +25,7 @@ def check(settings: Settings, adapter: str) -> None:
         raise StartError(f"ADAPTER {adapter!r} is not a folder")
 
     async def compare(url: str) -> None:
-        await asyncio.to_thread(_compare, url, settings.model, Path(adapter).expanduser())
+        await asyncio.to_thread(_compare, url, settings, Path(adapter).expanduser())
         signal.raise_signal(signal.SIGINT)
 
     private: dict[str, Any] = {
@@ -44,19 +46,36 @@ def check(settings: Settings, adapter: str) -> None:
     )
 
 
-def _compare(url: str, model: str, adapter: Path) -> None:
+def _load_base(settings: Settings) -> Any:
+    """A quantised one gets the weights that its codes stand for, so that no other library is needed."""
     import torch
     import transformers
+
+    from lorafleet_shard.models.checkpoint import Checkpoint
+    from lorafleet_shard.models.survey import own_config
+
+    transformers.utils.logging.disable_progress_bar()
+    folder = hub.model_folder(settings.model, hub.EVERYTHING)
+    model, fields = hub.model_description(settings.model, settings.quantize), read_config(folder)
+    if not (fields.pop("quantization_config", None) or settings.quantize):
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    base = transformers.AutoModelForCausalLM.from_config(own_config(fields), dtype=torch.float32)
+    weights = Checkpoint(folder, model, torch.device("cpu"), torch.float32)
+    for name, weight in base.named_parameters():
+        if not unwrapped(name).startswith(VISION):
+            weight.data = weights.tensor(model.path(unwrapped(name)), exact=True)
+    return base
+
+
+def _compare(url: str, settings: Settings, adapter: Path) -> None:
+    import torch
     from peft import PeftModel
 
     [state] = json.loads(call(url, None, "/v1/adapters"))["data"]
     print(f"It can be served: rank {state['rank']}, {format_size(state['bytes'])} in float32, digest {state['digest']}")
     vocab = json.loads(call(url, None, f"/v1/models/{NAME}"))["vocab_size"]
-    transformers.utils.logging.disable_progress_bar()
-    base = transformers.AutoModelForCausalLM.from_pretrained(
-        hub.model_folder(model, hub.EVERYTHING), dtype=torch.float32
-    )
-    if vocab != base.config.vocab_size:
+    base = _load_base(settings)
+    if vocab != base.get_input_embeddings().num_embeddings:
         base.resize_token_embeddings(vocab, mean_resizing=False)
     try:
         reference = PeftModel.from_pretrained(base, str(adapter), torch_device="cpu").eval()

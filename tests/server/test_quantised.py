@@ -1,11 +1,13 @@
 """Quantised bases in a real server, with adapters on top."""
 
+import subprocess
+
 import pytest
 import transformers
 
 from tests.shard.quantised.checkpoints import dequantised, on_bitsandbytes, written
 from tests.support.models import TinyModel, prompt
-from tests.support.server import Server, assert_matches_peft, together
+from tests.support.server import LORAFLEET, Server, assert_matches_peft, environment, together, wait_for
 
 
 def assert_serves(model, *flags):
@@ -16,6 +18,7 @@ def assert_serves(model, *flags):
         answers = together(lambda one: server.complete(one[0] or "base", *one[1:]), requests)
         for (name, tokens, _), answer in zip(requests, answers, strict=True):
             assert_matches_peft(model, name, tokens, answer)
+        wait_for(lambda: "Ready" in server.log)
         return server.log
 
 
@@ -30,3 +33,11 @@ def test_qlora_matches_peft_on_three_shards_that_quantise_and_cut_through_blocks
     folder = TinyModel(tmp_path / "plain", "phi3", pad_token_id=None).folder
     model = on_bitsandbytes(tmp_path, folder, quantization_config=config)
     assert "with nf4 weights" in assert_serves(model, "--num-shard", 3, "--quantize", "bitsandbytes-nf4")
+
+
+def test_check_compares_with_peft_on_the_quantised_weights(tmp_path):
+    model = dequantised(written(("gptq-act-order",)) / "gptq-act-order", tmp_path)
+    flags = ["--device", "cpu", "--memory-limit", "50MiB", "--cache-dir", tmp_path / "cache"]
+    command = [*LORAFLEET, "check", model.folder, model.add_adapter("dora", use_dora=True), *flags]
+    run = subprocess.run(command, env=environment(), capture_output=True, text=True, check=False)
+    assert "It matches PEFT" in run.stdout, run.stderr

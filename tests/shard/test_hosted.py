@@ -11,6 +11,8 @@ from lorafleet import hub
 from lorafleet_shard import self_check
 from lorafleet_shard.errors import AdapterError, ModelError
 from lorafleet_shard.models import describe
+from lorafleet_shard.models.hosted_weights import load_parts
+from lorafleet_shard.models.sizes import sizes
 from tests.support.models import ALL, VOCAB, TinyModel, prompt
 from tests.support.stack import TRITON, Stack
 
@@ -97,6 +99,16 @@ def test_f19_adapters_on_experts_are_refused_whole(tmp_path):
             stack.prepare(name)
     with pytest.raises(AdapterError, match="no module of this model"):
         stack.prepare("absent")
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen3_moe"])
+def test_the_budget_counts_what_each_shard_keeps(tmp_path, family):
+    folder = TinyModel(tmp_path, family, **HOSTED[family][0]).folder
+    whole = sizes(describe(folder), "float16", "cpu", False).weights
+    for part in describe(folder).split(3):
+        kept = load_parts(part, folder, torch.device("cpu"), torch.float16).parameters()
+        counted = sizes(part, "float16", "cpu", False).weights
+        assert sum(weight.untyped_storage().nbytes() for weight in kept) == counted < 0.7 * whole
 
 
 def test_an_adapter_that_changes_a_norm_is_refused(tmp_path):

@@ -29,7 +29,6 @@ NO_EFFECT = frozenset(
         "qalora_group_size",
         "revision",
         "runtime_config",
-        "use_qalora",  # acts on a GPTQ base only
         "velora_config",
     }
 )
@@ -57,6 +56,7 @@ class LoraConfig(msgspec.Struct):
     modules_to_save: list[str] = []
     trainable_token_indices: list[int] | dict[str, list[int]] = []
     ensure_weight_tying: bool = False
+    use_qalora: bool = False  # acts on a GPTQ base only
     alora_invocation_tokens: list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]] = []
 
     def saves(self, path: str) -> bool:

@@ -27,6 +27,8 @@ class PeftAdapter:
         self._model, self._checkpoint, self._stored = model, base, model.tensors()
         linears = {name: range(i, i + 1) for i, name in enumerate(model.projections)} | ({} if model.survey else JOINED)
         self._config, self._file = read_config(files[CONFIG]), PeftFile(files, _modules(model, linears, self._stored))
+        if self._config.use_qalora and model.quantization_config.get("quant_method") == "gptq":
+            raise AdapterError("adapter_config.json switches on use_qalora, which is not supported; train a plain LoRA")
         self.usual_scale = self._config.usual_scale
         self.base_name = ascii(self._config.base_model_name_or_path).strip("'")[:200]
         self.invocation = self._config.alora_invocation_tokens

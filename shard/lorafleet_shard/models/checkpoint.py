@@ -3,6 +3,7 @@
 import re
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -40,11 +41,14 @@ class Checkpoint:
             if not model.survey:  # Transformers renames and joins some tensors as it loads, and checks them itself
                 self._check(shapes)
 
-    def tensor(self, name: str, *parts: range) -> Tensor:
-        """A copy of these rows and columns, or of all. A quantised matrix gives what its codes stand for."""
+    def tensor(self, name: str, *parts: range, exact: bool = False) -> Tensor:
+        """A copy of these rows and columns, or of all.
+
+        A quantised matrix gives what its codes stand for: `exact`, or rounded as PEFT gets it for DoRA's norms.
+        """
         if matrix := self._matrix(name):
             rows, columns = (*parts, *map(range, self._expected[name][len(parts) :]))
-            return matrix.dense(rows, columns, self._dtype)
+            return (replace(matrix, rounding=torch.float32) if exact else matrix).dense(rows, columns, self._dtype)
         stored = self._stored(name, *parts) if self._folder else self._random(name)[_slices(parts)]
         return stored.to(self._device, self._dtype, copy=True, memory_format=torch.contiguous_format)
 

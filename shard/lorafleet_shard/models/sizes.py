@@ -64,7 +64,7 @@ def auto_dtype(model: Description, device: str) -> str:
 def sizes(model: Description, dtype: str, device: str, triton: bool) -> pb.Sizes:
     item, layout = ITEM_BYTES[dtype], choose_layout(model, triton)
     kv = 2 * model.kv_heads * model.head_size
-    qkv = kv + model.heads * model.head_size
+    qkv, angles = kv + model.heads * model.head_size, 4 * model.head_size * (2 if model.window_rope else 1)
     result = pb.Sizes(
         weights=_weights(model, dtype, triton),
         block=model.layers * BLOCK_TOKENS * kv * item,
@@ -72,8 +72,7 @@ def sizes(model: Description, dtype: str, device: str, triton: bool) -> pb.Sizes
         scratch_fixed=48 * max(SAMPLING_ELEMENTS[device], model.vocab),
         scratch_per_token=item * (6 * model.hidden + 3 * qkv + 4 * model.ffn) + SCORE_BYTES,
         scratch_per_row=(item + 4) * (model.vocab + MAX_ADDED_TOKENS),
-        scratch_per_position=4 * model.head_size * (2 if model.window_rope else 1)
-        + 48,  # RoPE angles; penalties over one row's tokens
+        scratch_per_position=angles + 48,  # the rest is for penalties over one row's tokens
         scratch_per_row_block=4 + 4 * BLOCK_TOKENS,  # the block table; tokens for penalties
     )
     products = {
@@ -85,6 +84,8 @@ def sizes(model: Description, dtype: str, device: str, triton: bool) -> pb.Sizes
     result.scratch_per_token += max((per_token for _, per_token in products), default=0)
     if model.shards > 1:  # the logits as they arrive, before they are put side by side
         result.scratch_per_row += 2 * item * model.vocab
+    if model.survey:  # the class's own operators leave more temporaries, some in float32, and none shared out
+        result.scratch_per_token += 4 * (4 * model.hidden + 2 * model.ffn)
     if triton:
         result.scratch_per_token += 4 * 3 * MAX_RANK
         # A slot's tables; there is at most one slot for each page.
@@ -107,8 +108,10 @@ def _weights(model: Description, dtype: str, triton: bool) -> int:
     # A CPU's packed head cannot double as the embedding.
     tables = 1 if model.tied and (triton or dtype != "float32") else 2
     if model.survey:
-        stored = sum(math.prod(shape) for shape in model.tensors().values())
-        return item * (stored + (tables - 1) * table * model.tied)
+        shapes = {name: list(shape) for name, shape in model.tensors().items()}
+        for name, (dimension, part) in model.kept_parts().items():
+            shapes[name][dimension] = len(part)
+        return item * (sum(map(math.prod, shapes.values())) + (tables - 1) * table * model.tied)
     projections = sum(
         packed_bytes(scheme, len(rows), columns, inputs) if scheme else item * len(rows) * len(columns)
         for _, (_, rows, columns), inputs, scheme in _projections(model)

@@ -67,7 +67,7 @@ def test_qlora_on_a_base_quantised_while_loading_matches_peft_on_bitsandbytes(tm
     assert_serves(model, backend, "bitsandbytes-nf4")
 
 
-def test_a_qalora_adapter_is_refused_for_its_pooled_a(tmp_path):
+def test_a_qalora_adapter_is_refused_by_name(tmp_path):
     model = dequantised(written() / "gptq", tmp_path)
     model.add_adapter("lora")
 
@@ -75,7 +75,7 @@ def test_a_qalora_adapter_is_refused_for_its_pooled_a(tmp_path):
         return {key: value[:, ::16] if "lora_A" in key else value for key, value in tensors.items()}
 
     model.copy_adapter("lora", "qalora", pooled, use_qalora=True, qalora_group_size=16)
-    with pytest.raises(AdapterError, match=r"lora_A|qalora"):
+    with pytest.raises(AdapterError, match="switches on use_qalora"):
         Stack(model, "cpu").prepare("qalora")
 
 
