@@ -1,6 +1,7 @@
-"""The real router against a fake shard with 8 ms steps: 256 chat streams over 32 adapters, then 4,096 waiting."""
+"""The real router against a fake shard with 8 ms steps: 256 chat streams, scrapes of /metrics, then 4,096 waiting."""
 
 import asyncio
+import http.client
 import json
 import os
 import sys
@@ -19,6 +20,7 @@ from lorafleet.launcher import launch
 from lorafleet_router.listener import raise_file_limit
 
 STREAMS, TOKENS, ROUNDS, WAITING = 256, 1500, 3, 4096
+KNOWN_ADAPTERS, SCRAPES = 1000, 1000
 ADAPTERS = [f"adapter-{number}" for number in range(32)]
 
 
@@ -50,6 +52,22 @@ def streaming(server, idle_file):
     show("Share of time that the shard is idle, %", [100 * float(x) for x in idle_file.read_text().split()], digits=1)
 
 
+def scraping(server):
+    """The router's CPU time for a whole scrape, HTTP included, with every adapter in the pool and so in the labels."""
+    names = [f"customer-{number}/support" for number in range(KNOWN_ADAPTERS)]
+    server.run(Workload(KNOWN_ADAPTERS, 64, prompt_tokens=8, output_tokens=2, choice="turns"), names)
+    router, times = psutil.Process(server.pid), []
+    connection = http.client.HTTPConnection(server.target.url.removeprefix("http://"))
+    for _ in range(ROUNDS):
+        cpu = sum(router.cpu_times()[:2])
+        for _ in range(SCRAPES):
+            connection.request("GET", "/metrics")
+            text = connection.getresponse().read().decode()
+        times.append(1000 * (sum(router.cpu_times()[:2]) - cpu) / SCRAPES)
+    assert all(name in text for name in names)
+    show(f"A scrape of /metrics with {KNOWN_ADAPTERS:,} adapters, ms of router CPU time", times, most=2, digits=2)
+
+
 async def memory_while_waiting(server):
     def waiting():
         with urllib.request.urlopen(f"{server.target.url}/metrics") as response:
@@ -69,6 +87,7 @@ def main():
     command = (sys.executable, "-m", __spec__.name, "serve", cli.DEMO_MODEL, "--load-format", "dummy")
     with tempfile.NamedTemporaryFile() as idle, serving(*command, "--grpc-port", 0, env={"IDLE": idle.name}) as server:
         streaming(server, Path(idle.name))
+        scraping(server)
         megabytes = uvloop.run(memory_while_waiting(server))
         show(f"Router memory with {WAITING:,} prompts of 2,048 tokens waiting, MB", [megabytes], most=500)
 

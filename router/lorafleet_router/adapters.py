@@ -14,8 +14,10 @@ import grpc
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router import supervisor as supervision
 from lorafleet_router.disk_cache import DiskCache, Version
+from lorafleet_router.engine import Period
 from lorafleet_router.errors import RequestError, quoted
 from lorafleet_router.shards import ShardError
+from lorafleet_router.telemetry.histogram import Histogram
 from lorafleet_router.text.conventions import Conventions
 
 log = logging.getLogger(__name__)
@@ -36,6 +38,7 @@ class Named:
     trusted_until: float = 0
     found: float = 0  # when its folder was last seen
     problem: str = ""  # with the files that should have replaced it
+    read: Period = (0, 0)  # when it was fetched and packed
 
 
 @dataclass
@@ -56,6 +59,7 @@ class Adapters:
         model: str,
     ) -> None:
         self.cache = DiskCache(supervisor, cache_bytes, self._forget_all)
+        self.read_seconds = Histogram()
         self._supervisor, self._conventions, self._model = supervisor, conventions, model
         self._names: dict[str, Named] = {}  # earlier versions are here too, as "name\ndigest"
         self._lookups: dict[str, Lookup] = {}
@@ -192,6 +196,9 @@ class Adapters:
                 break
             await self.cache.settle(digest)
         named = known if known and reply.unchanged else self._record(name, reply)
+        if named is not known:
+            named.read = began, time.monotonic()
+            self.read_seconds.observe(named.read[1] - began)
         named.found, named.trusted_until = began, began + reply.trust_seconds
         named.problem = "" if reply.stamp == named.stamp else named.problem
         return named
@@ -260,4 +267,4 @@ def _explain(name: str, error: ShardError) -> RequestError:
         return refusal(name, str(error))
     late = error.code == grpc.StatusCode.DEADLINE_EXCEEDED
     reason = f"reading it took over {supervision.ADAPTER_CALL_SECONDS} s" if late else error
-    return RequestError(503, f"adapter {quoted(name)} could not be prepared: {reason}", "model")
+    return RequestError(503, f"adapter {quoted(name)} could not be prepared: {reason}", "model", "adapter_unavailable")

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from lorafleet_router import limits, sequences
 from lorafleet_router.catalog import Catalog
+from lorafleet_router.engine import Period
 from lorafleet_router.errors import RequestError
 from lorafleet_router.generation import Generation
 from lorafleet_router.grammars import Grammars, unenforceable
@@ -18,6 +19,7 @@ from lorafleet_router.request import Blend, Prompt, Request
 from lorafleet_router.scheduler.sequence import BASE, Adapter, Sequence
 from lorafleet_router.settings import Settings
 from lorafleet_router.supervisor import Supervisor
+from lorafleet_router.telemetry.report import Report
 from lorafleet_router.tenants import OPERATOR, Tenant
 from lorafleet_router.text import lark, prompts
 from lorafleet_router.text.conventions import Conventions
@@ -48,14 +50,15 @@ class Admission:
         self._ids, self._open_by_tenant = count(), Counter[str]()
 
     @contextlib.asynccontextmanager
-    async def admit(self, request: Request, tenant: Tenant = OPERATOR) -> AsyncIterator[Generation]:
+    async def admit(self, request: Request, tenant: Tenant, report: Report) -> AsyncIterator[Generation]:
         """However the block ends, the request's work stops and all that it held is returned."""
+        report.tenant, report.model = tenant, request.model
         limits.check(request)
         loop = asyncio.get_running_loop()
         async with contextlib.AsyncExitStack() as held:
             one_less = self._count(tenant, len(request.prompts) * request.n, held)
             async with self._in_time() as deadline:
-                adapter, conventions = await self._model(request.model, tenant, held)
+                adapter, conventions, report.read = await self._model(request.model, tenant, held)
                 tokens, tokenizer, text = await loop.run_in_executor(self._threads, self._read, request, conventions)
                 grammar = await self._grammars.prepare(text, _grammar_field(request)) if text else None
             # No await lies between these checks and the scheduler, so a restart cannot outdate them.
@@ -64,7 +67,7 @@ class Admission:
                 sequences.choices(request, ids, new, adapter, conventions, grammar, tenant, self._ids)
                 for ids, new in zip(tokens, room, strict=True)
             ]
-            mailbox = engine.submit(groups, every_token=request.stream or bool(request.stop))
+            mailbox = engine.submit(groups, request.stream or bool(request.stop), report.began)
             for group in groups:
                 for sequence in group:
                     held.callback(engine.cancel, sequence.id)
@@ -74,7 +77,7 @@ class Admission:
                 engine.cancel(sequence_id)
                 one_less()
 
-            generation = Generation(request, groups, mailbox, tokenizer, end, adapter.digest)
+            report.generation = generation = Generation(request, groups, mailbox, tokenizer, end, adapter.digest)
             del request, tokens  # a prompt's text or list takes ten times the memory of the sequence's
             yield generation
 
@@ -83,7 +86,7 @@ class Admission:
         limits.check(request)
         async with contextlib.AsyncExitStack() as held, self._in_time():
             self._count(tenant, 1, held)
-            _, conventions = await self._model(request.model, tenant, held)
+            _, conventions, _ = await self._model(request.model, tenant, held)
             return await asyncio.get_running_loop().run_in_executor(
                 self._threads, lambda: work(conventions, self._tokenizer.with_tokens(conventions.added_tokens))
             )
@@ -97,13 +100,13 @@ class Admission:
 
     async def _model(
         self, model: str | Blend | None, tenant: Tenant, held: contextlib.AsyncExitStack
-    ) -> tuple[Adapter, Conventions]:
+    ) -> tuple[Adapter, Conventions, Period]:
         if not model or model == self._settings.base_name:
             if not self._settings.default_adapter:
-                return BASE, self.base
+                return BASE, self.base, (0, 0)
             model, tenant = self._settings.default_adapter, OPERATOR  # like the base, it is everyone's
         named = await held.enter_async_context(self._catalog.use(model, tenant))
-        return named.version.adapter, named.conventions
+        return named.version.adapter, named.conventions, named.read
 
     @contextlib.asynccontextmanager
     async def _in_time(self) -> AsyncIterator[float]:
@@ -199,9 +202,8 @@ class Admission:
             self._supervisor.engine.cancel(groups[0][0].id, self._waited_too_long())
 
     def _waited_too_long(self) -> RequestError:
-        return RequestError(
-            429, f"the request did not start within {self._settings.queue_timeout:g} s (--queue-timeout)"
-        )
+        message = f"the request did not start within {self._settings.queue_timeout:g} s (--queue-timeout)"
+        return RequestError(429, message, code="queue_timeout")
 
 
 def _grammar_field(request: Request) -> str:

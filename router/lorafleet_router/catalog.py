@@ -3,8 +3,8 @@
 import contextlib
 import os
 import re
-from collections import OrderedDict
-from collections.abc import AsyncIterator
+from collections import Counter, OrderedDict
+from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,19 +14,23 @@ from lorafleet_proto import BLEND_PREFIX
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.adapters import Adapters, Named, not_found
 from lorafleet_router.errors import RequestError, quoted
+from lorafleet_router.limits import MAX_NAME_LENGTH
 from lorafleet_router.request import Blend
 from lorafleet_router.settings import Settings
 from lorafleet_router.supervisor import Supervisor
 from lorafleet_router.tenants import OPERATOR, Tenant
 
 VERSIONED = re.compile(r"(.+)@([0-9a-f]{64})")
+BLEND = "(blend)"  # what all blends count under
 MAX_RECORDS = MAX_ALIASES = 16384
 
 
 @dataclass
 class Record:
     requests: int = 0
-    error: str | None = None
+    failures: int = 0  # requests
+    error: str | None = None  # of the adapter itself
+    digest: str | None = None  # of the current version, at its last use
 
 
 class Catalog:
@@ -37,6 +41,7 @@ class Catalog:
         self._aliases: dict[str, str] = {}  # from a loaded name to its name in the sources
         self._pins: dict[str, str] = {}  # from a name to its current digest
         self._records: OrderedDict[str, Record] = OrderedDict()  # least recently used first
+        self._fetching = Counter[str]()  # requests that wait for a look at the source, by name
 
     @contextlib.asynccontextmanager
     async def use(self, model: str | Blend, tenant: Tenant) -> AsyncIterator[Named]:
@@ -49,15 +54,16 @@ class Catalog:
             async with self.adapters.use(
                 BLEND_PREFIX + MessageToJson(recipe, indent=None), " + ".join(model.names)
             ) as named:
-                for (name, place), source in zip(located, named.sources, strict=True):
-                    _check_place(name, place, (source,), "model")
+                for (name, place), number in zip(located, named.sources, strict=True):
+                    _check_place(name, place, (number,), "model")
                 yield named
             return
-        name, digest = match.groups() if (match := VERSIONED.fullmatch(model)) else (model, "")
-        name, place = self._by_path(name)
+        name, digest, place = self._parse(model)
         async with contextlib.AsyncExitStack() as held:
             try:
-                named = await held.enter_async_context(self.adapters.use(self._source(name, tenant), name, digest))
+                source = self._source(name, tenant)
+                with self._counted(name):
+                    named = await held.enter_async_context(self.adapters.use(source, name, digest))
             except RequestError as error:
                 if error.status != 404:
                     self._record(name).error = error.message
@@ -67,6 +73,8 @@ class Catalog:
             _check_place(name, place, named.sources, "model")
             record = self._record(name)
             record.requests, record.error = record.requests + 1, named.problem or None
+            if not digest:
+                record.digest = named.version.adapter.digest
             if name in self._pins and not digest:
                 self._set_pins(self._pins | {name: named.version.adapter.digest})
             yield named
@@ -78,20 +86,55 @@ class Catalog:
     async def states(self) -> list[dict[str, Any]]:
         listed = await self.names(OPERATOR)  # first, as requests change the records meanwhile
         used = (name for name in self._records if self.adapters.known(self._aliases.get(name, name)))
-        return [self.state(name) for name in sorted({*listed, *used, *self._pins})]
+        return self.describe(sorted({*listed, *used, *self._pins}))
 
-    def state(self, name: str) -> dict[str, Any]:
+    def describe(self, names: Iterable[str]) -> list[dict[str, Any]]:
+        queued = self._supervisor.engine.scheduler.queues.waiting()
+        return [self._state(name, queued) for name in names]
+
+    def recent(self) -> list[str]:
+        """The names that requests have used, latest first."""
+        return [*(name for name in self._fetching if name not in self._records), *reversed(self._records)]
+
+    def whereabouts(self) -> tuple[list[str], list[str]]:
+        """The names that are ready on the device, and those that requests are waiting to have there."""
+        scheduler = self._supervisor.engine.scheduler
+        loaded, queued = scheduler.pages.resident.keys() - scheduler.pages.loading, scheduler.queues.waiting()
+        ready = [name for name, record in self._records.items() if record.digest in loaded]
+        due = queued.keys() - loaded
+        waiting = [name for name, record in self._records.items() if record.digest in due] if due else []
+        return ready, list({*waiting, *self._fetching}.difference(ready))
+
+    def note(self, model: str | Blend | None, tenant: Tenant | None, failed: bool) -> str | None:
+        """Of a request that has ended. Returns the name that it counts under, unless it named nothing of its own."""
+        if tenant is None:
+            return None
+        if isinstance(model, Blend):
+            return BLEND
+        if not model or model == self._settings.base_name:
+            return self._settings.base_name
+        name = self._parse(model[: MAX_NAME_LENGTH + 1])[0]
+        if not (record := self._records.get(name)) or not tenant.may_use(name):
+            return None
+        record.failures += failed
+        return name
+
+    def _state(self, name: str, queued: Counter[str]) -> dict[str, Any]:
         record, named = self._records.get(name, Record()), self.adapters.known(self._aliases.get(name, name))
         state: dict[str, Any] = {"name": name, "tier": "source", "digest": None, "rank": None, "bytes": None}
+        state |= {"running": 0, "waiting": self._fetching[name]}
         if named:
-            adapter = named.version.adapter
+            adapter, pages = named.version.adapter, self._supervisor.engine.scheduler.pages
             state |= {
-                "tier": "device" if self._supervisor.engine.scheduler.pages.is_ready(adapter.digest) else "disk",
+                "tier": "device" if pages.is_ready(adapter.digest) else "disk",
                 "digest": adapter.digest,
                 "rank": named.version.rank,
                 "bytes": adapter.pages * self._supervisor.info.sizes.page,
+                "running": pages.resident[adapter.digest].holders if adapter.digest in pages.resident else 0,
+                "waiting": self._fetching[name] + queued[adapter.digest],
             }
-        return state | {"pinned": name in self._pins, "requests": record.requests, "last_error": record.error}
+        traffic = {"requests": record.requests, "errors": record.failures, "last_error": record.error}
+        return state | {"pinned": name in self._pins} | traffic
 
     async def add_name(self, name: str, path: str, replace: bool) -> None:
         """`path` is a name in the sources, or a place inside an --adapter-dir. It is validated first."""
@@ -141,6 +184,22 @@ class Catalog:
         if not tenant.may_use(name) or _has_controls(name):
             raise not_found(name)
         return self._aliases.get(name, name)
+
+    @contextlib.contextmanager
+    def _counted(self, name: str) -> Iterator[None]:
+        self._fetching[name] += 1
+        try:
+            yield
+        finally:
+            self._fetching[name] -= 1
+            if not self._fetching[name]:
+                del self._fetching[name]
+
+    def _parse(self, model: str) -> tuple[str, str, int | None]:
+        """The name, the digest if it has one, and the number of the source if it is a path."""
+        name, digest = match.groups() if (match := VERSIONED.fullmatch(model)) else (model, "")
+        name, place = self._by_path(name)
+        return name, digest, place
 
     def _by_path(self, name: str) -> tuple[str, int | None]:
         """LoRAX's clients name an adapter by where it is. Any other place is a name like all others."""

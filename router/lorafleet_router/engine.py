@@ -9,20 +9,23 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.errors import RequestError
 from lorafleet_router.scheduler.core import Scheduler
 from lorafleet_router.scheduler.sequence import Failure, Output, Sequence
+from lorafleet_router.telemetry.histogram import ROWS, Histogram
 
 # Readers woken in one turn of the event loop. Sending a step takes several turns, so each must be short.
 DELIVERY_SLICE = 8
+Period = tuple[float, float]  # on the monotonic clock
 
 
 class Mailbox:
     """One request's outputs. Those that pile up while its reader is busy are read, and so written, together."""
 
-    def __init__(self, every_token: bool) -> None:
+    def __init__(self, every_token: bool, arrived: float = 0) -> None:
         self.every_token = every_token  # or only at the end
         self.outputs: list[Output | RequestError] = []
         self.filled = asyncio.Event()
         self.submitted = time.monotonic()
-        self.started = self.first_token = 0.0
+        self.arrived, self.started, self.first_token = arrived or self.submitted, 0.0, 0.0
+        self.copy: Period = (0, 0)  # when its adapter came to the device
 
     async def read(self) -> list[Output | RequestError]:
         await self.filled.wait()
@@ -36,13 +39,17 @@ class Engine:
         self.scheduler = Scheduler(capacity)
         self.send: Callable[[pb.StepRequest], None] | None = None  # None while there is no shard
         self.work_arrived = asyncio.Event()
+        self.queue_seconds, self.first_token_seconds = Histogram(), Histogram()
+        self.copy_seconds, self.batch_size = Histogram(), Histogram(ROWS)
+        self._copying: dict[str, tuple[int, float]] = {}  # by digest, the slot and when it began
+        self._copies: dict[int, Period] = {}  # by slot, the last one
         self._mailboxes: dict[int, Mailbox] = {}
         self._groups: dict[int, list[Sequence]] = {}  # whose first sequence has yet to yield, by its id
         self._due: OrderedDict[Mailbox, None] = OrderedDict()
 
-    def submit(self, groups: list[list[Sequence]], every_token: bool) -> Mailbox:
+    def submit(self, groups: list[list[Sequence]], every_token: bool, arrived: float = 0) -> Mailbox:
         """A group shares a prompt. Its first sequence goes ahead, so that the others find its blocks cached."""
-        mailbox = Mailbox(every_token)
+        mailbox = Mailbox(every_token, arrived)
         for group in groups:
             self._mailboxes |= {sequence.id: mailbox for sequence in group}
             self.scheduler.submit(group[0])
@@ -71,12 +78,13 @@ class Engine:
         while self.send and (step := self.scheduler.next_step(even_empty)):
             self.send(step)
             even_empty = False
-            for start in step.starts:
-                if mailbox := self._mailboxes.get(start.sequence):
-                    mailbox.started = mailbox.started or time.monotonic()
+            self._measure(step)
 
     def receive(self, reply: pb.StepReply) -> None:
         loaded = reply.HasField("loaded")
+        if loaded and (copy := self._copying.pop(reply.loaded.digest, None)) and not reply.loaded.error:
+            began, ended = self._copies[copy[0]] = copy[1], time.monotonic()
+            self.copy_seconds.observe(ended - began)
         outputs = self.scheduler.adapter_ready(reply.loaded) if loaded else self.scheduler.step_done(reply.result)
         for output in outputs if self._groups else ():
             if isinstance(output, Output) and (group := self._groups.pop(output.sequence, None)):
@@ -93,12 +101,25 @@ class Engine:
             else:
                 self._post(output.sequence, output, last=output.finish is not None)
 
+    def _measure(self, step: pb.StepRequest) -> None:
+        now = time.monotonic()
+        if rows := len(step.rows):
+            self.batch_size.observe(rows)
+        for load in step.loads:
+            self._copying[load.digest] = load.slot, now
+        for start in step.starts:
+            if (mailbox := self._mailboxes.get(start.sequence)) and not mailbox.started:
+                mailbox.started, mailbox.copy = now, self._copies.get(start.slot, mailbox.copy)
+                self.queue_seconds.observe(now - mailbox.submitted)
+
     def _post(self, sequence_id: int, output: Output | RequestError, last: bool) -> None:
         mailbox = self._mailboxes.pop(sequence_id, None) if last else self._mailboxes.get(sequence_id)
         if mailbox is None:
             return
         mailbox.outputs.append(output)
-        mailbox.first_token = mailbox.first_token or time.monotonic()
+        if not mailbox.first_token and isinstance(output, Output):
+            mailbox.first_token = time.monotonic()
+            self.first_token_seconds.observe(mailbox.first_token - mailbox.arrived)
         if mailbox.every_token or last:
             if not self._due:
                 asyncio.get_running_loop().call_soon(self._wake_some)

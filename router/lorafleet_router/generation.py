@@ -37,6 +37,11 @@ class Generation:
         return sum(choice.new_tokens for choice in self.choices)
 
     @property
+    def produced_tokens(self) -> int:
+        """With those that a request which was cut short never read."""
+        return self.new_tokens + (0 if self.done else sum(isinstance(o, Output) for o in self.mailbox.outputs))
+
+    @property
     def cached_tokens(self) -> int:
         return sum(choice.sequence.cached_tokens or 0 for choice in self._firsts)
 

@@ -19,7 +19,7 @@ from aiohttp import web
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.adapters import Adapters
 from lorafleet_router.admission import Admission
-from lorafleet_router.api import admin, grpc_service, health, http, lorax, metrics, openai, openapi, tokens
+from lorafleet_router.api import admin, grpc_service, health, http, lorax, metrics, openai, openapi, tokens, ui
 from lorafleet_router.catalog import Catalog
 from lorafleet_router.errors import RequestError, StartError
 from lorafleet_router.grammars import Grammars
@@ -57,6 +57,7 @@ async def serve(state: State, host: Host) -> None:
             stack.callback(task.cancel)
             return task
 
+        _observe(state, stack)
         listener = await _listen(state, stack, background)
         address = f"[{listener.host}]" if ":" in listener.host else listener.host
         grpc_port = await stack.enter_async_context(grpc_service.serve(state, address))
@@ -83,6 +84,17 @@ async def serve(state: State, host: Host) -> None:
 Background = Callable[[Coroutine[Any, Any, Any]], "asyncio.Task[Any]"]
 
 
+def _observe(state: State, stack: contextlib.AsyncExitStack) -> None:
+    state.log.as_json = state.settings.log_format == "json"
+    if endpoint := state.settings.otlp_endpoint:
+        try:
+            from lorafleet_router.telemetry.traces import Traces
+        except ImportError as error:
+            raise StartError(f"--otlp-endpoint needs OpenTelemetry ({error}): pip install '.[traces]'") from None
+        state.traces = Traces(endpoint)
+        stack.callback(state.traces.close)
+
+
 async def _listen(state: State, stack: contextlib.AsyncExitStack, background: Background) -> Listener:
     settings, files = state.settings, raise_file_limit()
     tls = tls_context(settings.tls_cert, settings.tls_key)
@@ -97,7 +109,7 @@ async def _listen(state: State, stack: contextlib.AsyncExitStack, background: Ba
     app = web.Application(middlewares=[http.guard])
     app[http.STATE] = state
     app.on_response_prepare.append(http.add_headers)
-    for module in (openai, lorax, tokens, admin, health, metrics, openapi):
+    for module in (openai, lorax, tokens, admin, health, metrics, openapi, ui):
         app.add_routes(module.routes)
     # The listener times idle connections, including those that have not sent a first request.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1, keepalive_timeout=1e9)

@@ -68,6 +68,12 @@ def _origin(text: str) -> str:
     return origin
 
 
+def _collector(text: str) -> str:
+    if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:.]+\]):[0-9]{1,5}/?", text):
+        raise ValueError("expected the address of a collector's OTLP gRPC port, such as http://collector:4317")
+    return text
+
+
 def _address(text: str) -> str:
     if not (match := re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:.]+\]):([0-9]{1,5})", text)) or not 0 < int(match[2]) < 65536:
         raise ValueError("expected HOST:PORT")
@@ -211,6 +217,23 @@ class Settings:
     )
     adapter_cache_size: int | None = _setting(
         None, size, "SIZE", "Disk space for packed adapters. Default: 8 GiB, or twice the pool if that is more."
+    )
+    log_format: str = _setting("text", _one_of("text", "json"), "FORMAT", "`text`, or `json` for an object a line.")
+    otlp_endpoint: str | None = _setting(
+        None, _collector, "URL", "Send traces to this OTLP gRPC port, such as `http://collector:4317`. Default: none."
+    )
+    metrics_names: str = _setting(
+        "keyed",
+        _one_of("keyed", "public"),
+        "WHO",
+        "Who sees adapters' names in `/metrics` when keys are in use: `keyed` for a scraper that brings `--api-key` "
+        "or `--admin-key`, or `public` for anyone who can connect.",
+    )
+    max_adapter_series: int = _setting(
+        100,
+        number(int, 0, 16384, "a whole number from 0 to 16384"),
+        "N",
+        "How many adapters have metrics of their own; the rest count as `(other)`.",
     )
     default_adapter: str | None = None  # answers in the base's place. It has no flag: only lorax-launcher sets it
 

@@ -1,7 +1,7 @@
 """What the front ends share: the parts of the running server, and whether it can serve."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
 from lorafleet_router.admission import Admission
 from lorafleet_router.catalog import Catalog
@@ -9,13 +9,25 @@ from lorafleet_router.errors import RequestError
 from lorafleet_router.logs import Log
 from lorafleet_router.settings import Settings
 from lorafleet_router.supervisor import Supervisor
+from lorafleet_router.telemetry.tallies import Tallies
 from lorafleet_router.tenants import Access
+
+if TYPE_CHECKING:  # OpenTelemetry is optional
+    from lorafleet_router.telemetry.traces import Traces
 
 
 class Parts(NamedTuple):
     supervisor: Supervisor
     catalog: Catalog
     admission: Admission
+
+    @property
+    def running(self) -> int:
+        return len(self.supervisor.engine.scheduler.running)
+
+    @property
+    def waiting(self) -> int:
+        return max(0, self.admission.open_requests - self.running)
 
 
 @dataclass
@@ -25,6 +37,11 @@ class State:
     access: Access
     loopback: bool = False  # whether only this machine can connect
     parts: Parts | None = None  # None until warm-up is over
+    traces: "Traces | None" = None
+    tallies: Tallies = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.tallies = Tallies(self.settings.max_adapter_series)
 
     def ready(self) -> Parts:
         if self.parts is None:

@@ -51,6 +51,10 @@ class Access:
             return tenant
         raise RequestError(401, "send a valid key, as 'Authorization: Bearer KEY'", code="invalid_api_key")
 
+    def is_operator(self, key: str) -> bool:
+        """Whether it may use every adapter, and so know their names."""
+        return self._is_open or self._tenants.get(_hash(key)) is OPERATOR
+
     def check_admin(self, key: str, loopback: bool) -> None:
         if not self._admin and not loopback:
             raise RequestError(404, "admin routes exist only with --admin-key, or on a loopback listener")

@@ -175,9 +175,12 @@ class Server:
     def stream(self, model, prompt, max_tokens, **fields):
         return Stream(self.send("/v1/completions", body(model, prompt, max_tokens, stream=True, **fields)))
 
+    def samples(self, headers=None):
+        families = text_string_to_metric_families(self.call("/metrics", headers=headers)[1])
+        return [sample for family in families for sample in family.samples]
+
     def metrics(self):
-        families = text_string_to_metric_families(self.call("/metrics")[1])
-        return {sample.name.removeprefix("lorafleet_"): sample.value for f in families for sample in f.samples}
+        return {sample.name.removeprefix("lorafleet_"): sample.value for sample in self.samples()}
 
     def wait_until_idle(self):
         wait_for(lambda: not any(map(self.metrics().get, IDLE)), 30)

@@ -6,10 +6,11 @@ import msgspec
 from aiohttp import web
 
 from lorafleet_router.api.bodies import read_body, takes
-from lorafleet_router.api.http import STATE, bearer_key, json_response
+from lorafleet_router.api.http import REPORT, STATE, bearer_key, json_response
 from lorafleet_router.catalog import Catalog
 from lorafleet_router.limits import MAX_NAME_LENGTH
 from lorafleet_router.request import Request
+from lorafleet_router.tenants import OPERATOR
 
 routes = web.RouteTableDef()
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
@@ -51,7 +52,7 @@ async def act(http: web.Request) -> web.Response:
         if action == "pin":
             await catalog.pin(name)
         await _bring_to_device(http, name)
-    return json_response(catalog.state(name))
+    return json_response(catalog.describe([name])[0])
 
 
 @routes.post("/v1/load_lora_adapter")
@@ -81,7 +82,6 @@ def _catalog(http: web.Request) -> Catalog:
 
 async def _bring_to_device(http: web.Request, name: str) -> None:
     """By generating one token, which takes its fair turn and proves that the adapter runs."""
-    async with (
-        http.app[STATE].ready().admission.admit(Request(name, ([0],), max_tokens=1, always_adapted=True)) as generation
-    ):
+    request = Request(name, ([0],), max_tokens=1, always_adapted=True)
+    async with http.app[STATE].ready().admission.admit(request, OPERATOR, http[REPORT]) as generation:
         await generation.whole()

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import AsyncIterator
 from functools import partial
 from pathlib import Path
@@ -15,12 +14,13 @@ from grpc_reflection.v1alpha import reflection
 
 from lorafleet_proto import inference_pb2 as api
 from lorafleet_proto import inference_pb2_grpc
-from lorafleet_router.api import request_ids
+from lorafleet_router.api import reports
 from lorafleet_router.api.bodies import MAX_BODY_BYTES
 from lorafleet_router.api.grpc_messages import Answer, to_request
 from lorafleet_router.errors import INTERNAL_ERROR, RequestError, StartError
 from lorafleet_router.request import Request
 from lorafleet_router.state import State
+from lorafleet_router.telemetry.report import Operation, Report
 from lorafleet_router.tenants import Tenant, bearer
 from lorafleet_router.text import prompts
 
@@ -67,28 +67,28 @@ class Inference(inference_pb2_grpc.InferenceServicer):
         await self._stream("ChatStream", request, context)
 
     async def Tokenize(self, request: api.TokenizeRequest, context: Context) -> api.TokenizeResponse:
-        async with self._call("Tokenize", context) as tenant:
+        async with self._call("Tokenize", context) as (tenant, _):
             special = request.add_special_tokens or not request.HasField("add_special_tokens")
             asked = Request(request.adapter, (request.text,), add_special_tokens=special, wire_names={"prompt": "text"})
             ids = await self._state.ready().admission.with_tokenizer(asked, tenant, partial(prompts.tokenize, asked))
             return api.TokenizeResponse(token_ids=ids)
 
     async def ListAdapters(self, request: api.ListAdaptersRequest, context: Context) -> api.ListAdaptersResponse:
-        async with self._call("ListAdapters", context) as tenant:
+        async with self._call("ListAdapters", context) as (tenant, _):
             adapters = [api.Adapter(name=name) for name in await self._state.ready().catalog.names(tenant)]
             return api.ListAdaptersResponse(base_model=self._state.settings.base_name, adapters=adapters)
 
     async def _whole(self, method: str, message: Generating, context: Context) -> api.Completion:
         async with (
-            self._call(method, context) as tenant,
-            self._state.ready().admission.admit(request := to_request(message, False), tenant) as generation,
+            self._call(method, context, _operation(message)) as (tenant, report),
+            self._state.ready().admission.admit(request := to_request(message, False), tenant, report) as generation,
         ):
             return Answer(request, generation).completion(await generation.whole())
 
     async def _stream(self, method: str, message: Generating, context: Context) -> None:
         async with (
-            self._call(method, context) as tenant,
-            self._state.ready().admission.admit(request := to_request(message, True), tenant) as generation,
+            self._call(method, context, _operation(message)) as (tenant, report),
+            self._state.ready().admission.admit(request := to_request(message, True), tenant, report) as generation,
         ):
             answer, seconds = Answer(request, generation), self._state.settings.client_timeout
             async for events in generation.events():
@@ -101,21 +101,26 @@ class Inference(inference_pb2_grpc.InferenceServicer):
                     raise asyncio.CancelledError from None
 
     @contextlib.asynccontextmanager
-    async def _call(self, method: str, context: Context) -> AsyncIterator[Tenant]:
-        """Checks the key, turns failures into statuses, and logs the call."""
+    async def _call(
+        self, method: str, context: Context, operation: Operation = ""
+    ) -> AsyncIterator[tuple[Tenant, Report]]:
+        """Checks the key, turns failures into statuses, and reports the call."""
         metadata: dict[str, Any] = dict(iter(context.invocation_metadata() or ()))
-        request_id, began = request_ids.choose(metadata.get(request_ids.HEADER)), time.monotonic()
-        trailers, code, failure = {request_ids.HEADER: request_id}, grpc.StatusCode.CANCELLED, None
+        report = reports.begin(method, metadata)
+        report.operation = operation
+        trailers, code, failure = {reports.ID_HEADER: report.id}, grpc.StatusCode.CANCELLED, None
         try:
-            yield self._state.access.tenant(bearer(metadata.get("authorization", "")))
+            yield self._state.access.tenant(bearer(metadata.get("authorization", ""))), report
             code = grpc.StatusCode.OK
         except Exception as error:
             if not isinstance(error, RequestError):
-                log.exception("Request %s failed", request_id)
+                log.exception("Request %s failed", report.id)
             failure = error if isinstance(error, RequestError) else RequestError(500, INTERNAL_ERROR)
             code = CODES.get(failure.status, grpc.StatusCode.INTERNAL)
+            report.fail(failure)
         finally:
-            request_ids.record(request_id, method, code.name, began)
+            report.outcome = code.name
+            reports.finish(self._state, report)
         if failure:
             param = "adapter" if failure.param == "model" else failure.param
             more = {
@@ -127,6 +132,10 @@ class Inference(inference_pb2_grpc.InferenceServicer):
             details = failure.message.encode()[:MAX_DETAILS_BYTES].decode(errors="ignore")
             await context.abort(code, details, tuple(trailers.items()))
         context.set_trailing_metadata(tuple(trailers.items()))
+
+
+def _operation(message: Generating) -> Operation:
+    return "chat" if isinstance(message, api.ChatRequest) else "text_completion"
 
 
 @contextlib.asynccontextmanager

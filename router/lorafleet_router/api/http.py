@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -11,7 +10,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError, StreamWriter
 from aiohttp.typedefs import Handler
 
-from lorafleet_router.api import cors, request_ids
+from lorafleet_router.api import cors, reports
 from lorafleet_router.errors import INTERNAL_ERROR, RequestError, quoted
 from lorafleet_router.listener import Connection
 from lorafleet_router.request import Json
@@ -21,10 +20,10 @@ from lorafleet_router.tenants import bearer
 log = logging.getLogger(__name__)
 STATE = web.AppKey("state", State)
 # Keys of a request:
-REQUEST_ID = "request_id"
+REPORT = "report"
 ERROR_SHAPE = "error_shape"  # a function from a RequestError to a status and a body, if not OpenAI's
 
-UNLOGGED = {"/health", "/live", "/metrics", "/", "/ping", "/startup"}  # machines get these all the time
+UNLOGGED = {"/health", "/live", "/metrics", "/", "/ping", "/startup", "/ui/state"}  # polled all the time
 encode = msgspec.json.Encoder().encode
 
 
@@ -40,17 +39,16 @@ def json_response(value: Any, status: int = 200) -> web.Response:
 @web.middleware
 async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     """Turns failures into answers, logs, and tells the listener when the connection has a request in hand."""
-    connection, began = _connection(request), time.monotonic()
-    request[REQUEST_ID] = request_ids.choose(request.headers.get(request_ids.HEADER))
-    outcome: int | str = "cancelled"
+    connection = _connection(request)
+    report = request[REPORT] = reports.begin(f"{request.method} {quoted(request.path)}", request.headers)
     connection.set_busy(True)
     try:
         response = await _answer(request, handler)
-        outcome = response.status
+        report.outcome = response.status
     finally:
         connection.set_busy(False)
         if request.method == "POST" or request.path not in UNLOGGED:
-            request_ids.record(request[REQUEST_ID], f"{request.method} {quoted(request.path)}", outcome, began)
+            reports.finish(request.app[STATE], report)
     if connection.listener.crowded and not response.prepared:
         response.force_close()
     return response
@@ -58,8 +56,8 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
 
 async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
     """Called just before the headers go out, so that streams get them too."""
-    if request_id := request.get(REQUEST_ID):
-        response.headers[request_ids.HEADER] = request_id
+    if report := request.get(REPORT):
+        response.headers[reports.ID_HEADER] = report.id
     response.headers.update(cors.headers(request, request.app[STATE].settings.cors_allow_origin))
 
 
@@ -75,8 +73,9 @@ async def _answer(request: web.Request, handler: Handler) -> web.StreamResponse:
     except ConnectionError:  # the client left during a write
         raise asyncio.CancelledError from None
     except Exception:
-        log.exception("Request %s failed", request[REQUEST_ID])
+        log.exception("Request %s failed", request[REPORT].id)
         failure = RequestError(500, INTERNAL_ERROR)
+    request[REPORT].fail(failure)
     shape: Callable[[RequestError], tuple[int, Json]] | None = request.get(ERROR_SHAPE)
     status, body = shape(failure) if shape else (failure.status, failure.body())
     response = json_response(body, status)

@@ -9,7 +9,7 @@ from aiohttp import web
 from lorafleet_router import limits, version
 from lorafleet_router.admission import TOKENIZING_THREADS
 from lorafleet_router.api.bodies import read_body, takes
-from lorafleet_router.api.http import ERROR_SHAPE, STATE, EventStream, bearer_key, json_response
+from lorafleet_router.api.http import ERROR_SHAPE, REPORT, STATE, EventStream, bearer_key, json_response
 from lorafleet_router.api.lorax_requests import GenerateBody
 from lorafleet_router.errors import RequestError
 from lorafleet_router.generation import Generation
@@ -91,18 +91,19 @@ def error_shape(error: RequestError) -> tuple[int, Json]:
 
 async def _generate(http: web.Request, streams: bool | None) -> web.StreamResponse:
     """With None, the body says whether to stream."""
-    state, began, http[ERROR_SHAPE] = http.app[STATE], time.monotonic(), error_shape
+    state, report, http[ERROR_SHAPE] = http.app[STATE], http[REPORT], error_shape
+    report.operation = "text_completion"
     tenant = state.access.tenant(bearer_key(http))
     body = await read_body(http, GenerateBody)
     listed, streams = streams is None, body.stream if streams is None else streams
-    async with state.ready().admission.admit(body.request(streams), tenant) as generation:
+    async with state.ready().admission.admit(body.request(streams), tenant, report) as generation:
         answer, headers = Answer(body, generation), _headers(body, state.settings)
         del body
         if not streams:
             best, *others = sorted(await generation.whole(), key=lambda e: -fmean(t.logprob or 0 for t in e.tokens))
             result = answer.whole(best, others)
             response = json_response([result] if listed else result)
-            response.headers.update(headers | _measures(generation, len(best.tokens), began))
+            response.headers.update(headers | _measures(generation, len(best.tokens), report.began))
             return response
         stream = EventStream(http)
         stream.response.headers.update(headers)
@@ -111,6 +112,7 @@ async def _generate(http: web.Request, streams: bool | None) -> web.StreamRespon
             async for [event] in generation.events():
                 await stream.send(*answer.chunks(event))
         except RequestError as error:
+            report.fail(error)
             await stream.send(error_shape(error)[1])
         return stream.response
 

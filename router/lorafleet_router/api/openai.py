@@ -5,7 +5,7 @@ import time
 from aiohttp import web
 
 from lorafleet_router.api.bodies import read_object, takes
-from lorafleet_router.api.http import STATE, EventStream, bearer_key, json_response
+from lorafleet_router.api.http import REPORT, STATE, EventStream, bearer_key, json_response
 from lorafleet_router.api.openai_answers import Answer
 from lorafleet_router.api.openai_requests import ChatBody, CompletionBody, parse
 from lorafleet_router.errors import RequestError
@@ -55,11 +55,12 @@ def _describe(state: State, name: str) -> Json:
 
 
 async def _generate(http: web.Request, kind: type[ChatBody] | type[CompletionBody]) -> web.StreamResponse:
-    state = http.app[STATE]
+    state, report = http.app[STATE], http[REPORT]
+    report.operation = "chat" if kind is ChatBody else "text_completion"
     tenant = state.access.tenant(bearer_key(http))
     body: ChatBody | CompletionBody = parse(await read_object(http), kind)
     request = body.request(state.settings.base_name)
-    async with state.ready().admission.admit(request, tenant) as generation:
+    async with state.ready().admission.admit(request, tenant, report) as generation:
         answer = Answer(body, request, generation, body.model or state.settings.base_name)
         del body, request  # the prompt's text or list is the largest thing that a waiting request would hold
         if not answer.streams:
@@ -70,5 +71,6 @@ async def _generate(http: web.Request, kind: type[ChatBody] | type[CompletionBod
             async for events in generation.events():
                 await stream.send(*answer.chunks(events), done=generation.done)
         except RequestError as error:
+            report.fail(error)
             await stream.send(error.body(), done=True)
         return stream.response

@@ -19,6 +19,11 @@ class Blocks:
     def available(self) -> int:
         return len(self._free) + len(self._idle)
 
+    @property
+    def in_use(self) -> int:
+        """Held by sequences, not merely cached."""
+        return self.count - self.available
+
     def grant(self, sequence: Sequence, spare: int) -> tuple[list[int], int] | None:
         """Blocks for all its tokens and how many of them are cache hits, or None if that leaves less than `spare`."""
         length = len(sequence.tokens)

@@ -30,6 +30,12 @@ class Pages:
         """Pages that could not be evicted now."""
         return self.count - len(self._free) - sum(len(self.resident[digest].pages) for digest in self._idle)
 
+    @property
+    def room(self) -> int:
+        """How many adapters the pool holds at once, if others are the size of those in it now."""
+        held, taken = len(self.resident) - 1, self.count - len(self._free)
+        return held + min(len(self._slots), len(self._free) * held // taken if taken else self.count)
+
     def is_ready(self, digest: str) -> bool:
         return digest in self.resident and digest not in self.loading
 

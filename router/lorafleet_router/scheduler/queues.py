@@ -7,7 +7,7 @@ newcomers cannot keep a busy queue waiting for ever.
 """
 
 import heapq
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count, zip_longest
@@ -106,6 +106,13 @@ class Queues:
 
     def for_adapter(self, digest: str) -> Iterator[Queue]:
         return filter(None, (tenant.adapters.members.get(digest) for tenant in self.tenants.members.values()))
+
+    def waiting(self) -> Counter[str]:
+        """Sequences, by their adapter's digest."""
+        counts = Counter[str]()
+        for tenant in self.tenants.members.values():
+            counts.update({digest: queue.waiting for digest, queue in tenant.adapters.members.items() if queue.waiting})
+        return counts
 
     def served(self, sequence: Sequence) -> tuple[float, float]:
         return self.tenants.members[sequence.tenant].served, self.of(sequence).served

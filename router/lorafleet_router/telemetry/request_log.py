@@ -1,0 +1,35 @@
+"""The log's one line for each request. It has names, counts and times, and never a prompt, an answer or a key."""
+
+import logging
+from typing import Any
+
+from lorafleet_router.errors import quoted
+from lorafleet_router.request import Blend
+from lorafleet_router.telemetry.report import Report
+
+log = logging.getLogger(__name__)
+MAX_NAME = 200  # characters; a name that was refused can be of any length
+
+
+def write(report: Report, trace_id: str) -> None:
+    model = " + ".join(report.model.names) if isinstance(report.model, Blend) else report.model
+    names = {"tenant": report.tenant and report.tenant.name, "model": model}
+    details: dict[str, Any] = {key: name[:MAX_NAME] for key, name in names.items() if name}
+    if generation := report.generation:
+        details |= {
+            "prompt_tokens": generation.prompt_tokens,
+            "cached_tokens": generation.cached_tokens,
+            "generated_tokens": generation.produced_tokens,
+        }
+    periods = {f"{tier}_load": period for tier, period in report.loads().items()} | report.phases()
+    details |= {f"{name}_ms": round(1000 * (ended - began), 1) for name, (began, ended) in periods.items()}
+    details |= {key: value for key, value in (("error", report.cause), ("trace_id", trace_id)) if value}
+
+    milliseconds = round(1000 * (report.ended - report.began), 1)
+    fields = {"request_id": report.id, "call": report.call, "status": report.outcome, "duration_ms": milliseconds}
+    pairs = "".join(f" {key}={quoted(value) if key in names else value}" for key, value in details.items())
+    log.info(
+        "Request %s: %s %s in %.0f ms%s",
+        *(report.id, report.call, report.outcome, milliseconds, pairs),
+        extra={"fields": {"message": "request"} | fields | details},
+    )
