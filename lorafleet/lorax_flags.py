@@ -4,6 +4,10 @@ HONOURED = {
     "model-id": "the model; `id@revision` works too",
     "revision": "the model's revision on the Hub",
     "dtype": "as `--dtype`",
+    "quantize": "`bitsandbytes`, `bitsandbytes-nf4` and `fp8` as `--quantize`; `awq` and `gptq` are not needed, since "
+    "the checkpoint says so; any other is refused",
+    "num-shard": "as the flag of the same name; the default is one for each device in `CUDA_VISIBLE_DEVICES`",
+    "sharded": "`false` makes that default 1; `true` stops the start unless there are at least 2",
     "huggingface-hub-cache": "sets `HF_HUB_CACHE`",
     "download-only": "downloads the model, and exits",
     "adapter-id": "fetched at start; it answers every request that names the base or no adapter",
@@ -20,6 +24,8 @@ HONOURED = {
     "hostname": "as `--host`; what is not an IP address means 0.0.0.0",
     "port": "as the flag of the same name",
     "cors-allow-origin": "as the flag of the same name",
+    "json-output": "as `--log-format json`",
+    "otlp-endpoint": "as the flag of the same name",
 }
 
 # By reason.
@@ -41,7 +47,7 @@ NOT_NEEDED = {
         "disable-sgmv"
     ),
     "an allowed origin may use every method and header": "cors-allow-header cors-allow-method cors-expose-header",
-    "the log is always plain text, at one level": "json-output env log-level",
+    "the log has one level": "env log-level",
     "requests that ask for a watermark are refused": "watermark-gamma watermark-delta",
     "buckets are named in `LORAFLEET_ADAPTER_DIR`": "predibase-model-bucket predibase-model-folder",
 }
@@ -50,19 +56,15 @@ REFUSED = {
     "the model must be a folder or on the Hub, and `--model-id` names it": "source weights-cache-override",
     "the tokenizer's files must be in the model's folder": "tokenizer-config-path",
     "embedding models are not served": "embedding-dim",
-    "quantisation is not supported": "quantize",
-    "tensor parallelism is not supported": "sharded num-shard",
     "Predibase's service is not a source": "predibase-api-token",
     "give the size as `LORAFLEET_MEMORY_LIMIT`": "cuda-memory-fraction",
-    "traces and requests are not exported": "otlp-endpoint request-logger-url",
+    "prompts and answers are never exported": "request-logger-url",
     "keys travel in a header, and cookies are not used": "cors-allow-credentials",
     "there is no tunnel; run ngrok beside the server": "ngrok ngrok-authtoken ngrok-edge",
 }
 # Values of refused flags that ask for nothing.
 HARMLESS = {
     "source": ("hub", "local"),
-    "sharded": ("false",),
-    "num-shard": ("1",),
     "cuda-memory-fraction": ("1", "1.0"),
     "cors-allow-credentials": ("false",),
 }

@@ -17,7 +17,7 @@ from lorafleet_router.settings import Settings
 DEFAULT_MODEL = "mistralai/Mistral-7B-Instruct-v0.1"
 SAME = (
     "dtype port adapter-memory-fraction max-concurrent-requests max-total-tokens max-input-length "
-    "max-batch-prefill-tokens max-batch-total-tokens"
+    "max-batch-prefill-tokens max-batch-total-tokens num-shard otlp-endpoint"
 )
 CHUNK_TOKENS = 8192  # no device's default step is larger
 Report = Callable[[str], None]
@@ -79,6 +79,11 @@ def translate(given: dict[str, Any], environment: MutableMapping[str, str], repo
     line = [f"--{flag}={given[flag]}" for flag in SAME.split() if flag in given]
     line += [f"--cors-allow-origin={origin}" for origin in given.get("cors-allow-origin", ())]
     line += [f"--host={given['hostname']}"] if _is_address(given.get("hostname", "")) else []
+    line += ["--log-format=json"] if "json-output" in given else []
+    if (quantize := given.get("quantize", "").lower()) in ("awq", "gptq"):
+        report(f"--quantize {quantize} is not needed: the checkpoint says how it is quantised")
+    elif quantize:
+        line.append(f"--quantize={quantize}")
     source = _source(given, "default-adapter-source")
     # LoRAX has no gRPC port, so two of its servers on one machine must not fight over one here.
     usual = {"HOST": "0.0.0.0", "PORT": "3000", "GRPC_PORT": "0", "SERVED_MODEL_NAME": name}
@@ -91,9 +96,7 @@ def translate(given: dict[str, Any], environment: MutableMapping[str, str], repo
     shared = environment.get("LORAX_USE_GLOBAL_HF_TOKEN") == "1"
     if settings.adapter_source == "hub" and environment.get("HF_TOKEN") and not shared:
         report("unlike in LoRAX, every request can use the adapters that the server's Hub token can read")
-    if "," in environment.get("CUDA_VISIBLE_DEVICES", "") and "num-shard" not in given:
-        report("only the first device in CUDA_VISIBLE_DEVICES is used")
-    return _with_lengths_that_fit(settings, report)
+    return _with_lengths_that_fit(_with_shards(settings, given, environment), report)
 
 
 def _pass_on_variables(given: dict[str, Any], environment: MutableMapping[str, str]) -> None:
@@ -133,6 +136,17 @@ def _with_adapters(settings: Settings, given: dict[str, Any]) -> Settings:
             settings = replace(settings, preload_adapter=(*settings.preload_adapter, name))
         if flag == "adapter-source":
             settings = replace(settings, default_adapter=name)
+    return settings
+
+
+def _with_shards(settings: Settings, given: dict[str, Any], environment: Mapping[str, str]) -> Settings:
+    if (sharded := given.get("sharded", "").lower()) not in ("", "true", "false"):
+        raise StartError(f"--sharded is {sharded!r}, but must be true or false")
+    if not (settings.num_shard or settings.shard_address or sharded == "false" or settings.device == "cpu"):
+        devices = list(filter(str.strip, environment.get("CUDA_VISIBLE_DEVICES", "").split(",")))
+        settings = replace(settings, num_shard=len(devices) or None)
+    if sharded == "true" and (settings.num_shard or 1) < 2 and not settings.shard_address:
+        raise StartError("--sharded true needs a --num-shard above 1, or several devices in CUDA_VISIBLE_DEVICES")
     return settings
 
 

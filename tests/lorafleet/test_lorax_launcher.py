@@ -39,7 +39,26 @@ def test_lengths_past_the_context_are_lowered_aloud(tiny):
 def test_other_flags_are_reported_or_refused_with_the_reason():
     _, notes, _ = start("--compile --num-shard 1 --sharded false --source hub", MAX_ACTIVE_ADAPTERS="128")
     assert [note.split()[0] for note in notes.splitlines()] == ["--max-active-adapters", "--compile"]
-    with pytest.raises(StartError, match=r"(?s)--quantize: quantisation is not.*--num-shard: tensor parallelism"):
-        start("--quantize eetq", NUM_SHARD="2")
+    with pytest.raises(StartError, match=r"(?s)--embedding-dim: embedding models.*--ngrok: there is no tunnel"):
+        start("--ngrok", EMBEDDING_DIM="2")
     with pytest.raises(StartError, match="--adapter-source is 'pbase'"):
         start("--adapter-source pbase")
+
+
+def test_there_is_a_shard_for_each_visible_device_unless_a_flag_says_otherwise():
+    lines = {"": 3, "--sharded true": 3, "--sharded false": None, "--num-shard 2": 2}
+    assert {line: start(line, CUDA_VISIBLE_DEVICES="0,2,5")[0].num_shard for line in lines} == lines
+    assert start("", CUDA_VISIBLE_DEVICES="")[0].num_shard is None
+    with pytest.raises(StartError, match="--sharded true needs a --num-shard above 1"):
+        start("--sharded true", CUDA_VISIBLE_DEVICES="0")
+
+
+def test_quantisation_logs_and_traces_are_passed_on(capsys):
+    settings, _, _ = start("--quantize bitsandbytes-nf4 --json-output", OTLP_ENDPOINT="http://127.0.0.1:9")
+    assert (settings.quantize, settings.log_format) == ("bitsandbytes-nf4", "json")
+    assert settings.otlp_endpoint == "http://127.0.0.1:9"
+    settings, notes, _ = start("", QUANTIZE="awq")
+    assert (settings.quantize, "--quantize awq is not needed" in notes) == (None, True)
+    with pytest.raises(SystemExit):
+        start("--quantize eetq")
+    assert "--quantize: expected one of bitsandbytes-nf4, bitsandbytes, fp8, not 'eetq'" in capsys.readouterr().err

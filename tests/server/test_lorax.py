@@ -160,7 +160,7 @@ def test_a_lorax_command_line_starts_the_server_unchanged(tmp_path):
             32000,
             32000,
         ]
-        assert "--json-output is not needed" in server.log
+        assert json.loads(server.log.splitlines()[-1])["level"] == "info"
         ids = model.tokenizer.encode(TEXT)
         for name, options in (("a", {"adapter_id": adapter, "adapter_source": "local"}), ("b", {})):
             tokens = lorax.Client(server.url).generate(TEXT, **options, **SHORT).details.tokens
