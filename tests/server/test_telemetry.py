@@ -1,6 +1,7 @@
 """Metrics, traces and the log of one server, which has tenants, JSON lines and a collector."""
 
 import json
+import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -138,6 +139,14 @@ def test_errors_are_counted_by_cause_and_only_real_adapters_get_series(server):
     }
     blamed = {key[1]: n for key, n in grown.items() if key[0] == "adapter_errors_total"}
     assert blamed == {"broken": 1, "cold": 1, OTHER: 3}
+
+
+def test_a_stream_that_fails_after_its_headers_counts_as_an_error(model):
+    with Server(model, "--drain-timeout", 0) as server:
+        stream = server.stream("cold", [5], 16000).read(1)
+        server.process.send_signal(signal.SIGTERM)
+        assert (bool(stream.read().error), server.process.wait(20)) == (True, 0)
+        assert re.search(r"' 200 in \d+ ms model='cold' .* decode_ms=[\d.]+ error=unavailable\n", server.log)
 
 
 def test_the_endpoint_picker_sees_the_queue_the_cache_and_where_each_adapter_is(server):

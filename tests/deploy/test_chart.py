@@ -1,0 +1,209 @@
+"""What the chart renders, and what a real API server makes of it."""
+
+import gzip
+import json
+import os
+from pathlib import Path
+
+import pytest
+import yaml
+
+from lorafleet import cli
+from lorafleet_router import version
+from lorafleet_router.settings import flag
+from tests.support.kubernetes import CHART, api_server, render
+from tests.support.server import ROOT
+from tests.support.tools import run
+
+EVERYTHING_FILE = Path(__file__).with_name("everything.yaml")
+EVERYTHING = yaml.safe_load(EVERYTHING_FILE.read_text())
+GROUPED = EVERYTHING | {"leaderWorkerSet": {"enabled": True, "size": 3}}
+CRDS = Path(os.environ.get("CRD_DIR") or ROOT / "../shared/crds")
+# Their real definitions are not at hand, so the API server checks no more than their metadata.
+UNCHECKED = {
+    "HTTPRoute": "gateway.networking.k8s.io",
+    "ServiceMonitor": "monitoring.coreos.com",
+    "PrometheusRule": "monitoring.coreos.com",
+}
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with api_server(tmp_path_factory.mktemp("cluster")) as env:
+
+        def call(line, **options):
+            return run(*line.split(), env=env, cwd=ROOT, **options)
+
+        call("kubectl create namespace prod")
+        call("kubectl label namespace prod pod-security.kubernetes.io/enforce=restricted")
+        call("kubectl create serviceaccount default")
+        yield call
+
+
+def stand_in(kind, group):
+    plural, schema = f"{kind.lower()}s", {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural}.{group}", "annotations": {"api-approved.kubernetes.io": "unapproved"}},
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": plural},
+            "versions": [{"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}],
+        },
+    }
+
+
+def stored(cluster, kinds, release):
+    listing = cluster(f"kubectl get {','.join(kinds)} -l app.kubernetes.io/instance={release} -o json")
+    return {found["kind"]: found for found in json.loads(listing)["items"]}
+
+
+def admit_pod(cluster, template):
+    """As a controller would create it. The namespace lets in only what meets the restricted standard."""
+    pod = {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": template["metadata"] | {"name": "p"},
+        "spec": template["spec"],
+    }
+    cluster("kubectl create --dry-run=server --validate=strict -f -", input=json.dumps(pod))
+
+
+def selects(selector, template):
+    labels = template["metadata"]["labels"]
+    listed = all(labels[rule["key"]] in rule["values"] for rule in selector.get("matchExpressions", ()))
+    return listed and selector["matchLabels"].items() <= labels.items()
+
+
+def test_the_model_alone_gives_a_deployment_and_a_service_that_can_be_upgraded(cluster):
+    notes = cluster("helm install x deploy/helm/lorafleet --set model=ORG/NAME")
+    assert "There is no key" in notes
+    found = stored(cluster, ["deployment", "service", "pdb"], "x")
+    pod = found["Deployment"]["spec"]["template"]
+    admit_pod(cluster, pod)
+    admit_pod(cluster, yaml.safe_load(cluster("helm get hooks x")))
+    [container] = pod["spec"]["containers"]
+    assert [(port["name"], port["port"]) for port in found["Service"]["spec"]["ports"]] == [
+        ("http", 8000),
+        ("grpc", 50051),
+    ]
+    assert (container["resources"]["limits"], container["image"]) == ({"nvidia.com/gpu": "1"}, f"lorafleet:{version()}")
+    assert (pod["spec"]["enableServiceLinks"], container["securityContext"]["readOnlyRootFilesystem"]) == (False, True)
+
+    cluster("helm upgrade x deploy/helm/lorafleet --reuse-values --set gpus=0,replicas=3,drainSeconds=300")
+    spec = stored(cluster, ["deployment"], "x")["Deployment"]["spec"]
+    [container] = spec["template"]["spec"]["containers"]
+    settings, delay = cli.parse(container["args"], {})[1], int(container["lifecycle"]["preStop"]["exec"]["command"][1])
+    assert (spec["replicas"], container["resources"], settings.device, settings.drain_timeout) == (3, {}, "cpu", 300)
+    assert spec["template"]["spec"]["terminationGracePeriodSeconds"] > delay + settings.drain_timeout
+
+
+def test_every_option_installs_upgrades_and_rolls_back(cluster):
+    if not (files := list(CRDS.glob("*.yaml*"))):
+        pytest.skip("set CRD_DIR to a folder with the definitions of InferencePool, LeaderWorkerSet and ScaledObject")
+    texts = [(gzip.decompress if f.suffix == ".gz" else bytes)(f.read_bytes()).decode() for f in files]
+    texts += [yaml.safe_dump(stand_in(*pair)) for pair in UNCHECKED.items()]
+    cluster("kubectl apply --server-side -f -", input="\n---\n".join(texts))
+    cluster("kubectl wait --for condition=established crd --all")
+    cluster("kubectl create serviceaccount models")
+    cluster("kubectl create priorityclass high --value 1")
+    runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "gpu"}, "handler": "gpu"}
+    cluster("kubectl create -f -", input=json.dumps(runtime))
+    kinds = {*render(EVERYTHING), *render(GROUPED)} - {"Pod"}
+    assert len(kinds) == 12
+    release = "a.release-with-the-longest-name-that-helm-will-accept"
+
+    for command, values, workload in (("install", EVERYTHING, "Deployment"), ("upgrade", GROUPED, "LeaderWorkerSet")):
+        cluster(f"helm {command} {release} deploy/helm/lorafleet -f -", input=json.dumps(values))
+        # The API server would drop a misspelt field in silence.
+        cluster("kubectl apply --dry-run=server --validate=strict -f -", input=cluster(f"helm get manifest {release}"))
+        found = stored(cluster, kinds, release)
+        assert found.keys() == kinds - {"Deployment", "LeaderWorkerSet"} | {workload}
+        target = found["ScaledObject"]["spec"]["scaleTargetRef"]
+        assert target == {key: found[workload][key] for key in ("apiVersion", "kind")} | {"name": target["name"]}
+        cluster(f"kubectl get {workload} {target['name']} --subresource scale")
+        group = found[workload]["spec"].get("leaderWorkerTemplate")
+        for pod in (
+            (group["leaderTemplate"], group["workerTemplate"]) if group else [found[workload]["spec"]["template"]]
+        ):
+            admit_pod(cluster, pod)
+    cluster(f"helm rollback {release} 1")
+    assert stored(cluster, ["deployment", "leaderworkerset"], release).keys() == {"Deployment"}
+    cluster(f"helm uninstall {release}")
+    assert stored(cluster, kinds, release) == {}
+
+
+def test_traffic_goes_to_leaders_only_and_a_group_may_talk_on_every_port():
+    found = render(GROUPED)
+    group = found["LeaderWorkerSet"]["spec"]["leaderWorkerTemplate"]
+    pods, policy = (group["leaderTemplate"], group["workerTemplate"], found["Pod"]), found["NetworkPolicy"]["spec"]
+    [own] = [rule["from"][0]["podSelector"] for rule in policy["ingress"] if "ports" not in rule]
+    for selector, expected in (
+        ({"matchLabels": found["Service"]["spec"]["selector"]}, [True, False, False]),
+        (found["InferencePool"]["spec"]["selector"], [True, False, False]),
+        (found["PodDisruptionBudget"]["spec"]["selector"], [True, True, False]),
+        (policy["podSelector"], [True, True, False]),
+        (own, [True, True, True]),
+    ):
+        assert [selects(selector, pod) for pod in pods] == expected
+    assert selects(found["ServiceMonitor"]["spec"]["selector"], found["Service"])
+    [backend] = found["HTTPRoute"]["spec"]["rules"][0]["backendRefs"]
+    assert (backend["kind"], backend["name"]) == ("InferencePool", found["InferencePool"]["metadata"]["name"])
+    assert found["LeaderWorkerSet"]["metadata"]["name"] != found["Service"]["metadata"]["name"]
+    assert "replicas" not in found["LeaderWorkerSet"]["spec"]  # an upgrade would undo KEDA's work
+    leader, worker = (pod["spec"]["containers"][0] for pod in pods[:2])
+    assert {"--num-shard=6", "--shard-address=$(POD_NAME)-2.x-lorafleet-group.prod:9000"} < set(leader["args"])
+    assert "--num-shard=2" in worker["args"]
+    assert worker["resources"]["limits"] == {"amd.com/gpu": 2, "memory": "64Gi"}
+    assert "KEY" not in json.dumps(worker["env"])
+
+
+def test_each_flag_is_either_the_charts_own_or_allowed_in_settings():
+    found = render(GROUPED | {"inferencePool": {}, "settings": {"log-format": None}})
+    [leader] = found["LeaderWorkerSet"]["spec"]["leaderWorkerTemplate"]["leaderTemplate"]["spec"]["containers"]
+    own = {argument.partition("=")[0] for argument in leader["args"][2:]}
+    own |= {flag(v["name"].removeprefix("LORAFLEET_").lower()) for v in leader["env"] if "LORAFLEET_" in v["name"]}
+    allowed = json.loads((CHART / "values.schema.json").read_text())["properties"]["settings"]["properties"]
+    assert own <= {flag(field.name) for field in cli.SETTINGS}
+    assert {f"--{name}": schema["$ref"] for name, schema in allowed.items()} == {
+        flag(field.name): "#/definitions/values" if field.default == () else "#/definitions/value"
+        for field in cli.SETTINGS
+        if flag(field.name) not in own
+    }
+
+
+def test_values_reach_the_command_as_they_were_meant():
+    [container] = render(EVERYTHING)["Deployment"]["spec"]["template"]["spec"]["containers"]
+    settings = cli.parse(container["args"], {})[1]
+    assert (settings.max_batch_total_tokens, settings.adapter_memory_fraction) == (2_000_000, 0.25)
+    assert (settings.preload_adapter, settings.adapter_dir) == (("a", "b"), ("/adapters", "s3://bucket/adapters"))
+    assert (settings.adapter_source, settings.metrics_names, settings.num_shard) == ("hub", "public", 2)
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        ({"model": ""}, "model is required"),
+        ({"gpu": 1}, "gpu"),
+        ({"gpus": -1}, "gpus"),
+        ({"ports": {"http": 80}}, "http"),
+        ({"ports": {"http": 50051}}, "must differ"),
+        ({"secrets": {"apiKey": "the key itself"}}, "apiKey"),
+        ({"settings": {"max-batchsize": 1}}, "max-batchsize"),
+        ({"settings": {"api-key": "in plain sight"}}, "api-key"),
+        ({"adapters": {"volume": {"claimName": "adapters"}}}, "claimName"),
+        ({"leaderWorkerSet": {"enabled": True}}, "needs secrets.shardSecret.name"),
+        ({"inferencePool": {"enabled": True}}, "needs inferencePool.endpointPicker.name"),
+        ({"httpRoute": {"enabled": True}}, "needs httpRoute.parentRefs"),
+        ({"ingress": {"enabled": True}}, "needs ingress.host"),
+        ({"keda": {"enabled": True}}, "needs keda.prometheusAddress"),
+    ],
+)
+def test_a_mistake_is_refused_by_name(values, complaint):
+    assert complaint in render({"model": "org/model"} | values, fails=True)
+
+
+def test_helm_lints_the_chart():
+    run("helm", "lint", "--strict", CHART, "-f", EVERYTHING_FILE)

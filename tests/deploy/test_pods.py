@@ -1,0 +1,114 @@
+"""The pods that the chart renders, run as real processes, so that the chart and the commands cannot drift apart."""
+
+import json
+import signal
+import socket
+import subprocess
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from tests.support.kubernetes import Node, render
+from tests.support.models import prompt
+from tests.support.server import Stream, assert_matches_peft, body, free_port, wait_for
+from tests.support.tools import run
+
+KEYS = {
+    "api-key": "the-api-key\n",  # as `kubectl create secret --from-file` leaves it
+    "admin-key": "the-admin-key",
+    "shard-secret": "what-the-group-shares",
+    "tenants.toml": '[[tenants]]\nname = "acme"\nkey = "the-acme-key"\nadapters = ["a"]',
+}
+NAME = "$(HOME): 'odd'"
+
+
+@pytest.fixture
+def values():
+    return {
+        "model": "/models/tiny",
+        "gpus": 0,
+        "ports": {"http": free_port(), "grpc": free_port()},
+        "settings": {"memory-limit": "200MiB", "served-model-name": NAME},
+        "adapters": {"volume": {"persistentVolumeClaim": {"claimName": "adapters"}}},
+        "secrets": {name: {"name": "keys"} for name in ("apiKey", "adminKey", "tenants", "shardSecret")},
+        "extraVolumes": [{"name": "model", "persistentVolumeClaim": {"claimName": "model"}}],
+        "extraVolumeMounts": [{"name": "model", "mountPath": "/models/tiny"}],
+    }
+
+
+def node(tiny, folder, addresses, **secrets):
+    return Node(folder, {"keys": KEYS} | secrets, {"adapters": tiny.adapters, "model": tiny.folder}, addresses)
+
+
+def probes(server, pod):
+    """The statuses of the startup, readiness and liveness probes."""
+    [container] = pod["containers"]
+    ports = {port["name"]: port["containerPort"] for port in container["ports"]}
+    calls = [container[f"{kind}Probe"]["httpGet"] for kind in ("startup", "readiness", "liveness")]
+    assert {f"{call['scheme'].lower()}://127.0.0.1:{ports[call['port']]}" for call in calls} == {server.url}
+    assert server.process.poll() is None, server.log
+    return [server.status(call["path"]) for call in calls]
+
+
+def key(who):
+    return {"Authorization": f"Bearer the-{who}-key"}
+
+
+def test_f29_the_deployments_pod_starts_passes_its_probes_and_test_and_drains(tiny, values, tmp_path):
+    certificate, subject = tmp_path / "tls.crt", ("-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1")
+    private = run(
+        "openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", "-", "-out", certificate, *subject
+    )
+    values["secrets"]["tls"] = {"name": "tls"}
+    found = render(values)
+    pod, tls = found["Deployment"]["spec"]["template"]["spec"], {"tls.crt": certificate.read_text(), "tls.key": private}
+    here = node(tiny, tmp_path, {f"//{found['Service']['metadata']['name']}:": "//127.0.0.1:"}, tls=tls)
+    with here.start("server", pod, values["ports"]["http"], authority=certificate) as server:
+        wait_for(lambda: probes(server, pod)[2])
+        assert probes(server, pod) == [503, 503, 200]
+        wait_for(lambda: probes(server, pod) == [200, 200, 200])
+        trust = grpc.ssl_channel_credentials(certificate.read_bytes())
+        with grpc.secure_channel(f"127.0.0.1:{values['ports']['grpc']}", trust) as channel:
+            check = health_pb2_grpc.HealthStub(channel).Check
+            wait_for(lambda: check(health_pb2.HealthCheckRequest()).status == health_pb2.HealthCheckResponse.SERVING)
+
+        assert_matches_peft(
+            tiny, "a", prompt(9), server.call("/v1/completions", body("a", prompt(9), 8), key("acme"))[1]
+        )
+        assert [server.call("/v1/adapters", headers=key(who))[0] for who in ("no", "api", "admin")] == [401, 403, 200]
+        command, env = here.prepare("test", found["Pod"]["spec"])
+        assert f"Generated 4 tokens with {NAME}" in subprocess.check_output(command, env=env, text=True)
+        assert subprocess.run(command, env=env | {"KEY": "wrong"}, capture_output=True, check=False).returncode
+
+        stream, endless = (
+            Stream(server.send("/v1/completions", body("b", [5], tokens, stream=True), key("api"))).read(1)
+            for tokens in (600, 4000)
+        )
+        server.process.send_signal(signal.SIGTERM)
+        wait_for(lambda: probes(server, pod)[1:] == [503, 200])
+        endless.close()
+        assert (len(stream.read().tokens), stream.error) == (600, None)
+        assert server.process.wait(pod["terminationGracePeriodSeconds"]) == 0
+        assert {json.loads(line)["level"] for line in server.log.splitlines()} == {"info"}
+
+
+def test_a_leader_waits_for_its_worker_and_they_answer_as_peft_does(tiny, values, tmp_path):
+    found = render(values | {"leaderWorkerSet": {"enabled": True}})["LeaderWorkerSet"]
+    name, group, port = found["metadata"]["name"], found["spec"]["leaderWorkerTemplate"], free_port()
+    leader, worker = group["leaderTemplate"]["spec"], group["workerTemplate"]["spec"]
+    [container] = worker["containers"]
+    listens = {p["name"]: p["containerPort"] for p in container["ports"]}[
+        container["startupProbe"]["tcpSocket"]["port"]
+    ]
+    addresses = {f"{name}-0-1.{name}.prod:{listens}": f"127.0.0.1:{port}", f"--port={listens}": f"--port={port}"}
+    here = node(tiny, tmp_path, addresses)
+    with here.start(f"{name}-0", leader, values["ports"]["http"]) as server:
+        wait_for(lambda: probes(server, leader) == [503, 503, 200])
+        with here.start(f"{name}-0-1", worker, port) as shards:
+            wait_for(lambda: shards.process.poll() is not None or probes(server, leader) == [200, 200, 200], 200)
+            socket.create_connection(("127.0.0.1", port)).close()
+            answer = server.call("/v1/completions", body("a", prompt(9), 8), key("api"))[1]
+            assert_matches_peft(tiny, "a", prompt(9), answer)
+            assert [s.labels["shard"] for s in server.samples() if s.name == "lorafleet_shard_info"] == ["0", "1"]
+            assert server.metrics()["shard_restarts_total"] == 0
