@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint lint-protos stubs check-stubs simulate docs bench bench-gpu
+.PHONY: demo test lint lint-protos stubs check-stubs check-image simulate docs bench bench-gpu
 
 demo: .venv/ready
 	$(BIN)/lorafleet demo
@@ -17,6 +17,10 @@ lint: .venv/ready
 
 lint-protos:
 	@if command -v buf >/dev/null; then buf lint proto; else echo 'buf is not installed, so the protos are not linted'; fi
+
+# The Dockerfile's install steps, for a CPU, in a clean environment. It needs no Docker engine.
+check-image: .venv/ready
+	CHECK_IMAGE=1 $(BIN)/pytest -q tests/deploy/test_image.py --timeout 0
 
 simulate: .venv/ready
 	$(BIN)/pytest -q tests/router/scheduler/test_simulation.py --hypothesis-profile long --timeout 0

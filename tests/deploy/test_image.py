@@ -1,0 +1,69 @@
+"""The Dockerfile and the compose files, as far as they can be checked without a Docker engine."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from lorafleet import cli
+from tests.support.models import prompt
+from tests.support.server import ROOT, Server, assert_matches_peft
+from tests.support.tools import run
+
+COMPOSE = ROOT / "deploy/compose"
+
+
+def instructions(name, stage):
+    stages = re.split(r"(?m)^FROM ", (ROOT / "Dockerfile").read_text().replace("\\\n", " "))[1:]
+    return re.findall(rf"(?m)^({name}) (.*)", stages[stage])
+
+
+def test_the_image_runs_the_command_that_the_chart_gives_arguments_to():
+    [(_, entrypoint)], [(_, variables)] = instructions("ENTRYPOINT", -1), instructions("ENV", -1)
+    assert json.loads(entrypoint)[-1] == "lorafleet"
+    settings = cli.parse(["serve", "org/model"], dict(pair.split("=") for pair in variables.split()))[1]
+    assert (settings.host, settings.cache_dir) == ("0.0.0.0", "/cache/lorafleet")
+
+
+@pytest.mark.skipif(not shutil.which("hadolint"), reason="hadolint is not installed")
+def test_hadolint_accepts_the_dockerfile():
+    run("hadolint", ROOT / "Dockerfile")
+
+
+@pytest.mark.parametrize("files", [["compose.yaml"], ["compose.yaml", "nvidia.yaml"]])
+def test_compose_reads_its_files_and_what_they_name_exists(files, tmp_path):
+    flags = [f"--file={COMPOSE / name}" for name in files]
+    found = json.loads(run("docker-compose", *flags, "config", "--format=json", env={"ADAPTERS": str(tmp_path)}))
+    server, services = found["services"]["lorafleet"], found["services"].values()
+    settings = cli.parse(server["command"], {})[1]
+    assert {port["target"] for port in server["ports"]} == {settings.port, settings.grpc_port}
+    assert {port["host_ip"] for service in services for port in service["ports"]} == {"127.0.0.1"}
+    assert int(server["stop_grace_period"].removesuffix("s")) > settings.drain_timeout
+    mounted = [volume["source"] for service in services for volume in service["volumes"] if volume["type"] == "bind"]
+    assert [path for path in (*mounted, f"{server['build']['context']}/Dockerfile") if not Path(path).exists()] == []
+
+
+@pytest.mark.skipif(not os.environ.get("CHECK_IMAGE"), reason="it takes minutes; `make check-image` runs it")
+def test_the_install_steps_give_a_server_that_answers_as_peft_does(tiny, tmp_path):
+    """TORCH_INDEX in the environment stands for the build argument."""
+    env = dict(text.split("=") for _, text in instructions("ARG", 0)) | os.environ | {"TORCH": "cpu"}
+    (source := tmp_path / "src").mkdir()
+    for kind, text in instructions("COPY|RUN", 0):
+        if kind == "RUN":
+            subprocess.run(["sh", "-c", text.replace("/opt/", f"{tmp_path}/")], cwd=source, env=env, check=True)
+            continue
+        *paths, target = text.split()
+        for path in paths:
+            assert f"!{path}\n" in (ROOT / ".dockerignore").read_text()
+            subprocess.run(["cp", "-r", ROOT / path, source / target], check=True)
+    shutil.rmtree(source)
+    command, flags = (tmp_path / "venv/bin/lorafleet", "serve"), ("--otlp-endpoint", "http://127.0.0.1:1")
+    with Server(
+        tiny, *flags, command=command, cwd=tmp_path, env={"PYTHONPATH": "", "OTEL_SDK_DISABLED": "true"}
+    ) as server:
+        assert_matches_peft(tiny, "a", prompt(5), server.complete("a", prompt(5)))
+        assert "Playground" in server.call("/ui")[1]
