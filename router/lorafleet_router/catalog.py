@@ -66,7 +66,8 @@ class Catalog:
                     named = await held.enter_async_context(self.adapters.use(source, name, digest))
             except RequestError as error:
                 if error.status != 404:
-                    self._record(name).error = error.message
+                    record = self._record(name)
+                    record.requests, record.error = record.requests + 1, error.message
                 elif name in self._pins and error.code == "model_not_found" and tenant.may_use(name):
                     self.unpin(name)
                 raise
