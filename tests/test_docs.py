@@ -7,8 +7,10 @@ from lorafleet import lorax_flags
 from lorafleet.cli import SETTINGS, describe
 from lorafleet_router.api.openai_requests import UNSUPPORTED, ChatBody, CompletionBody
 from lorafleet_router.settings import flag
+from lorafleet_router.telemetry.report import CAUSES
 
 ROOT = Path(__file__).parents[1]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
 
 def own_flags():
@@ -63,8 +65,22 @@ def test_each_promise_names_tests_that_exist():
 
 
 def test_every_metric_is_documented(server):
-    page = (ROOT / "docs/api.md").read_text()
-    assert [name for name in server.metrics() if f"`{name}" not in page and not name.startswith("process_")] == []
+    page = (ROOT / "docs/operations.md").read_text()
+    names = {re.sub("_(bucket|sum|count)$", "", name) for name in server.metrics() if not name.startswith("process_")}
+    assert [name for name in (*names, *CAUSES) if not re.search(f"`{name}[`{{]", page)] == []
+
+
+def test_every_link_leads_somewhere():
+    def leads_somewhere(page, link):
+        file, _, anchor = link.partition("#")
+        if not (target := page.parent / file if file else page).exists() or not anchor:
+            return target.exists()
+        headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+        return anchor in {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https?:)(.*?)\)", page.read_text())]
+    assert [(page.name, link) for page, link in links if not leads_somewhere(page, link)] == []
+    assert set(ROOT.glob("docs/*.md")) <= {ROOT / link for page, link in links if page.name == "README.md"}
 
 
 if __name__ == "__main__":
