@@ -155,7 +155,12 @@ def test_traffic_goes_to_leaders_only_and_a_group_may_talk_on_every_port():
     assert "replicas" not in found["LeaderWorkerSet"]["spec"]  # an upgrade would undo KEDA's work
     leader, worker = (pod["spec"]["containers"][0] for pod in pods[:2])
     assert {"--num-shard=6", "--shard-address=$(POD_NAME)-2.x-lorafleet-group.prod:9000"} < set(leader["args"])
-    assert "--num-shard=2" in worker["args"]
+    ours, theirs = (cli.parse(args, {})[1] for args in (leader["args"][:-2], worker["args"]))
+    delay, grace = (
+        int(leader["lifecycle"]["preStop"]["exec"]["command"][1]),
+        pods[1]["spec"]["terminationGracePeriodSeconds"],
+    )
+    assert (theirs.num_shard, delay + ours.drain_timeout < theirs.drain_timeout < grace) == (2, True)
     assert worker["resources"]["limits"] == {"amd.com/gpu": 2, "memory": "64Gi"}
     assert "KEY" not in json.dumps(worker["env"])
 

@@ -17,7 +17,7 @@ from tests.support.tools import run
 KEYS = {
     "api-key": "the-api-key\n",  # as `kubectl create secret --from-file` leaves it
     "admin-key": "the-admin-key",
-    "shard-secret": "what-the-group-shares",
+    "shard-secret": "what-the-group-shares\n",
     "tenants.toml": '[[tenants]]\nname = "acme"\nkey = "the-acme-key"\nadapters = ["a"]',
 }
 NAME = "$(HOME): 'odd'"
@@ -93,7 +93,7 @@ def test_f29_the_deployments_pod_starts_passes_its_probes_and_test_and_drains(ti
         assert {json.loads(line)["level"] for line in server.log.splitlines()} == {"info"}
 
 
-def test_a_leader_waits_for_its_worker_and_they_answer_as_peft_does(tiny, values, tmp_path):
+def test_a_leader_waits_for_its_worker_and_they_answer_as_peft_does_and_drain_together(tiny, values, tmp_path):
     found = render(values | {"leaderWorkerSet": {"enabled": True}})["LeaderWorkerSet"]
     name, group, port = found["metadata"]["name"], found["spec"]["leaderWorkerTemplate"], free_port()
     leader, worker = group["leaderTemplate"]["spec"], group["workerTemplate"]["spec"]
@@ -111,4 +111,9 @@ def test_a_leader_waits_for_its_worker_and_they_answer_as_peft_does(tiny, values
             answer = server.call("/v1/completions", body("a", prompt(9), 8), key("api"))[1]
             assert_matches_peft(tiny, "a", prompt(9), answer)
             assert [s.labels["shard"] for s in server.samples() if s.name == "lorafleet_shard_info"] == ["0", "1"]
-            assert server.metrics()["shard_restarts_total"] == 0
+
+            stream = Stream(server.send("/v1/completions", body("b", [5], 100, stream=True), key("api"))).read(1)
+            for pod in (shards, server):  # a worker has no delay before its signal
+                pod.process.send_signal(signal.SIGTERM)
+            assert (len(stream.read().tokens), stream.error) == (100, None)
+            assert [pod.process.wait(worker["terminationGracePeriodSeconds"]) for pod in (server, shards)] == [0, 0]

@@ -37,6 +37,11 @@
 - --port=9000
 - --device={{ ternary "cuda" "cpu" (gt (int .Values.gpus) 0) }}
 - --num-shard={{ max 1 .Values.gpus }}
+{{- /* A worker must outlast its leader's drain. */}}
+- --drain-timeout={{ add .Values.unreadySeconds .Values.drainSeconds 5 }}
+{{- with get .Values.settings "load-format" }}
+- {{ include "lorafleet.literal" (printf "--load-format=%v" .) }}
+{{- end }}
 {{- end -}}
 
 {{/* Kubernetes would expand $(NAME) in it. */}}
@@ -84,7 +89,6 @@ imagePullSecrets:
 {{- $root := first . -}}
 {{- $v := $root.Values -}}
 {{- $server := eq (last .) "server" -}}
-{{- $leaving := add $v.unreadySeconds $v.drainSeconds -}}
 {{- $own := include "lorafleet.releaseLabels" $root | fromYaml -}}
 metadata:
   labels: {{ merge $own (dict "app.kubernetes.io/component" (last .)) $v.podLabels | toJson }}
@@ -93,7 +97,7 @@ metadata:
   {{- end }}
 spec:
   {{- include "lorafleet.podBasics" $root | nindent 2 }}
-  terminationGracePeriodSeconds: {{ add $leaving 10 }}
+  terminationGracePeriodSeconds: {{ add $v.unreadySeconds $v.drainSeconds 10 }}
   {{- range $field := list "affinity" "topologySpreadConstraints" "runtimeClassName" "priorityClassName" }}
   {{- with get $v $field }}
   {{ $field }}: {{ toJson . }}
@@ -155,6 +159,9 @@ spec:
         periodSeconds: 15
         timeoutSeconds: 15
         failureThreshold: 4
+      lifecycle:
+        preStop:
+          exec: {command: [sleep, "{{ $v.unreadySeconds }}"]}
       {{- else }}
       ports:
         - {name: shards, containerPort: 9000}
@@ -168,10 +175,6 @@ spec:
         timeoutSeconds: 15
         failureThreshold: 4
       {{- end }}
-      {{- /* A worker must outlast its leader's drain. */}}
-      lifecycle:
-        preStop:
-          exec: {command: [sleep, "{{ ternary (int64 $v.unreadySeconds) (add $leaving 2) $server }}"]}
       volumeMounts:
         - {name: cache, mountPath: /cache}
         - {name: tmp, mountPath: /tmp}
