@@ -28,7 +28,9 @@ RUN apt-get update \
     && useradd --uid 10001 --user-group --home-dir /tmp --no-create-home lorafleet \
     && install --directory --owner 10001 --group 10001 /cache
 COPY --from=build /opt/venv /opt/venv
+# PyTorch asks for the user's name, which a cluster's own choice of id would not have.
 ENV PATH=/opt/venv/bin:$PATH \
+    USER=lorafleet \
     HF_HOME=/cache/huggingface \
     TRITON_CACHE_DIR=/cache/triton \
     LORAFLEET_CACHE_DIR=/cache/lorafleet \

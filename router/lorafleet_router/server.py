@@ -176,6 +176,7 @@ async def _announce(state: State, url: str) -> None:
     headers = "-H 'Content-Type: application/json'"
     if state.settings.api_key or state.settings.tenants:
         headers += ' -H "Authorization: Bearer $KEY"'
+    log.info("The status page is at %s/ui", url)
     log.info("Ready. Try:\n  curl %s/v1/%s %s -d %s", url, route, headers, shlex.quote(data))
 
 
