@@ -86,9 +86,10 @@ def vllm_cases(python, model, folder, names, servers):
 
 
 def main(flags, folder, servers):
-    model = hub.model_folder(DEMO_MODEL, hub.EVERYTHING)
-    names = write_adapters(DEMO_MODEL, folder, WORKLOAD.concurrency)
-    own = servers.enter_context(serving(*SERVE, DEMO_MODEL, "--adapter-dir", folder, "--device", "cpu"))
+    model = hub.model_folder(flags.model, hub.EVERYTHING)
+    names = write_adapters(flags.model, folder, WORKLOAD.concurrency)
+    options = ("--adapter-dir", folder, "--device", "cpu", "--num-shard", flags.num_shard)
+    own = servers.enter_context(serving(*SERVE, flags.model, *options))
     cases = {OWN_BASE: partial(served, own, []), OWN: partial(served, own, names)}
     if not flags.alone:
         cases |= transformers_cases(model, folder, names)
@@ -101,13 +102,16 @@ def main(flags, folder, servers):
         show(f"Output tokens/s: {name}", [one[name] for one in rounds], digits=1)
     for ours, theirs, least in TARGETS:
         if theirs in cases:
-            show(f"{ours} / {theirs}", [one[ours] / one[theirs] for one in rounds], least=least, digits=2)
+            target = {"least": least} if (flags.model, flags.num_shard) == (DEMO_MODEL, 1) else {}
+            show(f"{ours} / {theirs}", [one[ours] / one[theirs] for one in rounds], digits=2, **target)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vllm", metavar="PYTHON", help="that of an environment with vLLM's CPU build")
     parser.add_argument("--alone", action="store_true", help="leave out Transformers")
+    parser.add_argument("--model", default=DEMO_MODEL, help="another one has no targets")
+    parser.add_argument("--num-shard", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=5)
     with tempfile.TemporaryDirectory() as adapters, contextlib.ExitStack() as stack:
         main(parser.parse_args(), Path(adapters), stack)
