@@ -27,8 +27,8 @@ MAX_RECORDS = MAX_ALIASES = 16384
 
 @dataclass
 class Record:
-    requests: int = 0
-    failures: int = 0  # requests
+    requests: int = 0  # for tokens, that have ended
+    failures: int = 0  # among those
     error: str | None = None  # of the adapter itself
     digest: str | None = None  # of the current version, at its last use
 
@@ -66,14 +66,13 @@ class Catalog:
                     named = await held.enter_async_context(self.adapters.use(source, name, digest))
             except RequestError as error:
                 if error.status != 404:
-                    record = self._record(name)
-                    record.requests, record.error = record.requests + 1, error.message
+                    self._record(name).error = error.message
                 elif name in self._pins and error.code == "model_not_found" and tenant.may_use(name):
                     self.unpin(name)
                 raise
             _check_place(name, place, named.sources, "model")
             record = self._record(name)
-            record.requests, record.error = record.requests + 1, named.problem or None
+            record.error = named.problem or None
             if not digest:
                 record.digest = named.version.adapter.digest
             if name in self._pins and not digest:
@@ -117,7 +116,7 @@ class Catalog:
         name = self._parse(model[: MAX_NAME_LENGTH + 1])[0]
         if not (record := self._records.get(name)) or not tenant.may_use(name):
             return None
-        record.failures += failed
+        record.requests, record.failures = record.requests + 1, record.failures + failed
         return name
 
     def _state(self, name: str, queued: Counter[str]) -> dict[str, Any]:

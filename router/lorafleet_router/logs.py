@@ -1,16 +1,15 @@
 """Logging that never blocks: a thread writes the lines, and those it has no room for are dropped and counted."""
 
-import contextlib
+import io
 import json
 import logging
 import os
-import queue
 import select
 import threading
 from datetime import UTC, datetime
 from typing import Any
 
-MAX_WAITING_LINES = 1000
+MAX_WAITING_BYTES = 8 << 20  # every open request can end in one turn of the event loop, each with its line
 
 
 class Log(logging.Handler):
@@ -18,7 +17,8 @@ class Log(logging.Handler):
         super().__init__()
         self.dropped, self.as_json = 0, False
         self._descriptor = descriptor
-        self._lines: queue.Queue[bytes | threading.Event] = queue.Queue(MAX_WAITING_LINES)
+        self._lines: list[bytes] = []
+        self._unwritten, self._changed = 0, threading.Condition()
         threading.Thread(target=self._write, name="log", daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -30,37 +30,59 @@ class Log(logging.Handler):
             level = "" if record.levelno == logging.INFO else f"{record.levelname.capitalize()}: "
             self._put(f"{level}{self.format(record)}\n".encode(errors="backslashreplace"))
 
-    def write(self, data: bytes) -> None:
-        """What a shard printed."""
+    def write(self, data: bytes, source: str = "shard") -> None:
+        """What was printed, and not logged."""
         if self.as_json:
             lines = filter(str.strip, data.decode(errors="replace").splitlines())
-            data = b"".join(_json_line("info", {"source": "shard", "message": line}) for line in lines)
+            data = b"".join(_json_line("info", {"source": source, "message": line}) for line in lines)
         self._put(data)
 
+    def stream(self) -> io.TextIOWrapper:
+        """To stand for sys.stderr, to which libraries write their own warnings and progress."""
+        return io.TextIOWrapper(io.BufferedWriter(_Printed(self)), "utf-8", "backslashreplace", line_buffering=True)
+
     def _put(self, data: bytes) -> None:
-        try:
-            self._lines.put_nowait(data)
-        except queue.Full:
-            self.dropped += 1
+        with self._changed:
+            if self._unwritten + len(data) > MAX_WAITING_BYTES:
+                self.dropped += 1
+            else:
+                self._lines.append(data)
+                self._unwritten += len(data)
+                self._changed.notify_all()
 
     def flush(self) -> None:
         """Waits a second at most, since nobody may be reading."""
-        with contextlib.suppress(queue.Full):
-            self._lines.put_nowait(written := threading.Event())
-            written.wait(1)
+        with self._changed:
+            self._changed.wait_for(lambda: not self._unwritten, 1)
 
     def _write(self) -> None:
+        """All that waits at once, since a busy event loop gives this thread few turns."""
         while True:
-            line = self._lines.get()
-            if isinstance(line, threading.Event):
-                line.set()
-                continue
+            with self._changed:
+                self._changed.wait_for(lambda: self._lines)
+                lines, self._lines = self._lines, []
+            left = memoryview(data := b"".join(lines))
             try:
-                while line:
+                while left:
                     select.select([], [self._descriptor], [])  # whoever shares the pipe may have made it non-blocking
-                    line = line[os.write(self._descriptor, line) :]
+                    left = left[os.write(self._descriptor, left) :]
             except OSError:
-                self.dropped += 1
+                self.dropped += len(lines)
+            with self._changed:
+                self._unwritten -= len(data)
+                self._changed.notify_all()
+
+
+class _Printed(io.RawIOBase):
+    def __init__(self, log: Log) -> None:
+        self._log = log
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._log.write(bytes(data), "router")
+        return len(data)
 
 
 def _json_line(level: str, fields: dict[str, Any]) -> bytes:

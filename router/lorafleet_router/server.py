@@ -85,7 +85,9 @@ Background = Callable[[Coroutine[Any, Any, Any]], "asyncio.Task[Any]"]
 
 
 def _observe(state: State, stack: contextlib.AsyncExitStack) -> None:
-    state.log.as_json = state.settings.log_format == "json"
+    if state.settings.log_format == "json":
+        state.log.as_json = True
+        stack.enter_context(contextlib.redirect_stderr(state.log.stream()))
     if endpoint := state.settings.otlp_endpoint:
         try:
             from lorafleet_router.telemetry.traces import Traces

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from lorafleet_router.listener import raise_file_limit
+from lorafleet_router.logs import MAX_WAITING_BYTES
 from tests.support.models import TinyModel, prompt
 from tests.support.server import Server, assert_matches_peft, body, together, wait_for
 
@@ -92,8 +93,12 @@ def test_f01_f05_2000_requests_finish_over_8_adapters_with_room_for_3(model, ser
 
 def test_f01_log_lines_that_nobody_reads_are_dropped_and_counted(model, server):
     model.copy_adapter(NAMES[0], "broken", layer_replication=[[0, 1]])
-    assert {server.refusal("broken")[0] for _ in range(1100)} == {400}
-    assert server.metrics()["log_lines_dropped_total"] > 0
+    for _ in range(MAX_WAITING_BYTES // 1_800_000 + 1):  # which is what each noise writes
+        server.fault("noise")
+        server.complete(None, [5], 1)
+    dropped = wait_for(lambda: server.metrics()["log_lines_dropped_total"])
+    assert {server.refusal("broken")[0] for _ in range(300)} == {400}
+    assert server.metrics()["log_lines_dropped_total"] > dropped
 
 
 def test_f01_a_shard_can_write_a_megabyte_of_noise_and_restart_while_the_log_is_full(server):

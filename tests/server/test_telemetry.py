@@ -3,8 +3,10 @@
 import json
 import re
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import grpc
 import pytest
@@ -98,6 +100,11 @@ def growth(server, before):
     return {key: value - before.get(key, 0) for key, value in values(server).items() if value != before.get(key, 0)}
 
 
+def traffic(server, name):
+    [state] = [state for state in server.call("/v1/adapters", headers=OPERATOR)[1]["data"] if state["name"] == name]
+    return state["requests"], state["errors"]
+
+
 def lora_info(server):
     [sample] = [sample for sample in server.samples(OPERATOR) if sample.name == "vllm:lora_requests_info"]
     return sample.value, {name: text.split(",") for name, text in sample.labels.items()}
@@ -123,7 +130,7 @@ def test_a_request_is_counted_and_timed_once_and_its_loads_by_tier(server):
 
 def test_errors_are_counted_by_cause_and_only_real_adapters_get_series(server):
     ask(server, "cold")
-    before = values(server)
+    before, (requests, errors) = values(server), traffic(server, "cold")
     lines = [
         ask(server, "misspelt"),
         ask(server, "cold", headers=ACME),
@@ -139,6 +146,7 @@ def test_errors_are_counted_by_cause_and_only_real_adapters_get_series(server):
     }
     blamed = {key[1]: n for key, n in grown.items() if key[0] == "adapter_errors_total"}
     assert blamed == {"broken": 1, "cold": 1, OTHER: 3}
+    assert traffic(server, "cold") == (requests + 1, errors + 1)
 
 
 def test_a_stream_that_fails_after_its_headers_counts_as_an_error(model):
@@ -222,11 +230,32 @@ def test_neither_log_nor_traces_hold_a_prompt_or_a_key(server, collector):
         client.chat([{"role": "user", "content": text}], adapter="acme/one", max_tokens=2)
     assert logged(server, call="Chat", status="OK")["tenant"] == "acme"
     ask(server, "base", text, guided_regex=f"({text}")
+    ask(server, "base", headers=OPERATOR | {"traceparent": f"00-{'7' * 32}-{PARENT}-01", "tracestate": text})
     assert ask(server, "two\nlines", text, headers={"Authorization": "Bearer secret-wrong"})["status"] == 401
     collector.trace((line := ask(server, "two\nlines", text))["trace_id"])
     assert line["model"] == "two\nlines"
     assert not [word for word in ("swordfish", "secret-") if word in server.log + collector.text]
     assert '"source": "shard", "message": "Loading weights' in server.log
+
+
+def test_the_hubs_own_warnings_are_json_too(tmp_path):
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(404)
+            self.send_header("X-HF-Warning", "unauthenticated; Please set a token")
+            self.end_headers()
+
+        do_HEAD = do_GET
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+        with Server(None, "org/model", "--log-format", "json", env=env, wait=False) as server:
+            assert server.process.wait(60) == 1
+            logged_lines, _, error = server.log.partition("Error: ")
+        hub.shutdown()
+    assert "Please set a token" in [json.loads(line)["message"] for line in logged_lines.splitlines()]
+    assert "the Hugging Face Hub did not supply it" in error
 
 
 def test_series_are_capped_and_nothing_goes_uncounted(server):

@@ -1,5 +1,6 @@
 """OpenTelemetry spans, written from a request's report when it ends, so that nothing is done for each token."""
 
+import logging
 import threading
 import time
 
@@ -20,6 +21,7 @@ class Traces:
     """The SDK's own variables, such as OTEL_TRACES_SAMPLER and OTEL_EXPORTER_OTLP_HEADERS, apply."""
 
     def __init__(self, endpoint: str) -> None:
+        logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)  # it would quote each bad tracestate
         own = Resource.create({"service.name": "lorafleet", "service.version": version()})
         self._provider = TracerProvider(resource=own.merge(OTELResourceDetector().detect()), shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint)))
