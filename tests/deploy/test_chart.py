@@ -100,6 +100,12 @@ def test_the_model_alone_gives_a_deployment_and_a_service_that_can_be_upgraded(c
     assert spec["template"]["spec"]["terminationGracePeriodSeconds"] > delay + settings.drain_timeout
 
 
+@pytest.mark.parametrize("release", ["8b", "70.lorafleet"])
+def test_a_release_may_start_with_a_digit_though_a_service_may_not(cluster, release):
+    service = render({"model": "org/model"}, release)["Service"]
+    assert "created" in cluster("kubectl create --dry-run=server -f -", input=json.dumps(service))
+
+
 def test_every_option_installs_upgrades_and_rolls_back(cluster):
     if not (files := list(CRDS.glob("*.yaml*"))):
         pytest.skip("set CRD_DIR to a folder with the definitions of InferencePool, LeaderWorkerSet and ScaledObject")
@@ -187,12 +193,30 @@ def test_values_reach_the_command_as_they_were_meant():
     assert (settings.adapter_source, settings.metrics_names, settings.num_shard) == ("hub", "public", 2)
 
 
+def test_a_value_that_is_empty_by_default_may_be_null():
+    """As it is in a file whose lines below it are commented out."""
+
+    def nulls(values):
+        empty = {key: None for key, value in values.items() if value in ({}, [], "")}
+        return {key: nulls(value) for key, value in values.items() if isinstance(value, dict)} | empty
+
+    values, on = nulls(yaml.safe_load((CHART / "values.yaml").read_text())), {"enabled": True}
+    wanted = {"model": "org/model", "serviceMonitor": on, "alerts": on}
+    values |= wanted | {key: values[key] | on for key in ("serviceMonitor", "alerts")}
+    assert render(values) == render(wanted)
+
+
 @pytest.mark.parametrize(
     ("values", "complaint"),
     [
         ({"model": ""}, "model is required"),
         ({"gpu": 1}, "gpu"),
         ({"gpus": -1}, "gpus"),
+        ({"gpus": None}, "gpus"),
+        ({"ports": {"http": None}}, "http"),
+        ({"resources": {"limits": {"nvidia.com/gpu": 4}}}, "but gpus is 1"),
+        ({"resources": {"requests": {"amd.com/gpu": 1}}}, "gpuVendor is nvidia"),
+        ({"serviceMonitor": {"enabled": True}, "secrets": {"tls": {"name": "t"}}}, "needs serviceMonitor.tlsConfig"),
         ({"ports": {"http": 80}}, "http"),
         ({"ports": {"http": 50051}}, "must differ"),
         ({"secrets": {"apiKey": "the key itself"}}, "apiKey"),

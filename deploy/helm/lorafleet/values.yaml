@@ -4,7 +4,7 @@ model: ""
 # No image is published. Build the Dockerfile, push it to your registry, and name it here.
 image:
   repository: lorafleet
-  tag: ""  # default: the chart's appVersion
+  tag: ""  # default: the chart's appVersion. One that is all digits needs quotes, or --set-string
   pullPolicy: IfNotPresent
   pullSecrets: []  # names
 
@@ -58,7 +58,7 @@ rollingUpdate:  # a surge needs spare GPUs; without any, use maxSurge 0 and maxU
   maxSurge: 1
   maxUnavailable: 0
 
-resources: {}  # the GPUs are added to its limits
+resources: {}  # without the GPUs, which are added to its limits
 nodeSelector: {}
 tolerations: []
 affinity: {}
@@ -113,7 +113,8 @@ ingress:
 
 networkPolicy:
   enabled: false
-  from: [{podSelector: {}}]  # who may reach the two ports; by default, the pods of this namespace
+  # Who may reach the two ports. Name any gateway, Ingress controller, endpoint picker and Prometheus too.
+  from: [{podSelector: {}}]  # the pods of this namespace
 
 keda:  # needs serviceMonitor, or a scrape that gives the same job and namespace labels
   enabled: false
@@ -128,7 +129,7 @@ serviceMonitor:
   enabled: false
   interval: 15s
   labels: {}
-  tlsConfig: {}  # with secrets.tls
+  tlsConfig: {}  # required with secrets.tls
 
 alerts:  # a PrometheusRule
   enabled: false

@@ -2,6 +2,8 @@
 
 {{- define "lorafleet.name" -}}
 {{- $whole := ternary .Release.Name (printf "%s-lorafleet" .Release.Name) (contains "lorafleet" .Release.Name) -}}
+{{- /* A Service's name must start with a letter, which that of a release such as 8b does not. */ -}}
+{{- if regexMatch "^[0-9]" $whole }}{{ $whole = printf "lorafleet-%s" .Release.Name }}{{ end -}}
 {{- $name := replace "." "-" $whole -}}
 {{- if gt (len $name) 40 -}}
 {{- printf "%s-%s" (trunc 31 $name | trimSuffix "-") (sha256sum $whole | trunc 8) -}}

@@ -6,7 +6,7 @@
 {{- $_ := set $flags "device" (ternary "cuda" "cpu" (gt (int $v.gpus) 0)) -}}
 {{- $pods := ternary (int $v.leaderWorkerSet.size) 1 $v.leaderWorkerSet.enabled -}}
 {{- $_ = set $flags "num-shard" (mul $pods (max 1 $v.gpus)) -}}
-{{- $folders := concat (ternary (list) (list "/adapters") (empty $v.adapters.volume)) $v.adapters.s3.prefixes -}}
+{{- $folders := concat (ternary (list) (list "/adapters") (empty $v.adapters.volume)) (default (list) $v.adapters.s3.prefixes) -}}
 {{- $_ = set $flags "adapter-dir" $folders -}}
 {{- if $v.adapters.hub }}{{ $_ = set $flags "adapter-source" "hub" }}{{ end -}}
 {{- if $v.inferencePool.enabled }}{{ $_ = set $flags "metrics-names" "public" }}{{ end -}}
@@ -91,7 +91,7 @@ imagePullSecrets:
 {{- $server := eq (last .) "server" -}}
 {{- $own := include "lorafleet.releaseLabels" $root | fromYaml -}}
 metadata:
-  labels: {{ merge $own (dict "app.kubernetes.io/component" (last .)) $v.podLabels | toJson }}
+  labels: {{ merge $own (dict "app.kubernetes.io/component" (last .)) (default (dict) $v.podLabels) | toJson }}
   {{- with $v.podAnnotations }}
   annotations: {{ toJson . }}
   {{- end }}
@@ -136,7 +136,7 @@ spec:
         - secretRef: {name: {{ quote . }}}
       {{- end }}
       {{- $gpus := ternary (dict "limits" (dict (printf "%s.com/gpu" $v.gpuVendor) $v.gpus)) (dict) (gt (int $v.gpus) 0) }}
-      resources: {{ merge $gpus $v.resources | toJson }}
+      resources: {{ merge $gpus (default (dict) $v.resources) | toJson }}
       {{- $tries := div (add $v.startupSeconds 4) 5 }}
       {{- if $server }}
       {{- $scheme := ternary "HTTP" "HTTPS" (empty $v.secrets.tls.name) }}

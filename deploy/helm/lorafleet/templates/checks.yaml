@@ -6,6 +6,13 @@
 {{- if eq (int $v.ports.http) (int $v.ports.grpc) -}}
 {{- fail "ports.http and ports.grpc must differ" -}}
 {{- end -}}
+{{- range $amounts := values (default (dict) $v.resources) -}}
+{{- range $name, $amount := $amounts -}}
+{{- if and (has $name (list "nvidia.com/gpu" "amd.com/gpu")) (ne (printf "%s=%v" $name $amount) (printf "%s.com/gpu=%v" $v.gpuVendor $v.gpus)) -}}
+{{- fail (printf "resources asks for %v of %s, but gpus is %v and gpuVendor is %s; set only those two" $amount $name $v.gpus $v.gpuVendor) -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
 {{- if and $v.leaderWorkerSet.enabled (not $v.secrets.shardSecret.name) -}}
 {{- fail "leaderWorkerSet needs secrets.shardSecret.name, a Secret with a long random string" -}}
 {{- end -}}
@@ -20,6 +27,9 @@
 {{- end -}}
 {{- if and $v.ingress.enabled (not $v.ingress.host) -}}
 {{- fail "ingress needs ingress.host" -}}
+{{- end -}}
+{{- if and $v.serviceMonitor.enabled $v.secrets.tls.name (not $v.serviceMonitor.tlsConfig) -}}
+{{- fail "serviceMonitor with secrets.tls needs serviceMonitor.tlsConfig, such as {serverName: NAME}, since it scrapes each pod's address" -}}
 {{- end -}}
 {{- if and $v.keda.enabled (not $v.keda.prometheusAddress) -}}
 {{- fail "keda needs keda.prometheusAddress" -}}

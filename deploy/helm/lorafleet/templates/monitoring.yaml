@@ -6,7 +6,7 @@ apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
   name: {{ include "lorafleet.name" . }}
-  labels: {{ merge (dict) $labels $v.serviceMonitor.labels | toJson }}
+  labels: {{ merge (dict) $labels (default (dict) $v.serviceMonitor.labels) | toJson }}
 spec:
   selector:
     matchLabels: {{- include "lorafleet.releaseLabels" . | nindent 6 }}
@@ -33,7 +33,7 @@ apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
   name: {{ include "lorafleet.name" . }}
-  labels: {{ merge (dict) $labels $v.alerts.labels | toJson }}
+  labels: {{ merge (dict) $labels (default (dict) $v.alerts.labels) | toJson }}
 spec: {{- .Files.Get "files/alerts.yaml" | replace "job=\"lorafleet\"" (include "lorafleet.series" .) | nindent 2 }}
 {{- end }}
 {{- if $v.dashboard.enabled }}
@@ -42,7 +42,7 @@ apiVersion: v1
 kind: ConfigMap
 metadata:
   name: {{ include "lorafleet.name" . }}-dashboard
-  labels: {{ merge (dict) $labels $v.dashboard.labels | toJson }}
+  labels: {{ merge (dict) $labels (default (dict) $v.dashboard.labels) | toJson }}
 data:
   lorafleet.json: {{ .Files.Get "files/dashboard.json" | toJson }}
 {{- end }}

@@ -22,7 +22,7 @@ spec:
       env:
         {{- $key := ternary $secrets.adminKey $secrets.apiKey (empty $secrets.apiKey.name) }}
         {{- with include "lorafleet.secretEnv" (dict "KEY" $key) }}{{ trim . | nindent 8 }}{{ end }}
-        - {name: TENANTS, value: {{ quote $secrets.tenants.name }}}
+        - {name: TENANTS, value: {{ default "" $secrets.tenants.name | quote }}}
       resources:
         requests: {cpu: 50m, memory: 64Mi}
         limits: {memory: 64Mi}
