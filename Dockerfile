@@ -26,11 +26,14 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev tini \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --home-dir /tmp --no-create-home lorafleet \
-    && install --directory --owner 10001 --group 10001 /cache
+    && install --directory --mode 1777 /cache
 COPY --from=build /opt/venv /opt/venv
-# PyTorch asks for the user's name, which a cluster's own choice of id would not have.
+# Any user id may run it, so USER and HOME stand in for an entry in /etc/passwd.
+# Some clusters, such as GKE's, mount the driver in /usr/local/nvidia and leave it to the image to look there.
 ENV PATH=/opt/venv/bin:$PATH \
     USER=lorafleet \
+    HOME=/tmp \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     HF_HOME=/cache/huggingface \
     TRITON_CACHE_DIR=/cache/triton \
     LORAFLEET_CACHE_DIR=/cache/lorafleet \

@@ -6,6 +6,7 @@ services:
       context: ../..
       args: {TORCH: cpu}
     command: [serve, "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}", --adapter-dir, /adapters]
+    user: "${ADAPTERS_UID:-10001}"  # PEFT saves weights that only their owner may read
     environment: [HF_TOKEN, LORAFLEET_ADMIN_KEY]
     ports: ["127.0.0.1:8000:8000", "127.0.0.1:50051:50051"]
     volumes: ["${ADAPTERS:-../../adapters}:/adapters:ro", "cache:/cache"]

@@ -29,6 +29,15 @@ def test_the_image_runs_the_command_that_the_chart_gives_arguments_to():
     assert (settings.host, settings.cache_dir) == ("0.0.0.0", "/cache/lorafleet")
 
 
+def test_the_image_suits_any_user_id_and_a_driver_that_is_only_mounted():
+    """PEFT saves weights that only their owner may read, so it must run as that user."""
+    [(_, variables)], [(_, setup)] = instructions("ENV", -1), instructions("RUN", -1)
+    env = dict(pair.split("=") for pair in variables.split())
+    assert setup.endswith("--mode 1777 /cache")
+    assert {Path(env[name]).parts[1] for name in env if name.endswith(("HOME", "_DIR"))} == {"cache", "tmp"}
+    assert (env["HOME"], bool(env["USER"]), env["LD_LIBRARY_PATH"]) == ("/tmp", True, "/usr/local/nvidia/lib64")
+
+
 @pytest.mark.skipif(not shutil.which("hadolint"), reason="hadolint is not installed")
 def test_hadolint_accepts_the_dockerfile():
     run("hadolint", ROOT / "Dockerfile")
@@ -37,9 +46,11 @@ def test_hadolint_accepts_the_dockerfile():
 @pytest.mark.parametrize("files", [["compose.yaml"], ["compose.yaml", "nvidia.yaml"]])
 def test_compose_reads_its_files_and_what_they_name_exists(files, tmp_path):
     flags = [f"--file={COMPOSE / name}" for name in files]
-    found = json.loads(run("docker-compose", *flags, "config", "--format=json", env={"ADAPTERS": str(tmp_path)}))
+    env = {"ADAPTERS": str(tmp_path), "ADAPTERS_UID": "1234"}
+    found = json.loads(run("docker-compose", *flags, "config", "--format=json", env=env))
     server, services = found["services"]["lorafleet"], found["services"].values()
     settings = cli.parse(server["command"], {})[1]
+    assert server["user"] == "1234"
     assert {port["target"] for port in server["ports"]} == {settings.port, settings.grpc_port}
     assert {port["host_ip"] for service in services for port in service["ports"]} == {"127.0.0.1"}
     assert int(server["stop_grace_period"].removesuffix("s")) > settings.drain_timeout
