@@ -66,7 +66,7 @@ def launch(
 
     async def prepare_launch() -> pb.Launch:
         weights = not message.dummy_weights and bool(settings.num_shard or not settings.shard_address)
-        message.MergeFrom(await _in_thread(partial(fetch_model, settings, weights, bool(settings.shard_address))))
+        message.MergeFrom(await in_thread(partial(fetch_model, settings, weights, bool(settings.shard_address))))
         return message
 
     cache = cache_folder(settings)
@@ -139,7 +139,7 @@ def _folder(option: str, path: str) -> str:
     return str(folder.absolute())
 
 
-async def _in_thread(work: Callable[[], pb.Launch]) -> pb.Launch:
+async def in_thread(work: Callable[[], pb.Launch]) -> pb.Launch:
     """Unlike the event loop's own threads, this one is not waited for when a signal ends the server."""
     future: Future[pb.Launch] = Future()
     future.set_running_or_notify_cancel()

@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 from collections.abc import AsyncIterator, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,25 +33,34 @@ def serve(settings: Settings) -> None:
     launcher.tune_environment()
     output, cache = logs.install(False).write, launcher.cache_folder(settings)
     with launcher.scratch_folders(cache) as own:
-        own.MergeFrom(launcher.fetch_model(settings, weights=settings.load_format != "dummy", digests=True))
         uvloop.run(_serve(Machine(settings, own, output), settings, own, cache))
 
 
-async def _serve(machine: "Machine", settings: Settings, own: pb.Launch, cache: Path) -> None:
+async def _find_model(settings: Settings, own: pb.Launch, cache: Path) -> None:
+    fetch = partial(launcher.fetch_model, settings, weights=settings.load_format != "dummy", digests=True)
+    own.MergeFrom(await launcher.in_thread(fetch))
     if (Path(own.model_dir) / "tokenizer.json").exists():
         own.tokenizer_file = str(await tokenizer_folder(settings.model, Path(own.model_dir), cache) / "tokenizer.json")
+
+
+async def _serve(machine: "Machine", settings: Settings, own: pb.Launch, cache: Path) -> None:
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    finding, signalled = asyncio.create_task(_find_model(settings, own, cache)), asyncio.create_task(signals.get())
+    await asyncio.wait([finding, signalled], return_when=asyncio.FIRST_COMPLETED)
+    if not finding.done():
+        return
+    finding.result()
     server = grpc.aio.server(options=[*MACHINE_OPTIONS, ("grpc.so_reuseport", 0)])
     shard_pb2_grpc.add_MachineServicer_to_server(machine, server)
     try:
         port = server.add_insecure_port(_address(settings.host, settings.port))
     except RuntimeError:
         raise StartError(f"cannot listen on {_address(settings.host, settings.port)}; is the port taken?") from None
-    signals: asyncio.Queue[int] = asyncio.Queue()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     await server.start()
     log.info("Ready for a router with --shard-address %s", _address(settings.host, port))
-    grace = settings.drain_timeout if await signals.get() == signal.SIGTERM else 0
+    grace = settings.drain_timeout if await signalled == signal.SIGTERM else 0
     waits: list[asyncio.Task[Any]] = [asyncio.create_task(server.stop(grace)), asyncio.create_task(signals.get())]
     await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
     await server.stop(0)
@@ -84,7 +94,8 @@ class Machine(shard_pb2_grpc.MachineServicer):
                 await context.abort(grpc.StatusCode.FAILED_PRECONDITION, message)
         launch.MergeFrom(self._own)
         launch.device = launch.device if settings.device == "auto" else settings.device
-        await self.stop()  # after a broken connection, this end may not know yet that the earlier call is over
+        if self._turn.locked():  # after a broken connection, this end may not know yet that the earlier call is over
+            await self.stop()
         async with self._turn:
             if request.router != self._router:  # only the last router knew what was packed
                 self._router = request.router

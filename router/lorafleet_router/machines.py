@@ -33,9 +33,24 @@ class Machines:
         self._names: dict[str, str] = {}
 
     async def start(self, seconds: float) -> Group:
-        """Waits that long for machines that are not there yet."""
-        addresses, deadline = self._settings.shard_address, time.monotonic() + seconds
-        counts = [await self._greet(address, deadline) for address in addresses]
+        """Waits that long for machines that are absent or taken. Each try greets all, since any may have changed."""
+        remind, deadline = time.monotonic() + 1, time.monotonic() + seconds
+        while True:
+            try:
+                machines = await self._run_all()
+                break
+            except ShardError as error:
+                if error.code not in ABSENT or time.monotonic() > deadline:
+                    raise
+                if time.monotonic() > remind:
+                    log.warning("Waiting for %s", error)
+                    remind = time.monotonic() + REMIND_SECONDS
+            await asyncio.sleep(RETRY_SECONDS)
+        return Group(machines, self._credentials, self._names)
+
+    async def _run_all(self) -> list[Machine]:
+        addresses = self._settings.shard_address
+        counts = [await self._greet(address) for address in addresses]
         shards = self._settings.num_shard or sum(counts) or 1
         if sum(counts) > shards:
             raise StartError(f"--num-shard is {shards}, but the machines of --shard-address run {sum(counts)} shards")
@@ -52,7 +67,7 @@ class Machines:
         except BaseException:
             await asyncio.gather(*(machine.processes.stop() for machine in machines))
             raise
-        return Group(machines, self._credentials, self._names)
+        return machines
 
     async def _here(self, launch: pb.Launch) -> Machine:
         addresses = [f"unix:{launch.sockets}/shard-{shard}" for shard in launch.neighbours]
@@ -62,9 +77,9 @@ class Machines:
         remote = await Remote.run(address, pb.RunRequest(router=self._router, launch=launch), self._credentials)
         return Machine(address, [f"{address.rpartition(':')[0]}:{port}" for port in remote.ports], remote)
 
-    async def _greet(self, address: str, deadline: float) -> int:
+    async def _greet(self, address: str) -> int:
         """Returns how many shards the machine runs."""
-        hello, at = await self._hello(address, deadline), f"the shard at {address}"
+        hello, at = await self._hello(address), f"the shard at {address}"
         if hello.protocol != protocol():
             raise StartError(
                 f"{at} speaks protocol {hello.protocol!r}, and this router {protocol()!r}; install one release on both"
@@ -73,34 +88,26 @@ class Machines:
             raise StartError(f"{at} has another model, {hello.model!r}: its config.json differs")
         if not self._launch.dummy_weights:
             if not hello.weights_digest:
-                raise StartError(f"{at} has no weights for {hello.model!r}; for random ones, pass --load-format dummy")
+                raise StartError(f"{at} lacks weights of {hello.model!r}; for random ones, pass --load-format dummy")
             if hello.weights_digest != (self._weights or hello.weights_digest):
                 raise StartError(f"{at} has another model, {hello.model!r}: its weights differ")
             self._weights = hello.weights_digest
         return hello.shards
 
-    async def _hello(self, address: str, deadline: float) -> pb.HelloReply:
-        remind = time.monotonic() + 1
-        while True:
-            try:
-                # A new channel each time, since gRPC is slow to ask again for a name that did not resolve.
-                async with grpc.aio.insecure_channel(address, MACHINE_OPTIONS) as channel:
-                    reply: pb.HelloReply = await shard_pb2_grpc.MachineStub(channel).Hello(
-                        pb.HelloRequest(router=self._router), timeout=HELLO_SECONDS, metadata=self._credentials
-                    )
-                    return reply
-            except grpc.aio.AioRpcError as error:
-                if error.code() == grpc.StatusCode.UNAUTHENTICATED:
-                    raise StartError(f"the shard at {address} has another --shard-secret") from None
-                if error.code() not in ABSENT:
-                    raise StartError(f"{address} is no `lorafleet shard`: it answered {error.code().name}") from None
-                cause = error.details()
-            if time.monotonic() > deadline:
-                raise ShardError(grpc.StatusCode.UNAVAILABLE, f"{address} cannot be reached: {cause}")
-            if time.monotonic() > remind:
-                log.warning("Waiting for the shard at %s: %s", address, cause)
-                remind += REMIND_SECONDS
-            await asyncio.sleep(RETRY_SECONDS)
+    async def _hello(self, address: str) -> pb.HelloReply:
+        try:
+            # A new channel each time, since gRPC is slow to ask again for a name that did not resolve.
+            async with grpc.aio.insecure_channel(address, MACHINE_OPTIONS) as channel:
+                reply: pb.HelloReply = await shard_pb2_grpc.MachineStub(channel).Hello(
+                    pb.HelloRequest(router=self._router), timeout=HELLO_SECONDS, metadata=self._credentials
+                )
+                return reply
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                raise StartError(f"the shard at {address} has another --shard-secret") from None
+            if error.code() not in ABSENT:
+                raise StartError(f"{address} is no `lorafleet shard`: it answered {error.code().name}") from None
+            raise ShardError(error.code(), f"the shard at {address}: {error.details()}") from None
 
 
 class Remote:
@@ -122,7 +129,7 @@ class Remote:
             except TimeoutError:
                 started = grpc.aio.EOF
             if started is grpc.aio.EOF:
-                raise ShardError(grpc.StatusCode.UNAVAILABLE, f"{address} did not start its shards")
+                raise ShardError(grpc.StatusCode.UNAVAILABLE, f"the shard at {address}: it started nothing")
             stack.pop_all()
         return cls(address, channel, call, started)
 

@@ -45,8 +45,8 @@ class Group:
         self._machines, self._credentials, self._names = machines, credentials, names
         self._deaths = [machine.processes.death for machine in machines]
         addresses = [address for machine in machines for address in machine.addresses]
-        self._channels = [grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) for address in addresses]
-        self._stubs = [shard_pb2_grpc.ShardStub(channel) for channel in self._channels]
+        self._channels = {address: grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) for address in addresses}
+        self._stubs = [shard_pb2_grpc.ShardStub(self._channels[address]) for address in addresses]
         firsts = {machine.name: addresses.index(machine.addresses[0]) for machine in machines}
         self._loaders = Loaders({name: partial(self._ask, shard) for name, shard in firsts.items()}, names)
 
@@ -57,6 +57,17 @@ class Group:
             return await self._blaming(shard, self._ask(shard, method, request, seconds))
 
         return await self._first(_gather(map(ask, range(len(self._stubs)))))
+
+    async def connect(self) -> None:
+        """A firewall may let through a machine's own port and not those of its shards."""
+        deadline = asyncio.get_running_loop().time() + JOIN_SECONDS
+        for address in (address for machine in self._machines if machine.name for address in machine.addresses):
+            try:
+                async with asyncio.timeout_at(deadline):
+                    await self._first(self._channels[address].channel_ready())
+            except TimeoutError:
+                message = f"the shard at {address} cannot be reached; the router must reach its machine on any TCP port"
+                raise ShardError(grpc.StatusCode.FAILED_PRECONDITION, message) from None
 
     async def join(self) -> None:
         """Lets the shards find each other."""
@@ -140,7 +151,7 @@ class Group:
 
     async def stop(self) -> None:
         await asyncio.gather(*(machine.processes.stop() for machine in self._machines))
-        for channel in self._channels:
+        for channel in self._channels.values():
             await channel.close()
 
     async def _watch(self, engine: Engine, step_timeout: float) -> None:

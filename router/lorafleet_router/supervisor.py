@@ -63,13 +63,12 @@ class Supervisor:
         return self.group.pids if self.group else []
 
     async def start(self) -> None:
-        began = time.monotonic()
         try:
-            await self._bring_up(None)
+            seconds = await self._bring_up(None)
         except ShardError as error:
             known = error.code == grpc.StatusCode.FAILED_PRECONDITION
             raise StartError(str(error) if known else f"the shard failed to start: {error}") from None
-        self._call_seconds = max(120, 5 * (time.monotonic() - began))
+        self._call_seconds = max(120, 5 * seconds)
         self.engine = Engine(self.budget.capacity)
         self._set_up()
 
@@ -150,12 +149,17 @@ class Supervisor:
                 self.engine.deliver(self.engine.scheduler.resize(self.budget.capacity), 503)
                 self._set_up()
 
-    async def _bring_up(self, budget: Budget | None) -> None:
-        """Starts a group within `budget`, or a new one. If memory runs out, fresh processes try a smaller."""
+    async def _bring_up(self, budget: Budget | None) -> float:
+        """Starts a group within `budget`, or a new one. If memory runs out, fresh processes try a smaller.
+
+        Returns the seconds that it took, without the wait for machines.
+        """
         cause = ""
         for _ in range(MEMORY_ATTEMPTS):
             seconds = self._call_seconds
             self.group = group = await self._machines.start(seconds)
+            began = time.monotonic()
+            await group.connect()
             self.info = tightest(await group.call_all("Info", pb.InfoRequest(), seconds))
             await group.join()
             try:
@@ -178,7 +182,7 @@ class Supervisor:
                 self._step_timeout = self._settings.step_timeout or max(30, 20 * reply.slowest_step_seconds)
                 if self._step_timeout < 2 * reply.slowest_step_seconds:
                     log.warning("A warm-up step took %.2f s; raise --step-timeout", reply.slowest_step_seconds)
-                return
+                return time.monotonic() - began
         raise StartError(
             f"warm-up ran out of memory {MEMORY_ATTEMPTS} times, each with a smaller budget; is another process "
             f"taking the device's memory? The last error was: {cause}\n{self.budget.table()}"

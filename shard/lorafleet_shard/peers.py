@@ -27,7 +27,10 @@ class Peers:
     def open_meeting(self, address: str) -> int:
         """For the first shard of a group that spans machines, given its own address. Returns the port."""
         host = _host(address)
-        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        if host in ("0.0.0.0", "::") and socket.has_dualstack_ipv6():  # to gRPC, either means both families
+            host, listener = "127.0.0.1", socket.create_server(("::", 0), family=socket.AF_INET6, dualstack_ipv6=True)
+        else:
+            listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         port: int = listener.getsockname()[1]
         self._store = TCPStore(
             host, port, is_master=True, timeout=PATIENCE, wait_for_workers=False, master_listen_fd=listener.detach()
@@ -48,7 +51,7 @@ class Peers:
             store = self._store or TCPStore(_host(meeting), int(meeting.rpartition(":")[2]), timeout=PATIENCE)
         # Left alone, gloo takes whatever address the host's name has, which the others often cannot reach.
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(variable, _interface_towards(host))
+            os.environ[variable] = os.environ.get(variable) or _interface_towards(host)
         backend, own = ("nccl", device) if device.type == "cuda" else ("gloo", None)
         dist.init_process_group(
             backend, store=store, rank=self.shard, world_size=self.shards, timeout=PATIENCE, device_id=own

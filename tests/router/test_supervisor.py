@@ -2,6 +2,7 @@
 
 import asyncio
 from array import array
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -29,6 +30,8 @@ def delays(tiny, monkeypatch):
 
         async def join(self):
             pass
+
+        connect = join
 
         async def call_all(self, method, request, seconds):
             sizes = info(describe(tiny.folder), "float32", "cpu", False, 1 << 30)
@@ -61,3 +64,23 @@ def test_when_every_request_crashes_the_shard_restarts_back_off_and_then_livenes
 
     asyncio.run(scenario())
     assert delays == [0.25, 0.5, 1, 2, 4]
+
+
+def test_a_long_first_wait_for_a_machine_does_not_lengthen_the_deadlines_of_restarts(delays, monkeypatch):
+    allowed = []
+
+    async def start(self, seconds):
+        allowed.append(seconds)
+        return self
+
+    monkeypatch.setattr(supervisor.Machines, "start", start)
+    monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: 3000 * len(allowed)))
+
+    async def scenario():
+        running = supervisor.Supervisor(Settings(""), [], pb.Launch(), print)
+        await running.start()
+        running.engine.submit([[Sequence(0, BASE, array("i", [5]), 9, pb.Sampling(), frozenset())]], True)
+        await running.run()
+
+    asyncio.run(scenario())
+    assert allowed[:2] == [3600, 120]

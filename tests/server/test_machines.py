@@ -15,8 +15,10 @@ import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
+from lorafleet.launcher import fetch_model
 from lorafleet_proto import credentials, shard_pb2_grpc
 from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.settings import Settings
 from tests.server.test_shards import SMALL, assert_all_match, shard_pids
 from tests.support.models import prompt
 from tests.support.server import LORAFLEET, TOKENIZERS, Server, environment, free_port, wait_for
@@ -30,10 +32,10 @@ class Machine:
     def __init__(self, folder, *flags, host="127.0.0.1", port=None, command=LORAFLEET):
         self._scratch = tempfile.TemporaryDirectory()
         scratch, self.port = Path(self._scratch.name), port or free_port()
-        self.address, self._log = f"{host}:{self.port}", scratch / "log"
+        self.address, self.log = f"{host}:{self.port}", scratch / "log"
         (scratch / "tokenizers").symlink_to(TOKENIZERS.name)
         arguments = [*command, "shard", folder, "--host", host, "--port", self.port, "--cache-dir", scratch, *flags]
-        with self._log.open("wb") as log:
+        with self.log.open("wb") as log:
             env = environment(TMPDIR=str(scratch), **SECRETS)
             self.process = subprocess.Popen(list(map(str, arguments)), env=env, stdout=log, stderr=log)
 
@@ -43,7 +45,7 @@ class Machine:
     def __exit__(self, *_):
         self.process.kill()
         self.process.wait()
-        print(self._log.read_text(errors="replace")[-3000:])
+        print(self.log.read_text(errors="replace")[-3000:])
         self._scratch.cleanup()
 
     @property
@@ -51,7 +53,7 @@ class Machine:
         return psutil.Process(self.process.pid).children()
 
     def wait_until_ready(self):
-        wait_for(lambda: "Ready for a router" in self._log.read_text())
+        wait_for(lambda: "Ready for a router" in self.log.read_text())
         return self
 
 
@@ -134,6 +136,23 @@ def test_only_the_secret_opens_the_machine_and_its_shards_and_only_to_one_router
 def test_a_shard_without_a_secret_does_not_start(tiny):
     run = subprocess.run([*LORAFLEET, "shard", tiny.folder], env=environment(), capture_output=True, check=False)
     assert (run.returncode, b"needs --shard-secret" in run.stderr) == (1, True)
+
+
+def test_a_signal_during_the_download_ends_a_machine_at_once_and_leaves_nothing(tiny):
+    slow = "lambda *_, **__: (print('downloading', flush=True), __import__('time').sleep(300))"
+    program = f"from lorafleet import cli, launcher; launcher.fetch_model = {slow}; cli.main()"
+    with Machine(tiny.folder, command=(sys.executable, "-c", program)) as machine:
+        wait_for(lambda: "downloading" in machine.log.read_text())
+        machine.process.terminate()
+        assert machine.process.wait(20) == 0
+        assert not list(machine.log.parent.glob("*-*"))
+
+
+def test_a_router_needs_no_weights_even_where_it_has_their_index(tiny, tmp_path):
+    folder = shutil.copytree(tiny.folder, tmp_path / "text", ignore=shutil.ignore_patterns("*.safetensors"))
+    assert (folder / "model.safetensors.index.json").exists()
+    found = fetch_model(Settings(str(folder)), weights=False, digests=True)
+    assert (bool(found.config_digest), found.weights_digest) == (True, "")
 
 
 def test_a_machine_with_another_model_is_refused(tiny, machine, tmp_path):

@@ -24,7 +24,8 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def has_weights(folder: Path) -> bool:
-    return (folder / SINGLE).exists() or (folder / INDEX).exists()
+    """All of them: whoever copies only a model's JSON files gets the index too."""
+    return any((folder / name).exists() for name in (SINGLE, INDEX)) and all(map(Path.exists, weight_files(folder)))
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -47,7 +48,7 @@ def config_digest(folder: Path) -> str:
 
 
 def weights_digest(folder: Path) -> str:
-    """Of a sample from the middle of each tensor, which any fine-tuning changes. Empty if there are no weights."""
+    """Of a sample from the middle of each tensor, which any fine-tuning changes. Empty if a file is missing."""
     if not has_weights(folder):
         return ""
     samples = {}
