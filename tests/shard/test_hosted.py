@@ -111,6 +111,14 @@ def test_the_budget_counts_what_each_shard_keeps(tmp_path, family):
         assert sum(weight.untyped_storage().nbytes() for weight in kept) == counted < 0.7 * whole
 
 
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_each_shard_keeps_only_its_own_experts(tmp_path, family):
+    folder = TinyModel(tmp_path, family, **HOSTED[family][0]).folder
+    for part, count in zip(describe(folder).split(2), (2, 1), strict=True):
+        kept = load_parts(part, folder, torch.device("cpu"), torch.float16).named_parameters()
+        assert {len(weight) for name, weight in kept if ".experts." in name} == {count}
+
+
 def test_an_adapter_that_changes_a_norm_is_refused(tmp_path):
     model = make_model(tmp_path, "gpt2")
     model.add_adapter("norm", targets=["c_attn"], modules_to_save=["ln_f"])

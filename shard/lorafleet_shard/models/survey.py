@@ -1,6 +1,7 @@
 """Describes a model that the fused decoder does not know, from a look at its Transformers class without weights."""
 
 import copy
+import inspect
 from typing import Any
 
 import torch
@@ -50,7 +51,7 @@ def _describe(network: Any, fields: dict[str, Any]) -> Description:
     if layers is None or type(head) is not nn.Linear or head.weight.shape != embedding.weight.shape:
         raise ModelError("it is not one list of layers between an embedding and a head of the same shape")
     linears, (vocab, hidden), heads = _linears(layers), embedding.weight.shape, config.num_attention_heads
-    experts = {n: m for m, n in names.items() if n.endswith(".experts") and not any(m.children())}
+    experts = {name: module for module, name in names.items() if name.endswith(".experts") and _is_stack(module)}
     # What one token's experts hold at once stands in for the width of the MLP.
     routed = max((sum(p.shape[1:]) for m in experts.values() for p in m.parameters()), default=0)
     rope = getattr(config, "rope_parameters", None) or {}
@@ -100,6 +101,12 @@ def _obstacle(network: Any) -> str | None:
     if config.get_text_config() is not config:
         return "its text model is wrapped in one for other media"
     return None
+
+
+def _is_stack(experts: nn.Module) -> bool:
+    """Whether each of its tensors has an entry for each expert, and it takes tokens with their choices and weights."""
+    counts = {len(weight) for weight in experts.parameters(recurse=False)}
+    return len(counts) == 1 and len(inspect.signature(experts.forward).parameters) == 3
 
 
 def _linears(layers: nn.ModuleList) -> dict[str, tuple[int, int]]:
