@@ -15,8 +15,7 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router import supervisor as supervision
 from lorafleet_router.disk_cache import DiskCache, Version
 from lorafleet_router.engine import Period
-from lorafleet_router.errors import RequestError, quoted
-from lorafleet_router.shards import ShardError
+from lorafleet_router.errors import RequestError, ShardError, quoted
 from lorafleet_router.telemetry.histogram import Histogram
 from lorafleet_router.text.conventions import Conventions
 

@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_router.errors import RequestError
+from lorafleet_router.errors import RequestError, ShardError
 from lorafleet_router.scheduler.sequence import Adapter
-from lorafleet_router.shards import ShardError
 from lorafleet_router.supervisor import Supervisor
 
 log = logging.getLogger(__name__)

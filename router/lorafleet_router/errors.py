@@ -1,4 +1,6 @@
-"""The two ways in which the router says no."""
+"""What can fail: the start, one request, or a call to a shard."""
+
+import grpc
 
 INTERNAL_ERROR = "internal error; the server's log has the cause"
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
@@ -19,6 +21,14 @@ class RequestError(Exception):
         """In OpenAI's shape, which is that of every HTTP error but those of LoRAX's routes."""
         kind = "server_error" if self.status >= 500 else ERROR_TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+
+class ShardError(Exception):
+    """UNAVAILABLE means that a process is dead or frozen; any other code is a shard's own answer."""
+
+    def __init__(self, code: grpc.StatusCode, message: str) -> None:
+        super().__init__(message)
+        self.code = code
 
 
 def quoted(text: str) -> str:

@@ -10,8 +10,7 @@ from pathlib import Path
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router import grammar_trial
-from lorafleet_router.errors import RequestError
-from lorafleet_router.shards import ShardError
+from lorafleet_router.errors import RequestError, ShardError
 from lorafleet_router.supervisor import Supervisor
 
 MAX_GRAMMAR_LENGTH = 1 << 20

@@ -9,7 +9,7 @@ import grpc
 from google.protobuf.message import Message
 
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_router.processes import ShardError
+from lorafleet_router.errors import ShardError
 
 Ask = Callable[[str, Message, float], Awaitable[Any]]
 ATTEMPTS = 2  # the files may have changed between two machines' reads

@@ -12,8 +12,8 @@ import grpc
 
 from lorafleet_proto import MACHINE_OPTIONS, credentials, protocol, shard_pb2_grpc
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_router.errors import StartError
-from lorafleet_router.processes import Output, Processes, ShardError
+from lorafleet_router.errors import ShardError, StartError
+from lorafleet_router.processes import Output, Processes
 from lorafleet_router.settings import Settings
 from lorafleet_router.shards import Group, Machine
 

@@ -7,21 +7,12 @@ import signal
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Self
 
-import grpc
 from google.protobuf.json_format import MessageToJson
 
 from lorafleet_proto import shard_pb2 as pb
 
 OUTPUT_BYTES = 16384
 Output = Callable[[bytes], None]
-
-
-class ShardError(Exception):
-    """UNAVAILABLE means that a process is dead or frozen; any other code is a shard's own answer."""
-
-    def __init__(self, code: grpc.StatusCode, message: str) -> None:
-        super().__init__(message)
-        self.code = code
 
 
 class Processes:

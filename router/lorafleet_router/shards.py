@@ -13,8 +13,8 @@ from google.protobuf.message import Message
 from lorafleet_proto import CHANNEL_OPTIONS, shard_pb2_grpc
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.engine import Engine
+from lorafleet_router.errors import ShardError
 from lorafleet_router.loaders import Loaders
-from lorafleet_router.processes import ShardError as ShardError
 
 TICK = 0.1  # seconds
 HEARTBEAT_TICKS = 10  # an idle shard gets an empty step this often, so that a frozen one is found before a request is

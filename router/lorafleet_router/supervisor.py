@@ -13,11 +13,11 @@ from google.protobuf.message import Message
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.engine import Engine
-from lorafleet_router.errors import RequestError, StartError
+from lorafleet_router.errors import RequestError, ShardError, StartError
 from lorafleet_router.machines import Machines
 from lorafleet_router.scheduler.sequence import BASE, Sequence
 from lorafleet_router.settings import Settings
-from lorafleet_router.shards import Group, ShardError
+from lorafleet_router.shards import Group
 from lorafleet_router.warmup import Budget, make_budget, tightest
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,7 @@ import pytest
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.adapters import Adapters
-from lorafleet_router.errors import RequestError
-from lorafleet_router.shards import ShardError
+from lorafleet_router.errors import RequestError, ShardError
 
 
 class FakeSupervisor:

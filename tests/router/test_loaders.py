@@ -6,8 +6,8 @@ import grpc
 import pytest
 
 from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.errors import ShardError
 from lorafleet_router.loaders import Loaders
-from lorafleet_router.shards import ShardError
 
 MISSING = ShardError(grpc.StatusCode.NOT_FOUND, "no such adapter")
 

@@ -9,9 +9,9 @@ import pytest
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router import supervisor
+from lorafleet_router.errors import ShardError
 from lorafleet_router.scheduler.sequence import BASE, Sequence
 from lorafleet_router.settings import Settings
-from lorafleet_router.shards import ShardError
 from lorafleet_shard.models import describe
 from lorafleet_shard.models.sizes import info
 
