@@ -117,4 +117,4 @@ def test_the_gpu_code_path_serves_under_the_interpreter(tiny):
     flags = ("--max-batch-size", 2, "--max-batch-prefill-tokens", 4, "--max-total-tokens", 64)
     with Server(tiny, *flags, env={"TRITON_INTERPRET": "1"}) as server:
         assert_matches_peft(tiny, "c", prompt(6), server.complete("c", prompt(6), 3))
-        assert "under Triton's interpreter, 12 graphs" in server.log
+        assert "under Triton's interpreter, in the fused decoder, 12 graphs" in server.log
