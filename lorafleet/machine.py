@@ -31,9 +31,9 @@ def serve(settings: Settings) -> None:
     if not settings.shard_secret:
         raise StartError(f"a shard on TCP needs --shard-secret or {SECRET_VARIABLE}, the same as its router's")
     launcher.tune_environment()
-    output, cache = logs.install(False).write, launcher.cache_folder(settings)
-    with launcher.scratch_folders(cache) as own:
-        uvloop.run(_serve(Machine(settings, own, output), settings, own, cache))
+    output, cache = logs.install(False), launcher.cache_folder(settings)
+    with output.in_format(settings.log_format), launcher.scratch_folders(cache) as own:
+        uvloop.run(_serve(Machine(settings, own, output.write), settings, own, cache))
 
 
 async def _find_model(settings: Settings, own: pb.Launch, cache: Path) -> None:

@@ -1,5 +1,6 @@
 """Logging that never blocks: a thread writes the lines, and those it has no room for are dropped and counted."""
 
+import contextlib
 import io
 import json
 import logging
@@ -15,7 +16,7 @@ MAX_WAITING_BYTES = 8 << 20  # every open request can end in one turn of the eve
 class Log(logging.Handler):
     def __init__(self, descriptor: int) -> None:
         super().__init__()
-        self.dropped, self.as_json = 0, False
+        self.dropped, self._as_json = 0, False
         self._descriptor = descriptor
         self._lines: list[bytes] = []
         self._unwritten, self._changed = 0, threading.Condition()
@@ -23,7 +24,7 @@ class Log(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         """As JSON, a record's `fields` take the place of its text."""
-        if self.as_json:
+        if self._as_json:
             fields = getattr(record, "fields", None) or {"message": self.format(record)}
             self._put(_json_line(record.levelname.lower(), fields))
         else:
@@ -32,14 +33,16 @@ class Log(logging.Handler):
 
     def write(self, data: bytes, source: str = "shard") -> None:
         """What was printed, and not logged."""
-        if self.as_json:
+        if self._as_json:
             lines = filter(str.strip, data.decode(errors="replace").splitlines())
             data = b"".join(_json_line("info", {"source": source, "message": line}) for line in lines)
         self._put(data)
 
-    def stream(self) -> io.TextIOWrapper:
-        """To stand for sys.stderr, to which libraries write their own warnings and progress."""
-        return io.TextIOWrapper(io.BufferedWriter(_Printed(self)), "utf-8", "backslashreplace", line_buffering=True)
+    def in_format(self, log_format: str) -> contextlib.AbstractContextManager[object]:
+        """JSON takes over sys.stderr too, to which libraries write their own warnings and progress."""
+        self._as_json = log_format == "json"
+        stream = io.TextIOWrapper(io.BufferedWriter(_Printed(self)), "utf-8", "backslashreplace", line_buffering=True)
+        return contextlib.redirect_stderr(stream) if self._as_json else contextlib.nullcontext()
 
     def _put(self, data: bytes) -> None:
         with self._changed:

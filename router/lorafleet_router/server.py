@@ -85,9 +85,7 @@ Background = Callable[[Coroutine[Any, Any, Any]], "asyncio.Task[Any]"]
 
 
 def _observe(state: State, stack: contextlib.AsyncExitStack) -> None:
-    if state.settings.log_format == "json":
-        state.log.as_json = True
-        stack.enter_context(contextlib.redirect_stderr(state.log.stream()))
+    stack.enter_context(state.log.in_format(state.settings.log_format))
     if endpoint := state.settings.otlp_endpoint:
         try:
             from lorafleet_router.telemetry.traces import Traces

@@ -117,3 +117,4 @@ def test_a_leader_waits_for_its_worker_and_they_answer_as_peft_does_and_drain_to
                 pod.process.send_signal(signal.SIGTERM)
             assert (len(stream.read().tokens), stream.error) == (100, None)
             assert [pod.process.wait(worker["terminationGracePeriodSeconds"]) for pod in (server, shards)] == [0, 0]
+            assert json.loads(shards.log.splitlines()[0])["message"].startswith("Ready for a router")

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import sys
 
 from lorafleet_router.logs import Log
 from lorafleet_router.settings import Settings
@@ -21,8 +22,8 @@ def test_no_line_is_lost_when_every_open_request_ends_before_the_reader_has_a_tu
 def test_what_is_printed_in_pieces_becomes_one_json_line(tmp_path):
     with (tmp_path / "log").open("wb") as file:
         log = Log(file.fileno())
-        log.as_json = True
-        print("Rate", 'limited: "é\udc80"', file=log.stream())
+        with log.in_format("json"):
+            print("Rate", 'limited: "é\udc80"', file=sys.stderr)
         log.flush()
     line = json.loads((tmp_path / "log").read_text())
     assert (line["source"], line["message"]) == ("router", 'Rate limited: "é\\udc80"')

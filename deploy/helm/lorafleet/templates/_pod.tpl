@@ -39,8 +39,8 @@
 - --num-shard={{ max 1 .Values.gpus }}
 {{- /* A worker must outlast its leader's drain. */}}
 - --drain-timeout={{ add .Values.unreadySeconds .Values.drainSeconds 5 }}
-{{- with get .Values.settings "load-format" }}
-- {{ include "lorafleet.literal" (printf "--load-format=%v" .) }}
+{{- range $flag, $value := pick (default (dict) .Values.settings) "load-format" "log-format" }}
+- {{ include "lorafleet.literal" (printf "--%s=%v" $flag $value) }}
 {{- end }}
 {{- end -}}
 
