@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lorafleet_shard.models.description import Description
+from lorafleet_shard.quantised.packed import Packed
 
 Ints = NDArray[np.int64]
 Product = Callable[[Tensor], Tensor]
-Multiplier = Callable[[Tensor, Tensor | None], Product]  # from a weight and a bias, in the back end's best layout
+Multiplier = Callable[[Tensor | Packed, Tensor | None], Product]  # from a weight and a bias, in the best layout
 
 
 @dataclass(frozen=True)

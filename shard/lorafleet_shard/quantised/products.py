@@ -10,7 +10,6 @@ from torch import Tensor
 
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels import Multiplier, Product
-from lorafleet_shard.kernels.cpu import products as cpu
 from lorafleet_shard.quantised.packed import Packed, join
 
 CHECKED_TOKENS = (1, 2, 50, 200)  # one count for each of a GPU's kernels
@@ -18,8 +17,8 @@ CHECKED_ROWS = 64
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.004, torch.bfloat16: 0.02}
 
 
-def fuse(parts: Sequence[Packed | Tensor], bias: Tensor | None, plain: Multiplier, dtype: torch.dtype) -> Product:
-    """With the parts one below the other. `plain` is the back end's own, and so says which one is in use."""
+def fuse(parts: Sequence[Packed | Tensor], bias: Tensor | None, multiplier: Multiplier, dtype: torch.dtype) -> Product:
+    """With the parts one below the other."""
     runs: list[list[Packed | Tensor]] = []
     for part in parts:
         if runs and _alike(runs[-1][0], part):
@@ -27,12 +26,7 @@ def fuse(parts: Sequence[Packed | Tensor], bias: Tensor | None, plain: Multiplie
         else:
             runs.append([part])
     biases = [None] * len(runs) if bias is None else bias.split([sum(map(len, run)) for run in runs])
-    products = [
-        _packed(join(cast(list[Packed], run)), own, plain is not cpu.multiplier, dtype)
-        if isinstance(run[0], Packed)
-        else plain(torch.cat(cast(list[Tensor], run)), own)
-        for run, own in zip(runs, biases, strict=True)
-    ]
+    products = [_product(run, own, multiplier, dtype) for run, own in zip(runs, biases, strict=True)]
     return products[0] if len(products) == 1 else partial(_side_by_side, products)
 
 
@@ -50,12 +44,10 @@ def check(product: Product, weight: Packed, bias: Tensor | None, dtype: torch.dt
             )
 
 
-def _packed(weight: Packed, bias: Tensor | None, triton: bool, dtype: torch.dtype) -> Product:
-    if triton:  # imported late, because a CPU installation has no Triton
-        from lorafleet_shard.kernels.triton.quantised import multiplier
-    else:
-        from lorafleet_shard.kernels.cpu.quantised import multiplier
-    product = multiplier(weight, bias)
+def _product(run: list[Packed | Tensor], bias: Tensor | None, multiplier: Multiplier, dtype: torch.dtype) -> Product:
+    if isinstance(run[0], Tensor):
+        return multiplier(torch.cat(cast(list[Tensor], run)), bias)
+    product = multiplier(weight := join(cast(list[Packed], run)), bias)
     if weight.codes.is_cuda:
         check(product, weight, bias, dtype)
     return product

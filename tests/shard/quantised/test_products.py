@@ -49,7 +49,7 @@ def make(form, backend, rows=37, seed=0):
     return packed, matrix.dense(range(rows), columns, torch.float32)
 
 
-def plain_multiplier(backend):
+def multiplier_of(backend):
     from lorafleet_shard.kernels.triton.backend import multiplier
 
     return cpu.multiplier if backend == "cpu" else multiplier
@@ -70,7 +70,7 @@ def test_a_product_loses_no_more_than_its_dtypes_rounding(form, backend, dtype, 
     monkeypatch.setattr("lorafleet_shard.kernels.cpu.quantised.CPU_TILE", 20 * packed.width)
     monkeypatch.setattr("lorafleet_shard.kernels.triton.quantised.TRITON_TILE", 20 * packed.width)
     bias = torch.linspace(-1, 1, len(weight)).to(weight.device, dtype) if "cut" in form else None
-    assert_multiplies(fuse([packed], bias, plain_multiplier(backend), dtype), weight, bias, dtype, (1, 17, 70, 129))
+    assert_multiplies(fuse([packed], bias, multiplier_of(backend), dtype), weight, bias, dtype, (1, 17, 70, 129))
 
 
 @pytest.mark.parametrize("backend", ["cpu", *TRITON])
@@ -78,7 +78,7 @@ def test_projections_that_are_packed_differently_or_not_at_all_are_fused(backend
     forms = [("int4", 0), ("int4", 1), ("int4-act-order", 2), ("int4-act-order", 3), ("int4", 4)]
     packed, weights = zip(*(make(form, backend, 8 + seed, seed) for form, seed in forms), strict=True)
     bias = torch.linspace(-1, 1, 50, device=weights[0].device)
-    product = fuse([*packed[:4], weights[4]], bias, plain_multiplier(backend), torch.float32)
+    product = fuse([*packed[:4], weights[4]], bias, multiplier_of(backend), torch.float32)
     assert_multiplies(product, torch.cat(weights), bias, torch.float32, (1, 3))
 
 
@@ -98,7 +98,7 @@ def test_a_product_reads_no_value_from_the_device(tokens, monkeypatch):
     monkeypatch.setattr(InterpretedFunction, "run", lambda kernel, *_, **__: launches.append(kernel))
     packed, weight = make("int4-act-order-cut", "cpu")
     packed = replace(packed, **{name: value.to("meta") for name, value in vars(packed).items() if name != "kind"})
-    product = fuse([packed], None, plain_multiplier("gpu"), torch.float32)
+    product = fuse([packed], None, multiplier_of("gpu"), torch.float32)
     assert product(torch.empty(tokens, weight.shape[1], device="meta")).shape == (tokens, len(weight))
     assert len(launches) == 1
 
@@ -108,7 +108,7 @@ def test_a_product_reads_no_value_from_the_device(tokens, monkeypatch):
 @pytest.mark.parametrize("form", FORMS)
 def test_a_product_replays_in_a_graph(form, tokens):
     packed, weight = make(form, "gpu")
-    product = fuse([packed], None, plain_multiplier("gpu"), torch.float16)
+    product = fuse([packed], None, multiplier_of("gpu"), torch.float16)
     x, graph = weight.new_zeros(tokens, weight.shape[1], dtype=torch.float16), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         y = product(x)

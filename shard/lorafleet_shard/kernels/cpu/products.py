@@ -10,12 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lorafleet_shard.kernels import Product
+from lorafleet_shard.kernels.cpu import quantised
+from lorafleet_shard.quantised.packed import Packed
 
 LINE_ERROR = 5e-7  # relative; about what a long sum in float32 loses anyway
 CHECKED_ROWS = 2048  # at a time, since copies of a whole head would be outside the memory budget
 
 
-def multiplier(weight: Tensor, bias: Tensor | None) -> Product:
+def multiplier(weight: Tensor | Packed, bias: Tensor | None) -> Product:
+    if isinstance(weight, Packed):
+        return quantised.multiplier(weight, bias)
     if weight.dtype == torch.float32:
         for pack in [_half_weights] * _fits_float16(weight) + [_full_weights]:
             with contextlib.suppress(AttributeError, RuntimeError):

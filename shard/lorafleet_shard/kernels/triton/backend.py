@@ -14,10 +14,11 @@ from torch import Tensor
 from lorafleet_shard.kernels import Batch, Forward, Ints, Kernels, Product, Tail
 from lorafleet_shard.kernels.extended import Extended
 from lorafleet_shard.kernels.memory import Memory
-from lorafleet_shard.kernels.triton import pointwise
+from lorafleet_shard.kernels.triton import pointwise, quantised
 from lorafleet_shard.kernels.triton.launches import TritonKernels
 from lorafleet_shard.kernels.triton.plan import Plan
 from lorafleet_shard.models.sizes import GRAPH_TOKENS
+from lorafleet_shard.quantised.packed import Packed
 
 GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, *range(48, 129, 16), *range(160, 257, 32), *range(320, GRAPH_TOKENS + 1, 64))
 
@@ -30,8 +31,8 @@ class Variant(Enum):
     EXTENDED = auto()
 
 
-def multiplier(weight: Tensor, bias: Tensor | None) -> Product:
-    return lambda x: F.linear(x, weight, bias)
+def multiplier(weight: Tensor | Packed, bias: Tensor | None) -> Product:
+    return quantised.multiplier(weight, bias) if isinstance(weight, Packed) else lambda x: F.linear(x, weight, bias)
 
 
 class TritonBackend:
