@@ -11,7 +11,13 @@ from lorafleet_shard.models.files import read_config
 
 def describe(folder: Path, quantize: str = "") -> Description:
     config = read_config(folder)
-    family, quantised = config["model_type"], config.get("quantization_config") or {}
+    family, text = config["model_type"], config.get("text_config") or config
+    for name, value in ("use_bidirectional_attention", True), ("is_causal", False):
+        if text.get(name) is value:
+            raise ModelError(f"{name} in config.json makes it an encoder, which cannot generate")
+    if text.get("per_layer_config"):
+        raise ModelError("per_layer_config in config.json gives layers settings of their own, which is not supported")
+    quantised = config.get("quantization_config") or {}
     if family in FAMILIES:
         return replace(FAMILIES[family](config), quantization_config=quantised, quantize=quantize)
     if quantised or quantize:

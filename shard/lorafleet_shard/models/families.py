@@ -111,8 +111,6 @@ FAMILIES: dict[str, Callable[[Config], Description]] = {
 
 def _gemma(config: Config, period: int) -> Description:
     """The last layer of each `period` sees everything."""
-    if config.get("use_bidirectional_attention"):
-        raise ModelError("use_bidirectional_attention in config.json makes it an encoder, which cannot generate")
     model = _plain(config | {"hidden_act": config.get("hidden_activation") or "gelu_pytorch_tanh"})
     if period > 2:
         period = int(_number(config, "sliding_window_pattern", period))

@@ -100,6 +100,8 @@ def _obstacle(network: Any) -> str | None:
             return f"{name} in its config asks for a kind of attention that is not supported"
     if config.get_text_config() is not config:
         return "its text model is wrapped in one for other media"
+    if not all(getattr(module, "is_causal", True) for module in network.modules()):
+        return "it is an encoder, whose tokens see later ones, and not a causal language model"
     return None
 
 
