@@ -58,6 +58,7 @@ def dequantised(folder, root):
 def on_bitsandbytes(root, folder, **options):
     """With bitsandbytes' own layers under PEFT for its reference, as in QLoRA."""
     pytest.importorskip("bitsandbytes")
+    writers.mend_bitsandbytes()
     base = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map="cpu", **options)
     layers = [layer for layer in base.modules() if type(layer).__name__ == "Linear4bit"]
     assert layers

@@ -6,9 +6,10 @@ PEFT must not see these libraries, and since only parts of them import without t
 
 import importlib.util
 import json
+import math
 import shutil
 import sys
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -150,9 +151,24 @@ def weights(targets=("Linear",), inputs=None, **args):
     return {"targets": list(targets), "weights": args, "input_activations": inputs}
 
 
+@cache
+def mend_bitsandbytes():
+    """With AVX-512, it misreads the blocks that run from row to row. So it is given each matrix as one long row."""
+    importlib.import_module("bitsandbytes")
+    kernel = torch.library.get_kernel("bitsandbytes::dequantize_4bit", "CPU")
+
+    def as_one_row(keys, codes, scales, block, kind, shape, dtype):
+        return kernel.call_boxed(keys, codes, scales, block, kind, (1, math.prod(shape)), dtype).view(shape)
+
+    library = torch.library.Library("bitsandbytes", "IMPL")
+    library.impl("dequantize_4bit", as_one_row, "CPU", with_keyset=True, allow_override=True)
+    return library  # the change lasts as long as this does
+
+
 def bitsandbytes(model, out, **options):
     from peft.utils.integrations import dequantize_module_weight
 
+    mend_bitsandbytes()
     config = transformers.BitsAndBytesConfig(**options)
     model = type(model).from_pretrained(model.name_or_path, quantization_config=config, device_map="cpu")
     model.save_pretrained(out)
