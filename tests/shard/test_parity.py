@@ -145,6 +145,7 @@ def test_steps_too_large_for_a_graph_match_peft(tmp_path, backend, monkeypatch):
         {"rope_scaling": {"type": "dynamic", "factor": 2.0}},
         {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "beta_fast": 8}},
         {"rope_scaling": LLAMA3_ROPE | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}},
+        {"rope_scaling": {"type": "yarn", "factor": 4.0}, "original_max_position_embeddings": 32},
         {"rope_theta": 123.0},
     ],
 )

@@ -68,7 +68,8 @@ def gemma3_text(config: Config) -> Description:
     config = GEMMA | {"vocab_size": 262208, "max_position_embeddings": 131072} | config
     ropes, thetas = config.get("rope_parameters") or {}, {"rope_theta": config.get("rope_local_base_freq", 1e4)}
     full = (ropes.get("full_attention") or {}) | (config.get("rope_scaling") or {})
-    model = _gemma({"rope_theta": 1e6} | config | {"rope_scaling": full, "rope_parameters": None}, period=6)
+    unread = {"rope_parameters": None, "original_max_position_embeddings": None}
+    model = _gemma({"rope_theta": 1e6} | config | {"rope_scaling": full} | unread, period=6)
     window_rope = _rope(thetas | {"rope_parameters": ropes.get("sliding_attention")}, model.context, model.head_size)
     return replace(model, qk_norm=True, window_rope=window_rope)
 
@@ -87,7 +88,6 @@ def phi3(config: Config) -> Description:
     rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
     if rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # its earlier names
         rope["rope_type"] = "longrope"
-    rope["original_max_position_embeddings"] = config["original_max_position_embeddings"]
     model = _plain(config | {"rope_scaling": rope}, partial_rope=True)
     return replace(model, joined=True, windows=_windows(config, config.get("sliding_window"), lambda layer: True))
 
@@ -185,6 +185,8 @@ def _rope(config: Config, context: int, head_size: int) -> Config:
         "original_max_position_embeddings": context,
         "partial_rotary_factor": config.get("partial_rotary_factor"),
     } | {name: value for name, value in given.items() if value is not None}
+    if original := config.get("original_max_position_embeddings"):  # Phi-3's place for it, which others heed too
+        rope["original_max_position_embeddings"] = original
     if rope["rope_type"] not in ROPE_TYPES:
         raise ModelError(f"RoPE type {rope['rope_type']!r} is not supported; these are: {', '.join(ROPE_TYPES)}")
     if missing := [name for name in ROPE_TYPES[rope["rope_type"]] if name not in rope]:
