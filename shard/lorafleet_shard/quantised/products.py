@@ -33,11 +33,13 @@ def fuse(parts: Sequence[Packed | Tensor], bias: Tensor | None, multiplier: Mult
 def check(product: Product, weight: Packed, bias: Tensor | None, dtype: torch.dtype) -> None:
     """Against plain PyTorch. The shard's self-check cannot do this, since both of its sides use the product."""
     inputs, device = weight.width if weight.order is None else int(weight.order.max()) + 1, weight.codes.device
-    last, generator = slice(-CHECKED_ROWS, None), torch.Generator(device).manual_seed(0)
+    step, generator = max(1, len(weight) // CHECKED_ROWS), torch.Generator(device).manual_seed(0)
+    rows = slice((len(weight) - 1) % step, None, step)  # of every part and tile, up to the last
+    values = weight[rows].values()
     for tokens in CHECKED_TOKENS:
         x = torch.randn(tokens, inputs, dtype=dtype, device=device, generator=generator)
-        expected = F.linear(weight.arrange(x).float(), weight[last].values()) + (0 if bias is None else bias[last])
-        if not (product(x)[:, last] - expected).norm() <= TOLERANCE[dtype] * expected.norm():
+        expected = F.linear(weight.arrange(x).float(), values) + (0 if bias is None else bias[rows])
+        if not (product(x)[:, rows] - expected).norm() <= TOLERANCE[dtype] * expected.norm():
             raise ModelError(
                 f"the self-check failed: with {tokens} tokens, the {weight.kind} kernel differs from plain PyTorch. "
                 "Answers would be wrong. Try another --dtype, or other versions of PyTorch and Triton"

@@ -89,6 +89,15 @@ def test_the_check_at_start_passes_a_right_product_and_stops_a_wrong_one():
         check(lambda x: x @ weight.T * (1.01 if len(x) == 50 else 1), packed, None, torch.float32)
 
 
+def test_the_check_at_start_sees_a_fault_in_the_first_rows_of_a_tall_matrix():
+    packed, weight = make("int4", "cpu", rows=1000)
+    bias = torch.linspace(-1, 1, len(weight))
+    check(lambda x: x @ weight.T + bias, packed, bias, torch.float32)
+    weight[:100] = 0
+    with pytest.raises(ModelError, match="the int4 kernel differs"):
+        check(lambda x: x @ weight.T + bias, packed, bias, torch.float32)
+
+
 @pytest.mark.interpreter
 @pytest.mark.parametrize("tokens", [1, 20, 300])
 def test_a_product_reads_no_value_from_the_device(tokens, monkeypatch):
