@@ -106,6 +106,9 @@ class Checkpoint:
                             shapes[self._model.path(name)] = tuple(file.get_slice(key).get_shape())
             except (OSError, SafetensorError) as error:
                 raise ModelError(f"cannot read {path}: {error}") from None
+        table = self._model.path(unwrapped(EMBEDDING))
+        if self._model.tied and table not in self and HEAD in self:  # a tied table may be stored under either name
+            self._places[unwrapped(table)], shapes[table] = self._places[HEAD], shapes[self._model.path(HEAD)]
         return shapes
 
     def _check(self, shapes: dict[str, tuple[int, ...]]) -> None:

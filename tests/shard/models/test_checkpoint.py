@@ -3,10 +3,13 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_model
 
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.models import describe
 from lorafleet_shard.models.checkpoint import Checkpoint
+from tests.support.models import TinyModel, prompt
+from tests.support.stack import Stack
 
 
 @pytest.fixture
@@ -59,3 +62,16 @@ def test_a_config_saved_on_windows_reads_the_same(tiny, folder):
     path = folder / "config.json"
     path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
     assert describe(folder) == describe(tiny.folder)
+
+
+@pytest.mark.parametrize("family", ["llama", "olmo2"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_tied_table_may_be_stored_under_the_heads_name(tmp_path, family):
+    """Which is the name that safetensors' own `save_model` keeps."""
+    model = TinyModel(tmp_path, family, tie_word_embeddings=True)
+    model.add_adapter("dora", targets=["embed_tokens", "q_proj"], use_dora=True)
+    for path in model.folder.glob("model*.safetensors*"):
+        path.unlink()
+    save_model(model.base, path := model.folder / "model.safetensors")
+    assert "model.embed_tokens.weight" not in load_file(path)
+    Stack(model, "cpu").assert_matches_peft([(name, prompt(5), 2) for name in (None, "dora")])
