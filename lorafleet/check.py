@@ -56,10 +56,10 @@ def _load_base(settings: Settings) -> Any:
 
     transformers.utils.logging.disable_progress_bar()
     folder = hub.model_folder(settings.model, hub.EVERYTHING)
-    model, fields = hub.model_description(settings.model, settings.quantize), read_config(folder)
-    if not (fields.pop("quantization_config", None) or settings.quantize):
+    model = hub.model_description(settings.model, settings.quantize)
+    if not model.quantisation:
         return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    base = transformers.AutoModelForCausalLM.from_config(own_config(fields), dtype=torch.float32)
+    base = transformers.AutoModelForCausalLM.from_config(own_config(read_config(folder)), dtype=torch.float32)
     weights = Checkpoint(folder, model, torch.device("cpu"), torch.float32)
     for name, weight in base.named_parameters():
         if not unwrapped(name).startswith(VISION):

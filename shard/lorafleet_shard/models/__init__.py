@@ -17,7 +17,7 @@ def describe(folder: Path, quantize: str = "") -> Description:
             raise ModelError(f"{name} in config.json makes it an encoder, which cannot generate")
     if text.get("per_layer_config"):
         raise ModelError("per_layer_config in config.json gives layers settings of their own, which is not supported")
-    quantised = config.get("quantization_config") or {}
+    quantised = config.get("quantization_config") or text.get("quantization_config") or {}
     if family in FAMILIES:
         return replace(FAMILIES[family](config), quantization_config=quantised, quantize=quantize)
     if quantised or quantize:

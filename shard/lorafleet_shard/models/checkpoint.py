@@ -17,7 +17,6 @@ from lorafleet_shard.models.files import weight_files
 from lorafleet_shard.quantised.formats import Matrix, Stored, open_matrix, quantise
 from lorafleet_shard.quantised.packed import Packed
 from lorafleet_shard.quantised.products import fuse
-from lorafleet_shard.quantised.schemes import quantisation
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 # For rounding activations and the KV cache, which stay in the model's dtype here.
@@ -34,7 +33,7 @@ class Checkpoint:
         """
         self._folder, self._model, self._device, self._dtype = folder, model, device, dtype
         self._expected = model.tensors()
-        self._quantisation = quantisation(model.quantization_config, model.quantize)
+        self._quantisation = model.quantisation
         self._places: dict[str, tuple[Path, str]] = {}
         if folder is not None:
             shapes = self._index(folder)

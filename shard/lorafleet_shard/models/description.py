@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from lorafleet_shard.models.shares import Share, divide, in_runs, share_out
+from lorafleet_shard.quantised.schemes import Quantisation, quantisation
 
 # The projections of a layer. One's place here, plus 7 for each earlier layer, is its module number.
 PROJECTIONS = (
@@ -117,6 +118,11 @@ class Description:
     def share(self) -> Share:
         whole = self.whole
         return share_out(whole.heads, whole.kv_heads, whole.ffn, whole.vocab, self.shards)[self.shard]
+
+    @cached_property
+    def quantisation(self) -> Quantisation | None:
+        found = quantisation(self.quantization_config, self.quantize)
+        return found and replace(found, wrapped=self.family == "gemma3")
 
     @property
     def projections(self) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from lorafleet_proto import MAX_ADDED_TOKENS, MAX_RANK, MAX_TOP_LOGPROBS
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.adapters.layout import choose_layout
 from lorafleet_shard.models.description import Cut, Description
-from lorafleet_shard.quantised.schemes import Scheme, quantisation
+from lorafleet_shard.quantised.schemes import Scheme
 from lorafleet_shard.quantised.sizes import packed_bytes, scratch
 
 BLOCK_TOKENS = 16
@@ -30,8 +30,7 @@ CPU_HEADROOM = 2 << 30
 
 def info(model: Description, dtype: str, device: str, triton: bool, free_memory: int) -> pb.InfoReply:
     """All that the router needs to make a budget."""
-    found = quantisation(model.quantization_config, model.quantize)
-    packed = f" with {found.usual.kind} weights" if found else ""
+    packed = f" with {model.quantisation.usual.kind} weights" if model.quantisation else ""
     needs = sizes(model, dtype, device, triton)
     if device == "cuda":
         rows, prefill_tokens, limit = 256, 8192, int(GPU_SHARE * free_memory)
@@ -124,7 +123,7 @@ def _weights(model: Description, dtype: str, triton: bool) -> int:
 
 def _projections(model: Description) -> Iterator[tuple[range, Cut, int, Scheme | None]]:
     """Each one's fused group, its cut, the whole matrix's inputs, and how it is packed."""
-    found = quantisation(model.quantization_config, model.quantize)
+    found = model.quantisation
     for layer, parts in product(range(model.layers), model.fused):
         for part in parts:
             cut = model.cut(layer, part)

@@ -34,9 +34,13 @@ Rule = tuple[str, Scheme | None]  # a pattern for the start of a module's name; 
 class Quantisation:
     usual: Scheme
     rules: tuple[Rule, ...]  # the first that matches decides
+    wrapped: bool = False  # in a model for images too, where Transformers has had two names for each module
 
     def scheme(self, module: str) -> Scheme | None:
-        return next((scheme for pattern, scheme in self.rules if re.match(pattern, module)), None)
+        names = [module]
+        if self.wrapped:
+            names = [f"language_model.{module}", module.replace("model.", "model.language_model.", 1)]
+        return next((own for pattern, own in self.rules if any(re.match(pattern, name) for name in names)), None)
 
 
 PROJECTION = r".*_proj$"

@@ -21,7 +21,7 @@ from lorafleet_shard.quantised.schemes import Scheme
 from lorafleet_shard.quantised.sizes import scratch
 from tests.shard.models.test_sizes import peak_bytes
 from tests.shard.quantised.checkpoints import NAMES, dequantised, on_bitsandbytes, plain, stored_tensors, written
-from tests.support.models import TinyModel, prompt
+from tests.support.models import SHAPE, TinyModel, prompt
 from tests.support.stack import TRITON, Stack
 
 CPU = torch.device("cpu")
@@ -106,6 +106,31 @@ def test_each_shard_holds_the_bytes_that_plan_counts(name, dummy, shards):
         decoder = Decoder(model, weights, cpu.multiplier, Peers())
         real, counted = held_bytes(decoder), sizes(model, "bfloat16", "cpu", False).weights
         assert 0.85 * counted < real <= counted if "act-order" in name else real == counted
+
+
+@pytest.mark.parametrize("wrapper", ["language_model.model", "model.language_model"])  # before Transformers 4.52, since
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_gemma_3_that_sees_images_is_served_and_counted_with_the_modules_that_it_leaves_plain(tmp_path, wrapper):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    shape = {"text_config": SHAPE | {"head_dim": 8}, "vision_config": vision | {"image_size": 32}}
+    source, folder = TinyModel(tmp_path / "plain", "gemma3", **shape).folder, tmp_path / "nf4"
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, llm_int8_skip_modules=["lm_head", "model.language_model.layers.1.mlp"]
+    )
+    on_bitsandbytes(tmp_path / "plain/model", source, quantization_config=config).base.save_pretrained(folder)
+    model = on_bitsandbytes(tmp_path, folder)
+    model.base.config.vocab_size = SHAPE["vocab_size"]
+    path = folder / "config.json"
+    path.write_text(path.read_text().replace("model.language_model", wrapper))
+    assert_serves(model)
+    description = describe(folder)
+    decoder = Decoder(description, Checkpoint(folder, description, CPU, torch.bfloat16), cpu.multiplier, Peers())
+    assert held_bytes(decoder) == sizes(description, "bfloat16", "cpu", False).weights
+
+    fields = json.loads(path.read_text())
+    fields["text_config"]["quantization_config"] = fields.pop("quantization_config")  # Transformers looks there too
+    path.write_text(json.dumps(fields))
+    assert describe(folder) == description
 
 
 def test_a_70b_model_in_4_bits_is_planned_at_under_a_third_of_its_16_bits(tmp_path):
