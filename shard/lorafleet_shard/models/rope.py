@@ -11,8 +11,8 @@ from torch import Tensor
 def angles(rope: Mapping[str, Any], head_size: int, positions: int) -> Tensor:
     """Each position's cosines, then its sines: together as many as the leading elements of a head that turn."""
     size = int(head_size * (rope.get("partial_rotary_factor") or 1))
-    frequency = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
-    gain = 1.0
+    slowness = rope["rope_theta"] ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
+    frequency, gain = 1.0 / slowness, 1.0
     # "dynamic" departs from the default only past the model's context, which no request reaches.
     if rope["rope_type"] == "linear":
         frequency = frequency / rope["factor"]
@@ -23,7 +23,7 @@ def angles(rope: Mapping[str, Any], head_size: int, positions: int) -> Tensor:
     elif rope["rope_type"] == "yarn":
         frequency, gain = _blend(frequency, rope["factor"], _yarn_kept(rope, size)), _yarn_gain(rope)
     elif rope["rope_type"] == "longrope":  # its long factors apply past the original length, which no request reaches
-        frequency = frequency / torch.tensor(rope["short_factor"], dtype=torch.float32)
+        frequency = 1.0 / (slowness * torch.tensor(rope["short_factor"], dtype=torch.float32))
         stretch = math.log(max(rope["factor"], 1), rope["original_max_position_embeddings"])
         gain = rope.get("attention_factor", math.sqrt(1 + stretch))
     angle = torch.arange(positions, dtype=torch.float32)[:, None] * frequency
