@@ -1,5 +1,6 @@
 """From MODEL, as typed, to a folder and a description."""
 
+import glob
 import re
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from lorafleet_shard.errors import ModelError
 from lorafleet_shard.models import describe, sizes
 from lorafleet_shard.models.description import Description
 from lorafleet_shard.models.families import FAMILIES
-from lorafleet_shard.models.files import has_weights, read_config
+from lorafleet_shard.models.files import INDEX, has_weights, read_config, weight_files
 
 TEXT = [
     "config.json",
@@ -23,7 +24,7 @@ TEXT = [
     "additional_chat_templates/tool_use.jinja",
 ]
 # By name, since some repositories hold the weights a second time under other names.
-EVERYTHING = [*TEXT, "model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
+EVERYTHING = [*TEXT, "model.safetensors", INDEX, "model-*.safetensors"]
 
 
 def model_description(model: str, quantize: str | None = None) -> Description:
@@ -67,7 +68,11 @@ def _download(model: str, files: list[str]) -> Path:
 
     try:
         repository, _, revision = model.partition("@")
-        return Path(snapshot_download(repository, revision=revision or None, allow_patterns=files))
+        folder = Path(snapshot_download(repository, revision=revision or None, allow_patterns=files))
+        if INDEX in files and (folder / INDEX).exists() and not has_weights(folder):  # the index has other names
+            names = [glob.escape(str(path.relative_to(folder))) for path in weight_files(folder)]
+            snapshot_download(repository, revision=folder.name, allow_patterns=names)
+        return folder
     except Exception as error:  # its own errors, its HTTP library's and the disk's have no common type
         raise StartError(f"{model!r} is not a folder, and the Hugging Face Hub did not supply it: {error}") from None
 
