@@ -140,7 +140,7 @@ class Settings:
         _one_of("auto", "float32", "bfloat16", "float16"),
         "DTYPE",
         "`float32`, `bfloat16` or `float16`. `auto` is float32 on a CPU; on a GPU it is float16 for a model "
-        "saved so, and otherwise bfloat16.",
+        "saved so, except a Gemma, and otherwise bfloat16.",
     )
     quantize: str | None = _setting(
         None,

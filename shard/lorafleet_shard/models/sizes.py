@@ -54,10 +54,10 @@ def info(model: Description, dtype: str, device: str, triton: bool, free_memory:
 
 
 def auto_dtype(model: Description, device: str) -> str:
-    """bfloat16 is several times slower than float32 on the many CPUs that lack it."""
+    """bfloat16 is several times slower than float32 on the many CPUs that lack it. Gemma overflows float16."""
     if device == "cpu":
         return "float32"
-    return "float16" if model.saved_dtype == "float16" else "bfloat16"
+    return "float16" if model.saved_dtype == "float16" and not model.family.startswith("gemma") else "bfloat16"
 
 
 def sizes(model: Description, dtype: str, device: str, triton: bool) -> pb.Sizes:

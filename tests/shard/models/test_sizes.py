@@ -5,6 +5,7 @@ from itertools import accumulate
 
 import pytest
 import torch
+import transformers
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.settings import Settings
@@ -12,7 +13,7 @@ from lorafleet_router.warmup import make_budget
 from lorafleet_shard import probe
 from lorafleet_shard.adapters.layout import choose_layout
 from lorafleet_shard.models import describe
-from lorafleet_shard.models.sizes import info
+from lorafleet_shard.models.sizes import auto_dtype, info
 from tests.support.models import TinyModel, prompt
 from tests.support.stack import Stack
 
@@ -57,3 +58,17 @@ def test_the_scratch_formula_covers_the_worst_steps_and_is_not_far_above_them(tm
 
     traffic = peak_bytes(lambda: stack.generate(requests, with_everything, **sampling))
     assert budget.scratch / 4 < max(warm_up, traffic) <= budget.scratch
+
+
+@pytest.mark.parametrize(
+    ("family", "saved", "chosen"),
+    [
+        ("llama", "float16", "float16"),
+        ("llama", "float32", "bfloat16"),
+        ("gemma2", "float16", "bfloat16"),
+        ("gemma3_text", "float16", "bfloat16"),
+    ],
+)
+def test_a_gpu_keeps_a_models_float16_unless_its_family_overflows_that(tmp_path, family, saved, chosen):
+    transformers.AutoConfig.for_model(family, dtype=saved).save_pretrained(tmp_path)
+    assert [auto_dtype(describe(tmp_path), device) for device in ("cuda", "cpu")] == [chosen, "float32"]
