@@ -80,6 +80,8 @@ def tune_environment() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the router's own threads take one prompt each
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC writes straight to stderr, which may be blocked
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # children are new programs, never forks
+    # Long enough for the gap between two operators. libgomp's own 300,000 stall a step on a core that is shared.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # Huge pages for the shard and the loader, which stream through large buffers. Only glibc 2.35 and later read this.
     os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
 

@@ -2,9 +2,9 @@
 
 import gc
 import queue
-import threading
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_proto import shard_pb2_grpc
 from lorafleet_shard import grammars, probe, self_check
 from lorafleet_shard.adapters.loader_link import LoaderLink
+from lorafleet_shard.cores import Cores
 from lorafleet_shard.device import Device, is_out_of_memory
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.models import describe
@@ -42,6 +43,9 @@ class Shard(shard_pb2_grpc.ShardServicer):
             self._device = device = Device(
                 launch.device, launch.dtype, model, launch.shard - launch.neighbours[0], len(launch.neighbours)
             )
+            # One thread loads, warms up and steps. Each thread that computes keeps its own OpenMP team, and with
+            # more threads in teams than cores, libgomp lets them sleep between operators.
+            self._thread = ThreadPoolExecutor(1, "step", device.enter)
             launch.dtype, launch.triton = device.dtype_name, device.triton
             self._loader = LoaderLink(launch)
             self._info = info(model, device.dtype_name, device.kind, device.triton, device.free_memory())
@@ -62,24 +66,11 @@ class Shard(shard_pb2_grpc.ShardServicer):
 
     def Probe(self, request: pb.Capacity, context: grpc.ServicerContext) -> pb.ProbeReply:
         with _reported(context):
-            self._device.enter()
-            network, weights = self._network, self._info.sizes.weights
-            if not self._device.is_gpu:
-                return pb.ProbeReply()
-            return pb.ProbeReply(scratch=probe.measure_scratch(network, request, self._device, weights))
+            return self._thread.submit(self._probe, request).result()
 
     def Allocate(self, request: pb.Capacity, context: grpc.ServicerContext) -> pb.AllocateReply:
         with _reported(context):
-            self._device.enter()
-            runner = Runner(self._network, request, self._device)
-            probe.try_class(runner, self._network)
-            reply = pb.AllocateReply(slowest_step_seconds=probe.rehearse(runner), graphs=runner.graphs)
-            if self._device.triton:
-                self_check.run(runner, self._network)
-            self._runner = runner
-            gc.collect()
-            gc.freeze()  # a full collection over torch's many objects would pause a step
-            return reply
+            return self._thread.submit(self._allocate, request).result()
 
     def PrepareAdapter(self, request: pb.PrepareRequest, context: grpc.ServicerContext) -> Any:
         return self._loader.forward("PrepareAdapter", request, context)
@@ -97,7 +88,7 @@ class Shard(shard_pb2_grpc.ShardServicer):
     def Step(self, requests: Iterator[pb.StepRequest], context: grpc.ServicerContext) -> Iterator[pb.StepReply]:
         """Another thread launches the steps, so that this one can wait for the device."""
         outgoing: queue.SimpleQueue[Outgoing] = queue.SimpleQueue()
-        threading.Thread(target=self._launch_steps, args=(requests, outgoing.put), name="step", daemon=True).start()
+        self._thread.submit(self._launch_steps, requests, outgoing.put)
         with _reported(context):
             self._device.enter()
             while (item := outgoing.get()) is not None:
@@ -112,6 +103,23 @@ class Shard(shard_pb2_grpc.ShardServicer):
         self._device.release()
         return network
 
+    def _probe(self, capacity: pb.Capacity) -> pb.ProbeReply:
+        network, weights = self._network, self._info.sizes.weights
+        if not self._device.is_gpu:
+            return pb.ProbeReply()
+        return pb.ProbeReply(scratch=probe.measure_scratch(network, capacity, self._device, weights))
+
+    def _allocate(self, capacity: pb.Capacity) -> pb.AllocateReply:
+        runner = Runner(self._network, capacity, self._device)
+        probe.try_class(runner, self._network)
+        reply = pb.AllocateReply(slowest_step_seconds=probe.rehearse(runner), graphs=runner.graphs)
+        if self._device.triton:
+            self_check.run(runner, self._network)
+        self._runner = runner
+        gc.collect()
+        gc.freeze()  # a full collection over torch's many objects would pause a step
+        return reply
+
     def _localised(self, grammar: pb.Grammar) -> pb.Grammar:
         """In place."""
         grammar.tokenizer_file = self._launch.tokenizer_file or grammar.tokenizer_file
@@ -122,8 +130,8 @@ class Shard(shard_pb2_grpc.ShardServicer):
             send(pb.LoadResult(digest=digest, error=repr(error) if error else ""))
 
         try:
-            self._device.enter()
             pool, cache = self._runner.memory.pool, Path(self._launch.cache_dir)
+            cores = None if self._device.is_gpu else Cores()
             for step in requests:
                 for one in step.loads:
                     pool.load(one, cache, partial(loaded, one.digest), self._loader.restore)
@@ -131,6 +139,8 @@ class Shard(shard_pb2_grpc.ShardServicer):
                     if start.rules.grammar.lark:
                         self._localised(start.rules.grammar)
                 send(self._runner.launch(step))
+                if cores:
+                    cores.adjust()
         except grpc.RpcError:  # the router has gone
             pass
         except Exception as error:
