@@ -42,6 +42,8 @@ class Catalog:
         self._pins: dict[str, str] = {}  # from a name to its current digest
         self._records: OrderedDict[str, Record] = OrderedDict()  # least recently used first
         self._fetching = Counter[str]()  # requests that wait for a look at the source, by name
+        self._ready = frozenset[str]()  # kept between scrapes, while the pool's edition and the digests last
+        self._edition: object = None
 
     @contextlib.asynccontextmanager
     async def use(self, model: str | Blend, tenant: Tenant) -> AsyncIterator[Named]:
@@ -73,8 +75,8 @@ class Catalog:
             _check_place(name, place, named.sources, "model")
             record = self._record(name)
             record.error = named.problem or None
-            if not digest:
-                record.digest = named.version.adapter.digest
+            if not digest and record.digest != named.version.adapter.digest:
+                record.digest, self._edition = named.version.adapter.digest, None
             if name in self._pins and not digest:
                 self._set_pins(self._pins | {name: named.version.adapter.digest})
             yield named
@@ -96,14 +98,15 @@ class Catalog:
         """The names that requests have used, latest first."""
         return [*(name for name in self._fetching if name not in self._records), *reversed(self._records)]
 
-    def whereabouts(self) -> tuple[list[str], list[str]]:
+    def whereabouts(self) -> tuple[frozenset[str], frozenset[str]]:
         """The names that are ready on the device, and those that requests are waiting to have there."""
         scheduler = self._supervisor.engine.scheduler
-        loaded, queued = scheduler.pages.resident.keys() - scheduler.pages.loading, scheduler.queues.waiting()
-        ready = [name for name, record in self._records.items() if record.digest in loaded]
-        due = queued.keys() - loaded
+        if (pages := scheduler.pages).edition is not self._edition:
+            loaded, self._edition = pages.resident.keys() - pages.loading, pages.edition
+            self._ready = frozenset([name for name, record in self._records.items() if record.digest in loaded])
+        due = {digest for digest in scheduler.queues.waiting() if not pages.is_ready(digest)}
         waiting = [name for name, record in self._records.items() if record.digest in due] if due else []
-        return ready, list({*waiting, *self._fetching}.difference(ready))
+        return self._ready, frozenset([*waiting, *self._fetching]) - self._ready
 
     def note(self, model: str | Blend | None, tenant: Tenant | None, failed: bool) -> str | None:
         """Of a request that has ended. Returns the name that it counts under, unless it named nothing of its own."""
@@ -162,6 +165,7 @@ class Catalog:
         if not (shared or self.adapters.unload(source or name) or source):
             raise RequestError(404, f"adapter {quoted(name)} is not loaded", "lora_name", "model_not_found")
         self._records.pop(name, None)
+        self._edition = None
 
     async def pin(self, name: str) -> None:
         async with self.adapters.use(self._source(name, OPERATOR), name) as named:
@@ -222,6 +226,7 @@ class Catalog:
         record = self._records[name] = self._records.pop(name, Record())
         if len(self._records) > MAX_RECORDS:
             self._records.popitem(last=False)
+            self._edition = None
         return record
 
 

@@ -186,6 +186,19 @@ def test_the_endpoint_picker_sees_the_queue_the_cache_and_where_each_adapter_is(
     server.wait_until_idle()
 
 
+def test_the_pickers_list_follows_a_second_name_for_an_adapter_that_stays_in_the_pool(server):
+    def listed():
+        return "second" in lora_info(server)[1]["running_lora_adapters"]
+
+    ask(server, "acme/one")
+    assert not listed()
+    assert server.call("/v1/load_lora_adapter", {"lora_name": "second", "lora_path": "acme/one"}, OPERATOR)[0] == 200
+    ask(server, "second")
+    assert listed()
+    assert server.call("/v1/unload_lora_adapter", {"lora_name": "second"}, OPERATOR)[0] == 200
+    assert not listed()
+
+
 def test_only_the_operators_keys_see_names_in_the_metrics(server):
     ask(server, "acme/one", headers=ACME)
     assert "acme/one" in server.call("/metrics", headers=OPERATOR)[1]

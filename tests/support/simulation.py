@@ -148,6 +148,7 @@ class Simulation:
         users = Counter([BASE.digest, *(grant.sequence.adapter.digest for grant in grants)])
         assert users == {digest: r.holders for digest, r in pages.resident.items() if r.holders}, "adapter holders"
         assert sorted([*users, *pages._idle, *pages.loading]) == sorted(pages.resident)
+        assert pages.in_use == sum(len(pages.resident[digest].pages) for digest in {*users, *pages.loading})
         queues = [q for tenant in scheduler.queues.tenants.members.values() for q in tenant.adapters.members.values()]
         assert sum(queue.running for queue in queues) == len(grants)
         assert all(queue.waiting == len(queue.sequences) for queue in queues)

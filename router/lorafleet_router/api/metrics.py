@@ -140,7 +140,8 @@ def _escaped(text: str) -> str:
     return text.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
 
 
-def _listed(names: list[str]) -> str:
+@lru_cache(4)
+def _listed(names: frozenset[str]) -> str:
     """A name with a comma would be read as two."""
     return _escaped(",".join(sorted([name for name in names if "," not in name])))
 

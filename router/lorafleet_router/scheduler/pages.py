@@ -18,17 +18,14 @@ class Resident:
 class Pages:
     def __init__(self, count: int, slots: int) -> None:
         self.count = count
+        self.in_use = 0  # pages that could not be evicted now
+        self.edition = object()  # replaced when the adapters that are ready change
         self.loading: set[str] = set()
         # The base takes no page, and its one lasting holder keeps it from ever being idle.
         self.resident = {BASE.digest: Resident(BASE_SLOT, [], holders=1)}
         self._free = list(range(count - 1, -1, -1))
         self._slots = list(range(slots, 0, -1))
         self._idle: OrderedDict[str, None] = OrderedDict()  # least recently used first
-
-    @property
-    def in_use(self) -> int:
-        """Pages that could not be evicted now."""
-        return self.count - len(self._free) - sum(len(self.resident[digest].pages) for digest in self._idle)
 
     @property
     def room(self) -> int:
@@ -59,6 +56,7 @@ class Pages:
         resident = Resident(self._slots.pop(), sorted(self._free.pop() for _ in range(adapter.pages)))
         self.resident[adapter.digest] = resident
         self.loading.add(adapter.digest)
+        self.in_use += adapter.pages
         return pb.Load(digest=adapter.digest, slot=resident.slot, pages=resident.pages), len(victims)
 
     def evict(self, digest: str) -> None:
@@ -69,13 +67,17 @@ class Pages:
 
     def finish_load(self, digest: str, succeeded: bool) -> None:
         self.loading.remove(digest)
+        self.edition = object()
+        self.in_use -= len(self.resident[digest].pages)
         if succeeded:
             self._idle[digest] = None
         else:
             self._remove(digest)
 
     def hold(self, digest: str) -> int:
-        self._idle.pop(digest, None)
+        if digest in self._idle:
+            del self._idle[digest]
+            self.in_use += len(self.resident[digest].pages)
         self.resident[digest].holders += 1
         return self.resident[digest].slot
 
@@ -83,8 +85,9 @@ class Pages:
         self.resident[digest].holders -= 1
         if not self.resident[digest].holders:
             self._idle[digest] = None
+            self.in_use -= len(self.resident[digest].pages)
 
     def _remove(self, digest: str) -> None:
-        resident = self.resident.pop(digest)
+        resident, self.edition = self.resident.pop(digest), object()
         self._free += resident.pages
         self._slots.append(resident.slot)
