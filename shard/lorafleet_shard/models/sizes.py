@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterator
 from itertools import product
 
-from lorafleet_proto import MAX_ADDED_TOKENS, MAX_RANK, MAX_TOP_LOGPROBS
+from lorafleet_proto import MAX_ADDED_TOKENS, MAX_TOP_LOGPROBS
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.adapters.layout import choose_layout
 from lorafleet_shard.models.description import Cut, Description
+from lorafleet_shard.models.scratch import cpu as cpu_scratch
+from lorafleet_shard.models.scratch import triton as triton_scratch
 from lorafleet_shard.quantised.schemes import Scheme
 from lorafleet_shard.quantised.sizes import packed_bytes, scratch
 
@@ -16,12 +18,7 @@ ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 # Work whose temporaries would otherwise grow with the batch is done in slices of these sizes.
 SAMPLING_ELEMENTS = {"cpu": 1 << 16, "cuda": 1 << 24}  # logits
-CPU_QUERY_TILE = 128  # prompt tokens that attend at once
-CPU_INDEX_SHARE = 8  # the CPU's index of adapter rows takes at most 1/8 of the pool's size
 SCORE_BYTES = 12 + 12 * MAX_TOP_LOGPROBS  # of a prompt token whose logprobs are asked for
-GRAPH_TOKENS = 512
-SHRINK_SPLITS = 8
-GRAPH_BYTES = 512 << 20  # what the driver keeps for graphs and kernels, out of PyTorch's sight
 
 GPU_SHARE = 0.92
 CPU_SHARE = 0.8
@@ -86,18 +83,9 @@ def sizes(model: Description, dtype: str, device: str, triton: bool) -> pb.Sizes
     if model.survey:  # the class's own operators leave more temporaries, some in float32, and none shared out
         result.scratch_per_token += 4 * (4 * model.hidden + 2 * model.ffn)
     if triton:
-        result.scratch_per_token += 4 * 3 * MAX_RANK
-        # A slot's tables; there is at most one slot for each page.
-        result.scratch_per_page = 4 * (3 * model.modules + model.sites + layout.most_pages(model))
+        triton_scratch.add_scratch(result, model, layout, item, device)
     else:
-        result.scratch_fixed += item * MAX_RANK * max(sum(shape) for shape in model.shapes)
-        result.scratch_per_position += 2 * item * kv + 6 * CPU_QUERY_TILE  # gathered keys and values; the mask
-        if model.attention_cap:  # one head's scores, and their softmax
-            result.scratch_per_position += 10 * CPU_QUERY_TILE
-        result.scratch_per_row_block += BLOCK_TOKENS * (8 + item) * len(set(model.windows))
-        result.scratch_per_page = result.page // CPU_INDEX_SHARE
-    if device == "cuda":
-        result.scratch_fixed += GRAPH_BYTES + GRAPH_TOKENS * (result.scratch_per_token + SHRINK_SPLITS * 12 * MAX_RANK)
+        cpu_scratch.add_scratch(result, model, layout, item)
     return result
 
 

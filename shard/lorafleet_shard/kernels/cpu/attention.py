@@ -10,7 +10,8 @@ from torch import Tensor
 
 from lorafleet_shard.kernels import Attention, Batch, Ints
 from lorafleet_shard.kernels.memory import Memory
-from lorafleet_shard.models.sizes import BLOCK_TOKENS, CPU_QUERY_TILE
+from lorafleet_shard.models.scratch.cpu import CPU_QUERY_TILE
+from lorafleet_shard.models.sizes import BLOCK_TOKENS
 
 GROUP_POSITIONS = 2048  # keys gathered at once for several rows: about what stays in a core's cache
 

@@ -17,7 +17,7 @@ from lorafleet_proto import BASE_SLOT
 from lorafleet_shard.adapters.pool import Pool
 from lorafleet_shard.kernels import Ints, Linear, ramps, runs
 from lorafleet_shard.models.description import Description
-from lorafleet_shard.models.sizes import CPU_INDEX_SHARE
+from lorafleet_shard.models.scratch.cpu import CPU_INDEX_SHARE
 
 FEW_TOKENS = 4
 INDEX_BYTES = 24  # kept, and needed while building, for each tile that a bag names

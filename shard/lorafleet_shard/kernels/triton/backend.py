@@ -17,7 +17,7 @@ from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.kernels.triton import pointwise, quantised
 from lorafleet_shard.kernels.triton.launches import TritonKernels
 from lorafleet_shard.kernels.triton.plan import Plan
-from lorafleet_shard.models.sizes import GRAPH_TOKENS
+from lorafleet_shard.models.scratch.triton import GRAPH_TOKENS
 from lorafleet_shard.quantised.packed import Packed
 
 GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, *range(48, 129, 16), *range(160, 257, 32), *range(320, GRAPH_TOKENS + 1, 64))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from lorafleet_shard.kernels import Batch, Ints, ramps, runs
 from lorafleet_shard.kernels.memory import Memory
-from lorafleet_shard.models.sizes import SHRINK_SPLITS
+from lorafleet_shard.models.scratch.triton import SHRINK_SPLITS
 
 DECODE_LANES = 32
 FEW_DECODES = 16  # up to this, rows alone cannot fill a GPU, so each one's keys are split
