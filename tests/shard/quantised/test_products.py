@@ -67,7 +67,6 @@ def assert_multiplies(product, weight, bias, dtype, counts):
 @pytest.mark.parametrize("form", FORMS)
 def test_a_product_loses_no_more_than_its_dtypes_rounding(form, backend, dtype, monkeypatch):
     packed, weight = make(form, backend)
-    monkeypatch.setattr("lorafleet_shard.kernels.cpu.quantised.CPU_TILE", 20 * packed.width)
     monkeypatch.setattr("lorafleet_shard.kernels.triton.quantised.TRITON_TILE", 20 * packed.width)
     bias = torch.linspace(-1, 1, len(weight)).to(weight.device, dtype) if "cut" in form else None
     assert_multiplies(fuse([packed], bias, multiplier_of(backend), dtype), weight, bias, dtype, (1, 17, 70, 129))
