@@ -366,16 +366,18 @@ class Rules(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., biased_tokens: _Optional[_Iterable[int]] = ..., biases: _Optional[_Iterable[float]] = ..., min_tokens: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("digest", "slot", "pages", "name")
+    __slots__ = ("digest", "slot", "pages", "name", "unread")
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
+    UNREAD_FIELD_NUMBER: _ClassVar[int]
     digest: str
     slot: int
     pages: _containers.RepeatedScalarFieldContainer[int]
     name: str
-    def __init__(self, digest: _Optional[str] = ..., slot: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ..., name: _Optional[str] = ...) -> None: ...
+    unread: bool
+    def __init__(self, digest: _Optional[str] = ..., slot: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ..., name: _Optional[str] = ..., unread: bool = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ("row", "sequence", "slot", "sampling", "adapter_start", "rules", "scores", "tokens")

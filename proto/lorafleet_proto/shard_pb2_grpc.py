@@ -132,7 +132,7 @@ class ShardServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Step(self, request_iterator, context):
-        """Steps are applied in order. Each gets one StepResult, and each Load one LoadResult.
+        """Steps are applied in order. Each gets one StepResult, and each Load one LoadResult, which may pass them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

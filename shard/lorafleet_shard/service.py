@@ -26,8 +26,8 @@ from lorafleet_shard.models.sizes import info
 from lorafleet_shard.peers import Peers
 from lorafleet_shard.runner import Runner, choose_backend
 
-# What the step thread and the copy thread hand to the stream. None ends it.
-Outgoing = Callable[[], pb.StepResult] | pb.LoadResult | BaseException | None
+# What the other threads hand to the step stream. None ends it.
+Outgoing = pb.StepReply | BaseException | None
 
 
 class Shard(shard_pb2_grpc.ShardServicer):
@@ -86,15 +86,14 @@ class Shard(shard_pb2_grpc.ShardServicer):
             return pb.GrammarReply(error=grammars.compiled(self._localised(request), self._model.vocab).get_error())
 
     def Step(self, requests: Iterator[pb.StepRequest], context: grpc.ServicerContext) -> Iterator[pb.StepReply]:
-        """Another thread launches the steps, so that this one can wait for the device."""
+        """This thread never waits for the device, so a load's result does not queue behind steps that still run."""
         outgoing: queue.SimpleQueue[Outgoing] = queue.SimpleQueue()
         self._thread.submit(self._launch_steps, requests, outgoing.put)
         with _reported(context):
-            self._device.enter()
             while (item := outgoing.get()) is not None:
                 if isinstance(item, BaseException):
                     raise item
-                yield pb.StepReply(loaded=item) if isinstance(item, pb.LoadResult) else pb.StepReply(result=item())
+                yield item
 
     @cached_property
     def _network(self) -> Network:
@@ -115,6 +114,7 @@ class Shard(shard_pb2_grpc.ShardServicer):
         reply = pb.AllocateReply(slowest_step_seconds=probe.rehearse(runner), graphs=runner.graphs)
         if self._device.triton:
             self_check.run(runner, self._network)
+        self._device.wait(self._device.mark())  # warm-up uses the pool, and the first load waits for nothing
         self._runner = runner
         gc.collect()
         gc.freeze()  # a full collection over torch's many objects would pause a step
@@ -126,9 +126,18 @@ class Shard(shard_pb2_grpc.ShardServicer):
         return grammar
 
     def _launch_steps(self, requests: Iterator[pb.StepRequest], send: Callable[[Outgoing], None]) -> None:
-        def loaded(digest: str, error: BaseException | None) -> None:
-            send(pb.LoadResult(digest=digest, error=repr(error) if error else ""))
+        """Runs on the step thread, and leaves the wait for each step's result to another, which keeps their order."""
 
+        def loaded(digest: str, error: BaseException | None) -> None:
+            send(pb.StepReply(loaded=pb.LoadResult(digest=digest, error=repr(error) if error else "")))
+
+        def report(finish: Callable[[], pb.StepResult]) -> None:
+            try:
+                send(pb.StepReply(result=finish()))
+            except Exception as error:
+                send(error)
+
+        results = ThreadPoolExecutor(1, "step-result", self._device.enter)
         try:
             pool, cache = self._runner.memory.pool, Path(self._launch.cache_dir)
             cores = None if self._device.is_gpu else Cores()
@@ -138,14 +147,15 @@ class Shard(shard_pb2_grpc.ShardServicer):
                 for start in step.starts:
                     if start.rules.grammar.lark:
                         self._localised(start.rules.grammar)
-                send(self._runner.launch(step))
+                results.submit(report, self._runner.launch(step))
                 if cores:
                     cores.adjust()
         except grpc.RpcError:  # the router has gone
             pass
         except Exception as error:
-            send(error)
-        send(None)
+            results.submit(send, error)
+        results.submit(send, None)
+        results.shutdown(wait=False)
 
 
 @contextmanager

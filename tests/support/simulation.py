@@ -30,9 +30,13 @@ class FakeShard:
     def __init__(self):
         self.kv, self.pages, self.slots, self.rows = {}, {}, {}, {}
         self.results, self.loads = deque(), []
+        self.reads = {}  # by step, the slots and the pages
 
     def apply(self, step):
         for load in step.loads:
+            for result in self.results if load.unread else ():
+                slots, pages = self.reads[result.step]
+                assert load.slot not in slots and pages.isdisjoint(load.pages), "a load races a step"
             assert not set(load.pages) & {page for other in self.loads for page in other.pages}, (
                 "a page has two writers"
             )
@@ -58,6 +62,8 @@ class FakeShard:
                 result.sequences.append(row["start"].sequence)
                 result.tokens.append(row["last"])
                 result.logprobs.append(0)
+        slots = {self.rows[number]["start"].slot for number in step.rows}
+        self.reads[step.step] = slots, {page for slot in slots if slot for page in self.slots[slot]}
         self.results.append(result)
 
 

@@ -11,6 +11,7 @@ A sequence waits in its adapter's queue or runs under a grant. The rules:
 5. Only adapters near the head of the order are loaded, and never in place of one ahead of them.
 6. Two steps are in flight. The shard applies them in order, so a row, block or page may be handed
    on while an earlier step still uses it. Only results add tokens or publish blocks.
+7. A load is copied beside the steps. It waits for those in flight unless it is marked `unread`.
 """
 
 from collections import deque
@@ -196,11 +197,18 @@ class Scheduler:
             if sequence.adapter.digest not in self.pages.resident:
                 if not (reserved := self.pages.reserve(sequence.adapter, ahead, self.pinned)):
                     break
-                step.loads.append(reserved[0])
+                load, evictions = reserved
+                load.unread = not self._evicted_adapter_in_flight()
+                step.loads.append(load)
                 self.totals.adapter_loads += 1
-                self.totals.adapter_evictions += reserved[1]
+                self.totals.adapter_evictions += evictions
             ahead.add(sequence.adapter.digest)
         return [sequence for sequence in near if sequence.adapter.digest not in self.pages.loading]
+
+    def _evicted_adapter_in_flight(self) -> bool:
+        """Whether a step in flight reads an adapter that has since lost its slot and pages."""
+        read = {grant.sequence.adapter.digest for sent in self.in_flight for grant, _ in sent.entries}
+        return not all(map(self.pages.is_ready, read))
 
     def _candidates(self, order: list[Sequence]) -> list[Sequence]:
         """Who may start next, best first."""

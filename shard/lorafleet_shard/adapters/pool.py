@@ -46,8 +46,9 @@ class Pool:
         done: Callable[[BaseException | None], None],
         restore: Callable[[pb.Load], None] | None = None,
     ) -> None:
-        """Call between steps. The copy waits for the steps already launched, which may still read those pages."""
-        launched, path = self._device.mark(), locate(folder, load.digest, self._shard)
+        """Call between steps. The copy waits for the steps already launched, if they may still read those pages."""
+        launched = None if load.unread else self._device.mark()
+        path = locate(folder, load.digest, self._shard)
 
         def copy() -> None:
             if restore and not path.exists():
