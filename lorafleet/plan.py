@@ -54,5 +54,5 @@ def plan(settings: Settings, rank: int) -> str:
     if len(parts) > 1:
         lines.append("These sizes are those of each shard, and fit the one with the largest part.")
     if kind == "cuda":
-        lines.append("On a GPU, warm-up measures the scratch, and takes any excess from the KV cache.")
+        lines.append("On a GPU, warm-up measures the scratch, and makes the budget again if it finds more.")
     return "\n".join(lines)

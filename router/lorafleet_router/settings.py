@@ -176,7 +176,10 @@ class Settings:
         "free memory; on a CPU, 1.5 times the weights plus 2 GiB, within 80% of what is free.",
     )
     adapter_memory_fraction: float | None = _setting(
-        None, _fraction, "F", "The adapter pool's part of the memory limit. Default: 0.2, or less to fit."
+        None,
+        _fraction,
+        "F",
+        "The adapter pool's part of the memory limit. Default: 0.2, or less where the weights leave little room.",
     )
     max_input_length: int | None = _setting(
         None, count, "N", "Prompt tokens in a request. Default: one less than the total."

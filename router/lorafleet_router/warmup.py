@@ -1,6 +1,12 @@
-"""Divides the memory limit into weights, scratch, adapters and KV, and explains the result. No I/O."""
+"""Divides the memory limit into weights, scratch, adapters and KV, and explains the result. No I/O.
+
+All defaults follow one number, the scale: the KV blocks that they are in proportion to. The step, the context, the
+pool and the cache each grow with it, up to their own caps. A budget has the largest scale that fits, so a higher
+limit never gives less of anything.
+"""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,12 +15,14 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.errors import StartError
 from lorafleet_router.settings import Settings, flag, format_size
 
-DEFAULT_FRACTION = 0.2
+POOL_PER_KV_BYTE = 0.4
+MOST_POOL_FRACTION = 0.2  # of the limit, as is the next
+LEAST_POOL_FRACTION = MOST_POOL_FRACTION / 32
+KV_TOKENS_PER_ROW = 256  # rows with less cache than this would mostly pre-empt each other
+ROW_MULTIPLE = 8
+LEAST_CONTEXT = 128
+MAX_KV_TOKENS = 1 << 30
 MAX_SLOTS = 4096
-GOOD_CONTEXT, LEAST_CONTEXT = 4096, 128
-# Each rung is (halvings of the step's size, halvings of the pool, the context that must fit).
-# A smaller step costs the least, then a shorter context; the pool gives way last.
-LADDER = [(n, 0, GOOD_CONTEXT) for n in range(4)] + [(3 + n, n, LEAST_CONTEXT) for n in range(6)]
 MIB = 1 << 20
 
 
@@ -97,47 +105,70 @@ def _check_lengths(settings: Settings, info: pb.InfoReply) -> None:
 
 
 def _fit(settings: Settings, info: pb.InfoReply, extra_scratch: int) -> Budget:
-    """The first rung of the ladder that fits, or else the last."""
-    for rung in LADDER:
-        budget = _divide(settings, info, extra_scratch, *rung)
-        if budget.total <= budget.limit:
-            break
-    return budget
+    """The budget of the largest scale that fits, or else of the smallest."""
+    sizes = info.sizes
+
+    def is_too_large(scale: int) -> bool:
+        budget = _divide(settings, info, extra_scratch, scale)
+        # The pool counts before it is rounded down to pages, or each page that it gains would cost the cache a block.
+        part_of_a_page = _pool_bytes(settings, info, scale) / sizes.page - budget.capacity.pages
+        return budget.total + part_of_a_page * (sizes.page + sizes.scratch_per_page) > budget.limit
+
+    first_too_large = bisect_left(range(MAX_KV_TOKENS // info.block_tokens), True, key=is_too_large)
+    return _divide(settings, info, extra_scratch, scale=max(0, first_too_large - 1))
 
 
-def _divide(settings: Settings, info: pb.InfoReply, extra: int, step_cuts: int, pool_cuts: int, wanted: int) -> Budget:
-    sizes, block_tokens = info.sizes, info.block_tokens
-    limit = settings.memory_limit or info.default_memory_limit
-    rows = settings.max_batch_size or max(1, info.default_rows >> step_cuts)
-    prefill = settings.max_batch_prefill_tokens or max(block_tokens, info.default_prefill_tokens >> step_cuts)
-    fraction = settings.adapter_memory_fraction
-    fraction = DEFAULT_FRACTION / 2**pool_cuts if fraction is None else fraction
-    pages = int(limit * fraction) // sizes.page
-    scratch = extra + sizes.scratch_fixed + pages * sizes.scratch_per_page
-    scratch += (rows + prefill) * sizes.scratch_per_token + rows * sizes.scratch_per_row
-    room = limit - sizes.weights - scratch - pages * sizes.page
+def _limit(settings: Settings, info: pb.InfoReply) -> int:
+    return settings.memory_limit or info.default_memory_limit
 
-    # Each block of the longest request costs scratch as well as KV.
-    block_scratch = block_tokens * sizes.scratch_per_position + rows * sizes.scratch_per_row_block
-    most_blocks = (settings.max_batch_total_tokens or 1 << 30) // block_tokens
+
+def _pool_bytes(settings: Settings, info: pb.InfoReply, scale: int) -> float:
+    limit = _limit(settings, info)
+    if settings.adapter_memory_fraction is not None:
+        return limit * settings.adapter_memory_fraction
+    in_proportion = POOL_PER_KV_BYTE * scale * info.sizes.block
+    return min(max(in_proportion, limit * LEAST_POOL_FRACTION), limit * MOST_POOL_FRACTION)
+
+
+def _step_size(settings: Settings, info: pb.InfoReply, scale: int) -> tuple[int, int]:
+    """Rows and prompt tokens."""
+    rows = max(1, scale * info.block_tokens // KV_TOKENS_PER_ROW)
+    if rows > ROW_MULTIPLE:
+        rows -= rows % ROW_MULTIPLE
+    rows = min(rows, info.default_rows)
+    prefill = max(info.block_tokens, info.default_prefill_tokens * rows // info.default_rows)
+    return settings.max_batch_size or rows, settings.max_batch_prefill_tokens or prefill
+
+
+def _divide(settings: Settings, info: pb.InfoReply, extra_scratch: int, scale: int) -> Budget:
+    sizes = info.sizes
+    block_tokens = info.block_tokens
+    limit = _limit(settings, info)
+    rows, prefill = _step_size(settings, info, scale)
+    pool_bytes = _pool_bytes(settings, info, scale)
+    pages = int(pool_bytes) // sizes.page
+
+    most_blocks = (settings.max_batch_total_tokens or MAX_KV_TOKENS) // block_tokens
     asked = settings.max_total_tokens or info.context
-    least = settings.max_total_tokens or max(wanted, (settings.max_input_length or 0) + 1)
+    least = settings.max_total_tokens or max(LEAST_CONTEXT, (settings.max_input_length or 0) + 1)
     bounds = {
         flag("max_total_tokens") if asked < info.context else None: asked,
         flag("max_batch_total_tokens"): most_blocks * block_tokens,
-        flag("memory_limit"): max(least, room // (sizes.block + block_scratch) * block_tokens),
+        flag("memory_limit"): max(least, scale * block_tokens),
     }
     context_flag, context = min(bounds.items(), key=lambda bound: bound[1])
     context_blocks = math.ceil(context / block_tokens)
-    scratch += context_blocks * block_scratch
-    room -= context_blocks * block_scratch
     # With twice what all rows can hold at once, the prefix cache has plenty too.
-    blocks = max(context_blocks, min(room // sizes.block, most_blocks, 2 * rows * context_blocks))
+    blocks = max(context_blocks, min(scale, most_blocks, 2 * rows * context_blocks))
+
+    scratch = extra_scratch + sizes.scratch_fixed + pages * sizes.scratch_per_page
+    scratch += (rows + prefill) * sizes.scratch_per_token + rows * sizes.scratch_per_row
+    scratch += context_blocks * (block_tokens * sizes.scratch_per_position + rows * sizes.scratch_per_row_block)
 
     shrunk = [
         ("max_batch_size", info.default_rows, rows),
         ("max_batch_prefill_tokens", info.default_prefill_tokens, prefill),
-        ("adapter_memory_fraction", DEFAULT_FRACTION, fraction),
+        ("adapter_memory_fraction", MOST_POOL_FRACTION, round(pool_bytes / limit, 3)),
     ]
     notes = [
         f"{flag(name)} shrank from {usual} to {now} to fit"
@@ -157,9 +188,17 @@ def _divide(settings: Settings, info: pb.InfoReply, extra: int, step_cuts: int, 
         pages=pages,
         slots=min(pages, MAX_SLOTS),
     )
-    max_input = min(settings.max_input_length or context, context - 1)
-    shares = sizes.weights, scratch, pages * sizes.page, blocks * sizes.block
-    return Budget(limit, *shares, capacity, max_input, context_flag, tuple(notes))
+    return Budget(
+        limit=limit,
+        weights=sizes.weights,
+        scratch=scratch,
+        adapters=pages * sizes.page,
+        kv=blocks * sizes.block,
+        capacity=capacity,
+        max_input=min(settings.max_input_length or context, context - 1),
+        context_flag=context_flag,
+        notes=tuple(notes),
+    )
 
 
 def _cures(settings: Settings, info: pb.InfoReply, extra_scratch: int) -> Iterator[str]:
@@ -167,7 +206,7 @@ def _cures(settings: Settings, info: pb.InfoReply, extra_scratch: int) -> Iterat
 
     def works(name: str, value: Any, free: float = info.free_memory) -> bool:
         changed = replace(settings, **{name: value})
-        budget = _fit(changed, info, extra_scratch)
+        budget = _divide(changed, info, extra_scratch, scale=0)
         leaves_a_token = (changed.max_input_length or 1) < (changed.max_total_tokens or info.context)
         return leaves_a_token and budget.total <= budget.limit <= free
 
@@ -178,8 +217,9 @@ def _cures(settings: Settings, info: pb.InfoReply, extra_scratch: int) -> Iterat
     lower = (n / 100 for n in range(int(100 * (settings.adapter_memory_fraction or 0)) - 1, 0, -1))
     cures += [f"--adapter-memory-fraction {f}" for f in lower if works("adapter_memory_fraction", f)][:1]
 
-    limits = (math.ceil(info.sizes.weights * 1.02**n / MIB) for n in range(600))
-    needed = next((limit for limit in limits if works("memory_limit", limit * MIB, math.inf)), None)
+    limits = [math.ceil(info.sizes.weights * 1.02**n / MIB) for n in range(600)]
+    first = bisect_left(limits, True, key=lambda limit: works("memory_limit", limit * MIB, math.inf))
+    needed = limits[first] if first < len(limits) else None
     if needed and needed * MIB <= info.free_memory:
         cures.append(f"--memory-limit {needed}MiB")
     if cures:
