@@ -17,6 +17,7 @@ from lorafleet_shard.models.description import Description
 from lorafleet_shard.models.sizes import auto_dtype
 
 CGROUP = Path("/sys/fs/cgroup")
+INTERPRETED_MULTIPROCESSORS = 8  # Triton's interpreter runs programs one by one, so it stands in for a small GPU
 
 
 class Device:
@@ -31,6 +32,9 @@ class Device:
         self.where, self._neighbours = torch.device("cuda", local) if self.is_gpu else torch.device("cpu"), neighbours
         self.enter()
         self.triton = self.is_gpu or os.environ.get("TRITON_INTERPRET") == "1"
+        self.multiprocessors = INTERPRETED_MULTIPROCESSORS
+        if self.is_gpu:
+            self.multiprocessors = torch.cuda.get_device_properties(self.where).multi_processor_count
         self.dtype_name = dtype if dtype != "auto" else auto_dtype(model, self.kind)
         if self.dtype_name == "bfloat16" and self.is_gpu and not torch.cuda.is_bf16_supported(False):
             raise ModelError("this GPU has no bfloat16; use --dtype float16")

@@ -17,7 +17,7 @@ from lorafleet_shard.peers import Peers
 from lorafleet_shard.runner import Runner, choose_backend
 
 CAPACITY = {"prefill_tokens": 600, "context": 1024, "block_tokens": 16, "blocks": 1, "pages": 64, "slots": 1}
-BASE = {"add_norm": 2, "linear": 4, "rope_and_store": 1, "attend": 2}
+BASE = {"add_norm": 2, "linear": 4, "rope_and_store": 1, "attend": 2, "merge": 1}
 
 
 def make_runner(layers, where):
@@ -67,7 +67,7 @@ def launches(monkeypatch):
     [
         (32, 0, False, BASE | {"activate": 1}),
         (32, 1, False, BASE | {"activate": 1, "shrink": 4, "expand": 4}),
-        (1, 1, False, BASE | {"activate": 1, "shrink": 4, "expand": 4, "attend": 1, "merge": 1}),
+        (1, 1, False, BASE | {"activate": 1, "shrink": 4, "expand": 4, "attend": 1}),
         (32, 1, True, BASE | {"shrink": 4, "expand": 3, "expand_activate": 1}),
     ],
 )

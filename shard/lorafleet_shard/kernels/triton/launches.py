@@ -28,7 +28,7 @@ class TritonKernels:
         self._pool = (plan.spans, pool.pages, pool.page_table, pool.modules, pool.page_table.stride(0))
 
     def positions(self) -> Tensor:
-        return self._plan.positions[: self._plan.tokens]
+        return self._plan.positions
 
     def linear(self, x: Tensor, linear: Linear) -> Projected:
         if not self._adapted:
@@ -92,22 +92,17 @@ class TritonKernels:
             *qkv, q, keys, values, qk_norm, angles, plan.positions, plan.places, model.norm_eps,
             heads, kv_heads, size, wide, ROPE_HEADS, pairs, num_warps=2,
         )  # fmt: skip
-        for work, items, tile, splits in (
-            (plan.prefill_work, plan.prefills, plan.prefill, 1),
-            (plan.decode_work, plan.decodes, plan.decode, plan.key_splits),
-        ):
-            if not items:
-                continue
-            partial = None
-            if splits > 1:
-                partial = q.new_empty(plan.tokens * heads * splits, wide + TAIL.value, dtype=torch.float32)
-            attend[kv_heads, items, splits](
-                q, keys, values, partial, work, self._blocks, self._blocks.stride(0), attention.scale,
-                heads, kv_heads, size, wide, BLOCK_TOKENS, attention.window,
-                SPLIT=splits, SOFT_CAP=attention.cap, **tile.options,
-            )  # fmt: skip
-            if splits > 1:
-                merge[heads, items](q, partial, work, heads, size, wide, splits)
+        lists = plan.attention
+        partial = q.new_empty(lists.partials, heads, wide + TAIL.value, dtype=torch.float32)
+        for work, launch in (plan.prefill_work, lists.prefill), (plan.decode_work, lists.decode):
+            if launch.items:
+                attend[kv_heads, launch.items](
+                    q, keys, values, partial, work, self._blocks, self._blocks.stride(0), attention.scale,
+                    heads, kv_heads, size, wide, BLOCK_TOKENS, attention.window,
+                    SOFT_CAP=attention.cap, **launch.tile.options,
+                )  # fmt: skip
+        if lists.merge_lanes:
+            merge[heads, lists.merge_lanes](q, partial, plan.merges, heads, size, wide, num_warps=max(4, wide // 32))
         return q
 
     def add_norm(self, residual: Tensor, branch: Projected | None, norm: Norm) -> Tensor:

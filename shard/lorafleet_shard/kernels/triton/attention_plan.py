@@ -1,0 +1,112 @@
+"""Cuts a step's attention into work items of similar length (flash-decoding), within bounds that a graph can fix.
+
+A query tile is one decoding token, or as many tokens of one prompt as a program takes. Where its keys are many more
+than a fair share of the launch, they are split among several items, whose partial results `merge` joins.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lorafleet_shard.kernels import Batch, Ints, ramps
+from lorafleet_shard.kernels.memory import Memory
+from lorafleet_shard.kernels.triton.attention import ITEM_WORDS, MAX_SPLITS, MERGE_WORDS
+from lorafleet_shard.kernels.triton.tiles import Tile, attention_tiles
+from lorafleet_shard.models.scratch.triton import DECODE_PROGRAMS, MAX_MULTIPROCESSORS, PREFILL_PROGRAMS
+
+SPLIT_KEYS = 64  # the fewest keys in a split, so a query tile with less than twice this is never split
+KEYS_PER_QUERY = 4  # each query row of a split writes a partial result, which costs about as much as reading a key
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The bounds of one launch of `attend`."""
+
+    tile: Tile
+    tile_tokens: int
+    fair_items: int  # so many items fill the GPU; split tiles never have more among them
+    items: int  # the grid
+    partials: int  # partial results, each of one token over one split
+
+
+class AttentionPlan:
+    def __init__(self, memory: Memory, tokens: int) -> None:
+        model = memory.model
+        rows = min(tokens, memory.capacity.rows)
+        multiprocessors = min(memory.device.multiprocessors, MAX_MULTIPROCESSORS)
+        self._group = model.heads // model.kv_heads
+        # One work list serves all layers, so it follows the layer that looks furthest back.
+        self._reach = max(window or memory.capacity.context for window in model.windows)
+        self._most_splits = min(max(self._reach // SPLIT_KEYS, 1), MAX_SPLITS.value)
+
+        def launch(tile: Tile, tile_tokens: int, tiles: int, programs: int) -> Launch:
+            fair_items = max(1, multiprocessors * programs // model.kv_heads)
+            items = min(tiles + fair_items, tiles * self._most_splits)
+            partials = min(fair_items * tile_tokens, tokens * self._most_splits) if tiles else 0
+            return Launch(tile, tile_tokens, fair_items, items, partials)
+
+        decode_tile, prefill_tile = attention_tiles(model, memory.device)
+        prefill_tokens = prefill_tile.M // self._group
+        prefill_tiles = min(tokens // 2, rows) + tokens // prefill_tokens
+        self.decode = launch(decode_tile, tile_tokens=1, tiles=rows, programs=DECODE_PROGRAMS)
+        self.prefill = launch(prefill_tile, prefill_tokens, tiles=prefill_tiles, programs=PREFILL_PROGRAMS)
+        self.partials = self.decode.partials + self.prefill.partials
+
+        merges = min(tokens, self.partials // 2) if self._most_splits > 1 else 0
+        self.merge_lanes = min(merges, max(1, multiprocessors * DECODE_PROGRAMS // model.heads))
+        # The lengths of the three lists that `write` fills.
+        self.words = (
+            ITEM_WORDS.value * self.decode.items,
+            ITEM_WORDS.value * self.prefill.items,
+            MERGE_WORDS.value * (1 + merges),
+        )
+
+    def write(
+        self, batch: Batch, decodes: NDArray[np.int32], prefills: NDArray[np.int32], merges: NDArray[np.int32]
+    ) -> None:
+        """Fills three lists of zeros, in the forms that `attention` describes."""
+        single = batch.counts == 1
+        merged = 0
+        merge_lines = merges.reshape(-1, MERGE_WORDS.value)[1:]
+        for launch, counts, section, first_partial in (
+            (self.decode, np.where(single, 1, 0), decodes, 0),
+            (self.prefill, np.where(single, 0, batch.counts), prefills, self.decode.partials),
+        ):
+            if counts.any():
+                items, joins = self._items(launch, batch, counts, first_partial)
+                section.reshape(-1, ITEM_WORDS.value)[: len(items)] = items
+                merge_lines[merged : merged + len(joins)] = joins
+                merged += len(joins)
+        merges[0] = merged
+
+    def _items(self, launch: Launch, batch: Batch, counts: Ints, first_partial: int) -> tuple[Ints, Ints]:
+        """For `counts` tokens of each entry: the lines of the work list, and those of the merge list."""
+        entry, skipped, count = cut(counts, launch.tile_tokens)
+        first = batch.firsts[entry] + skipped
+        position = batch.starts[entry] + skipped
+        keys = np.minimum(position, self._reach) + count
+
+        fair_share = max(SPLIT_KEYS, -(-keys.sum() // launch.fair_items))
+        shortest = np.maximum(fair_share, KEYS_PER_QUERY * self._group * count)
+        splits = np.minimum(np.maximum(keys // shortest, 1), self._most_splits)
+        merged_tokens = np.where(splits > 1, count, 0)
+        partials = merged_tokens * splits
+        partial = first_partial + partials.cumsum() - partials
+
+        # Longest first, so that the GPU does not end the launch waiting on one long item.
+        order = (keys // splits).argsort()[::-1]
+        tiles = np.array([first, count, position, batch.rows[entry], splits, partial])
+        items = np.vstack([tiles[:, order.repeat(splits[order])], ramps(splits[order])])
+
+        tile, offset, _ = cut(merged_tokens, 1)
+        joins = np.array([first[tile] + offset, splits[tile], partial[tile] + offset * splits[tile]])
+        return items.T, joins.T
+
+
+def cut(lengths: Ints, size: int) -> tuple[Ints, Ints, Ints]:
+    """Cuts each length into pieces of at most `size`: whose each piece is, where it begins, and its length."""
+    pieces = (lengths + (size - 1)) // size
+    owner = np.arange(len(lengths)).repeat(pieces)
+    skipped = ramps(pieces) * size
+    return owner, skipped, np.minimum(lengths[owner] - skipped, size)

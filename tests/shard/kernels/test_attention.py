@@ -1,0 +1,174 @@
+"""Attention splits long rows by length: the work is even, fits a graph's buffers, and gives the same answers."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+import triton
+import triton.language as tl
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_shard.kernels import Attention, Batch, Projected, ramps
+from lorafleet_shard.kernels.memory import Memory
+from lorafleet_shard.kernels.triton.attention import ITEM_WORDS, MERGE_WORDS, TAIL, key_range
+from lorafleet_shard.kernels.triton.launches import TritonKernels
+from lorafleet_shard.kernels.triton.plan import Plan
+from lorafleet_shard.models.families import llama
+from lorafleet_shard.models.scratch.triton import partial_bytes
+from tests.support.stack import TRITON, make_device
+
+CONTEXT = 1 << 15
+H100_MULTIPROCESSORS = 132
+SHORT_DECODES = [(576, 1)] * 127  # (cached tokens, new tokens) of each row
+
+
+def llama_8b():
+    """One layer of it."""
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+    return llama({"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 512} | sizes)
+
+
+@cache
+def memory_of_8b(window=0, kv_heads=8, multiprocessors=H100_MULTIPROCESSORS):
+    model = replace(llama_8b(), windows=(window,), kv_heads=kv_heads, rope={})
+    device = make_device("interpreter", model, "float16")
+    device.multiprocessors = multiprocessors
+    return Memory(model, pb.Capacity(rows=256, context=CONTEXT, blocks=1), device)
+
+
+def batch_of(rows):
+    starts, counts = np.array(rows).T
+    positions = starts.repeat(counts) + ramps(counts)
+    zeros = np.zeros_like(positions)
+    firsts = counts.cumsum() - counts
+    return Batch(np.arange(len(rows)), starts, counts, firsts, slots=zeros, positions=positions, places=zeros)
+
+
+def plan_for(rows, memory):
+    batch = batch_of(rows)
+    plan = Plan(memory, len(batch.slots), beside=True)
+    plan.fill(batch)
+    return plan
+
+
+def items_of(work):
+    items = work.view(-1, ITEM_WORDS.value)
+    return items[items[:, 1] > 0]
+
+
+@triton.jit
+def count_turns(work, items, out, WINDOW: tl.constexpr, N: tl.constexpr, WIDE: tl.constexpr):
+    item = tl.minimum(tl.arange(0, WIDE), items - 1)
+    begin, end = key_range(work + ITEM_WORDS * item, WINDOW, N)
+    tl.store(out + item, (end - begin + N - 1) // N)
+
+
+def turns(work, launch, window=0):
+    """How often each item's programs go round the loop over keys, by the kernel's own arithmetic."""
+    items = items_of(work)
+    out = torch.zeros(len(items), dtype=torch.int32)
+    count_turns[(1,)](items, len(items), out, window, launch.tile.N, triton.next_power_of_2(len(items)))
+    return out
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize(
+    ("others", "most_turns"),
+    [
+        ([], 8),
+        (SHORT_DECODES[:15], 10),
+        (SHORT_DECODES[:16], 10),
+        (SHORT_DECODES, 14),
+        ([(0, 20)], 8),
+        ([(0, 4000)], 8),
+    ],
+)
+def test_a_row_of_32000_tokens_takes_hardly_more_turns_than_a_short_one(others, most_turns):
+    plan = plan_for([(31_999, 1), *others], memory_of_8b())
+    found = turns(plan.decode_work, plan.attention.decode)
+    assert found.max() <= most_turns  # a short row takes 10, and the long one alone would take 500
+    assert found.sum() == 500 + 10 * sum(count == 1 for _, count in others), "keys were skipped, or read twice"
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize(("new", "most_turns"), [(2, 29), (30, 29), (128, 120)])
+def test_a_short_prefill_over_a_long_cache_fills_the_gpu(new, most_turns):
+    plan = plan_for([(30_000, new), *SHORT_DECODES], memory_of_8b())
+    found = turns(plan.prefill_work, plan.attention.prefill)
+    assert found.max() <= most_turns + 1  # of about 940
+    assert 8 * len(found) >= H100_MULTIPROCESSORS
+
+
+@pytest.mark.interpreter
+def test_only_the_keys_inside_a_window_are_shared_out():
+    plan = plan_for([(31_999, 1), *SHORT_DECODES], memory_of_8b(window=4096))
+    found = turns(plan.decode_work, plan.attention.decode, window=4096)
+    assert found.max() <= 11
+    assert found.sum() == 4096 // 64 + 10 * len(SHORT_DECODES)
+
+
+@pytest.mark.parametrize("rows", [[*SHORT_DECODES, (640, 1)], [(0, 512)] * 16, [(0, 8192)]])
+def test_even_steps_that_fill_the_gpu_are_not_split(rows):
+    assert plan_for(rows, memory_of_8b()).merges[0] == 0
+
+
+@settings(max_examples=40)
+@given(
+    rows=st.lists(st.tuples(st.integers(0, CONTEXT - 200), st.just(1) | st.integers(1, 200)), min_size=1, max_size=40),
+    kv_heads=st.sampled_from([1, 32]),
+    multiprocessors=st.sampled_from([8, 304]),
+)
+def test_any_step_fits_the_buffers_and_each_partial_result_is_written_and_merged_once(rows, kv_heads, multiprocessors):
+    memory = memory_of_8b(0, kv_heads, multiprocessors)
+    plan = plan_for(rows, memory)
+    items = torch.cat([items_of(plan.decode_work), items_of(plan.prefill_work)]).numpy()
+    first, _, _, _, splits, partial, split = items.repeat(items[:, 1], 0).T  # for each token of each item
+    offset = ramps(items[:, 1])
+    assert sorted((first + offset)[split == 0]) == list(range(plan.tokens))
+
+    numbers = (partial + offset * splits + split)[splits > 1]
+    written = sorted(zip(numbers.tolist(), (first + offset)[splits > 1].tolist(), strict=True))
+    lines = plan.merges.view(-1, MERGE_WORDS.value)[1 : 1 + plan.merges[0]].tolist()
+    assert written == sorted((start + i, token) for token, parts, start in lines for i in range(parts))
+    assert len(set(numbers)) == len(numbers)
+    assert (numbers < plan.attention.partials).all()
+    assert 4 * plan.attention.partials * 32 * (128 + TAIL.value) <= partial_bytes(memory.model)
+
+
+@pytest.mark.parametrize("backend", TRITON)
+@pytest.mark.parametrize(("window", "dtype"), [(0, "float32"), (40, "float32"), (0, "float16"), (150, "float16")])
+def test_split_and_whole_rows_equal_plain_attention(backend, window, dtype):
+    """The plan is for a model whose other layers see everything, so a short window leaves some splits no key."""
+    heads, kv_heads, size = 6, 2, 12
+    model = replace(llama_8b(), heads=heads, kv_heads=kv_heads, head_size=size, rope={})
+    device = make_device(backend, model, dtype)
+    device.multiprocessors = 16
+    rows = [(500, 1), (3, 1), (330, 3), (200, 1), (0, 2), (395, 5)]
+    memory = Memory(model, pb.Capacity(rows=len(rows), context=512, blocks=32 * len(rows)), device)
+    generator = torch.Generator().manual_seed(0)
+    memory.kv.copy_(torch.randn(memory.kv.shape, generator=generator))
+    blocks = 1 + torch.randperm(memory.capacity.blocks, generator=generator).view(len(rows), -1)
+    places = (16 * blocks[:, :, None] + torch.arange(16)).flatten(1)  # of each row's positions
+
+    batch = batch_of(rows)
+    owners = batch.rows.repeat(batch.counts)
+    plan = Plan(memory, len(owners) + 3, beside=True)  # with padding, as in a graph
+    plan.fill(replace(batch, places=places[owners, batch.positions].numpy()))
+    for work in (plan.decode_work, plan.prefill_work):
+        splits = items_of(work)[:, 4]
+        assert splits.min() == 1
+        assert splits.max() > 4
+
+    qkv = torch.randn(plan.tokens, heads + 2 * kv_heads, size, generator=generator).to(memory.kv)
+    kernels = TritonKernels(memory, blocks.to(device.where, torch.int32), None, plan, adapted=False)
+    found = kernels.attend(Projected(qkv.flatten(1)), Attention(0, window, scale=0.5, cap=0)).cpu().float()
+    cache = memory.kv[0].cpu().float().repeat_interleave(heads // kv_heads, 2)
+    for token, (row, position) in enumerate(zip(owners, batch.positions, strict=True)):
+        keys, values = cache[:, places[row, : position + 1][-window:]]
+        weights = (0.5 * torch.einsum("hd,nhd->hn", qkv[token, :heads].cpu().float(), keys)).softmax(1)
+        expected = torch.einsum("hn,nhd->hd", weights, values).flatten()
+        torch.testing.assert_close(found[token], expected, rtol=0, atol=1e-5 if dtype == "float32" else 3e-3)
