@@ -1,0 +1,110 @@
+"""Compiles Triton launches for real GPUs without having one, and holds each kernel to what the card has.
+
+def launch(target):  # at the top level of any file; it runs in another process, once for each target
+    my_kernel[grid](tensors on the CPU or the meta device)
+    end_warm_up()  # optional: whatever compiles after this is `late`
+    ...
+
+def test_it_fits():
+    for target, variants in compile_launches(launch).items():
+        assert_fits(target, variants)
+"""
+
+import json
+import re
+import runpy
+import subprocess
+import sys
+import tempfile
+from dataclasses import astuple, dataclass
+from types import SimpleNamespace
+
+from tests.support.server import environment
+
+# Each target's most shared memory for one program, in KiB. Code for sm_80 stands for sm_86 too, which has less.
+SHARED_KIB = {"sm_80": 99, "sm_89": 99, "sm_90": 227, "sm_120": 99, "gfx942": 64}
+TARGETS = tuple(SHARED_KIB)
+
+_state = SimpleNamespace(warm=False)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One compiled form of a kernel. Registers and spills are those of a thread, and are known only for NVIDIA."""
+
+    name: str
+    shared_bytes: int
+    registers: int
+    spilled_bytes: int
+    late: bool
+
+
+def compile_launches(launch, targets=TARGETS):
+    """For each target, the variants that `launch(target)` asks for. All targets share one process."""
+    child = f"from {__name__} import _compile; _compile()"
+    command = [sys.executable, "-c", child, launch.__code__.co_filename, launch.__name__, *targets]
+    run = subprocess.run(command, env=environment(), capture_output=True, text=True, check=False)
+    assert run.returncode == 0, run.stderr[-5000:]
+    report = json.loads(run.stdout.splitlines()[-1])
+    return {target: [Variant(*fields) for fields in found] for target, found in report.items()}
+
+
+def end_warm_up():
+    _state.warm = True
+
+
+def assert_fits(target, variants):
+    assert variants, f"nothing was compiled for {target}"
+    for variant in variants:
+        assert variant.spilled_bytes == 0, f"on {target}, registers spill: {variant}"
+        assert variant.shared_bytes <= SHARED_KIB[target] * 1024, f"{target} lacks the shared memory: {variant}"
+        assert not variant.late, f"on {target}, this would be compiled while serving: {variant}"
+
+
+def _compile():
+    """The child's side. It needs a process of its own, since the tests' Triton is the interpreter."""
+    import torch
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    path, name, *targets = sys.argv[1:]
+    launch = runpy.run_path(path)[name]
+    real_run = triton.JITFunction.run
+    variants = {}
+
+    def compile_only(kernel, *args, grid, warmup, **kwargs):
+        compiled = real_run(kernel, *args, grid=grid, warmup=True, **kwargs)
+        if compiled.hash not in variants:
+            variants[compiled.hash] = Variant(compiled.name, compiled.metadata.shared, *_usage(compiled), _state.warm)
+
+    triton.JITFunction.run = compile_only
+    report = {}
+    for number, target in enumerate(targets):
+        is_nvidia = target.startswith("sm_")
+        gpu = GPUTarget("cuda", int(target[3:]), 32) if is_nvidia else GPUTarget("hip", target, 64)
+        driver = SimpleNamespace(
+            get_current_target=lambda gpu=gpu: gpu,
+            get_current_device=lambda number=number: number,  # Triton keeps each device's kernels apart
+            get_current_stream=lambda device: 0,
+        )
+        triton.runtime.driver.set_active(driver)
+        torch.version.hip = None if is_nvidia else "7"
+        _state.warm = False
+        variants.clear()
+        launch(target)
+        report[target] = [astuple(variant) for variant in variants.values()]
+    print(json.dumps(report))
+
+
+def _usage(compiled):
+    """Registers and bytes of stack, from the `cuobjdump` that Triton ships. Its kernels have a stack only to spill."""
+    import triton
+
+    if "cubin" not in compiled.asm:
+        return 0, 0
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    return int(registers), int(stack)
