@@ -1,8 +1,12 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+# The CPU's kernels compile once, for all workers, servers and later runs.
+os.environ.setdefault("LORAFLEET_KERNEL_CACHE", str(Path(__file__).parents[1] / ".kernel_cache"))
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:

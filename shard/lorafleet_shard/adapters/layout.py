@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from lorafleet_proto import MAX_ADDED_TOKENS, MAX_RANK
 from lorafleet_shard.models.description import Description
 
+CPU_VECTOR = 32  # the most elements that a CPU's kernels read from a tile at once
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -46,8 +48,10 @@ def choose_layout(model: Description, triton: bool) -> Layout:
     if triton:  # the widest tile that pads by a quarter at most; tl.dot needs a rank of 16
         fitting = (w for w in (256, 128) if sum(-size % w for size in sizes) <= sum(sizes) / 4)
         rank, width = 16, next(fitting, 64)
-    else:  # no padding at all
-        rank, width = 1, math.gcd(*sizes)
+    else:  # whole vectors, with no padding unless the model has odd sizes
+        common = math.gcd(*sizes)
+        rank = 1
+        width = common if common % CPU_VECTOR == 0 else CPU_VECTOR
     # A rank-16 adapter takes 32 to 64 pages: little is lost in the last one, and page tables stay short.
     tiles = max(Layout(rank, width, 1).pages(part, 16) for part in parts)
     return Layout(rank, width, 1 << max(0, tiles.bit_length() - 6))

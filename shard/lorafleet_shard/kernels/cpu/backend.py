@@ -1,77 +1,79 @@
-"""One forward pass in PyTorch's CPU operators."""
+"""Runs a step on the CPU. A small one is recorded as a graph, so that the next of its shape is a single call."""
+
+from collections import OrderedDict
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from lorafleet_shard.kernels import Attention, Batch, Forward, Ints, Linear, Norm, Projected, runs
-from lorafleet_shard.kernels.cpu.attention import Cache
-from lorafleet_shard.kernels.cpu.lora import Lora
+from lorafleet_shard.kernels import Batch, Forward, Ints, Kernels, Tail
+from lorafleet_shard.kernels.cpu.buffers import Buffers
+from lorafleet_shard.kernels.cpu.launches import CpuKernels
+from lorafleet_shard.kernels.cpu.team import Graph, Team
 from lorafleet_shard.kernels.extended import Extended
 from lorafleet_shard.kernels.memory import Memory
+from lorafleet_shard.models.scratch.cpu import GRAPH_TOKENS, KEPT_GRAPHS
 
 
 class CpuBackend:
     def __init__(self, forward: Forward, memory: Memory) -> None:
-        self._forward, self._memory = forward, memory
-        self._blocks = np.zeros((memory.capacity.rows, memory.row_blocks), np.int32)
-        self._lora = Lora(memory.model, memory.pool)
+        capacity = memory.capacity
+        self._forward = forward
+        self._memory = memory
+        self._team = Team()
+        self._blocks = torch.zeros(capacity.rows, memory.row_blocks, dtype=torch.int32)
+        self._buffers = Buffers(capacity.rows + capacity.prefill_tokens)
+        self._kernels = CpuKernels(memory, self._blocks, self._team, self._buffers)
+        self._tail_kernels = CpuKernels(memory, self._blocks, self._team, self._buffers)
+        self._extended = {own: Extended(own, memory.model) for own in (self._kernels, self._tail_kernels)}
+        self._hidden = torch.zeros(GRAPH_TOKENS, memory.model.hidden, dtype=torch.float32)  # every graph's input
+        # By the plan's shape and whether the pass is extended: the graph, and where it leaves its result.
+        self._graphs: OrderedDict[tuple[int, ...], tuple[Graph, Tensor]] = OrderedDict()
 
     def set_blocks(self, changes: Ints) -> None:
-        self._blocks[changes[:, 0], changes[:, 1]] = changes[:, 2]
+        rows, indexes, blocks = changes.T
+        self._blocks.numpy()[rows, indexes] = blocks
 
     def run(self, x: Tensor, batch: Batch, wanted: Ints, eager: bool) -> Tensor:
-        memory = self._memory
-        self._lora.plan(batch.slots)
-        kernels = CpuKernels(memory, self._lora, Cache(memory, batch, self._blocks), batch)
-        extended = memory.pool.has_sites[batch.slots].any()
-        hidden = self._forward(x, Extended(kernels, memory.model) if extended else kernels, None)
-        return hidden.index_select(0, torch.from_numpy(wanted))
+        model, dtype = self._memory.model, x.dtype
+        is_extended = bool(self._memory.pool.has_sites[batch.slots].any())
+        self._kernels.plan.fill(batch)
+        if not model.survey:
+            x = x.float()
+        # A graph would leave out PyTorch's part: a class's operators, collectives, or an extended pass's head norms.
+        uses_pytorch = model.survey or model.shards > 1 or (is_extended and model.qk_norm)
+        if not (eager or uses_pytorch) and len(x) <= GRAPH_TOKENS:
+            return self._run_graph(x, is_extended).index_select(0, torch.from_numpy(wanted)).to(dtype)
+        tail = None
+        if 0 < len(wanted) < len(x):
+            self._tail_kernels.plan.fill_adapters(batch.slots[wanted])
+            tail = Tail(torch.from_numpy(wanted), self._choose(self._tail_kernels, is_extended))
+        hidden = self._forward(x, self._choose(self._kernels, is_extended), tail)
+        return hidden[: len(wanted)].to(dtype, copy=True)
 
     def noise(self, keys: Ints, vocab: int) -> Tensor:
         rows = [np.random.default_rng(key).random(vocab, np.float32) for key in keys.view(np.uint64).tolist()]
         return torch.from_numpy(np.stack(rows))
 
     def capture(self) -> int:
+        """None ahead of time: recording costs no more than running the step."""
         return 0
 
+    def _choose(self, kernels: CpuKernels, is_extended: bool) -> Kernels:
+        return self._extended[kernels] if is_extended else kernels
 
-class CpuKernels:
-    def __init__(self, memory: Memory, lora: Lora, cache: Cache, batch: Batch) -> None:
-        self._pool, self._eps, self._gelu = memory.pool, memory.model.norm_eps, memory.model.gelu
-        self._lora, self._cache, self._positions, slots = lora, cache, batch.positions, batch.slots
-        self._spans = [(slots[first], slice(first, first + count)) for first, count in zip(*runs(slots), strict=True)]
-
-    def positions(self) -> Tensor:
-        return torch.from_numpy(self._positions)
-
-    def linear(self, x: Tensor, linear: Linear) -> Projected:
-        y = linear.product(x)
-        self._lora.add(y, x, linear)
-        return Projected(y)
-
-    def gated(self, x: Tensor, gate_up: Linear) -> Tensor:
-        return self.activate(self.linear(x, gate_up))
-
-    def activate(self, gate_up: Projected) -> Tensor:
-        gate, up = gate_up.y.chunk(2, 1)
-        return (F.gelu(gate, approximate="tanh") if self._gelu else F.silu(gate)).mul_(up)
-
-    def attend(self, qkv: Projected, attention: Attention) -> Tensor:
-        return self._cache.attend(qkv.y, attention)
-
-    def add_norm(self, residual: Tensor, branch: Projected | None, norm: Norm) -> Tensor:
-        if branch is not None:
-            residual += branch.y
-        return F.rms_norm(residual, norm.weight.shape, norm.weight, self._eps)
-
-    def adjust(self, projected: Projected, site: int, weight: Tensor | None) -> Tensor:
-        y, pool = projected.y, self._pool
-        for slot, tokens in self._spans:
-            if (first := pool.contents[slot].sites.get(site)) is not None:
-                gain, shift = pool.lines(slot, first, 2 * pool.layout.columns(y.shape[1])).view(2, -1)
-                y[tokens] = torch.addcmul(y[tokens] if weight is None else y[tokens] * weight, y[tokens], gain) + shift
-            elif weight is not None:
-                y[tokens] *= weight
-        return y
+    def _run_graph(self, x: Tensor, is_extended: bool) -> Tensor:
+        key = (*self._kernels.plan.shape, is_extended)
+        residual = self._hidden[: len(x)].copy_(x)
+        if key in self._graphs:
+            self._graphs.move_to_end(key)
+            graph, result = self._graphs[key]
+            graph.replay()
+            return result
+        with self._team.recording() as graph:
+            result = self._forward(residual, self._choose(self._kernels, is_extended), None)
+        if graph.is_whole:
+            self._graphs[key] = graph, self._buffers.alias(result)
+            if len(self._graphs) > KEPT_GRAPHS:
+                self._graphs.popitem(last=False)
+        return result
