@@ -1,117 +1,217 @@
-"""SmolLM2-135M in float32 on this CPU, beside Transformers with PEFT and, with `--vllm`, vLLM's CPU build.
+"""SmolLM2-135M on this CPU, beside an earlier commit, Transformers with PEFT, vLLM's CPU build and llama.cpp.
 
-16 requests of 128 random prompt tokens and 64 greedy new ones, 8 at a time; rank 16 on all seven projections.
+Requests have 128 random prompt tokens and 64 greedy new ones: 16 of them, 8 at a time, or one request at a time.
+Adapters have rank 16 on all seven projections.
 The contestants take turns in each round, so that a slow minute of the machine does not fall on one alone.
 """
 
 import argparse
 import contextlib
-import os
-import signal
 import tempfile
 import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import torch
-import transformers
-from peft import PeftModel
-
-from benchmarks.harness import SERVE, serving, show
+from benchmarks import peers
+from benchmarks.harness import Running, show, show_ratio
+from benchmarks.int4 import write_int4
 from lorafleet import hub
 from lorafleet.bench.random_adapters import write_adapters
 from lorafleet.bench.workload import Workload
 from lorafleet.cli import DEMO_MODEL
 
-WORKLOAD = Workload(16, 8, prompt_tokens=128, output_tokens=64, vocab=49_000)
-WARM_UP = Workload(8, 8, prompt_tokens=128, output_tokens=4, vocab=49_000)
-OWN, OWN_BASE = "lorafleet, 8 adapters", "lorafleet, base only"
-# (ours, theirs, the least ratio)
+BATCHED = Workload(16, 8, prompt_tokens=128, output_tokens=64, vocab=49_000)
+SINGLE = replace(BATCHED, requests=2, concurrency=1)
+RELEASE = "a799811"  # the last commit without compiled CPU kernels
+PEERS = ("release", "transformers", "vllm", "llama.cpp")
+PARTS = ("single", "batched", "start")
+
+# (ours, theirs, the least ratio of their output tokens/s)
 TARGETS = (
-    (OWN, "Transformers + PEFT, 8 adapters", 3),
-    (OWN, "vLLM, 8 adapters", 3),
-    (OWN, OWN_BASE, 0.75),
-    (OWN_BASE, "vLLM, base only", 1.25),
+    ("lorafleet, 8 adapters", f"{RELEASE}, 8 adapters", 1.6),
+    ("lorafleet, base only", f"{RELEASE}, base only", 1.3),
+    ("lorafleet, one request, adapter", f"{RELEASE}, one request, adapter", 1.5),
+    ("lorafleet, 8 adapters", "vLLM, base only", 1),
+    ("lorafleet, 8 adapters", "llama.cpp, base only", 1),
+    ("lorafleet, one request, int4", "lorafleet, one request, 16 bits", 1.3),
+    ("lorafleet, 8 adapters", "Transformers + PEFT, 8 adapters", 3),
+    ("lorafleet, 8 adapters", "vLLM, 8 adapters", 3),
+    ("lorafleet, 8 adapters", "lorafleet, base only", 0.75),
+    ("lorafleet, base only", "vLLM, base only", 1.25),
 )
+MOST_GROWTH = 1.1  # of resident memory and of the time to ready, over the release's
 
 
-def served(server, names, workload):
-    return server.run(workload, names).output_tokens_per_second
+@dataclass(frozen=True)
+class Case:
+    workload: Workload
+    rate: Callable[[Workload], float]  # runs a workload, and returns its output tokens/s
+    server: Running | None = None
 
 
-def served_alone(server, names, workload):
-    """An idle vLLM polls, which would take CPU time from the others, so it is stopped between its turns."""
-    os.killpg(server.pid, signal.SIGCONT)
-    rate = served(server, names, workload)
-    os.killpg(server.pid, signal.SIGSTOP)
-    return rate
+def served(server, workload, names=()):
+    return Case(workload, lambda load: server.run(load, names).output_tokens_per_second, server)
 
 
-def generated(model, workload, **options):
-    began, new = time.perf_counter(), workload.output_tokens
-    for _ in range(workload.requests // workload.concurrency):
-        ids = torch.randint(workload.vocab, (workload.concurrency, workload.prompt_tokens))
-        model.generate(
-            input_ids=ids, attention_mask=torch.ones_like(ids), min_new_tokens=new, max_new_tokens=new, **options
-        )
-    return workload.requests * new / (time.perf_counter() - began)
+def served_alone(server, names=()):
+    """For a peer that may poll while idle. It is paused between its turns, so that it takes no CPU time from others."""
+
+    def rate(workload):
+        server.resume()
+        figures = server.run(workload, names)
+        server.pause()
+        return figures.output_tokens_per_second
+
+    server.pause()
+    return Case(BATCHED, rate, server)
 
 
-def transformers_cases(model, folder, names):
-    base, copy = (transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32) for _ in range(2))
-    peft = PeftModel.from_pretrained(copy, folder / names[0], names[0])
-    for name in names[1:]:
-        peft.load_adapter(folder / name, name)
-    return {
-        "Transformers, base only": partial(generated, base),
-        "Transformers + PEFT, 8 adapters": partial(generated, peft.eval(), adapter_names=names),
-    }
+class Contest:
+    """The model, its adapters and the versions of lorafleet. A server stays up until its `stack` is closed."""
+
+    def __init__(self, flags, folder):
+        self.flags = flags
+        self.folder = folder
+        self.has_targets = flags.model == DEMO_MODEL and flags.num_shard == 1
+        self.model = hub.model_folder(flags.model, hub.EVERYTHING)
+        self.adapters = folder / "adapters"
+        self.names = write_adapters(flags.model, self.adapters, BATCHED.concurrency)
+        self.sources = {"lorafleet": peers.ROOT}
+        if "release" in flags.peers:
+            if peers.export_commit(RELEASE, folder / RELEASE):
+                self.sources[RELEASE] = folder / RELEASE
+            else:
+                print(f"Left out {RELEASE}: this clone lacks that commit. `git fetch --unshallow` may bring it.")
+
+    def serve(self, version, model=None):
+        flags = ("--adapter-dir", self.adapters, "--num-shard", self.flags.num_shard)
+        return peers.lorafleet(self.sources[version], model or self.model, *flags)
+
+    def single_cases(self, versions, stack):
+        cases = {}
+        for version, server in versions.items():
+            cases[f"{version}, one request, adapter"] = served(server, SINGLE, self.names[:1])
+        if self.has_targets:
+            int4 = stack.enter_context(self.serve("lorafleet", write_int4(self.model, self.folder / "int4")))
+            cases["lorafleet, one request, 16 bits"] = served(versions["lorafleet"], SINGLE)
+            cases["lorafleet, one request, int4"] = served(int4, SINGLE)
+        return cases
+
+    def batched_cases(self, versions, stack):
+        cases = {}
+        for load, names in ("base only", []), ("8 adapters", self.names):
+            for version, server in versions.items():
+                cases[f"{version}, {load}"] = served(server, BATCHED, names)
+        if "llama.cpp" in self.flags.peers:
+            cases |= self.llama_cpp_cases(stack)
+        if "vllm" in self.flags.peers:
+            cases |= self.vllm_cases(stack)
+        if "transformers" in self.flags.peers:
+            cases |= self.transformers_cases()
+        return cases
+
+    def llama_cpp_cases(self, stack):
+        if not (self.flags.llama_cpp / "build/bin/llama-server").exists():
+            print("Left out llama.cpp: `make llama-cpp` builds it, with CMake and a C++ compiler.")
+            return {}
+        server = stack.enter_context(peers.llama_cpp(self.flags.llama_cpp, self.model, self.folder, BATCHED))
+        return {"llama.cpp, base only": served_alone(server)}
+
+    def vllm_cases(self, stack):
+        if not (self.flags.vllm / "bin/vllm").exists():
+            print("Left out vLLM: `make .venv-vllm/ready` installs it.")
+            return {}
+        cases = {}
+        for load, names in ("base only", []), ("8 adapters", self.names):
+            server = stack.enter_context(peers.vllm(self.flags.vllm, self.model, self.adapters, names))
+            cases[f"vLLM, {load}"] = served_alone(server, names)
+        return cases
+
+    def transformers_cases(self):
+        base = peers.transformers_base(self.model)
+        peft = peers.transformers_peft(self.model, self.adapters, self.names)
+        return {
+            "Transformers, base only": Case(BATCHED, partial(peers.generate, base)),
+            "Transformers + PEFT, 8 adapters": Case(BATCHED, partial(peers.generate, peft, adapter_names=self.names)),
+        }
 
 
-def vllm_cases(python, model, folder, names, servers):
-    """The base has a server of its own, since LoRA support slows it even when no request uses an adapter."""
-    command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--served-model-name", "base"]
-    command += ["--dtype", "float32", "--enforce-eager"]
-    lora = ["--enable-lora", "--max-loras", len(names), "--max-lora-rank", 16]
-    lora += ["--lora-modules", *(f"{name}={folder / name}" for name in names)]
-    # Left alone, it keeps a core for its front end, which is half of a small machine.
-    env = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0", "VLLM_NO_USAGE_STATS": "1"}
-    env |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
-    cases = {}
-    for case, flags, own in ("base only", [], []), ("8 adapters", lora, names):
-        server = servers.enter_context(serving(*command, *flags, env=env))
-        os.killpg(server.pid, signal.SIGSTOP)
-        cases[f"vLLM, {case}"] = partial(served_alone, server, own)
-    return cases
+def take_turn(case, cases):
+    """Its output tokens/s, and the percentage of a core that the other cases' servers took meanwhile."""
+    idle = {other.server.pid: other.server for other in cases.values() if other.server}
+    if case.server:
+        del idle[case.server.pid]
+    before = sum(server.cpu_seconds() for server in idle.values())
+    began = time.monotonic()
+    rate = case.rate(case.workload)
+    taken = sum(server.cpu_seconds() for server in idle.values()) - before
+    return rate, 100 * taken / (time.monotonic() - began)
 
 
-def main(flags, folder, servers):
-    model = hub.model_folder(flags.model, hub.EVERYTHING)
-    names = write_adapters(flags.model, folder, WORKLOAD.concurrency)
-    options = ("--adapter-dir", folder, "--device", "cpu", "--num-shard", flags.num_shard)
-    own = servers.enter_context(serving(*SERVE, flags.model, *options))
-    cases = {OWN_BASE: partial(served, own, []), OWN: partial(served, own, names)}
-    if not flags.alone:
-        cases |= transformers_cases(model, folder, names)
-    if flags.vllm:
-        cases |= vllm_cases(flags.vllm, model, folder, names, servers)
+def show_throughput(cases, rounds, has_targets):
     for case in cases.values():
-        case(WARM_UP)
-    rounds = [{name: case(WORKLOAD) for name, case in cases.items()} for _ in range(flags.rounds)]
-    for name in cases:
-        show(f"Output tokens/s: {name}", [one[name] for one in rounds], digits=1)
+        case.rate(replace(case.workload, requests=case.workload.concurrency, output_tokens=4))
+    rates = {name: [] for name in cases}
+    idle_shares = []
+    for _ in range(rounds):
+        for name, case in cases.items():
+            rate, idle_share = take_turn(case, cases)
+            rates[name].append(rate)
+            idle_shares.append(idle_share)
+    for name, values in rates.items():
+        show(f"Output tokens/s: {name}", values, digits=1)
+    show("What the idle servers took during a turn, % of a core", idle_shares, digits=1)
     for ours, theirs, least in TARGETS:
-        if theirs in cases:
-            target = {"least": least} if (flags.model, flags.num_shard) == (DEMO_MODEL, 1) else {}
-            show(f"{ours} / {theirs}", [one[ours] / one[theirs] for one in rounds], digits=2, **target)
+        if ours in rates and theirs in rates:
+            show_ratio(f"{ours} / {theirs}", rates[ours], rates[theirs], least=least if has_targets else None)
+
+
+def show_cost(what, values, has_targets):
+    """`values` has a list for each version."""
+    for version, own in values.items():
+        show(f"{what}: {version}", own, digits=1)
+    if RELEASE in values:
+        most = MOST_GROWTH if has_targets else None
+        show_ratio(f"  lorafleet / {RELEASE}", values["lorafleet"], values[RELEASE], most=most)
+
+
+def show_start(contest, rounds):
+    seconds = {version: [] for version in contest.sources}
+    for _ in range(rounds):
+        for version, own in seconds.items():
+            with contest.serve(version) as server:
+                own.append(server.start_seconds)
+    show_cost("Start to ready once cached, s", seconds, contest.has_targets)
+
+
+def main(flags, folder):
+    contest = Contest(flags, folder)
+    with contextlib.ExitStack() as servers:
+        versions = {version: servers.enter_context(contest.serve(version)) for version in contest.sources}
+        for version, server in versions.items():
+            peers.check_source(server, contest.sources[version])
+        for part, cases in ("single", contest.single_cases), ("batched", contest.batched_cases):
+            if part in flags.parts:
+                with contextlib.ExitStack() as own_servers:
+                    show_throughput(cases(versions, own_servers), flags.rounds, contest.has_targets)
+        memory = {version: [server.resident_bytes() / 2**20] for version, server in versions.items()}
+        show_cost("Resident memory of all its processes, MiB", memory, contest.has_targets)
+    if "start" in flags.parts:  # the servers above have filled the caches
+        show_start(contest, flags.rounds)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--vllm", metavar="PYTHON", help="that of an environment with vLLM's CPU build")
-    parser.add_argument("--alone", action="store_true", help="leave out Transformers")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help=f"release is commit {RELEASE}")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--model", default=DEMO_MODEL, help="another one has no targets")
     parser.add_argument("--num-shard", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=5)
-    with tempfile.TemporaryDirectory() as adapters, contextlib.ExitStack() as stack:
-        main(parser.parse_args(), Path(adapters), stack)
+    parser.add_argument("--vllm", metavar="DIR", type=Path, default=peers.ROOT / ".venv-vllm")
+    parser.add_argument("--llama-cpp", metavar="DIR", type=Path, default=peers.ROOT / ".venv-llama")
+    with tempfile.TemporaryDirectory() as scratch:
+        started = time.monotonic()
+        main(parser.parse_args(), Path(scratch))
+        show("All of this took, s", [time.monotonic() - started])

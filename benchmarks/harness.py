@@ -12,6 +12,7 @@ import time
 import urllib.request
 from dataclasses import dataclass
 
+import psutil
 import uvloop
 
 from lorafleet.bench.client import Target
@@ -36,6 +37,24 @@ class Running:
         if figures.failures or figures.output_tokens != workload.requests * workload.output_tokens:
             raise RuntimeError(f"requests failed or ended early: {figures}")
         return figures
+
+    def processes(self):
+        main = psutil.Process(self.pid)
+        return [main, *main.children(recursive=True)]
+
+    def resident_bytes(self):
+        return sum(process.memory_info().rss for process in self.processes())
+
+    def cpu_seconds(self):
+        times = [process.cpu_times() for process in self.processes()]
+        return sum(own.user + own.system for own in times)
+
+    def pause(self):
+        """Stops its process group. lorafleet's shards are not in it."""
+        os.killpg(self.pid, signal.SIGSTOP)
+
+    def resume(self):
+        os.killpg(self.pid, signal.SIGCONT)
 
 
 @contextlib.contextmanager
@@ -78,8 +97,13 @@ def show(name, values, least=None, most=None, digits=0):
     if least or most:
         met = median >= least if least else median <= most
         verdict = f"{'met' if met else 'MISSED'}: at {'least' if least else 'most'} {least or most:,}"
-    print(f"{name:<62}{median:>9,.{digits}f}  {spread:<22}{verdict}".rstrip(), flush=True)
+    print(f"{name:<72}{median:>9,.{digits}f}  {spread:<22}{verdict}".rstrip(), flush=True)
     return median
+
+
+def show_ratio(name, ours, theirs, **target):
+    """Round by round, so that a slow minute of the machine falls on both sides."""
+    return show(name, [one / other for one, other in zip(ours, theirs, strict=True)], digits=2, **target)
 
 
 def _is_healthy(url):

@@ -1,85 +1,98 @@
-"""Each quantised format against the unquantised model, through a real server with random weights.
+"""Each quantised format against 16-bit weights, through a real server.
 
-On a GPU it is Llama-3-8B's shape in bfloat16, where 4 bits must decode one stream faster. On a CPU it is
-SmolLM2-135M's shape in float32 on one thread, with no target. `--quality` measures what `--quantize` costs
-that real model.
+On a GPU it is Llama-3-8B's shape with random weights in bfloat16, where 4 bits must decode one stream faster. On a CPU
+it is SmolLM2-135M, where every format must be faster for one request. `--quality` measures what `--quantize` costs
+that model.
 """
 
 import argparse
+import contextlib
 import json
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import psutil
 import torch
 import transformers
 
+from benchmarks.cpu import BATCHED, SINGLE
 from benchmarks.gpu import LLAMA_3_8B
-from benchmarks.harness import SERVE, serving, show
+from benchmarks.harness import SERVE, serving, show, show_ratio
+from benchmarks.int4 import write_int4
 from lorafleet import hub
 from lorafleet.bench.workload import Workload
 from lorafleet_shard.models import describe
 from lorafleet_shard.models.checkpoint import Checkpoint
 from lorafleet_shard.models.sizes import sizes
-from lorafleet_shard.quantised.schemes import BITS, WHILE_LOADING, quantisation
+from lorafleet_shard.quantised.schemes import WHILE_LOADING
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMOL_SHAPE = LLAMA_3_8B | {
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "vocab_size": 49152,
-    "tie_word_embeddings": True,
-}
 PASSAGES, PASSAGE_TOKENS = 16, 256
 
-
-def formats(group):
-    """One for each form in memory: compressed-tensors and fp4 run the same kernels as these."""
-    return {
-        "unquantised": {},
-        "awq": {"quant_method": "awq", "bits": 4, "group_size": group},
-        "gptq-act-order": {"quant_method": "gptq", "bits": 4, "group_size": group, "desc_act": True},
-        "nf4": {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
-        "int8": {"quant_method": "bitsandbytes", "load_in_8bit": True},
-        "fp8": {"quant_method": "fp8"},
-    }
-
-
-def step_ms(server, workload, gpu):
-    """On a CPU it is the shard's processor time, which other work on the machine disturbs less than the clock."""
-    [shard] = psutil.Process(server.pid).children()
-    before, figures = sum(shard.cpu_times()[:2]), server.run(workload, [])
-    return figures.per_token_ms.p50 if gpu else 1000 * (sum(shard.cpu_times()[:2]) - before) / workload.output_tokens
+PLAIN = "16-bit"
+# One for each form in memory: GPTQ, compressed-tensors and fp4 run the same kernels as these.
+FORMATS = {
+    PLAIN: {},
+    "int4": {"quant_method": "awq", "bits": 4, "group_size": 128},
+    "int4-act-order": {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": True},
+    "nf4": {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
+    "int8": {"quant_method": "bitsandbytes", "load_in_8bit": True},
+    "fp8": {"quant_method": "fp8"},
+}
+QUANTIZE = {"nf4": "bitsandbytes-nf4", "int8": "bitsandbytes", "fp8": "fp8"}
+GPU_STREAMS = (1, 8, 32, 128, 256)
 
 
-def speed(folder, names, rounds):
-    gpu = torch.cuda.is_available()
-    shape, device, dtype, group = (LLAMA_3_8B, "cuda", "bfloat16", 128) if gpu else (SMOL_SHAPE, "cpu", "float32", 64)
-    single = Workload(1, 1, prompt_tokens=512 if gpu else 2, output_tokens=128 if gpu else 16)
-    several, plain = replace(single, requests=8, concurrency=8), None
-    limits = ("--max-batch-size", 8, "--max-batch-prefill-tokens", single.prompt_tokens * 8)
-    env = {} if gpu else {"OMP_NUM_THREADS": "1"}
-    print(f"{torch.cuda.get_device_name() if gpu else 'CPU'}, {dtype}")
-    for name in dict.fromkeys(["unquantised", *names]):
-        config = formats(group)[name]
-        (folder / "config.json").write_text(json.dumps(shape | {"quantization_config": config}))
-        show(f"{name}: weights, MiB", [sizes(describe(folder), dtype, device, gpu).weights / 2**20])
-        with serving(
-            *SERVE, folder, "--load-format", "dummy", "--device", device, "--dtype", dtype, *limits, env=env
-        ) as server:
-            server.run(replace(single, output_tokens=2), [])
-            alone, together = ([step_ms(server, load, gpu) for _ in range(rounds)] for load in (single, several))
-        median = show("  one stream, ms per step", alone, digits=2)
-        plain = plain or median
-        if found := quantisation(config, ""):
-            target = 1 if gpu and BITS[found.usual.kind] == 4 else None
-            show("  its speed, as a ratio to the unquantised", [plain / median], least=target, digits=2)
-        show("  8 streams, ms per step", together, digits=2)
+def gpu_speed(folder, names, rounds):
+    """One server at a time, since each takes the whole card."""
+    print(f"{torch.cuda.get_device_name()}, bfloat16")
+    command = [*SERVE, folder, "--load-format", "dummy", "--device", "cuda", "--dtype", "bfloat16"]
+    plain = {}
+    for name in names:
+        (folder / "config.json").write_text(json.dumps(LLAMA_3_8B | {"quantization_config": FORMATS[name]}))
+        show(f"{name}: weights, MiB", [sizes(describe(folder), "bfloat16", "cuda", True).weights / 2**20])
+        with serving(*command) as server:
+            server.run(Workload(1, 1, output_tokens=2), [])
+            for streams in GPU_STREAMS:
+                workload = Workload(streams, streams, prompt_tokens=512 if streams == 1 else 32, output_tokens=128)
+                times = [server.run(workload, []).per_token_ms.p50 for _ in range(rounds)]
+                median = show(f"  {streams} at a time, ms per token", times, digits=2)
+                if name == PLAIN:
+                    plain[streams] = median
+                else:
+                    least = 1 if streams == 1 and name in ("int4", "int4-act-order", "nf4") else None
+                    show("    its speed, as a ratio to 16 bits", [plain[streams] / median], least=least, digits=2)
+
+
+def cpu_speed(folder, names, rounds):
+    """The servers all stay up, and take turns in each round."""
+    model = hub.model_folder(SMOL, hub.EVERYTHING)
+    together = replace(BATCHED, requests=BATCHED.concurrency)
+    weight_bytes = {}
+    servers = {}
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            own = write_int4(model, folder / name, act_order=name != "int4") if name.startswith("int4") else model
+            flag = QUANTIZE.get(name, "")
+            weight_bytes[name] = sizes(describe(own, flag), "float32", "cpu", False).weights
+            command = [*SERVE, own, "--device", "cpu", *(["--quantize", flag] if flag else [])]
+            servers[name] = stack.enter_context(serving(*command))
+            servers[name].run(replace(together, output_tokens=2), [])
+        alone = [{name: server.run(SINGLE, []) for name, server in servers.items()} for _ in range(rounds)]
+        batched = [{name: server.run(together, []) for name, server in servers.items()} for _ in range(rounds)]
+
+    def rates(runs, name):
+        return [turns[name].output_tokens_per_second for turns in runs]
+
+    for name in names:
+        show(f"{name}: weights as planned, MiB", [weight_bytes[name] / 2**20])
+        show("  one request, ms per token after the first", [turns[name].per_token_ms.p50 for turns in alone], digits=1)
+        show("  one request, output tokens/s", rates(alone, name), digits=1)
+        if name != PLAIN:
+            least = 1.3 if name == "int4" else 1
+            show_ratio("    as a ratio to 16 bits", rates(alone, name), rates(alone, PLAIN), least=least)
+        show("  8 at a time, output tokens/s", rates(batched, name), digits=1)
 
 
 @torch.no_grad()
@@ -107,12 +120,13 @@ def quality():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--formats", nargs="+", choices=list(formats(0)), default=list(formats(0)))
+    parser.add_argument("--formats", nargs="+", choices=list(FORMATS), default=list(FORMATS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--quality", action="store_true")
     flags = parser.parse_args()
     if flags.quality:
         quality()
     else:
+        speed = gpu_speed if torch.cuda.is_available() else cpu_speed
         with tempfile.TemporaryDirectory() as scratch:
-            speed(Path(scratch), flags.formats, flags.rounds)
+            speed(Path(scratch), list(dict.fromkeys([PLAIN, *flags.formats])), flags.rounds)
