@@ -12,7 +12,8 @@ from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels import Multiplier, Product
 from lorafleet_shard.quantised.packed import Packed, join
 
-CHECKED_TOKENS = (1, 2, 50, 200)  # one count for each of a GPU's kernels
+# One count for each of a GPU's kernels and tiles, so that the check also compiles them all.
+CHECKED_TOKENS = (1, 2, 20, 50, 100, 300)
 CHECKED_ROWS = 64
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.004, torch.bfloat16: 0.02}
 

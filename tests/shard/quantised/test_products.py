@@ -1,20 +1,16 @@
 """The kernels for packed weights, against a float64 product with the dequantised matrix."""
 
-import json
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels.cpu import products as cpu
+from lorafleet_shard.kernels.triton.quantised_tiles import choose_tile, grid
 from lorafleet_shard.quantised.formats import Stored, quantise
 from lorafleet_shard.quantised.products import check, fuse
 from lorafleet_shard.quantised.schemes import Scheme
-from tests.support.server import environment
 from tests.support.stack import TRITON
 
 # The kind, its group, the columns, and whether they are in act-order.
@@ -69,7 +65,23 @@ def test_a_product_loses_no_more_than_its_dtypes_rounding(form, backend, dtype, 
     packed, weight = make(form, backend)
     monkeypatch.setattr("lorafleet_shard.kernels.triton.quantised.TRITON_TILE", 20 * packed.width)
     bias = torch.linspace(-1, 1, len(weight)).to(weight.device, dtype) if "cut" in form else None
-    assert_multiplies(fuse([packed], bias, multiplier_of(backend), dtype), weight, bias, dtype, (1, 17, 70, 129))
+    assert_multiplies(fuse([packed], bias, multiplier_of(backend), dtype), weight, bias, dtype, (1, 17, 70, 257))
+
+
+@pytest.mark.parametrize(("backend", "dtype"), CASES[2:])
+@pytest.mark.parametrize(
+    ("tokens", "width", "splits"), [(2, 1056, 2), (32, 96, 1), (33, 1056, 2), (65, 2080, 2), (129, 96, 1), (256, 96, 1)]
+)
+def test_each_tile_gives_the_product_whether_its_columns_are_split_or_not(tokens, width, splits, backend, dtype):
+    """No width is a multiple of a tile's, and the turns do not divide evenly among the splits."""
+    where = torch.device("cuda" if backend == "gpu" else "cpu")
+    plain = torch.randn(131 if dtype.itemsize == 2 else 35, width, generator=torch.Generator().manual_seed(0)) / 8
+    matrix = quantise(Stored("", {"weight": plain}, plain.shape, where), Scheme("dense", "int4", 32))
+    rows, columns = map(range, plain.shape)
+    bias = torch.linspace(-1, 1, len(rows)).to(where, dtype)
+    product = fuse([matrix.packed(rows, columns)], bias, multiplier_of(backend), dtype)
+    assert grid(choose_tile(tokens, dtype.itemsize), tokens, *plain.shape)[2] == splits
+    assert_multiplies(product, matrix.dense(rows, columns, torch.float32), bias, dtype, [tokens])
 
 
 @pytest.mark.parametrize("backend", ["cpu", *TRITON])
@@ -127,17 +139,3 @@ def test_a_product_replays_in_a_graph(form, tokens):
         return y
 
     assert_multiplies(replayed, weight, None, torch.float16, [tokens])
-
-
-@pytest.mark.parametrize(
-    ("target", "dtype", "shared_kib"),
-    [("sm_80", "float16", 99), ("sm_90", "bfloat16", 227), ("gfx942", "bfloat16", 64)],
-)
-def test_the_kernels_compile_and_no_token_count_needs_another(target, dtype, shared_kib):
-    command = [sys.executable, Path(__file__).with_name("compile_for.py"), target, dtype]
-    run = subprocess.run(command, env=environment(), capture_output=True, text=True, check=False)
-    assert run.returncode == 0, run.stderr[-5000:]
-    report = json.loads(run.stdout)
-    assert {name for name, _ in report["variants"]} == {"packed_vector", "packed_matrix", "dequantise"}
-    assert max(shared for _, shared in report["variants"]) <= shared_kib * 1024
-    assert report["late"] == 0

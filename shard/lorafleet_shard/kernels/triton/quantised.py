@@ -11,11 +11,14 @@ import triton.language as tl
 from torch import Tensor
 
 from lorafleet_shard.kernels import Product
+from lorafleet_shard.kernels.triton.quantised_tiles import FUSED_TOKENS, choose_tile, grid
 from lorafleet_shard.quantised.packed import LEVELS, Packed, levels
 from lorafleet_shard.quantised.schemes import BITS, RUN
 from lorafleet_shard.quantised.sizes import TRITON_TILE
 
-FUSED_TOKENS = 128
+VECTOR_ROWS = 8
+SUMMED_ROWS = 512
+DEQUANTISED_ROWS = 16
 
 
 @triton.jit
@@ -75,24 +78,69 @@ def packed_vector(
     tl.store(y + n, total.to(y.dtype.element_ty), n < N)
 
 
+@triton.jit
+def _store(
+    total: tl.tensor, y: tl.tensor, partials: tl.tensor, bias: tl.tensor, n: tl.tensor, token: tl.tensor,
+    N: int, tokens: int,
+) -> None:  # fmt: skip
+    """`total` is (rows, tokens). One of several splits goes to `partials`, and a whole sum to `y`."""
+    at = token * N + n
+    live = (token < tokens) & (n < N)
+    if tl.num_programs(2) > 1:
+        tl.store(partials + tl.program_id(2) * tokens * N + at, total, live)
+    else:
+        if bias is not None:
+            total += tl.load(bias + n, n < N, 0.0)
+        tl.store(y + at, total.to(y.dtype.element_ty), live)
+
+
 @triton.jit(do_not_specialize=["N", "tokens"])
 def packed_matrix(
-    x: tl.tensor, y: tl.tensor, bias: tl.tensor, N: int, tokens: int,
+    x: tl.tensor, y: tl.tensor, partials: tl.tensor, bias: tl.tensor, N: int, tokens: int,
     codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, table: tl.tensor, groups: tl.tensor,
     K: tl.constexpr, GROUPS: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr,
     ROWS: tl.constexpr, TILE: tl.constexpr, TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, n = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    row, total = tl.minimum(n, N - 1), tl.zeros((TOKENS, ROWS), tl.float32)
-    for first in range(0, K, TILE):
-        value, scale = _tile(codes, scales, zeros, table, groups, row, first, K, GROUPS, BITS, SPAN, TILE)
-        k = first + tl.arange(0, TILE)[None, :]
-        inputs = tl.load(x + token * K + k, (token < tokens) & (k < K), 0.0)
-        weight = tl.reshape((value * scale[:, :, None]).to(inputs.dtype), (ROWS, TILE))
-        total = tl.dot(inputs, tl.trans(weight), total, input_precision="ieee")
+    """The grid is (token tiles, row tiles, splits of K).
+
+    The weights are the left operand, since an H100's matrix units want 64 rows there and take few on the right.
+    Each half of the tokens has a `dot` of its own. Triton then shares out only the rows among the warps. With a single
+    `dot`, it shares out the tokens too on other NVIDIA cards, and up to four warps dequantise the same weights.
+    """
+    early = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS // 2)[None, :]
+    late = early + TOKENS // 2
+    n = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    row = tl.minimum(n, N - 1)
+    split = tl.program_id(2)
+    splits = tl.num_programs(2)
+    TURNS: tl.constexpr = (K + TILE - 1) // TILE
+    early_total = tl.zeros((ROWS, TOKENS // 2), tl.float32)
+    late_total = tl.zeros((ROWS, TOKENS // 2), tl.float32)
+    for turn in range(split * TURNS // splits, (split + 1) * TURNS // splits):
+        value, scale = _tile(codes, scales, zeros, table, groups, row, turn * TILE, K, GROUPS, BITS, SPAN, TILE)
+        weight = tl.reshape((value * scale[:, :, None]).to(x.dtype.element_ty), (ROWS, TILE))
+        k = turn * TILE + tl.arange(0, TILE)[:, None]
+        early_inputs = tl.load(x + early * K + k, (early < tokens) & (k < K), 0.0)
+        late_inputs = tl.load(x + late * K + k, (late < tokens) & (k < K), 0.0)
+        early_total = tl.dot(weight, early_inputs, early_total, input_precision="ieee")
+        late_total = tl.dot(weight, late_inputs, late_total, input_precision="ieee")
+    _store(early_total, y, partials, bias, n[:, None], early, N, tokens)
+    _store(late_total, y, partials, bias, n[:, None], late, N, tokens)
+
+
+@triton.jit(do_not_specialize=["N", "splits"])
+def sum_splits(
+    partials: tl.tensor, y: tl.tensor, bias: tl.tensor, N: int, splits: int, ROWS: tl.constexpr
+) -> None:  # fmt: skip
+    """From (splits, tokens, N) to (tokens, N). Unlike atomic adds, it gives the same sum in every run."""
+    n = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    at = tl.program_id(0) * N + n
+    total = tl.zeros((ROWS,), tl.float32)
+    for split in range(splits):
+        total += tl.load(partials + split * tl.num_programs(0) * N + at, n < N, 0.0)
     if bias is not None:
-        total += tl.load(bias + row)[None, :]
-    tl.store(y + token * N + n[None, :], total.to(y.dtype.element_ty), (token < tokens) & (n[None, :] < N))
+        total += tl.load(bias + n, n < N, 0.0)
+    tl.store(y + at, total.to(y.dtype.element_ty), n < N)
 
 
 @triton.jit(do_not_specialize=["start", "N"])
@@ -111,41 +159,53 @@ def dequantise(
 
 
 def multiplier(weight: Packed, bias: Tensor | None) -> Product:
-    rows, width, bits, count = len(weight), weight.width, BITS[weight.kind], weight.scales.shape[1]
+    rows = len(weight)
+    width = weight.width
+    bits = BITS[weight.kind]
+    groups = weight.scales.shape[1]
     table = levels(weight.kind, weight.codes.device) if weight.kind in LEVELS else None
-    span = math.gcd(width // count, 128 // bits) if weight.groups is None else RUN  # at most a 16-byte load
-    packed = (
-        weight.codes.view(torch.int32),
-        weight.scales,
-        weight.zeros,
-        table,
-        weight.groups,
-        width,
-        count,
-        bits,
-        span,
-    )
-    wide, height = max(32, triton.next_power_of_2(width)), min(rows, max(1, TRITON_TILE // width))
+    span = math.gcd(width // groups, 128 // bits) if weight.groups is None else RUN  # at most a 16-byte load
+    tensors = (weight.codes.view(torch.int32), weight.scales, weight.zeros, table, weight.groups)
+    packed = (*tensors, width, groups, bits, span)
+    widest_tile = max(32, triton.next_power_of_2(width))
+
+    def one_token(x: Tensor, y: Tensor) -> None:
+        columns = min(widest_tile, 4096 // bits)
+        packed_vector[(triton.cdiv(rows, VECTOR_ROWS),)](x, y, bias, rows, *packed, VECTOR_ROWS, columns)
+
+    def fused(x: Tensor, y: Tensor) -> None:
+        tokens = len(x)
+        tile = choose_tile(tokens, x.itemsize)
+        programs = grid(tile, tokens, rows, width)
+        splits = programs[2]
+        # One split writes no partial sums. It is given other float32s, so that it needs no variant of its own.
+        partials = x.new_empty(splits, tokens, rows, dtype=torch.float32) if splits > 1 else weight.scales
+        shape = (tile.rows, min(widest_tile, tile.columns), tile.tokens)
+        packed_matrix[programs](x, y, partials, bias, rows, tokens, *packed, *shape, num_warps=tile.warps)
+        if splits > 1:
+            sum_splits[tokens, triton.cdiv(rows, SUMMED_ROWS)](partials, y, bias, rows, splits, SUMMED_ROWS)
+
+    def through_copy(x: Tensor, y: Tensor) -> None:
+        height = min(rows, max(1, TRITON_TILE // width))
+        columns = min(widest_tile, 256)
+        dense = x.new_empty(height, width)
+        for start in range(0, rows, height):
+            size = min(height, rows - start)
+            programs = (triton.cdiv(size, DEQUANTISED_ROWS), triton.cdiv(width, columns))
+            dequantise[programs](dense, start, size, *packed, DEQUANTISED_ROWS, columns)
+            torch.mm(x, dense[:size].T, out=y[:, start : start + size])
+        if bias is not None:
+            y += bias
 
     def product(x: Tensor) -> Tensor:
-        x, tokens = weight.arrange(x), len(x)
-        y = x.new_empty(tokens, rows)
-        if tokens == 1:
-            packed_vector[(triton.cdiv(rows, 8),)](x, y, bias, rows, *packed, 8, min(wide, 4096 // bits))
-        elif tokens <= FUSED_TOKENS:
-            each = 16 if tokens <= 32 else 64
-            tile = min(wide, 256 // x.itemsize)  # so that it fits shared memory in float32 too
-            packed_matrix[triton.cdiv(tokens, each), triton.cdiv(rows, 32)](
-                x, y, bias, rows, tokens, *packed, 32, tile, each
-            )
+        x = weight.arrange(x)
+        y = x.new_empty(len(x), rows)
+        if len(x) == 1:
+            one_token(x, y)
+        elif len(x) <= FUSED_TOKENS:
+            fused(x, y)
         else:
-            dense, tile = x.new_empty(height, width), min(wide, 256)
-            for start in range(0, rows, height):
-                size = min(height, rows - start)
-                dequantise[triton.cdiv(size, 16), triton.cdiv(width, tile)](dense, start, size, *packed, 16, tile)
-                torch.mm(x, dense[:size].T, out=y[:, start : start + size])
-            if bias is not None:
-                y += bias
+            through_copy(x, y)
         return y
 
     return product
