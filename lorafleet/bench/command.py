@@ -83,8 +83,11 @@ async def _run(flags: argparse.Namespace, target: Target, workload: Workload) ->
 
 def _workload(flags: argparse.Namespace) -> Workload:
     same = ("prompt_tokens", "output_tokens", "vocab", "rate", "choice", "zipf_exponent", "chat", "seed")
+    sampling = ("temperature", "top_p")
     concurrency = flags.concurrency or (flags.requests if flags.rate else DEFAULT_CONCURRENCY)
-    workload = Workload(flags.requests, concurrency, **{name: getattr(flags, name) for name in same})
+    workload = Workload(flags.requests, concurrency, **{name: getattr(flags, name) for name in (*same, *sampling)})
+    if workload.top_p < 1 and not workload.temperature:
+        raise StartError("--top-p needs a --temperature above 0, because greedy requests do not sample")
     if workload.choice != "zipf" and workload.zipf_exponent != Workload.zipf_exponent:
         raise StartError("--zipf-exponent needs --choice zipf")
     if flags.dataset and (workload.prompt_tokens, workload.vocab) != (Workload.prompt_tokens, Workload.vocab):

@@ -55,6 +55,12 @@ def add_options(parser: argparse.ArgumentParser, explained: Callable[[Parse], Pa
     option("--dataset", "FILE", Path, None, text)
     add("--chat", action="store_true", help="Send the --dataset's prompts as chats, not as completions.")
 
+    option = group(parser.add_argument_group("sampling").add_argument)
+    temperature = explained(settings.number(float, 0, 2, "a number from 0 to 2"))
+    share = explained(settings.number(float, 1e-6, 1, "a number above 0, and at most 1"))
+    option("--temperature", "T", temperature, 0, "0 is greedy.")
+    option("--top-p", "P", share, 1, "Sample among the likeliest tokens that have this much probability together.")
+
     option = group(parser.add_argument_group("report").add_argument)
     option("--json", "FILE", Path, None, "Also write the figures as JSON.")
     option("--plot", "FILE", Path, None, "Also draw them, as SVG, PNG or PDF. Needs lorafleet[plot].")

@@ -42,6 +42,8 @@ class Workload:
     exchanges: Sequence[Exchange] = ()
     chat: bool = False
     seed: int = 0
+    temperature: float = 0
+    top_p: float = 1
 
     def calls(self, models: Sequence[str]) -> list[Call]:
         """No two runs share a prompt, or the second would be answered from the server's prefix cache.
@@ -61,11 +63,13 @@ class Workload:
         body: dict[str, Any] = {
             "model": model,
             "max_tokens": self.output_tokens or length,
-            "temperature": 0,
+            "temperature": self.temperature,
             "ignore_eos": True,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
+        if self.temperature:  # even at 1, since a server may have another default
+            body["top_p"] = self.top_p
         body |= {"messages": [{"role": "user", "content": prompt}]} if self.chat else {"prompt": prompt}
         return Call(due, "/v1/chat/completions" if self.chat else "/v1/completions", msgspec.json.encode(body))
 

@@ -38,8 +38,11 @@ def bodies(workload, models):
 def test_a_sweep_reports_what_the_server_counted(server, tmp_path):
     before = server.metrics()["generated_tokens_total"]
     files = ("--json", tmp_path / "runs.json", "--plot", tmp_path / "runs.svg")
-    run = bench("--url", f"{server.url}/v1/", "--adapters", 0, 2, "--names", "a", "b", "--warmup", 3, *SMALL, *files)
+    traffic = ("--adapters", 0, 2, "--names", "a", "b", "--warmup", 3, "--temperature", 0.7, "--top-p", 0.9)
+    run = bench("--url", f"{server.url}/v1/", *traffic, *SMALL, *files)
     assert run.returncode == 0, run.stderr
+    workload = json.loads((tmp_path / "runs.json").read_text())["workload"]
+    assert (workload["temperature"], workload["top_p"]) == (0.7, 0.9)
     runs = json.loads((tmp_path / "runs.json").read_text())["runs"]
     counts = [(r["adapters"], r["requests"], r["prompt_tokens"], r["output_tokens"], r["failures"]) for r in runs]
     assert counts == [(0, 12, 240, 60, {}), (2, 12, 240, 60, {})]
@@ -47,6 +50,14 @@ def test_a_sweep_reports_what_the_server_counted(server, tmp_path):
     for figures in runs:
         assert f"{figures['output_tokens_per_second']:,.1f}" in run.stdout
         assert f">{figures['output_tokens_per_second']:,.0f}<" in (tmp_path / "runs.svg").read_text()
+
+
+def test_requests_are_greedy_unless_a_temperature_is_set():
+    [greedy] = bodies(Workload(1, 1), ["a"])
+    [sampled] = bodies(Workload(1, 1, temperature=0.7, top_p=0.9), ["a"])
+    assert greedy["temperature"] == 0
+    assert "top_p" not in greedy
+    assert (sampled["temperature"], sampled["top_p"]) == (0.7, 0.9)
 
 
 def test_a_dataset_runs_as_chats_and_a_missing_adapter_is_counted(server, tmp_path):
@@ -93,6 +104,7 @@ def test_a_server_that_takes_only_chats_is_warmed_up_too():
         (("--names", "absent"), "every request of a run failed"),
         (("--chat",), "--chat needs --dataset"),
         (("--zipf-exponent", 2), "needs --choice zipf"),
+        (("--top-p", 0.9), "--top-p needs a --temperature above 0"),
         (("--dataset", "talks.json"), "--prompt-tokens and --vocab are for random prompts"),
         (("--plot", "runs.txt"), "must end in .svg"),
         (("--json", "/absent/runs.json"), "a folder that exists"),
