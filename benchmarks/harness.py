@@ -1,5 +1,6 @@
 """What the benchmarks share: a server in a process of its own, and a line for each target."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -31,12 +32,26 @@ class Running:
     def run(self, workload, models):
         return uvloop.run(self.measure(workload, models))
 
+    def run_together(self, *loads):
+        """Each load is a workload and its adapters. Returns the figures of each."""
+
+        async def together():
+            return await asyncio.gather(*(self.measure(*load) for load in loads))
+
+        return uvloop.run(together())
+
     async def measure(self, workload, models):
         """One run over these adapters, or over the base if there are none. No request may fail."""
         figures = await measure(self.target, workload, models or ["base"], len(models))
         if figures.failures or figures.output_tokens != workload.requests * workload.output_tokens:
             raise RuntimeError(f"requests failed or ended early: {figures}")
         return figures
+
+    def metrics(self):
+        """Those that have no labels."""
+        with urllib.request.urlopen(f"{self.target.url}/metrics", timeout=30) as response:
+            samples = [line.split() for line in response.read().decode().splitlines() if line.startswith("lorafleet_")]
+        return {sample[0].removeprefix("lorafleet_"): float(sample[1]) for sample in samples if "{" not in sample[0]}
 
     def processes(self):
         main = psutil.Process(self.pid)

@@ -17,7 +17,7 @@ import torch
 import transformers
 
 from benchmarks.cpu import BATCHED, SINGLE
-from benchmarks.gpu import LLAMA_3_8B
+from benchmarks.gpu_scale import LLAMA_3_8B
 from benchmarks.harness import SERVE, serving, show, show_ratio
 from benchmarks.int4 import write_int4
 from lorafleet import hub

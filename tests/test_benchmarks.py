@@ -8,8 +8,9 @@ from tests.support.server import ROOT, environment
 
 
 @pytest.mark.interpreter
-def test_the_gpu_benchmark_runs_every_part_on_a_tiny_shape(tmp_path):
-    parts = ("--parts", "throughput", "latency", "gaps", "zipf")  # the other only starts the server twice
+def test_the_gpu_benchmark_runs_on_a_tiny_shape(tmp_path):
+    # The other two parts each start one more server, which takes longer than all of these.
+    parts = ("--parts", "throughput", "latency", "gaps", "zipf", "sampled", "long", "steady", "cold", "rank")
     command = [
         sys.executable,
         "-m",
@@ -26,4 +27,6 @@ def test_the_gpu_benchmark_runs_every_part_on_a_tiny_shape(tmp_path):
     runs = json.loads((tmp_path / "runs").read_text())
     assert [(figures["adapters"], figures["output_tokens"]) for figures in runs] == [(0, 4), (2, 4)]
     for figure in "ms per token", "a loaded adapter", "in the page cache", "packed file", "p99 gap", "Zipf over 6":
+        assert figure in run.stdout
+    for figure in "top_p 0.9", "beside one row", "Steady arrivals", "evicted adapter under load", "of rank 32":
         assert figure in run.stdout
