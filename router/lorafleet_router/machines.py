@@ -61,6 +61,7 @@ class Machines:
             for address, count in zip([*addresses, ""], [*counts, shards - sum(counts)], strict=True):
                 launch = pb.Launch(shards=shards, neighbours=range(first, first + count))
                 launch.MergeFrom(self._launch)
+                launch.skip_self_check = self._settings.self_check == "skip"
                 if count:
                     machines.append(await (self._elsewhere(address, launch) if address else self._here(launch)))
                 first += count

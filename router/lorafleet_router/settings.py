@@ -168,6 +168,13 @@ class Settings:
         "FORMAT",
         "`safetensors`, or `dummy` for random weights from `config.json` alone.",
     )
+    self_check: str = _setting(
+        "run",
+        _one_of("run", "skip"),
+        "MODE",
+        "`run` compares a GPU's kernels with plain PyTorch at start, and stops if they differ. `skip` leaves that out "
+        "on every shard, so check the answers yourself, as with `lorafleet check`.",
+    )
     memory_limit: int | None = _setting(
         None,
         size,

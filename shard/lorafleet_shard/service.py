@@ -112,7 +112,7 @@ class Shard(shard_pb2_grpc.ShardServicer):
         runner = Runner(self._network, capacity, self._device)
         probe.try_class(runner, self._network)
         reply = pb.AllocateReply(slowest_step_seconds=probe.rehearse(runner), graphs=runner.graphs)
-        if self._device.triton:
+        if self._device.triton and not self._launch.skip_self_check:
             self_check.run(runner, self._network)
         self._device.wait(self._device.mark())  # warm-up uses the pool, and the first load waits for nothing
         self._runner = runner

@@ -1,20 +1,26 @@
 """Before a Transformers class serves anyone: a short batch through this engine, against the class left to itself."""
 
+import math
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lorafleet_proto import BASE_SLOT
-from lorafleet_shard import self_check
+from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.device import is_out_of_memory
-from lorafleet_shard.models.description import EMBEDDING, HEAD
+from lorafleet_shard.kernels.memory import Memory
+from lorafleet_shard.models.description import EMBEDDING, HEAD, Description
 from lorafleet_shard.models.hosted import NAME, Hosted
 from lorafleet_shard.models.network import Network
+from lorafleet_shard.models.sizes import BLOCK_TOKENS
 from lorafleet_shard.models.survey import refusal
 from lorafleet_shard.runner import Runner
+from lorafleet_shard.self_check.verdict import token_errors
 
+TOKENS = 20  # more than a block
 PROMPT = 4  # the other tokens are decoded one by one, so that any state outside the KV cache shows
 # In half precision, two right ways of adding up already differ by a few hundredths.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
@@ -44,10 +50,11 @@ def run(runner: Runner, hosted: Network) -> None:
 
 def _compare(runner: Runner, hosted: Hosted) -> str | None:
     network, model, where = hosted.network, hosted.model, hosted.embedding.device
-    tokens = self_check.draw_tokens(runner.memory)
-    (rows, length), own_embedding = tokens.shape, network.get_input_embeddings()
+    tokens = _draw_tokens(runner.memory)
+    length = tokens.shape[1]
+    own_embedding = network.get_input_embeddings()
     edges = [0, *range(min(PROMPT, length - 1), length + 1)]
-    found = self_check.through_kernels(runner, tokens, [BASE_SLOT] * rows, edges, eager=False)
+    found = _through_engine(runner, tokens, edges)
 
     first = torch.arange(min(8, len(hosted.embedding)), device=where)
     own_embedding.padding_idx = None  # it may lie outside this shard's rows
@@ -73,8 +80,38 @@ def _compare(runner: Runner, hosted: Hosted) -> str | None:
         network.set_submodule(model.path(EMBEDDING), own_embedding)
 
     allowed = TOLERANCE[found.dtype]
-    if not (distance := self_check.distance(found, hidden[0].float(), model)) <= allowed:
+    if not (distance := _distance(found, hidden[0].float(), model)) <= allowed:
         return f"with paged attention its hidden states are off by {distance:.3g}, and {allowed} is allowed"
-    if not self_check.distance(runner.ends.finish(ramp[None].clone()), logits[0].float(), model) <= allowed / 10:
+    if not _distance(runner.ends.finish(ramp[None].clone()), logits[0].float(), model) <= allowed / 10:
         return "it changes its logits in a way that is not supported"
     return None
+
+
+def _draw_tokens(memory: Memory) -> Tensor:
+    """(rows, tokens), as many as fit. They are the same on every shard."""
+    capacity = memory.capacity
+    rows = min(2, capacity.rows, capacity.blocks)
+    length = min(TOKENS, capacity.context, capacity.blocks // rows * BLOCK_TOKENS, capacity.prefill_tokens // rows + 2)
+    return torch.randint(memory.model.vocab, (rows, length), generator=torch.Generator().manual_seed(0))
+
+
+def _through_engine(runner: Runner, tokens: Tensor, edges: list[int]) -> Tensor:
+    """(rows, tokens, hidden), by a step from each of the edges to the next. The rows' blocks are interleaved."""
+    rows, length = tokens.shape
+    pieces = []
+    for start, end in pairwise(edges):
+        step = pb.StepRequest(rows=range(rows), positions=[start] * rows, counts=[end - start] * rows)
+        step.samples.extend([False] * rows)
+        step.tokens.extend(tokens[:, start:end].flatten().tolist())
+        for row in range(rows) if start == 0 else ():
+            step.starts.add(row=row, slot=BASE_SLOT)
+            for index in range(math.ceil(length / BLOCK_TOKENS)):
+                step.new_blocks.extend((row, index, 1 + index * rows + row))
+        pieces.append(runner.forward(runner.accept(step)).view(rows, end - start, -1).clone())
+    return torch.cat(pieces, 1)
+
+
+def _distance(found: Tensor, expected: Tensor, model: Description) -> float:
+    """The largest relative error of any token. Rounding may send a few to other experts, so there it is the median."""
+    errors = token_errors(found, expected)
+    return float(errors.median() if model.survey and model.survey.experts else errors.max())

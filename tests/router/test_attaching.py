@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+from dataclasses import replace
 
 import grpc
 import pytest
@@ -27,6 +28,7 @@ class Scripted(shard_pb2_grpc.MachineServicer):
 
     async def Run(self, request, context):
         self.runs += 1
+        self.launch = request.launch
         if self._on_run:
             await self._on_run(context)
         yield pb.RunReply(pids=[7], ports=[self._port])
@@ -59,6 +61,17 @@ def test_a_router_that_another_beats_to_a_machine_goes_on_waiting():
     machine = Scripted(on_run=taken_at_first)
     asyncio.run(scenario())
     assert machine.runs == 2
+
+
+@pytest.mark.parametrize(("mode", "skipped"), [("run", False), ("skip", True)])
+def test_the_routers_self_check_flag_reaches_other_machines(mode, skipped):
+    async def scenario():
+        async with attached(machine) as (settings, *arguments):
+            await (await Machines(replace(settings, self_check=mode), *arguments).start(20)).stop()
+
+    machine = Scripted()
+    asyncio.run(scenario())
+    assert machine.launch.skip_self_check == skipped
 
 
 def test_a_machine_that_gets_other_weights_while_the_router_waits_for_the_next_is_refused():

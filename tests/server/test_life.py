@@ -113,8 +113,12 @@ def test_dummy_weights_need_only_a_config_and_adapters_can_be_named(tiny, tmp_pa
 
 
 @pytest.mark.interpreter
-def test_the_gpu_code_path_serves_under_the_interpreter(tiny):
-    flags = ("--max-batch-size", 2, "--max-batch-prefill-tokens", 4, "--max-total-tokens", 64)
-    with Server(tiny, *flags, env={"TRITON_INTERPRET": "1"}) as server:
+def test_a_failed_self_check_stops_the_start_and_with_its_flag_the_gpu_code_path_serves(tiny):
+    options = {"env": {"TRITON_INTERPRET": "1"}, "faults": ["failed-self-check"]}
+    log = failed_start(tiny, "--max-batch-size", 1, "--max-batch-prefill-tokens", 1, **options)
+    assert "Traceback" not in log
+    way_past = re.search(r"self-check failed.*(--self-check \w+)", log)[1].split()
+    flags = ("--max-batch-size", 2, "--max-batch-prefill-tokens", 4, "--max-total-tokens", 64, *way_past)
+    with Server(tiny, *flags, **options) as server:
         assert_matches_peft(tiny, "c", prompt(6), server.complete("c", prompt(6), 3))
         assert "under Triton's interpreter, in the fused decoder, 12 graphs" in server.log

@@ -41,7 +41,7 @@ def plant_in_shard():
         os._exit(3)
     import torch
 
-    from lorafleet_shard import probe
+    from lorafleet_shard import probe, self_check
     from lorafleet_shard.adapters.pool import Pool
     from lorafleet_shard.runner import Runner
 
@@ -52,6 +52,11 @@ def plant_in_shard():
             raise ZeroDivisionError("a planted bug")
         if once("warm-up-out-of-memory"):
             torch.empty(1 << 60, dtype=torch.uint8)
+
+    @before(self_check, "run")
+    def _(runner, network):
+        if on("failed-self-check"):
+            raise self_check.verdict.failure("a planted difference", runner.memory.device)
 
     @before(Runner, "launch")
     def _(runner, step):

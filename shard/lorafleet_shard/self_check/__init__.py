@@ -1,0 +1,16 @@
+"""Before a GPU serves anyone: its Triton kernels against plain PyTorch, at the model's own sizes."""
+
+import torch
+
+from lorafleet_shard.models.network import Network
+from lorafleet_shard.runner import Runner
+from lorafleet_shard.self_check.forward import check_forward
+
+
+@torch.inference_mode()
+def run(runner: Runner, network: Network, seed: int = 0) -> None:
+    """Raises a `ModelError` at the first difference. It overwrites slot 1, some pages and some blocks.
+
+    All shards of a group must call it, and they run the same steps.
+    """
+    check_forward(runner, network, seed)

@@ -1,0 +1,91 @@
+"""A back end in PyTorch that rounds to the model's dtype where the Triton kernels do. It serves Llamas only."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from lorafleet_shard.adapters.reduced import Reduced
+from lorafleet_shard.kernels import Projected
+from lorafleet_shard.models.sizes import BLOCK_TOKENS
+from lorafleet_shard.self_check import synthetic
+
+
+class RoundingBackend:
+    def __init__(self, network, memory, monkeypatch):
+        self.visible_keys = None  # set it for a fault: tokens then see only so many positions
+        self._network = network
+        self._memory = memory
+        self._model = memory.model
+        self._dtype = memory.device.dtype
+        self._blocks = np.zeros((memory.capacity.rows, memory.row_blocks), np.int64)
+        self._adapter = Reduced(memory.model.vocab)
+
+        def remember(adapter, memory, install=synthetic.install):
+            self._adapter = adapter
+            return install(adapter, memory)
+
+        monkeypatch.setattr(synthetic, "install", remember)
+
+    def set_blocks(self, changes):
+        rows, indexes, blocks = changes.T
+        self._blocks[rows, indexes] = blocks
+
+    def run(self, x, batch, wanted, eager):
+        self._batch = batch
+        self._adapted = torch.from_numpy(batch.slots > 0)[:, None]
+        return self._network.forward(x, self)[wanted]
+
+    def linear(self, x, linear):
+        """The delta stays apart, as in a graph, unless there is a gain to apply."""
+        y = linear.product(x)
+        delta = torch.zeros_like(y)
+        for module, part in enumerate(delta.split(linear.outputs, 1), linear.module):
+            if update := self._adapter.updates.get(module):
+                low = self._round(x.float() @ self._round(update.a).T)
+                part += self._adapted * (low @ self._round(update.b * update.scale).T)
+        if linear.module not in self._adapter.sites:
+            return Projected(y, delta)
+        return Projected(self._adjust(y.float() + delta, linear.module, weight=1))
+
+    def gated(self, x, gate_up):
+        gate, up = _sum(self.linear(x, gate_up)).chunk(2, 1)
+        return (F.silu(gate) * up).to(self._dtype)
+
+    def add_norm(self, residual, branch, norm):
+        total = residual.float() + (0 if branch is None else _sum(branch))
+        residual.copy_(total)
+        normed = F.rms_norm(total, norm.weight.shape, None, self._model.norm_eps)
+        if norm.site not in self._adapter.sites:
+            return (normed * norm.weight).to(self._dtype)
+        return self._adjust(self._round(normed), norm.site, norm.weight)
+
+    def attend(self, qkv, attention):
+        model, batch = self._model, self._batch
+        heads = _sum(qkv).view(len(qkv.y), -1, model.head_size)
+        qk, v = heads.split([model.heads + model.kv_heads, model.kv_heads], 1)
+        cos, sin = self._memory.angles(attention.window)[batch.positions, None].chunk(2, 2)
+        a, b = qk.chunk(2, 2)
+        q, k = self._round(torch.cat([a * cos - b * sin, b * cos + a * sin], 2)).split([model.heads, model.kv_heads], 1)
+        cache = self._memory.kv[attention.layer]
+        cache[:, batch.places] = torch.stack([k, v]).to(self._dtype)
+
+        past = np.arange(batch.positions.max() + 1)
+        places = self._blocks[batch.rows.repeat(batch.counts)][:, past // BLOCK_TOKENS] * BLOCK_TOKENS
+        keys, values = cache[:, places + past % BLOCK_TOKENS].float()  # (tokens, past, KV heads, head size)
+        scores = torch.einsum("tkgd,tpkd->tkgp", q.unflatten(1, (model.kv_heads, -1)), keys) * attention.scale
+        ages = torch.from_numpy(batch.positions[:, None] - past)[:, None, None]
+        scores.masked_fill_((ages < 0) | (ages >= (self.visible_keys or len(past))), -torch.inf)
+        weights = (scores - scores.amax(3, keepdim=True)).exp()
+        sums = torch.einsum("tkgp,tpkd->tkgd", self._round(weights), values)
+        return (sums / weights.sum(3, keepdim=True)).flatten(1).to(self._dtype)
+
+    def _adjust(self, y, site, weight):
+        gain, shift = self._round(self._adapter.sites[site])
+        return (y * (weight + self._adapted * gain) + self._adapted * shift).to(self._dtype)
+
+    def _round(self, x):
+        return x.to(self._dtype).float()
+
+
+def _sum(projected):
+    return projected.y.float() + (0 if projected.delta is None else projected.delta)
