@@ -25,6 +25,7 @@ from lorafleet_router.errors import StartError
 from lorafleet_router.settings import Settings
 from lorafleet_router.state import State
 from lorafleet_router.tenants import Access
+from lorafleet_shard import KERNEL_CACHE_VARIABLE
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.models import files
 
@@ -115,6 +116,7 @@ def cache_folder(settings: Settings) -> Path:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise StartError(f"cannot write to {folder} ({error.strerror}); name another folder with --cache-dir") from None
+    os.environ.setdefault(KERNEL_CACHE_VARIABLE, str(folder / "kernels"))  # for the shards that this process starts
     return folder
 
 

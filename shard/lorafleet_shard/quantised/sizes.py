@@ -4,9 +4,7 @@ import math
 
 from lorafleet_shard.quantised.schemes import BITS, RUN, Scheme
 
-# How many weights a product dequantises at a time: what fits a CPU's cache, and what keeps a GPU's GEMM busy.
-CPU_TILE, TRITON_TILE = 1 << 19, 1 << 26
-CPU_TILE_BYTES = 8  # for each weight of a tile: its value, and its code on the way there
+TRITON_TILE = 1 << 26  # how many weights a large product dequantises at a time: enough to keep a GPU's GEMM busy
 
 
 def packed_bytes(scheme: Scheme, rows: int, columns: range, inputs: int) -> int:
@@ -22,7 +20,7 @@ def scratch(scheme: Scheme, rows: int, columns: range, inputs: int, item: int, t
     width = _arranged(scheme, columns, inputs)[1]
     if triton:  # graphs keep a dequantised tile of their own
         return 2 * item * min(TRITON_TILE, rows * width), item * (width + rows)
-    return CPU_TILE_BYTES * min(CPU_TILE, rows * width), 8 * (width + rows)
+    return 0, 4 * (width + 2 * rows)  # the inputs in order, and the outputs of differently packed parts
 
 
 def _arranged(scheme: Scheme, columns: range, inputs: int) -> tuple[int, int, bool]:

@@ -20,6 +20,8 @@ from lorafleet_shard.kernels.cpu.source import jit, pointers, worker
 ENTRY = "entry"
 # Loops over a tile's rows and over a run of weights must be unrolled whole, or the tile would leave its registers.
 llvm.set_option("", "-unroll-threshold=4000")
+# The source's order keeps few values alive at once. LLVM's scheduler would hoist loads, and spill.
+llvm.set_option("", "-enable-misched=false")
 
 
 def compile_kernel(name: str, element: str) -> tuple[llvm.ModuleRef, str]:

@@ -1,17 +1,15 @@
-"""One forward pass as kernel launches. Their jobs and arguments follow from the plan's shape, never from its contents."""
+"""One forward pass as kernel launches. Jobs and arguments follow from the plan's shape, never from its contents."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from lorafleet_proto import MAX_RANK
 from lorafleet_shard.kernels import Attention, Linear, Norm, Projected
 from lorafleet_shard.kernels.cpu import library
 from lorafleet_shard.kernels.cpu.buffers import Buffers
 from lorafleet_shard.kernels.cpu.plan import Plan
 from lorafleet_shard.kernels.cpu.products import Matmul
-from lorafleet_shard.kernels.cpu.source import PROJECTIONS_IN_LINEAR
 from lorafleet_shard.kernels.cpu.team import Team
 from lorafleet_shard.kernels.memory import Memory
 
@@ -35,8 +33,7 @@ class CpuKernels:
 
         # All are loaded now, so that none compiles while serving.
         stored = memory.device.dtype_name
-        self._shrink = library.load("lora.shrink", stored)
-        self._expand = library.load("lora.expand", stored)
+        self._lora = library.load("lora.add_lora", stored)
         self._adjust = library.load("lora.adjust", stored)
         self._rope_and_store = library.load("attention.rope_and_store", stored)
         self._attend = library.load("attention.attend", stored)
@@ -105,14 +102,13 @@ class CpuKernels:
     def _add_lora(self, x: Tensor, y: Tensor, linear: Linear) -> None:
         """y += x @ A.T @ B.T, each token with its own adapter."""
         plan, projections = self.plan, len(linear.outputs)
-        low = self._buffers.empty(plan.tokens, PROJECTIONS_IN_LINEAR * MAX_RANK)
-        outputs = (*linear.outputs, 0, 0)[:PROJECTIONS_IN_LINEAR]
-        # A light load has too few spans to give every thread a job, so each span's work is split further.
-        splits = math.ceil(self._team.threads / plan.span_count)
-        jobs = plan.span_count * projections * splits
-        adapters = (plan.spans, *self._pool, self._memory.pool.modules, self._model.modules)
-        self._team.launch(self._shrink, jobs, x, low, x.shape[1], linear.module, projections, splits, *adapters)
-        self._team.launch(self._expand, jobs, y, low, *outputs, linear.module, projections, splits, *adapters)
+        outputs = (*linear.outputs, 0, 0)[:3]
+        # Where spans are plenty, one job takes all of a span's projections, which follow each other in the pool.
+        span_jobs = 1 if plan.span_count >= 4 * self._team.threads else projections
+        self._team.launch(
+            self._lora, plan.span_count * span_jobs, x, y, x.shape[1], *outputs, linear.module, projections,
+            plan.spans, span_jobs, *self._pool, self._memory.pool.modules, self._model.modules,
+        )  # fmt: skip
 
     def _jobs(self, tokens: int) -> int:
         return max(min(tokens, self._team.threads), math.ceil(tokens / JOB_TOKENS))

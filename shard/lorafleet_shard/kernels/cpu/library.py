@@ -15,7 +15,6 @@ import llvmlite.binding as llvm
 import msgspec
 import torch
 
-from lorafleet_proto import MAX_RANK
 from lorafleet_shard import KERNEL_CACHE_VARIABLE
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels.cpu import target
@@ -109,6 +108,6 @@ def _fingerprint() -> str:
     """Of everything that the machine code depends on, so that another release's files are never taken for ours."""
     package = Path(__file__).parent
     sources = [package / "compiler.py", package / "library.py", *sorted(package.glob("source/*.py"))]
-    facts = (target.current(), version("numba"), version("llvmlite"), BLOCK_TOKENS, MAX_RANK, RUN)
+    facts = (target.current(), version("numba"), version("llvmlite"), BLOCK_TOKENS, RUN)
     digest = hashlib.sha256(repr(facts).encode() + b"".join(path.read_bytes() for path in sources))
     return f"{target.current().name}-{digest.hexdigest()[:16]}"

@@ -16,8 +16,10 @@ class Plan:
         most = memory.capacity.rows + memory.capacity.prefill_tokens
         self._item_tokens = max(1, ITEM_QUERIES * memory.model.kv_heads // memory.model.heads)
         # For each token:
-        self.slots, self.positions, self.places = torch.zeros(3, most, dtype=torch.int32)
-        self.spans = torch.zeros(most, 3, dtype=torch.int32)  # see `source.lora`
+        self.slots = torch.zeros(most, dtype=torch.int32)
+        self.positions = torch.zeros(most, dtype=torch.int32)
+        self.places = torch.zeros(most, dtype=torch.int32)
+        self.spans = torch.zeros(most, 3, dtype=torch.int32)  # see `source.lora.add_lora`
         self.items = torch.zeros(most, 4, dtype=torch.int32)  # see `source.attention.attend`
         self.tokens = self.span_count = self.item_count = 0
 

@@ -1,40 +1,49 @@
-"""The base model's weights, packed into the panels that the `matmul` kernel streams. See `source.formats`."""
+"""The base model's weights, packed into the panels that `source.matmul` and `source.quantised` stream."""
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from lorafleet_shard.kernels.cpu import library, target
+from lorafleet_shard.kernels.cpu.library import Kernel
 from lorafleet_shard.kernels.cpu.team import Team
-from lorafleet_shard.quantised.packed import LEVELS, Packed, levels
+from lorafleet_shard.quantised.packed import LEVELS, Packed
 from lorafleet_shard.quantised.schemes import BITS, RUN
 
 PACKED_ROWS = 2048  # at a time, since copies of a whole head would be outside the memory budget
+FLOAT16_TOP = 15  # it holds every magnitude below 2 to this power
+MOST_SCALING = 24  # as a power of two, which leaves float32's sums all the range that they need
 BLOCK_BYTES = 192 << 10  # the inputs of a block of tokens, which should stay in a core's own cache
 LEAST_BLOCK_TOKENS = 48  # each block reads all the weights again
 JOBS_PER_THREAD = 4  # for large products, so that the others can make up for a thread that is slow
 SMALL_PRODUCT = 1 << 24  # multiplications. Below it, a job's cold start costs more than waiting for a slow thread
 
 
+@dataclass(frozen=True)
+class Panels:
+    """A matrix as a kernel reads it."""
+
+    kernel: Kernel
+    weights: Tensor  # (panels, ...)
+    width: int  # its columns, a multiple of RUN
+    order: Tensor | None  # (width,) int32: the input that each column meets, unless that is its own number
+    decoding: tuple[Tensor | float | None, ...]  # the kernel's last arguments, which say what the weights stand for
+
+
 class Matmul:
-    """x @ weight.T + bias. Plain weights take 16 bits each if that changes none of them."""
+    """x @ weight.T + bias."""
 
     def __init__(self, weight: Tensor | Packed, bias: Tensor | None) -> None:
-        self.outputs = len(weight)
+        self.panels = panels = _pack_quantised(weight) if isinstance(weight, Packed) else _pack_plain(weight)
+        self._inputs = panels.width if panels.order is None else int(panels.order.max()) + 1
+        self._outputs = len(weight)
+        self._bias = None if bias is None else bias.float().contiguous()
+        self._gather = None if panels.order is None else library.load("matmul.gather")
         self._team = Team()
-        self._bias = None if bias is None else _panels(bias.float()[:, None])
-        self._scales = self._zeros = self._levels = self._order = None
-        if isinstance(weight, Packed):
-            self.format = self._take_quantised(weight)
-        else:
-            self.format = self._take_plain(weight)
-        self._width = int(self._group_ends[-1])
-        self._inputs = self._width if self._order is None else int(self._order.max()) + 1
-        self._matmul = library.load("matmul.matmul", self.format)
-        self._gather = None if self._order is None else library.load("matmul.gather")
 
     def __call__(self, x: Tensor) -> Tensor:
         y = self.launch(self._team, x.float().contiguous(), lambda *shape: torch.empty(shape, dtype=torch.float32))
@@ -45,51 +54,62 @@ class Matmul:
         tokens, inputs = x.shape
         if inputs != self._inputs:
             raise ValueError(f"the product takes {self._inputs} inputs, not {inputs}")
-        y = empty(tokens, self.outputs)
+        panels, width = self.panels, self.panels.width
+        y = empty(tokens, self._outputs)
         if self._gather:
-            arranged = empty(tokens, self._width)
-            team.launch(self._gather, min(tokens, team.threads), x, arranged, tokens, inputs, self._order, self._width)
+            arranged = empty(tokens, width)
+            team.launch(self._gather, min(tokens, team.threads), x, arranged, tokens, inputs, panels.order, width)
             x = arranged
-        blocks = math.ceil(tokens / max(LEAST_BLOCK_TOKENS, BLOCK_BYTES // (x.itemsize * self._width)))
-        is_small = tokens * self._width * self.outputs < SMALL_PRODUCT
-        shares = min(len(self._panels), team.threads if is_small else team.threads * JOBS_PER_THREAD)
+        blocks = math.ceil(tokens / max(LEAST_BLOCK_TOKENS, BLOCK_BYTES // (x.itemsize * width)))
+        is_small = tokens * width * self._outputs < SMALL_PRODUCT
+        shares = min(len(panels.weights), team.threads if is_small else team.threads * JOBS_PER_THREAD)
         team.launch(
-            self._matmul, blocks * shares, x, y, tokens, self._width, self.outputs, blocks,
-            self._panels, self._bias, len(self._group_ends), self._group_ends, self._scales, self._zeros, self._levels,
+            panels.kernel, blocks * shares, x, y, tokens, width, self._outputs, blocks,
+            panels.weights, self._bias, *panels.decoding,
         )  # fmt: skip
         return y
-
-    def _take_plain(self, weight: Tensor) -> str:
-        inputs, panel = weight.shape[1], target.current().panel
-        filler = -inputs % RUN
-        if filler:  # weights of zero, which may meet any input
-            self._order = F.pad(torch.arange(inputs, dtype=torch.int32), (0, filler))
-        self._group_ends = torch.tensor([inputs + filler], dtype=torch.int32)
-        dtype = _narrowest_exact_type(weight)
-        self._panels = torch.empty(math.ceil(len(weight) / panel), inputs + filler, panel, dtype=dtype)
-        for rows, panels in zip(weight.split(PACKED_ROWS), self._panels.split(PACKED_ROWS // panel), strict=True):
-            plain = _panels(F.pad(rows.to(dtype), (0, filler)))
-            if dtype == torch.bfloat16:
-                plain = torch.stack(plain.chunk(2, 2), 3).flatten(2)
-            panels.copy_(plain)
-        return str(dtype).removeprefix("torch.")
-
-    def _take_quantised(self, weight: Packed) -> str:
-        groups = weight.scales.shape[1]
-        runs = torch.full([groups], weight.width // groups // RUN) if weight.groups is None else weight.groups.bincount()
-        self._group_ends = (RUN * runs.cumsum(0)).int()
-        self._order = weight.order
-        self._panels = _panels(weight.codes.view(torch.int32) if BITS[weight.kind] == 4 else weight.codes)
-        self._scales = _panels(weight.scales)
-        self._zeros = None if weight.zeros is None else _panels(weight.zeros)
-        if weight.kind not in LEVELS:
-            return weight.kind
-        self._levels = levels(weight.kind, weight.codes.device)
-        return "levels"
 
 
 def multiplier(weight: Tensor | Packed, bias: Tensor | None) -> Matmul:
     return Matmul(weight, bias)
+
+
+def _pack_plain(weight: Tensor) -> Panels:
+    """In 16 bits, if that changes no weight."""
+    inputs, panel = weight.shape[1], target.current().panel
+    filler = -inputs % RUN  # weights of zero, which may meet any input
+    order = F.pad(torch.arange(inputs, dtype=torch.int32), (0, filler)) if filler else None
+    dtype, scale = _exact_storage(weight)
+    packed = torch.empty(math.ceil(len(weight) / panel), inputs + filler, panel, dtype=dtype)
+    for rows, panels in zip(weight.split(PACKED_ROWS), packed.split(PACKED_ROWS // panel), strict=True):
+        plain = _panels(F.pad((rows.float() * scale).to(dtype), (0, filler)))
+        panels.copy_(torch.stack(plain.chunk(2, 2), 3).flatten(2) if dtype == torch.bfloat16 else plain)
+    kernel = library.load("matmul.matmul", str(dtype).removeprefix("torch."))
+    return Panels(kernel=kernel, weights=packed, width=inputs + filler, order=order, decoding=(1 / scale,))
+
+
+def _pack_quantised(weight: Packed) -> Panels:
+    codes, zeros, groups = weight.codes, weight.zeros, weight.scales.shape[1]
+    if weight.kind == "int8" and zeros is not None:  # signed, so that little cancels when the zero is taken away
+        codes, zeros = codes ^ 128, zeros ^ 128
+    if BITS[weight.kind] == 4:
+        codes = codes.view(torch.int32)
+    table = _level_table(weight.kind) if weight.kind in LEVELS else None
+    runs = torch.full([groups], weight.width // groups // RUN) if weight.groups is None else weight.groups.bincount()
+    group_ends = (RUN * runs.cumsum(0)).int()
+    return Panels(
+        kernel=library.load("quantised.matmul", weight.kind if table is None else "levels"),
+        weights=_panels(codes),
+        width=weight.width,
+        order=weight.order,
+        decoding=(_panels(weight.scales), None if zeros is None else _panels(zeros), table, group_ends, groups),
+    )
+
+
+def _level_table(kind: str) -> Tensor:
+    """The 16 values, then the first byte of each, the second of each, and so on."""
+    values = torch.tensor(LEVELS[kind], dtype=torch.float32).view(torch.uint8)
+    return torch.cat([values, values.view(-1, 4).T.flatten()])
 
 
 def _panels(matrix: Tensor) -> Tensor:
@@ -99,11 +119,19 @@ def _panels(matrix: Tensor) -> Tensor:
     return padded.reshape(-1, panel, matrix.shape[1]).mT.contiguous()
 
 
-def _narrowest_exact_type(weight: Tensor) -> torch.dtype:
-    """A checkpoint that was saved in 16 bits goes back to them."""
-    if weight.dtype != torch.float32:
-        return weight.dtype
-    for dtype in torch.bfloat16, torch.float16:
-        if all(torch.equal(rows.to(dtype).float(), rows) for rows in weight.split(PACKED_ROWS)):
-            return dtype
-    return torch.float32
+def _exact_storage(weight: Tensor) -> tuple[torch.dtype, float]:
+    """The quickest type that holds every weight exactly, and a power of two to multiply them by first.
+
+    float16 widens more cheaply than bfloat16. Scaled to the top of its range, it nearly always holds a bfloat16 matrix.
+    """
+    choices = [(torch.bfloat16, 1.0)]
+    if target.current().widens_float16:
+        _, exponent = math.frexp(max(abs(float(bound)) for bound in weight.aminmax()))
+        choices.insert(0, (torch.float16, 2.0 ** min(FLOAT16_TOP - exponent, MOST_SCALING)))
+    elif weight.dtype == torch.float16:  # its budget has no room for float32
+        return torch.float16, 1.0
+    for dtype, scale in choices:
+        parts = (rows.float() for rows in weight.split(PACKED_ROWS))
+        if all(torch.equal((rows * scale).to(dtype).float().div_(scale), rows) for rows in parts):
+            return dtype, scale
+    return weight.dtype, 1.0

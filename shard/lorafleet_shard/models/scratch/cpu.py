@@ -1,6 +1,5 @@
 """The scratch memory of the CPU back end, and the limits that bound it."""
 
-from lorafleet_proto import MAX_RANK
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.adapters.layout import Layout
 from lorafleet_shard.models.description import Description
@@ -13,7 +12,6 @@ GRAPH_LAYER_BYTES = 10 << 10  # the launches of one layer, at most
 def add_scratch(sizes: pb.Sizes, model: Description, layout: Layout, item: int) -> None:
     """`item` is the bytes in an element of the model's dtype."""
     sizes.scratch_per_token = sizes.scratch_per_token * 4 // item  # activations are float32
-    sizes.scratch_per_token += 4 * 3 * MAX_RANK
     sizes.scratch_fixed += KEPT_GRAPHS * model.layers * GRAPH_LAYER_BYTES + 4 * GRAPH_TOKENS * model.hidden
     sizes.scratch_per_row_block += 4  # the kernels' own block table
     # A slot's tables; there is at most one slot for each page.

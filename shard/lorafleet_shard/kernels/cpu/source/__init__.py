@@ -11,5 +11,3 @@ FUNCTION = 9  # the kernel's address; 0 ends a list of launches
 JOBS = 10
 ARGUMENTS = 11
 LAUNCH_WORDS = 40
-
-PROJECTIONS_IN_LINEAR = 3  # the most that one product serves: queries, keys and values

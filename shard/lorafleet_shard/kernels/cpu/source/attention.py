@@ -133,7 +133,9 @@ def attend(
                 seen = (end - window if window else 0, end)
                 state = (tops + query, totals + query, sums + query * padded, padded)
                 _update_softmax(scores + (query - start) * CHUNK, length, seen, cap, state)
-            with_tile(_add_values, stop - start, ROWS, PANEL, (scores, own_values, length, sums + start * padded, padded))
+            with_tile(
+                _add_values, stop - start, ROWS, PANEL, (scores, own_values, length, sums + start * padded, padded)
+            )
 
     for query in range(rows):
         result = out + ((first + query // group) * heads + kv_head * group + query % group) * size

@@ -1,17 +1,24 @@
 """LoRA straight from the paged pool, for any mix of adapters and ranks, in decode and in prefill.
 
-On a CPU, a tile of the pool is `width` elements of one row of A, or of B transposed; see `adapters.layout`. A span is
-a few tokens that share an adapter, and `spans` has (first token, token count, slot) for each. `shrink` writes x @ A.T
-to `low`, which is (tokens, projections, MAX_RANK), and `expand` adds low @ B.T to the base product.
+On a CPU, a tile of the pool is `width` elements of one row of A, or of B transposed; see `adapters.layout`. An
+adapter's rows follow each other, so a decode step reads it as one stream, four rows at a time.
 """
 
-from lorafleet_proto import MAX_RANK
-from lorafleet_shard.kernels.cpu.source import PROJECTIONS_IN_LINEAR
 from lorafleet_shard.kernels.cpu.source.jit import ceil_div, inline, share
-from lorafleet_shard.kernels.cpu.source.pointers import Floats, Ints, Longs, Stored, is_given, prefetch, stack_longs
+from lorafleet_shard.kernels.cpu.source.pointers import (
+    Floats,
+    Ints,
+    Longs,
+    Stored,
+    is_given,
+    prefetch,
+    stack_floats,
+    stack_longs,
+)
 from lorafleet_shard.kernels.cpu.source.tiles import PANEL, ROWS, Tile, add_outer, add_products, count_tiles, with_tile
 from lorafleet_shard.kernels.cpu.source.vectors import (
     LANES,
+    Vector,
     join_four,
     load,
     load_some,
@@ -20,61 +27,81 @@ from lorafleet_shard.kernels.cpu.source.vectors import (
     total_quarters,
 )
 
-LOW_STRIDE = PROJECTIONS_IN_LINEAR * MAX_RANK
-# `shrink` keeps the dot products of this many tokens and ranks in registers.
-DOT_TOKENS = 3
+# The dot products of this many tokens and rows of A stay in registers.
+DOT_TOKENS = 2
 DOT_RANKS = 4
 DOT_LANES = DOT_RANKS * LANES
 LINE = 16  # float32 values in a cache line
+FEW_TOKENS = 4  # up to this, reading the adapter takes longer than multiplying by it
 
 Adapter = tuple[Stored, Ints, int, int]  # the pool, one adapter's page table, log2 of a page's tiles, a tile's width
+Matrix = tuple[int, int, int]  # A, or B transposed: its first tile, its rows, and the elements in each
+
+
+@inline
+def add_lora(
+    job: int, jobs: int, x: Floats, y: Floats, inputs: int, outputs0: int, outputs1: int, outputs2: int,
+    module: int, projections: int, spans: Ints, span_jobs: int,
+    pool: Stored, page_table: Ints, slot_pages: int, page_shift: int, width: int, tables: Ints, modules: int,
+) -> None:  # fmt: skip
+    """y += x @ A.T @ B.T, for up to three projections of the same input, whose outputs lie side by side in y.
+
+    A span is (first token, token count, slot), of tokens that share an adapter. `span_jobs` share its projections.
+    """
+    span = spans + 3 * (job // span_jobs)
+    first, count, slot = span[0], span[1], span[2]
+    adapter = (pool, page_table + slot * slot_pages, page_shift, width)
+    entries = tables + 3 * (slot * modules + module)
+    stride = outputs0 + outputs1 + outputs2
+    start, stop = share(job % span_jobs, span_jobs, projections)
+    most = 0
+    for projection in range(start, stop):
+        most = max(most, entries[3 * projection + 2])
+    low_stride = ceil_div(most, DOT_RANKS) * DOT_RANKS
+    low = stack_floats(count * low_stride)  # x @ A.T
+    rows = stack_longs(most)
+    for projection in range(start, stop):
+        entry = entries + 3 * projection
+        a, b, rank = entry[0], entry[1], entry[2]
+        outputs = (outputs0, outputs1, outputs2)[projection]
+        own_y = y + (first * stride + (0, outputs0, outputs0 + outputs1)[projection])
+        _shrink(x + first * inputs, count, adapter, (a, rank, inputs), low, low_stride)
+        _expand(low, low_stride, count, adapter, (b, rank, outputs), own_y, stride, rows)
 
 
 @inline
 def _locate(adapter: Adapter, tile: int) -> int:
     """Where one of the adapter's tiles starts in the pool."""
     _, pages, page_shift, width = adapter
+    page: int = pages[tile >> page_shift]
     within = tile & ((1 << page_shift) - 1)
-    return int(((pages[tile >> page_shift] << page_shift) + within) * width)
+    return ((page << page_shift) + within) * width
 
 
 @inline
-def shrink(
-    job: int, jobs: int, x: Floats, low: Floats, inputs: int, module: int, projections: int, splits: int,
-    spans: Ints, pool: Stored, page_table: Ints, slot_pages: int, page_shift: int, width: int,
-    tables: Ints, modules: int,
-) -> None:  # fmt: skip
-    """A job has one span, one projection, and one of `splits` shares of its ranks."""
-    span = spans + 3 * (job // splits // projections)
-    projection = job // splits % projections
-    first, count, slot = span[0], span[1], span[2]
-    entry = tables + 3 * (slot * modules + module + projection)
-    a, rank = entry[0], entry[2]
-    adapter = (pool, page_table + slot * slot_pages, page_shift, width)
-    tiles = ceil_div(count, DOT_TOKENS)
-    first_group, last_group = share(job % splits, splits, ceil_div(rank, DOT_RANKS))
-    for group in range(first_group, last_group):
-        for tile in range(tiles):
-            start, stop = share(tile, tiles, count)
-            own_x = x + (first + start) * inputs
-            own_low = low + ((first + start) * LOW_STRIDE + projection * MAX_RANK)
-            arguments = (own_x, own_low, inputs, adapter, a, group * DOT_RANKS, rank)
-            with_tile(_dot_products, stop - start, DOT_TOKENS, DOT_LANES, arguments)
+def _shrink(x: Floats, tokens: int, adapter: Adapter, a: Matrix, low: Floats, low_stride: int) -> None:
+    """low = x @ A.T."""
+    _, rank, inputs = a
+    for first_rank in range(0, rank, DOT_RANKS):
+        for token in range(0, tokens, DOT_TOKENS):
+            arguments = (x + token * inputs, adapter, a, first_rank, low + token * low_stride, low_stride)
+            with_tile(_dot_products, min(DOT_TOKENS, tokens - token), DOT_TOKENS, DOT_LANES, arguments)
 
 
 @inline
 def _dot_products(
-    sums: Tile, x: Floats, low: Floats, inputs: int, adapter: Adapter, a: int, first_rank: int, rank: int
+    sums: Tile, x: Floats, adapter: Adapter, a: Matrix, first_rank: int, low: Floats, low_stride: int
 ) -> None:
     """With four rows of A. Past the last row, that one stands in, and its results are never read."""
     pool, _, _, width = adapter
+    first_tile, rank, inputs = a
     columns = ceil_div(inputs, width)
     ahead = DOT_RANKS * columns * width  # the next four rows
     for column in range(columns):
-        row0 = pool + _locate(adapter, a + first_rank * columns + column)
-        row1 = pool + _locate(adapter, a + min(first_rank + 1, rank - 1) * columns + column)
-        row2 = pool + _locate(adapter, a + min(first_rank + 2, rank - 1) * columns + column)
-        row3 = pool + _locate(adapter, a + min(first_rank + 3, rank - 1) * columns + column)
+        row0 = pool + _locate(adapter, first_tile + first_rank * columns + column)
+        row1 = pool + _locate(adapter, first_tile + min(first_rank + 1, rank - 1) * columns + column)
+        row2 = pool + _locate(adapter, first_tile + min(first_rank + 2, rank - 1) * columns + column)
+        row3 = pool + _locate(adapter, first_tile + min(first_rank + 3, rank - 1) * columns + column)
         own = x + column * width
         size = min(width, inputs - column * width)
         whole = size // LINE * LINE
@@ -89,58 +116,58 @@ def _dot_products(
         for at in range(whole, size, LANES):
             sums = add_products(sums, own + at, inputs, size - at, _load_four(row0, row1, row2, row3, at))
     for token in range(len(sums)):
-        store(low + (token * LOW_STRIDE + first_rank), total_quarters(sums[token]))
+        store(low + (token * low_stride + first_rank), total_quarters(sums[token]))
 
 
 @inline
-def _load_four(row0: Stored, row1: Stored, row2: Stored, row3: Stored, at: int) -> Tile:
+def _load_four(row0: Stored, row1: Stored, row2: Stored, row3: Stored, at: int) -> Vector:
     return join_four(load(row0 + at, LANES), load(row1 + at, LANES), load(row2 + at, LANES), load(row3 + at, LANES))
 
 
 @inline
-def expand(
-    job: int, jobs: int, y: Floats, low: Floats, outputs0: int, outputs1: int, outputs2: int,
-    module: int, projections: int, splits: int,
-    spans: Ints, pool: Stored, page_table: Ints, slot_pages: int, page_shift: int, width: int,
-    tables: Ints, modules: int,
-) -> None:  # fmt: skip
-    """A job has one span, one projection, and one of `splits` shares of its outputs. `y` has the projections joined."""
-    span = spans + 3 * (job // splits // projections)
-    projection = job // splits % projections
-    first, count, slot = span[0], span[1], span[2]
-    entry = tables + 3 * (slot * modules + module + projection)
-    b, rank = entry[1], entry[2]
-    if rank == 0:
-        return
-    adapter = (pool, page_table + slot * slot_pages, page_shift, width)
-    outputs = (outputs0, outputs1, outputs2)[projection]
-    before = (0, outputs0, outputs0 + outputs1)[projection]
-    stride = outputs0 + outputs1 + outputs2
+def _expand(
+    low: Floats, low_stride: int, tokens: int, adapter: Adapter, b: Matrix, y: Floats, stride: int, rows: Longs
+) -> None:
+    """y += low @ B.T. `rows` is scratch, for where one column's tiles lie.
+
+    A few tokens take four rows at a time, in the order of memory. Many take all at once, to pass over y only once.
+    """
+    pool, _, _, width = adapter
+    first_tile, rank, outputs = b
     columns = ceil_div(outputs, width)
-    tiles = count_tiles(count)
-    rows = stack_longs(MAX_RANK)  # where this column of each row of B lies
-    first_column, last_column = share(job % splits, splits, columns)
-    for column in range(first_column, last_column):
-        for r in range(rank):
-            rows[r] = _locate(adapter, b + r * columns + column)
-        size = min(width, outputs - column * width)
-        for tile in range(tiles):
-            start, stop = share(tile, tiles, count)
-            own_y = y + ((first + start) * stride + before + column * width)
-            own_low = low + ((first + start) * LOW_STRIDE + projection * MAX_RANK)
-            with_tile(_add_delta, stop - start, ROWS, PANEL, (own_y, stride, size, own_low, pool, rows, rank))
+    tiles = count_tiles(tokens)
+    at_once = DOT_RANKS if tokens <= FEW_TOKENS else max(1, rank)
+    ahead = DOT_RANKS * columns * width if tokens <= FEW_TOKENS else width
+    for first_rank in range(0, rank, at_once):
+        count = min(at_once, rank - first_rank)
+        for column in range(columns):
+            for r in range(count):
+                rows[r] = _locate(adapter, first_tile + (first_rank + r) * columns + column)
+            size = min(width, outputs - column * width)
+            for tile in range(tiles):
+                start, stop = share(tile, tiles, tokens)
+                own_low = low + (start * low_stride + first_rank)
+                own_y = y + (start * stride + column * width)
+                arguments = (own_low, low_stride, pool, rows, count, ahead, own_y, stride, size)
+                with_tile(_add_delta, stop - start, ROWS, PANEL, arguments)
 
 
 @inline
-def _add_delta(zeros: Tile, y: Floats, stride: int, size: int, low: Floats, pool: Stored, rows: Longs, rank: int) -> None:
+def _add_delta(
+    zeros: Tile, low: Floats, low_stride: int, pool: Stored, rows: Longs, count: int, ahead: int,
+    y: Floats, stride: int, size: int,
+) -> None:  # fmt: skip
     for at in range(0, size, PANEL):
         sums = zeros
-        for r in range(rank):
+        for r in range(count):
             weights = pool + (rows[r] + at)
-            prefetch(weights + 4 * PANEL)
-            sums = add_outer(sums, low + r, LOW_STRIDE, load(weights, PANEL))
+            for line in range(0, PANEL, LINE):
+                prefetch(weights + (ahead + line))
+            sums = add_outer(sums, low + r, low_stride, load(weights, PANEL))
         for token in range(len(sums)):
             own = y + (token * stride + at)
+            if len(sums) > FEW_TOKENS:
+                prefetch(own + len(sums) * stride)  # for the next tile
             store_some(own, load_some(own, PANEL, size - at) + sums[token], size - at)
 
 

@@ -49,11 +49,23 @@ def count_tiles(rows: int) -> int:
 @instruction(lambda tile, column, stride, vector: tile)
 def add_outer(builder: Any, tile: Value, column: Value, stride: Value, vector: Value) -> Any:
     """tile[row] += column[row * stride] * vector: one step of a matrix product."""
+    return outer_product(builder, tile.ir, column.ir, stride.ir, vector.ir)
+
+
+def outer_product(builder: Any, tile: Any, column: Any, stride: Any, vector: Any) -> Any:
+    """`add_outer`, for other instructions to build on."""
     sums = []
-    for row, before in enumerate(cgutils.unpack_tuple(builder, tile.ir)):
-        scalar = builder.load(builder.gep(column.ir, [builder.mul(stride.ir, INT64(row))]))
-        sums.append(multiply_add(builder, broadcast(builder, scalar, vector.type.lanes), vector.ir, before))
+    for row, before in enumerate(cgutils.unpack_tuple(builder, tile)):
+        scalar = builder.load(builder.gep(column, [builder.mul(stride, INT64(row))]))
+        sums.append(multiply_add(builder, broadcast(builder, scalar, vector.type.count), vector, before))
     return cgutils.pack_array(builder, sums)
+
+
+@instruction(lambda tile, other, scale: tile)
+def add_scaled(builder: Any, tile: Value, other: Value, scale: Value) -> Any:
+    """tile[row] += other[row] * scale."""
+    rows = zip(cgutils.unpack_tuple(builder, tile.ir), cgutils.unpack_tuple(builder, other.ir), strict=True)
+    return cgutils.pack_array(builder, [multiply_add(builder, added, scale.ir, before) for before, added in rows])
 
 
 @instruction(lambda tile, rows, stride, count, four: tile)
