@@ -13,11 +13,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lorafleet_shard.errors import ModelError
+from lorafleet_shard.gpu_support import check_triton, checked_architecture
 from lorafleet_shard.models.description import Description
 from lorafleet_shard.models.sizes import auto_dtype
 
 CGROUP = Path("/sys/fs/cgroup")
-INTERPRETED_MULTIPROCESSORS = 8  # Triton's interpreter runs programs one by one, so it stands in for a small GPU
+# Triton's interpreter takes an H100's tiles. It runs programs one by one, so it stands in for a much smaller GPU.
+INTERPRETED_ARCHITECTURE = "sm_90"
+INTERPRETED_MULTIPROCESSORS = 8
 
 
 class Device:
@@ -31,13 +34,17 @@ class Device:
             raise ModelError(f"{neighbours} shards need a GPU each, and PyTorch sees {found}; lower --num-shard")
         self.where, self._neighbours = torch.device("cuda", local) if self.is_gpu else torch.device("cpu"), neighbours
         self.enter()
-        self.triton = self.is_gpu or os.environ.get("TRITON_INTERPRET") == "1"
+        interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+        self.triton = self.is_gpu or interpreted
+        self.architecture = INTERPRETED_ARCHITECTURE
         self.multiprocessors = INTERPRETED_MULTIPROCESSORS
         if self.is_gpu:
-            self.multiprocessors = torch.cuda.get_device_properties(self.where).multi_processor_count
+            properties = torch.cuda.get_device_properties(self.where)
+            self.architecture = checked_architecture(properties)
+            self.multiprocessors = properties.multi_processor_count
+            if not interpreted:
+                check_triton()
         self.dtype_name = dtype if dtype != "auto" else auto_dtype(model, self.kind)
-        if self.dtype_name == "bfloat16" and self.is_gpu and not torch.cuda.is_bf16_supported(False):
-            raise ModelError("this GPU has no bfloat16; use --dtype float16")
         if self.dtype_name == "bfloat16" and self.triton and not self.is_gpu:
             raise ModelError("Triton's interpreter multiplies bfloat16 wrongly; use --dtype float32 or float16")
         self.dtype: torch.dtype = getattr(torch, self.dtype_name)

@@ -1,35 +1,115 @@
-import json
-import subprocess
-import sys
+"""The real GPU back end, warmed up at 8B models' widths for each architecture: it compiles, but launches nothing."""
+
+import ast
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
-from tests.support.server import environment
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_shard import probe
+from lorafleet_shard.device import Device
+from lorafleet_shard.kernels import Attention, Projected
+from lorafleet_shard.kernels import triton as package
+from lorafleet_shard.kernels.memory import Memory
+from lorafleet_shard.kernels.triton.launches import TritonKernels
+from lorafleet_shard.kernels.triton.plan import Plan
+from lorafleet_shard.models.checkpoint import Checkpoint
+from lorafleet_shard.models.decoder import Decoder
+from lorafleet_shard.models.families import llama
+from lorafleet_shard.peers import Peers
+from lorafleet_shard.runner import Runner
+from tests.support.compiling import TARGETS, assert_fits, compile_launches, end_warm_up
 
-KERNELS = {
-    "attend",
-    "merge",
-    "shrink",
-    "expand",
-    "expand_activate",
-    "activate",
-    "add_norm",
-    "rope_and_store",
-    "adjust",
-    "noise",
-}
-
-
-@pytest.mark.parametrize(
-    ("target", "dtype", "shared_kib"),
-    [("sm_80", "float16", 99), ("sm_90", "bfloat16", 227), ("gfx942", "bfloat16", 64)],  # 99 is what sm_86 has
+SIZES = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+# Two layers, since large steps take a way of their own through the last one.
+LLAMA = llama({"model_type": "llama", "num_hidden_layers": 2, "vocab_size": 128_256} | SIZES)
+# Qwen2-7B's groups of seven, with every optional part
+QWEN = replace(
+    LLAMA,
+    hidden=3584,
+    ffn=18944,
+    heads=28,
+    kv_heads=4,
+    windows=(4096, 4096),
+    qk_norm=True,
+    gelu=True,
+    branch_norms=True,
+    attention_cap=50.0,
+    rope=LLAMA.rope | {"partial_rotary_factor": 0.75},
 )
-def test_every_kernel_compiles_in_warm_up_and_f09_none_later(target, dtype, shared_kib):
-    command = [sys.executable, Path(__file__).with_name("compile_for.py"), target, dtype]
-    run = subprocess.run(command, env=environment(), capture_output=True, text=True, check=False)
-    assert run.returncode == 0, run.stderr[-5000:]
-    report = json.loads(run.stdout)
-    assert {name for name, _ in report["variants"]} == KERNELS
-    assert max(shared for _, shared in report["variants"]) <= shared_kib * 1024
-    assert report["late"] == 0
+GEMMA = replace(LLAMA, heads=16, head_size=256, windows=(4096, 4096), attention_cap=50.0)
+SERVED = {
+    "sm_80": (QWEN, "float16"),
+    "sm_89": (LLAMA, "bfloat16"),
+    "sm_90": (LLAMA, "bfloat16"),
+    "sm_120": (QWEN, "bfloat16"),
+    "gfx942": (replace(LLAMA, head_size=256).split(6)[0], "bfloat16"),
+}
+CAPACITY = pb.Capacity(rows=32, prefill_tokens=640, context=2048, block_tokens=16, blocks=8, pages=64, slots=4)
+
+
+def make_device(target, model, dtype):
+    """Its tensors have no values, so they take no time or memory."""
+    device = Device("cpu", dtype, model)
+    device.triton = True
+    device.architecture = target
+    device.multiprocessors = 132
+    device.where = torch.device("meta")
+    device.download = lambda tensor: torch.zeros_like(tensor, device="cpu")
+    device.capture = lambda work: work() or work
+    return device
+
+
+def launch_attention(target, model, dtype):
+    memory = Memory(model, CAPACITY, make_device(target, model, dtype))
+    blocks = memory.device.zeros(CAPACITY.rows, memory.row_blocks, dtype=torch.int32)
+    kernels = TritonKernels(memory, blocks, None, Plan(memory, 64, beside=True), adapted=False)
+    qkv = memory.device.zeros(64, (model.heads + 2 * model.kv_heads) * model.head_size)
+    kernels.attend(Projected(qkv), Attention(0, model.windows[0], 0.1, model.attention_cap))
+
+
+def serve(target):
+    if target.startswith("sm_"):
+        launch_attention(target, GEMMA, "bfloat16")
+    if target == "sm_90":  # its prefill tile has the fewest registers to spare
+        launch_attention(target, QWEN, "bfloat16")
+
+    model, dtype = SERVED[target]
+    device = make_device(target, model, dtype)
+    shapes = model.tensors()
+    weights = Checkpoint(None, model, device.where, device.dtype)
+    weights._random = lambda name: device.zeros(*shapes[name])
+    decoder = Decoder(model, weights, lambda weight, bias: lambda x: x.new_empty(len(x), len(weight)), Peers())
+    runner = Runner(decoder, CAPACITY, device)
+    probe.rehearse(runner)
+    end_warm_up()
+    for rows, tokens, slot in ((1, 0, 1), (1, 16, 0), (3, 530, 1), (16, 513, 0), (17, 575, 2), (31, 99, 1)):
+        smaller = pb.Capacity(rows=rows, prefill_tokens=tokens, context=CAPACITY.context)
+        runner.launch(probe.worst_step(smaller, slot, prefill=True))
+
+
+def kernels_in_the_source():
+    """The jitted functions that no other calls. Those of packed weights have a compile test of their own."""
+    jitted = set()
+    called = set()
+    for path in Path(package.__file__).parent.glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.FunctionDef) and "triton.jit" in "".join(map(ast.unparse, node.decorator_list)):
+                called |= {ast.unparse(call.func) for call in ast.walk(node) if isinstance(call, ast.Call)}
+                if not path.name.startswith("quantised"):
+                    jitted.add(node.name)
+    return jitted - called
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    return compile_launches(serve)
+
+
+@pytest.mark.timeout(900)  # the first case compiles for all targets
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel_fits_the_card_and_compiles_in_warm_up_and_f09_none_later(compiled, target):
+    assert {variant.name for variant in compiled[target]} >= kernels_in_the_source() - {"noise"}  # optional in sampling
+    assert_fits(target, compiled[target])

@@ -89,6 +89,9 @@ def attend(
         acc = tl.dot(weight.to(value.dtype), value, acc * fade[:, None], input_precision="ieee")
         top, total = new_top, total * fade + tl.sum(weight, 1)
 
+    # Read again, so that the rows' addresses and masks hold no registers during the loop.
+    row = (tl.load(item, volatile=True) + offset).to(tl.int64) * HEADS + head
+    live = offset < tl.load(item + 1, volatile=True)
     splits = tl.load(item + 4)
     if splits == 1:
         result = acc / tl.where(live, total, 1.0)[:, None]

@@ -1,12 +1,15 @@
-"""The shapes of attention's programs, chosen for the GPU's architecture."""
+"""The shapes of attention's programs, chosen so that they neither spill registers nor exceed shared memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import torch
 import triton
 
 from lorafleet_shard.device import Device
 from lorafleet_shard.models.description import Description
+
+# Their matrix units read operands from shared memory. Other NVIDIA GPUs must hold those in registers.
+SHARED_OPERANDS = ("sm_90", "sm_100")
+ALL_REGISTERS = 255  # left to itself, ptxas may spill a few values to stay at 128
 
 
 @dataclass(frozen=True)
@@ -25,10 +28,22 @@ class Tile:
 
 
 def attention_tiles(model: Description, device: Device) -> tuple[Tile, Tile]:
-    """For decode and for prefill."""
-    least = triton.next_power_of_2(model.heads // model.kv_heads)
-    # The first pair is the fastest on an H100. Wider heads or float32 would not fit shared memory with it.
-    if model.head_size <= 128 and device.dtype.itemsize == 2 and not torch.version.hip:
-        # Above 128 registers, a multiprocessor holds one prefill program instead of two.
-        return Tile(max(16, least), 64, 4, 3), Tile(max(128, least), 32, 8, 2, maxnreg=128)
-    return Tile(max(16, least), 32, 4, 1), Tile(max(32, least), 32, 4, 1)
+    """For decode and for prefill. Each holds at least one token's query heads for a KV head."""
+    group = triton.next_power_of_2(model.heads // model.kv_heads)
+    decode, prefill = _tiles(device.architecture, model.head_size, device.dtype.itemsize)
+    return replace(decode, M=max(decode.M, group)), replace(prefill, M=max(prefill.M, group))
+
+
+def _tiles(architecture: str, head_size: int, item_bytes: int) -> tuple[Tile, Tile]:
+    if not architecture.startswith("sm_"):  # AMD's have 64 KiB of shared memory, and no `maxnreg`
+        return Tile(16, 32, 4, 1), Tile(32, 32, 4, 1)
+    if item_bytes == 4 or head_size > 256:
+        prefill_rows = 32 if head_size <= 128 else 16
+        return Tile(16, 32, 8, 1, ALL_REGISTERS), Tile(prefill_rows, 32, 8, 1, ALL_REGISTERS)
+    if head_size > 128:
+        prefill_warps = 4 if architecture == "sm_90" else 8
+        return Tile(16, 32, 4, 3, ALL_REGISTERS), Tile(64, 32, prefill_warps, 2, ALL_REGISTERS)
+    if architecture in SHARED_OPERANDS:
+        # The fastest pair on an H100. Above 128 registers, a multiprocessor holds one prefill program instead of two.
+        return Tile(16, 64, 4, 3), Tile(128, 32, 8, 2, maxnreg=128)
+    return Tile(16, 64, 4, 3, ALL_REGISTERS), Tile(64, 32, 4, 2, ALL_REGISTERS)
