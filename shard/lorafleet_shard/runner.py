@@ -15,7 +15,7 @@ from lorafleet_shard.kernels import Backend, Forward, Ints, Multiplier
 from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.models.network import Network
 from lorafleet_shard.rows import Checked, Rows
-from lorafleet_shard.sampling import Sampled, Sampler
+from lorafleet_shard.sampling import Sampled, Sampler, choose_picker
 from lorafleet_shard.scoring import Scoring
 from lorafleet_shard.steering import Steering
 
@@ -42,9 +42,9 @@ class Runner:
         self._backend = choose_backend(device)[1](network.forward, self.memory)
         self._rows = Rows(capacity, self.memory.row_blocks, self.memory.pool.vocab)
         self.ends = Ends(network, self.memory.pool, device.kind)
-        self._sampler = Sampler(device, self._backend.noise)
+        self.sampler = Sampler(device, choose_picker(device))
         self._steering = Steering(capacity, network.model.vocab, device)
-        self._scoring = Scoring(self.ends, self._sampler, capacity.rows, device)
+        self._scoring = Scoring(self.ends, self.sampler, capacity.rows, device)
         self._last_sampled = device.zeros(capacity.rows, dtype=torch.int64)
         self.graphs = self._backend.capture()
 
@@ -104,13 +104,13 @@ class Runner:
     def _sample(self, logits: Tensor, state: NDArray[np.void], checked: Checked, result: pb.StepResult) -> Sampled:
         lengths = (checked.batch.starts + checked.batch.counts)[checked.samples]
         if not len(lines := state["steered"].nonzero()[0]):
-            return self._sampler.sample(logits, state, lengths)
+            return self.sampler.sample(logits, state, lengths)
         rows = checked.batch.rows[checked.samples]
 
         def steer(own: Tensor, some: Ints) -> None:
             self._steering.apply(own, rows[some], lengths[some])
 
-        sampled = self._sampler.sample(logits, state, lengths, steer)
+        sampled = self.sampler.sample(logits, state, lengths, steer)
         result.failures.update(self._steering.record(rows[lines], lengths[lines], lines, sampled.tokens))
         return sampled
 

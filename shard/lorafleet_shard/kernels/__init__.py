@@ -102,9 +102,6 @@ class Backend(Protocol):
         They last until the next call. `eager` rules out a graph.
         """
 
-    def noise(self, keys: Ints, vocab: int) -> Tensor:
-        """(keys, vocab) uniform numbers in [0, 1) that depend on the key and the column alone."""
-
     def capture(self) -> int:
         """Records the graphs, and says how many."""
 

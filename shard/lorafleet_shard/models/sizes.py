@@ -18,6 +18,8 @@ ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 # Work whose temporaries would otherwise grow with the batch is done in slices of these sizes.
 SAMPLING_ELEMENTS = {"cpu": 1 << 16, "cuda": 1 << 24}  # logits
+PLAIN_SAMPLING_BYTES = 48  # for each logit of a slice, at worst: typical-p sorts them, with indices
+FUSED_SAMPLING_BYTES = 16  # only penalties and logprobs copy the logits
 SCORE_BYTES = 12 + 12 * MAX_TOP_LOGPROBS  # of a prompt token whose logprobs are asked for
 
 GPU_SHARE = 0.92
@@ -61,11 +63,12 @@ def sizes(model: Description, dtype: str, device: str, triton: bool) -> pb.Sizes
     item, layout = ITEM_BYTES[dtype], choose_layout(model, triton)
     kv = 2 * model.kv_heads * model.head_size
     qkv, angles = kv + model.heads * model.head_size, 4 * model.head_size * (2 if model.window_rope else 1)
+    sampling_bytes = FUSED_SAMPLING_BYTES if triton else PLAIN_SAMPLING_BYTES
     result = pb.Sizes(
         weights=_weights(model, dtype, triton),
         block=model.layers * BLOCK_TOKENS * kv * item,
         page=layout.page_elements * item,
-        scratch_fixed=48 * max(SAMPLING_ELEMENTS[device], model.vocab),
+        scratch_fixed=sampling_bytes * max(SAMPLING_ELEMENTS[device], model.vocab),
         scratch_per_token=item * (6 * model.hidden + 3 * qkv + 4 * model.ffn) + SCORE_BYTES,
         scratch_per_row=(item + 4) * (model.vocab + MAX_ADDED_TOKENS),
         scratch_per_position=angles + 48,  # the rest is for penalties over one row's tokens
