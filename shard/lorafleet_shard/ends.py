@@ -41,10 +41,15 @@ class Ends:
                 own += own * pool.read(slot, "embed_tokens.gain").T
         return x if (scale := network.model.embedding_scale) == 1 else x.mul_(scale)
 
-    def logits(self, hidden: Tensor, slots: Ints) -> Tensor:
-        """As wide as the largest vocabulary among the rows. Past its own, a row has minus infinity."""
+    def logits(self, hidden: Tensor, slots: Ints) -> Tensor | None:
+        """As wide as the largest vocabulary among the rows. Past its own, a row has minus infinity.
+
+        Every shard must call this, but only the first, which samples, gets the logits.
+        """
         network, pool = self._network, self._pool
-        logits = network.peers.side_by_side(network.head(hidden), self._widths)
+        logits = network.peers.side_by_side_on_first(network.head(hidden), self._widths)
+        if logits is None:
+            return None
         if not pool.has_ends[slots].any():
             return self.finish(logits)
         if (added := int(pool.vocab[slots].max()) - logits.shape[1]) > 0:

@@ -70,13 +70,30 @@ class Peers:
         padded = F.pad(x, (0, max(widths) - x.shape[1]))
         parts = padded.new_empty(self.shards, *padded.shape)
         dist.all_gather(list(parts), padded)
-        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
+        return _join(parts, widths)
+
+    def side_by_side_on_first(self, x: Tensor, widths: Sequence[int]) -> Tensor | None:
+        """As `side_by_side`, but the other shards only send theirs, and get None."""
+        if self.shards == 1:
+            return x
+        padded = F.pad(x, (0, max(widths) - x.shape[1])) if x.shape[1] < max(widths) else x.contiguous()
+        if self.shard != 0:
+            dist.gather(padded, dst=0)
+            return None
+        parts = padded.new_empty(self.shards, *padded.shape)
+        dist.gather(padded, list(parts), dst=0)
+        return _join(parts, widths)
 
     def from_first(self, x: Tensor) -> Tensor:
         """In place."""
         if self.shards > 1:
             dist.broadcast(x, 0)
         return x
+
+
+def _join(parts: Tensor, widths: Sequence[int]) -> Tensor:
+    """(shards, rows, the largest width) to (rows, the sum of the widths)."""
+    return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
 
 def _host(address: str) -> str:

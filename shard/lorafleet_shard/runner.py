@@ -67,7 +67,7 @@ class Runner:
         state = self._rows.state.take(rows)
         if len(rows):
             logits = self.ends.logits(hidden, state["slot"])
-            if self.samples:
+            if logits is not None:
                 sampled = self._sample(logits, state, checked, result)
                 tokens, outputs = sampled.tokens, [device.download(tensor) for tensor in vars(sampled).values()]
             else:
@@ -79,7 +79,7 @@ class Runner:
             device.wait(launched)
             if outputs:
                 _report(result, state, *outputs)
-            if scores and self.samples:
+            if scores:
                 scores(result)
             return result
 

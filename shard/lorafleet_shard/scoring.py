@@ -36,10 +36,12 @@ class Scoring:
                 del self._prompts[row]
             following = prompt[start + 1 : start + count + 1]
             for at in range(0, len(following), self._at_once):  # there is room for the logits of a full batch
-                tokens = self._device.upload(following[at : at + self._at_once])
+                tokens = following[at : at + self._at_once]
                 some = slice(first + at, first + at + len(tokens))
                 logits = self._ends.logits(hidden[some], batch.slots[some])
-                scored = self._sampler.score(logits, tokens, np.ones(len(tokens), np.bool_), width)
+                if logits is None:  # the first shard has them
+                    continue
+                scored = self._sampler.score(logits, self._device.upload(tokens), np.ones(len(tokens), np.bool_), width)
                 parts.append((sequence, [self._device.download(tensor) for tensor in scored]))
                 del logits
 
