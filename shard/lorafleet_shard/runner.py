@@ -41,7 +41,7 @@ class Runner:
         self.memory = Memory(network.model, capacity, device)
         self._backend = choose_backend(device)[1](network.forward, self.memory)
         self._rows = Rows(capacity, self.memory.row_blocks, self.memory.pool.vocab)
-        self.ends = Ends(network, self.memory.pool, device.kind)
+        self.ends = Ends(network, self.memory.pool, device)
         self.sampler = Sampler(device, choose_picker(device))
         self._steering = Steering(capacity, network.model.vocab, device)
         self._scoring = Scoring(self.ends, self.sampler, capacity.rows, device)

@@ -23,3 +23,23 @@ def test_interfaces_that_the_user_names_need_no_route_to_be_found(monkeypatch, t
         monkeypatch.setenv(variable, "chosen")
     peers.Peers(0, 2).join(str(tmp_path / "meeting"), None, torch.device("cpu"))
     assert joined == ["gloo"]
+
+
+def test_only_the_first_shard_receives_the_logits(monkeypatch):
+    """The server's tests of groups run the real collective. This one looks at who is sent what."""
+    logits = torch.arange(14.0).view(2, 7)
+    widths = [3, 2, 2]
+    sent = []
+
+    def gather(own, parts=None, *, dst):
+        assert dst == 0
+        sent.insert(0, own)
+        if parts is not None:
+            for part, arrived in zip(parts, sent, strict=True):
+                part.copy_(arrived)
+
+    monkeypatch.setattr(peers.dist, "gather", gather)
+    shares = logits.split(widths, 1)
+    *others, first = (peers.Peers(shard, 3).side_by_side_on_first(shares[shard], widths) for shard in (2, 1, 0))
+    assert others == [None, None]
+    assert torch.equal(first, logits)

@@ -75,6 +75,16 @@ def test_variants_match_peft_through_graphs_and_large_steps(tmp_path, backend, m
     Stack(model, backend).assert_matches_peft(requests)
 
 
+@pytest.mark.parametrize("backend", TRITON)
+def test_variants_that_change_the_ends_match_peft_in_one_batch_of_the_triton_kernels(tmp_path, backend):
+    model = make_model(tmp_path, tied=False, num_hidden_layers=1)
+    names = ["embedding", "head", "both ends with dora", "added tokens", "added and trained", "fewer tokens"]
+    for name in names:
+        model.add_adapter(name, **{"targets": ["q_proj"]} | VARIANTS[name])
+    requests = [request(name, VARIANTS[name], 1) for name in names] + [request(None, {}, 1)]
+    Stack(model, backend, prefill_tokens=50).assert_matches_peft(requests)
+
+
 def random_config(dice):
     def some(items, least=0):
         return dice.sample(items, dice.randint(least, len(items)))

@@ -57,6 +57,7 @@ def pack(
     for site, pair in adapter.sites.items():
         contents.sites[site] = append(F.pad(pair, (0, -pair.shape[1] % layout.width)), "a magnitude, bias or norm")
     for name, tensor in adapter.ends.items():
+        tensor = _pad_rank(name, tensor, layout)
         rows, what = len(tensor), name.partition(".")[0]
         if not tensor.is_floating_point():  # token ids travel as their bits
             tensor, what = tensor.view(dtype), None
@@ -86,6 +87,15 @@ def _tiles(matrix: Tensor, layout: Layout) -> Tensor:
     if any(padding := (0, -size % layout.width, 0, -rank % layout.rank)):
         matrix = F.pad(matrix, padding)
     return matrix.view(-1, layout.rank, layout.columns(size), layout.width).transpose(1, 2)
+
+
+def _pad_rank(name: str, tensor: Tensor, layout: Layout) -> Tensor:
+    """A LoRA on one of the ends takes whole rank blocks, as one on a projection does."""
+    if name.endswith(".tall") and (padding := -tensor.shape[1] % layout.rank):
+        return F.pad(tensor, (0, padding))
+    if name.endswith(".wide") and (padding := -len(tensor) % layout.rank):
+        return F.pad(tensor, (0, 0, 0, padding))
+    return tensor
 
 
 def _join(pieces: list[Piece], lines: int, layout: Layout, dtype: torch.dtype, max_pages: int) -> Tensor:

@@ -1,6 +1,6 @@
 """The adapter pool on the device, and the thread that copies packed files into it beside the steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from io import BufferedIOBase
 from pathlib import Path
@@ -15,6 +15,7 @@ from lorafleet_shard.adapters.layout import Layout
 from lorafleet_shard.adapters.packed import Contents, locate
 from lorafleet_shard.adapters.peft_file import raw
 from lorafleet_shard.device import Device
+from lorafleet_shard.kernels import runs
 from lorafleet_shard.models.description import Description
 
 STAGING_BYTES = 16 << 20
@@ -86,6 +87,26 @@ class Pool:
         return self.lines(slot, first + skipped, self.layout.columns(within + count))[within : within + count].view(
             -1, size
         )
+
+    def stretches(self, slot: int, name: str) -> Iterator[tuple[slice, Tensor]]:
+        """All rows of one of an adapter's ends, as views of a pool on the CPU, each with the rows that it holds.
+
+        A view runs on while the adapter's pages are neighbours in the pool. Only a row across a gap is copied.
+        """
+        first, rows, size = self.contents[slot].ends[name]
+        start, page = first * self.layout.width, self.layout.page_elements
+        pages = self.page_table[slot].numpy().astype(np.int64)
+        offsets = pages - np.arange(len(pages))  # the same for neighbours
+        done = 0
+        for run, length in np.stack(runs(offsets), 1).tolist():
+            if done < rows and start + done * size < run * page:
+                yield slice(done, done + 1), self.read(slot, name, slice(done, done + 1))
+                done += 1
+            stop = min(rows, ((run + length) * page - start) // size)
+            if done < stop:
+                at = start + int(offsets[run]) * page
+                yield slice(done, stop), self.pages.view(-1)[at + done * size : at + stop * size].view(-1, size)
+                done = stop
 
     def pick(self, slot: int, name: str, rows: Tensor) -> Tensor:
         """Any rows of one of an adapter's ends."""

@@ -28,6 +28,7 @@ class Reduced:
 
     `ends` changes the two tables, under names such as "lm_head.ids". In this order: the rows `ids` are replaced by
     `rows`; `tall` (vocabulary, rank) times `wide` (rank, hidden) is added; `gain` and `shift` act as at a site.
+    The ids are in rising order.
     """
 
     vocab: int

@@ -106,6 +106,16 @@ class Backend(Protocol):
         """Records the graphs, and says how many."""
 
 
+class EndKernels(Protocol):
+    """Adapters' changes to the embedding and the head. `slots` has each line's adapter."""
+
+    def adapt_embeddings(self, x: Tensor, tokens: Tensor, slots: Ints) -> None:
+        """In place, from the base's embeddings of these token ids to the adapters'."""
+
+    def adapt_logits(self, logits: Tensor, hidden: Tensor, slots: Ints) -> None:
+        """In place, from the base head's product with `hidden` to the adapters', each within its own vocabulary."""
+
+
 def over_heads(qk: Tensor, model: Description, value: float) -> Tensor:
     """From a vector for a query head and one for a key head to one for the whole fused projection."""
     values = qk.new_full((model.kv_heads * model.head_size,), value)

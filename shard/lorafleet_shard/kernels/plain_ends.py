@@ -1,0 +1,55 @@
+"""Adapters' changes to the embedding and the head in plain PyTorch, adapter by adapter, for a pool on the CPU."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lorafleet_shard.adapters.pool import Pool
+from lorafleet_shard.kernels import Ints, runs
+
+
+class PlainEnds:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+
+    def adapt_embeddings(self, x: Tensor, tokens: Tensor, slots: Ints) -> None:
+        pool = self._pool
+        for slot, span in self._spans(slots):
+            ends = pool.contents[slot].ends
+            own, ids = x[span], tokens[span]
+            if "embed_tokens.ids" in ends:
+                replaced = self._ids(slot, "embed_tokens.ids")
+                at = torch.searchsorted(replaced, ids).clamp_(max=len(replaced) - 1)
+                own.copy_(torch.where((replaced[at] == ids)[:, None], pool.pick(slot, "embed_tokens.rows", at), own))
+            if "embed_tokens.tall" in ends:
+                own.addmm_(pool.pick(slot, "embed_tokens.tall", ids), pool.read(slot, "embed_tokens.wide"))
+            if "embed_tokens.gain" in ends:
+                own += own * pool.read(slot, "embed_tokens.gain").T
+
+    def adapt_logits(self, logits: Tensor, hidden: Tensor, slots: Ints) -> None:
+        pool = self._pool
+        for slot, span in self._spans(slots):
+            ends = pool.contents[slot].ends
+            own, x = logits[span, : pool.vocab[slot]], hidden[span]
+            if "lm_head.ids" in ends:
+                ids = self._ids(slot, "lm_head.ids")
+                for part, rows in pool.stretches(slot, "lm_head.rows"):
+                    own.index_copy_(1, ids[part], F.linear(x, rows))
+            if "lm_head.tall" in ends:
+                low = F.linear(x, pool.read(slot, "lm_head.wide"))
+                for part, rows in pool.stretches(slot, "lm_head.tall"):
+                    own[:, part] += F.linear(low, rows)
+            if "lm_head.gain" in ends:
+                own.addcmul_(own, pool.read(slot, "lm_head.gain").T)
+            if "lm_head.shift" in ends:
+                own += pool.read(slot, "lm_head.shift").T
+
+    def _spans(self, slots: Ints) -> Iterator[tuple[int, slice]]:
+        for first, count in zip(*runs(slots), strict=True):
+            if self._pool.has_ends[slots[first]]:
+                yield slots[first], slice(first, first + count)
+
+    def _ids(self, slot: int, name: str) -> Tensor:
+        return self._pool.read(slot, name).flatten().clone().view(torch.int32).long()

@@ -1,0 +1,164 @@
+"""Adapters on the embedding and the head, in scattered pages, against whole tables; and what they cost."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_shard.adapters.layout import choose_layout
+from lorafleet_shard.adapters.packed import Contents, pack
+from lorafleet_shard.adapters.pool import Pool
+from lorafleet_shard.adapters.reduced import Reduced
+from lorafleet_shard.ends import Ends
+from lorafleet_shard.models.families import llama
+from lorafleet_shard.peers import Peers
+from tests.support.stack import BACKENDS, make_device
+from tests.support.traffic import Operators, count_reads
+
+VOCAB = 150
+ENDS = ("embed_tokens", "lm_head")
+
+
+def make_model(hidden, vocab=VOCAB):
+    sizes = {"hidden_size": hidden, "intermediate_size": hidden, "num_attention_heads": 2, "vocab_size": vocab}
+    return llama({"model_type": "llama", "num_hidden_layers": 1} | sizes)
+
+
+def make_ends(model, device, table, pages, slots):
+    pool = Pool(model, choose_layout(model, device.triton), pb.Capacity(pages=pages, slots=slots), device)
+    network = SimpleNamespace(model=model, peers=Peers(), embedding=table, head=lambda x: x @ table.T, head_bias=None)
+    return Ends(network, pool, device), pool
+
+
+def small_integers(*shape):
+    """Their sums and products are exact even in float16, so results can be compared for equality."""
+    return torch.randint(-1, 2, shape).float()
+
+
+def make_adapter(hidden, vocab=VOCAB, ids=(), rank=0, gain=False, shift=False):
+    adapter = Reduced(vocab)
+    for end, outputs in zip(ENDS, (hidden, vocab), strict=True):
+        tensors = {}
+        if ids:
+            tensors |= {"ids": torch.tensor(ids, dtype=torch.int32), "rows": small_integers(len(ids), hidden)}
+        if rank:
+            tensors |= {"tall": small_integers(vocab, rank), "wide": small_integers(rank, hidden)}
+        if gain:
+            tensors["gain"] = small_integers(outputs)
+        if shift and end == "lm_head":
+            tensors["shift"] = small_integers(outputs)
+        adapter.ends |= {f"{end}.{name}": tensor for name, tensor in tensors.items()}
+    return adapter
+
+
+def install(pool, model, adapters):
+    """In slots from 1 on. Pages come in threes, in a random order, and those not taken hold NaN."""
+    pool.pages.fill_(torch.nan)
+    free = torch.arange(len(pool.pages)).view(-1, 3)[torch.randperm(len(pool.pages) // 3)].flatten().tolist()
+    for slot, adapter in enumerate(adapters, 1):
+        contents, pages = pack(adapter, model, pool.layout, pool.pages.dtype)
+        own, free = free[: len(pages)], free[len(pages) :]
+        pool.pages[own] = pages.to(pool.pages.device)
+        pool.describe(slot, contents, own)
+
+
+def merged(adapter, end, table):
+    """The whole table, the gain plus 1, and the shift."""
+    tensors = {name.removeprefix(f"{end}."): tensor for name, tensor in adapter.ends.items()}
+    table = F.pad(table, (0, 0, 0, adapter.vocab - len(table))).clone()
+    if "ids" in tensors:
+        table[tensors["ids"]] = tensors["rows"]
+    if "tall" in tensors:
+        table += tensors["tall"] @ tensors["wide"]
+    return table, 1 + tensors.get("gain", 0), tensors.get("shift", 0)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("hidden", "dtype"), [(128, "float16"), (72, "float32")])
+def test_a_mixed_batch_gets_what_each_adapters_whole_tables_give(backend, hidden, dtype):
+    torch.manual_seed(0)
+    model = make_model(hidden)
+    device = make_device(backend, model, dtype)
+    table = small_integers(VOCAB, hidden)
+    ends, pool = make_ends(model, device, table.to(device.where, device.dtype), pages=900, slots=5)
+    adapters = [
+        Reduced(VOCAB),
+        make_adapter(hidden, VOCAB + 3, ids=range(1, VOCAB + 3, 2), rank=17, gain=True, shift=True),
+        make_adapter(hidden, ids=[7]),
+        make_adapter(hidden, vocab=40, rank=3),
+        make_adapter(hidden, shift=True),
+        Reduced(20),
+    ]
+    install(pool, model, adapters[1:])
+    slots = np.array([0, *[1] * 34, 2, 2, 2, 0, 3, 4, 5, 2])  # more tokens than any kernel's span; an adapter twice
+    tokens = torch.tensor([7, 0, 1, 2, VOCAB + 1, VOCAB + 2, *range(60, 89), 6, 7, 8, 7, 39, 7, 19, 7])
+    states = small_integers(len(slots), hidden)
+
+    embedded = ends.embed(tokens.to(device.where), slots).cpu().float()
+    logits = ends.logits(states.to(device.where, device.dtype), slots).cpu().float()
+
+    for line, slot in enumerate(slots):
+        embedding, gain, _ = merged(adapters[slot], "embed_tokens", table)
+        assert torch.equal(embedded[line], embedding[tokens[line]] * gain), line
+        head, gain, shift = merged(adapters[slot], "lm_head", table)
+        expected = F.pad(head @ states[line] * gain + shift, (0, VOCAB + 3 - len(head)), value=-torch.inf)
+        assert torch.equal(logits[line], expected), line
+
+
+def saved_head(backend):
+    """The ends of a model with one adapter, which replaces every row."""
+    torch.manual_seed(0)
+    model = make_model(64)
+    ends, pool = make_ends(model, make_device(backend, model), small_integers(VOCAB, 64), pages=300, slots=1)
+    install(pool, model, [make_adapter(64, ids=range(VOCAB))])
+    return ends, pool
+
+
+@pytest.mark.interpreter
+def test_the_kernels_read_a_saved_head_once_for_32_rows(monkeypatch):
+    ends, pool = saved_head("interpreter")
+    reads = count_reads(monkeypatch, pool.pages)
+    ends.logits(small_integers(32, 64), np.ones(32, np.int64))
+    assert reads.max() == 1
+    assert reads.sum() == VOCAB * (64 + 1)  # and each row's id
+
+
+def test_a_cpu_multiplies_a_saved_head_where_it_lies():
+    _, pool = saved_head("cpu")
+    storage = pool.pages.untyped_storage().data_ptr()
+    stretches = [rows for _, rows in pool.stretches(1, "lm_head.rows")]
+    copied = [rows for rows in stretches if rows.untyped_storage().data_ptr() != storage]
+    assert sum(map(len, stretches)) == VOCAB
+    assert all(len(rows) == 1 for rows in copied)
+    assert len(copied) < len(stretches) - len(copied) < VOCAB / 4
+
+
+@pytest.mark.interpreter
+def test_more_adapters_on_the_ends_add_no_operator_and_no_table_is_copied(monkeypatch):
+    model = make_model(4096, vocab=128_256)
+    device = make_device("interpreter", model, "bfloat16")
+    device.where = torch.device("meta")  # its tensors have no values, so any wait for one raises
+    seen = Operators(monkeypatch)
+    ends, pool = make_ends(model, device, device.zeros(model.vocab, model.hidden), pages=8, slots=32)
+    vocab = model.vocab + 3
+    shapes = {"ids": (vocab, 2), "rows": (vocab, 4096), "tall": (vocab, 16), "wide": (16, 4096), "gain": (4096, 1)}
+    everything = {f"{end}.{name}": (0, *shape) for end in ENDS for name, shape in shapes.items()}
+    for slot in range(1, 33):
+        pool.describe(slot, Contents(vocab + slot, [(0, 0, 0)] * model.modules, ends=everything), [0])
+    tokens, states = device.zeros(33, dtype=torch.int64), device.zeros(33, model.hidden)
+
+    def step(adapters):
+        slots = np.minimum(np.arange(33), adapters)
+        seen.counts.clear()
+        seen.bytes_written = 0
+        with seen:
+            ends.embed(tokens, slots)
+            logits = ends.logits(states, slots)
+        assert seen.bytes_written < 2.1 * logits.nbytes  # the base's product, and its copy with room for more tokens
+        return seen.counts.copy()
+
+    assert step(1) == step(32)
+    assert seen.counts.total() <= 18
