@@ -130,7 +130,7 @@ def test_f18_a_fused_adapter_equals_its_parts_with_one_a(tmp_path, backend):
 @pytest.mark.parametrize("backend", TRITON)
 def test_steps_too_large_for_a_graph_match_peft(tmp_path, backend, monkeypatch):
     monkeypatch.setattr("lorafleet_shard.kernels.triton.backend.GRAPH_SIZES", (1, 2, 4))
-    monkeypatch.setattr("lorafleet_shard.kernels.triton.plan.SHRINK_SPLITS", 2)  # the hidden size is three tiles
+    monkeypatch.setattr("lorafleet_shard.kernels.triton.launches.SHRINK_SPLITS", 2)  # the hidden size is three tiles
     model = TinyModel(tmp_path, num_hidden_layers=1, hidden_size=168, intermediate_size=200, head_dim=8)
     model.add_three_adapters()
     stack = Stack(model, backend, prefill_tokens=64, context=512)

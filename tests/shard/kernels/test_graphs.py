@@ -8,6 +8,7 @@ from lorafleet_shard import self_check
 from lorafleet_shard.device import Device
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels import Tail
+from lorafleet_shard.self_check import forward
 from tests.support.models import TinyModel, prompt
 from tests.support.stack import TRITON, Stack
 
@@ -78,6 +79,23 @@ def test_f14_graphs_captured_with_no_adapter_serve_200_decode_steps(tmp_path, ba
 
 
 @pytest.mark.parametrize("backend", TRITON)
+def test_large_graphs_run_lora_in_line_and_finish_only_the_sampled_tokens(
+    tmp_path, backend, frozen_capture, monkeypatch
+):
+    monkeypatch.setattr("lorafleet_shard.kernels.triton.backend.GRAPH_SIZES", (4, 8, 16))
+    monkeypatch.setattr("lorafleet_shard.kernels.triton.backend.BESIDE_TOKENS", 4)
+    monkeypatch.setattr("lorafleet_shard.kernels.triton.backend.TritonBackend._run_eagerly", None)
+    shape = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
+    model = TinyModel(tmp_path, num_hidden_layers=1, **shape)
+    model.add_three_adapters()
+    stack = Stack(model, backend, rows=3, prefill_tokens=12)
+    stack.assert_matches_peft([("a", prompt(3), 3), (None, prompt(4), 2), ("c", prompt(5), 2)])
+    stack.assert_matches_peft([("a", prompt(18, seed=1), 1)])  # a chunk that samples nothing, then a smaller graph
+    assert {sum(step.counts) > 8 for step in stack.steps if sum(step.counts) > 4} == {True, False}
+    assert any(sum(step.counts) > 4 and not any(step.samples) for step in stack.steps)
+
+
+@pytest.mark.parametrize("backend", TRITON)
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_the_self_check_passes_sound_kernels(tmp_path, backend, dtype, frozen_capture):
     stack = Stack(TinyModel(tmp_path, "qwen3", head_dim=16, num_hidden_layers=1), backend, dtype)
@@ -87,11 +105,12 @@ def test_the_self_check_passes_sound_kernels(tmp_path, backend, dtype, frozen_ca
 
 @pytest.mark.parametrize("backend", TRITON)
 def test_the_self_check_stops_a_graph_that_drops_the_adapter_in_decode(tiny, backend):
-    from lorafleet_shard.kernels.triton.backend import Variant
+    from lorafleet_shard.kernels.triton.backend import Shape, Variant
 
     stack = Stack(tiny, backend)
     graphs = stack.runner._backend._graphs
-    graphs[2, Variant.LORA] = graphs[2, Variant.BASE]
+    decode = Shape(2, prefills=False)
+    graphs[decode, Variant.LORA] = graphs[decode, Variant.BASE]
     with pytest.raises(ModelError, match=r"self-check failed.*with an adapter"):
         self_check.run(stack.runner, stack.decoder)
 
@@ -102,4 +121,17 @@ def test_the_self_check_stops_a_last_layer_that_finishes_the_wrong_tokens(tmp_pa
     monkeypatch.setattr(wrong, lambda tokens, kernels: Tail(tokens - 1, kernels))
     stack = Stack(TinyModel(tmp_path, num_hidden_layers=1), backend, rows=1, prefill_tokens=2)
     with pytest.raises(ModelError, match="self-check failed"):
+        self_check.run(stack.runner, stack.decoder)
+
+
+@pytest.mark.parametrize("backend", TRITON)
+def test_the_self_check_stops_a_large_step_that_loses_splits_of_shrink(tmp_path, backend, monkeypatch):
+    from lorafleet_shard.kernels.triton.lora import sum_low
+
+    run = sum_low.run
+    monkeypatch.setattr(sum_low, "run", lambda *args, **options: run(*args, **options | {"MOST_SPLITS": 1}))
+    monkeypatch.setattr(forward, "LORA_SCENES", [scene for scene in forward.LORA_SCENES if scene.eager])
+    shape = {"hidden_size": 32, "intermediate_size": 130, "num_attention_heads": 1, "num_key_value_heads": 1}
+    stack = Stack(TinyModel(tmp_path, num_hidden_layers=1, **shape), backend, rows=2, prefill_tokens=2, context=16)
+    with pytest.raises(ModelError, match=r"self-check failed.*without a graph"):
         self_check.run(stack.runner, stack.decoder)

@@ -1,5 +1,6 @@
 """What a step asks of a GPU: how many launches, and never an answer."""
 
+import weakref
 from collections import Counter
 
 import pytest
@@ -13,16 +14,17 @@ from lorafleet_shard.device import Device
 from lorafleet_shard.models.checkpoint import Checkpoint
 from lorafleet_shard.models.decoder import Decoder
 from lorafleet_shard.models.families import llama
+from lorafleet_shard.models.scratch.triton import graph_pool_bytes
 from lorafleet_shard.peers import Peers
 from lorafleet_shard.runner import Runner, choose_backend
 
 CAPACITY = {"prefill_tokens": 600, "context": 1024, "block_tokens": 16, "blocks": 1, "pages": 64, "slots": 1}
-BASE = {"add_norm": 2, "linear": 4, "rope_and_store": 1, "attend": 2, "merge": 1}
+BASE = {"add_norm": 2, "linear": 4, "rope_and_store": 1, "attend": 1, "merge": 1}
 
 
-def make_runner(layers, where):
+def make_runner(layers, where, **widths):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "vocab_size": 64}
-    model = llama({"model_type": "llama", "num_hidden_layers": layers} | sizes)
+    model = llama({"model_type": "llama", "num_hidden_layers": layers} | sizes | widths)
     device, shapes = Device("cuda" if where == "cuda" else "cpu", "float16", model), model.tensors()
     if where == "meta":  # its tensors have no values, so any reading of one raises
         device.triton, device.where, device.download = True, torch.device("meta"), lambda tensor: tensor
@@ -67,8 +69,8 @@ def launches(monkeypatch):
     [
         (32, 0, False, BASE | {"activate": 1}),
         (32, 1, False, BASE | {"activate": 1, "shrink": 4, "expand": 4}),
-        (1, 1, False, BASE | {"activate": 1, "shrink": 4, "expand": 4, "attend": 1}),
-        (32, 1, True, BASE | {"shrink": 4, "expand": 3, "expand_activate": 1}),
+        (1, 1, False, BASE | {"activate": 1, "shrink": 4, "expand": 4}),
+        (32, 1, True, BASE | {"shrink": 4, "expand": 3, "expand_activate": 1, "attend": 2}),
     ],
 )
 def test_each_layer_adds_these_launches_and_the_host_reads_no_value(launches, rows, slot, prefill, expected):
@@ -80,6 +82,50 @@ def test_each_layer_adds_these_launches_and_the_host_reads_no_value(launches, ro
         return launches.counts.copy()
 
     assert count(3) - count(2) == expected
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize(("tokens", "graphed"), [(513, True), (2048, True), (2049, False)])
+def test_steps_of_up_to_2048_tokens_replay_a_graph(launches, monkeypatch, tokens, graphed):
+    monkeypatch.setitem(CAPACITY, "prefill_tokens", tokens - 32)
+    replays = []
+    monkeypatch.setattr(Device, "capture", lambda device, work: lambda: replays.append(work))
+    runner = make_runner(1, "meta")
+    runner.launch(make_step(32, 1, prefill=True))
+    assert len(replays) == int(graphed)
+    assert launches.counts["attend"] == (0 if graphed else 2)
+
+
+class Allocations(TorchDispatchMode):
+    """The most bytes that were alive at once, of tensors made inside it."""
+
+    def __init__(self):
+        super().__init__()
+        self.alive = {}
+        self.peak = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        out = operator(*args, **kwargs or {})
+        if not operator.is_view and not operator._schema.is_mutable:
+            storage = out.untyped_storage()
+            self.alive[id(storage)] = storage.nbytes()
+            weakref.finalize(storage, self.alive.pop, id(storage), None)
+            self.peak = max(self.peak, sum(self.alive.values()))
+        return out
+
+
+@pytest.mark.interpreter
+def test_the_graphs_of_an_8b_model_fit_the_memory_that_is_booked_for_them(launches, monkeypatch):
+    monkeypatch.setitem(CAPACITY, "prefill_tokens", 8192)
+    monkeypatch.setattr("lorafleet_shard.device.INTERPRETED_MULTIPROCESSORS", 132)
+    monkeypatch.setattr("lorafleet_shard.kernels.triton.backend.GRAPH_SIZES", (32, 512, 1024, 2048))
+    widths = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+    runner = make_runner(2, "meta", **widths)
+    with Allocations() as allocations:
+        for graph in runner._backend._graphs.values():
+            graph()
+    booked = graph_pool_bytes(runner.memory.model, runner.memory.pool.layout, item=2)
+    assert booked / 2 < allocations.peak < booked
 
 
 @pytest.mark.gpu

@@ -31,7 +31,7 @@ class Launch:
 
 
 class AttentionPlan:
-    def __init__(self, memory: Memory, tokens: int) -> None:
+    def __init__(self, memory: Memory, tokens: int, prefills: bool) -> None:
         model = memory.model
         rows = min(tokens, memory.capacity.rows)
         multiprocessors = min(memory.device.multiprocessors, MAX_MULTIPROCESSORS)
@@ -48,7 +48,7 @@ class AttentionPlan:
 
         decode_tile, prefill_tile = attention_tiles(model, memory.device)
         prefill_tokens = prefill_tile.M // self._group
-        prefill_tiles = min(tokens // 2, rows) + tokens // prefill_tokens
+        prefill_tiles = min(tokens // 2, rows) + tokens // prefill_tokens if prefills else 0
         self.decode = launch(decode_tile, tile_tokens=1, tiles=rows, programs=DECODE_PROGRAMS)
         self.prefill = launch(prefill_tile, prefill_tokens, tiles=prefill_tiles, programs=PREFILL_PROGRAMS)
         self.partials = self.decode.partials + self.prefill.partials

@@ -12,9 +12,11 @@ from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.kernels.triton import lora, pointwise
 from lorafleet_shard.kernels.triton.attention import TAIL, attend, merge
 from lorafleet_shard.kernels.triton.plan import Plan
+from lorafleet_shard.models.scratch.triton import SHRINK_SPLITS
 from lorafleet_shard.models.sizes import BLOCK_TOKENS
 
 ROPE_HEADS = 8
+IN_LINE_RANKS = 64  # that `shrink` takes in one pass, where reading the activations is its main cost
 
 
 class TritonKernels:
@@ -33,18 +35,18 @@ class TritonKernels:
     def linear(self, x: Tensor, linear: Linear) -> Projected:
         if not self._adapted:
             return Projected(linear.product(x))
-        low = self._low(x)
         if not self._plan.beside:
-            self._shrink(x, low, linear)
+            low = self._shrink_in_line(x, linear)
             y = linear.product(x)
             self._expand(y, low, linear, add=True)
             return Projected(y)
         # Both tensors belong to the main stream, and outlive the join, so the allocator cannot reuse them early.
+        low = self._low(x, SHRINK_SPLITS)
         delta = x.new_empty(len(x), sum(linear.outputs))
         if self._side is not None:
             self._side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._side):
-            self._shrink(x, low, linear)
+            self._shrink(x, low, linear, ranks=lora.RANK.value)
             self._expand(delta, low, linear, add=False)
         y = linear.product(x)
         if self._side is not None:
@@ -54,12 +56,12 @@ class TritonKernels:
     def gated(self, x: Tensor, gate_up: Linear) -> Tensor:
         if not self._adapted or self._plan.beside:
             return self.activate(self.linear(x, gate_up))
-        size, low = gate_up.outputs[0], self._low(x)
+        size = gate_up.outputs[0]
+        low = self._shrink_in_line(x, gate_up)
         out = x.new_empty(len(x), size)
-        self._shrink(x, low, gate_up)
         lora.expand_activate[self._columns(size), self._plan.lanes](
             gate_up.product(x), out, low, gate_up.module, *self._pool, size, self._model.gelu,
-            **self._sizes(low), num_warps=8,
+            SPLIT=1, **self._sizes(), num_warps=8,
         )  # fmt: skip
         return out
 
@@ -114,25 +116,40 @@ class TritonKernels:
         )  # fmt: skip
         return out
 
-    def _low(self, x: Tensor) -> Tensor:
-        splits = min(self._plan.shrink_splits, self._columns(x.shape[1]))
+    def _low(self, x: Tensor, most_splits: int) -> Tensor:
+        splits = min(most_splits, self._columns(x.shape[1]))
         return x.new_empty(len(x), 3, splits, MAX_RANK, dtype=torch.float32)
 
-    def _shrink(self, x: Tensor, low: Tensor, linear: Linear) -> None:
+    def _shrink(self, x: Tensor, low: Tensor, linear: Linear, ranks: int) -> None:
         lora.shrink[len(linear.outputs), low.shape[2], self._plan.lanes](
-            x, low, linear.module, *self._pool, x.shape[1], **self._sizes(low)
+            x, low, linear.module, *self._pool, x.shape[1], ranks, **self._sizes()
         )
+
+    def _shrink_in_line(self, x: Tensor, linear: Linear) -> Tensor:
+        """`low`, with one split."""
+        plan = self._plan
+        parts = len(linear.outputs)
+        split_low = self._low(x, min(SHRINK_SPLITS, plan.shrink_splits(parts)))
+        self._shrink(x, split_low, linear, ranks=IN_LINE_RANKS)
+        splits = split_low.shape[2]
+        if splits == 1:
+            return split_low
+        low = self._low(x, 1)
+        lora.sum_low[parts, plan.lanes](
+            split_low, low, splits, linear.module, plan.spans, self._memory.pool.modules,
+            ROWS=plan.span_rows, MOST_SPLITS=SHRINK_SPLITS, MODULES=self._model.modules, MAX_RANK=MAX_RANK,
+        )  # fmt: skip
+        return low
 
     def _expand(self, y: Tensor, low: Tensor, linear: Linear, add: bool) -> None:
         lora.expand[sum(map(self._columns, linear.outputs)), self._plan.lanes](
-            y, low, linear.module, *self._pool, *(*linear.outputs, 0, 0)[:3], add, **self._sizes(low)
+            y, low, linear.module, *self._pool, *(*linear.outputs, 0, 0)[:3], add, SPLIT=low.shape[2], **self._sizes()
         )
 
-    def _sizes(self, low: Tensor) -> dict[str, Any]:
+    def _sizes(self) -> dict[str, Any]:
         layout = self._memory.pool.layout
         return {
             "ROWS": self._plan.span_rows,
-            "SPLIT": low.shape[2],
             "MODULES": self._model.modules,
             "WIDTH": layout.width,
             "PAGE_TILES": layout.page_tiles,

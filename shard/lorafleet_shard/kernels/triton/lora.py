@@ -3,6 +3,8 @@
 Tokens are ordered by adapter. `spans` holds their number, three unused words, and then
 (first token, token count, slot) for each span of at most ROWS tokens. The last grid axis is a
 number of lanes that take the spans in turn, so one captured grid serves any mix of adapters.
+
+`low` is (tokens, 3, splits, MAX_RANK): x @ A for each projection, as a partial sum for each split of the inputs.
 """
 
 import triton
@@ -54,34 +56,79 @@ def _add_delta(
     return acc
 
 
+@triton.jit
+def _shrink_ranks(
+    inputs: tl.tensor, out: tl.tensor, live: tl.tensor, pool: tl.tensor, pages: tl.tensor, first: tl.tensor,
+    blocks: tl.tensor, K: tl.constexpr, RANKS: tl.constexpr, WIDTH: tl.constexpr, PAGE_TILES: tl.constexpr,
+) -> None:  # fmt: skip
+    """One pass over this split's inputs for every RANKS ranks. `inputs` and `out` point to each token's row."""
+    COLUMNS: tl.constexpr = (K + WIDTH - 1) // WIDTH
+    # With more ranks, a turn takes half a tile's width, and so needs no more registers or shared memory.
+    STEP: tl.constexpr = WIDTH if RANKS == RANK else WIDTH // 2
+    TURNS: tl.constexpr = COLUMNS * WIDTH // STEP
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    for block in range(0, blocks, RANKS // RANK):
+        rank = block * RANK + tl.arange(0, RANKS)
+        acc = tl.zeros((live.shape[0], RANKS), tl.float32)
+        for turn in range(TURNS * split // splits, TURNS * (split + 1) // splits):
+            column = turn // (WIDTH // STEP)
+            k = turn * STEP + tl.arange(0, STEP)[None, :]
+            x = tl.load(inputs + k, _within(live, k, K, K % WIDTH == 0), 0.0)
+            if RANKS == RANK:
+                a = _tile(pool, pages, first + block * COLUMNS + column, RANK, WIDTH, PAGE_TILES)
+            else:  # several tiles, one above the other, each in its own page
+                blocks_here = block + tl.arange(0, RANKS // RANK)[:, None, None]
+                index = first + tl.minimum(blocks_here, blocks - 1) * COLUMNS + column  # past the last, any will do
+                page = tl.load(pages + index // PAGE_TILES).to(tl.int64)
+                tiles = pool + (page * PAGE_TILES + index % PAGE_TILES) * (RANK * WIDTH) + turn % 2 * STEP
+                within = tl.arange(0, RANK)[None, :, None] * WIDTH + tl.arange(0, STEP)[None, None, :]
+                a = tl.reshape(tl.load(tiles + within), (RANKS, STEP))
+            acc = tl.dot(x, tl.trans(a), acc, input_precision="ieee")
+        tl.store(out + rank[None, :], acc, live)
+
+
 @triton.jit(do_not_specialize=["module", "slot_pages"])
 def shrink(
     x: tl.tensor, low: tl.tensor, module: int, spans: tl.tensor,
     pool: tl.tensor, pages: tl.tensor, modules: tl.tensor, slot_pages: int,
-    K: tl.constexpr, ROWS: tl.constexpr, SPLIT: tl.constexpr,
+    K: tl.constexpr, RANKS: tl.constexpr, ROWS: tl.constexpr,
     MODULES: tl.constexpr, WIDTH: tl.constexpr, PAGE_TILES: tl.constexpr, MAX_RANK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """low[token, part, split] = x[token] @ A. Splits are summed later, so there are no atomics."""
+    """low[token, part, split] = x[token] @ A. Splits are summed later, so there are no atomics.
+
+    An adapter of more than one block of ranks takes RANKS of them in each pass over x.
+    """
+    tl.static_assert(MAX_RANK % RANKS == 0)  # a pass writes all its ranks, used or not
     part, split = tl.program_id(0), tl.program_id(1)
-    COLUMNS: tl.constexpr = (K + WIDTH - 1) // WIDTH
-    PER: tl.constexpr = (COLUMNS + SPLIT - 1) // SPLIT
-    EVEN: tl.constexpr = K == PER * SPLIT * WIDTH
     for i in range(tl.program_id(2), tl.load(spans), tl.num_programs(2)):
         token, live, slot = _span(spans, i, ROWS)
         entry = modules + (slot * MODULES + module + part) * 3
         first = tl.load(entry)
-        for block in range(tl.load(entry + 2)):
-            acc = tl.zeros((ROWS, RANK), tl.float32)
-            for j in range(PER):
-                column = split * PER + j
-                k = column * WIDTH + tl.arange(0, WIDTH)[None, :]
-                inputs = tl.load(x + token * K + k, _within(live, k, K, EVEN), 0.0)
-                if not EVEN:  # past the last column the inputs are zero, so any tile of this adapter will do
-                    column = tl.minimum(column, COLUMNS - 1)
-                a = _tile(pool, pages + slot * slot_pages, first + block * COLUMNS + column, RANK, WIDTH, PAGE_TILES)
-                acc = tl.dot(inputs, tl.trans(a), acc, input_precision="ieee")
-            row = ((token * 3 + part) * SPLIT + split) * MAX_RANK
-            tl.store(low + row + block * RANK + tl.arange(0, RANK)[None, :], acc, live)
+        blocks = tl.load(entry + 2)
+        own = pages + slot * slot_pages
+        out = low + ((token * 3 + part) * tl.num_programs(1) + split) * MAX_RANK
+        if RANKS > RANK and blocks > 1:
+            _shrink_ranks(x + token * K, out, live, pool, own, first, blocks, K, RANKS, WIDTH, PAGE_TILES)
+        else:
+            _shrink_ranks(x + token * K, out, live, pool, own, first, blocks, K, RANK, WIDTH, PAGE_TILES)
+
+
+@triton.jit(do_not_specialize=["module", "splits"])
+def sum_low(
+    split_low: tl.tensor, low: tl.tensor, splits: int, module: int, spans: tl.tensor, modules: tl.tensor,
+    ROWS: tl.constexpr, MOST_SPLITS: tl.constexpr, MODULES: tl.constexpr, MAX_RANK: tl.constexpr,
+) -> None:  # fmt: skip
+    """low[token, part, 0] = the sum of split_low[token, part], so that each program of `expand` reads only that."""
+    part = tl.program_id(0)
+    split = tl.arange(0, MOST_SPLITS)[:, None, None]
+    for i in range(tl.program_id(1), tl.load(spans), tl.num_programs(1)):
+        token, live, slot = _span(spans, i, ROWS)
+        row = token * 3 + part
+        for block in range(tl.load(modules + (slot * MODULES + module + part) * 3 + 2)):
+            rank = block * RANK + tl.arange(0, RANK)[None, :]
+            at = (row * splits * MAX_RANK + rank)[None, :, :] + split * MAX_RANK
+            terms = tl.load(split_low + at, live[None, :, :] & (split < splits), 0.0)  # (MOST_SPLITS, ROWS, RANK)
+            tl.store(low + row * MAX_RANK + rank, tl.sum(terms, 0), live)
 
 
 @triton.jit(do_not_specialize=["module", "slot_pages"])

@@ -1,5 +1,6 @@
 """A step's work lists, in one buffer whose layout depends on the number of tokens alone, as a graph needs."""
 
+import math
 from itertools import accumulate
 
 import numpy as np
@@ -8,23 +9,29 @@ import torch
 from lorafleet_shard.kernels import Batch, runs
 from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.kernels.triton.attention_plan import AttentionPlan, cut
-from lorafleet_shard.models.scratch.triton import SHRINK_SPLITS
+from lorafleet_shard.models.scratch.triton import IN_LINE_SPAN_ROWS, SHRINK_PROGRAMS
 
 DECODE_LANES = 32
+BESIDE_SPAN_ROWS = 16
 
 
 class Plan:
     """Padding is all zeros: position 0, the reserved block, the base model, and attention items with no tokens."""
 
-    def __init__(self, memory: Memory, tokens: int, beside: bool) -> None:
-        """With `beside`, the LoRA work runs during the base product, which pays while the product waits on memory."""
+    def __init__(self, memory: Memory, tokens: int, beside: bool, prefills: bool = True) -> None:
+        """With `beside`, the LoRA work runs during the base product, which pays while the product waits on memory.
+
+        Without `prefills`, the plan serves only steps in which every entry has one token.
+        """
         rows = min(tokens, memory.capacity.rows)
         self.tokens = tokens
         self.beside = beside
         self._device = memory.device
-        self.span_rows, self.shrink_splits = (16, SHRINK_SPLITS) if beside else (32, 1)
-        self.lanes = min(tokens, DECODE_LANES)
-        self.attention = AttentionPlan(memory, tokens)
+        self.attention = AttentionPlan(memory, tokens, prefills)
+        self.span_rows = BESIDE_SPAN_ROWS if beside else IN_LINE_SPAN_ROWS
+        self._least_spans = math.ceil(tokens / self.span_rows)
+        self.span_count = 0  # in the last batch
+        self.lanes = min(tokens, DECODE_LANES) if beside else self._least_spans + min(rows, DECODE_LANES)
 
         spans = tokens // self.span_rows + 2 * rows + 1  # activated LoRA gives a row two adapters
         lengths = (tokens, tokens, tokens, 4 + 3 * spans, *self.attention.words)
@@ -35,6 +42,11 @@ class Plan:
         self.slots, self.positions, self.places, self.spans, self.decode_work, self.prefill_work, self.merges = (
             self._buffer[section] for section in self._sections
         )
+
+    def shrink_splits(self, parts: int) -> int:
+        """In line, the inputs of so many projections are split only as far as it takes to fill the GPU."""
+        programs = min(SHRINK_PROGRAMS, 2 * self._device.multiprocessors)
+        return max(1, programs // (parts * self._least_spans))
 
     def fill(self, batch: Batch) -> None:
         host = np.zeros(len(self._buffer), np.int32)
@@ -47,6 +59,5 @@ class Plan:
         run, skipped, count = cut(lengths, self.span_rows)
         spans[0] = len(run)
         spans[4 : 4 + 3 * len(run)] = np.array([firsts[run] + skipped, count, slots[firsts[run]]]).T.ravel()
-        if not self.beside:  # no graph fixes the grid
-            self.lanes = len(run)
+        self.span_count = len(run)
         self._device.upload(host, into=self._buffer)
