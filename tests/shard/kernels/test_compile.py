@@ -111,5 +111,5 @@ def compiled():
 @pytest.mark.timeout(900)  # the first case compiles for all targets
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_fits_the_card_and_compiles_in_warm_up_and_f09_none_later(compiled, target):
-    assert {variant.name for variant in compiled[target]} >= kernels_in_the_source() - {"noise"}  # optional in sampling
+    assert {variant.name for variant in compiled[target]} == kernels_in_the_source()
     assert_fits(target, compiled[target])

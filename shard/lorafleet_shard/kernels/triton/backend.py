@@ -9,13 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-import triton
 from torch import Tensor
 
 from lorafleet_shard.kernels import Batch, Forward, Ints, Kernels, Product, Tail
 from lorafleet_shard.kernels.extended import Extended
 from lorafleet_shard.kernels.memory import Memory
-from lorafleet_shard.kernels.triton import pointwise, quantised
+from lorafleet_shard.kernels.triton import quantised
 from lorafleet_shard.kernels.triton.launches import TritonKernels
 from lorafleet_shard.kernels.triton.plan import Plan
 from lorafleet_shard.models.scratch.triton import BESIDE_TOKENS, GRAPH_TOKENS
@@ -86,12 +85,6 @@ class TritonBackend:
             return self._run_eagerly(x, batch, wanted, variant)
         shape = Shape(size, prefills=len(x) > len(batch.rows) or variant == Variant.EXTENDED)
         return self._replay(x, batch, wanted, shape, variant)
-
-    def noise(self, keys: Ints, vocab: int) -> Tensor:
-        device = self._memory.device
-        out = torch.empty(len(keys), vocab, dtype=torch.float32, device=device.where)
-        pointwise.noise[triton.cdiv(vocab, 1024), len(keys)](device.upload(keys), out, vocab, 1024)
-        return out
 
     def capture(self) -> int:
         """Largest first, so that the smaller ones fit into its memory. The plans hold nothing but padding yet."""

@@ -108,9 +108,3 @@ def adjust(
     gain += 1.0 if weight is None else tl.load(weight + n, n < N, 0.0)
     shift = _lines(pool, own, first + COLUMNS + column, live, WIDTH, PAGE_LINES)
     tl.store(y + token * N + n, (_read(y, delta, token * N + n, n < N) * gain + shift).to(y.dtype.element_ty), n < N)
-
-
-@triton.jit(do_not_specialize=["N"])
-def noise(keys: tl.tensor, out: tl.tensor, N: int, TILE: tl.constexpr) -> None:
-    n, row = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.program_id(1).to(tl.int64)
-    tl.store(out + row * N + n, tl.rand(tl.load(keys + row), n), n < N)
