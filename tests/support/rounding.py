@@ -13,6 +13,7 @@ from lorafleet_shard.self_check import synthetic
 class RoundingBackend:
     def __init__(self, network, memory, monkeypatch):
         self.visible_keys = None  # set it for a fault: tokens then see only so many positions
+        self.largest_step = 0
         self._network = network
         self._memory = memory
         self._model = memory.model
@@ -31,6 +32,7 @@ class RoundingBackend:
         self._blocks[rows, indexes] = blocks
 
     def run(self, x, batch, wanted, eager):
+        self.largest_step = max(self.largest_step, len(x))
         self._batch = batch
         self._adapted = torch.from_numpy(batch.slots > 0)[:, None]
         return self._network.forward(x, self)[wanted]

@@ -4,6 +4,7 @@ import torch
 
 from lorafleet_shard.models.network import Network
 from lorafleet_shard.runner import Runner
+from lorafleet_shard.self_check.ends import check_ends
 from lorafleet_shard.self_check.forward import check_forward
 
 
@@ -13,4 +14,9 @@ def run(runner: Runner, network: Network, seed: int = 0) -> None:
 
     All shards of a group must call it, and they run the same steps.
     """
+    from lorafleet_shard.self_check.sampling import check_sampling  # late, because a CPU installation has no Triton
+
+    check_ends(runner, network, seed)
     check_forward(runner, network, seed)
+    if runner.samples:
+        check_sampling(runner.memory.device)

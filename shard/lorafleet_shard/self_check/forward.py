@@ -50,6 +50,7 @@ class Scene(NamedTuple):
     first: float = 1
     last: float = 0.85
     eager: bool = False
+    stride: int = 1  # one token in so many is wanted. Large steps finish their last layer for those alone
 
 
 BASE_SCENE = Scene("a step of the base model", counts=(1, 2))
@@ -57,8 +58,10 @@ LORA_SCENES = [
     Scene("the decode of a long row", counts=(1,)),
     Scene("a short prefill over a long cache", counts=(3,)),
     Scene("a step of many rows", counts=(1,) * 18 + (3,), last=0),  # more than a span of the LoRA kernels
-    Scene("a step without a graph", counts=(1, 34), last=0.25, eager=True),
+    Scene("a step without a graph", counts=(1, 34), last=0.25, eager=True, stride=2),
 ]
+# Graphs of more than 512 tokens have the LoRA kernels in line, and a last layer of their own.
+LARGE_SCENE = Scene("a large step", counts=(75,) * 7, last=0, stride=75)
 EXTENDED_SCENES = [Scene("a step with gains and shifts", counts=(1, 2))]
 
 
@@ -105,7 +108,10 @@ def check_forward(runner: Runner, network: Network, seed: int) -> None:
     # Each further step also decodes a token of the base's sequence. Those are judged together.
     companion = base if lanes == 2 and capacity.rows > 1 else None
     companion_errors = []
-    for scenes, with_sites in (LORA_SCENES, False), (EXTENDED_SCENES, True):
+    lora_scenes = list(LORA_SCENES)
+    if capacity.rows > len(LARGE_SCENE.counts) and capacity.rows + capacity.prefill_tokens > sum(LARGE_SCENE.counts):
+        lora_scenes.append(LARGE_SCENE)
+    for scenes, with_sites in (lora_scenes, False), (EXTENDED_SCENES, True):
         adapter = synthetic.install_lora(memory, generator, with_sites)
         adapted = _make_reference(runner, network, adapter, adapter_tokens, adapter_blocks)
         for scene in scenes:
@@ -153,7 +159,7 @@ def _run_scene(
     for rows in _steps(runner.memory, scene, sequence, spare=1 if companion else 0):
         if companion:
             rows.append(Row(companion, rows[0].start, rows[0].start + 1))
-        for own, errors in _run_step(runner, rows, scene.eager).items():
+        for own, errors in _run_step(runner, rows, scene).items():
             found[own].append(errors)
     return found
 
@@ -179,22 +185,25 @@ def _steps(memory: Memory, scene: Scene, sequence: Reference, spare: int) -> Ite
         yield rows
 
 
-def _run_step(runner: Runner, rows: list[Row], eager: bool) -> dict[Reference, Errors]:
+def _run_step(runner: Runner, rows: list[Row], scene: Scene) -> dict[Reference, Errors]:
     """Leaves the cache as it found it."""
     memory = runner.memory
     checked = runner.accept(_message(rows))
     batch = checked.batch
     count = len(batch.places)
-    # Without a graph there is a shorter way through the last layer, for steps that want only some tokens.
-    wanted = np.arange(1, count, 2) if eager and count > 1 else np.arange(count)
+    wanted = np.arange(min(scene.stride, count) - 1, count, scene.stride)
 
     places = memory.device.upload(batch.places)
-    expected_cache = memory.kv[:, :, places]
-    memory.kv[:, :, places] = 0
-    hidden = runner.forward(checked, wanted, eager)
-    layers = zip(memory.kv, expected_cache, strict=True)
-    cache_errors = torch.stack([token_errors(kv[:, places].flatten(2), old.flatten(2)) for kv, old in layers]).cpu()
-    memory.kv[:, :, places] = expected_cache
+    saved = [layer[:, places].cpu() for layer in memory.kv]  # the device's budget has no room for a copy
+    for layer in memory.kv:
+        layer[:, places] = 0
+    hidden = runner.forward(checked, wanted, scene.eager)
+    layer_errors = []
+    for layer, on_host in zip(memory.kv, saved, strict=True):
+        expected = on_host.to(memory.device.where)
+        layer_errors.append(token_errors(layer[:, places].flatten(2), expected.flatten(2)))
+        layer[:, places] = expected
+    cache_errors = torch.stack(layer_errors).cpu()
 
     ordered = [rows[number] for number in batch.rows]
     expected_hidden = torch.cat([row.sequence.hidden[row.start : row.end] for row in ordered])

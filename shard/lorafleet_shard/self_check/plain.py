@@ -69,7 +69,7 @@ class Plain:
         if norm.site not in self._adapter.sites:
             return self._norm(x, norm.weight)
         gain, shift = self._adapter.sites[norm.site].to(x)
-        return self._norm(x, norm.weight + gain) + shift
+        return self._norm(x, norm.weight + gain).add(shift)
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.rms_norm(x, weight.shape, weight.to(x), self._model.norm_eps)

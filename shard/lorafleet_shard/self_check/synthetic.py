@@ -11,6 +11,7 @@ from lorafleet_shard.models.description import Description
 
 SLOT = 1
 RANK = 20  # more than a tile's
+LOW_RANK = 8  # of every other projection, since the kernels have a path of their own for a single tile
 GAIN = 0.3  # standard deviations, as is the next
 SHIFT = 0.05
 
@@ -33,8 +34,9 @@ def install_lora(memory: Memory, generator: torch.Generator, with_sites: bool) -
     updates = []
     for layer in sorted({0, model.layers - 1}):
         for module, (inputs, outputs) in enumerate(model.shapes, layer * len(model.shapes)):
-            a = torch.randn(RANK, inputs, generator=generator) / math.sqrt(inputs)
-            b = torch.randn(outputs, RANK, generator=generator) / math.sqrt(RANK)
+            rank = LOW_RANK if module % 2 else RANK
+            a = torch.randn(rank, inputs, generator=generator) / math.sqrt(inputs)
+            b = torch.randn(outputs, rank, generator=generator) / math.sqrt(rank)
             updates.append((module, Update(a, b, scale=0.5)))
     sites = _first_layer_sites(model, generator) if with_sites else {}
     for count in range(len(updates), -1, -1):

@@ -12,7 +12,8 @@ LEAST_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.0
 def token_errors(found: Tensor, expected: Tensor) -> Tensor:
     """The relative error of each vector along the last dimension."""
     expected = expected.float()
-    return (found.float() - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(torch.finfo().tiny)
+    errors: Tensor = (found.float() - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(torch.finfo().tiny)
+    return errors
 
 
 def require_within(error: float, allowed: float, what: str, device: Device) -> None:
