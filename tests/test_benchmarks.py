@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from benchmarks import peers
+from benchmarks.harness import Running
 from tests.support.server import ROOT, environment
 
 
@@ -30,3 +32,22 @@ def test_the_gpu_benchmark_runs_on_a_tiny_shape(tmp_path):
         assert figure in run.stdout
     for figure in "top_p 0.9", "beside one row", "Steady arrivals", "evicted adapter under load", "of rank 32":
         assert figure in run.stdout
+
+
+def test_a_server_that_runs_other_code_than_the_releases_is_noticed(tmp_path):
+    for folder in "release", "installed":
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "waits.py").write_text("if __name__ == '__main__':\n    print(flush=True)\n    input()")
+    command = [sys.executable, "-P", "-m", "waits"]
+    env = environment(PYTHONPATH=str(tmp_path / "installed"))
+    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        server = Running(target=None, pid=process.pid, start_seconds=0)
+        peers.check_source(server, tmp_path / "installed")
+        with pytest.raises(RuntimeError, match=r"should run from .*release, but runs from .*installed"):
+            peers.check_source(server, tmp_path / "release")
+        process.communicate(b"\n")
+
+
+def test_a_commit_that_the_clone_lacks_is_left_out(tmp_path):
+    assert not peers.export_commit("0" * 40, tmp_path / "release")
