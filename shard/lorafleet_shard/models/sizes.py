@@ -96,7 +96,7 @@ def _weights(model: Description, dtype: str, triton: bool) -> int:
     """A shard has its part of the projections and tables, and the whole of the rest."""
     item, table = ITEM_BYTES[dtype], len(model.share.vocab) * model.hidden
     # A CPU's packed head cannot double as the embedding.
-    tables = 1 if model.tied and (triton or dtype != "float32") else 2
+    tables = 1 if model.tied and triton else 2
     if model.survey:
         shapes = {name: list(shape) for name, shape in model.tensors().items()}
         for name, (dimension, part) in model.kept_parts().items():

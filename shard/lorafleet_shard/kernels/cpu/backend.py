@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,10 +49,6 @@ class CpuBackend:
             tail = Tail(torch.from_numpy(wanted), self._choose(self._tail_kernels, is_extended))
         hidden = self._forward(x, self._choose(self._kernels, is_extended), tail)
         return hidden[: len(wanted)].to(dtype, copy=True)
-
-    def noise(self, keys: Ints, vocab: int) -> Tensor:
-        rows = [np.random.default_rng(key).random(vocab, np.float32) for key in keys.view(np.uint64).tolist()]
-        return torch.from_numpy(np.stack(rows))
 
     def capture(self) -> int:
         """None ahead of time: recording costs no more than running the step."""

@@ -1,6 +1,5 @@
 """The compiled kernels of this process, loaded from a cache of object files and compiled only if they are not there."""
 
-import ctypes
 import fcntl
 import hashlib
 import os
@@ -13,7 +12,6 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 import msgspec
-import torch
 
 from lorafleet_shard import KERNEL_CACHE_VARIABLE
 from lorafleet_shard.errors import ModelError
@@ -23,8 +21,6 @@ from lorafleet_shard.quantised.schemes import RUN
 
 WORKER = "worker"
 DIGEST_BYTES = hashlib.sha256().digest_size
-# What machine code may call. The last two convert float16 on processors that have no instruction for it.
-SYMBOLS = ("abort", "memcpy", "memmove", "memset", "sched_yield", "__extendhfsf2", "__truncsfhf2")
 
 
 @dataclass(frozen=True)
@@ -44,18 +40,9 @@ class _Compiled(msgspec.Struct):
 
 
 @cache
-def torch_library() -> ctypes.CDLL:
-    """A symbol is also looked for in the libraries that this one loaded, such as PyTorch's OpenMP."""
-    return ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
-
-
-@cache
 def load(name: str, element: str = "float32") -> Kernel:
     """`name` is "module.function" in `source`, or WORKER. `element` is the type behind its `Stored` pointers."""
     compiled = _fetch(name, element)
-    for symbol in SYMBOLS:
-        if function := getattr(torch_library(), symbol, None):
-            llvm.add_symbol(symbol, ctypes.cast(function, ctypes.c_void_p).value)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.current().machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(compiled.object_file))
     engine.finalize_object()

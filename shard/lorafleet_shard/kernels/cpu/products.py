@@ -125,7 +125,7 @@ def _exact_storage(weight: Tensor) -> tuple[torch.dtype, float]:
     float16 widens more cheaply than bfloat16. Scaled to the top of its range, it nearly always holds a bfloat16 matrix.
     """
     choices = [(torch.bfloat16, 1.0)]
-    if target.current().widens_float16:
+    if target.current().converts_float16:
         _, exponent = math.frexp(max(abs(float(bound)) for bound in weight.aminmax()))
         choices.insert(0, (torch.float16, 2.0 ** min(FLOAT16_TOP - exponent, MOST_SCALING)))
     elif weight.dtype == torch.float16:  # its budget has no room for float32

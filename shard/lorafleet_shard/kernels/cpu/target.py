@@ -24,7 +24,7 @@ class Target:
     lanes: int  # float32 values in a register
     rows: int
     panel: int
-    widens_float16: bool = True  # in one instruction
+    converts_float16: bool = True  # in one instruction
 
     def machine(self) -> llvm.TargetMachine:
         llvm.initialize_all_targets()
@@ -38,7 +38,7 @@ _X86_V4 = (*_X86_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 TARGETS = (
     Target("avx512", X86, "x86-64-v4", _X86_V4, lanes=16, rows=8, panel=32),  # 16 of 32 registers
     Target("avx2", X86, "x86-64-v3", _X86_V3, lanes=8, rows=6, panel=16),  # 12 of 16
-    Target("sse2", X86, "x86-64", (), lanes=4, rows=2, panel=16, widens_float16=False),  # 8 of 16
+    Target("sse2", X86, "x86-64", (), lanes=4, rows=2, panel=16, converts_float16=False),  # 8 of 16
     Target("neon", ARM, "generic", (), lanes=4, rows=5, panel=16),  # 20 of 32
 )
 

@@ -75,7 +75,8 @@ def _run(launches: int) -> None:
 @cache
 def _parallel() -> Any:
     """What `#pragma omp parallel` compiles to: it calls a function on each of the team's threads."""
-    function = library.torch_library().GOMP_parallel
+    # The name finds the library that PyTorch has loaded, and the symbol is found in the OpenMP that it is linked to.
+    function = ctypes.CDLL("libtorch_cpu.so").GOMP_parallel
     function.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
     function.restype = None
     return function

@@ -14,5 +14,7 @@ def add_scratch(sizes: pb.Sizes, model: Description, layout: Layout, item: int) 
     sizes.scratch_per_token = sizes.scratch_per_token * 4 // item  # activations are float32
     sizes.scratch_fixed += KEPT_GRAPHS * model.layers * GRAPH_LAYER_BYTES + 4 * GRAPH_TOKENS * model.hidden
     sizes.scratch_per_row_block += 4  # the kernels' own block table
-    # A slot's tables; there is at most one slot for each page.
-    sizes.scratch_per_page = 4 * (3 * model.modules + model.sites + layout.most_pages(model))
+    # A slot's tables; there is at most one slot for each page. A toy model's pages are so small and so many that most
+    # have no slot, hence the bound.
+    tables = 4 * (3 * model.modules + model.sites + layout.most_pages(model))
+    sizes.scratch_per_page = min(tables, sizes.page // 8)

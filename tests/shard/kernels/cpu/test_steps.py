@@ -40,14 +40,6 @@ def test_odd_sizes_on_several_threads_match_peft(awkward):
     stack.assert_matches_peft([(names[i % 5], prompt(length, i), 2 + i % 5) for i, length in enumerate(lengths)])
 
 
-def test_float16_stays_close_to_peft(awkward):
-    [answer] = Stack(awkward, "cpu", "float16").generate([("dora", prompt(30), 4)])
-    own, base = (
-        awkward.logprobs(name, answer.prompt, answer.tokens)[range(4), answer.tokens] for name in ("dora", None)
-    )
-    assert (torch.tensor(answer.logprobs) - own).norm() < 0.02 * (base - own).norm()
-
-
 @pytest.mark.parametrize("gelu", [False, True])
 def test_activations_are_as_exact_as_float32_and_keep_nan(tiny, awkward, gelu):
     kernels = Stack(awkward if gelu else tiny, "cpu").runner._backend._kernels

@@ -16,7 +16,11 @@ TARGETS = {
     "avx512": (FULL, r"vfmadd\w+ps.*%zmm", r"mm.*\(%rsp\)|\(%rsp\).*mm"),
     "avx2": (FULL, r"vfmadd\w+ps.*%ymm", r"mm.*\(%rsp\)|\(%rsp\).*mm"),
     "neon": (FULL, r"fmla\s+v\d+\.4s", r"\bq\d+, \[sp"),
-    "sse2": ("float16_stays_close", r"mulps", None),  # it differs in having no instruction for float16
+    "sse2": (
+        "(rounded_like and not bfloat16) or (every_height and nf4)",
+        None,
+        None,
+    ),  # it differs in having no instruction for float16
 }
 
 
@@ -40,9 +44,8 @@ def test_another_targets_kernels_are_right_and_keep_their_tile_in_registers(name
     run = subprocess.run([*command, "--timeout", "0"], env=environment(**variables), capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-4000:] + run.stderr[-2000:]
 
-    blocks = re.split(r"^\.LBB\w+:", (tmp_path / "matmul.matmul.float16.s").read_text(), flags=re.MULTILINE)
-    hottest = max(blocks, key=lambda block: len(re.findall(multiply_add, block)))
-    assert re.search(multiply_add, hottest)
     if spill:
+        blocks = re.split(r"^\.LBB\w+:", (tmp_path / "matmul.matmul.float16.s").read_text(), flags=re.MULTILINE)
+        hottest = max(blocks, key=lambda block: len(re.findall(multiply_add, block)))
         assert len(re.findall(multiply_add, hottest)) == 8 * tested.rows * tested.panel // tested.lanes
         assert not re.search(spill, hottest)

@@ -15,8 +15,9 @@ from numba import types
 from numba.core import cgutils
 
 from lorafleet_shard.kernels.cpu import target
-from lorafleet_shard.kernels.cpu.source.jit import FLOAT, INT32, INT64, Value, call, instruction
-from lorafleet_shard.kernels.cpu.source.pointers import BYTE, SHORT, constant, shaped, widen
+from lorafleet_shard.kernels.cpu.source.floats import SHORT, widen
+from lorafleet_shard.kernels.cpu.source.jit import FLOAT, INT32, INT64, Value, call, constant, instruction, shaped
+from lorafleet_shard.kernels.cpu.source.pointers import BYTE
 from lorafleet_shard.kernels.cpu.source.tiles import PANEL, outer_product
 from lorafleet_shard.kernels.cpu.source.vectors import LANES, VectorType, join, multiply_add, read, shuffle
 from lorafleet_shard.quantised.schemes import RUN

@@ -50,6 +50,16 @@ def call(builder: Any, name: str, result: Any, *arguments: Any, **flags: Any) ->
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments, **flags)
 
 
+def shaped(like: Any, element: Any) -> Any:
+    """The LLVM type with as many lanes as this value has, if it is a vector."""
+    return ir.VectorType(element, like.type.count) if isinstance(like.type, ir.VectorType) else element
+
+
+def constant(like: Any, value: float) -> Any:
+    """The value in every lane."""
+    return like.type([value] * like.type.count if isinstance(like.type, ir.VectorType) else value)
+
+
 @inline
 def share(job: int, jobs: int, total: int) -> tuple[int, int]:
     """The start and the stop of one job's even share of `total` things."""

@@ -8,16 +8,25 @@ from typing import Any
 
 from numba import types
 
-from lorafleet_shard.kernels.cpu.source.jit import FLOAT, INT32, INT64, Value, ceil_div, inline, instruction, share
+from lorafleet_shard.kernels.cpu.source.floats import widen
+from lorafleet_shard.kernels.cpu.source.jit import (
+    FLOAT,
+    INT32,
+    INT64,
+    Value,
+    ceil_div,
+    constant,
+    inline,
+    instruction,
+    shaped,
+    share,
+)
 from lorafleet_shard.kernels.cpu.source.pointers import (
     Floats,
     Ints,
     Stored,
-    constant,
     is_given,
     prefetch,
-    shaped,
-    widen,
 )
 from lorafleet_shard.kernels.cpu.source.tiles import PANEL, ROWS, Tile, add_outer, count_tiles, with_tile
 from lorafleet_shard.kernels.cpu.source.vectors import VectorType, join, load_some, read, store_some

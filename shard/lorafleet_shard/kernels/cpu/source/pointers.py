@@ -9,6 +9,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
+from lorafleet_shard.kernels.cpu.source.floats import SHORT, as_float32, narrow, widen
 from lorafleet_shard.kernels.cpu.source.jit import FLOAT, INT32, INT64, Value, call, instruction
 
 # A kernel's annotations give the types of its arguments.
@@ -19,7 +20,6 @@ Bytes = Annotated[Any, "uint8"]
 Stored = Annotated[Any, "stored"]  # the kernel is compiled once for each type that this stands for
 
 BYTE = ir.IntType(8)
-SHORT = ir.IntType(16)
 FLOATING = {"float32": FLOAT, "bfloat16": SHORT, "float16": SHORT}
 INTEGRAL = {"int32": INT32, "int64": INT64}  # any other element is a byte
 
@@ -35,44 +35,6 @@ class Pointer(types.Type):
 class _PointerModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Pointer) -> None:
         super().__init__(manager, kind, kind.stored_as.as_pointer())
-
-
-def shaped(like: Any, element: Any) -> Any:
-    """The LLVM type with as many lanes as this value has, if it is a vector."""
-    return ir.VectorType(element, like.type.count) if isinstance(like.type, ir.VectorType) else element
-
-
-def constant(like: Any, value: float) -> Any:
-    """The value in every lane."""
-    return like.type([value] * like.type.count if isinstance(like.type, ir.VectorType) else value)
-
-
-def widen(builder: Any, stored: Any, element: str) -> Any:
-    """To float32, which is exact. It takes a scalar or a vector."""
-    if element == "float16":
-        return builder.fpext(builder.bitcast(stored, shaped(stored, ir.HalfType())), shaped(stored, FLOAT))
-    if element == "bfloat16":  # the upper half of a float32
-        words = builder.zext(stored, shaped(stored, INT32))
-        return builder.bitcast(builder.shl(words, constant(words, 16)), shaped(stored, FLOAT))
-    return stored
-
-
-def as_float32(builder: Any, value: Value) -> Any:
-    if isinstance(value.type, types.Integer):
-        return builder.sitofp(value.ir, FLOAT)
-    return builder.fptrunc(value.ir, FLOAT)
-
-
-def _narrow(builder: Any, value: Any, element: str) -> Any:
-    """Rounds a float32 to the nearest, with ties to even."""
-    if element == "float16":
-        return builder.bitcast(builder.fptrunc(value, ir.HalfType()), SHORT)
-    if element == "bfloat16":
-        bits = builder.bitcast(value, INT32)
-        is_odd = builder.and_(builder.lshr(bits, INT32(16)), INT32(1))
-        rounded = builder.lshr(builder.add(bits, builder.add(is_odd, INT32(0x7FFF))), INT32(16))
-        return builder.select(builder.fcmp_unordered("uno", value, value), SHORT(0x7FC0), builder.trunc(rounded, SHORT))
-    return value
 
 
 @instruction(lambda pointer, count: pointer)
@@ -91,7 +53,7 @@ def _read(builder: Any, pointer: Value) -> Any:
 @instruction(lambda pointer, value: types.none)
 def _write(builder: Any, pointer: Value, value: Value) -> None:
     if pointer.type.element in FLOATING:
-        builder.store(_narrow(builder, as_float32(builder, value), pointer.type.element), pointer.ir)
+        builder.store(narrow(builder, as_float32(builder, value), pointer.type.element), pointer.ir)
     else:
         builder.store(builder.trunc(value.ir, pointer.type.stored_as), pointer.ir)
 

@@ -13,8 +13,18 @@ from numba import types
 from numba.extending import models, overload, register_model
 
 from lorafleet_shard.kernels.cpu import target
-from lorafleet_shard.kernels.cpu.source.jit import FLOAT, INT32, INT64, Value, call, inline, instruction
-from lorafleet_shard.kernels.cpu.source.pointers import as_float32, constant, shaped, widen
+from lorafleet_shard.kernels.cpu.source.floats import as_float32, widen
+from lorafleet_shard.kernels.cpu.source.jit import (
+    FLOAT,
+    INT32,
+    INT64,
+    Value,
+    call,
+    constant,
+    inline,
+    instruction,
+    shaped,
+)
 
 LANES = target.current().lanes
 Vector = Any  # for annotations
