@@ -121,4 +121,4 @@ def test_a_failed_self_check_stops_the_start_and_with_its_flag_the_gpu_code_path
     flags = ("--max-batch-size", 2, "--max-batch-prefill-tokens", 4, "--max-total-tokens", 64, *way_past)
     with Server(tiny, *flags, **options) as server:
         assert_matches_peft(tiny, "c", prompt(6), server.complete("c", prompt(6), 3))
-        assert "under Triton's interpreter, in the fused decoder, 12 graphs" in server.log
+        assert "under Triton's interpreter, in the fused decoder, 16 graphs" in server.log
