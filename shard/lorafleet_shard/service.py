@@ -98,7 +98,9 @@ class Shard(shard_pb2_grpc.ShardServicer):
     @cached_property
     def _network(self) -> Network:
         folder = None if self._launch.dummy_weights else Path(self._launch.model_dir)
-        network = load(self._model, folder, self._device, choose_backend(self._device)[0], self._peers)
+        multiplier = choose_backend(self._device)[0]
+        checked = not self._launch.skip_self_check
+        network = load(self._model, folder, self._device, multiplier, self._peers, self_check=checked)
         self._device.release()
         return network
 

@@ -26,12 +26,15 @@ ACTIVATION_SCALES = re.compile(r".*\.((input|output|activation|q|k|v|kv|prob)_(s
 class Checkpoint:
     """Tensors go by the names of `Description.tensors`, however the files wrap them."""
 
-    def __init__(self, folder: Path | None, model: Description, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, folder: Path | None, model: Description, device: torch.device, dtype: torch.dtype, self_check: bool = True
+    ) -> None:
         """Checks every name and shape at once, so that a wrong checkpoint fails before anything is loaded.
 
         With no folder the weights are random, but the same at every start, so that answers continue after a restart.
         """
         self._folder, self._model, self._device, self._dtype = folder, model, device, dtype
+        self._self_check = self_check
         self._expected = model.tensors()
         self._quantisation = model.quantisation
         self._places: dict[str, tuple[Path, str]] = {}
@@ -58,7 +61,8 @@ class Checkpoint:
             matrix = self._matrix(name)
             return matrix.packed(rows, columns) if matrix else self.tensor(name, rows, columns)
 
-        return fuse([read(f"{module}.weight", *parts) for module, *parts in cuts], bias, multiplier, self._dtype)
+        matrices = [read(f"{module}.weight", *parts) for module, *parts in cuts]
+        return fuse(matrices, bias, multiplier, self._dtype, checked=self._self_check)
 
     def __contains__(self, name: str) -> bool:
         return unwrapped(name) in self._places

@@ -24,9 +24,17 @@ class Network(Protocol):
         """From embeddings, which it may overwrite, to hidden states."""
 
 
-def load(model: Description, folder: Path | None, device: Device, multiplier: Multiplier, peers: Peers) -> Network:
+def load(
+    model: Description,
+    folder: Path | None,
+    device: Device,
+    multiplier: Multiplier,
+    peers: Peers,
+    self_check: bool = True,
+) -> Network:
     """With no folder the weights are random."""
-    weights = Checkpoint(folder, model, device.where, device.dtype)  # names a missing or damaged file, in either case
+    # This names a missing or damaged file, in either case.
+    weights = Checkpoint(folder, model, device.where, device.dtype, self_check)
     if not model.survey:
         return Decoder(model, weights, multiplier, peers)
     from lorafleet_shard.models.hosted import Hosted  # Transformers takes seconds to import

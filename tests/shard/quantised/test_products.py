@@ -9,7 +9,7 @@ from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels.cpu import products as cpu
 from lorafleet_shard.kernels.triton.quantised_tiles import choose_tile, grid
 from lorafleet_shard.quantised.formats import Stored, quantise
-from lorafleet_shard.quantised.products import check, fuse
+from lorafleet_shard.quantised.products import CHECKED_TOKENS, check, fuse
 from lorafleet_shard.quantised.schemes import Scheme
 from tests.support.stack import TRITON
 
@@ -98,6 +98,20 @@ def test_the_check_at_start_passes_a_right_product_and_stops_a_wrong_one():
     check(lambda x: x @ weight.T, packed, None, torch.float32)
     with pytest.raises(ModelError, match="with 50 tokens, the int4 kernel differs"):
         check(lambda x: x @ weight.T * (1.01 if len(x) == 50 else 1), packed, None, torch.float32)
+
+
+def test_the_check_at_start_names_the_way_past_it_and_then_still_runs_each_kernel():
+    packed, weight = make("int4-act-order-cut", "cpu")
+    counts = []
+
+    def wrong(x):
+        counts.append(len(x))
+        return 2 * x @ weight.T
+
+    check(wrong, packed, None, torch.float32, strict=False)
+    assert tuple(counts) == CHECKED_TOKENS
+    with pytest.raises(ModelError, match="--self-check skip"):
+        check(wrong, packed, None, torch.float32)
 
 
 def test_the_check_at_start_sees_a_fault_in_the_first_rows_of_a_tall_matrix():
