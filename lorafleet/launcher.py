@@ -109,6 +109,7 @@ def scratch_folders(cache: Path) -> Iterator[pb.Launch]:
 
 
 def cache_folder(settings: Settings) -> Path:
+    """Creates it, and has the shards that this process starts keep their compiled kernels there."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lorafleet")
     folder = Path(settings.cache_dir or default).expanduser().absolute()
     try:
@@ -116,7 +117,7 @@ def cache_folder(settings: Settings) -> Path:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise StartError(f"cannot write to {folder} ({error.strerror}); name another folder with --cache-dir") from None
-    os.environ.setdefault(KERNEL_CACHE_VARIABLE, str(folder / "kernels"))  # for the shards that this process starts
+    os.environ.setdefault(KERNEL_CACHE_VARIABLE, str(folder / "kernels"))
     return folder
 
 

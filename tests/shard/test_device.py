@@ -3,7 +3,6 @@ import io
 import torch
 
 from lorafleet_shard.device import cgroup_cores, cgroup_room
-from lorafleet_shard.kernels.cpu.products import multiplier
 from tests.support.stack import Stack
 
 
@@ -19,12 +18,6 @@ def test_a_cgroup_quota_counts_in_whole_cores(tmp_path):
     for quota, cores in (("250000", [2]), ("50000", [1]), ("max", [])):
         (tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
         assert cgroup_cores(tmp_path) == cores
-
-
-def test_cpu_products_work_without_onednn(monkeypatch):
-    monkeypatch.setattr(torch.ops, "mkldnn", None)
-    x, weight = torch.randn(2, 4, 4)
-    torch.testing.assert_close(multiplier(weight, x[0])(x), x @ weight.T + x[0])
 
 
 def test_the_staged_copy_that_a_gpu_uses_puts_each_page_in_its_place(tiny, monkeypatch):

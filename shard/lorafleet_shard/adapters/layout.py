@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from lorafleet_proto import MAX_ADDED_TOKENS, MAX_RANK
 from lorafleet_shard.models.description import Description
 
-CPU_VECTOR = 32  # the most elements that a CPU's kernels read from a tile at once
+CPU_VECTOR = 32  # a multiple of each CPU target's panel, which is what the kernels read from a tile at once
 
 
 @dataclass(frozen=True)

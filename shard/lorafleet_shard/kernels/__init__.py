@@ -134,3 +134,11 @@ def runs(values: NDArray[np.integer]) -> tuple[Ints, Ints]:
     is_edge[1:-1] = values[1:] != values[:-1]
     edges = is_edge.nonzero()[0]
     return edges[:-1], edges[1:] - edges[:-1]
+
+
+def cut(lengths: Ints, size: int) -> tuple[Ints, Ints, Ints]:
+    """Cuts each length into pieces of at most `size`: whose each piece is, where it begins, and its length."""
+    pieces = (lengths + (size - 1)) // size
+    owner = np.arange(len(lengths)).repeat(pieces)
+    skipped = ramps(pieces) * size
+    return owner, skipped, np.minimum(lengths[owner] - skipped, size)

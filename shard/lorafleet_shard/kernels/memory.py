@@ -18,6 +18,7 @@ class Memory:
         self.model, self.capacity, self.device = model, capacity, device
         self.row_blocks = math.ceil(capacity.context / BLOCK_TOKENS)
         places = (capacity.blocks + 1) * BLOCK_TOKENS
+        # The CPU's kernels order a layer's elements in another way; see `cpu.source.attention`.
         self.kv = device.zeros(model.layers, 2, places, model.kv_heads, model.head_size)
         self.pool = Pool(model, choose_layout(model, device.triton), capacity, device)
         self._angles = [

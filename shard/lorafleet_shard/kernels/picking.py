@@ -97,8 +97,9 @@ class PlainPicker:
         self._noise = noise
 
     def pick(self, logits: Tensor, draws: Draws) -> Picks:
-        best, tokens = logits.max(1)  # NaN wins, so one look at the best finds every broken line
-        best = best.float()
+        # NaN wins, so one look at the best finds every broken line. NumPy's search is vectorised, and PyTorch's is not.
+        tokens = torch.from_numpy(logits.numpy().argmax(1)) if logits.dtype == torch.float32 else logits.argmax(1)
+        best = logits.gather(1, tokens[:, None])[:, 0].float()
         for lines in slices(draws.temperature > 0, logits.shape[1], "cpu"):
             index = torch.from_numpy(lines)
             shifted = logits.index_select(0, index).float().sub_(best.index_select(0, index)[:, None])

@@ -13,7 +13,7 @@ from lorafleet_shard.errors import ModelError
 from lorafleet_shard.models.description import EMBEDDING, HEAD, Description, Survey
 
 ATTENTION_KINDS = {"full_attention", "sliding_attention"}
-LEAST_WIDTH = 8  # a linear layer's sizes must be multiples of this, or the pool's tiles would shrink to suit it
+LEAST_WIDTH = 8  # adapters may change a linear layer only if its sizes are multiples of this
 
 
 def survey(fields: dict[str, Any]) -> Description:

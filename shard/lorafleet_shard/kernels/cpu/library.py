@@ -14,7 +14,6 @@ import llvmlite.binding as llvm
 import msgspec
 
 from lorafleet_shard import KERNEL_CACHE_VARIABLE
-from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels.cpu import target
 from lorafleet_shard.models.sizes import BLOCK_TOKENS
 from lorafleet_shard.quantised.schemes import RUN
@@ -50,27 +49,29 @@ def load(name: str, element: str = "float32") -> Kernel:
 
 
 def _fetch(name: str, element: str) -> _Compiled:
+    if root := os.environ.get(KERNEL_CACHE_VARIABLE):
+        try:
+            return _fetch_cached(name, element, Path(root, _fingerprint(), f"{name}.{element}"))
+        except OSError as error:
+            cure = f"name another folder in {KERNEL_CACHE_VARIABLE}, or each start compiles it again"
+            print(f"Cannot keep a compiled kernel in {root} ({error.strerror}); {cure}", file=sys.stderr, flush=True)
+    return _compile(name, element)
+
+
+def _fetch_cached(name: str, element: str, path: Path) -> _Compiled:
     """Under the file's lock, so that of several shards that start together, one compiles and the others wait."""
-    if not (root := os.environ.get(KERNEL_CACHE_VARIABLE)):
-        return _compile(name, element)
-    path = Path(root, _fingerprint(), f"{name}.{element}")
-    try:
-        if compiled := _read(path):  # needs no right to write
+    if compiled := _read(path):  # needs no right to write
+        return compiled
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        if compiled := _read(path):
             return compiled
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            if compiled := _read(path):
-                return compiled
-            compiled = _compile(name, element)
-            payload = msgspec.msgpack.encode(compiled)
-            file.truncate(0)
-            file.write(hashlib.sha256(payload).digest() + payload)
-            return compiled
-    except OSError as error:
-        raise ModelError(
-            f"cannot keep compiled kernels in {root} ({error.strerror}); name another folder in {KERNEL_CACHE_VARIABLE}"
-        ) from None
+        compiled = _compile(name, element)
+        payload = msgspec.msgpack.encode(compiled)
+        file.truncate(0)
+        file.write(hashlib.sha256(payload).digest() + payload)
+        return compiled
 
 
 def _read(path: Path) -> _Compiled | None:
@@ -94,7 +95,7 @@ def _compile(name: str, element: str) -> _Compiled:
 def _fingerprint() -> str:
     """Of everything that the machine code depends on, so that another release's files are never taken for ours."""
     package = Path(__file__).parent
-    sources = [package / "compiler.py", package / "library.py", *sorted(package.glob("source/*.py"))]
+    sources = sorted(package.rglob("*.py"))
     facts = (target.current(), version("numba"), version("llvmlite"), BLOCK_TOKENS, RUN)
     digest = hashlib.sha256(repr(facts).encode() + b"".join(path.read_bytes() for path in sources))
     return f"{target.current().name}-{digest.hexdigest()[:16]}"

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from lorafleet_proto import BASE_SLOT
-from lorafleet_shard.kernels import Batch, Ints, ramps, runs
+from lorafleet_shard.kernels import Batch, Ints, cut, runs
 from lorafleet_shard.kernels.memory import Memory
 
 SPAN_TOKENS = 48  # of one adapter, in one job of the LoRA kernels
@@ -46,11 +46,3 @@ class Plan:
         run, skipped, count = cut(lengths * (slots[firsts] != BASE_SLOT), SPAN_TOKENS)
         self.span_count = len(run)
         self.spans.numpy()[: len(run)] = np.array([firsts[run] + skipped, count, slots[firsts[run]]]).T
-
-
-def cut(lengths: Ints, size: int) -> tuple[Ints, Ints, Ints]:
-    """Cuts each length into pieces of at most `size`: whose each piece is, where it begins, and its length."""
-    pieces = (lengths + (size - 1)) // size
-    owner = np.arange(len(lengths)).repeat(pieces)
-    skipped = ramps(pieces) * size
-    return owner, skipped, np.minimum(lengths[owner] - skipped, size)

@@ -19,8 +19,7 @@ FLOAT16_TOP = 15  # it holds every magnitude below 2 to this power
 MOST_SCALING = 24  # as a power of two, which leaves float32's sums all the range that they need
 BLOCK_BYTES = 192 << 10  # the inputs of a block of tokens, which should stay in a core's own cache
 LEAST_BLOCK_TOKENS = 48  # each block reads all the weights again
-JOBS_PER_THREAD = 4  # for large products, so that the others can make up for a thread that is slow
-SMALL_PRODUCT = 1 << 24  # multiplications. Below it, a job's cold start costs more than waiting for a slow thread
+JOBS_PER_THREAD = 4  # so that the others can make up for a thread that is slow
 
 
 @dataclass(frozen=True)
@@ -61,8 +60,7 @@ class Matmul:
             team.launch(self._gather, min(tokens, team.threads), x, arranged, tokens, inputs, panels.order, width)
             x = arranged
         blocks = math.ceil(tokens / max(LEAST_BLOCK_TOKENS, BLOCK_BYTES // (x.itemsize * width)))
-        is_small = tokens * width * self._outputs < SMALL_PRODUCT
-        shares = min(len(panels.weights), team.threads if is_small else team.threads * JOBS_PER_THREAD)
+        shares = min(len(panels.weights), team.threads * JOBS_PER_THREAD)
         team.launch(
             panels.kernel, blocks * shares, x, y, tokens, width, self._outputs, blocks,
             panels.weights, self._bias, *panels.decoding,
@@ -116,7 +114,7 @@ def _panels(matrix: Tensor) -> Tensor:
     """(outputs, columns) to (panels, columns, outputs of a panel). The last panel is filled up with zeros."""
     panel = target.current().panel
     padded = F.pad(matrix, (0, 0, 0, -len(matrix) % panel))
-    return padded.reshape(-1, panel, matrix.shape[1]).mT.contiguous()
+    return padded.unflatten(0, (len(padded) // panel, panel)).mT.contiguous()
 
 
 def _exact_storage(weight: Tensor) -> tuple[torch.dtype, float]:
@@ -124,6 +122,8 @@ def _exact_storage(weight: Tensor) -> tuple[torch.dtype, float]:
 
     float16 widens more cheaply than bfloat16. Scaled to the top of its range, it nearly always holds a bfloat16 matrix.
     """
+    if not weight.numel():  # one shard's share of a narrow layer
+        return weight.dtype, 1.0
     choices = [(torch.bfloat16, 1.0)]
     if target.current().converts_float16:
         _, exponent = math.frexp(max(abs(float(bound)) for bound in weight.aminmax()))

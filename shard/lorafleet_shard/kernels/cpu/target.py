@@ -46,9 +46,9 @@ TARGETS = (
 def runnable() -> list[Target]:
     """The targets whose code this processor can run."""
     architecture = llvm.get_process_triple().partition("-")[0]
-    features = llvm.get_host_cpu_features()
     own = [target for target in TARGETS if target.triple.startswith(f"{architecture}-")]
-    return [target for target in own if all(features.get(feature) for feature in target.needs)]
+    # Only x86 is asked for its features. On Arm, LLVM cannot always read them.
+    return [target for target in own if all(llvm.get_host_cpu_features().get(need) for need in target.needs)]
 
 
 @cache

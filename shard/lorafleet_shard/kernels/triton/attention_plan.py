@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from lorafleet_shard.kernels import Batch, Ints, ramps
+from lorafleet_shard.kernels import Batch, Ints, cut, ramps
 from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.kernels.triton.attention import ITEM_WORDS, MAX_SPLITS, MERGE_WORDS
 from lorafleet_shard.kernels.triton.tiles import Tile, attention_tiles
@@ -102,11 +102,3 @@ class AttentionPlan:
         tile, offset, _ = cut(merged_tokens, 1)
         joins = np.array([first[tile] + offset, splits[tile], partial[tile] + offset * splits[tile]])
         return items.T, joins.T
-
-
-def cut(lengths: Ints, size: int) -> tuple[Ints, Ints, Ints]:
-    """Cuts each length into pieces of at most `size`: whose each piece is, where it begins, and its length."""
-    pieces = (lengths + (size - 1)) // size
-    owner = np.arange(len(lengths)).repeat(pieces)
-    skipped = ramps(pieces) * size
-    return owner, skipped, np.minimum(lengths[owner] - skipped, size)

@@ -6,9 +6,9 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from lorafleet_shard.kernels import Batch, runs
+from lorafleet_shard.kernels import Batch, cut, runs
 from lorafleet_shard.kernels.memory import Memory
-from lorafleet_shard.kernels.triton.attention_plan import AttentionPlan, cut
+from lorafleet_shard.kernels.triton.attention_plan import AttentionPlan
 from lorafleet_shard.models.scratch.triton import IN_LINE_SPAN_ROWS, SHRINK_PROGRAMS
 
 DECODE_LANES = 32

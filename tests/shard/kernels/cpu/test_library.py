@@ -46,11 +46,11 @@ def test_kernels_of_other_sources_are_never_loaded(tmp_path, compiles, monkeypat
     assert len(compiles) == len(list(tmp_path.iterdir())) == 2
 
 
-def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch):
+def test_a_cache_that_cannot_be_written_is_named_and_done_without(tmp_path, monkeypatch, capsys):
     (tmp_path / "file").touch()
     monkeypatch.setenv(KERNEL_CACHE_VARIABLE, str(tmp_path / "file"))
-    with pytest.raises(ModelError, match=f"cannot keep compiled kernels in {tmp_path}/file .*{KERNEL_CACHE_VARIABLE}"):
-        library._fetch(*SMALLEST)
+    assert library._fetch(*SMALLEST).object_file
+    assert f"Cannot keep a compiled kernel in {tmp_path}/file (Not a directory)" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["avx1024", *(t.name for t in target.TARGETS if t not in target.runnable())])

@@ -4,7 +4,9 @@ import mmap
 import pytest
 import torch
 
+from lorafleet_shard.adapters.layout import CPU_VECTOR
 from lorafleet_shard.kernels.cpu.products import multiplier
+from lorafleet_shard.kernels.cpu.target import TARGETS
 from lorafleet_shard.kernels.cpu.team import Team
 from lorafleet_shard.quantised.formats import Stored, quantise
 from lorafleet_shard.quantised.schemes import Scheme
@@ -86,3 +88,11 @@ def test_every_height_of_tile_is_right_and_stays_inside_its_buffers(kind):
 def test_an_input_of_the_wrong_width_is_refused_before_a_kernel_reads_it():
     with pytest.raises(ValueError, match="takes 16 inputs, not 15"):
         multiplier(torch.ones(4, 16), None)(torch.ones(2, 15))
+
+
+def test_a_shard_with_no_share_of_a_layer_gets_no_outputs():
+    assert multiplier(torch.ones(0, 16), torch.ones(0))(torch.ones(2, 16)).shape == (2, 0)
+
+
+def test_a_vector_never_reaches_past_a_tile_of_the_pool():
+    assert all(CPU_VECTOR % one.panel == 0 for one in TARGETS)

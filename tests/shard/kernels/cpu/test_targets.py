@@ -17,7 +17,7 @@ TARGETS = {
     "avx2": (FULL, r"vfmadd\w+ps.*%ymm", r"mm.*\(%rsp\)|\(%rsp\).*mm"),
     "neon": (FULL, r"fmla\s+v\d+\.4s", r"\bq\d+, \[sp"),
     "sse2": (
-        "(rounded_like and not bfloat16) or (every_height and nf4)",
+        "(rounded_like and not bfloat16) or odd_sizes",
         None,
         None,
     ),  # it differs in having no instruction for float16
