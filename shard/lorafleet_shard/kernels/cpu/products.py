@@ -114,7 +114,7 @@ def _panels(matrix: Tensor) -> Tensor:
     """(outputs, columns) to (panels, columns, outputs of a panel). The last panel is filled up with zeros."""
     panel = target.current().panel
     padded = F.pad(matrix, (0, 0, 0, -len(matrix) % panel))
-    return padded.unflatten(0, (len(padded) // panel, panel)).mT.contiguous()
+    return padded.reshape(len(padded) // panel, panel, matrix.shape[1]).mT.contiguous()
 
 
 def _exact_storage(weight: Tensor) -> tuple[torch.dtype, float]:
