@@ -37,6 +37,7 @@ class Variant:
     registers: int
     spilled_bytes: int
     late: bool
+    may_fuse_multiply_adds: bool
 
 
 def compile_launches(launch, targets=TARGETS):
@@ -75,7 +76,10 @@ def _compile():
     def compile_only(kernel, *args, grid, warmup, **kwargs):
         compiled = real_run(kernel, *args, grid=grid, warmup=True, **kwargs)
         if compiled.hash not in variants:
-            variants[compiled.hash] = Variant(compiled.name, compiled.metadata.shared, *_usage(compiled), _state.warm)
+            metadata = compiled.metadata
+            variants[compiled.hash] = Variant(
+                compiled.name, metadata.shared, *_usage(compiled), _state.warm, metadata.enable_fp_fusion
+            )
 
     triton.JITFunction.run = compile_only
     report = {}

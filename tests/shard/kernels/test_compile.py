@@ -113,3 +113,11 @@ def compiled():
 def test_every_kernel_fits_the_card_and_compiles_in_warm_up_and_f09_none_later(compiled, target):
     assert {variant.name for variant in compiled[target]} == kernels_in_the_source()
     assert_fits(target, compiled[target])
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_kernels_that_find_and_apply_a_filters_cut_round_alike(compiled, target):
+    fusing = {variant.name for variant in compiled[target] if variant.may_fuse_multiply_adds}
+    assert "attend" in fusing
+    assert not fusing & {"tally", "draw_tiles"}

@@ -14,13 +14,16 @@ from lorafleet_shard.kernels.triton import sampling
 
 TILE = 1024  # one row of 128,256 logits then gives 126 programs, about one for each multiprocessor of an H100
 TILES_AT_ONCE = 256
+# A cut is one token's own key, so `tally` and `draw_tiles` must compute keys and cuts alike, to the last bit. Left
+# alone, a compiler fuses a multiplication and an addition in one kernel and not in the other, and that token is lost.
+SAME_ROUNDING = {"enable_fp_fusion": False}
 
 
 class FusedPicker:
     def __init__(self, device: Device) -> None:
         self._device = device
         # Left alone, NVIDIA's compiler gives `tally` 140 registers, and a multiprocessor holds 3 programs, not 6.
-        self._tally_options = {} if torch.version.hip else {"maxnreg": 80}
+        self._tally_options = SAME_ROUNDING | ({} if torch.version.hip else {"maxnreg": 80})
 
     def pick(self, logits: Tensor, draws: Draws) -> Picks:
         logits = logits.contiguous()
@@ -34,7 +37,9 @@ class FusedPicker:
         # A filter needs the row's best logit, so the first pass takes such a row as greedy.
         filtered = draws.has_top_k | draws.has_top_p | draws.has_min_p | draws.has_typical_p
         temperatures = self._device.upload(np.where(filtered, np.float32(0), draws.temperature))
-        sampling.draw_tiles[tiles, rows](logits, None, temperatures, seeds, None, None, None, *results, vocab, TILE)
+        sampling.draw_tiles[tiles, rows](
+            logits, None, temperatures, seeds, None, None, None, *results, vocab, TILE, **SAME_ROUNDING
+        )
         sampling.draw_rows[(rows,)](None, temperatures, *results, *picks, tiles, TILES_AT_ONCE)
         if not filtered.any():
             return picks
@@ -51,7 +56,7 @@ class FusedPicker:
                 sampling.tally[tiles, len(lines)](*search, number, vocab, TILE, **self._tally_options)
         lines = self._device.upload(np.flatnonzero(filtered))
         sampling.draw_tiles[tiles, len(lines)](
-            logits, lines, temperatures, seeds, filters, picks.best, tallies, *results, vocab, TILE
+            logits, lines, temperatures, seeds, filters, picks.best, tallies, *results, vocab, TILE, **SAME_ROUNDING
         )
         sampling.draw_rows[(len(lines),)](lines, temperatures, *results, *picks, tiles, TILES_AT_ONCE)
         return picks

@@ -14,6 +14,7 @@ A key is a float32 as an integer of the same order. One launch of `tally`, a rou
 adds up the weight at or above each of 16 candidates. The sums are in fixed point, so the order of the atomic additions
 changes nothing, and a seed gives the same answer every time. No kernel stores a cut: each program works it out from
 the row's tallies, which are (ROUNDS, DIGITS) and start as zeros. A round that never ran leaves its bits at zero.
+So `tally` and `draw_tiles` must round alike, and are compiled without fused multiply-adds.
 """
 
 import triton
