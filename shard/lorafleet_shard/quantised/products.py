@@ -13,7 +13,8 @@ from lorafleet_shard.kernels import Multiplier, Product
 from lorafleet_shard.quantised.packed import Packed, join
 
 # One count for each of a GPU's kernels and tiles, so that the check also compiles them all.
-CHECKED_TOKENS = (1, 2, 20, 50, 100, 300)
+# With 200 tokens, `packed_matrix` takes more than one tile of them.
+CHECKED_TOKENS = (1, 2, 20, 50, 100, 200, 300)
 CHECKED_ROWS = 64
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.004, torch.bfloat16: 0.02}
 
