@@ -112,6 +112,10 @@ def _through_engine(runner: Runner, tokens: Tensor, edges: list[int]) -> Tensor:
 
 
 def _distance(found: Tensor, expected: Tensor, model: Description) -> float:
-    """The largest relative error of any token. Rounding may send a few to other experts, so there it is the median."""
+    """The relative error of the worst token, or of the median one where sound rounding can carry a few far off.
+
+    It can in half precision, and wherever it may send a token to other experts.
+    """
     errors = token_errors(found, expected)
-    return float(errors.median() if model.survey and model.survey.experts else errors.max())
+    has_experts = model.survey and model.survey.experts
+    return float(errors.max() if found.dtype == torch.float32 and not has_experts else errors.median())

@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from lorafleet import hub
-from lorafleet_shard import self_check
+from lorafleet_shard import self_check, trial
 from lorafleet_shard.errors import AdapterError, ModelError
 from lorafleet_shard.models import describe
 from lorafleet_shard.models.hosted_weights import load_parts
@@ -172,6 +172,27 @@ def test_the_trial_refuses_a_class_with_a_habit_that_its_config_does_not_show(
     monkeypatch.setattr(module, "forward", lambda *a, forward=module.forward, **k: change(forward(*a, **k)))
     with pytest.raises(ModelError, match=reason):
         Stack(model, "cpu")
+
+
+def test_the_trial_judges_the_worst_token_in_float32_and_the_median_one_in_half_precision(tmp_path, monkeypatch):
+    model = TinyModel(tmp_path, "olmo2")
+    through_engine = trial._through_engine
+
+    def spoil(tokens):
+        def spoiled(*arguments):
+            hidden = through_engine(*arguments)
+            hidden[:, tokens] *= 2
+            return hidden
+
+        monkeypatch.setattr(trial, "_through_engine", spoiled)
+
+    spoil(-1)
+    Stack(model, "cpu", "bfloat16")
+    with pytest.raises(ModelError, match="hidden states are off"):
+        Stack(model, "cpu", "float32")
+    spoil(slice(trial.PROMPT, None))  # every decoded token, as state outside the KV cache would
+    with pytest.raises(ModelError, match="hidden states are off"):
+        Stack(model, "cpu", "bfloat16")
 
 
 def test_a_cut_off_file_is_refused_without_a_traceback(tmp_path):
