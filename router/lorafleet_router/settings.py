@@ -223,7 +223,9 @@ class Settings:
         None,
         str,
         "DIR",
-        "Where packed adapters and built tokenizers are kept. Default: `lorafleet` in `$XDG_CACHE_HOME` or `~/.cache`.",
+        "Where packed adapters and built tokenizers are kept. The CPU's compiled kernels go into `kernels` there, "
+        "unless `$LORAFLEET_KERNEL_CACHE` names another folder. "
+        "Default: `lorafleet` in `$XDG_CACHE_HOME` or `~/.cache`.",
     )
     adapter_cache_size: int | None = _setting(
         None, size, "SIZE", "Disk space for packed adapters. Default: 8 GiB, or twice the pool if that is more."

@@ -1,9 +1,11 @@
 """The pods that the chart renders, run as real processes, so that the chart and the commands cannot drift apart."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
+from pathlib import Path
 
 import grpc
 import pytest
@@ -91,6 +93,14 @@ def test_f29_the_deployments_pod_starts_passes_its_probes_and_test_and_drains(ti
         assert (len(stream.read().tokens), stream.error) == (600, None)
         assert server.process.wait(pod["terminationGracePeriodSeconds"]) == 0
         assert {json.loads(line)["level"] for line in server.log.splitlines()} == {"info"}
+
+
+def test_compiled_kernels_are_kept_on_the_cache_volume(tiny, values, tmp_path):
+    pod = render(values)["Deployment"]["spec"]["template"]["spec"]
+    _, env = node(tiny, tmp_path, {}).prepare("server", pod)
+    kernels = Path(env["LORAFLEET_KERNEL_CACHE"])
+    assert kernels.parent == Path(env["TRITON_CACHE_DIR"]).parent
+    assert kernels.samefile(os.environ["LORAFLEET_KERNEL_CACHE"]), "the pods of these tests would compile them again"
 
 
 def test_a_leader_waits_for_its_worker_and_they_answer_as_peft_does_and_drain_together(tiny, values, tmp_path):

@@ -105,6 +105,10 @@ class Node:
         if claim := volume.get("persistentVolumeClaim"):
             return self._claims[claim["claimName"]]
         (folder := self._folder / pod / volume["name"]).mkdir(parents=True)
+        if volume["name"] == "cache":  # as an earlier pod would leave it, so that this one compiles no kernels
+            kernels = Path(os.environ["LORAFLEET_KERNEL_CACHE"]).absolute()
+            kernels.mkdir(parents=True, exist_ok=True)
+            (folder / "kernels").symlink_to(kernels)
         if secret := volume.get("secret"):
             data = self._secrets[secret["secretName"]]
             for item in secret.get("items") or [{"key": key, "path": key} for key in data]:

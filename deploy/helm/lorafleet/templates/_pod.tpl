@@ -115,6 +115,7 @@ spec:
         - {name: LORAFLEET_CACHE_DIR, value: /tmp/lorafleet}
         - {name: HF_HOME, value: /cache/huggingface}
         - {name: TRITON_CACHE_DIR, value: /cache/triton}
+        - {name: LORAFLEET_KERNEL_CACHE, value: /cache/kernels}
         - {name: HF_HUB_DISABLE_PROGRESS_BARS, value: "1"}
         {{- with $v.adapters.s3.endpoint }}
         - {name: AWS_ENDPOINT_URL, value: {{ quote . }}}
