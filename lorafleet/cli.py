@@ -29,6 +29,7 @@ SHARD_SETTINGS = {
     "load_format": "With dummy, no weights are downloaded; the router needs it too.",
     "drain_timeout": "How long SIGTERM waits for the router to let go. Default: 25.",
     "cache_dir": "",
+    "kernel_cache": "",
     "log_format": "",
 }
 

@@ -46,7 +46,7 @@ def launch(
         raise StartError(f"--shard-address needs --shard-secret or {SECRET_VARIABLE}, the same as the shards'")
     if len(set(settings.shard_address)) < len(settings.shard_address):
         raise StartError("--shard-address gives an address twice; for several shards there, give that one --num-shard")
-    tune_environment()
+    tune_environment(settings)
     message = pb.Launch(
         device=settings.device,
         dtype=settings.dtype,
@@ -77,7 +77,10 @@ def launch(
         uvloop.run(server.serve(State(settings, logs.install(quiet), Access(settings)), host))
 
 
-def tune_environment() -> None:
+def tune_environment(settings: Settings) -> None:
+    """For this process, and for the shards that it starts."""
+    kernels = Path(settings.kernel_cache or cache_folder(settings) / "kernels")
+    os.environ[KERNEL_CACHE_VARIABLE] = str(kernels.expanduser().absolute())
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the router's own threads take one prompt each
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC writes straight to stderr, which may be blocked
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # children are new programs, never forks
@@ -109,7 +112,6 @@ def scratch_folders(cache: Path) -> Iterator[pb.Launch]:
 
 
 def cache_folder(settings: Settings) -> Path:
-    """Creates it, and has the shards that this process starts keep their compiled kernels there."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lorafleet")
     folder = Path(settings.cache_dir or default).expanduser().absolute()
     try:
@@ -117,7 +119,6 @@ def cache_folder(settings: Settings) -> Path:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise StartError(f"cannot write to {folder} ({error.strerror}); name another folder with --cache-dir") from None
-    os.environ.setdefault(KERNEL_CACHE_VARIABLE, str(folder / "kernels"))
     return folder
 
 

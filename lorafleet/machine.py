@@ -30,7 +30,7 @@ def serve(settings: Settings) -> None:
     """Until SIGINT, or SIGTERM, after which a router that is attached has `--drain-timeout` to finish."""
     if not settings.shard_secret:
         raise StartError(f"a shard on TCP needs --shard-secret or {SECRET_VARIABLE}, the same as its router's")
-    launcher.tune_environment()
+    launcher.tune_environment(settings)
     output, cache = logs.install(False), launcher.cache_folder(settings)
     with output.in_format(settings.log_format), launcher.scratch_folders(cache) as own:
         uvloop.run(_serve(Machine(settings, own, output.write), settings, own, cache))

@@ -223,9 +223,10 @@ class Settings:
         None,
         str,
         "DIR",
-        "Where packed adapters and built tokenizers are kept. The CPU's compiled kernels go into `kernels` there, "
-        "unless `$LORAFLEET_KERNEL_CACHE` names another folder. "
-        "Default: `lorafleet` in `$XDG_CACHE_HOME` or `~/.cache`.",
+        "Where packed adapters and built tokenizers are kept. Default: `lorafleet` in `$XDG_CACHE_HOME` or `~/.cache`.",
+    )
+    kernel_cache: str | None = _setting(
+        None, str, "DIR", "Where the CPU's compiled kernels are kept. Default: `kernels` in `--cache-dir`."
     )
     adapter_cache_size: int | None = _setting(
         None, size, "SIZE", "Disk space for packed adapters. Default: 8 GiB, or twice the pool if that is more."

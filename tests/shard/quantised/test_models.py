@@ -10,9 +10,11 @@ from safetensors.torch import save_file
 
 from lorafleet_shard.errors import AdapterError, ModelError
 from lorafleet_shard.kernels.cpu import products as cpu
+from lorafleet_shard.kernels.cpu.library import Kernel
 from lorafleet_shard.models import describe
 from lorafleet_shard.models.checkpoint import Checkpoint
 from lorafleet_shard.models.decoder import Decoder
+from lorafleet_shard.models.scratch.cpu import packing_bytes
 from lorafleet_shard.models.sizes import info, sizes
 from lorafleet_shard.peers import Peers
 from lorafleet_shard.quantised.formats import Stored, quantise
@@ -90,10 +92,15 @@ def held_bytes(root):
             storages[item.untyped_storage().data_ptr()] = item.untyped_storage().nbytes()
         elif isinstance(item, list | tuple):
             waiting += item
-        else:
+        elif not isinstance(item, Kernel):
             waiting += [cell.cell_contents for cell in getattr(item, "__closure__", None) or ()]
             waiting += [*getattr(item, "__dict__", {}).values(), *getattr(item, "args", ())]
     return sum(storages.values())
+
+
+def as_given(weight, bias):
+    """Keeps a product's weights in the form that a GPU multiplies."""
+    return lambda x: (weight, bias)
 
 
 @pytest.mark.parametrize("shards", [1, 3])
@@ -103,9 +110,11 @@ def test_each_shard_holds_the_bytes_that_plan_counts(name, dummy, shards):
     folder = written() / name if name else plain().folder
     for model in describe(folder, "" if name else "fp8").split(shards):
         weights = Checkpoint(None if dummy else folder, model, CPU, torch.bfloat16)
-        decoder = Decoder(model, weights, cpu.multiplier, Peers())
+        decoder = Decoder(model, weights, as_given, Peers())
         real, counted = held_bytes(decoder), sizes(model, "bfloat16", "cpu", False).weights
         assert 0.85 * counted < real <= counted if "act-order" in name else real == counted
+        in_panels = held_bytes(Decoder(model, weights, cpu.multiplier, Peers()))
+        assert real <= in_panels <= counted + packing_bytes(model, item=2)
 
 
 @pytest.mark.parametrize("wrapper", ["language_model.model", "model.language_model"])  # before Transformers 4.52, since
@@ -124,8 +133,8 @@ def test_a_gemma_3_that_sees_images_is_served_and_counted_with_the_modules_that_
     path.write_text(path.read_text().replace("model.language_model", wrapper))
     assert_serves(model)
     description = describe(folder)
-    decoder = Decoder(description, Checkpoint(folder, description, CPU, torch.bfloat16), cpu.multiplier, Peers())
-    assert held_bytes(decoder) == sizes(description, "bfloat16", "cpu", False).weights
+    decoder = Decoder(description, Checkpoint(folder, description, CPU, torch.bfloat16), as_given, Peers())
+    assert held_bytes(decoder) == sizes(description, "bfloat16", "cuda", True).weights
 
     fields = json.loads(path.read_text())
     fields["text_config"]["quantization_config"] = fields.pop("quantization_config")  # Transformers looks there too

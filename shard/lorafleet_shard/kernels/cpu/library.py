@@ -53,7 +53,7 @@ def _fetch(name: str, element: str) -> _Compiled:
         try:
             return _fetch_cached(name, element, Path(root, _fingerprint(), f"{name}.{element}"))
         except OSError as error:
-            cure = f"name another folder in {KERNEL_CACHE_VARIABLE}, or each start compiles it again"
+            cure = "name another folder with --kernel-cache, or each start compiles it again"
             print(f"Cannot keep a compiled kernel in {root} ({error.strerror}); {cure}", file=sys.stderr, flush=True)
     return _compile(name, element)
 
