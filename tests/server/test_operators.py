@@ -38,7 +38,7 @@ def server(model):
     """Room for three adapters."""
     path = model.folder.parent / "tenants.toml"
     path.write_text(TENANTS, encoding="utf-8-sig", newline="\r\n")
-    flags = ("--tenants", path, "--api-key", "secret-api", "--adapter-memory-fraction", 0.0007)
+    flags = ("--tenants", path, "--api-key", "secret-api", "--adapter-memory-fraction", 0.0009)
     with Server(model, *flags, faults=(), env={"LORAFLEET_ADMIN_KEY": "secret-admin"}) as server:
         yield server
         assert "secret-" not in server.log

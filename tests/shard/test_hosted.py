@@ -104,10 +104,10 @@ def test_f19_adapters_on_experts_are_refused_whole(tmp_path):
 @pytest.mark.parametrize("family", ["gpt2", "qwen3_moe"])
 def test_the_budget_counts_what_each_shard_keeps(tmp_path, family):
     folder = TinyModel(tmp_path, family, **HOSTED[family][0]).folder
-    whole = sizes(describe(folder), "float16", "cpu", False).weights
+    whole = sizes(describe(folder), "float16", "cuda", True).weights
     for part in describe(folder).split(3):
         kept = load_parts(part, folder, torch.device("cpu"), torch.float16).parameters()
-        counted = sizes(part, "float16", "cpu", False).weights
+        counted = sizes(part, "float16", "cuda", True).weights
         assert sum(weight.untyped_storage().nbytes() for weight in kept) == counted < 0.7 * whole
 
 

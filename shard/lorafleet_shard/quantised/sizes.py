@@ -5,6 +5,7 @@ import math
 from lorafleet_shard.quantised.schemes import BITS, RUN, Scheme
 
 TRITON_TILE = 1 << 26  # how many weights a large product dequantises at a time: enough to keep a GPU's GEMM busy
+CPU_CALL_BYTES = 8 << 10  # the Python objects of one call
 
 
 def packed_bytes(scheme: Scheme, rows: int, columns: range, inputs: int) -> int:
@@ -20,7 +21,8 @@ def scratch(scheme: Scheme, rows: int, columns: range, inputs: int, item: int, t
     width = _arranged(scheme, columns, inputs)[1]
     if triton:  # graphs keep a dequantised tile of their own
         return 2 * item * min(TRITON_TILE, rows * width), item * (width + rows)
-    return 0, 4 * (width + 2 * rows)  # the inputs in order, and the outputs of differently packed parts
+    # In float32: the inputs, as given and in order, and the outputs, apart and joined.
+    return CPU_CALL_BYTES, 8 * (width + rows)
 
 
 def _arranged(scheme: Scheme, columns: range, inputs: int) -> tuple[int, int, bool]:

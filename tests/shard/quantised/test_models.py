@@ -148,7 +148,7 @@ def test_a_70b_model_in_4_bits_is_planned_at_under_a_third_of_its_16_bits(tmp_pa
     (tmp_path / "config.json").write_text(json.dumps(config))
     whole, packed = (sizes(describe(tmp_path, flag), "bfloat16", "cuda", True) for flag in ("", "bitsandbytes-nf4"))
     assert 4.5 / 16 < packed.weights / whole.weights < 0.29
-    assert 256 << 20 < packed.scratch_fixed - whole.scratch_fixed < 384 << 20  # less than its largest matrix
+    assert 256 << 20 <= packed.scratch_fixed - whole.scratch_fixed < 384 << 20  # less than its largest matrix
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

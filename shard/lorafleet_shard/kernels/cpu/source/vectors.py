@@ -33,6 +33,7 @@ LOG2_E = math.log2(math.e)
 LN2_HIGH = 0.693359375  # has so few bits that its multiples are exact
 LN2_LOW = math.log(2) - LN2_HIGH
 ROUNDER = 1.5 * 2**23  # a float32 this large has no fraction, so adding it rounds to a whole number
+ROUNDER_BITS = 0x4B400000
 LEAST_EXPONENT = -87.0  # of e, within the normal float32 numbers
 MOST_EXPONENT = 88.0
 
@@ -194,14 +195,16 @@ def exp(builder: Any, vector: Value) -> Any:
     too_large = builder.fcmp_ordered(">", x, constant(x, MOST_EXPONENT))
     x = builder.select(too_large, constant(x, MOST_EXPONENT), x)
     rounded = multiply_add(builder, x, constant(x, LOG2_E), constant(x, ROUNDER))  # its low bits are n
-    n = builder.fsub(rounded, constant(x, ROUNDER))
+    # Taken away as an integer. As a float, LLVM may cancel it against the addition, and so undo the rounding.
+    bits = builder.bitcast(rounded, shaped(x, INT32))
+    whole = builder.sub(bits, constant(bits, ROUNDER_BITS))
+    n = builder.sitofp(whole, x.type)
     r = multiply_add(builder, n, constant(x, -LN2_HIGH), x)
     r = multiply_add(builder, n, constant(x, -LN2_LOW), r)
     series = constant(x, 1 / math.factorial(7))
     for power in reversed(range(7)):
         series = multiply_add(builder, series, r, constant(x, 1 / math.factorial(power)))
-    bits = builder.bitcast(rounded, shaped(x, INT32))
-    two_to_n = builder.bitcast(builder.shl(builder.add(bits, constant(bits, 127)), constant(bits, 23)), x.type)
+    two_to_n = builder.bitcast(builder.shl(builder.add(whole, constant(bits, 127)), constant(bits, 23)), x.type)
     too_small = builder.fcmp_ordered("<", x, constant(x, LEAST_EXPONENT))
     return builder.select(too_small, constant(x, 0.0), builder.fmul(series, two_to_n))
 
