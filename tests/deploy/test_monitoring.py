@@ -74,8 +74,9 @@ def query(server, tmp_path):
 def test_every_query_of_the_dashboard_and_of_keda_gives_data(server, query):
     wait_for(lambda: query("lorafleet_healthy"))
     server.complete("a", prompt(40))
-    server.refusal("misspelt")
-    wait_for(lambda: query('increase(lorafleet_request_errors_total{cause="not_found"}[1m]) > 0'))
+    # The error is repeated, since an increase shows only between two scrapes, and on a busy machine some time out.
+    increase = 'increase(lorafleet_request_errors_total{cause="not_found"}[1m]) > 0'
+    wait_for(lambda: server.refusal("misspelt") and query(increase))
     for text in QUERIES:
         for variable, value in {"$job": "x-lorafleet", "$namespace": "prod", "$__rate_interval": "1m"}.items():
             text = text.replace(variable, value)
