@@ -5,8 +5,10 @@ import statistics
 import time
 from array import array
 from itertools import count
+from unittest.mock import patch
 
 import torch
+import triton
 
 from benchmarks.harness import show
 from lorafleet_proto import shard_pb2 as pb
@@ -62,8 +64,10 @@ def scheduling():
     show("  as a ratio", [many / few for few, many in times], most=1.2, digits=2)
 
 
+@patch.object(triton.runtime.KernelInterface, "__getitem__", lambda kernel, grid: lambda *_, **__: None)
+@patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros)  # so that a kernel that did not run picks token 0
 def preparing():
-    """The GPU back end with graphs that do nothing, and tensors so small that only the calls count."""
+    """The GPU back end with graphs and kernels that do nothing, and tensors so small that only the calls count."""
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "vocab_size": 64}
     model = llama({"model_type": "llama", "num_hidden_layers": 1, "max_position_embeddings": 2048} | sizes)
     device = Device("cpu", "float32", model)

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from benchmarks import peers
+from benchmarks import peers, steps
 from benchmarks.harness import Running
 from tests.support.server import ROOT, environment
 
@@ -32,6 +32,13 @@ def test_the_gpu_benchmark_runs_on_a_tiny_shape(tmp_path):
         assert figure in run.stdout
     for figure in "top_p 0.9", "beside one row", "Steady arrivals", "evicted adapter under load", "of rank 32":
         assert figure in run.stdout
+
+
+@pytest.mark.interpreter
+def test_the_benchmark_of_a_steps_host_work_runs(monkeypatch, capsys):
+    monkeypatch.setattr(steps, "STEPS", 3)
+    steps.preparing()
+    assert "128-row decode step" in capsys.readouterr().out
 
 
 def test_a_server_that_runs_other_code_than_the_releases_is_noticed(tmp_path):
