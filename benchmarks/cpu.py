@@ -17,10 +17,10 @@ from pathlib import Path
 from benchmarks import peers
 from benchmarks.harness import Running, show, show_ratio
 from benchmarks.int4 import write_int4
-from lorafleet import hub
-from lorafleet.bench.random_adapters import write_adapters
-from lorafleet.bench.workload import Workload
 from lorafleet.cli import DEMO_MODEL
+from lorafleet.cli.bench.random_adapters import write_adapters
+from lorafleet.cli.bench.workload import Workload
+from lorafleet.launch import hub
 
 BATCHED = Workload(16, 8, prompt_tokens=128, output_tokens=64, vocab=49_000)
 SINGLE = replace(BATCHED, requests=2, concurrency=1)

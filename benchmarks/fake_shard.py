@@ -16,8 +16,8 @@ import grpc
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_proto import shard_pb2_grpc
+from lorafleet_shard.config.sizes import info
 from lorafleet_shard.models import describe
-from lorafleet_shard.models.sizes import info
 
 STEP_SECONDS = 0.008
 FULL_ROWS = 256

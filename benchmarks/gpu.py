@@ -16,10 +16,10 @@ import torch
 from benchmarks import gpu_traffic
 from benchmarks.gpu_scale import FULL, RANK, TINY, load
 from benchmarks.harness import SERVE, serving, show
-from lorafleet.bench import report
-from lorafleet.bench.random_adapters import write_adapters
-from lorafleet_shard.adapters.layout import choose_layout
-from lorafleet_shard.models.families import llama
+from lorafleet.cli.bench import report
+from lorafleet.cli.bench.random_adapters import write_adapters
+from lorafleet_shard.config.families import llama
+from lorafleet_shard.config.lora_layout import choose_layout
 
 TOKENS_PER_SECOND = {0: 5700, 1: 5300, 32: 5100, 128: 4200}
 REFERENCE_PARTS = ("start", "throughput", "latency", "gaps", "zipf")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from lorafleet.bench.workload import Workload
+from lorafleet.cli.bench.workload import Workload
 
 LLAMA_3_8B = {
     "model_type": "llama",

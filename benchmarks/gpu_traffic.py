@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from benchmarks.gpu_scale import load
 from benchmarks.harness import show, show_ratio
-from lorafleet_shard.models.sizes import BLOCK_TOKENS
+from lorafleet_shard.config.sizes import BLOCK_TOKENS
 
 
 def sampled(server, scale, names, rounds):

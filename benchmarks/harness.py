@@ -16,8 +16,8 @@ from dataclasses import dataclass
 import psutil
 import uvloop
 
-from lorafleet.bench.client import Target
-from lorafleet.bench.command import measure
+from lorafleet.cli.bench.client import Target
+from lorafleet.cli.bench.command import measure
 
 SERVE = (sys.executable, "-m", "lorafleet", "serve", "--grpc-port", "0", "--served-model-name", "base")
 START_SECONDS = 300

@@ -20,12 +20,12 @@ from benchmarks.cpu import BATCHED, SINGLE
 from benchmarks.gpu_scale import LLAMA_3_8B
 from benchmarks.harness import SERVE, serving, show, show_ratio
 from benchmarks.int4 import write_int4
-from lorafleet import hub
-from lorafleet.bench.workload import Workload
+from lorafleet.cli.bench.workload import Workload
+from lorafleet.launch import hub
+from lorafleet_shard.config.quantization import WHILE_LOADING
+from lorafleet_shard.config.sizes import sizes
 from lorafleet_shard.models import describe
 from lorafleet_shard.models.checkpoint import Checkpoint
-from lorafleet_shard.models.sizes import sizes
-from lorafleet_shard.quantised.schemes import WHILE_LOADING
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PASSAGES, PASSAGE_TOKENS = 16, 256

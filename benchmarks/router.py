@@ -15,9 +15,9 @@ import uvloop
 
 from benchmarks.harness import serving, show
 from lorafleet import cli
-from lorafleet.bench.workload import Workload
-from lorafleet.launcher import launch
-from lorafleet_router.listener import raise_file_limit
+from lorafleet.cli.bench.workload import Workload
+from lorafleet.launch.launcher import launch
+from lorafleet_router.api.http.listener import raise_file_limit
 
 STREAMS, TOKENS, ROUNDS, WAITING = 256, 1500, 3, 4096
 KNOWN_ADAPTERS, SCRAPES = 1000, 1000

@@ -14,12 +14,12 @@ from benchmarks.harness import show
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.scheduler.core import Scheduler
 from lorafleet_router.scheduler.sequence import Adapter, Sequence
-from lorafleet_shard.device import Device
+from lorafleet_shard.config.families import llama
 from lorafleet_shard.models.checkpoint import Checkpoint
 from lorafleet_shard.models.decoder import Decoder
-from lorafleet_shard.models.families import llama
-from lorafleet_shard.peers import Peers
-from lorafleet_shard.runner import Runner, choose_backend
+from lorafleet_shard.platform.collectives import Peers
+from lorafleet_shard.platform.device import Device
+from lorafleet_shard.runner.model_runner import Runner, choose_backend
 
 STEPS, ROUNDS = 300, 7
 

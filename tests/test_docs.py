@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from lorafleet import lorax_flags
 from lorafleet.cli import SETTINGS, describe
-from lorafleet_router.api.openai_requests import UNSUPPORTED, ChatBody, CompletionBody
-from lorafleet_router.settings import flag
+from lorafleet.cli.lorax import flags as lorax_flags
+from lorafleet_router.api.openai.requests import UNSUPPORTED, ChatBody, CompletionBody
+from lorafleet_router.config import flag
 from lorafleet_router.telemetry.report import CAUSES
 
 ROOT = Path(__file__).parents[1]

@@ -17,16 +17,22 @@ from typing import Any
 from aiohttp import web
 
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_router.adapters import Adapters
-from lorafleet_router.admission import Admission
-from lorafleet_router.api import admin, grpc_service, health, http, lorax, metrics, openai, openapi, tokens, ui
-from lorafleet_router.catalog import Catalog
+from lorafleet_router.adapters.registry import Catalog
+from lorafleet_router.adapters.resolver import Adapters
+from lorafleet_router.admission.admit import Admission
+from lorafleet_router.admission.grammars import Grammars
+from lorafleet_router.admission.tenants import OPERATOR
+from lorafleet_router.api.admin import routes as admin
+from lorafleet_router.api.grpc import service as grpc_service
+from lorafleet_router.api.http import health, metrics, openapi, ui
+from lorafleet_router.api.http import middleware as http
+from lorafleet_router.api.http.listener import Listener, raise_file_limit, tls_context
+from lorafleet_router.api.lorax import routes as lorax
+from lorafleet_router.api.openai import routes as openai
+from lorafleet_router.api.state import Parts, State
+from lorafleet_router.api.tokenize import routes as tokens
 from lorafleet_router.errors import RequestError, StartError
-from lorafleet_router.grammars import Grammars
-from lorafleet_router.listener import Listener, raise_file_limit, tls_context
-from lorafleet_router.state import Parts, State
-from lorafleet_router.supervisor import Supervisor
-from lorafleet_router.tenants import OPERATOR
+from lorafleet_router.executor.supervisor import Supervisor
 from lorafleet_router.text import conventions
 from lorafleet_router.text.tokenizer import Tokenizer
 

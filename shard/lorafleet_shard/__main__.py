@@ -21,8 +21,8 @@ def main() -> None:
     from google.protobuf.json_format import Parse
 
     from lorafleet_proto import CHANNEL_OPTIONS, SECRET_VARIABLE, shard_pb2, shard_pb2_grpc
-    from lorafleet_shard.adapters.loader import Loader
     from lorafleet_shard.guard import Guard
+    from lorafleet_shard.loader.service import Loader
     from lorafleet_shard.service import Shard
 
     role, launch = sys.argv[1], Parse(sys.argv[2], shard_pb2.Launch())

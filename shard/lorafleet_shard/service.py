@@ -15,16 +15,17 @@ import grpc
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_proto import shard_pb2_grpc
-from lorafleet_shard import grammars, probe, self_check
-from lorafleet_shard.adapters.loader_link import LoaderLink
-from lorafleet_shard.cores import Cores
-from lorafleet_shard.device import Device, is_out_of_memory
+from lorafleet_shard.config.sizes import info
 from lorafleet_shard.errors import ModelError
+from lorafleet_shard.loader.link import LoaderLink
 from lorafleet_shard.models import describe
 from lorafleet_shard.models.network import Network, load
-from lorafleet_shard.models.sizes import info
-from lorafleet_shard.peers import Peers
-from lorafleet_shard.runner import Runner, choose_backend
+from lorafleet_shard.platform.collectives import Peers
+from lorafleet_shard.platform.device import Device, is_out_of_memory
+from lorafleet_shard.platform.threads import Cores
+from lorafleet_shard.runner.model_runner import Runner, choose_backend
+from lorafleet_shard.sampling import grammars
+from lorafleet_shard.warmup import probe, self_check
 
 # What the other threads hand to the step stream. None ends it.
 Outgoing = pb.StepReply | BaseException | None

@@ -10,7 +10,7 @@ import yaml
 
 from lorafleet import cli
 from lorafleet_router import version
-from lorafleet_router.settings import flag
+from lorafleet_router.config import flag
 from tests.support.kubernetes import CHART, api_server, render
 from tests.support.server import ROOT
 from tests.support.tools import run

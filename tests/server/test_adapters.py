@@ -9,7 +9,7 @@ from array import array
 import pytest
 import tokenizers
 
-from lorafleet_router.sequences import last_occurrence
+from lorafleet_router.admission.sequences import last_occurrence
 from tests.support.models import OTHER_END, VOCAB, prompt
 from tests.support.server import Server, assert_matches_peft, wait_for
 

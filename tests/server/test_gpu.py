@@ -4,7 +4,7 @@ import re
 import pytest
 
 from benchmarks.gpu_scale import LLAMA_3_8B
-from lorafleet.bench.random_adapters import write_adapters
+from lorafleet.cli.bench.random_adapters import write_adapters
 from tests.support.models import prompt
 from tests.support.server import Server, assert_matches_peft, together
 

@@ -12,8 +12,8 @@ import aiohttp
 import psutil
 import pytest
 
-from lorafleet_router.listener import raise_file_limit
-from lorafleet_router.logs import MAX_WAITING_BYTES
+from lorafleet_router.api.http.listener import raise_file_limit
+from lorafleet_router.telemetry.logs import MAX_WAITING_BYTES
 from tests.support.models import TinyModel, prompt
 from tests.support.server import Server, assert_matches_peft, body, together, wait_for
 

@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
+from lorafleet_router.admission.tenants import Access
+from lorafleet_router.config import Settings
 from lorafleet_router.errors import RequestError, StartError
-from lorafleet_router.settings import Settings
-from lorafleet_router.tenants import Access
 from tests.support.models import VOCAB, TinyModel, prompt
 from tests.support.server import LORAFLEET, Server, assert_matches_peft, body, environment, together, wait_for
 

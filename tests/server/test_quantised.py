@@ -5,7 +5,7 @@ import subprocess
 import pytest
 import transformers
 
-from tests.shard.quantised.checkpoints import dequantised, on_bitsandbytes, written
+from tests.shard.quantization.checkpoints import dequantised, on_bitsandbytes, written
 from tests.support.models import TinyModel, prompt
 from tests.support.server import LORAFLEET, Server, assert_matches_peft, environment, together, wait_for
 

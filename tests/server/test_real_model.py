@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from lorafleet.demo import lessons, training
+from lorafleet.cli.demo import lessons, training
 from tests.support.models import SMOL, Model
 from tests.support.server import LORAFLEET, Server, assert_matches_peft, together, wait_for
 

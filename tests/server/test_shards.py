@@ -10,9 +10,9 @@ import psutil
 import pytest
 import torch
 
-from tests.shard import test_hosted
-from tests.shard.test_parity import FAMILIES
-from tests.shard.test_variants import NORMS, VARIANTS, make_model, request
+from tests.shard.lora.test_variants import NORMS, VARIANTS, make_model, request
+from tests.shard.models import test_transformers_model
+from tests.shard.models.test_parity import FAMILIES
 from tests.support.models import ALL, TinyModel, prompt
 from tests.support.server import LORAFLEET, Server, assert_matches_peft, environment, together, wait_for
 
@@ -74,10 +74,10 @@ def test_two_shards_take_three_kv_heads_of_other_families(tmp_path, family):
 
 @pytest.mark.parametrize(("family", "shards"), [("gpt2", 2), ("mixtral", 4)])
 def test_a_transformers_class_is_shared_out_too_even_with_fewer_experts_than_shards(tmp_path, family, shards):
-    model = test_hosted.make_model(tmp_path, family)
+    model = test_transformers_model.make_model(tmp_path, family)
     with Server(model, "--num-shard", shards, "--max-batch-prefill-tokens", 16) as server:
         wait_for(lambda: f"in Transformers' {type(model.base).__name__}, {shards} shards" in server.log)
-        assert_all_match(server, model, test_hosted.requests(None, "a", "dora"))
+        assert_all_match(server, model, test_transformers_model.requests(None, "a", "dora"))
 
 
 @pytest.mark.gpu

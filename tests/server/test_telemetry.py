@@ -15,7 +15,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_serv
 import lorafleet
 from lorafleet_proto import inference_pb2, inference_pb2_grpc
 from lorafleet_router.telemetry.report import Report
-from lorafleet_router.telemetry.tallies import IDLE_SECONDS, OTHER, Tallies
+from lorafleet_router.telemetry.request_metrics import IDLE_SECONDS, OTHER, Tallies
 from tests.support.models import TinyModel, prompt
 from tests.support.server import Server, body, free_port, wait_for
 from tests.support.tools import run

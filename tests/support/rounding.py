@@ -4,10 +4,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from lorafleet_shard.adapters.reduced import Reduced
+from lorafleet_shard.config.sizes import BLOCK_TOKENS
 from lorafleet_shard.kernels import Projected
-from lorafleet_shard.models.sizes import BLOCK_TOKENS
-from lorafleet_shard.self_check import synthetic
+from lorafleet_shard.lora.weights import Reduced
+from lorafleet_shard.warmup.self_check import synthetic
 
 
 class RoundingBackend:

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from lorafleet_shard.rows import ROW
+from lorafleet_shard.runner.input_batch import ROW
 
 LOW_HALF = np.uint64(0xFFFFFFFF)
 

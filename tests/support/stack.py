@@ -9,16 +9,16 @@ import pytest
 import torch
 
 from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.admission.sequences import last_occurrence
 from lorafleet_router.scheduler.core import Scheduler
 from lorafleet_router.scheduler.sequence import BASE, Adapter, Failure, Sequence
-from lorafleet_router.sequences import last_occurrence
-from lorafleet_shard import probe
-from lorafleet_shard.adapters.loader import Loader
-from lorafleet_shard.device import Device
+from lorafleet_shard.loader.service import Loader
 from lorafleet_shard.models import describe
 from lorafleet_shard.models.network import load
-from lorafleet_shard.peers import Peers
-from lorafleet_shard.runner import Runner, choose_backend
+from lorafleet_shard.platform.collectives import Peers
+from lorafleet_shard.platform.device import Device
+from lorafleet_shard.runner.model_runner import Runner, choose_backend
+from lorafleet_shard.warmup import probe
 
 TRITON = [pytest.param("interpreter", marks=pytest.mark.interpreter), pytest.param("gpu", marks=pytest.mark.gpu)]
 BACKENDS = ["cpu", *TRITON]

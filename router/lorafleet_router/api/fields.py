@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from lorafleet_router.api.bodies import json_object
+from lorafleet_router.api.http.bodies import json_object
 from lorafleet_router.errors import RequestError
 from lorafleet_router.request import ANY_OBJECT, Blend, Constraint, Json, Tools
 

@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Mapping
 
-from lorafleet_router.state import State
+from lorafleet_router.api.state import State
 from lorafleet_router.telemetry import request_log
 from lorafleet_router.telemetry.report import CANCELLED, Report
 

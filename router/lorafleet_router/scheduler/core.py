@@ -21,10 +21,10 @@ from typing import Any, NamedTuple
 from lorafleet_proto import LAST_SAMPLED
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.scheduler.blocks import Blocks
+from lorafleet_router.scheduler.crash_bisector import Suspects
 from lorafleet_router.scheduler.pages import Pages
 from lorafleet_router.scheduler.queues import Queues
 from lorafleet_router.scheduler.sequence import BASE, Failure, Grant, Output, Sequence
-from lorafleet_router.scheduler.suspects import Suspects
 
 STEPS_IN_FLIGHT = 2
 LOOKAHEAD = 16  # queues

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal
 
-from lorafleet_router.engine import Period
+from lorafleet_router.admission.tenants import Tenant
+from lorafleet_router.engine.output_processor import Generation
 from lorafleet_router.errors import INTERNAL_ERROR, RequestError
-from lorafleet_router.generation import Generation
+from lorafleet_router.executor.step_loop import Period
 from lorafleet_router.request import Blend
-from lorafleet_router.tenants import Tenant
 
 BY_CODE = ("invalid_adapter", "adapter_unavailable", "queue_timeout")
 BY_STATUS = {

@@ -5,7 +5,7 @@ from array import array
 from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Chat, Prompt, Request
 from lorafleet_router.text import template
-from lorafleet_router.text.conventions import Conventions
+from lorafleet_router.text.chat_config import Conventions
 from lorafleet_router.text.tokenizer import Tokenizer
 
 MAX_TOKENIZED = 1 << 18

@@ -12,7 +12,7 @@ from collections.abc import Generator
 
 import regex
 
-from lorafleet_router.limits import TOOL_NAME
+from lorafleet_router.admission.limits import TOOL_NAME
 from lorafleet_router.request import Call, Tools
 
 HERMES, HERMES_END, LLAMA, MISTRAL, MISTRAL_ARGS = MARKERS = (

@@ -4,15 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from lorafleet_shard.models.description import Description
-from lorafleet_shard.quantised.packed import Packed
+from lorafleet_shard.config.model import Description
+from lorafleet_shard.quantization.packed import Packed
+from lorafleet_shard.segments import Ints
 
-Ints = NDArray[np.int64]
 Product = Callable[[Tensor], Tensor]
 Multiplier = Callable[[Tensor | Packed, Tensor | None], Product]  # from a weight and a bias, in the best layout
 
@@ -120,25 +118,3 @@ def over_heads(qk: Tensor, model: Description, value: float) -> Tensor:
     """From a vector for a query head and one for a key head to one for the whole fused projection."""
     values = qk.new_full((model.kv_heads * model.head_size,), value)
     return torch.cat([qk[0].repeat(model.heads), qk[1].repeat(model.kv_heads), values])
-
-
-def ramps(counts: Ints) -> Ints:
-    """0 to count - 1 for each count, joined."""
-    firsts: Ints = counts.cumsum() - counts
-    return np.arange(counts.sum()) - firsts.repeat(counts)
-
-
-def runs(values: NDArray[np.integer]) -> tuple[Ints, Ints]:
-    """The first index and the length of each run of equal values."""
-    is_edge = np.ones(len(values) + 1, np.bool_)
-    is_edge[1:-1] = values[1:] != values[:-1]
-    edges = is_edge.nonzero()[0]
-    return edges[:-1], edges[1:] - edges[:-1]
-
-
-def cut(lengths: Ints, size: int) -> tuple[Ints, Ints, Ints]:
-    """Cuts each length into pieces of at most `size`: whose each piece is, where it begins, and its length."""
-    pieces = (lengths + (size - 1)) // size
-    owner = np.arange(len(lengths)).repeat(pieces)
-    skipped = ramps(pieces) * size
-    return owner, skipped, np.minimum(lengths[owner] - skipped, size)

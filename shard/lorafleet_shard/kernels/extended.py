@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lorafleet_shard.config.model import Description
 from lorafleet_shard.kernels import Attention, Kernels, Linear, Norm, Projected, over_heads
-from lorafleet_shard.models.description import Description
 
 
 class Extensible(Kernels, Protocol):

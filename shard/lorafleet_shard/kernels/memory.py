@@ -5,12 +5,12 @@ import math
 from torch import Tensor
 
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_shard.adapters.layout import choose_layout
-from lorafleet_shard.adapters.pool import Pool
-from lorafleet_shard.device import Device
-from lorafleet_shard.models import rope
-from lorafleet_shard.models.description import Description
-from lorafleet_shard.models.sizes import BLOCK_TOKENS
+from lorafleet_shard.config.lora_layout import choose_layout
+from lorafleet_shard.config.model import Description
+from lorafleet_shard.config.sizes import BLOCK_TOKENS
+from lorafleet_shard.kernels import rope
+from lorafleet_shard.lora.pool import Pool
+from lorafleet_shard.platform.device import Device
 
 
 class Memory:

@@ -14,8 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lorafleet_shard.kernels import Ints
-from lorafleet_shard.models.sizes import SAMPLING_ELEMENTS
+from lorafleet_shard.config.sizes import SAMPLING_ELEMENTS
+from lorafleet_shard.segments import Ints
 
 GREEDY_BELOW = 1e-5
 GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lorafleet_shard.adapters.pool import Pool
-from lorafleet_shard.kernels import Ints, runs
+from lorafleet_shard.lora.pool import Pool
+from lorafleet_shard.segments import Ints, runs
 
 
 class PlainEnds:

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
+from lorafleet_shard.config.families import FAMILIES
+from lorafleet_shard.config.files import read_config
+from lorafleet_shard.config.model import Description
 from lorafleet_shard.errors import ModelError
-from lorafleet_shard.models.description import Description
-from lorafleet_shard.models.families import FAMILIES
-from lorafleet_shard.models.files import read_config
 
 
 def describe(folder: Path, quantize: str = "") -> Description:
@@ -22,6 +22,6 @@ def describe(folder: Path, quantize: str = "") -> Description:
         return replace(FAMILIES[family](config), quantization_config=quantised, quantize=quantize)
     if quantised or quantize:
         raise ModelError(f"model_type {family!r} cannot be served quantised; these can: {', '.join(FAMILIES)}")
-    from lorafleet_shard.models.survey import survey  # loads torch and Transformers
+    from lorafleet_shard.models.inspection import survey  # loads torch and Transformers
 
     return survey(config)

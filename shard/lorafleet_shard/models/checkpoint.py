@@ -10,13 +10,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from lorafleet_shard.config.files import weight_files
+from lorafleet_shard.config.model import VISION, Cut, Description, unwrapped
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels import Multiplier, Product
-from lorafleet_shard.models.description import VISION, Cut, Description, unwrapped
-from lorafleet_shard.models.files import weight_files
-from lorafleet_shard.quantised.formats import Matrix, Stored, open_matrix, quantise
-from lorafleet_shard.quantised.packed import Packed
-from lorafleet_shard.quantised.products import fuse
+from lorafleet_shard.models.linear import fuse
+from lorafleet_shard.quantization.formats import Matrix, Stored, open_matrix, quantise
+from lorafleet_shard.quantization.packed import Packed
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 # For rounding activations and the KV cache, which stay in the model's dtype here.

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from lorafleet_shard.config.model import FUSED, PROJECTIONS, Description
 from lorafleet_shard.kernels import Attention, Kernels, Linear, Multiplier, Norm, Projected, Tail
 from lorafleet_shard.models.checkpoint import EMBEDDING, HEAD, Checkpoint
-from lorafleet_shard.models.description import FUSED, PROJECTIONS, Description
-from lorafleet_shard.peers import Peers
+from lorafleet_shard.platform.collectives import Peers
 
 
 @dataclass(frozen=True)

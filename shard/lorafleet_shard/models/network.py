@@ -5,12 +5,12 @@ from typing import Protocol
 
 from torch import Tensor
 
-from lorafleet_shard.device import Device
+from lorafleet_shard.config.model import Description
 from lorafleet_shard.kernels import Kernels, Multiplier, Product, Tail
 from lorafleet_shard.models.checkpoint import Checkpoint
 from lorafleet_shard.models.decoder import Decoder
-from lorafleet_shard.models.description import Description
-from lorafleet_shard.peers import Peers
+from lorafleet_shard.platform.collectives import Peers
+from lorafleet_shard.platform.device import Device
 
 
 class Network(Protocol):
@@ -37,7 +37,7 @@ def load(
     weights = Checkpoint(folder, model, device.where, device.dtype, self_check)
     if not model.survey:
         return Decoder(model, weights, multiplier, peers)
-    from lorafleet_shard.models.hosted import Hosted  # Transformers takes seconds to import
-    from lorafleet_shard.models.hosted_weights import load_parts
+    from lorafleet_shard.models.transformers_model import Hosted  # Transformers takes seconds to import
+    from lorafleet_shard.models.transformers_weights import load_parts
 
     return Hosted(model, load_parts(model, folder, device.where, device.dtype), multiplier, peers)

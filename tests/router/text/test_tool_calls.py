@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorafleet_router.generation import _join
+from lorafleet_router.engine.output_processor import _join
 from lorafleet_router.request import Tools
 from lorafleet_router.text.tool_calls import MARKERS, ToolCalls
 

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_shard import probe
-from lorafleet_shard.device import Device
+from lorafleet_shard.config.families import llama
 from lorafleet_shard.kernels import Attention, Projected
 from lorafleet_shard.kernels import triton as package
 from lorafleet_shard.kernels.memory import Memory
@@ -17,9 +16,10 @@ from lorafleet_shard.kernels.triton.launches import TritonKernels
 from lorafleet_shard.kernels.triton.plan import Plan
 from lorafleet_shard.models.checkpoint import Checkpoint
 from lorafleet_shard.models.decoder import Decoder
-from lorafleet_shard.models.families import llama
-from lorafleet_shard.peers import Peers
-from lorafleet_shard.runner import Runner
+from lorafleet_shard.platform.collectives import Peers
+from lorafleet_shard.platform.device import Device
+from lorafleet_shard.runner.model_runner import Runner
+from lorafleet_shard.warmup import probe
 from tests.support.compiling import TARGETS, assert_fits, compile_launches, end_warm_up
 
 SIZES = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_shard.adapters.layout import choose_layout
-from lorafleet_shard.adapters.packed import Contents, pack
-from lorafleet_shard.adapters.pool import Pool
-from lorafleet_shard.adapters.reduced import Reduced
-from lorafleet_shard.ends import Ends
-from lorafleet_shard.models.families import llama
-from lorafleet_shard.peers import Peers
+from lorafleet_shard.config.families import llama
+from lorafleet_shard.config.lora_layout import choose_layout
+from lorafleet_shard.lora.packed import Contents, pack
+from lorafleet_shard.lora.pool import Pool
+from lorafleet_shard.lora.weights import Reduced
+from lorafleet_shard.models.embed_and_head import Ends
+from lorafleet_shard.platform.collectives import Peers
 from tests.support.stack import BACKENDS, make_device
 from tests.support.traffic import Operators, count_reads
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from lorafleet_shard import self_check
-from lorafleet_shard.device import Device
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels import Tail
-from lorafleet_shard.self_check import forward
+from lorafleet_shard.platform.device import Device
+from lorafleet_shard.warmup import self_check
+from lorafleet_shard.warmup.self_check import forward
 from tests.support.models import TinyModel, prompt
 from tests.support.stack import TRITON, Stack
 

@@ -8,15 +8,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_shard import probe
-from lorafleet_shard.adapters.packed import Contents
-from lorafleet_shard.device import Device
+from lorafleet_shard.config.families import llama
+from lorafleet_shard.config.scratch.triton import graph_pool_bytes
+from lorafleet_shard.lora.packed import Contents
 from lorafleet_shard.models.checkpoint import Checkpoint
 from lorafleet_shard.models.decoder import Decoder
-from lorafleet_shard.models.families import llama
-from lorafleet_shard.models.scratch.triton import graph_pool_bytes
-from lorafleet_shard.peers import Peers
-from lorafleet_shard.runner import Runner, choose_backend
+from lorafleet_shard.platform.collectives import Peers
+from lorafleet_shard.platform.device import Device
+from lorafleet_shard.runner.model_runner import Runner, choose_backend
+from lorafleet_shard.warmup import probe
 
 CAPACITY = {"prefill_tokens": 600, "context": 1024, "block_tokens": 16, "blocks": 1, "pages": 64, "slots": 1}
 BASE = {"add_norm": 2, "linear": 4, "rope_and_store": 1, "attend": 1, "merge": 1}
@@ -117,7 +117,7 @@ class Allocations(TorchDispatchMode):
 @pytest.mark.interpreter
 def test_the_graphs_of_an_8b_model_fit_the_memory_that_is_booked_for_them(launches, monkeypatch):
     monkeypatch.setitem(CAPACITY, "prefill_tokens", 8192)
-    monkeypatch.setattr("lorafleet_shard.device.INTERPRETED_MULTIPROCESSORS", 132)
+    monkeypatch.setattr("lorafleet_shard.platform.device.INTERPRETED_MULTIPROCESSORS", 132)
     monkeypatch.setattr("lorafleet_shard.kernels.triton.backend.GRAPH_SIZES", (32, 512, 1024, 2048))
     widths = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
     runner = make_runner(2, "meta", **widths)

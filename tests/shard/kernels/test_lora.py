@@ -7,16 +7,16 @@ import pytest
 import torch
 
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_shard.adapters.packed import pack
-from lorafleet_shard.adapters.reduced import Reduced, Update
+from lorafleet_shard.config.families import llama
+from lorafleet_shard.config.model import FUSED
+from lorafleet_shard.config.scratch.triton import LOW_BYTES, split_low_bytes
 from lorafleet_shard.kernels import Batch, Linear
 from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.kernels.triton import lora
 from lorafleet_shard.kernels.triton.launches import TritonKernels
 from lorafleet_shard.kernels.triton.plan import Plan
-from lorafleet_shard.models.description import FUSED
-from lorafleet_shard.models.families import llama
-from lorafleet_shard.models.scratch.triton import LOW_BYTES, split_low_bytes
+from lorafleet_shard.lora.packed import pack
+from lorafleet_shard.lora.weights import Reduced, Update
 from tests.support.stack import TRITON, make_device
 
 DOWN = FUSED[-1].start

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lorafleet_shard.kernels.picking import Draws, PlainPicker
-from lorafleet_shard.sampling import Sampler, choose_picker
+from lorafleet_shard.sampling.sampler import Sampler, choose_picker
 from tests.support.sampling import make_rows, triton_noise
 from tests.support.stack import TRITON, make_device
 from tests.support.traffic import Operators, count_reads

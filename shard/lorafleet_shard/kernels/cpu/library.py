@@ -14,9 +14,9 @@ import llvmlite.binding as llvm
 import msgspec
 
 from lorafleet_shard import KERNEL_CACHE_VARIABLE
+from lorafleet_shard.config.quantization import RUN
+from lorafleet_shard.config.sizes import BLOCK_TOKENS
 from lorafleet_shard.kernels.cpu import target
-from lorafleet_shard.models.sizes import BLOCK_TOKENS
-from lorafleet_shard.quantised.schemes import RUN
 
 WORKER = "worker"
 DIGEST_BYTES = hashlib.sha256().digest_size

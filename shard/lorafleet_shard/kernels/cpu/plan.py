@@ -4,8 +4,9 @@ import numpy as np
 import torch
 
 from lorafleet_proto import BASE_SLOT
-from lorafleet_shard.kernels import Batch, Ints, cut, runs
+from lorafleet_shard.kernels import Batch
 from lorafleet_shard.kernels.memory import Memory
+from lorafleet_shard.segments import Ints, cut, runs
 
 SPAN_TOKENS = 48  # of one adapter, in one job of the LoRA kernels
 ITEM_QUERIES = 48  # tokens times the query heads of a KV head, in one job of attention

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lorafleet_shard.config.quantization import BITS, RUN
 from lorafleet_shard.kernels.cpu import library, target
 from lorafleet_shard.kernels.cpu.library import Kernel
 from lorafleet_shard.kernels.cpu.team import Team
-from lorafleet_shard.quantised.packed import LEVELS, Packed
-from lorafleet_shard.quantised.schemes import BITS, RUN
+from lorafleet_shard.quantization.packed import LEVELS, Packed
 
 PACKED_ROWS = 2048  # at a time, since copies of a whole head would be outside the memory budget
 FLOAT16_TOP = 15  # it holds every magnitude below 2 to this power

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lorafleet_shard.kernels import Ints
 from lorafleet_shard.kernels.cpu import library
 from lorafleet_shard.kernels.cpu.library import Kernel
 from lorafleet_shard.kernels.cpu.source import ARGUMENTS, DONE, FUNCTION, JOBS, LAUNCH_WORDS, TAKEN
+from lorafleet_shard.segments import Ints
 
 
 @dataclass

@@ -9,7 +9,7 @@ D is the head size, and WIDE the power of two that holds it.
 import triton
 import triton.language as tl
 
-from lorafleet_shard.models.scratch.triton import PARTIAL_TAIL
+from lorafleet_shard.config.scratch.triton import PARTIAL_TAIL
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 TAIL = tl.constexpr(PARTIAL_TAIL)

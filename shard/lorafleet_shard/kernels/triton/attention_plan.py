@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from lorafleet_shard.kernels import Batch, Ints, cut, ramps
+from lorafleet_shard.config.scratch.triton import DECODE_PROGRAMS, MAX_MULTIPROCESSORS, PREFILL_PROGRAMS
+from lorafleet_shard.kernels import Batch
 from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.kernels.triton.attention import ITEM_WORDS, MAX_SPLITS, MERGE_WORDS
 from lorafleet_shard.kernels.triton.tiles import Tile, attention_tiles
-from lorafleet_shard.models.scratch.triton import DECODE_PROGRAMS, MAX_MULTIPROCESSORS, PREFILL_PROGRAMS
+from lorafleet_shard.segments import Ints, cut, ramps
 
 SPLIT_KEYS = 64  # the fewest keys in a split, so a query tile with less than twice this is never split
 KEYS_PER_QUERY = 4  # each query row of a split writes a partial result, which costs about as much as reading a key

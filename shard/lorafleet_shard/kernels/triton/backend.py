@@ -11,14 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lorafleet_shard.kernels import Batch, Forward, Ints, Kernels, Product, Tail
+from lorafleet_shard.config.scratch.triton import BESIDE_TOKENS, GRAPH_TOKENS
+from lorafleet_shard.kernels import Batch, Forward, Kernels, Product, Tail
 from lorafleet_shard.kernels.extended import Extended
 from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.kernels.triton import quantised
 from lorafleet_shard.kernels.triton.launches import TritonKernels
 from lorafleet_shard.kernels.triton.plan import Plan
-from lorafleet_shard.models.scratch.triton import BESIDE_TOKENS, GRAPH_TOKENS
-from lorafleet_shard.quantised.packed import Packed
+from lorafleet_shard.quantization.packed import Packed
+from lorafleet_shard.segments import Ints
 
 GRAPH_SIZES = (
     *(1, 2, 4, 8, 16, 24, 32),

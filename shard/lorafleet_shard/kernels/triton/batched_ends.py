@@ -8,10 +8,10 @@ import triton
 from torch import Tensor
 
 from lorafleet_proto import MAX_RANK
-from lorafleet_shard.adapters.pool import Pool
-from lorafleet_shard.device import Device
-from lorafleet_shard.kernels import Ints, runs
 from lorafleet_shard.kernels.triton import ends
+from lorafleet_shard.lora.pool import Pool
+from lorafleet_shard.platform.device import Device
+from lorafleet_shard.segments import Ints, runs
 
 LORA_ROWS = 16
 SAVED_ROWS = 32  # a saved head is as large as the base's, so more tokens share each read of it

@@ -8,9 +8,9 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lorafleet_shard.device import Device
 from lorafleet_shard.kernels.picking import Draws, Picks
 from lorafleet_shard.kernels.triton import sampling
+from lorafleet_shard.platform.device import Device
 
 TILE = 1024  # one row of 128,256 logits then gives 126 programs, about one for each multiprocessor of an H100
 TILES_AT_ONCE = 256

@@ -6,10 +6,11 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from lorafleet_shard.kernels import Batch, cut, runs
+from lorafleet_shard.config.scratch.triton import IN_LINE_SPAN_ROWS, SHRINK_PROGRAMS
+from lorafleet_shard.kernels import Batch
 from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.kernels.triton.attention_plan import AttentionPlan
-from lorafleet_shard.models.scratch.triton import IN_LINE_SPAN_ROWS, SHRINK_PROGRAMS
+from lorafleet_shard.segments import cut, runs
 
 DECODE_LANES = 32
 BESIDE_SPAN_ROWS = 16

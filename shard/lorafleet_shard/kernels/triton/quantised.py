@@ -10,11 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lorafleet_shard.config.quantization import BITS, RUN
+from lorafleet_shard.config.quantized_sizes import TRITON_TILE
 from lorafleet_shard.kernels import Product
 from lorafleet_shard.kernels.triton.quantised_tiles import FUSED_TOKENS, choose_tile, grid
-from lorafleet_shard.quantised.packed import LEVELS, Packed, levels
-from lorafleet_shard.quantised.schemes import BITS, RUN
-from lorafleet_shard.quantised.sizes import TRITON_TILE
+from lorafleet_shard.quantization.packed import LEVELS, Packed, levels
 
 VECTOR_ROWS = 8
 SUMMED_ROWS = 512

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import triton
 
-from lorafleet_shard.device import Device
-from lorafleet_shard.models.description import Description
+from lorafleet_shard.config.model import Description
+from lorafleet_shard.platform.device import Device
 
 # Their matrix units read operands from shared memory. Other NVIDIA GPUs must hold those in registers.
 SHARED_OPERANDS = ("sm_90", "sm_100")

@@ -4,12 +4,12 @@ import mmap
 import pytest
 import torch
 
-from lorafleet_shard.adapters.layout import CPU_VECTOR
+from lorafleet_shard.config.lora_layout import CPU_VECTOR
+from lorafleet_shard.config.quantization import Scheme
 from lorafleet_shard.kernels.cpu.products import multiplier
 from lorafleet_shard.kernels.cpu.target import TARGETS
 from lorafleet_shard.kernels.cpu.team import Team
-from lorafleet_shard.quantised.formats import Stored, quantise
-from lorafleet_shard.quantised.schemes import Scheme
+from lorafleet_shard.quantization.formats import Stored, quantise
 
 
 @pytest.mark.parametrize("saved", [torch.bfloat16, torch.float16, torch.float32])

@@ -10,6 +10,7 @@ import math
 
 import numpy as np
 
+from lorafleet_shard.config.sizes import BLOCK_TOKENS
 from lorafleet_shard.kernels.cpu.source.jit import ceil_div, inline, share
 from lorafleet_shard.kernels.cpu.source.pointers import Floats, Ints, Stored, is_given, prefetch, stack_floats
 from lorafleet_shard.kernels.cpu.source.pointwise import inverse_rms
@@ -26,7 +27,6 @@ from lorafleet_shard.kernels.cpu.source.vectors import (
     times_sigmoid,
     total,
 )
-from lorafleet_shard.models.sizes import BLOCK_TOKENS
 
 CHUNK = 256  # the keys that are scored between two updates of the softmax
 LOWEST = -3e38  # finite, so that a row that has seen no key yet gives no NaN

@@ -14,13 +14,13 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from lorafleet_shard.config.quantization import RUN
 from lorafleet_shard.kernels.cpu import target
 from lorafleet_shard.kernels.cpu.source.floats import SHORT, widen
 from lorafleet_shard.kernels.cpu.source.jit import FLOAT, INT32, INT64, Value, call, constant, instruction, shaped
 from lorafleet_shard.kernels.cpu.source.pointers import BYTE
 from lorafleet_shard.kernels.cpu.source.tiles import PANEL, outer_product
 from lorafleet_shard.kernels.cpu.source.vectors import LANES, VectorType, join, multiply_add, read, shuffle
-from lorafleet_shard.quantised.schemes import RUN
 
 BITS = {"int8": 8, "fp8": 8, "int4": 4, "levels": 4}
 FLOATS = ir.VectorType(FLOAT, PANEL)

@@ -8,6 +8,7 @@ from typing import Any
 
 from numba import types
 
+from lorafleet_shard.config.quantization import RUN
 from lorafleet_shard.kernels.cpu.source.floats import widen
 from lorafleet_shard.kernels.cpu.source.jit import (
     FLOAT,
@@ -30,7 +31,6 @@ from lorafleet_shard.kernels.cpu.source.pointers import (
 )
 from lorafleet_shard.kernels.cpu.source.tiles import PANEL, ROWS, Tile, add_outer, count_tiles, with_tile
 from lorafleet_shard.kernels.cpu.source.vectors import VectorType, join, load_some, read, store_some
-from lorafleet_shard.quantised.schemes import RUN
 
 CACHE_LINE = 64  # bytes
 LEAD_BYTES = 2048  # how far ahead of the weights in use others are fetched, to cover the memory's latency

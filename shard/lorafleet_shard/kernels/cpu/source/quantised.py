@@ -4,6 +4,7 @@ A weight is (its code's value - its group's zero) * its group's scale. `scales` 
 and `group_ends` has the input at which each group ends.
 """
 
+from lorafleet_shard.config.quantization import RUN
 from lorafleet_shard.kernels.cpu.source.codes import add_run, load_zeros, run_bytes, run_gains, store_run
 from lorafleet_shard.kernels.cpu.source.jit import inline
 from lorafleet_shard.kernels.cpu.source.matmul import (
@@ -18,7 +19,6 @@ from lorafleet_shard.kernels.cpu.source.matmul import (
 from lorafleet_shard.kernels.cpu.source.pointers import Bytes, Floats, Ints, Stored, is_given, prefetch, stack_floats
 from lorafleet_shard.kernels.cpu.source.tiles import PANEL, Tile, add_outer, add_scaled, with_tile
 from lorafleet_shard.kernels.cpu.source.vectors import load, splat, store, total
-from lorafleet_shard.quantised.schemes import RUN
 
 WIDENED_INPUTS = 1024  # of a panel at a time, so that they stay in a core's own cache
 

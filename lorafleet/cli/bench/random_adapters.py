@@ -1,0 +1,67 @@
+"""PEFT adapters with random weights, from a model's config.json alone."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from tqdm import tqdm
+
+from lorafleet.launch import hub
+from lorafleet_proto import MAX_RANK
+from lorafleet_router.errors import StartError
+from lorafleet_shard.config.model import Description
+from lorafleet_shard.loader.sources import CONFIG, WEIGHTS
+
+STRENGTH = 0.1  # of an update, for inputs of unit size: enough to change the answers
+
+
+def write_adapters(model: str, folder: Path, count: int, rank: int = 16, weight_files: int | None = None) -> list[str]:
+    """Returns their names. Nothing is overwritten."""
+    if rank > MAX_RANK:
+        raise StartError(f"--rank is {rank}; ranks from 1 to {MAX_RANK} are supported")
+    description, files = hub.model_description(model), min(weight_files or count, count)
+    names = [f"random-{number:0{max(4, len(str(count - 1)))}}" for number in range(count)]
+    if taken := next((name for name in names if (folder / name).exists()), None):
+        raise StartError(f"{folder / taken} exists already; name another folder")
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": model, "r": rank}
+    config["target_modules"] = sorted({path.rpartition(".")[2] for path in _linears(description)})
+
+    def write(first: int) -> None:
+        weights = folder / names[first] / WEIGHTS[0]
+        for number in range(first, count, files):
+            (own := folder / names[number]).mkdir(parents=True)
+            if number == first:
+                save_file(_tensors(description, rank, seed=first), weights)
+            else:
+                (own / WEIGHTS[0]).symlink_to(Path("..", names[first], WEIGHTS[0]))
+            alpha = rank if number == first else rank * (1 + number / count)
+            (own / CONFIG).write_text(json.dumps(config | {"lora_alpha": alpha}))
+            progress.update()
+        shutil.copymode(weights.with_name(CONFIG), weights)  # safetensors lets no other user read it
+
+    try:
+        with tqdm(total=count, desc="Writing", unit="adapter", disable=None) as progress, ThreadPoolExecutor(8) as pool:
+            list(pool.map(write, range(files)))
+    except (OSError, SafetensorError) as error:
+        raise StartError(f"cannot write to {folder}: {error}") from None
+    return names
+
+
+def _tensors(model: Description, rank: int, seed: int) -> dict[str, torch.Tensor]:
+    generator, tensors = torch.Generator().manual_seed(seed), {}
+    for path, (inputs, outputs) in _linears(model).items():
+        for half, shape, gain in ("A", (rank, inputs), 1), ("B", (outputs, rank), STRENGTH):
+            values = torch.empty(shape).normal_(std=gain * shape[1] ** -0.5, generator=generator)
+            tensors[f"base_model.model.{path}.lora_{half}.weight"] = values.bfloat16()
+    return tensors
+
+
+def _linears(model: Description) -> dict[str, tuple[int, int]]:
+    """(inputs, outputs) by path. Of a joined matrix, the last part gives the size."""
+    cuts = [model.cut(layer, part) for layer in range(model.layers) for part in range(len(model.projections))]
+    stored = model.tensors()
+    return {path: (columns.stop, rows.stop) for path, rows, columns in cuts if f"{path}.weight" in stored}

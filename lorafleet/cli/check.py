@@ -1,0 +1,105 @@
+"""`lorafleet check`: serves one adapter for a moment, and compares the answers with PEFT's."""
+
+import asyncio
+import json
+import signal
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lorafleet.cli.adapters import call
+from lorafleet.launch import hub
+from lorafleet.launch.launcher import launch
+from lorafleet_router.config import Settings, format_size
+from lorafleet_router.errors import StartError
+from lorafleet_shard.config.files import read_config
+from lorafleet_shard.config.model import VISION, unwrapped
+
+NAME = "adapter"
+PROMPTS = ("Hello! Who are you?", "def fibonacci(n):", "Die Hauptstadt von Frankreich ist", "1, 1, 2, 3, 5, 8,")
+NEW_TOKENS, TOLERANCE = 8, 1e-3
+
+
+def check(settings: Settings, adapter: str) -> None:
+    if not Path(adapter).expanduser().is_dir():
+        raise StartError(f"ADAPTER {adapter!r} is not a folder")
+
+    async def compare(url: str) -> None:
+        await asyncio.to_thread(_compare, url, settings, Path(adapter).expanduser())
+        signal.raise_signal(signal.SIGINT)
+
+    private: dict[str, Any] = {
+        "host": "127.0.0.1",
+        "port": 0,
+        "grpc_port": 0,
+        "api_key": None,
+        "admin_key": None,
+        "tenants": None,
+        "tls_cert": None,
+        "tls_key": None,
+        "preload_adapter": (),
+    }
+    launch(
+        replace(settings, lora_modules=((NAME, adapter),), adapter_dir=(), dtype="float32", **private),
+        compare,
+        quiet=True,
+    )
+
+
+def _load_base(settings: Settings) -> Any:
+    """A quantised one gets the weights that its codes stand for, so that no other library is needed."""
+    import torch
+    import transformers
+
+    from lorafleet_shard.models.checkpoint import Checkpoint
+    from lorafleet_shard.models.inspection import own_config
+
+    transformers.utils.logging.disable_progress_bar()
+    folder = hub.model_folder(settings.model, hub.EVERYTHING)
+    model = hub.model_description(settings.model, settings.quantize)
+    if not model.quantisation:
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    base = transformers.AutoModelForCausalLM.from_config(own_config(read_config(folder)), dtype=torch.float32)
+    weights = Checkpoint(folder, model, torch.device("cpu"), torch.float32)
+    for name, weight in base.named_parameters():
+        if not unwrapped(name).startswith(VISION):
+            weight.data = weights.tensor(model.path(unwrapped(name)), exact=True)
+    return base
+
+
+def _compare(url: str, settings: Settings, adapter: Path) -> None:
+    import torch
+    from peft import PeftModel
+
+    [state] = json.loads(call(url, None, "/v1/adapters"))["data"]
+    print(f"It can be served: rank {state['rank']}, {format_size(state['bytes'])} in float32, digest {state['digest']}")
+    vocab = json.loads(call(url, None, f"/v1/models/{NAME}"))["vocab_size"]
+    base = _load_base(settings)
+    if vocab != base.get_input_embeddings().num_embeddings:
+        base.resize_token_embeddings(vocab, mean_resizing=False)
+    try:
+        reference = PeftModel.from_pretrained(base, str(adapter), torch_device="cpu").eval()
+    except Exception as error:
+        raise StartError(f"PEFT cannot load it, so there is nothing to compare with: {error}") from None
+    invocation = getattr(reference.peft_config["default"], "alora_invocation_tokens", None) or []
+
+    def answer(name: str | None, prompt: str | list[int]) -> Any:
+        body = {"model": name, "prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0, "logprobs": 0}
+        return json.loads(call(url, None, "/v1/completions", body | {"ignore_eos": True, "return_token_ids": True}))[
+            "choices"
+        ][0]
+
+    matches = True
+    for text in PROMPTS:
+        prompt = answer(NAME, text)["prompt_token_ids"] + invocation
+        own = answer(NAME, prompt)
+        tokens = own["token_ids"]
+        with torch.no_grad():
+            logits = reference(input_ids=torch.tensor([prompt + tokens[:-1]])).logits[0, -NEW_TOKENS:]
+        expected = logits.log_softmax(1)[range(NEW_TOKENS), tokens]
+        difference = float((torch.tensor(own["logprobs"]["token_logprobs"]) - expected).abs().max())
+        print(f"  {text!r}: logprobs differ from PEFT's by at most {difference:.1e}", flush=True)
+        matches &= difference <= TOLERANCE
+    if not matches:
+        raise StartError(f"the answers differ from PEFT's by more than {TOLERANCE}")
+    print(f"It matches PEFT within {TOLERANCE}.")

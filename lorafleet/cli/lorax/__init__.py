@@ -1,0 +1,1 @@
+"""`lorax-launcher`, which takes LoRAX's command line."""

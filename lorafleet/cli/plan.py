@@ -1,0 +1,58 @@
+"""`lorafleet plan`: the budget that `serve` would make, by the same formula, with no weights and no GPU."""
+
+import os
+import sys
+
+from lorafleet.launch import hub
+from lorafleet_proto import MAX_RANK
+from lorafleet_router.config import Settings, format_size
+from lorafleet_router.errors import StartError
+from lorafleet_router.executor.budget import make_budget, tightest
+from lorafleet_shard.config import sizes
+from lorafleet_shard.config.lora_layout import choose_layout
+from lorafleet_shard.errors import ModelError
+
+
+def plan(settings: Settings, rank: int) -> str:
+    if rank > MAX_RANK:
+        raise StartError(f"--rank is {rank}; ranks from 1 to {MAX_RANK} are supported")
+    model, kind, free = hub.model_description(settings.model, settings.quantize), settings.device, sys.maxsize
+    try:
+        parts = model.split(settings.num_shard or 1)
+    except ModelError as error:
+        raise StartError(str(error)) from None
+    if kind == "auto" or not settings.memory_limit:
+        from lorafleet_shard.platform.device import Device  # loads torch
+
+        try:
+            device = Device(kind, settings.dtype, model)
+        except ModelError as error:
+            raise StartError(f"{error}, or plan for another machine with --device and --memory-limit") from None
+        kind, free = device.kind, free if settings.memory_limit else device.free_memory()
+        free //= len(parts) if kind == "cpu" else 1
+    triton = kind == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
+    dtype = sizes.auto_dtype(model, kind) if settings.dtype == "auto" else settings.dtype
+    try:
+        infos = [sizes.info(part, dtype, kind, triton, free) for part in parts]
+    except ModelError as error:
+        raise StartError(str(error)) from None
+    infos[0].summary += f" on {kind}, {model.runs_in}"
+    info = tightest(infos)
+    try:
+        budget = make_budget(settings, info)
+    except StartError as error:
+        guessed = settings.device == "auto" and kind == "cpu"
+        raise StartError(str(error) + "\nTo plan for a GPU, add --device cuda." * guessed) from None
+    pages, capacity = max(choose_layout(part, triton).pages(part, rank) for part in parts), budget.capacity
+    lines = [
+        f"Model: {settings.model} ({info.summary})",
+        budget.table(),
+        f"It fits, with {capacity.blocks * capacity.block_tokens:,} KV tokens and "
+        f"{min(capacity.pages // pages, capacity.slots):,} adapters of rank {rank} on all projections "
+        f"({format_size(pages * info.sizes.page)} each) in the pool.",
+    ]
+    if len(parts) > 1:
+        lines.append("These sizes are those of each shard, and fit the one with the largest part.")
+    if kind == "cuda":
+        lines.append("On a GPU, warm-up measures the scratch, and makes the budget again if it finds more.")
+    return "\n".join(lines)

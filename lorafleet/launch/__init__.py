@@ -1,0 +1,1 @@
+"""Puts a server together: the model's folder, its tokenizer and the processes."""

@@ -1,0 +1,85 @@
+"""From MODEL, as typed, to a folder and a description."""
+
+import glob
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from lorafleet_router.errors import StartError
+from lorafleet_shard.config import sizes
+from lorafleet_shard.config.families import FAMILIES
+from lorafleet_shard.config.files import INDEX, has_weights, read_config, weight_files
+from lorafleet_shard.config.model import Description
+from lorafleet_shard.errors import ModelError
+from lorafleet_shard.models import describe
+
+TEXT = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+]
+# By name, since some repositories hold the weights a second time under other names.
+EVERYTHING = [*TEXT, "model.safetensors", INDEX, "model-*.safetensors"]
+
+
+def model_description(model: str, quantize: str | None = None) -> Description:
+    try:
+        return describe(model_folder(model, ["config.json"]), quantize or "")
+    except ModelError as error:
+        raise StartError(str(error)) from None
+
+
+def check_early(model: str, quantize: str | None, shards: int) -> None:
+    """Raises what config.json alone can show."""
+    folder = model_folder(model, ["config.json"])
+    if read_config(folder)["model_type"] in FAMILIES:
+        _check(folder, quantize or "", shards)
+    elif not has_weights(folder):  # with nothing to download, the shard's own refusal is as quick
+        # It takes torch to tell, which the router must not load.
+        command = [sys.executable, "-P", "-m", __name__, str(folder), quantize or "", str(shards)]
+        if refusal := subprocess.run(command, capture_output=True, text=True, check=False).stdout.partition("\0")[2]:
+            raise ModelError(refusal)
+
+
+def _check(folder: Path, quantize: str, shards: int) -> None:
+    sizes.info(describe(folder, quantize).split(shards)[0], "float32", "cpu", triton=False, free_memory=0)
+
+
+def model_folder(model: str, files: list[str]) -> Path:
+    """A folder wins over a Hub id of the same name. A download shows its progress, and is cached."""
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?", model):
+            raise StartError(f"MODEL {model!r} is neither a folder nor a Hub id such as org/name")
+        folder = _download(model, files)
+    if not (folder / "config.json").is_file():
+        hint = "; it is an adapter, and MODEL is its base" if (folder / "adapter_config.json").exists() else ""
+        raise StartError(f"{model} has no config.json{hint}")
+    return folder.absolute()
+
+
+def _download(model: str, files: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        repository, _, revision = model.partition("@")
+        folder = Path(snapshot_download(repository, revision=revision or None, allow_patterns=files))
+        if INDEX in files and (folder / INDEX).exists() and not has_weights(folder):  # the index has other names
+            names = [glob.escape(str(path.relative_to(folder))) for path in weight_files(folder)]
+            snapshot_download(repository, revision=folder.name, allow_patterns=names)
+        return folder
+    except Exception as error:  # its own errors, its HTTP library's and the disk's have no common type
+        raise StartError(f"{model!r} is not a folder, and the Hugging Face Hub did not supply it: {error}") from None
+
+
+if __name__ == "__main__":
+    try:
+        _check(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
+    except ModelError as error:
+        print(f"\0{error}", end="")  # after whatever the libraries printed

@@ -1,0 +1,161 @@
+"""Puts a server together on this machine: the model's folder, a place for sockets and packed adapters, the router."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import uvloop
+
+from lorafleet.launch import hub
+from lorafleet.launch.tokenizer import tokenizer_folder
+from lorafleet_proto import SECRET_VARIABLE
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router import server
+from lorafleet_router.admission.tenants import Access
+from lorafleet_router.api.state import State
+from lorafleet_router.config import Settings
+from lorafleet_router.errors import StartError
+from lorafleet_router.telemetry import logs
+from lorafleet_shard import KERNEL_CACHE_VARIABLE
+from lorafleet_shard.config import files
+from lorafleet_shard.errors import ModelError
+
+# -P keeps the current folder off the path, where a stray file could shadow a module.
+SHARD_COMMAND = (sys.executable, "-P", "-m", "lorafleet_shard", "shard")
+LOCK = "lock"
+MAX_SOCKET_FOLDER = 60  # a Unix socket's whole path must stay under about 100 bytes
+
+
+def launch(
+    settings: Settings,
+    on_ready: Callable[[str], Coroutine[Any, Any, None]] | None = None,
+    shard_command: Sequence[str] = SHARD_COMMAND,
+    quiet: bool = False,
+) -> None:
+    """Serves until SIGTERM or SIGINT."""
+    if settings.shard_address and not settings.shard_secret:
+        raise StartError(f"--shard-address needs --shard-secret or {SECRET_VARIABLE}, the same as the shards'")
+    if len(set(settings.shard_address)) < len(settings.shard_address):
+        raise StartError("--shard-address gives an address twice; for several shards there, give that one --num-shard")
+    tune_environment(settings)
+    message = pb.Launch(
+        device=settings.device,
+        dtype=settings.dtype,
+        quantize=settings.quantize,
+        dummy_weights=settings.load_format == "dummy",
+        adapter_dirs=[
+            path if path.startswith("s3://") else _folder("--adapter-dir", path) for path in settings.adapter_dir
+        ],
+        hub=settings.adapter_source == "hub",
+        named_adapters={name: _folder("--lora-modules", path) for name, path in settings.lora_modules},
+    )
+    if own := [path for path in message.adapter_dirs if Path(path, "adapter_config.json").exists()]:
+        raise StartError(
+            f"--adapter-dir: {own[0]} is one adapter; name the folder above it, or use --lora-modules NAME=PATH"
+        )
+    if len({settings.base_name, *message.named_adapters}) <= len(settings.lora_modules):
+        raise StartError("--lora-modules gives a name twice, or gives the base model's name")
+
+    async def prepare_launch() -> pb.Launch:
+        weights = not message.dummy_weights and bool(settings.num_shard or not settings.shard_address)
+        message.MergeFrom(await in_thread(partial(fetch_model, settings, weights, bool(settings.shard_address))))
+        return message
+
+    cache = cache_folder(settings)
+    host = server.Host(shard_command, prepare_launch, partial(tokenizer_folder, settings.model, cache=cache), on_ready)
+    with scratch_folders(cache) as folders:
+        message.MergeFrom(folders)
+        uvloop.run(server.serve(State(settings, logs.install(quiet), Access(settings)), host))
+
+
+def tune_environment(settings: Settings) -> None:
+    """For this process, and for the shards that it starts."""
+    kernels = Path(settings.kernel_cache or cache_folder(settings) / "kernels")
+    os.environ[KERNEL_CACHE_VARIABLE] = str(kernels.expanduser().absolute())
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the router's own threads take one prompt each
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC writes straight to stderr, which may be blocked
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # children are new programs, never forks
+    # Long enough for the gap between two operators. libgomp's own 300,000 stall a step on a core that is shared.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    # Huge pages for the shard and the loader, which stream through large buffers. Only glibc 2.35 and later read this.
+    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+
+
+def fetch_model(settings: Settings, weights: bool, digests: bool) -> pb.Launch:
+    """Returns where the model is. One that cannot be served is refused before its weights download."""
+    try:
+        hub.check_early(settings.model, settings.quantize, settings.num_shard or 1)
+        folder = hub.model_folder(settings.model, hub.EVERYTHING if weights else hub.TEXT)
+        found = pb.Launch(model_dir=str(folder))
+        if digests:
+            found.config_digest, found.weights_digest = files.config_digest(folder), files.weights_digest(folder)
+    except ModelError as error:
+        raise StartError(str(error)) from None
+    return found
+
+
+@contextlib.contextmanager
+def scratch_folders(cache: Path) -> Iterator[pb.Launch]:
+    """For packed adapters and for sockets."""
+    short = None if len(tempfile.gettempdir()) <= MAX_SOCKET_FOLDER else "/tmp"
+    with _run_folder(cache) as packed, tempfile.TemporaryDirectory(prefix="lorafleet-", dir=short) as sockets:
+        yield pb.Launch(cache_dir=str(packed), sockets=sockets)
+
+
+def cache_folder(settings: Settings) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lorafleet")
+    folder = Path(settings.cache_dir or default).expanduser().absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise StartError(f"cannot write to {folder} ({error.strerror}); name another folder with --cache-dir") from None
+    return folder
+
+
+@contextlib.contextmanager
+def _run_folder(cache: Path) -> Iterator[Path]:
+    """This server's own folder, locked while it lives. Unlocked ones were left by killed servers, and are removed."""
+    with contextlib.ExitStack() as stack:
+        with (cache / "packed.lock").open("w") as turn:
+            fcntl.flock(turn, fcntl.LOCK_EX)
+            for lock in cache.glob(f"packed-*/{LOCK}"):
+                with contextlib.suppress(OSError), lock.open("w") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(lock.parent)
+            own = tempfile.TemporaryDirectory(prefix="packed-", dir=cache, ignore_cleanup_errors=True)
+            folder = Path(stack.enter_context(own))
+            fcntl.flock(stack.enter_context((folder / LOCK).open("w")), fcntl.LOCK_EX)
+        yield folder
+
+
+def _folder(option: str, path: str) -> str:
+    folder = Path(path).expanduser()
+    if not folder.is_dir():
+        raise StartError(f"{option}: {path!r} is not a folder")
+    return str(folder.absolute())
+
+
+async def in_thread(work: Callable[[], pb.Launch]) -> pb.Launch:
+    """Unlike the event loop's own threads, this one is not waited for when a signal ends the server."""
+    future: Future[pb.Launch] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)

@@ -1,0 +1,67 @@
+"""Has Transformers build the model's tokenizer, once, and save it for the router.
+
+Transformers does not use a tokenizer.json as it stands: each tokenizer class rebuilds parts of it,
+and the ids then differ, for Llama 2 and SmolLM2 among others. Adapters are trained on Transformers'
+ids. Importing it takes seconds and much memory, hence a process of its own and a cache.
+"""
+
+import asyncio
+import codecs
+import contextlib
+import hashlib
+import sys
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+from lorafleet.launch import hub
+from lorafleet_router.errors import StartError
+
+
+async def tokenizer_folder(model: str, folder: Path, cache: Path) -> Path:
+    """`model` is MODEL as typed, and `folder` is where its files are."""
+    if not (folder / "tokenizer.json").exists():
+        raise StartError(
+            f"{model} has no tokenizer.json; AutoTokenizer.from_pretrained(...).save_pretrained(...) writes one"
+        )
+    # Transformers treats some Hub ids specially.
+    name = "model" if Path(model).expanduser().is_dir() else model.partition("@")[0]
+    try:
+        paths = {file: folder / file for file in hub.TEXT if (folder / file).exists()}
+        files = {file: path.read_bytes().removeprefix(codecs.BOM_UTF8) for file, path in paths.items()}
+        hashes = {file: hashlib.sha256(data).hexdigest() for file, data in files.items()}
+        key = hashlib.sha256(repr((name, metadata.version("transformers"), hashes)).encode()).hexdigest()
+        if not (built := cache / "tokenizers" / key).is_dir():
+            await _build(name, files, built)
+    except OSError as error:
+        raise StartError(f"cannot prepare the tokenizer of {model}: {error}") from None
+    return built
+
+
+async def _build(name: str, files: dict[str, bytes], built: Path) -> None:
+    built.parent.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=built.parent, prefix=".") as draft:
+        for file, data in files.items():
+            Path(draft, name, file).parent.mkdir(parents=True, exist_ok=True)
+            Path(draft, name, file).write_bytes(data)
+        command, pipe = (sys.executable, "-P", "-m", __name__, name, ".built"), asyncio.subprocess.PIPE
+        process = await asyncio.create_subprocess_exec(
+            *command, cwd=draft, stdout=pipe, stderr=pipe, start_new_session=True
+        )
+        try:
+            _, errors = await process.communicate()
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+        if process.returncode:
+            cause = errors.decode(errors="replace").strip().rpartition("\n")[2]
+            raise StartError(f"Transformers cannot load the model's tokenizer: {cause}")
+        with contextlib.suppress(OSError):  # another server was quicker
+            Path(draft, ".built").rename(built)
+
+
+if __name__ == "__main__":
+    sys.modules["torch"] = None  # type: ignore[assignment]  # Transformers then does without, in half the time
+    from transformers import AutoTokenizer
+
+    AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=False).save_pretrained(sys.argv[2])

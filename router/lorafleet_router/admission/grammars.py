@@ -1,0 +1,100 @@
+"""Admits grammars. A new one is tried in a process of its own, and only then compiled by the shard."""
+
+import asyncio
+import contextlib
+import hashlib
+import re
+import sys
+from collections import OrderedDict
+from pathlib import Path
+
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.admission import grammar_trial
+from lorafleet_router.errors import RequestError, ShardError
+from lorafleet_router.executor.supervisor import Supervisor
+
+MAX_GRAMMAR_LENGTH = 1 << 20
+TRIALS_AT_ONCE = 4
+COMPILES_AT_ONCE = 16  # each takes one of the shard's threads
+REMEMBERED_TRIALS = 4096
+
+
+class Grammars:
+    def __init__(self, supervisor: Supervisor, tokenizer_file: Path, end_tokens: frozenset[int]) -> None:
+        self._supervisor, self._end_token = supervisor, min(end_tokens, default=None)
+        self._tokenizer_file = str(tokenizer_file) if tokenizer_file.exists() else None
+        self._trials: OrderedDict[bytes, asyncio.Task[str]] = OrderedDict()
+        self._compiles: dict[bytes, asyncio.Task[str]] = {}  # under way
+        self._turns, self._shard_turns = asyncio.Semaphore(TRIALS_AT_ONCE), asyncio.Semaphore(COMPILES_AT_ONCE)
+
+    async def prepare(self, lark: str, field: str) -> pb.Grammar:
+        """`field` is where the grammar came from, for errors."""
+        grammar = pb.Grammar(lark=lark, tokenizer_file=self._tokenizer_file, end_token=self._end_token)
+        if self._tokenizer_file is None or self._end_token is None:
+            error = "the model has no tokenizer or no end token"
+        elif len(lark) > MAX_GRAMMAR_LENGTH:
+            error = f"its grammar has {len(lark):,} characters, over the limit of {MAX_GRAMMAR_LENGTH:,}"
+        else:
+            key = hashlib.sha256(data := lark.encode()).digest()
+            try:
+                error = await self._tried(key, data) or await self._compiled(key, grammar)
+            except (ShardError, OSError) as failure:
+                cause = str(failure).strip().rpartition("\n")[2]
+                raise RequestError(503, f"{field} could not be compiled: {cause}", field) from None
+        if error:
+            raise unenforceable(field, _explain(error))
+        return grammar
+
+    async def _tried(self, key: bytes, data: bytes) -> str:
+        """Requests with the same grammar share one trial."""
+        trial = self._trials.pop(key, None)
+        if trial is None or (trial.done() and trial.exception()):
+            await self._turns.acquire()  # first, so that a request that leaves meanwhile leaves no work behind
+            trial = self._trials.pop(key, None) or asyncio.create_task(_try(data))
+            trial.add_done_callback(lambda _: self._turns.release())
+        self._trials[key] = trial
+        if len(self._trials) > REMEMBERED_TRIALS:
+            self._trials.popitem(last=False)
+        return await asyncio.shield(trial)
+
+    async def _compiled(self, key: bytes, grammar: pb.Grammar) -> str:
+        """A burst shares one call. None is remembered, since the shard may forget a grammar or be replaced."""
+
+        async def call() -> str:
+            try:
+                async with self._shard_turns:
+                    return str((await self._supervisor.call("PrepareGrammar", grammar)).error)
+            finally:
+                del self._compiles[key]
+
+        if key not in self._compiles:
+            self._compiles[key] = asyncio.create_task(call())
+        return await asyncio.shield(self._compiles[key])
+
+
+def unenforceable(field: str, reason: str) -> RequestError:
+    return RequestError(400, f"{field} cannot be enforced: {reason}", field, "invalid_grammar")
+
+
+async def _try(lark: bytes) -> str:
+    pipe = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-P", grammar_trial.__file__, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+    )
+    try:
+        verdict, errors = await process.communicate(lark)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+    if process.returncode == 1:
+        raise OSError(errors.decode(errors="replace"))
+    if process.returncode:
+        return f"it is nested too deeply, or takes over {grammar_trial.SECONDS} s or 2 GiB to compile"
+    return verdict.decode(errors="replace")
+
+
+def _explain(error: str) -> str:
+    """llguidance quotes the grammar, which the user did not write."""
+    if error.startswith("NoExtension"):
+        return "no text would match it"
+    return " ".join(re.sub(r"(?s)^at \S+: |\n +\d+ \| .*", "", error).split())[:500]

@@ -1,0 +1,172 @@
+"""The gRPC listener: lorafleet.v1.Inference, with standard health and reflection."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from lorafleet_proto import inference_pb2 as api
+from lorafleet_proto import inference_pb2_grpc
+from lorafleet_router.admission.tenants import Tenant, bearer
+from lorafleet_router.api import reports
+from lorafleet_router.api.grpc.messages import Answer, to_request
+from lorafleet_router.api.http.bodies import MAX_BODY_BYTES
+from lorafleet_router.api.state import State
+from lorafleet_router.errors import INTERNAL_ERROR, RequestError, StartError
+from lorafleet_router.request import Request
+from lorafleet_router.telemetry.report import Operation, Report
+from lorafleet_router.text import prompts
+
+log = logging.getLogger(__name__)
+Context = grpc.aio.ServicerContext[Any, Any]
+Generating = api.GenerateRequest | api.ChatRequest
+
+SERVICE = api.DESCRIPTOR.services_by_name["Inference"].full_name
+CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    404: grpc.StatusCode.NOT_FOUND,
+    408: grpc.StatusCode.DEADLINE_EXCEEDED,
+    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    503: grpc.StatusCode.UNAVAILABLE,
+}
+MAX_DETAILS_BYTES = 2000  # escaped, they must fit into the 8 KiB of metadata that clients accept
+PENDING_CALLS = 1 << 16
+OPTIONS = [
+    ("grpc.so_reuseport", 0),  # or a second server on the same port would silently take half of the calls
+    ("grpc.max_receive_message_length", MAX_BODY_BYTES),
+    # gRPC would cancel part of a burst of over 1,000 calls before admission could count them.
+    ("grpc.server.max_pending_requests", PENDING_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", PENDING_CALLS),
+]
+
+
+class Inference(inference_pb2_grpc.InferenceServicer):
+    """When a call is cancelled or passes its deadline, gRPC cancels its task, and admission then ends its work."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+
+    async def Generate(self, request: api.GenerateRequest, context: Context) -> api.Completion:
+        return await self._whole("Generate", request, context)
+
+    async def Chat(self, request: api.ChatRequest, context: Context) -> api.Completion:
+        return await self._whole("Chat", request, context)
+
+    async def GenerateStream(self, request: api.GenerateRequest, context: Context) -> None:
+        await self._stream("GenerateStream", request, context)
+
+    async def ChatStream(self, request: api.ChatRequest, context: Context) -> None:
+        await self._stream("ChatStream", request, context)
+
+    async def Tokenize(self, request: api.TokenizeRequest, context: Context) -> api.TokenizeResponse:
+        async with self._call("Tokenize", context) as (tenant, _):
+            special = request.add_special_tokens or not request.HasField("add_special_tokens")
+            asked = Request(request.adapter, (request.text,), add_special_tokens=special, wire_names={"prompt": "text"})
+            ids = await self._state.ready().admission.with_tokenizer(asked, tenant, partial(prompts.tokenize, asked))
+            return api.TokenizeResponse(token_ids=ids)
+
+    async def ListAdapters(self, request: api.ListAdaptersRequest, context: Context) -> api.ListAdaptersResponse:
+        async with self._call("ListAdapters", context) as (tenant, _):
+            adapters = [api.Adapter(name=name) for name in await self._state.ready().catalog.names(tenant)]
+            return api.ListAdaptersResponse(base_model=self._state.settings.base_name, adapters=adapters)
+
+    async def _whole(self, method: str, message: Generating, context: Context) -> api.Completion:
+        async with (
+            self._call(method, context, _operation(message)) as (tenant, report),
+            self._state.ready().admission.admit(request := to_request(message, False), tenant, report) as generation,
+        ):
+            return Answer(request, generation).completion(await generation.whole())
+
+    async def _stream(self, method: str, message: Generating, context: Context) -> None:
+        async with (
+            self._call(method, context, _operation(message)) as (tenant, report),
+            self._state.ready().admission.admit(request := to_request(message, True), tenant, report) as generation,
+        ):
+            answer, seconds = Answer(request, generation), self._state.settings.client_timeout
+            async for events in generation.events():
+                try:
+                    async with asyncio.timeout(seconds):
+                        await context.write(answer.completion(events))
+                except TimeoutError:
+                    raise RequestError(408, f"the stream was not read for {seconds:g} s (--client-timeout)") from None
+                except (grpc.aio.BaseError, asyncio.InvalidStateError):  # the client left during the write
+                    raise asyncio.CancelledError from None
+
+    @contextlib.asynccontextmanager
+    async def _call(
+        self, method: str, context: Context, operation: Operation = ""
+    ) -> AsyncIterator[tuple[Tenant, Report]]:
+        """Checks the key, turns failures into statuses, and reports the call."""
+        metadata: dict[str, Any] = dict(iter(context.invocation_metadata() or ()))
+        report = reports.begin(method, metadata)
+        report.operation = operation
+        trailers, code, failure = {reports.ID_HEADER: report.id}, grpc.StatusCode.CANCELLED, None
+        try:
+            yield self._state.access.tenant(bearer(metadata.get("authorization", ""))), report
+            code = grpc.StatusCode.OK
+        except Exception as error:
+            if not isinstance(error, RequestError):
+                log.exception("Request %s failed", report.id)
+            failure = error if isinstance(error, RequestError) else RequestError(500, INTERNAL_ERROR)
+            code = CODES.get(failure.status, grpc.StatusCode.INTERNAL)
+            report.fail(failure)
+        finally:
+            report.outcome = code.name
+            reports.finish(self._state, report)
+        if failure:
+            param = "adapter" if failure.param == "model" else failure.param
+            more = {
+                "error-param": param,
+                "error-code": failure.code,
+                "retry-after": "1" * (failure.status in (429, 503)),
+            }
+            trailers |= {key: value for key, value in more.items() if value}
+            details = failure.message.encode()[:MAX_DETAILS_BYTES].decode(errors="ignore")
+            await context.abort(code, details, tuple(trailers.items()))
+        context.set_trailing_metadata(tuple(trailers.items()))
+
+
+def _operation(message: Generating) -> Operation:
+    return "chat" if isinstance(message, api.ChatRequest) else "text_completion"
+
+
+@contextlib.asynccontextmanager
+async def serve(state: State, host: str) -> AsyncIterator[int]:
+    """Yields the port. `host` is a numeric address, in brackets if IPv6."""
+    server, checks, settings = grpc.aio.server(options=OPTIONS), health.aio.HealthServicer(), state.settings
+    inference_pb2_grpc.add_InferenceServicer_to_server(Inference(state), server)
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    reflection.enable_server_reflection((SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
+    address = f"{host}:{settings.grpc_port}"
+    try:
+        if settings.tls_cert:
+            pair = Path(settings.tls_key or settings.tls_cert).read_bytes(), Path(settings.tls_cert).read_bytes()
+            port = server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+        else:
+            port = server.add_insecure_port(address)
+    except RuntimeError:
+        raise StartError(f"cannot listen for gRPC on {address}; change --grpc-port (0 takes a free one)") from None
+    task = asyncio.create_task(_mirror_health(state, checks))
+    await server.start()
+    try:
+        yield port
+    finally:
+        task.cancel()
+        await server.stop(0.5)  # the last answers of a drain may still be on their way
+
+
+async def _mirror_health(state: State, checks: Any) -> None:
+    statuses, shown = health_pb2.HealthCheckResponse, None
+    while True:
+        if (status := statuses.NOT_SERVING if state.unhealthy else statuses.SERVING) != shown:
+            for name in ("", SERVICE):
+                await checks.set(name, shown := status)
+        await asyncio.sleep(0.05)

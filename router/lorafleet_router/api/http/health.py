@@ -1,0 +1,26 @@
+"""The probes. They read a flag, and never queue behind requests."""
+
+from aiohttp import web
+
+from lorafleet_router.api.http.middleware import STATE, json_response
+from lorafleet_router.errors import RequestError
+
+routes = web.RouteTableDef()
+
+
+@routes.get("/health")
+async def can_generate(http: web.Request) -> web.Response:
+    """200 only if the server can generate now."""
+    return _verdict(http.app[STATE].unhealthy)
+
+
+@routes.get("/live")
+async def is_alive(http: web.Request) -> web.Response:
+    """200 unless only a restart of the whole server would help."""
+    return _verdict(http.app[STATE].dead)
+
+
+def _verdict(trouble: str | None) -> web.Response:
+    if trouble:
+        raise RequestError(503, trouble)
+    return json_response({"status": "ok"})

@@ -1,0 +1,127 @@
+"""What the HTTP routes have in common: turning failures into answers, headers, and server-sent events."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import Any, cast
+
+import msgspec
+from aiohttp import web
+from aiohttp.http import HttpProcessingError, StreamWriter
+from aiohttp.typedefs import Handler
+
+from lorafleet_router.admission.tenants import bearer
+from lorafleet_router.api import reports
+from lorafleet_router.api.http import cors
+from lorafleet_router.api.http.listener import Connection
+from lorafleet_router.api.state import State
+from lorafleet_router.errors import INTERNAL_ERROR, RequestError, quoted
+from lorafleet_router.request import Json
+
+log = logging.getLogger(__name__)
+STATE = web.AppKey("state", State)
+# Keys of a request:
+REPORT = "report"
+ERROR_SHAPE = "error_shape"  # a function from a RequestError to a status and a body, if not OpenAI's
+
+UNLOGGED = {"/health", "/live", "/metrics", "/", "/ping", "/startup", "/ui/state"}  # polled all the time
+encode = msgspec.json.Encoder().encode
+
+
+def json_response(value: Any, status: int = 200) -> web.Response:
+    response = web.Response(body=encode(value), status=status, content_type="application/json")
+    if status in (429, 503):
+        response.headers["Retry-After"] = "1"
+    elif status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response
+
+
+@web.middleware
+async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Turns failures into answers, logs, and tells the listener when the connection has a request in hand."""
+    connection = _connection(request)
+    report = request[REPORT] = reports.begin(f"{request.method} {quoted(request.path)}", request.headers)
+    connection.set_busy(True)
+    try:
+        response = await _answer(request, handler)
+        report.outcome = response.status
+    finally:
+        connection.set_busy(False)
+        if request.method == "POST" or request.path not in UNLOGGED:
+            reports.finish(request.app[STATE], report)
+    if connection.listener.crowded and not response.prepared:
+        response.force_close()
+    return response
+
+
+async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
+    """Called just before the headers go out, so that streams get them too."""
+    if report := request.get(REPORT):
+        response.headers[reports.ID_HEADER] = report.id
+    response.headers.update(cors.headers(request, request.app[STATE].settings.cors_allow_origin))
+
+
+async def _answer(request: web.Request, handler: Handler) -> web.StreamResponse:
+    allow = []
+    try:
+        return web.Response(status=204) if cors.is_preflight(request) else await handler(request)
+    except RequestError as error:
+        failure = error
+    except web.HTTPException as error:
+        failure = RequestError(error.status, f"{error.reason}: {request.method} {quoted(request.path)}")
+        allow = [(name, value) for name, value in error.headers.items() if name == "Allow"]
+    except ConnectionError:  # the client left during a write
+        raise asyncio.CancelledError from None
+    except Exception:
+        log.exception("Request %s failed", request[REPORT].id)
+        failure = RequestError(500, INTERNAL_ERROR)
+    request[REPORT].fail(failure)
+    shape: Callable[[RequestError], tuple[int, Json]] | None = request.get(ERROR_SHAPE)
+    status, body = shape(failure) if shape else (failure.status, failure.body())
+    response = json_response(body, status)
+    response.headers.extend(allow)
+    return response
+
+
+def is_not_about_a_bad_request(record: logging.LogRecord) -> bool:
+    """aiohttp answers malformed HTTP with a 400 by itself, and would log a traceback too."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
+
+
+def bearer_key(request: web.Request) -> str:
+    return bearer(request.headers.get("Authorization", ""))
+
+
+class EventStream:
+    def __init__(self, request: web.Request) -> None:
+        headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        self.response = web.StreamResponse(headers=headers)
+        self._request, self._connection = request, _connection(request)
+        self._writer = cast(StreamWriter, request.writer)
+        if self._connection.listener.crowded:
+            self.response.force_close()
+
+    async def open(self) -> None:
+        await self.response.prepare(self._request)
+
+    async def send(self, *events: Any, done: bool = False) -> None:
+        """Waits while the transport's buffer is full, for as long as the client keeps reading."""
+        data = b"".join([b"data: %s\n\n" % encode(event) for event in events])
+        await self._writer.write(data + b"data: [DONE]\n\n" if done else data, drain=False)
+        connection = self._connection
+        while not connection.writable.is_set():
+            unsent, seconds = connection.unsent, connection.listener.client_timeout
+            try:
+                await asyncio.wait_for(connection.writable.wait(), seconds)
+            except TimeoutError:
+                if connection.unsent >= unsent:
+                    log.warning("A stream made no progress for %g s (--client-timeout), and was cut off", seconds)
+                    connection.abort()
+                    raise ConnectionAbortedError from None
+
+
+def _connection(request: web.Request) -> Connection:
+    if request.transport is None or (connection := request.transport.get_protocol()) is None:
+        raise asyncio.CancelledError
+    return cast(Connection, connection)

@@ -1,0 +1,51 @@
+"""The OpenAPI description, written from the routes and the types that validate their bodies."""
+
+import inspect
+import re
+
+import msgspec
+from aiohttp import web
+
+from lorafleet_router import version
+from lorafleet_router.api.http.bodies import TAKEN
+from lorafleet_router.api.http.middleware import json_response
+from lorafleet_router.request import Json
+
+routes = web.RouteTableDef()
+RESPONSES = {
+    "200": {"description": "The answer, or a stream of server-sent events."},
+    "default": {
+        "description": "An error. It is an object on OpenAI's routes, and a text beside `error_type` on LoRAX's.",
+        "content": {"application/json": {"schema": {"type": "object", "required": ["error"]}}},
+    },
+}
+
+
+@routes.get("/openapi.json")
+async def openapi(http: web.Request) -> web.Response:
+    """This description."""
+    kinds = list(dict.fromkeys(kind for some in TAKEN.values() for kind in some))
+    references, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
+    paths: dict[str, Json] = {}
+    for route in http.app.router.routes():
+        if route.method == "HEAD" or not route.resource:
+            continue
+        path = route.resource.canonical
+        operation: Json = {"summary": (inspect.getdoc(route.handler) or "").partition("\n")[0], "responses": RESPONSES}
+        operation["parameters"] = [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+            for name in re.findall(r"{(\w+)}", path)
+        ]
+        if schemas := [references[kinds.index(kind)] for kind in TAKEN.get(route.handler, ())]:
+            schema = {"anyOf": schemas} if schemas[1:] else schemas[0]
+            operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
+        paths.setdefault(path, {})[route.method.lower()] = operation
+    return json_response(
+        {
+            "openapi": "3.1.0",
+            "info": {"title": "lorafleet", "version": version()},
+            "paths": paths,
+            "components": {"schemas": components, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+            "security": [{}, {"key": []}],
+        }
+    )

@@ -1,0 +1,198 @@
+"""LoRAX's own routes, and the shape of their answers, headers and errors."""
+
+import time
+from statistics import fmean
+from urllib.parse import quote
+
+from aiohttp import web
+
+from lorafleet_router import version
+from lorafleet_router.admission import limits
+from lorafleet_router.admission.admit import TOKENIZING_THREADS
+from lorafleet_router.api.http.bodies import read_body, takes
+from lorafleet_router.api.http.middleware import ERROR_SHAPE, REPORT, STATE, EventStream, bearer_key, json_response
+from lorafleet_router.api.lorax.requests import GenerateBody
+from lorafleet_router.config import Settings
+from lorafleet_router.engine.output_processor import Generation
+from lorafleet_router.errors import RequestError
+from lorafleet_router.request import Event, Json, Token
+
+routes = web.RouteTableDef()
+
+
+@routes.post("/")
+@routes.post("/invocations")
+@takes(GenerateBody)
+async def invoke(http: web.Request) -> web.StreamResponse:
+    """LoRAX: a list with one result, or events if `stream` is true."""
+    return await _generate(http, None)
+
+
+@routes.post("/generate")
+@takes(GenerateBody)
+async def generate(http: web.Request) -> web.StreamResponse:
+    """LoRAX: one result."""
+    return await _generate(http, False)
+
+
+@routes.post("/generate_stream")
+@takes(GenerateBody)
+async def generate_stream(http: web.Request) -> web.StreamResponse:
+    """LoRAX: an event for each token."""
+    return await _generate(http, True)
+
+
+@routes.get("/")
+@routes.get("/ping")
+@routes.get("/startup")
+async def probe(http: web.Request) -> web.Response:
+    """LoRAX: 200 only if the server can generate now."""
+    if not http.app[STATE].unhealthy:
+        return web.Response()
+    return json_response({"error": "unhealthy", "error_type": "healthcheck"}, 500 if http.path == "/startup" else 503)
+
+
+@routes.get("/info")
+async def info(http: web.Request) -> web.Response:
+    """LoRAX: the model and the limits."""
+    state, http[ERROR_SHAPE] = http.app[STATE], error_shape
+    state.access.tenant(bearer_key(http))
+    supervisor = state.ready().supervisor
+    capacity = supervisor.budget.capacity
+    known = {
+        "model_id": state.settings.base_name,
+        "model_dtype": f"torch.{supervisor.info.dtype}",
+        "model_device_type": supervisor.info.device,
+        "model_pipeline_tag": "text-generation",
+        "max_concurrent_requests": state.settings.max_concurrent_requests,
+        "max_best_of": limits.MAX_N,
+        "max_stop_sequences": limits.MAX_STOPS,
+        "max_input_length": supervisor.budget.max_input,
+        "max_total_tokens": capacity.context,
+        "max_batch_total_tokens": capacity.blocks * capacity.block_tokens,
+        "validation_workers": TOKENIZING_THREADS,
+        "version": version(),
+    }
+    scheduling = {"waiting_served_ratio": 0.0, "max_waiting_tokens": 0, "eager_prefill": True}  # prefill never waits
+    return json_response(known | scheduling | dict.fromkeys(["model_sha", "sha", "docker_label", "request_logger_url"]))
+
+
+def error_shape(error: RequestError) -> tuple[int, Json]:
+    status, kind, message = error.status, "validation", error.message
+    if status in (404, 500) or error.code == "invalid_adapter":
+        status, kind = 424, "generation"
+    elif status in (429, 503):
+        kind = "overloaded"
+    elif status == 401:
+        kind = "authentication"
+    elif status == 400:
+        status, message = 422, f"Input validation error: {message}"
+    return status, {"error": message, "error_type": kind}
+
+
+async def _generate(http: web.Request, streams: bool | None) -> web.StreamResponse:
+    """With None, the body says whether to stream."""
+    state, report, http[ERROR_SHAPE] = http.app[STATE], http[REPORT], error_shape
+    report.operation = "text_completion"
+    tenant = state.access.tenant(bearer_key(http))
+    body = await read_body(http, GenerateBody)
+    listed, streams = streams is None, body.stream if streams is None else streams
+    async with state.ready().admission.admit(body.request(streams), tenant, report) as generation:
+        answer, headers = Answer(body, generation), _headers(body, state.settings)
+        del body
+        if not streams:
+            best, *others = sorted(await generation.whole(), key=lambda e: -fmean(t.logprob or 0 for t in e.tokens))
+            result = answer.whole(best, others)
+            response = json_response([result] if listed else result)
+            response.headers.update(headers | _measures(generation, len(best.tokens), report.began))
+            return response
+        stream = EventStream(http)
+        stream.response.headers.update(headers)
+        await stream.open()
+        try:
+            async for [event] in generation.events():
+                await stream.send(*answer.chunks(event))
+        except RequestError as error:
+            report.fail(error)
+            await stream.send(error_shape(error)[1])
+        return stream.response
+
+
+class Answer:
+    def __init__(self, body: GenerateBody, generation: Generation) -> None:
+        self._parameters, self._generation = body.parameters, generation
+        self._detailed = body.parameters.details or body.parameters.decoder_input_details
+        self._text = body.inputs if body.parameters.return_full_text else ""
+
+    def whole(self, best: Event, others: list[Event]) -> Json:
+        result: Json = {"generated_text": self._text + best.text}
+        if self._detailed:
+            result["details"] = self._details(best) | {"skipped_tokens": 0}
+            if others:
+                sequences = [{"generated_text": self._text + e.text} | self._details(e) for e in others]
+                result["details"]["best_of_sequences"] = sequences
+        return result
+
+    def chunks(self, event: Event) -> list[Json]:
+        self._text += event.text
+        chunks: list[Json] = [{"token": self._token(t), "generated_text": None, "details": None} for t in event.tokens]
+        if event.finish:
+            chunks[-1] |= {"generated_text": self._text, "details": self._ending(event) if self._detailed else None}
+        return chunks
+
+    def _ending(self, event: Event) -> Json:
+        choice = self._generation.choices[event.index]
+        return {
+            "finish_reason": "length" if event.finish == "length" else "stop_sequence" if event.stop else "eos_token",
+            "prompt_tokens": choice.prompt_tokens,
+            "generated_tokens": choice.new_tokens,
+            "seed": choice.sequence.sampling.seed if self._parameters.samples else None,
+        }
+
+    def _details(self, event: Event) -> Json:
+        prompt = self._generation.choices[event.index].prompt() if self._parameters.decoder_input_details else []
+        return self._ending(event) | {
+            "prefill": [self._plain(token.id, token.logprob) for token in prompt],
+            "tokens": [self._token(token) for token in event.tokens],
+        }
+
+    def _token(self, token: Token) -> Json:
+        tokenizer = self._generation.tokenizer
+        # Clients leave special tokens out, so one that releases text that was held back must not look special.
+        special = tokenizer.is_special(token.id) and not token.text
+        text = tokenizer.spell(token.id) if special else token.text
+        others = {"alternative_tokens": [self._plain(*top) for top in token.top]} if token.top else {}
+        return {"id": token.id, "text": text, "logprob": token.logprob, "special": special, "skipped": False} | others
+
+    def _plain(self, token: int, logprob: float | None) -> Json:
+        return {"id": token, "text": self._generation.tokenizer.spell(token), "logprob": logprob}
+
+
+def _headers(body: GenerateBody, settings: Settings) -> dict[str, str]:
+    p = body.parameters
+    found = {
+        "x-model-id": settings.base_name,
+        "x-compute-type": "gpu+optimized",
+        "x-compute-characters": str(len(body.inputs)),
+    }
+    if adapters := ",".join(p.merged_adapters.ids) if p.merged_adapters else p.adapter_id:
+        found |= {"x-adapter-id": adapters, "x-adapter-source": p.adapter_source or settings.adapter_source}
+    return {name: quote(value, "/:@,+")[:4096] for name, value in found.items()}
+
+
+def _measures(generation: Generation, new: int, began: float) -> dict[str, str]:
+    times, now, prompt = generation.mailbox, time.monotonic(), generation.prompt_tokens
+    counts = {"prompt": prompt, "generated": new, "skipped": 0, "total": prompt + new}
+    seconds = {
+        "total-time": now - began,
+        "compute-time": now - began,
+        "validation-time": times.submitted - began,
+        "queue-time": times.started - times.submitted,
+        "inference-time": now - times.started,
+        "time-per-token": (now - times.started) / new,
+        "time-to-first-token": times.first_token - times.started,
+        "time-per-output-token": (now - times.first_token) / max(1, new - 1),
+    }
+    found = {f"x-{name}-tokens": count for name, count in counts.items()}
+    found |= {f"x-{name}": int(1000 * value) for name, value in seconds.items()}
+    return {name: str(value) for name, value in found.items()}

@@ -1,0 +1,124 @@
+"""The shape of OpenAI's answers, whole and in chunks."""
+
+import secrets
+import time
+from collections.abc import Iterable, Iterator
+
+from lorafleet_router.api.openai.requests import ChatBody, CompletionBody
+from lorafleet_router.engine.output_processor import Generation
+from lorafleet_router.request import Call, Event, Json, Request, Token
+
+
+class Answer:
+    def __init__(self, body: ChatBody | CompletionBody, request: Request, generation: Generation, model: str) -> None:
+        self.streams = body.stream
+        self._generation, self._chat, self._options = generation, isinstance(body, ChatBody), body.stream_options
+        self._token_ids, self._logprobs = body.return_token_ids, request.logprobs is not None
+        self._echo, self._n = request.echo, request.n
+        self._prompts = request.prompts if request.echo and not request.truncate else ()
+        self._offsets: dict[int, int] = {}  # for each choice that has begun, the length of its echo
+        chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        self._head = {
+            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(12)}",
+            "object": chat_kind if self._chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+            "system_fingerprint": generation.digest or None,
+        }
+
+    def whole(self, events: list[Event]) -> Json:
+        return self._message(events) | {"usage": self._usage()}
+
+    def chunks(self, events: Iterable[Event]) -> list[Json]:
+        chunks = [self._message([event]) for event in events]
+        if self._options.include_usage:
+            so_far = self._usage() if self._options.continuous_usage_stats else None
+            for chunk in chunks:
+                chunk["usage"] = so_far
+            if self._generation.done:
+                chunks.append({**self._head, "choices": [], "usage": self._usage()})
+        return chunks
+
+    def _message(self, events: list[Event]) -> Json:
+        message: Json = {**self._head}
+        if self._token_ids and self._chat and not self._offsets:
+            message["prompt_token_ids"] = self._generation.choices[0].prompt_ids
+        message["choices"] = [self._choice(event) for event in events]
+        return message
+
+    def _choice(self, event: Event) -> Json:
+        index, text, echoed = event.index, event.text, []
+        choice: Json = {"index": index, "logprobs": None, "finish_reason": event.finish}
+        if first := index not in self._offsets:
+            if self._echo:
+                echoed = self._generation.choices[index].prompt()
+                prompt = self._prompts[index // self._n] if self._prompts else None
+                if isinstance(prompt, str):
+                    echoed = list(self._placed_in(prompt, echoed))
+                text = (prompt if isinstance(prompt, str) else "".join(token.text for token in echoed)) + text
+            self._offsets[index] = len(text) - len(event.text)
+        if self._chat:
+            message: Json = {"role": "assistant", "content": text} if first else {"content": text}
+            if event.calls:
+                message |= {"content": text or None, "tool_calls": [self._call(call) for call in event.calls]}
+            choice["delta" if self.streams else "message"] = message
+        else:
+            choice["text"] = text
+        if self._logprobs:
+            choice["logprobs"] = self._chat_logprobs(event) if self._chat else self._text_logprobs(echoed, event)
+        if self._token_ids:
+            choice["token_ids"] = [token.id for token in event.tokens]
+            if first and not self._chat:
+                choice["prompt_token_ids"] = self._generation.choices[index].prompt_ids
+        if event.finish:
+            choice["stop_reason"] = event.stop
+        return choice
+
+    def _placed_in(self, prompt: str, tokens: list[Token]) -> Iterator[Token]:
+        """Special tokens decode to nothing, but those that the prompt spells out take room in its echo."""
+        tokenizer, shift = self._generation.tokenizer, 0
+        for token in tokens:
+            yield token._replace(offset=(at := token.offset + shift))
+            if tokenizer.is_special(token.id) and prompt.startswith(name := tokenizer.spell(token.id), at):
+                shift += len(name)
+
+    def _call(self, call: Call) -> Json:
+        place = {"index": call.number} if self.streams else {}
+        if not call.id:
+            return {**place, "function": {"arguments": call.arguments}}
+        function = {"name": call.name, "arguments": call.arguments}
+        return {**place, "id": call.id, "type": "function", "function": function}
+
+    def _usage(self) -> Json:
+        prompt, new = self._generation.prompt_tokens, self._generation.new_tokens
+        details = {"cached_tokens": self._generation.cached_tokens}
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": new,
+            "total_tokens": prompt + new,
+            "prompt_tokens_details": details,
+        }
+
+    def _chat_logprobs(self, event: Event) -> Json:
+        content = [
+            self._entry(token.id, token.logprob) | {"top_logprobs": [self._entry(*top) for top in token.top]}
+            for token in event.tokens
+        ]
+        own = {"token_logprobs": [token.logprob for token in event.tokens]} if self._token_ids else {}
+        return {"content": content} | own
+
+    def _text_logprobs(self, echoed: list[Token], event: Event) -> Json:
+        tokens, offset, spell = echoed + event.tokens, self._offsets[event.index], self._generation.tokenizer.spell
+        return {
+            "tokens": [spell(token.id) for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [
+                None if token.logprob is None else {spell(t): p for t, p in [*token.top, (token.id, token.logprob)]}
+                for token in tokens
+            ],
+            "text_offset": [token.offset for token in echoed] + [offset + token.offset for token in event.tokens],
+        }
+
+    def _entry(self, token: int, logprob: float | None) -> Json:
+        tokenizer = self._generation.tokenizer
+        return {"token": tokenizer.spell(token), "logprob": logprob, "bytes": list(tokenizer.spelling(token))}

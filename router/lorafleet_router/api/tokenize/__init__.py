@@ -1,0 +1,1 @@
+"""The routes that turn text into tokens and back."""

@@ -1,0 +1,1 @@
+"""What front ends call: submit a `Request`, and read `Event`s."""

@@ -1,0 +1,234 @@
+"""Divides the memory limit into weights, scratch, adapters and KV, and explains the result. No I/O.
+
+All defaults follow one number, the scale: the KV blocks that they are in proportion to. The step, the context, the
+pool and the cache each grow with it, up to their own caps. A budget has the largest scale that fits, so a higher
+limit never gives less of anything.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.config import Settings, flag, format_size
+from lorafleet_router.errors import StartError
+
+POOL_PER_KV_BYTE = 0.4
+MOST_POOL_FRACTION = 0.2  # of the limit, as is the next
+LEAST_POOL_FRACTION = MOST_POOL_FRACTION / 32
+KV_TOKENS_PER_ROW = 256  # rows with less cache than this would mostly pre-empt each other
+ROW_MULTIPLE = 8
+LEAST_CONTEXT = 128
+MAX_KV_TOKENS = 1 << 30
+MAX_SLOTS = 4096
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Budget:
+    limit: int
+    weights: int
+    scratch: int
+    adapters: int
+    kv: int
+    capacity: pb.Capacity
+    max_input: int
+    context_flag: str | None  # what to raise for a longer context; None if the model itself is the limit
+    notes: tuple[str, ...]
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.scratch + self.adapters + self.kv
+
+    def table(self) -> str:
+        c = self.capacity
+        lines = [
+            ("weights", self.weights, ""),
+            ("scratch", self.scratch, f"steps of {c.rows:,} rows and {c.prefill_tokens:,} prompt tokens"),
+            ("adapters", self.adapters, f"{c.pages:,} pages"),
+            ("KV cache", self.kv, f"{c.blocks * c.block_tokens:,} tokens; {c.context:,} for one request"),
+            ("total", self.total, f"of a limit of {format_size(self.limit)}"),
+        ]
+        rows = (f"  {name:<9}{format_size(size):>12}  {remark}".rstrip() for name, size, remark in lines)
+        return "\n".join(["Memory budget:", *rows, *(f"  Note: {note}" for note in self.notes)])
+
+
+def tightest(shards: Sequence[pb.InfoReply]) -> pb.InfoReply:
+    """A group has one budget, which must hold the largest needs on the smallest shard."""
+    info = pb.InfoReply()
+    info.CopyFrom(shards[0])
+    if len(kinds := {f"{shard.dtype} on {shard.device}" for shard in shards}) > 1:
+        raise StartError(f"the shards differ: {', '.join(sorted(kinds))}; set --device and --dtype")
+    info.free_memory = min(shard.free_memory for shard in shards)
+    info.default_memory_limit = min(shard.default_memory_limit for shard in shards)
+    for name in info.sizes.DESCRIPTOR.fields_by_name:
+        setattr(info.sizes, name, max(getattr(shard.sizes, name) for shard in shards))
+    info.summary += f", {len(shards)} shards" * (len(shards) > 1)
+    return info
+
+
+def make_budget(settings: Settings, info: pb.InfoReply, extra_scratch: int = 0) -> Budget:
+    """Defaults shrink until they fit. Values that the user set never do: the error says which would work.
+
+    `extra_scratch` is what the probe found beyond the formula.
+    """
+    _check_lengths(settings, info)
+    budget = _fit(settings, info, extra_scratch)
+    if budget.total <= budget.limit <= info.free_memory:
+        return budget
+    if budget.limit > info.free_memory:
+        problem = f"--memory-limit is {format_size(budget.limit)}, but only {format_size(info.free_memory)} is free."
+    else:
+        missing = format_size(budget.total - budget.limit)
+        problem = f"The model ({info.summary}) does not fit: it needs {missing} more than the limit."
+    raise StartError("\n".join([problem, replace(budget, notes=()).table(), *_cures(settings, info, extra_scratch)]))
+
+
+def _check_lengths(settings: Settings, info: pb.InfoReply) -> None:
+    total = settings.max_total_tokens or info.context
+    if not 2 <= total <= info.context:
+        raise StartError(
+            f"--max-total-tokens is {total:,}, but must be from 2 to the model's context; "
+            f"--max-total-tokens {info.context} would work"
+        )
+    if (settings.max_input_length or 0) >= total:
+        raise StartError(
+            f"--max-input-length is {settings.max_input_length:,}, which leaves no new token within the total of "
+            f"{total:,}; --max-input-length {total - 1} would work"
+        )
+    if (settings.max_batch_total_tokens or info.block_tokens) < info.block_tokens:
+        raise StartError(
+            f"the KV cache needs at least one block; --max-batch-total-tokens {info.block_tokens} would work"
+        )
+
+
+def _fit(settings: Settings, info: pb.InfoReply, extra_scratch: int) -> Budget:
+    """The budget of the largest scale that fits, or else of the smallest."""
+    sizes = info.sizes
+
+    def is_too_large(scale: int) -> bool:
+        budget = _divide(settings, info, extra_scratch, scale)
+        # The pool counts before it is rounded down to pages, or each page that it gains would cost the cache a block.
+        part_of_a_page = _pool_bytes(settings, info, scale) / sizes.page - budget.capacity.pages
+        return budget.total + part_of_a_page * (sizes.page + sizes.scratch_per_page) > budget.limit
+
+    first_too_large = bisect_left(range(MAX_KV_TOKENS // info.block_tokens), True, key=is_too_large)
+    return _divide(settings, info, extra_scratch, scale=max(0, first_too_large - 1))
+
+
+def _limit(settings: Settings, info: pb.InfoReply) -> int:
+    return settings.memory_limit or info.default_memory_limit
+
+
+def _pool_bytes(settings: Settings, info: pb.InfoReply, scale: int) -> float:
+    limit = _limit(settings, info)
+    if settings.adapter_memory_fraction is not None:
+        return limit * settings.adapter_memory_fraction
+    in_proportion = POOL_PER_KV_BYTE * scale * info.sizes.block
+    return min(max(in_proportion, limit * LEAST_POOL_FRACTION), limit * MOST_POOL_FRACTION)
+
+
+def _step_size(settings: Settings, info: pb.InfoReply, scale: int) -> tuple[int, int]:
+    """Rows and prompt tokens."""
+    rows = max(1, scale * info.block_tokens // KV_TOKENS_PER_ROW)
+    if rows > ROW_MULTIPLE:
+        rows -= rows % ROW_MULTIPLE
+    rows = min(rows, info.default_rows)
+    prefill = max(info.block_tokens, info.default_prefill_tokens * rows // info.default_rows)
+    return settings.max_batch_size or rows, settings.max_batch_prefill_tokens or prefill
+
+
+def _divide(settings: Settings, info: pb.InfoReply, extra_scratch: int, scale: int) -> Budget:
+    sizes = info.sizes
+    block_tokens = info.block_tokens
+    limit = _limit(settings, info)
+    rows, prefill = _step_size(settings, info, scale)
+    pool_bytes = _pool_bytes(settings, info, scale)
+    pages = int(pool_bytes) // sizes.page
+
+    most_blocks = (settings.max_batch_total_tokens or MAX_KV_TOKENS) // block_tokens
+    asked = settings.max_total_tokens or info.context
+    least = settings.max_total_tokens or max(LEAST_CONTEXT, (settings.max_input_length or 0) + 1)
+    bounds = {
+        flag("max_total_tokens") if asked < info.context else None: asked,
+        flag("max_batch_total_tokens"): most_blocks * block_tokens,
+        flag("memory_limit"): max(least, scale * block_tokens),
+    }
+    context_flag, context = min(bounds.items(), key=lambda bound: bound[1])
+    context_blocks = math.ceil(context / block_tokens)
+    # With twice what all rows can hold at once, the prefix cache has plenty too.
+    blocks = max(context_blocks, min(scale, most_blocks, 2 * rows * context_blocks))
+
+    scratch = extra_scratch + sizes.scratch_fixed + pages * sizes.scratch_per_page
+    scratch += (rows + prefill) * sizes.scratch_per_token + rows * sizes.scratch_per_row
+    scratch += context_blocks * (block_tokens * sizes.scratch_per_position + rows * sizes.scratch_per_row_block)
+
+    shrunk = [
+        ("max_batch_size", info.default_rows, rows),
+        ("max_batch_prefill_tokens", info.default_prefill_tokens, prefill),
+        ("adapter_memory_fraction", MOST_POOL_FRACTION, round(pool_bytes / limit, 3)),
+    ]
+    notes = [
+        f"{flag(name)} shrank from {usual} to {now} to fit"
+        for name, usual, now in shrunk
+        if now != usual and getattr(settings, name) is None
+    ]
+    if context < asked:
+        notes.append(f"a request may have {context:,} tokens, not {asked:,}; raise {context_flag} for more")
+    if (settings.max_input_length or 0) >= context:
+        notes.append(f"so a prompt may have {context - 1:,} tokens, not those of --max-input-length")
+    capacity = pb.Capacity(
+        rows=rows,
+        prefill_tokens=prefill,
+        context=context,
+        block_tokens=block_tokens,
+        blocks=blocks,
+        pages=pages,
+        slots=min(pages, MAX_SLOTS),
+    )
+    return Budget(
+        limit=limit,
+        weights=sizes.weights,
+        scratch=scratch,
+        adapters=pages * sizes.page,
+        kv=blocks * sizes.block,
+        capacity=capacity,
+        max_input=min(settings.max_input_length or context, context - 1),
+        context_flag=context_flag,
+        notes=tuple(notes),
+    )
+
+
+def _cures(settings: Settings, info: pb.InfoReply, extra_scratch: int) -> Iterator[str]:
+    """Changes of one flag each, all tried against the same formula."""
+
+    def works(name: str, value: Any, free: float = info.free_memory) -> bool:
+        changed = replace(settings, **{name: value})
+        budget = _divide(changed, info, extra_scratch, scale=0)
+        leaves_a_token = (changed.max_input_length or 1) < (changed.max_total_tokens or info.context)
+        return leaves_a_token and budget.total <= budget.limit <= free
+
+    cures = []
+    for name in ("max_total_tokens", "max_input_length", "max_batch_size", "max_batch_prefill_tokens"):
+        halves = [value >> cuts for cuts in range(1, value.bit_length())] if (value := getattr(settings, name)) else []
+        cures += [f"{flag(name)} {half}" for half in halves if works(name, half)][:1]
+    lower = (n / 100 for n in range(int(100 * (settings.adapter_memory_fraction or 0)) - 1, 0, -1))
+    cures += [f"--adapter-memory-fraction {f}" for f in lower if works("adapter_memory_fraction", f)][:1]
+
+    limits = [math.ceil(info.sizes.weights * 1.02**n / MIB) for n in range(600)]
+    first = bisect_left(limits, True, key=lambda limit: works("memory_limit", limit * MIB, math.inf))
+    needed = limits[first] if first < len(limits) else None
+    if needed and needed * MIB <= info.free_memory:
+        cures.append(f"--memory-limit {needed}MiB")
+    if cures:
+        yield "Any one of these would work: " + "; ".join(cures)
+    elif needed:
+        yield f"--memory-limit {needed}MiB would work where that much is free; here {format_size(info.free_memory)} is."
+    else:
+        yield "No one change would work. Leave the memory and batch flags out: their defaults shrink to fit."
+    if info.dtype == "float32":
+        yield "--dtype bfloat16 would halve the weights."
+    if info.sizes.weights > info.free_memory / 2:
+        yield "More shards (--num-shard) would share the weights out, and --quantize would shrink them."

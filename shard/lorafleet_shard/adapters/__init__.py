@@ -1,1 +1,0 @@
-"""The way of an adapter: source, PEFT reader, packed file, device pool."""

@@ -1,0 +1,67 @@
+"""Adapters in local folders. Links inside one are followed, because its owner made them."""
+
+import errno
+import os
+import stat
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from lorafleet_shard.errors import AdapterError
+from lorafleet_shard.loader.sources import CONFIG, FILES, SETTLE_SECONDS, WEIGHTS, Snapshot, is_safe
+
+
+class Tree:
+    def __init__(self, root: str) -> None:
+        self._root = Path(root)
+
+    def look(self, name: str) -> Snapshot | None:
+        return _look(self._root / name) if is_safe(name) else None
+
+    def names(self, below: str = "", above: frozenset[int] = frozenset()) -> Iterator[str]:
+        folder = self._root / below
+        try:
+            if below and any((folder / name).exists() for name in (CONFIG, *WEIGHTS)):
+                yield below
+            if (inode := folder.stat().st_ino) in above:
+                return
+            with os.scandir(folder) as entries:
+                children = [f"{below}/{entry.name}".removeprefix("/") for entry in entries if entry.is_dir()]
+        except OSError:
+            return
+        for child in sorted(filter(is_safe, children)):
+            yield from self.names(child, above | {inode})
+
+
+class Listed:
+    def __init__(self, folders: Mapping[str, str]) -> None:
+        self._folders = folders
+
+    def look(self, name: str) -> Snapshot | None:
+        return _look(Path(self._folders[name])) if name in self._folders else None
+
+    def names(self) -> Iterator[str]:
+        return iter(self._folders)
+
+
+def _look(folder: Path) -> Snapshot:
+    present = {}
+    for name in FILES:
+        try:
+            present[name] = (folder / name).stat()
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+                raise AdapterError(f"cannot read {name}: {error.strerror}") from None
+
+    def read(name: str) -> bytes:
+        if not stat.S_ISREG(present[name].st_mode):
+            raise AdapterError(f"{name} is not a regular file")
+        try:
+            return (folder / name).read_bytes()
+        except OSError as error:
+            raise AdapterError(f"cannot read {name}: {error.strerror}") from None
+
+    # The change time catches copies that keep size and modification time.
+    stamp = repr([(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in present.items()])
+    settled = all(abs(time.time() - status.st_ctime) >= SETTLE_SECONDS for status in present.values())
+    return Snapshot({name: status.st_size for name, status in present.items()}, stamp, read, settled)

@@ -1,0 +1,73 @@
+"""Adapters under an S3 prefix. Endpoint and credentials are the operator's, found as the AWS tools find them."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from lorafleet_shard.errors import SourceError
+from lorafleet_shard.loader.sources import CONFIG, FILES, SETTLE_SECONDS, Snapshot, is_safe
+
+ATTEMPTS = 3
+MAX_KEY_BYTES = 900
+OPTIONS = Config(
+    connect_timeout=3,
+    read_timeout=10,
+    retries={"mode": "standard", "total_max_attempts": ATTEMPTS},
+    max_pool_connections=32,
+)
+
+
+class Bucket:
+    def __init__(self, url: str) -> None:
+        self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
+        self._prefix = f"{prefix.strip('/')}/".removeprefix("/")
+        self._client: Any = None
+
+    def look(self, name: str) -> Snapshot | None:
+        folder = f"{self._prefix}{name}/"
+        if not is_safe(name) or len(folder.encode()) > MAX_KEY_BYTES:
+            return None
+        listed = {entry["Key"].removeprefix(folder): entry for entry in self._list(Prefix=folder, Delimiter="/")}
+        present = {file: listed[file] for file in FILES if file in listed}
+        stamp = repr([(file, entry["ETag"], entry["Size"]) for file, entry in present.items()])
+        # S3's times are in whole seconds.
+        settled = all(
+            abs(time.time() - entry["LastModified"].timestamp()) >= SETTLE_SECONDS + 1 for entry in present.values()
+        )
+        sizes = {file: entry["Size"] for file, entry in present.items()}
+        return Snapshot(sizes, stamp, lambda file: self._read(folder + file, sizes[file]), settled, trust_seconds=2)
+
+    def names(self) -> Iterator[str]:
+        keys = (entry["Key"].removeprefix(self._prefix).rpartition("/") for entry in self._list(Prefix=self._prefix))
+        return (folder for folder, _, file in keys if file == CONFIG and is_safe(folder))
+
+    def _list(self, **where: str) -> Iterator[Any]:
+        with self._calling() as client:
+            for page in client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, **where):
+                yield from page.get("Contents", ())
+
+    def _read(self, key: str, size: int, attempts: int = ATTEMPTS) -> bytes:
+        """boto3 tries a request again by itself, but not a body that breaks off."""
+        with self._calling() as client:
+            body = client.get_object(Bucket=self._bucket, Key=key)["Body"]
+        with contextlib.suppress(BotoCoreError), contextlib.closing(body):
+            if len(data := bytes(body.read(size + 1))) >= size:
+                return data
+        if attempts == 1:
+            raise SourceError(f"S3 failed: the download of {key.rpartition('/')[2]} broke off")
+        return self._read(key, size, attempts - 1)
+
+    @contextlib.contextmanager
+    def _calling(self) -> Iterator[Any]:
+        try:
+            self._client = self._client or boto3.Session().client("s3", config=OPTIONS)
+            yield self._client
+        except ClientError as error:  # its text can quote the access key
+            raise SourceError(f"S3 refused: {error.response['Error'].get('Code')}") from None
+        except (BotoCoreError, ValueError) as error:
+            raise SourceError(f"S3 failed: {type(error).__name__}") from None

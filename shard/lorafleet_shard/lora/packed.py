@@ -1,0 +1,130 @@
+"""The packed file: a line of JSON that says where things lie, then the adapter's pages, ready to be copied."""
+
+import math
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lorafleet_shard.config.lora_layout import Layout
+from lorafleet_shard.config.model import Description
+from lorafleet_shard.errors import AdapterError
+from lorafleet_shard.lora.weights import Reduced
+
+
+class Contents(msgspec.Struct):
+    """After the tiles come the sites and the ends, each starting on a line of `Layout.width` elements."""
+
+    vocab: int
+    table: list[tuple[int, int, int]]
+    sites: dict[int, int] = {}  # the first line of the gain; the shift starts on the line after its last
+    ends: dict[str, tuple[int, int, int]] = {}  # the first line, the number of rows, and the elements in each
+    pages: int = 0
+
+
+class Piece(NamedTuple):
+    start: int
+    tensor: Tensor
+    scale: float
+    what: str | None  # its name in an error, or None if it holds no numbers
+
+
+def pack(
+    adapter: Reduced, model: Description, layout: Layout, dtype: torch.dtype, max_pages: int = sys.maxsize
+) -> tuple[Contents, Tensor]:
+    """The contents, and the elements as (pages, elements of a page). Each element is copied once."""
+    contents, pieces, lines = Contents(adapter.vocab, [(0, 0, 0)] * model.modules), list[Piece](), 0
+
+    def append(tensor: Tensor, what: str | None, scale: float = 1) -> int:
+        nonlocal lines
+        pieces.append(Piece(lines * layout.width, tensor, scale, what))
+        first, lines = lines, lines + layout.columns(tensor.numel())
+        return first
+
+    for module, update in adapter.updates.items():
+        layer, part = divmod(module, len(model.projections))
+        what: str | None = f"layers.{layer}.{model.projections[part]}"
+        a = append(_tiles(update.a, layout), what)
+        b = append(_tiles(update.b.T, layout).mT, what, update.scale)
+        contents.table[module] = (a // layout.rank, b // layout.rank, math.ceil(len(update.a) / layout.rank))
+    for site, pair in adapter.sites.items():
+        contents.sites[site] = append(F.pad(pair, (0, -pair.shape[1] % layout.width)), "a magnitude, bias or norm")
+    for name, tensor in adapter.ends.items():
+        tensor = _pad_rank(name, tensor, layout)
+        rows, what = len(tensor), name.partition(".")[0]
+        if not tensor.is_floating_point():  # token ids travel as their bits
+            tensor, what = tensor.view(dtype), None
+        contents.ends[name] = (append(tensor, what), rows, tensor.numel() // rows)
+    pages = _join(pieces, lines, layout, dtype, max_pages)
+    contents.pages = len(pages)
+    return contents, pages
+
+
+def locate(cache: Path, digest: str, shard: int) -> Path:
+    return cache / (f"{digest}.{shard}" if shard else digest)
+
+
+def write(path: Path, contents: Contents, pages: Tensor) -> int:
+    """The file appears whole or not at all. Returns its size."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, "draft")
+        with draft.open("wb") as file:
+            size = file.write(msgspec.json.encode(contents) + b"\n") + file.write(raw(pages))
+        draft.replace(path)
+        return size
+
+
+def _tiles(matrix: Tensor, layout: Layout) -> Tensor:
+    """(rank, size) to (rank blocks, columns, a tile's rank, a tile's width), as a view unless it needs padding."""
+    rank, size = matrix.shape
+    if any(padding := (0, -size % layout.width, 0, -rank % layout.rank)):
+        matrix = F.pad(matrix, padding)
+    return matrix.view(-1, layout.rank, layout.columns(size), layout.width).transpose(1, 2)
+
+
+def _pad_rank(name: str, tensor: Tensor, layout: Layout) -> Tensor:
+    """A LoRA on one of the ends takes whole rank blocks, as one on a projection does."""
+    if name.endswith(".tall") and (padding := -tensor.shape[1] % layout.rank):
+        return F.pad(tensor, (0, padding))
+    if name.endswith(".wide") and (padding := -len(tensor) % layout.rank):
+        return F.pad(tensor, (0, 0, 0, padding))
+    return tensor
+
+
+def _join(pieces: list[Piece], lines: int, layout: Layout, dtype: torch.dtype, max_pages: int) -> Tensor:
+    count = max(1, math.ceil(lines * layout.width / layout.page_elements))
+    page_bytes = layout.page_elements * dtype.itemsize
+    if count > max_pages:
+        raise AdapterError(
+            f"it needs {count * page_bytes:,} bytes, but the whole adapter pool has "
+            f"{max_pages * page_bytes:,}; raise --adapter-memory-fraction or --memory-limit"
+        )
+    # NumPy takes pages that the system has zeroed, where PyTorch would write the zeros again.
+    flat = torch.from_numpy(np.zeros(count * page_bytes, np.uint8)).view(dtype)
+    places = [flat[start : start + tensor.numel()].view(tensor.shape) for start, tensor, _, _ in pieces]
+    for place, (_, tensor, scale, _) in zip(places, pieces, strict=True):
+        if scale == 1:
+            place.copy_(tensor)
+        else:  # rounded once, to the pool's type
+            torch.mul(tensor if tensor.dtype == dtype else tensor.float(), scale, out=place)
+    if not _is_finite(flat):
+        for place, piece in zip(places, pieces, strict=True):
+            if piece.what and not _is_finite(place):
+                raise AdapterError(f"the weights for {piece.what} hold NaN or infinity, or overflow {dtype}")
+    return flat.view(count, -1)
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """One pass and no temporary, unlike `isfinite`. NaN wins both comparisons."""
+    return all(map(math.isfinite, tensor.aminmax()))
+
+
+def raw(tensor: Tensor) -> memoryview:
+    """The bytes of a tensor in host memory; they are the tensor's own if it is contiguous."""
+    return tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data

@@ -1,0 +1,146 @@
+"""The adapter pool on the device, and the thread that copies packed files into it beside the steps."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from io import BufferedIOBase
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_shard.config.lora_layout import Layout
+from lorafleet_shard.config.model import Description
+from lorafleet_shard.lora.packed import Contents, locate, raw
+from lorafleet_shard.platform.device import Device
+from lorafleet_shard.segments import runs
+
+STAGING_BYTES = 16 << 20
+
+
+class Pool:
+    """Kernels reach a tile as `pages[page_table[slot, tile // page_tiles]]`; see `layout`."""
+
+    def __init__(self, model: Description, layout: Layout, capacity: pb.Capacity, device: Device) -> None:
+        self.layout = layout
+        self.pages = device.zeros(max(1, capacity.pages), layout.page_elements)
+        slots, most = capacity.slots + 1, min(len(self.pages), layout.most_pages(model))
+        self.page_table = device.zeros(slots, most, dtype=torch.int32)
+        self.modules = device.zeros(slots, model.modules, 3, dtype=torch.int32)
+        self.sites = device.zeros(slots, model.sites, dtype=torch.int32)  # each one's first line plus 1, or 0 for none
+        # On the host:
+        self.contents = [Contents(model.vocab, [])] * slots
+        self.vocab = np.full(slots, model.vocab)
+        self.has_sites, self.has_ends = np.zeros((2, slots), np.bool_)
+        self.loads = 0  # lets a back end see that what it derived from the tables is out of date
+        self._device, self._base_vocab, self._shard = device, model.vocab, model.shard
+        self._thread = ThreadPoolExecutor(1, "adapter-copy", device.enter)
+        self._stream = device.new_stream()
+
+    def load(
+        self,
+        load: pb.Load,
+        folder: Path,
+        done: Callable[[BaseException | None], None],
+        restore: Callable[[pb.Load], None] | None = None,
+    ) -> None:
+        """Call between steps. The copy waits for the steps already launched, if they may still read those pages."""
+        launched = None if load.unread else self._device.mark()
+        path = locate(folder, load.digest, self._shard)
+
+        def copy() -> None:
+            if restore and not path.exists():
+                restore(load)
+            self._device.wait(launched)
+            with torch.cuda.stream(self._stream):
+                self._copy(load, path)
+                self._device.wait(self._device.mark())
+            self.loads += 1
+
+        self._thread.submit(copy).add_done_callback(lambda future: done(future.exception()))
+
+    def describe(self, slot: int, contents: Contents, pages: Sequence[int]) -> None:
+        sites = np.zeros(self.sites.shape[1], np.int32)
+        sites[list(contents.sites)] = [line + 1 for line in contents.sites.values()]
+        self.sites[slot].copy_(torch.from_numpy(sites))
+        self.modules[slot].copy_(torch.tensor(contents.table, dtype=torch.int32))
+        self.page_table[slot, : len(pages)].copy_(torch.tensor(pages, dtype=torch.int32))
+        self.contents[slot], self.vocab[slot] = contents, contents.vocab
+        self.has_sites[slot] = bool(contents.sites)
+        self.has_ends[slot] = bool(contents.ends) or contents.vocab != self._base_vocab
+
+    def lines(self, slot: int, first: int, count: int) -> Tensor:
+        """A copy of a stretch of an adapter, flat."""
+        return self._gather(slot, torch.arange(first, first + count, device=self.pages.device), self.layout.width).view(
+            -1
+        )
+
+    def read(self, slot: int, name: str, part: slice = slice(None)) -> Tensor:
+        """Consecutive rows of one of an adapter's ends."""
+        first, rows, size = self.contents[slot].ends[name]
+        start, stop, _ = part.indices(rows)
+        skipped, within = divmod(start * size, self.layout.width)
+        count = (stop - start) * size
+        return self.lines(slot, first + skipped, self.layout.columns(within + count))[within : within + count].view(
+            -1, size
+        )
+
+    def stretches(self, slot: int, name: str) -> Iterator[tuple[slice, Tensor]]:
+        """All rows of one of an adapter's ends, as views of a pool on the CPU, each with the rows that it holds.
+
+        A view runs on while the adapter's pages are neighbours in the pool. Only a row across a gap is copied.
+        """
+        first, rows, size = self.contents[slot].ends[name]
+        start, page = first * self.layout.width, self.layout.page_elements
+        pages = self.page_table[slot].numpy().astype(np.int64)
+        offsets = pages - np.arange(len(pages))  # the same for neighbours
+        done = 0
+        for run, length in np.stack(runs(offsets), 1).tolist():
+            if done < rows and start + done * size < run * page:
+                yield slice(done, done + 1), self.read(slot, name, slice(done, done + 1))
+                done += 1
+            stop = min(rows, ((run + length) * page - start) // size)
+            if done < stop:
+                at = start + int(offsets[run]) * page
+                yield slice(done, stop), self.pages.view(-1)[at + done * size : at + stop * size].view(-1, size)
+                done = stop
+
+    def pick(self, slot: int, name: str, rows: Tensor) -> Tensor:
+        """Any rows of one of an adapter's ends."""
+        first, _, size = self.contents[slot].ends[name]
+        elements = (first * self.layout.width + rows * size)[:, None] + torch.arange(size, device=rows.device)
+        return self._gather(slot, elements.view(-1), 1).view(-1, size)
+
+    def _gather(self, slot: int, pieces: Tensor, size: int) -> Tensor:
+        """Counts in pieces of `size` elements."""
+        per_page = self.layout.page_elements // size
+        places = self.page_table[slot].long().index_select(0, pieces // per_page).mul_(per_page).add_(pieces % per_page)
+        return self.pages.view(-1, size).index_select(0, places)
+
+    def _copy(self, load: pb.Load, path: Path) -> None:
+        pages = list(load.pages)
+        if not (0 < load.slot < len(self.modules) and pages and min(pages) >= 0 and max(pages) < len(self.pages)):
+            raise ValueError(f"slot {load.slot} or one of its pages is outside the pool")
+        with path.open("rb") as file:
+            contents = msgspec.json.decode(file.readline(), type=Contents)
+            pages = pages[: contents.pages]  # another shard's part may be larger
+            if path.stat().st_size != file.tell() + len(pages) * self.pages[0].nbytes:
+                raise ValueError(f"the packed file does not have the size of {len(pages)} pages")
+            if self._device.is_gpu:
+                self._copy_staged(file, pages)
+            else:
+                for page in pages:
+                    file.readinto(raw(self.pages[page]))
+        self.describe(load.slot, contents, pages)
+
+    def _copy_staged(self, file: BufferedIOBase, pages: list[int]) -> None:
+        """Through pinned memory, which PyTorch reuses as soon as the copies out of it are done."""
+        at_once = max(1, STAGING_BYTES // self.pages[0].nbytes)
+        for first in range(0, len(pages), at_once):
+            some = pages[first : first + at_once]
+            staging = self._device.staging(at_once, self.layout.page_elements, dtype=self.pages.dtype)
+            file.readinto(raw(staging[: len(some)]))
+            for page, source in zip(some, staging, strict=False):
+                self.pages[page].copy_(source, non_blocking=True)

@@ -1,0 +1,123 @@
+"""Describes a model that the fused decoder does not know, from a look at its Transformers class without weights."""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from lorafleet_shard.config.model import EMBEDDING, HEAD, Description, Survey
+from lorafleet_shard.errors import ModelError
+
+ATTENTION_KINDS = {"full_attention", "sliding_attention"}
+LEAST_WIDTH = 8  # adapters may change a linear layer only if its sizes are multiples of this
+
+
+def survey(fields: dict[str, Any]) -> Description:
+    family = fields["model_type"]
+    if family not in transformers.CONFIG_MAPPING:
+        raise ModelError(
+            f"model_type {family!r} is unknown to Transformers {transformers.__version__}, "
+            "and a model's own code is never run"
+        )
+    try:
+        with torch.device("meta"):
+            return _describe(transformers.AutoModelForCausalLM.from_config(own_config(fields)), fields)
+    except Exception as error:  # hundreds of classes, each with its own way to fail
+        raise refusal(family, error) from None
+
+
+def own_config(fields: dict[str, Any]) -> Any:
+    config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(copy.deepcopy(fields))
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ModelError("it is not a causal language model")
+    return config
+
+
+def refusal(family: str, cause: Exception | str) -> ModelError:
+    reason = str(cause) if isinstance(cause, ModelError | str) else f"its class failed with {cause!r}"[:400]
+    return ModelError(f"model_type {family!r} cannot be served: {reason}")
+
+
+def _describe(network: Any, fields: dict[str, Any]) -> Description:
+    config, names = network.config, {module: name for name, module in network.named_modules()}
+    if reason := _obstacle(network):
+        raise ModelError(reason)
+    embedding, head, count = network.get_input_embeddings(), network.get_output_embeddings(), config.num_hidden_layers
+    layers = next((m for m in names if isinstance(m, nn.ModuleList) and len(m) == count), None)
+    if layers is None or type(head) is not nn.Linear or head.weight.shape != embedding.weight.shape:
+        raise ModelError("it is not one list of layers between an embedding and a head of the same shape")
+    linears, (vocab, hidden), heads = _linears(layers), embedding.weight.shape, config.num_attention_heads
+    experts = {name: module for module, name in names.items() if name.endswith(".experts") and _is_stack(module)}
+    # What one token's experts hold at once stands in for the width of the MLP.
+    routed = max((sum(p.shape[1:]) for m in experts.values() for p in m.parameters()), default=0)
+    rope = getattr(config, "rope_parameters", None) or {}
+    context = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+    return Description(
+        family=config.model_type,
+        layers=count,
+        hidden=hidden,
+        ffn=max(map(max, linears.values())) + routed * getattr(config, "num_experts_per_tok", 8) // 2,
+        heads=heads,
+        kv_heads=getattr(config, "num_key_value_heads", None) or heads,
+        head_size=getattr(config, "head_dim", None) or hidden // heads,
+        vocab=vocab,
+        context=context or config.max_position_embeddings,
+        norm_eps=0,
+        rope={},
+        tied=head.weight is embedding.weight,
+        saved_dtype=str(config.dtype).removeprefix("torch."),
+        windows=(0, getattr(config, "sliding_window", None) or 0),  # the kinds; each layer names its own as it runs
+        embedding_scale=getattr(embedding, "scalar_embed_scale", 1),
+        logit_scale=(getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1),
+        logit_cap=getattr(config, "final_logit_softcapping", None) or 0,
+        survey=Survey(
+            name=type(network).__name__,
+            paths={EMBEDDING: names[embedding], HEAD: names[head], "layers": names[layers]},
+            linears=linears,
+            transposed=any(isinstance(module, Conv1D) for module in names),
+            experts={name: len(next(module.parameters())) for name, module in experts.items()},
+            config=fields,
+            tensors={name: tuple(weight.shape) for name, weight in network.named_parameters()},
+        ),
+    )
+
+
+def _obstacle(network: Any) -> str | None:
+    """What a short trial at start could miss, or would find only after the download."""
+    config = network.config
+    if not network.is_backend_compatible():
+        return "its class does not let an engine replace its attention"
+    if kinds := set(getattr(config, "layer_types", None) or ()) - ATTENTION_KINDS:
+        return f"it has layers of the kind {min(kinds)}, and only full and sliding attention are supported"
+    if any(isinstance(module, nn.Conv1d) for module in network.modules()):
+        return "it keeps a state besides keys and values"
+    for name in ("attention_chunk_size", "kv_lora_rank", "index_topk", "num_kv_shared_layers", "add_cross_attention"):
+        if getattr(config, name, None):
+            return f"{name} in its config asks for a kind of attention that is not supported"
+    if config.get_text_config() is not config:
+        return "its text model is wrapped in one for other media"
+    if not all(getattr(module, "is_causal", True) for module in network.modules()):
+        return "it is an encoder, whose tokens see later ones, and not a causal language model"
+    return None
+
+
+def _is_stack(experts: nn.Module) -> bool:
+    """Whether each of its tensors has an entry for each expert, and it takes tokens with their choices and weights."""
+    counts = {len(weight) for weight in experts.parameters(recurse=False)}
+    return len(counts) == 1 and len(inspect.signature(experts.forward).parameters) == 3
+
+
+def _linears(layers: nn.ModuleList) -> dict[str, tuple[int, int]]:
+    """Those that see every token, and have one shape in all the layers that have them."""
+    shapes: dict[str, set[tuple[int, int]]] = {}
+    for layer in layers:
+        for name, module in layer.named_modules():
+            if type(module) in (nn.Linear, Conv1D) and "experts" not in name.split("."):
+                outputs, inputs = module.weight.shape if type(module) is nn.Linear else module.weight.shape[::-1]
+                shapes.setdefault(name, set()).add((inputs, outputs))
+    same = {name: found.pop() for name, found in shapes.items() if len(found) == 1}
+    return {name: shape for name, shape in same.items() if not any(size % LEAST_WIDTH for size in shape)}

@@ -1,0 +1,77 @@
+"""One product from the matrices of fused projections, which may each be packed in another way, or plain."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lorafleet_shard.errors import ModelError
+from lorafleet_shard.kernels import Multiplier, Product
+from lorafleet_shard.quantization.packed import Packed, join
+
+# One count for each of a GPU's kernels and tiles, so that the check also compiles them all.
+# With 200 tokens, `packed_matrix` takes more than one tile of them.
+CHECKED_TOKENS = (1, 2, 20, 50, 100, 200, 300)
+CHECKED_ROWS = 64
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.004, torch.bfloat16: 0.02}
+
+
+def fuse(
+    parts: Sequence[Packed | Tensor],
+    bias: Tensor | None,
+    multiplier: Multiplier,
+    dtype: torch.dtype,
+    checked: bool = True,
+) -> Product:
+    """With the parts one below the other. Unless `checked`, a GPU's packed products are compiled but not judged."""
+    runs: list[list[Packed | Tensor]] = []
+    for part in parts:
+        if runs and _alike(runs[-1][0], part):
+            runs[-1].append(part)
+        else:
+            runs.append([part])
+    biases = [None] * len(runs) if bias is None else bias.split([sum(map(len, run)) for run in runs])
+    products = [_product(run, own, multiplier, dtype, checked) for run, own in zip(runs, biases, strict=True)]
+    return products[0] if len(products) == 1 else partial(_side_by_side, products)
+
+
+def check(product: Product, weight: Packed, bias: Tensor | None, dtype: torch.dtype, strict: bool = True) -> None:
+    """Against plain PyTorch. The shard's self-check cannot do this, since both of its sides use the product."""
+    inputs, device = weight.width if weight.order is None else int(weight.order.max()) + 1, weight.codes.device
+    step, generator = max(1, len(weight) // CHECKED_ROWS), torch.Generator(device).manual_seed(0)
+    rows = slice((len(weight) - 1) % step, None, step)  # of every part and tile, up to the last
+    values = weight[rows].values()
+    for tokens in CHECKED_TOKENS:
+        x = torch.randn(tokens, inputs, dtype=dtype, device=device, generator=generator)
+        expected = F.linear(weight.arrange(x).float(), values) + (0 if bias is None else bias[rows])
+        error = (product(x)[:, rows] - expected).norm()
+        if strict and not error <= TOLERANCE[dtype] * expected.norm():
+            raise ModelError(
+                f"the self-check failed: with {tokens} tokens, the {weight.kind} kernel differs from plain PyTorch. "
+                "Answers would be wrong. Try another --dtype, or other versions of PyTorch and Triton; "
+                "--self-check skip starts the server without this check"
+            )
+
+
+def _product(
+    run: list[Packed | Tensor], bias: Tensor | None, multiplier: Multiplier, dtype: torch.dtype, checked: bool
+) -> Product:
+    if isinstance(run[0], Tensor):
+        return multiplier(torch.cat(cast(list[Tensor], run)), bias)
+    product = multiplier(weight := join(cast(list[Packed], run)), bias)
+    if weight.codes.is_cuda:
+        check(product, weight, bias, dtype, strict=checked)
+    return product
+
+
+def _alike(first: Packed | Tensor, second: Packed | Tensor) -> bool:
+    if isinstance(first, Packed) and isinstance(second, Packed):
+        return first.joins(second)
+    return isinstance(first, Tensor) and isinstance(second, Tensor)
+
+
+def _side_by_side(products: Sequence[Product], x: Tensor) -> Tensor:
+    return torch.cat([product(x) for product in products], 1)

@@ -1,0 +1,1 @@
+"""One step, from its message to its result: the input batch, the forward pass and sampling."""

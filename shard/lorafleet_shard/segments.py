@@ -1,0 +1,28 @@
+"""Index arithmetic in NumPy for ragged batches, whose segments lie end to end in one array."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+
+def ramps(counts: Ints) -> Ints:
+    """0 to count - 1 for each count, joined."""
+    firsts: Ints = counts.cumsum() - counts
+    return np.arange(counts.sum()) - firsts.repeat(counts)
+
+
+def runs(values: NDArray[np.integer]) -> tuple[Ints, Ints]:
+    """The first index and the length of each run of equal values."""
+    is_edge = np.ones(len(values) + 1, np.bool_)
+    is_edge[1:-1] = values[1:] != values[:-1]
+    edges = is_edge.nonzero()[0]
+    return edges[:-1], edges[1:] - edges[:-1]
+
+
+def cut(lengths: Ints, size: int) -> tuple[Ints, Ints, Ints]:
+    """Cuts each length into pieces of at most `size`: whose each piece is, where it begins, and its length."""
+    pieces = (lengths + (size - 1)) // size
+    owner = np.arange(len(lengths)).repeat(pieces)
+    skipped = ramps(pieces) * size
+    return owner, skipped, np.minimum(lengths[owner] - skipped, size)

@@ -1,0 +1,24 @@
+"""Before a GPU serves anyone: its Triton kernels against plain PyTorch, at the model's own sizes."""
+
+import torch
+
+from lorafleet_shard.models.network import Network
+from lorafleet_shard.runner.model_runner import Runner
+from lorafleet_shard.warmup.self_check.ends import check_ends
+from lorafleet_shard.warmup.self_check.forward import check_forward
+
+
+@torch.inference_mode()
+def run(runner: Runner, network: Network, seed: int = 0) -> None:
+    """Raises a `ModelError` at the first difference. It overwrites slot 1, some pages and some blocks.
+
+    All shards of a group must call it, and they run the same steps.
+    """
+    from lorafleet_shard.warmup.self_check.sampling import (
+        check_sampling,  # late, because a CPU installation has no Triton
+    )
+
+    check_ends(runner, network, seed)
+    check_forward(runner, network, seed)
+    if runner.samples:
+        check_sampling(runner.memory.device)

@@ -1,0 +1,64 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from lorafleet.cli import parse
+from lorafleet.cli.plan import plan
+from lorafleet.launch.launcher import _run_folder
+from lorafleet_router.errors import StartError
+from tests.server.test_gpu import LLAMA_3_8B
+from tests.support.server import environment
+
+
+def settings(line, **variables):
+    return parse(line.split(), variables)[1]
+
+
+def test_a_flag_wins_over_its_variable_and_lists_repeat():
+    variables = {"LORAFLEET_PORT": "1", "LORAFLEET_MEMORY_LIMIT": "1.5 gib", "LORAFLEET_ADAPTER_DIR": "a, b"}
+    found = settings("serve m --port 2 --lora-modules x=p y=q=r --dtype Float16", **variables, LORAFLEET_HOST="")
+    assert (found.port, found.memory_limit, found.adapter_dir) == (2, 3 << 29, ("a", "b"))
+    assert (found.lora_modules, found.dtype, found.host) == ((("x", "p"), ("y", "q=r")), "float16", "127.0.0.1")
+    assert settings("serve --adapter-dir a --adapter-dir b m").adapter_dir == ("a", "b")
+
+
+@pytest.mark.parametrize(
+    ("line", "variables", "message"),
+    [
+        ("--memory-limit lots", {}, "--memory-limit: expected a size such as 2GiB"),
+        ("--adapter-memory-fraction nan", {}, "a fraction from 0 to 1"),
+        ("--max-batch-size 0", {}, "above 0"),
+        ("", {"LORAFLEET_API_KEY": ""}, "LORAFLEET_API_KEY: expected a value"),
+        ("--tenants=", {}, "--tenants: expected a value"),
+        ("--lora-modules path", {}, "NAME=PATH"),
+        ("", {"LORAFLEET_PORT": "tcp://host:80"}, "LORAFLEET_PORT: expected a port"),
+    ],
+)
+def test_a_bad_value_names_its_flag_or_variable(line, variables, message, capsys):
+    with pytest.raises(SystemExit):
+        settings(f"serve m {line}", **variables)
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("module", "heavy"), [("lorafleet.cli", "aiohttp"), ("lorafleet.cli.demo", "transformers")])
+def test_imports_stay_light(module, heavy):
+    code = f"import sys, {module}; print(sorted(sys.modules.keys() & {{'torch', '{heavy}'}}))"
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment(), text=True) == "[]\n"
+
+
+def test_plan_needs_no_weights_and_no_gpu_and_ignores_this_machines_memory(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_8B))
+    text = plan(settings(f"plan {tmp_path} --device cuda --memory-limit 800GiB --adapter-memory-fraction 0.1"), 16)
+    assert "weights     14.96 GiB" in text
+    assert "1,024 adapters of rank 16 on all projections (80.00 MiB each)" in text
+    with pytest.raises(StartError, match=r"(?s)does not fit.*--memory-limit 16\d\d\dMiB"):
+        plan(settings(f"plan {tmp_path} --device cuda --memory-limit 12GiB"), 16)
+
+
+def test_a_killed_servers_packed_files_are_removed_and_a_live_ones_are_not(tmp_path):
+    (killed := tmp_path / "packed-killed").mkdir()
+    (killed / "lock").touch()
+    with _run_folder(tmp_path) as first, _run_folder(tmp_path) as second:
+        assert (killed.exists(), first.exists(), second.exists()) == (False, True, True)

@@ -1,0 +1,133 @@
+"""Scripted tokens through the real path from a sequence's outputs to its text."""
+
+import asyncio
+from array import array
+from functools import cache
+
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import decoders
+
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.engine.output_processor import Generation
+from lorafleet_router.executor.step_loop import Mailbox
+from lorafleet_router.request import Chat, Constraint, Request
+from lorafleet_router.scheduler.sequence import BASE, Output, Sequence
+from lorafleet_router.text.tokenizer import Tokenizer
+
+WORDS = [" the", " end", "ing", "a", "b", "c", "ab", "bcd", " ", "é", "中"]
+SPECIAL = 256 + len(WORDS)
+KINDS = ["byte level", "byte fallback"]
+
+
+@cache
+def tokenizer(kind):
+    """Token n below 256 is the byte n; then come WORDS, and one special token."""
+    if kind == "byte level":
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        letters = bytes_to_unicode()
+        names = [letters[n] for n in range(256)] + ["".join(letters[n] for n in word.encode()) for word in WORDS]
+        names = [name if name not in names[:i] else f"<unused{i}>" for i, name in enumerate(names)]
+        decoder = decoders.ByteLevel()
+    else:
+        names = [f"<0x{n:02X}>" for n in range(256)] + [word.replace(" ", "▁") for word in WORDS]
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+        decoder = decoders.Sequence(steps)
+    inner = tokenizers.Tokenizer(
+        tokenizers.models.BPE({name: i for i, name in enumerate(names)}, [], byte_fallback=True)
+    )
+    inner.decoder = decoder
+    inner.add_special_tokens(["<s>"])
+    inner.add_tokens(["<think> ü"])
+    return inner, Tokenizer(inner)
+
+
+def words(*texts):
+    return [256 + WORDS.index(text) for text in texts]
+
+
+def run(kind, ids, stop=(), at_once=1, prompt=Chat([]), finish="length", **more):  # noqa: B008
+    """The events, when the tokens arrive `at_once` at a time."""
+
+    async def play():
+        mailbox, sequence = Mailbox(True), Sequence(0, BASE, array("i"), 0, pb.Sampling(), frozenset())
+        request = Request(None, (prompt,), stop=tuple(stop), **more)
+        events = Generation(request, [[sequence]], mailbox, tokenizer(kind)[1], int).events()
+        outputs, seen = [Output(0, n, 0, None, finish if i == len(ids) - 1 else None) for i, n in enumerate(ids)], []
+        while not (seen and seen[-1].finish):
+            mailbox.outputs, outputs = outputs[:at_once], outputs[at_once:]
+            mailbox.filled.set()
+            seen.extend(await anext(events))
+        return seen
+
+    return asyncio.run(play())
+
+
+def texts(events):
+    return [event.text for event in events]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "stop", "pieces", "finish"),
+    [
+        (words("a", " end", "ing"), ["a e"], ["", ""], "stop"),  # ends inside a token
+        (words("c", " the", " end", "ing", "a"), ["he endi"], ["c", " t", "", ""], "stop"),  # spans three
+        (words("c", "a", "bcd"), ["bc", "abcd"], ["c", "", ""], "stop"),  # overlaps another; the earliest wins
+        (words("c", "a", "b"), ["abc"], ["c", "", "ab"], "length"),  # only begun at the length limit
+        (words("a", "a", "b", "b"), ["abc"], ["", "a", "", "abb"], "length"),  # comes to nothing
+        ([*words("a"), 10, *words("b")], ["\n"], ["a", ""], "stop"),  # completed by a byte token
+    ],
+)
+def test_f23_output_ends_just_before_the_earliest_stop_string(tokens, stop, pieces, finish):
+    events = run("byte fallback", tokens, stop)
+    assert (texts(events), events[-1].finish) == (pieces, finish)
+    [whole] = run("byte fallback", tokens, stop, at_once=99)
+    assert (whole.text, whole.finish, len(whole.tokens)) == ("".join(pieces), finish, len(pieces))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_f24_split_characters_wait_and_invalid_bytes_do_not(kind):
+    events = run(kind, [*"🙂".encode(), *words("ing"), *"中文".encode(), *words("ing"), *"文".encode()[:2]])
+    assert "".join(texts(events[:-1])) == "🙂ing中文ing"
+    assert set(events[-1].text) == {"\ufffd"}
+    assert texts(run(kind, [0xFF] * 5)) == ["\ufffd"] * 5
+
+
+def test_a_completion_keeps_the_space_that_joins_it_to_its_prompt():
+    assert "".join(texts(run("byte fallback", words(" the", " end"), prompt="a"))) == " the end"
+    assert "".join(texts(run("byte fallback", words(" the", " end")))) == "the end"
+
+
+def test_a_chat_keeps_the_first_space_that_its_constraint_asks_for():
+    events = run("byte fallback", words(" the", " end"), constraint=Constraint("choice", [" the end"]))
+    assert "".join(texts(events)) == " the end"
+
+
+def test_an_end_token_is_counted_but_not_shown():
+    [event] = run("byte level", words("ab", "ing"), at_once=2, finish="stop")
+    assert (event.text, len(event.tokens)) == ("ab", 2)
+
+
+pieces = st.one_of(
+    st.integers(256, SPECIAL + 2).map(lambda n: [n]),  # the last is past the tokenizer's vocabulary
+    st.sampled_from(" \n🙂中é").map(lambda character: list(character.encode())),
+    st.sampled_from([0x80, 0xC3, 0xE4, 0xED, 0xA0, 0xF0, 0x9F, 0xFF]).map(lambda n: [n]),
+)
+scripts = st.lists(pieces, min_size=1, max_size=12).map(lambda lists: [n for some in lists for n in some])
+
+
+@given(st.sampled_from(KINDS), scripts, st.integers(1, 4))
+def test_f24_the_chunks_join_to_one_decode_of_all_ids(kind, ids, at_once):
+    assert "".join(texts(run(kind, ids, at_once=at_once))) == tokenizer(kind)[0].decode(ids)
+
+
+@given(st.sampled_from(KINDS), scripts, st.lists(st.text("abc \n中", min_size=1, max_size=2), min_size=1, max_size=3))
+def test_f23_the_text_is_the_decode_of_the_counted_tokens_cut_at_the_first_stop(kind, ids, stops):
+    events = run(kind, ids, stops)
+    decoded = tokenizer(kind)[0].decode(ids[: len(events)])
+    cut = min((decoded.find(stop) for stop in stops if stop in decoded), default=None)
+    assert "".join(texts(events)) == decoded[:cut] == "".join(texts(run(kind, ids, stops, at_once=3)))
+    assert events[-1].finish == ("length" if cut is None else "stop")

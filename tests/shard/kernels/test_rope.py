@@ -1,0 +1,15 @@
+import torch
+import transformers
+from transformers.models.phi3.modeling_phi3 import Phi3RotaryEmbedding
+
+from lorafleet_shard.config.families import phi3
+from lorafleet_shard.kernels.rope import angles
+
+
+def test_longrope_rounds_as_transformers_does_since_a_position_multiplies_any_difference():
+    factors = {"short_factor": [1 + i / 30 for i in range(48)], "long_factor": [9.0] * 48}
+    config = transformers.Phi3Config(max_position_embeddings=131072, rope_scaling={"type": "longrope"} | factors)
+    model = phi3(config.to_dict())
+    cos, sin = Phi3RotaryEmbedding(config)(torch.zeros(1), torch.arange(model.context)[None])
+    expected = torch.cat([cos[0, :, :48], sin[0, :, :48]], 1)
+    torch.testing.assert_close(angles(model.rope, model.head_size, model.context), expected, atol=1e-6, rtol=0)

@@ -1,0 +1,155 @@
+"""The kernels for packed weights, against a float64 product with the dequantised matrix."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from lorafleet_shard.config.quantization import Scheme
+from lorafleet_shard.errors import ModelError
+from lorafleet_shard.kernels.cpu import products as cpu
+from lorafleet_shard.kernels.triton.quantised_tiles import choose_tile, grid
+from lorafleet_shard.models.linear import CHECKED_TOKENS, check, fuse
+from lorafleet_shard.quantization.formats import Stored, quantise
+from tests.support.stack import TRITON
+
+# The kind, its group, the columns, and whether they are in act-order.
+FORMS = {
+    "int4": ("int4", 128, range(1280), False),
+    "int4-act-order": ("int4", 32, range(1280), True),
+    "int4-act-order-cut": ("int4", 128, range(100, 400), True),
+    "int8-odd-width": ("int8", 0, range(3, 600), False),
+    "nf4": ("nf4", 64, range(64, 256), False),
+    "fp4-cut": ("fp4", 64, range(16, 200), False),
+    "fp8": ("fp8", 128, range(640), False),
+    "fp8-narrow": ("fp8", 0, range(8), False),
+}
+CASES = [
+    ("cpu", torch.float32),
+    ("cpu", torch.bfloat16),
+    pytest.param("interpreter", torch.float32, marks=pytest.mark.interpreter),
+    pytest.param("interpreter", torch.float16, marks=pytest.mark.interpreter),
+    *(pytest.param("gpu", dtype, marks=pytest.mark.gpu) for dtype in (torch.float32, torch.float16, torch.bfloat16)),
+]
+
+
+def make(form, backend, rows=37, seed=0):
+    """Packed weights, and the same numbers plain."""
+    kind, group, columns, act_order = FORMS[form]
+    generator, where = torch.Generator().manual_seed(seed), torch.device("cuda" if backend == "gpu" else "cpu")
+    weight = torch.randn(rows, 1280, generator=generator) * torch.rand(rows, 1, generator=generator) / 8
+    matrix = quantise(Stored("", {"weight": weight}, weight.shape, where), Scheme("dense", kind, group))
+    if act_order:
+        matrix = replace(matrix, groups=matrix.groups[torch.randperm(1280, generator=generator)])
+    packed = matrix.packed(range(rows), columns)
+    return packed, matrix.dense(range(rows), columns, torch.float32)
+
+
+def multiplier_of(backend):
+    from lorafleet_shard.kernels.triton.backend import multiplier
+
+    return cpu.multiplier if backend == "cpu" else multiplier
+
+
+def assert_multiplies(product, weight, bias, dtype, counts):
+    for tokens in counts:
+        x = torch.randn(tokens, weight.shape[1], generator=torch.Generator().manual_seed(1)).to(weight.device, dtype)
+        found, exact = product(x), x.double() @ weight.double().T + (0 if bias is None else bias)
+        assert found.dtype == dtype
+        assert (found - exact).norm() <= max(1e-6, torch.finfo(dtype).eps) * exact.norm(), tokens
+
+
+@pytest.mark.parametrize(("backend", "dtype"), CASES)
+@pytest.mark.parametrize("form", FORMS)
+def test_a_product_loses_no_more_than_its_dtypes_rounding(form, backend, dtype, monkeypatch):
+    packed, weight = make(form, backend)
+    monkeypatch.setattr("lorafleet_shard.kernels.triton.quantised.TRITON_TILE", 20 * packed.width)
+    bias = torch.linspace(-1, 1, len(weight)).to(weight.device, dtype) if "cut" in form else None
+    assert_multiplies(fuse([packed], bias, multiplier_of(backend), dtype), weight, bias, dtype, (1, 17, 70, 257))
+
+
+@pytest.mark.parametrize(("backend", "dtype"), CASES[2:])
+@pytest.mark.parametrize(
+    ("tokens", "width", "splits"), [(2, 1056, 2), (32, 96, 1), (33, 1056, 2), (65, 2080, 2), (129, 96, 1), (256, 96, 1)]
+)
+def test_each_tile_gives_the_product_whether_its_columns_are_split_or_not(tokens, width, splits, backend, dtype):
+    """No width is a multiple of a tile's, and the turns do not divide evenly among the splits."""
+    where = torch.device("cuda" if backend == "gpu" else "cpu")
+    plain = torch.randn(131 if dtype.itemsize == 2 else 35, width, generator=torch.Generator().manual_seed(0)) / 8
+    matrix = quantise(Stored("", {"weight": plain}, plain.shape, where), Scheme("dense", "int4", 32))
+    rows, columns = map(range, plain.shape)
+    bias = torch.linspace(-1, 1, len(rows)).to(where, dtype)
+    product = fuse([matrix.packed(rows, columns)], bias, multiplier_of(backend), dtype)
+    assert grid(choose_tile(tokens, dtype.itemsize), tokens, *plain.shape)[2] == splits
+    assert_multiplies(product, matrix.dense(rows, columns, torch.float32), bias, dtype, [tokens])
+
+
+@pytest.mark.parametrize("backend", ["cpu", *TRITON])
+def test_projections_that_are_packed_differently_or_not_at_all_are_fused(backend):
+    forms = [("int4", 0), ("int4", 1), ("int4-act-order", 2), ("int4-act-order", 3), ("int4", 4)]
+    packed, weights = zip(*(make(form, backend, 8 + seed, seed) for form, seed in forms), strict=True)
+    bias = torch.linspace(-1, 1, 50, device=weights[0].device)
+    product = fuse([*packed[:4], weights[4]], bias, multiplier_of(backend), torch.float32)
+    assert_multiplies(product, torch.cat(weights), bias, torch.float32, (1, 3))
+
+
+def test_the_check_at_start_passes_a_right_product_and_stops_a_wrong_one():
+    packed, weight = make("int4-act-order-cut", "cpu")
+    check(lambda x: x @ weight.T, packed, None, torch.float32)
+    with pytest.raises(ModelError, match="with 50 tokens, the int4 kernel differs"):
+        check(lambda x: x @ weight.T * (1.01 if len(x) == 50 else 1), packed, None, torch.float32)
+
+
+def test_the_check_at_start_names_the_way_past_it_and_then_still_runs_each_kernel():
+    packed, weight = make("int4-act-order-cut", "cpu")
+    counts = []
+
+    def wrong(x):
+        counts.append(len(x))
+        return 2 * x @ weight.T
+
+    check(wrong, packed, None, torch.float32, strict=False)
+    assert tuple(counts) == CHECKED_TOKENS
+    with pytest.raises(ModelError, match="--self-check skip"):
+        check(wrong, packed, None, torch.float32)
+
+
+def test_the_check_at_start_sees_a_fault_in_the_first_rows_of_a_tall_matrix():
+    packed, weight = make("int4", "cpu", rows=1000)
+    bias = torch.linspace(-1, 1, len(weight))
+    check(lambda x: x @ weight.T + bias, packed, bias, torch.float32)
+    weight[:100] = 0
+    with pytest.raises(ModelError, match="the int4 kernel differs"):
+        check(lambda x: x @ weight.T + bias, packed, bias, torch.float32)
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("tokens", [1, 20, 300])
+def test_a_product_reads_no_value_from_the_device(tokens, monkeypatch):
+    from triton.runtime.interpreter import InterpretedFunction
+
+    launches = []
+    monkeypatch.setattr(InterpretedFunction, "run", lambda kernel, *_, **__: launches.append(kernel))
+    packed, weight = make("int4-act-order-cut", "cpu")
+    packed = replace(packed, **{name: value.to("meta") for name, value in vars(packed).items() if name != "kind"})
+    product = fuse([packed], None, multiplier_of("gpu"), torch.float32)
+    assert product(torch.empty(tokens, weight.shape[1], device="meta")).shape == (tokens, len(weight))
+    assert len(launches) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 20, 300])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_product_replays_in_a_graph(form, tokens):
+    packed, weight = make(form, "gpu")
+    product = fuse([packed], None, multiplier_of("gpu"), torch.float16)
+    x, graph = weight.new_zeros(tokens, weight.shape[1], dtype=torch.float16), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = product(x)
+
+    def replayed(inputs):
+        x.copy_(inputs)
+        graph.replay()
+        return y
+
+    assert_multiplies(replayed, weight, None, torch.float16, [tokens])

@@ -1,0 +1,149 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from transformers.generation import logits_process as hf
+
+from lorafleet_shard.kernels.picking import PlainPicker
+from lorafleet_shard.sampling.sampler import Sampler, choose_picker
+from tests.support.sampling import make_rows, triton_noise
+from tests.support.stack import BACKENDS, make_device
+
+
+@pytest.fixture
+def sample(backend):
+    device = make_device(backend, None)
+
+    def run(logits, settings, positions=None, picker=None):
+        rows = make_rows([{"logprobs": True} | values for values in settings])
+        positions = np.zeros(len(rows), np.int64) if positions is None else np.array(positions)
+        sampler = Sampler(device, picker or choose_picker(device))
+        sampled = sampler.sample(logits.expand(len(rows), -1).to(device.where), rows, positions)
+        return SimpleNamespace(**{name: value.cpu() for name, value in vars(sampled).items()})
+
+    return run
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 2.0},
+        {"top_k": 3},
+        {"top_p": 0.8},
+        {"min_p": 0.2},
+        {"typical_p": 0.4},
+        {"top_k": 5, "typical_p": 0.6},
+        {"temperature": 1.5, "top_k": 6, "top_p": 0.7},
+    ],
+)
+def test_draws_follow_the_distribution_that_transformers_gives(sample, backend, settings):
+    logits = torch.tensor([[1.0, -0.5, 2.0, 0.2, 1.4, -2.0, 0.7, -1.0]])
+    warpers = {
+        "temperature": hf.TemperatureLogitsWarper,
+        "top_k": hf.TopKLogitsWarper,
+        "top_p": hf.TopPLogitsWarper,
+        "min_p": hf.MinPLogitsWarper,
+        "typical_p": hf.TypicalLogitsWarper,
+    }
+    expected = hf.LogitsProcessorList(warpers[name](value) for name, value in settings.items())(None, logits).softmax(
+        1
+    )[0]
+    # The interpreter is too slow for so many searches. The fused kernels are tested to pick as the plain way does.
+    picker = PlainPicker(triton_noise) if backend == "interpreter" else None
+    draws = 8000
+    sampled = sample(logits, [settings | {"seed": i % 7} for i in range(draws)], range(draws), picker)
+    shares = torch.bincount(sampled.tokens, minlength=8) / draws
+    assert ((shares - expected).abs() <= 4.5 * (expected * (1 - expected) / draws).sqrt()).all(), (shares, expected)
+    torch.testing.assert_close(sampled.logprobs, logits.log_softmax(1)[0, sampled.tokens])  # before any filter
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_draw_depends_on_its_own_seed_and_position_alone(sample):
+    logits = torch.randn(1, 1500, generator=torch.Generator().manual_seed(0)).bfloat16()
+    own = [{"seed": seed} | extra for seed in (0, 5, 2**64 - 1) for extra in ({}, {"top_k": 900}, {"top_p": 0.9})]
+    own.append({"typical_p": 0.5})
+    alone = [int(sample(logits, [settings], [7]).tokens) for settings in own]
+    crowd = sample(logits, [{"top_k": 2}, {"temperature": 0}, *own], [1, 2] + [7] * len(own)).tokens
+    assert crowd[2:].tolist() == alone
+    assert len(set(alone[:9:3])) == 3
+    assert len(set(sample(logits, [own[0]] * 4, range(4)).tokens.tolist())) == 4
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_f26_extreme_values_on_float16_logits_leave_one_token_and_harm_no_other_row(sample):
+    extreme = [{"temperature": t} for t in (0, 1e-4, 1e-40)] + [
+        {"top_p": 1e-9},
+        {"top_p": 1e-60},
+        {"min_p": 1},
+        {"top_k": 1},
+    ]
+    normal = [{"seed": 3}, {"seed": 3, "top_k": 471476112}]
+    logits = torch.randn(len(extreme) + 4, 500, generator=torch.Generator().manual_seed(0))
+    logits[: len(extreme)] *= 15000
+    logits[-3], logits[-2, 17], logits[-1, 3] = logits[-4], torch.nan, torch.inf
+    logits = logits.half()
+    sampled = sample(logits, [*extreme, *normal, {"top_p": 0.5, "top_logprobs": 5}, {"logprobs": False}])
+
+    assert sampled.tokens[: len(extreme)].tolist() == logits[: len(extreme)].argmax(1).tolist()
+    assert sampled.tokens[-4] == sampled.tokens[-3] == sample(logits[-4:-3], normal[:1]).tokens[0]
+    assert sampled.logprobs.dtype == torch.float32
+    assert sampled.logprobs.isnan().tolist() == [False] * (len(logits) - 2) + [True, True]
+    assert ((sampled.tokens >= 0) & (sampled.tokens < 500)).all()
+
+
+SEEDED = [
+    {},
+    {"temperature": 0},
+    {"temperature": 0.7, "top_p": 0.9},
+    {"top_k": 40},
+    {"top_k": 50, "top_p": 0.8},
+    {"min_p": 0.05},
+    {"typical_p": 0.6},
+    {"temperature": 1.5, "top_k": 500, "top_p": 0.95, "min_p": 0.01, "typical_p": 0.9},
+]
+# From the first release, by the size of the vocabulary.
+RELEASED_PICKS = {
+    1000: [3, 943, 198, 24, 734, 218, 198, 22, 750, 943, 494, 689, 465, 925, 532, 590],
+    49152: [
+        17322,
+        22988,
+        19462,
+        35184,
+        35621,
+        17573,
+        23046,
+        45976,
+        3039,
+        22988,
+        12186,
+        3447,
+        18639,
+        40480,
+        34516,
+        7410,
+    ],
+}
+
+
+@pytest.mark.parametrize("backend", ["cpu"])
+@pytest.mark.parametrize("vocab", RELEASED_PICKS)
+def test_a_seed_picks_on_a_cpu_what_it_always_has(sample, vocab):
+    logits = torch.from_numpy(2 * np.random.RandomState(0).randn(1, vocab)).float()
+    settings = [values | {"seed": seed} for seed in (7, 2**64 - 1) for values in SEEDED]
+    assert sample(logits, settings, range(len(settings))).tokens.tolist() == RELEASED_PICKS[vocab]
+
+
+@pytest.mark.parametrize("backend", ["cpu"])
+def test_on_a_cpu_only_the_rows_that_ask_for_a_filter_are_sorted(sample, monkeypatch):
+    shapes = []
+
+    def recording(sort):
+        return lambda values: shapes.append(tuple(values.shape)) or sort(values)
+
+    monkeypatch.setattr(np, "sort", recording(np.sort))
+    monkeypatch.setattr(torch.Tensor, "sort", recording(torch.Tensor.sort))
+    asking = [{"top_p": 0.9}, {"top_k": 5}, {"typical_p": 0.5}]
+    sample(torch.randn(1, 100), [{}, {"min_p": 0.1}, {"temperature": 0, "top_p": 0.5}] * 5 + asking)
+    assert shapes == [(2, 100), (1, 100)]

@@ -1,0 +1,179 @@
+"""The self-check stops a mutant of each Triton kernel, and passes sound rounding of a real model."""
+
+import importlib
+import importlib.util
+import inspect
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from huggingface_hub import snapshot_download
+
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_shard.config.scratch.triton import BESIDE_TOKENS
+from lorafleet_shard.errors import ModelError
+from lorafleet_shard.kernels.picking import PlainPicker
+from lorafleet_shard.models import describe
+from lorafleet_shard.models.network import load
+from lorafleet_shard.platform.collectives import Peers
+from lorafleet_shard.runner.model_runner import Runner
+from lorafleet_shard.warmup import self_check
+from lorafleet_shard.warmup.self_check import forward, synthetic
+from tests.support.models import SMOL, TinyModel
+from tests.support.rounding import RoundingBackend
+from tests.support.sampling import triton_noise
+from tests.support.stack import CAPACITY, Stack, make_device
+
+pytestmark = [pytest.mark.interpreter, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+
+
+class Mutant(NamedTuple):
+    module: str  # in `kernels.triton`
+    old: str  # a piece of its source
+    new: str
+    stopped_in: str  # the part of the self-check that must find it, as the error words it
+
+
+BASE = "a step of the base model"
+LONG_ROW = "the decode of a long row"
+EAGER = "a step without a graph"
+TABLES = "an adapter on the tables"
+SAMPLING = "in sampling"
+MUTANTS = {
+    "attend drops the carry between tiles": Mutant("attention", "acc * fade[:, None]", "acc * 0", BASE),
+    "attend gives all splits the first's keys": Mutant("attention", "split = tl.load(item + 6)", "split = 0", BASE),
+    "attend mixes up a prefill's splits": Mutant("attention", "offset * splits +", "offset +", BASE),
+    "attend skips the rows past 16": Mutant(
+        "attention", "if count == 0:", "if (count == 0) | ((count == 1) & (first > 16)):", "a step of many rows"
+    ),
+    "merge takes only the first split": Mutant("attention", "split < tl.load(line + 1)", "split < 1", BASE),
+    "rope_and_store turns the wrong way": Mutant("pointwise", "- y * sin, y * cos +", "+ y * sin, y * cos -", BASE),
+    "rope_and_store stores no values": Mutant("pointwise", "(head >= HEADS + KV_HEADS)", "(head < 0)", BASE),
+    "add_norm divides by the padded width": Mutant("pointwise", "tl.sum(h * h) / N", "tl.sum(h * h) / WIDE", BASE),
+    "activate swaps gate and up": Mutant(
+        "pointwise", "activation(gate, GELU) * up", "activation(up, GELU) * gate", BASE
+    ),
+    "adjust drops the shift": Mutant("pointwise", "* gain + shift).to", "* gain).to", "a step with gains and shifts"),
+    "shrink reads one rank block for all": Mutant("lora", "+ block * COLUMNS + column", "+ column", LONG_ROW),
+    "shrink drops the blocks past the first": Mutant(
+        "lora", "tl.minimum(blocks_here, blocks - 1)", "0 * blocks_here", EAGER
+    ),
+    "sum_low takes only the first split": Mutant("lora", "(split < splits)", "(split < 1)", EAGER),
+    "expand reads one rank block for all": Mutant(
+        "lora", "first + block * columns + column", "first + column", LONG_ROW
+    ),
+    "expand drops the base product": Mutant("lora", ".to(tl.float32) if ADD", ".to(tl.float32) * 0 if ADD", EAGER),
+    "expand_activate takes gate's B for up's": Mutant("lora", "own, entry + 3,", "own, entry,", EAGER),
+    "embed_adapted finds no replaced row": Mutant("ends", "PAGE) <= ids, at + half", "PAGE) < ids, at + half", TABLES),
+    "head_replace stops after a tile": Mutant("ends", "if first < count:", "if first < 1:", TABLES),
+    "head_shrink reads one rank block for all": Mutant(
+        "ends", "WIDE) + ranks[:, None] * HIDDEN", "WIDE) + ranks[:, None] % RANK * HIDDEN", TABLES
+    ),
+    "head_expand drops the shift": Mutant("ends", "y += tl.load(pool", "y += 0 * tl.load(pool", TABLES),
+    "tally counts tokens for top-p": Mutant("sampling", "1.0, tl.exp(scaled))", "1.0, 1.0)", SAMPLING),
+    "draw_tiles ignores min-p": Mutant("sampling", " & (scaled >= tl.load(filters + 2))", "", SAMPLING),
+    "draw_tiles takes one logarithm": Mutant("sampling", "- tl.log(-tl.log(chance))", "+ tl.log(chance)", SAMPLING),
+    "draw_rows ignores the tiles' noise": Mutant("sampling", "+ tl.load(scores", "+ 0 * tl.load(scores", SAMPLING),
+    "uniform is the same in each tile": Mutant("sampling", "tile * (TILE // 4) + ", "", SAMPLING),
+}
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory):
+    """In half precision, where the check allows the most."""
+    shape = {"hidden_size": 48, "intermediate_size": 80, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = TinyModel(tmp_path_factory.mktemp("checked"), num_hidden_layers=1, **shape)
+    return Stack(model, "interpreter", "float16", rows=20, context=176)
+
+
+def mutate(monkeypatch, folder, module, old, new):
+    """Makes each kernel of the module run from a changed copy of its source."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    original = importlib.import_module(f"lorafleet_shard.kernels.triton.{module}")
+    source = inspect.getsource(original)
+    assert source.count(old) == 1, "the kernel has changed, so this mutant must too"
+    path = folder / "mutant.py"
+    path.write_text(source.replace(old, new))
+    spec = importlib.util.spec_from_file_location("mutant", path)
+    mutant = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(mutant)
+    for name, kernel in vars(original).items():
+        if isinstance(kernel, InterpretedFunction) and kernel.fn.__module__ == original.__name__:
+            monkeypatch.setattr(kernel, "rewrite", getattr(mutant, name).rewrite)
+
+
+def leave_out_other_parts(monkeypatch, part):
+    """This only saves time."""
+    if part != TABLES:
+        monkeypatch.setattr(self_check, "check_ends", lambda *_: None)
+    if part == SAMPLING:
+        monkeypatch.setattr(self_check, "check_forward", lambda *_: None)
+    for scenes in "LORA_SCENES", "EXTENDED_SCENES":
+        monkeypatch.setattr(forward, scenes, [scene for scene in getattr(forward, scenes) if scene.name == part])
+
+
+def test_the_self_check_passes_the_kernels_that_the_mutants_are_made_from(stack):
+    self_check.run(stack.runner, stack.decoder)
+    assert stack.runner.memory.pool.has_sites[synthetic.SLOT], "it did not reach its last adapter"
+
+
+@pytest.mark.parametrize("name", MUTANTS)
+def test_the_self_check_stops_a_mutant_and_names_the_way_past_it(stack, monkeypatch, tmp_path, name):
+    module, old, new, stopped_in = MUTANTS[name]
+    mutate(monkeypatch, tmp_path, module, old, new)
+    leave_out_other_parts(monkeypatch, stopped_in)
+    with pytest.raises(ModelError, match=f"self-check failed.*{stopped_in}.*--self-check skip"):
+        self_check.run(stack.runner, stack.decoder)
+
+
+def test_the_self_check_has_a_step_for_the_large_graphs_where_the_capacity_allows_one(tiny, monkeypatch):
+    stack = Stack(tiny, "interpreter", "float16", prefill_tokens=1024)
+    stack.runner._backend = backend = RoundingBackend(stack.decoder, stack.runner.memory, monkeypatch)
+    forward.check_forward(stack.runner, stack.decoder, seed=0)
+    assert backend.largest_step > BESIDE_TOKENS
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_the_self_checks_picks_survive_rounding_and_depend_on_each_filter(dtype):
+    from lorafleet_shard.warmup.self_check.sampling import make_inputs
+
+    def pick(logits, **changes):
+        return PlainPicker(triton_noise).pick(logits, draws._replace(**changes)).tokens
+
+    logits, draws = make_inputs(dtype)
+    tokens = pick(logits)
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(10):
+        assert torch.equal(pick(logits + 1e-3 * torch.randn(logits.shape, generator=generator)), tokens)
+    for name, off in ("top_k", 0), ("top_p", 1), ("min_p", 0), ("typical_p", 0):
+        assert not torch.equal(pick(logits, **{name: np.full_like(getattr(draws, name), off)}), tokens), name
+    assert (tokens != logits.argmax(1)).tolist() == (draws.temperature > 0).tolist()
+
+
+def real_runner(name, dtype, context, monkeypatch):
+    """A real model on a back end that rounds where the Triton kernels do, since the interpreter lacks bfloat16."""
+
+    def multiplier(weight, bias):  # as on a GPU, the sums are in float32
+        weight = weight.float()
+        return lambda x: F.linear(x.float(), weight, None if bias is None else bias.float()).to(x.dtype)
+
+    folder = Path(snapshot_download(name, allow_patterns=["config.json", "*.safetensors"]))
+    model = describe(folder)
+    device = make_device("interpreter", model, dtype)
+    network = load(model, folder, device, multiplier, Peers())
+    runner = Runner(network, pb.Capacity(**CAPACITY | {"rows": 20, "context": context, "pages": 64}), device)
+    runner._backend = RoundingBackend(network, runner.memory, monkeypatch)
+    return runner, network
+
+
+def test_the_self_check_passes_a_real_model_in_bfloat16_and_stops_one_fault_in_it(monkeypatch):
+    runner, network = real_runner(SMOL, "bfloat16", 48, monkeypatch)
+    with torch.inference_mode():
+        forward.check_forward(runner, network, seed=0)
+        runner._backend.visible_keys = 16
+        with pytest.raises(ModelError, match="self-check failed"):
+            forward.check_forward(runner, network, seed=0)

@@ -1,0 +1,19 @@
+"""The faults that can be planted in the router."""
+
+from fault_switches import before, on
+
+
+def plant_in_router():
+    from lorafleet_router.executor import supervisor
+    from lorafleet_router.scheduler.core import Scheduler
+
+    supervisor.LONGEST_DELAY = 0.5
+    if on("short-deadlines"):
+        from lorafleet_router.executor import group as shards
+
+        shards.LEAST_LOAD_SECONDS, supervisor.ADAPTER_CALL_SECONDS = 0, 15
+
+    @before(Scheduler, "step_done")
+    def _(scheduler, result):
+        if on("broken-scheduler"):
+            raise ZeroDivisionError("a planted bug")
