@@ -17,9 +17,9 @@ from lorafleet_router.scheduler.sequence import Adapter, Sequence
 from lorafleet_shard.config.families import llama
 from lorafleet_shard.models.checkpoint import Checkpoint
 from lorafleet_shard.models.decoder import Decoder
-from lorafleet_shard.platform.collectives import Peers
+from lorafleet_shard.platform.collectives import Collectives
 from lorafleet_shard.platform.device import Device
-from lorafleet_shard.runner.model_runner import Runner, choose_backend
+from lorafleet_shard.runner.model_runner import ModelRunner, choose_backend
 
 STEPS, ROUNDS = 300, 7
 
@@ -73,10 +73,12 @@ def preparing():
     device = Device("cpu", "float32", model)
     device.triton, device.capture = True, lambda work: lambda: None
     torch.set_num_threads(1)
-    decoder = Decoder(model, Checkpoint(None, model, device.where, device.dtype), choose_backend(device)[0], Peers())
+    decoder = Decoder(
+        model, Checkpoint(None, model, device.where, device.dtype), choose_backend(device)[0], Collectives()
+    )
     decoder.forward = lambda x, *_: x
     traffic = Traffic(128, waiting=128, adapters=32)
-    runner = Runner(decoder, traffic.scheduler.capacity, device)
+    runner = ModelRunner(decoder, traffic.scheduler.capacity, device)
     means = []
     while len(means) < ROUNDS:
         times = []

@@ -10,7 +10,7 @@ from lorafleet_router.errors import StartError
 from lorafleet_shard.config import sizes
 from lorafleet_shard.config.families import FAMILIES
 from lorafleet_shard.config.files import INDEX, has_weights, read_config, weight_files
-from lorafleet_shard.config.model import Description
+from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.models import describe
 
@@ -28,7 +28,7 @@ TEXT = [
 EVERYTHING = [*TEXT, "model.safetensors", INDEX, "model-*.safetensors"]
 
 
-def model_description(model: str, quantize: str | None = None) -> Description:
+def model_description(model: str, quantize: str | None = None) -> ModelConfig:
     try:
         return describe(model_folder(model, ["config.json"]), quantize or "")
     except ModelError as error:

@@ -17,7 +17,7 @@ from typing import Any
 from aiohttp import web
 
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_router.adapters.registry import Catalog
+from lorafleet_router.adapters.registry import AdapterRegistry
 from lorafleet_router.adapters.resolver import Adapters
 from lorafleet_router.admission.admit import Admission
 from lorafleet_router.admission.grammars import Grammars
@@ -33,7 +33,7 @@ from lorafleet_router.api.state import Parts, State
 from lorafleet_router.api.tokenize import routes as tokens
 from lorafleet_router.errors import RequestError, StartError
 from lorafleet_router.executor.supervisor import Supervisor
-from lorafleet_router.text import conventions
+from lorafleet_router.text import chat_config
 from lorafleet_router.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -146,12 +146,12 @@ async def _warm_up(
         tokenizer = await asyncio.to_thread(Tokenizer.load, text_folder)
     background(supervisor.run())
 
-    base = conventions.of_model(folder, text_folder, tokenizer, supervisor.info.vocab_size)
+    base = chat_config.of_model(folder, text_folder, tokenizer, supervisor.info.vocab_size)
     cache_bytes = settings.adapter_cache_size or max(LEAST_CACHE_BYTES, 2 * supervisor.budget.adapters)
     adapters = Adapters(
-        supervisor, partial(conventions.of_adapter, base=base, tokenizer=tokenizer), cache_bytes, settings.model
+        supervisor, partial(chat_config.of_adapter, base=base, tokenizer=tokenizer), cache_bytes, settings.model
     )
-    catalog = Catalog(settings, supervisor, adapters)
+    catalog = AdapterRegistry(settings, supervisor, adapters)
     try:
         await adapters.names(limit=1)  # waits for the loader, so that the first request does not
         for name, _ in settings.lora_modules:

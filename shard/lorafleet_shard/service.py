@@ -20,10 +20,10 @@ from lorafleet_shard.errors import ModelError
 from lorafleet_shard.loader.link import LoaderLink
 from lorafleet_shard.models import describe
 from lorafleet_shard.models.network import Network, load
-from lorafleet_shard.platform.collectives import Peers
+from lorafleet_shard.platform.collectives import Collectives
 from lorafleet_shard.platform.device import Device, is_out_of_memory
-from lorafleet_shard.platform.threads import Cores
-from lorafleet_shard.runner.model_runner import Runner, choose_backend
+from lorafleet_shard.platform.threads import Threads
+from lorafleet_shard.runner.model_runner import ModelRunner, choose_backend
 from lorafleet_shard.sampling import grammars
 from lorafleet_shard.warmup import probe, self_check
 
@@ -35,7 +35,7 @@ class Shard(shard_pb2_grpc.ShardServicer):
     """The router calls Info, Join (in a group), Probe (unless it has a budget) and Allocate, then the rest."""
 
     def __init__(self, launch: pb.Launch) -> None:
-        self._launch, self._peers = launch, Peers(launch.shard, launch.shards)
+        self._launch, self._peers = launch, Collectives(launch.shard, launch.shards)
 
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoReply:
         with _reported(context):
@@ -112,7 +112,7 @@ class Shard(shard_pb2_grpc.ShardServicer):
         return pb.ProbeReply(scratch=probe.measure_scratch(network, capacity, self._device, weights))
 
     def _allocate(self, capacity: pb.Capacity) -> pb.AllocateReply:
-        runner = Runner(self._network, capacity, self._device)
+        runner = ModelRunner(self._network, capacity, self._device)
         probe.try_class(runner, self._network)
         reply = pb.AllocateReply(slowest_step_seconds=probe.rehearse(runner), graphs=runner.graphs)
         if self._device.triton and not self._launch.skip_self_check:
@@ -143,7 +143,7 @@ class Shard(shard_pb2_grpc.ShardServicer):
         results = ThreadPoolExecutor(1, "step-result", self._device.enter)
         try:
             pool, cache = self._runner.memory.pool, Path(self._launch.cache_dir)
-            cores = None if self._device.is_gpu else Cores()
+            cores = None if self._device.is_gpu else Threads()
             for step in requests:
                 for one in step.loads:
                     pool.load(one, cache, partial(loaded, one.digest), self._loader.restore)

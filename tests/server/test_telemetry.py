@@ -15,7 +15,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_serv
 import lorafleet
 from lorafleet_proto import inference_pb2, inference_pb2_grpc
 from lorafleet_router.telemetry.report import Report
-from lorafleet_router.telemetry.request_metrics import IDLE_SECONDS, OTHER, Tallies
+from lorafleet_router.telemetry.request_metrics import IDLE_SECONDS, OTHER, RequestMetrics
 from tests.support.models import TinyModel, prompt
 from tests.support.server import Server, body, free_port, wait_for
 from tests.support.tools import run
@@ -280,7 +280,7 @@ def test_series_are_capped_and_nothing_goes_uncounted(server):
 
 
 def test_an_idle_adapter_gives_its_series_to_a_new_one():
-    tallies = Tallies(2)
+    tallies = RequestMetrics(2)
     for name, when in (("a", 0), ("b", 1), ("c", 2), ("a", IDLE_SECONDS), ("c", IDLE_SECONDS + 1)):
         tallies.add(Report(ended=when), name)
     assert {name: tally.requests for name, tally in tallies.by_adapter.items()} == {"a": 2, "c": 1, OTHER: 1}

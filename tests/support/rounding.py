@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from lorafleet_shard.config.sizes import BLOCK_TOKENS
 from lorafleet_shard.kernels import Projected
-from lorafleet_shard.lora.weights import Reduced
+from lorafleet_shard.lora.weights import LoRAWeights
 from lorafleet_shard.warmup.self_check import synthetic
 
 
@@ -19,7 +19,7 @@ class RoundingBackend:
         self._model = memory.model
         self._dtype = memory.device.dtype
         self._blocks = np.zeros((memory.capacity.rows, memory.row_blocks), np.int64)
-        self._adapter = Reduced(memory.model.vocab)
+        self._adapter = LoRAWeights(memory.model.vocab)
 
         def remember(adapter, memory, install=synthetic.install):
             self._adapter = adapter

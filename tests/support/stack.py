@@ -15,9 +15,9 @@ from lorafleet_router.scheduler.sequence import BASE, Adapter, Failure, Sequence
 from lorafleet_shard.loader.service import Loader
 from lorafleet_shard.models import describe
 from lorafleet_shard.models.network import load
-from lorafleet_shard.platform.collectives import Peers
+from lorafleet_shard.platform.collectives import Collectives
 from lorafleet_shard.platform.device import Device
-from lorafleet_shard.runner.model_runner import Runner, choose_backend
+from lorafleet_shard.runner.model_runner import ModelRunner, choose_backend
 from lorafleet_shard.warmup import probe
 
 TRITON = [pytest.param("interpreter", marks=pytest.mark.interpreter), pytest.param("gpu", marks=pytest.mark.gpu)]
@@ -54,8 +54,8 @@ class Stack:
         self.model, self.capacity = model, pb.Capacity(**CAPACITY | capacity)
         description = describe(model.folder, quantize)
         self.device = device = make_device(backend, description, dtype)
-        self.decoder = load(description, model.folder, device, choose_backend(device)[0], Peers())
-        self.runner = Runner(self.decoder, self.capacity, device)
+        self.decoder = load(description, model.folder, device, choose_backend(device)[0], Collectives())
+        self.runner = ModelRunner(self.decoder, self.capacity, device)
         probe.try_class(self.runner, self.decoder)
         self.scheduler = Scheduler(self.capacity)
         self._cache = model.adapters.parent / f"packed-{backend}-{dtype}"

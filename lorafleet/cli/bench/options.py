@@ -5,15 +5,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lorafleet_router import settings
+from lorafleet_router import config
 
 Parse = Callable[[str], Any]
 
 
 def add_options(parser: argparse.ArgumentParser, explained: Callable[[Parse], Parse]) -> None:
-    count = explained(settings.count)
-    whole = explained(settings.number(int, 0, 2**30, "a whole number"))
-    positive = explained(settings.number(float, 1e-6, 1e9, "a number above 0"))
+    count = explained(config.count)
+    whole = explained(config.number(int, 0, 2**30, "a whole number"))
+    positive = explained(config.number(float, 1e-6, 1e9, "a number above 0"))
     parser.set_defaults(model="")
     parser.allow_abbrev = False
 
@@ -56,8 +56,8 @@ def add_options(parser: argparse.ArgumentParser, explained: Callable[[Parse], Pa
     add("--chat", action="store_true", help="Send the --dataset's prompts as chats, not as completions.")
 
     option = group(parser.add_argument_group("sampling").add_argument)
-    temperature = explained(settings.number(float, 0, 2, "a number from 0 to 2"))
-    share = explained(settings.number(float, 1e-6, 1, "a number above 0, and at most 1"))
+    temperature = explained(config.number(float, 0, 2, "a number from 0 to 2"))
+    share = explained(config.number(float, 1e-6, 1, "a number above 0, and at most 1"))
     option("--temperature", "T", temperature, 0, "0 is greedy.")
     option("--top-p", "P", share, 1, "Sample among the likeliest tokens that have this much probability together.")
 

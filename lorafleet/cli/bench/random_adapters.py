@@ -13,7 +13,7 @@ from tqdm import tqdm
 from lorafleet.launch import hub
 from lorafleet_proto import MAX_RANK
 from lorafleet_router.errors import StartError
-from lorafleet_shard.config.model import Description
+from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.loader.sources import CONFIG, WEIGHTS
 
 STRENGTH = 0.1  # of an update, for inputs of unit size: enough to change the answers
@@ -51,7 +51,7 @@ def write_adapters(model: str, folder: Path, count: int, rank: int = 16, weight_
     return names
 
 
-def _tensors(model: Description, rank: int, seed: int) -> dict[str, torch.Tensor]:
+def _tensors(model: ModelConfig, rank: int, seed: int) -> dict[str, torch.Tensor]:
     generator, tensors = torch.Generator().manual_seed(seed), {}
     for path, (inputs, outputs) in _linears(model).items():
         for half, shape, gain in ("A", (rank, inputs), 1), ("B", (outputs, rank), STRENGTH):
@@ -60,7 +60,7 @@ def _tensors(model: Description, rank: int, seed: int) -> dict[str, torch.Tensor
     return tensors
 
 
-def _linears(model: Description) -> dict[str, tuple[int, int]]:
+def _linears(model: ModelConfig) -> dict[str, tuple[int, int]]:
     """(inputs, outputs) by path. Of a joined matrix, the last part gives the size."""
     cuts = [model.cut(layer, part) for layer in range(model.layers) for part in range(len(model.projections))]
     stored = model.tensors()

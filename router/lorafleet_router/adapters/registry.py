@@ -33,7 +33,7 @@ class Record:
     digest: str | None = None  # of the current version, at its last use
 
 
-class Catalog:
+class AdapterRegistry:
     def __init__(self, settings: Settings, supervisor: Supervisor, adapters: Adapters) -> None:
         self.adapters = adapters
         self._settings, self._supervisor = settings, supervisor

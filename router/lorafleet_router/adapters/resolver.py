@@ -17,7 +17,7 @@ from lorafleet_router.errors import RequestError, ShardError, quoted
 from lorafleet_router.executor import supervisor as supervision
 from lorafleet_router.executor.step_loop import Period
 from lorafleet_router.telemetry.histogram import Histogram
-from lorafleet_router.text.chat_config import Conventions
+from lorafleet_router.text.chat_config import ChatConfig
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ PREPARES_AT_ONCE = 8
 @dataclass
 class Named:
     version: Version
-    conventions: Conventions
+    conventions: ChatConfig
     stamp: str
     sources: tuple[int, ...]
     urgent: bool = False  # the next look takes the files as they are, settled or not
@@ -53,7 +53,7 @@ class Adapters:
     def __init__(
         self,
         supervisor: supervision.Supervisor,
-        conventions: Callable[[pb.PrepareReply], Conventions],
+        conventions: Callable[[pb.PrepareReply], ChatConfig],
         cache_bytes: int,
         model: str,
     ) -> None:

@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from typing import TypeVar
 
-from lorafleet_router.adapters.registry import Catalog
+from lorafleet_router.adapters.registry import AdapterRegistry
 from lorafleet_router.admission import limits, sequences
 from lorafleet_router.admission.grammars import Grammars, unenforceable
 from lorafleet_router.admission.tenants import OPERATOR, Tenant
 from lorafleet_router.config import Settings
-from lorafleet_router.engine.output_processor import Generation
+from lorafleet_router.engine.output_processor import OutputProcessor
 from lorafleet_router.errors import RequestError
 from lorafleet_router.executor.step_loop import Period
 from lorafleet_router.executor.supervisor import Supervisor
@@ -22,7 +22,7 @@ from lorafleet_router.request import Blend, Prompt, Request
 from lorafleet_router.scheduler.sequence import BASE, Adapter, Sequence
 from lorafleet_router.telemetry.report import Report
 from lorafleet_router.text import lark, prompts
-from lorafleet_router.text.chat_config import Conventions
+from lorafleet_router.text.chat_config import ChatConfig
 from lorafleet_router.text.tokenizer import Tokenizer
 
 TOKENIZING_THREADS = 4
@@ -35,9 +35,9 @@ class Admission:
         self,
         settings: Settings,
         supervisor: Supervisor,
-        catalog: Catalog,
+        catalog: AdapterRegistry,
         tokenizer: Tokenizer,
-        base: Conventions,
+        base: ChatConfig,
         grammars: Grammars,
         descriptors: int,
     ) -> None:
@@ -50,7 +50,7 @@ class Admission:
         self._ids, self._open_by_tenant = count(), Counter[str]()
 
     @contextlib.asynccontextmanager
-    async def admit(self, request: Request, tenant: Tenant, report: Report) -> AsyncIterator[Generation]:
+    async def admit(self, request: Request, tenant: Tenant, report: Report) -> AsyncIterator[OutputProcessor]:
         """However the block ends, the request's work stops and all that it held is returned."""
         report.tenant, report.model = tenant, request.model
         limits.check(request)
@@ -77,11 +77,11 @@ class Admission:
                 engine.cancel(sequence_id)
                 one_less()
 
-            report.generation = generation = Generation(request, groups, mailbox, tokenizer, end, adapter.digest)
+            report.generation = generation = OutputProcessor(request, groups, mailbox, tokenizer, end, adapter.digest)
             del request, tokens  # a prompt's text or list takes ten times the memory of the sequence's
             yield generation
 
-    async def with_tokenizer(self, request: Request, tenant: Tenant, work: Callable[[Conventions, Tokenizer], T]) -> T:
+    async def with_tokenizer(self, request: Request, tenant: Tenant, work: Callable[[ChatConfig, Tokenizer], T]) -> T:
         """Does the work off the event loop. This may fetch the adapter, so it counts as a request."""
         limits.check(request)
         async with contextlib.AsyncExitStack() as held, self._in_time():
@@ -91,7 +91,7 @@ class Admission:
                 self._threads, lambda: work(conventions, self._tokenizer.with_tokens(conventions.added_tokens))
             )
 
-    async def conventions(self, model: str, tenant: Tenant) -> Conventions:
+    async def conventions(self, model: str, tenant: Tenant) -> ChatConfig:
         if model == self._settings.base_name and not self._settings.default_adapter:
             return self.base
         async with contextlib.AsyncExitStack() as held, self._in_time():
@@ -100,7 +100,7 @@ class Admission:
 
     async def _model(
         self, model: str | Blend | None, tenant: Tenant, held: contextlib.AsyncExitStack
-    ) -> tuple[Adapter, Conventions, Period]:
+    ) -> tuple[Adapter, ChatConfig, Period]:
         if not model or model == self._settings.base_name:
             if not self._settings.default_adapter:
                 return BASE, self.base, (0, 0)
@@ -145,7 +145,7 @@ class Admission:
             if most and used + choices > most:
                 raise RequestError(429, f"{used:,} requests are open, and {limit} allows {most:,}")
 
-    def _read(self, request: Request, conventions: Conventions) -> tuple[list["array[int]"], Tokenizer, str | None]:
+    def _read(self, request: Request, conventions: ChatConfig) -> tuple[list["array[int]"], Tokenizer, str | None]:
         """Each prompt's tokens, their tokenizer, and the grammar."""
         tokenizer = self._tokenizer.with_tokens(conventions.added_tokens)
         limits.check_tokens("logit_bias", list(request.logit_bias), conventions.vocab)
@@ -163,7 +163,7 @@ class Admission:
             raise unenforceable(_grammar_field(request), str(error)) from None
 
     def _tokenize(
-        self, request: Request, prompt: Prompt, conventions: Conventions, tokenizer: Tokenizer
+        self, request: Request, prompt: Prompt, conventions: ChatConfig, tokenizer: Tokenizer
     ) -> "array[int]":
         budget, field = self._supervisor.budget, request.name("prompt")
         ids = prompts.encode(request, prompt, conventions, tokenizer, budget.max_input)

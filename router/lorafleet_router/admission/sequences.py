@@ -9,7 +9,7 @@ from lorafleet_router.admission.tenants import Tenant
 from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Request
 from lorafleet_router.scheduler.sequence import BASE, Adapter, Sequence
-from lorafleet_router.text.chat_config import Conventions
+from lorafleet_router.text.chat_config import ChatConfig
 
 SEED_STRIDE = 0xD1B54A32D192ED03  # between choices; odd and large, so that neighbouring seeds share none
 
@@ -19,7 +19,7 @@ def choices(
     tokens: "array[int]",
     new: int,
     adapter: Adapter,
-    conventions: Conventions,
+    conventions: ChatConfig,
     grammar: pb.Grammar | None,
     tenant: Tenant,
     ids: Iterator[int],

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from lorafleet_router.adapters.registry import Catalog
+from lorafleet_router.adapters.registry import AdapterRegistry
 from lorafleet_router.admission.admit import Admission
 from lorafleet_router.admission.tenants import Access
 from lorafleet_router.config import Settings
 from lorafleet_router.errors import RequestError
 from lorafleet_router.executor.supervisor import Supervisor
 from lorafleet_router.telemetry.logs import Log
-from lorafleet_router.telemetry.request_metrics import Tallies
+from lorafleet_router.telemetry.request_metrics import RequestMetrics
 
 if TYPE_CHECKING:  # OpenTelemetry is optional
     from lorafleet_router.telemetry.traces import Traces
@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # OpenTelemetry is optional
 
 class Parts(NamedTuple):
     supervisor: Supervisor
-    catalog: Catalog
+    catalog: AdapterRegistry
     admission: Admission
 
     @property
@@ -38,10 +38,10 @@ class State:
     loopback: bool = False  # whether only this machine can connect
     parts: Parts | None = None  # None until warm-up is over
     traces: "Traces | None" = None
-    tallies: Tallies = field(init=False)
+    tallies: RequestMetrics = field(init=False)
 
     def __post_init__(self) -> None:
-        self.tallies = Tallies(self.settings.max_adapter_series)
+        self.tallies = RequestMetrics(self.settings.max_adapter_series)
 
     def ready(self) -> Parts:
         if self.parts is None:

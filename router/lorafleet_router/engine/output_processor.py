@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.errors import RequestError
-from lorafleet_router.executor.step_loop import Mailbox
+from lorafleet_router.executor.step_loop import OutputQueue
 from lorafleet_router.request import Call, Chat, Event, Request, Token
 from lorafleet_router.scheduler.sequence import Output, Sequence
 from lorafleet_router.text.detokenizer import detokenizer
@@ -13,12 +13,12 @@ from lorafleet_router.text.tokenizer import Tokenizer
 from lorafleet_router.text.tool_calls import MARKERS, ToolCalls
 
 
-class Generation:
+class OutputProcessor:
     def __init__(
         self,
         request: Request,
         groups: list[list[Sequence]],
-        mailbox: Mailbox,
+        mailbox: OutputQueue,
         tokenizer: Tokenizer,
         end: Callable[[int], None],
         digest: str = "",

@@ -14,7 +14,7 @@ from lorafleet_proto import CHANNEL_OPTIONS, shard_pb2_grpc
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.errors import ShardError
 from lorafleet_router.executor.loaders import Loaders
-from lorafleet_router.executor.step_loop import Engine
+from lorafleet_router.executor.step_loop import StepLoop
 
 TICK = 0.1  # seconds
 HEARTBEAT_TICKS = 10  # an idle shard gets an empty step this often, so that a frozen one is found before a request is
@@ -95,7 +95,7 @@ class Group:
             return await self._first(self._loaders.release(request, seconds))
         return await self._first(self._ask(0, method, request, seconds))
 
-    async def run_steps(self, engine: Engine, step_timeout: float) -> None:
+    async def run_steps(self, engine: StepLoop, step_timeout: float) -> None:
         """Serves the engine until a shard fails, and raises why."""
         streams = [stub.Step(metadata=self._credentials) for stub in self._stubs]
         queues = [asyncio.Queue[pb.StepRequest]() for _ in streams]
@@ -154,7 +154,7 @@ class Group:
         for channel in self._channels.values():
             await channel.close()
 
-    async def _watch(self, engine: Engine, step_timeout: float) -> None:
+    async def _watch(self, engine: StepLoop, step_timeout: float) -> None:
         """Counts ticks, not the clock, so that a pause of the router itself is not held against the shards."""
         scheduler, idle_ticks, who = engine.scheduler, 0, "a shard" if len(self._stubs) > 1 else "it"
         while True:

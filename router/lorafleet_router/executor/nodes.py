@@ -23,7 +23,7 @@ RUN_SECONDS = 60  # the last shards may take 30 to die
 ABSENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
 
 
-class Machines:
+class Nodes:
     def __init__(self, settings: Settings, command: Iterable[str], launch: pb.Launch, output: Output) -> None:
         self._settings, self._command, self._launch, self._output = settings, command, launch, output
         self._credentials = credentials(settings.shard_secret or "")

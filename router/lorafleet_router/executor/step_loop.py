@@ -16,7 +16,7 @@ DELIVERY_SLICE = 8
 Period = tuple[float, float]  # on the monotonic clock
 
 
-class Mailbox:
+class OutputQueue:
     """One request's outputs. Those that pile up while its reader is busy are read, and so written, together."""
 
     def __init__(self, every_token: bool, arrived: float = 0) -> None:
@@ -34,7 +34,7 @@ class Mailbox:
         return outputs
 
 
-class Engine:
+class StepLoop:
     def __init__(self, capacity: pb.Capacity) -> None:
         self.scheduler = Scheduler(capacity)
         self.send: Callable[[pb.StepRequest], None] | None = None  # None while there is no shard
@@ -43,13 +43,13 @@ class Engine:
         self.copy_seconds, self.batch_size = Histogram(), Histogram(ROWS)
         self._copying: dict[str, tuple[int, float]] = {}  # by digest, the slot and when it began
         self._copies: dict[int, Period] = {}  # by slot, the last one
-        self._mailboxes: dict[int, Mailbox] = {}
+        self._mailboxes: dict[int, OutputQueue] = {}
         self._groups: dict[int, list[Sequence]] = {}  # whose first sequence has yet to yield, by its id
-        self._due: OrderedDict[Mailbox, None] = OrderedDict()
+        self._due: OrderedDict[OutputQueue, None] = OrderedDict()
 
-    def submit(self, groups: list[list[Sequence]], every_token: bool, arrived: float = 0) -> Mailbox:
+    def submit(self, groups: list[list[Sequence]], every_token: bool, arrived: float = 0) -> OutputQueue:
         """A group shares a prompt. Its first sequence goes ahead, so that the others find its blocks cached."""
-        mailbox = Mailbox(every_token, arrived)
+        mailbox = OutputQueue(every_token, arrived)
         for group in groups:
             self._mailboxes |= {sequence.id: mailbox for sequence in group}
             self.scheduler.submit(group[0])

@@ -16,8 +16,8 @@ from lorafleet_router.config import Settings
 from lorafleet_router.errors import RequestError, ShardError, StartError
 from lorafleet_router.executor.budget import Budget, make_budget, tightest
 from lorafleet_router.executor.group import Group
-from lorafleet_router.executor.nodes import Machines
-from lorafleet_router.executor.step_loop import Engine
+from lorafleet_router.executor.nodes import Nodes
+from lorafleet_router.executor.step_loop import StepLoop
 from lorafleet_router.scheduler.sequence import BASE, Sequence
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ FIRST_DELAY, LONGEST_DELAY = 0.25, 10
 class Supervisor:
     info: pb.InfoReply
     budget: Budget
-    engine: Engine
+    engine: StepLoop
 
     def __init__(
         self, settings: Settings, command: Iterable[str], launch: pb.Launch, output: Callable[[bytes], None]
@@ -43,7 +43,7 @@ class Supervisor:
         self.group: Group | None = None
         self.restarts = self.graphs = 0
         self.dead: str | None = None  # why only a restart of the whole server can help
-        self._settings, self._machines = settings, Machines(settings, command, launch, output)
+        self._settings, self._machines = settings, Nodes(settings, command, launch, output)
         self._call_seconds: float = FIRST_START_SECONDS
         self._step_timeout = 0.0
         self._extra_scratch = 0
@@ -69,7 +69,7 @@ class Supervisor:
             known = error.code == grpc.StatusCode.FAILED_PRECONDITION
             raise StartError(str(error) if known else f"the shard failed to start: {error}") from None
         self._call_seconds = max(120, 5 * seconds)
-        self.engine = Engine(self.budget.capacity)
+        self.engine = StepLoop(self.budget.capacity)
         self._set_up()
 
     async def run(self) -> None:

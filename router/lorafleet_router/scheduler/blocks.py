@@ -6,7 +6,7 @@ from collections import OrderedDict
 from lorafleet_router.scheduler.sequence import Sequence
 
 
-class Blocks:
+class BlockAllocator:
     def __init__(self, count: int, tokens: int) -> None:
         self.count, self.tokens = count, tokens
         self._free = list(range(count, 0, -1))  # block 0 is the shard's own, for padding

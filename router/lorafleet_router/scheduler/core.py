@@ -20,11 +20,11 @@ from typing import Any, NamedTuple
 
 from lorafleet_proto import LAST_SAMPLED
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_router.scheduler.blocks import Blocks
-from lorafleet_router.scheduler.crash_bisector import Suspects
-from lorafleet_router.scheduler.pages import Pages
-from lorafleet_router.scheduler.queues import Queues
-from lorafleet_router.scheduler.sequence import BASE, Failure, Grant, Output, Sequence
+from lorafleet_router.scheduler.blocks import BlockAllocator
+from lorafleet_router.scheduler.crash_bisector import CrashBisector
+from lorafleet_router.scheduler.pages import PageAllocator
+from lorafleet_router.scheduler.queues import FairQueues
+from lorafleet_router.scheduler.sequence import BASE, Allocation, Failure, Output, Sequence
 
 STEPS_IN_FLIGHT = 2
 LOOKAHEAD = 16  # queues
@@ -45,17 +45,17 @@ class Totals:
 
 class Sent(NamedTuple):
     step: int
-    entries: list[tuple[Grant, int]]  # each with the position after its last token
+    entries: list[tuple[Allocation, int]]  # each with the position after its last token
 
 
 class Scheduler:
     def __init__(self, capacity: pb.Capacity) -> None:
         self.sequences: dict[int, Sequence] = {}
-        self.running: dict[int, Grant] = {}  # oldest first
+        self.running: dict[int, Allocation] = {}  # oldest first
         self.in_flight: deque[Sent] = deque()
-        self.queues, self.totals = Queues(), Totals()
+        self.queues, self.totals = FairQueues(), Totals()
         self.pinned: set[str] = set()  # digests
-        self._suspects = Suspects()
+        self._suspects = CrashBisector()
         self._epoch = self._step = 0
         self.resize(capacity)
 
@@ -131,8 +131,8 @@ class Scheduler:
     def resize(self, capacity: pb.Capacity) -> list[Failure]:
         """Starts with empty ledgers; nothing may be running."""
         self.capacity = capacity
-        self.blocks = Blocks(capacity.blocks, capacity.block_tokens)
-        self.pages = Pages(capacity.pages, capacity.slots)
+        self.blocks = BlockAllocator(capacity.blocks, capacity.block_tokens)
+        self.pages = PageAllocator(capacity.pages, capacity.slots)
         self._rows = list(range(capacity.rows - 1, -1, -1))
         return [
             self._fail(sequence, "the shard restarted with less memory, and this request no longer fits")
@@ -222,7 +222,7 @@ class Scheduler:
             candidates += [sequence for sequence in order if sequence.adapter is BASE]
         return candidates
 
-    def _grant(self, sequence: Sequence) -> Grant | None:
+    def _grant(self, sequence: Sequence) -> Allocation | None:
         if not self._rows or not self.pages.is_ready(sequence.adapter.digest):
             return None
         # A spare block for each running sequence keeps their next tokens from pre-empting this one at once.
@@ -231,7 +231,7 @@ class Scheduler:
         blocks, hits = granted
         length, cached = len(sequence.tokens), hits * self.blocks.tokens
         slot = self.pages.hold(sequence.adapter.digest)
-        grant = Grant(sequence, self._rows.pop(), slot, blocks, length, cached, hits, charged=cached)
+        grant = Allocation(sequence, self._rows.pop(), slot, blocks, length, cached, hits, charged=cached)
         self.running[sequence.id] = grant
         if sequence.scores is not None:  # a lost shard may have begun them
             sequence.scores.Clear()
@@ -243,7 +243,7 @@ class Scheduler:
             self.totals.cached_tokens += cached
         return grant
 
-    def _charge(self, grant: Grant) -> None:
+    def _charge(self, grant: Allocation) -> None:
         """At admission, at each full block and at the end. Charging token by token would slow every step."""
         if owed := len(grant.sequence.tokens) - grant.charged:
             self.queues.charge(grant.sequence, owed)
@@ -257,7 +257,7 @@ class Scheduler:
         rivals = [grant for grant in self.running.values() if self.queues.lead(grant.sequence, front) > 0]
         return self._preempt([grant for grant in rivals if not (needs_pages and grant.sequence.adapter is BASE)])
 
-    def _preempt(self, grants: list[Grant]) -> bool:
+    def _preempt(self, grants: list[Allocation]) -> bool:
         """Takes the youngest sequence of the most-served adapter."""
         eligible = (grant for grant in reversed(grants) if grant.has_yielded)
         if victim := max(eligible, key=lambda grant: self.queues.served(grant.sequence), default=None):
@@ -265,13 +265,13 @@ class Scheduler:
             self.totals.preemptions += 1
         return victim is not None
 
-    def _fill(self, step: pb.StepRequest) -> list[tuple[Grant, int]]:
+    def _fill(self, step: pb.StepRequest) -> list[tuple[Allocation, int]]:
         """One token for each decoding sequence, and prompt tokens, oldest sequence first, up to the limit."""
         room, size = self.capacity.prefill_tokens, self.blocks.tokens
         entries, tokens, lines = [], list[int](), list[Any]()
         for grant in self.running.values():
             sequence, start = grant.sequence, grant.scheduled
-            # This spells out `Grant.decodes`, to save a call for every row.
+            # This spells out `Allocation.decodes`, to save a call for every row.
             if grant.prefill_end <= start < sequence.max_length - 1 and start < len(grant.blocks) * size:
                 end = start + 1
                 tokens.append(sequence.tokens[start] if start < len(sequence.tokens) else LAST_SAMPLED)
@@ -292,7 +292,7 @@ class Scheduler:
 
     # Endings
 
-    def _acquit(self, grant: Grant) -> None:
+    def _acquit(self, grant: Allocation) -> None:
         """If both its prefill and a decode went well."""
         if len(grant.sequence.tokens) > grant.prefill_end + 1:
             self._suspects.clear(grant.sequence)
@@ -310,11 +310,11 @@ class Scheduler:
         self._suspects.clear(sequence)
         del self.sequences[sequence.id]
 
-    def _put_back(self, grant: Grant) -> None:
+    def _put_back(self, grant: Allocation) -> None:
         self._revoke(grant)
         self.queues.put_back(grant.sequence)
 
-    def _revoke(self, grant: Grant) -> None:
+    def _revoke(self, grant: Allocation) -> None:
         self._charge(grant)
         del self.running[grant.sequence.id]
         self._rows.append(grant.row)
@@ -322,7 +322,7 @@ class Scheduler:
         self.pages.release(grant.sequence.adapter.digest)
 
 
-def _describe(grant: Grant, step: pb.StepRequest) -> None:
+def _describe(grant: Allocation, step: pb.StepRequest) -> None:
     """Tells the shard what it does not yet know of this row."""
     if not grant.sent_blocks:
         sequence, scores = grant.sequence, grant.sequence.scores is not None

@@ -5,7 +5,7 @@ from lorafleet_router.scheduler.sequence import Sequence
 CRASHES_BEFORE_TRIAL = 2
 
 
-class Suspects:
+class CrashBisector:
     """While there are suspects, only the first group runs. A good decode step clears a suspect."""
 
     def __init__(self) -> None:

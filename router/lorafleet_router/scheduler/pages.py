@@ -15,7 +15,7 @@ class Resident:
     holders: int = 0
 
 
-class Pages:
+class PageAllocator:
     def __init__(self, count: int, slots: int) -> None:
         self.count = count
         self.in_use = 0  # pages that could not be evicted now

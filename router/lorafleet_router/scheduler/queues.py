@@ -97,7 +97,7 @@ class TenantQueues(Share):
     adapters: Order[Queue] = field(default_factory=lambda: Order(Queue))
 
 
-class Queues:
+class FairQueues:
     def __init__(self) -> None:
         self.tenants = Order(TenantQueues)
 

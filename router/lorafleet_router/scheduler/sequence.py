@@ -34,7 +34,7 @@ class Sequence:
 
 
 @dataclass(slots=True, eq=False)
-class Grant:
+class Allocation:
     """All that a running sequence holds. A new admission is a new grant, so a stale result finds its own revoked."""
 
     sequence: Sequence

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Literal
 
 from lorafleet_router.admission.tenants import Tenant
-from lorafleet_router.engine.output_processor import Generation
+from lorafleet_router.engine.output_processor import OutputProcessor
 from lorafleet_router.errors import INTERNAL_ERROR, RequestError
 from lorafleet_router.executor.step_loop import Period
 from lorafleet_router.request import Blend
@@ -42,7 +42,7 @@ class Report:
     tenant: Tenant | None = None  # None if it ended before admission
     model: str | Blend | None = None  # None is the base
     read: Period = (0, 0)  # when its adapter was read from the source
-    generation: Generation | None = None
+    generation: OutputProcessor | None = None
 
     def fail(self, error: RequestError) -> None:
         """Keeps only the cause, since the message may quote a prompt."""

@@ -19,7 +19,7 @@ class Tally:
     used: float = 0
 
 
-class Tallies:
+class RequestMetrics:
     def __init__(self, most_adapters: int) -> None:
         self.requests, self.errors = 0, dict.fromkeys(CAUSES, 0)
         self.request_seconds, self.token_seconds = Histogram(), Histogram(TOKEN_SECONDS)

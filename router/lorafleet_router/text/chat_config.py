@@ -13,7 +13,7 @@ from lorafleet_router.text.tokenizer import AddedToken, Tokenizer
 
 
 @dataclass(frozen=True)
-class Conventions:
+class ChatConfig:
     template: str | None
     special_tokens: Mapping[str, str]
     end_tokens: frozenset[int]
@@ -23,7 +23,7 @@ class Conventions:
     tool_template: str | None = None  # wins for a request with tools
 
 
-def of_model(folder: Path, tokenizer_folder: Path, tokenizer: Tokenizer, vocab: int) -> Conventions:
+def of_model(folder: Path, tokenizer_folder: Path, tokenizer: Tokenizer, vocab: int) -> ChatConfig:
     try:
         paths = [folder / "config.json", folder / "generation_config.json"]
         paths += [tokenizer_folder / "chat_template.jinja", tokenizer_folder / "tokenizer_config.json"]
@@ -33,10 +33,10 @@ def of_model(folder: Path, tokenizer_folder: Path, tokenizer: Tokenizer, vocab: 
         ends = _end_tokens(files, "generation_config.json") or _end_tokens(files, "config.json")
     except (OSError, ValueError) as error:
         raise StartError(f"cannot read the model in {folder}: {error}") from None
-    return Conventions(template, special, ends or _eos(special, tokenizer.token_id), vocab, tool_template=for_tools)
+    return ChatConfig(template, special, ends or _eos(special, tokenizer.token_id), vocab, tool_template=for_tools)
 
 
-def of_adapter(reply: pb.PrepareReply, base: Conventions, tokenizer: Tokenizer) -> Conventions:
+def of_adapter(reply: pb.PrepareReply, base: ChatConfig, tokenizer: Tokenizer) -> ChatConfig:
     """Raises ValueError with the reason. What the adapter leaves unsaid is as in the base."""
     files, special = reply.text_files, _special_tokens(reply.text_files)
     own = [token for token in reply.added_tokens if tokenizer.token_id(token.content) != token.id]
@@ -53,7 +53,7 @@ def of_adapter(reply: pb.PrepareReply, base: Conventions, tokenizer: Tokenizer) 
     ends = _end_tokens(files, "generation_config.json") or base.end_tokens | own_eos
     template, special = _template(files) or base.template, {**base.special_tokens, **special}
     for_tools = _template(files, "tool_use") or (base.tool_template if template == base.template else None)
-    return Conventions(template, special, ends, reply.vocab_size, added, tuple(reply.invocation), for_tools)
+    return ChatConfig(template, special, ends, reply.vocab_size, added, tuple(reply.invocation), for_tools)
 
 
 def _template(files: Mapping[str, str], name: str = "default") -> str | None:

@@ -5,13 +5,13 @@ from array import array
 from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Chat, Prompt, Request
 from lorafleet_router.text import template
-from lorafleet_router.text.chat_config import Conventions
+from lorafleet_router.text.chat_config import ChatConfig
 from lorafleet_router.text.tokenizer import Tokenizer
 
 MAX_TOKENIZED = 1 << 18
 
 
-def tokenize(request: Request, conventions: Conventions, tokenizer: Tokenizer) -> list[int]:
+def tokenize(request: Request, conventions: ChatConfig, tokenizer: Tokenizer) -> list[int]:
     """For those who only want the tokens, which need not fit the context."""
     ids, field = encode(request, request.prompts[0], conventions, tokenizer, MAX_TOKENIZED), request.name("prompt")
     if ids is None or len(ids) > MAX_TOKENIZED:
@@ -20,7 +20,7 @@ def tokenize(request: Request, conventions: Conventions, tokenizer: Tokenizer) -
 
 
 def encode(
-    request: Request, prompt: Prompt, conventions: Conventions, tokenizer: Tokenizer, limit: int
+    request: Request, prompt: Prompt, conventions: ChatConfig, tokenizer: Tokenizer, limit: int
 ) -> list[int] | None:
     """None if it is well over the limit."""
     if isinstance(prompt, list | array):
@@ -32,11 +32,11 @@ def encode(
     return tokenizer.encode(text, special, limit)
 
 
-def chat_template(request: Request, conventions: Conventions) -> str:
+def chat_template(request: Request, conventions: ChatConfig) -> str:
     return (conventions.tool_template if request.tools else None) or conventions.template or ""
 
 
-def _render(request: Request, chat: Chat, conventions: Conventions) -> str:
+def _render(request: Request, chat: Chat, conventions: ChatConfig) -> str:
     if not (source := chat_template(request, conventions)):
         message = "this model has no chat template; use /v1/completions, or put a chat_template.jinja in its folder"
         raise RequestError(400, message, "messages")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from lorafleet_shard.config.model import DOWN, GATE_UP, OUT, QKV, Description
+from lorafleet_shard.config.model import DOWN, GATE_UP, OUT, QKV, ModelConfig
 from lorafleet_shard.errors import ModelError
 
 Config = dict[str, Any]
@@ -34,19 +34,19 @@ GEMMA = {
 }
 
 
-def llama(config: Config) -> Description:
+def llama(config: Config) -> ModelConfig:
     attention = (QKV, OUT) if config.get("attention_bias") else ()
     mlp = (GATE_UP, DOWN) if config.get("mlp_bias") else ()
     return replace(_plain({"max_position_embeddings": 2048} | config), biased=attention + mlp)
 
 
-def mistral(config: Config) -> Description:
+def mistral(config: Config) -> ModelConfig:
     config = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096} | config
     model = _plain(config)
     return replace(model, windows=_windows(config, config["sliding_window"], lambda layer: True))
 
 
-def qwen2(config: Config) -> Description:
+def qwen2(config: Config) -> ModelConfig:
     config = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096} | config
     model = _plain(config)
     first = config.get("max_window_layers", 28)
@@ -54,17 +54,17 @@ def qwen2(config: Config) -> Description:
     return replace(model, biased=(QKV,), windows=_windows(config, window, lambda layer: layer >= first))
 
 
-def qwen3(config: Config) -> Description:
+def qwen3(config: Config) -> ModelConfig:
     biased = (QKV, OUT) if config.get("attention_bias") else ()
     return replace(qwen2({"head_dim": 128} | config), biased=biased, qk_norm=True)
 
 
-def gemma2(config: Config) -> Description:
+def gemma2(config: Config) -> ModelConfig:
     config = GEMMA | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0} | config
     return replace(_gemma(config, period=2), attention_cap=_number(config, "attn_logit_softcapping", 0))
 
 
-def gemma3_text(config: Config) -> Description:
+def gemma3_text(config: Config) -> ModelConfig:
     config = GEMMA | {"vocab_size": 262208, "max_position_embeddings": 131072} | config
     ropes, thetas = config.get("rope_parameters") or {}, {"rope_theta": config.get("rope_local_base_freq", 1e4)}
     full = (ropes.get("full_attention") or {}) | (config.get("rope_scaling") or {})
@@ -74,7 +74,7 @@ def gemma3_text(config: Config) -> Description:
     return replace(model, qk_norm=True, window_rope=window_rope)
 
 
-def gemma3(config: Config) -> Description:
+def gemma3(config: Config) -> ModelConfig:
     """The text model of the sizes that also see images."""
     outer = {
         name: config[name] for name in ("model_type", "dtype", "torch_dtype", "tie_word_embeddings") if name in config
@@ -82,7 +82,7 @@ def gemma3(config: Config) -> Description:
     return gemma3_text((config.get("text_config") or {}) | outer)
 
 
-def phi3(config: Config) -> Description:
+def phi3(config: Config) -> ModelConfig:
     defaults = {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
     config = defaults | config
     rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
@@ -92,7 +92,7 @@ def phi3(config: Config) -> Description:
     return replace(model, joined=True, windows=_windows(config, config.get("sliding_window"), lambda layer: True))
 
 
-def granite(config: Config) -> Description:
+def granite(config: Config) -> ModelConfig:
     """It scales each branch. Dividing the residual by that instead is the same, as only a norm's epsilon can tell."""
     model, branch = llama(config), _number(config, "residual_multiplier", 1)
     return replace(
@@ -104,12 +104,12 @@ def granite(config: Config) -> Description:
     )
 
 
-FAMILIES: dict[str, Callable[[Config], Description]] = {
+FAMILIES: dict[str, Callable[[Config], ModelConfig]] = {
     family.__name__: family for family in (llama, mistral, qwen2, qwen3, gemma2, gemma3_text, gemma3, phi3, granite)
 }
 
 
-def _gemma(config: Config, period: int) -> Description:
+def _gemma(config: Config, period: int) -> ModelConfig:
     """The last layer of each `period` sees everything."""
     model = _plain(config | {"hidden_act": config.get("hidden_activation") or "gelu_pytorch_tanh"})
     if period > 2:
@@ -134,7 +134,7 @@ def _number(config: Config, name: str, unset: float) -> float:
     return float(value)
 
 
-def _plain(config: Config, partial_rope: bool = False) -> Description:
+def _plain(config: Config, partial_rope: bool = False) -> ModelConfig:
     def size(name: str, fallback: int | None = None) -> int:
         value = fallback if config.get(name) is None else config[name]
         if type(value) is not int or value < 1:
@@ -158,7 +158,7 @@ def _plain(config: Config, partial_rope: bool = False) -> Description:
         context = min(context, rope["original_max_position_embeddings"])
     if rope["rope_type"] == "yarn":  # Qwen's instructions add the scaling and leave max_position_embeddings as it was
         context = max(context, int(rope["original_max_position_embeddings"] * rope["factor"]))
-    return Description(
+    return ModelConfig(
         family=config["model_type"],
         layers=layers,
         hidden=hidden,

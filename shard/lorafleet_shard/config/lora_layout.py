@@ -12,7 +12,7 @@ import math
 from dataclasses import dataclass
 
 from lorafleet_proto import MAX_ADDED_TOKENS, MAX_RANK
-from lorafleet_shard.config.model import Description
+from lorafleet_shard.config.model import ModelConfig
 
 CPU_VECTOR = 32  # a multiple of each CPU target's panel, which is what the kernels read from a tile at once
 
@@ -30,18 +30,18 @@ class Layout:
     def columns(self, size: int) -> int:
         return math.ceil(size / self.width)
 
-    def pages(self, model: Description, rank: int) -> int:
+    def pages(self, model: ModelConfig, rank: int) -> int:
         """For an adapter of this rank on every module."""
         columns = sum(self.columns(size) for shape in model.shapes for size in shape)
         return math.ceil(model.layers * columns * math.ceil(rank / self.rank) / self.page_tiles)
 
-    def most_pages(self, model: Description) -> int:
+    def most_pages(self, model: ModelConfig) -> int:
         """The highest rank everywhere, every site, and both tables replaced."""
         end = (model.vocab + MAX_ADDED_TOKENS + MAX_RANK) * (model.hidden + MAX_RANK + 4) + 6 * self.width
         return self.pages(model, MAX_RANK + 16) + math.ceil(2 * end / self.page_elements)
 
 
-def choose_layout(model: Description, triton: bool) -> Layout:
+def choose_layout(model: ModelConfig, triton: bool) -> Layout:
     """The same for all shards of a group, since the router keeps one ledger of pages."""
     parts = model.group
     sizes = [size for part in parts for shape in part.shapes for size in shape]

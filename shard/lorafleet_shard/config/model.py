@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from lorafleet_shard.config.quantization import Quantisation, quantisation
+from lorafleet_shard.config.quantization import QuantizationConfig, quantisation
 from lorafleet_shard.config.shares import Share, divide, in_runs, share_out
 
 # The projections of a layer. One's place here, plus 7 for each earlier layer, is its module number.
@@ -37,7 +37,7 @@ class Cut(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Survey:
+class ModelInfo:
     """What a look at a Transformers class has found. Such a model runs in that class, not in the fused decoder."""
 
     name: str
@@ -50,7 +50,7 @@ class Survey:
 
 
 @dataclass(frozen=True)
-class Description:
+class ModelConfig:
     """Of a whole model, or of one shard's part: then `heads`, `kv_heads` and `ffn` count what that shard has."""
 
     family: str
@@ -81,10 +81,10 @@ class Description:
     logit_cap: float = 0
     quantization_config: Mapping[str, Any] = field(default_factory=dict)  # of the checkpoint
     quantize: str = ""  # the flag
-    survey: Survey | None = None
+    survey: ModelInfo | None = None
     shard: int = 0
     shards: int = 1
-    split_from: "Description | None" = None
+    split_from: "ModelConfig | None" = None
 
     def split(self, shards: int) -> list[Self]:
         if shards == 1:
@@ -103,7 +103,7 @@ class Description:
         ]
 
     @property
-    def whole(self) -> "Description":
+    def whole(self) -> "ModelConfig":
         return self.split_from or self
 
     @property
@@ -111,7 +111,7 @@ class Description:
         return f"in Transformers' {self.survey.name}" if self.survey else "in the fused decoder"
 
     @property
-    def group(self) -> "list[Description]":
+    def group(self) -> "list[ModelConfig]":
         return self.whole.split(self.shards)
 
     @cached_property
@@ -120,7 +120,7 @@ class Description:
         return share_out(whole.heads, whole.kv_heads, whole.ffn, whole.vocab, self.shards)[self.shard]
 
     @cached_property
-    def quantisation(self) -> Quantisation | None:
+    def quantisation(self) -> QuantizationConfig | None:
         found = quantisation(self.quantization_config, self.quantize)
         return found and replace(found, wrapped=self.family == "gemma3")
 

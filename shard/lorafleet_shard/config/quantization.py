@@ -31,7 +31,7 @@ Rule = tuple[str, Scheme | None]  # a pattern for the start of a module's name; 
 
 
 @dataclass(frozen=True)
-class Quantisation:
+class QuantizationConfig:
     usual: Scheme
     rules: tuple[Rule, ...]  # the first that matches decides
     wrapped: bool = False  # in a model for images too, where Transformers has had two names for each module
@@ -51,11 +51,11 @@ WHILE_LOADING = {
 }
 
 
-def quantisation(config: Config, flag: str) -> Quantisation | None:
+def quantisation(config: Config, flag: str) -> QuantizationConfig | None:
     if config and flag:
         raise ModelError(f"--quantize {flag}: the checkpoint is quantised already; leave the flag out")
     if flag:
-        return Quantisation(WHILE_LOADING[flag], ((PROJECTION, WHILE_LOADING[flag]),))
+        return QuantizationConfig(WHILE_LOADING[flag], ((PROJECTION, WHILE_LOADING[flag]),))
     if not config:
         return None
     try:
@@ -70,7 +70,7 @@ def quantisation(config: Config, flag: str) -> Quantisation | None:
     return found
 
 
-def _awq(config: Config) -> Quantisation:
+def _awq(config: Config) -> QuantizationConfig:
     _choice(config, "version" if "version" in config else "format", "gemm", "gemm")
     _choice(config, "bits", 4, 4)
     _choice(config, "zero_point", True, True)
@@ -79,10 +79,10 @@ def _awq(config: Config) -> Quantisation:
         raise ModelError("backend 'llm-awq' in quantization_config is not supported; use AWQ's GEMM format")
     scheme = Scheme("awq", "int4", _group(config.get("group_size", 128)))
     skipped = [(f".*{re.escape(name)}", None) for name in config.get("modules_to_not_convert", ())]
-    return Quantisation(scheme, (*skipped, (PROJECTION, scheme)))
+    return QuantizationConfig(scheme, (*skipped, (PROJECTION, scheme)))
 
 
-def _gptq(config: Config) -> Quantisation:
+def _gptq(config: Config) -> QuantizationConfig:
     def scheme(own: Config) -> Scheme:
         _choice(own, "pack_dtype", "int32", "int32")
         _refuse(own, "is_marlin_format", "rotation", "adapter", "activation")
@@ -98,10 +98,10 @@ def _gptq(config: Config) -> Quantisation:
         skipped = pattern.startswith("-:")
         rules.append((pattern[2:], None) if skipped else (pattern.removeprefix("+:"), scheme({**config, **changes})))
     listed = [f".*{re.escape(name)}$" for names in config.get("modules_in_block_to_quantize", ()) for name in names]
-    return Quantisation(usual, (*rules, *((pattern, usual) for pattern in listed or [PROJECTION])))
+    return QuantizationConfig(usual, (*rules, *((pattern, usual) for pattern in listed or [PROJECTION])))
 
 
-def _bitsandbytes(config: Config) -> Quantisation:
+def _bitsandbytes(config: Config) -> QuantizationConfig:
     _refuse(config, "llm_int8_has_fp16_weight")
     scheme = Scheme("bitsandbytes8", "int8")
     if config.get("load_in_4bit"):
@@ -109,7 +109,7 @@ def _bitsandbytes(config: Config) -> Quantisation:
     return _all_but(config.get("llm_int8_skip_modules", ()), scheme)
 
 
-def _fp8(config: Config) -> Quantisation:
+def _fp8(config: Config) -> QuantizationConfig:
     _choice(config, "fmt", "e4m3", "e4m3")
     _refuse(config, "weight_scale_semantics")  # GPTQModel's scales have the usual name, but divide
     rows, columns = config.get("weight_block_size", (1, -1))
@@ -117,7 +117,7 @@ def _fp8(config: Config) -> Quantisation:
     return _all_but(skipped, Scheme("bytes", "fp8", _group(columns), _group(rows) or 1))
 
 
-def _compressed_tensors(config: Config) -> Quantisation:
+def _compressed_tensors(config: Config) -> QuantizationConfig:
     def pattern(target: str) -> str:
         if target == "Linear":
             return f"{PROJECTION}|lm_head$"
@@ -136,7 +136,9 @@ def _compressed_tensors(config: Config) -> Quantisation:
         raise ModelError("quantization_config has no config_groups, so it does not say how the weights are stored")
     ranked = sorted(targets, key=lambda target: (target == "Linear", target.startswith("re:"), target))
     ignored = [(pattern(target), None) for target in config.get("ignore", ())]
-    return Quantisation(targets[ranked[-1]], (*ignored, *((pattern(target), targets[target]) for target in ranked)))
+    return QuantizationConfig(
+        targets[ranked[-1]], (*ignored, *((pattern(target), targets[target]) for target in ranked))
+    )
 
 
 def _compressed_weights(weights: Config, format: str | None) -> Scheme:
@@ -152,7 +154,7 @@ def _compressed_weights(weights: Config, format: str | None) -> Scheme:
     return Scheme("words" if packed else "bytes", kind, _group(columns), _group(rows) or 1, symmetric, act_order)
 
 
-METHODS: dict[str, Callable[[Config], Quantisation]] = {
+METHODS: dict[str, Callable[[Config], QuantizationConfig]] = {
     "awq": _awq,
     "gptq": _gptq,
     "bitsandbytes": _bitsandbytes,
@@ -162,9 +164,9 @@ METHODS: dict[str, Callable[[Config], Quantisation]] = {
 }
 
 
-def _all_but(skipped: list[str], scheme: Scheme) -> Quantisation:
+def _all_but(skipped: list[str], scheme: Scheme) -> QuantizationConfig:
     """Transformers' lists hold patterns for whole parts of a name."""
-    return Quantisation(scheme, (*((rf"(.*\.)?({name})(\.|$)", None) for name in skipped), (PROJECTION, scheme)))
+    return QuantizationConfig(scheme, (*((rf"(.*\.)?({name})(\.|$)", None) for name in skipped), (PROJECTION, scheme)))
 
 
 def _choice(config: Config, field: str, default: Any, *allowed: Any) -> Any:

@@ -7,7 +7,7 @@ from itertools import product
 from lorafleet_proto import MAX_ADDED_TOKENS, MAX_TOP_LOGPROBS
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.lora_layout import choose_layout
-from lorafleet_shard.config.model import Cut, Description
+from lorafleet_shard.config.model import Cut, ModelConfig
 from lorafleet_shard.config.quantization import Scheme
 from lorafleet_shard.config.quantized_sizes import packed_bytes, scratch
 from lorafleet_shard.config.scratch import cpu as cpu_scratch
@@ -27,7 +27,7 @@ CPU_SHARE = 0.8
 CPU_HEADROOM = 2 << 30
 
 
-def info(model: Description, dtype: str, device: str, triton: bool, free_memory: int) -> pb.InfoReply:
+def info(model: ModelConfig, dtype: str, device: str, triton: bool, free_memory: int) -> pb.InfoReply:
     """All that the router needs to make a budget."""
     packed = f" with {model.quantisation.usual.kind} weights" if model.quantisation else ""
     needs = sizes(model, dtype, device, triton)
@@ -52,14 +52,14 @@ def info(model: Description, dtype: str, device: str, triton: bool, free_memory:
     )
 
 
-def auto_dtype(model: Description, device: str) -> str:
+def auto_dtype(model: ModelConfig, device: str) -> str:
     """bfloat16 is several times slower than float32 on the many CPUs that lack it. Gemma overflows float16."""
     if device == "cpu":
         return "float32"
     return "float16" if model.saved_dtype == "float16" and not model.family.startswith("gemma") else "bfloat16"
 
 
-def sizes(model: Description, dtype: str, device: str, triton: bool) -> pb.Sizes:
+def sizes(model: ModelConfig, dtype: str, device: str, triton: bool) -> pb.Sizes:
     item, layout = ITEM_BYTES[dtype], choose_layout(model, triton)
     kv = 2 * model.kv_heads * model.head_size
     qkv, angles = kv + model.heads * model.head_size, 4 * model.head_size * (2 if model.window_rope else 1)
@@ -92,7 +92,7 @@ def sizes(model: Description, dtype: str, device: str, triton: bool) -> pb.Sizes
     return result
 
 
-def _weights(model: Description, dtype: str, triton: bool) -> int:
+def _weights(model: ModelConfig, dtype: str, triton: bool) -> int:
     """A shard has its part of the projections and tables, and the whole of the rest."""
     item, table = ITEM_BYTES[dtype], len(model.share.vocab) * model.hidden
     # A CPU's packed head cannot double as the embedding.
@@ -112,7 +112,7 @@ def _weights(model: Description, dtype: str, triton: bool) -> int:
     return item * (tables * table + biases + norms) + projections
 
 
-def _projections(model: Description) -> Iterator[tuple[range, Cut, int, Scheme | None]]:
+def _projections(model: ModelConfig) -> Iterator[tuple[range, Cut, int, Scheme | None]]:
     """Each one's fused group, its cut, the whole matrix's inputs, and how it is packed."""
     found = model.quantisation
     for layer, parts in product(range(model.layers), model.fused):

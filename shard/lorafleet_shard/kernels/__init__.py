@@ -7,19 +7,19 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from lorafleet_shard.config.model import Description
+from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.quantization.packed import Packed
 from lorafleet_shard.segments import Ints
 
-Product = Callable[[Tensor], Tensor]
-Multiplier = Callable[[Tensor | Packed, Tensor | None], Product]  # from a weight and a bias, in the best layout
+Matmul = Callable[[Tensor], Tensor]
+LinearMethod = Callable[[Tensor | Packed, Tensor | None], Matmul]  # from a weight and a bias, in the best layout
 
 
 @dataclass(frozen=True)
 class Linear:
     """One to three projections of the same input, as one matrix product."""
 
-    product: Product
+    product: Matmul
     module: int  # the number of the first projection
     outputs: tuple[int, ...]
 
@@ -114,7 +114,7 @@ class EndKernels(Protocol):
         """In place, from the base head's product with `hidden` to the adapters', each within its own vocabulary."""
 
 
-def over_heads(qk: Tensor, model: Description, value: float) -> Tensor:
+def over_heads(qk: Tensor, model: ModelConfig, value: float) -> Tensor:
     """From a vector for a query head and one for a key head to one for the whole fused projection."""
     values = qk.new_full((model.kv_heads * model.head_size,), value)
     return torch.cat([qk[0].repeat(model.heads), qk[1].repeat(model.kv_heads), values])

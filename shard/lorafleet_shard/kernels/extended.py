@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lorafleet_shard.config.model import Description
+from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.kernels import Attention, Kernels, Linear, Norm, Projected, over_heads
 
 
@@ -19,7 +19,7 @@ class Extensible(Kernels, Protocol):
 
 
 class Extended:
-    def __init__(self, inner: Extensible, model: Description) -> None:
+    def __init__(self, inner: Extensible, model: ModelConfig) -> None:
         self._inner, self._model = inner, model
         self._ones: Tensor | None = None
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.lora_layout import choose_layout
-from lorafleet_shard.config.model import Description
+from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.config.sizes import BLOCK_TOKENS
 from lorafleet_shard.kernels import rope
 from lorafleet_shard.lora.pool import Pool
@@ -14,7 +14,7 @@ from lorafleet_shard.platform.device import Device
 
 
 class Memory:
-    def __init__(self, model: Description, capacity: pb.Capacity, device: Device) -> None:
+    def __init__(self, model: ModelConfig, capacity: pb.Capacity, device: Device) -> None:
         self.model, self.capacity, self.device = model, capacity, device
         self.row_blocks = math.ceil(capacity.context / BLOCK_TOKENS)
         places = (capacity.blocks + 1) * BLOCK_TOKENS

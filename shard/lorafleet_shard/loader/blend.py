@@ -10,14 +10,14 @@ from lorafleet_proto import MAX_RANK
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.errors import AdapterError
 from lorafleet_shard.loader.peft_reader import PeftAdapter
-from lorafleet_shard.lora.weights import Reduced, Update
+from lorafleet_shard.lora.weights import LoRAWeights, Update
 
 
-def blend(recipe: pb.Blend, parts: Sequence[PeftAdapter], vocab: int, seed: int) -> Reduced:
+def blend(recipe: pb.Blend, parts: Sequence[PeftAdapter], vocab: int, seed: int) -> LoRAWeights:
     for name, part in zip(recipe.names, parts, strict=True):
         if part.reduced.sites or part.reduced.ends or part.invocation or part.reduced.vocab != vocab:
             raise AdapterError(f"{name!r} is more than LoRA on the projections, and only that can be blended")
-    result, generator = Reduced(vocab), torch.Generator().manual_seed(seed)
+    result, generator = LoRAWeights(vocab), torch.Generator().manual_seed(seed)
     for module in sorted({module for part in parts for module in part.reduced.updates}):
         own = [
             (w, p.reduced.updates[module].widened())

@@ -1,4 +1,4 @@
-"""Reduces every PEFT variant to the few things that kernels know, which `Reduced` lists."""
+"""Reduces every PEFT variant to the few things that kernels know, which `LoRAWeights` lists."""
 
 from collections.abc import Callable, Iterable, Mapping
 
@@ -7,13 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lorafleet_proto import MAX_ADDED_TOKENS, MAX_RANK
-from lorafleet_shard.config.model import EMBEDDING, HEAD, JOINED, Description, unwrapped
+from lorafleet_shard.config.model import EMBEDDING, HEAD, JOINED, ModelConfig, unwrapped
 from lorafleet_shard.errors import AdapterError
 from lorafleet_shard.kernels import over_heads
 from lorafleet_shard.loader.peft_config import read_config
 from lorafleet_shard.loader.peft_file import PeftFile
 from lorafleet_shard.loader.sources import CONFIG
-from lorafleet_shard.lora.weights import Reduced, Update
+from lorafleet_shard.lora.weights import LoRAWeights, Update
 from lorafleet_shard.models.checkpoint import Checkpoint
 
 ENDS = (EMBEDDING, HEAD)
@@ -22,7 +22,7 @@ NORM_ROWS = 4096  # DoRA's norms are taken over this many rows of a weight at a 
 
 
 class PeftAdapter:
-    def __init__(self, files: Mapping[str, bytes], model: Description, base: Callable[[], Checkpoint]) -> None:
+    def __init__(self, files: Mapping[str, bytes], model: ModelConfig, base: Callable[[], Checkpoint]) -> None:
         """`base` gives the base model's tensors in float32; plain LoRA needs none."""
         self._model, self._checkpoint, self._stored = model, base, model.tensors()
         linears = {name: range(i, i + 1) for i, name in enumerate(model.projections)} | ({} if model.survey else JOINED)
@@ -32,7 +32,7 @@ class PeftAdapter:
         self.usual_scale = self._config.usual_scale
         self.base_name = ascii(self._config.base_model_name_or_path).strip("'")[:200]
         self.invocation = self._config.alora_invocation_tokens
-        self.reduced = Reduced(model.vocab)
+        self.reduced = LoRAWeights(model.vocab)
         self._choices: list[object] = []  # all that the config has decided
         for layer in range(model.layers):
             for name, parts in linears.items():
@@ -254,7 +254,7 @@ class PeftAdapter:
         return {"shift": shift} if shift.any() else {}
 
 
-def _modules(model: Description, linears: Iterable[str], tensors: Iterable[str]) -> dict[str, str]:
+def _modules(model: ModelConfig, linears: Iterable[str], tensors: Iterable[str]) -> dict[str, str]:
     """All that an adapter may change, by its unwrapped path."""
     stored = {name.rpartition(".")[0] for name in tensors}
     inner = [*linears, *model.layer_norms.values(), *(f"self_attn.{x}_norm" for x in "qk" if model.qk_norm)]

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lorafleet_shard.config.lora_layout import Layout
-from lorafleet_shard.config.model import Description
+from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.errors import AdapterError
-from lorafleet_shard.lora.weights import Reduced
+from lorafleet_shard.lora.weights import LoRAWeights
 
 
 class Contents(msgspec.Struct):
@@ -36,7 +36,7 @@ class Piece(NamedTuple):
 
 
 def pack(
-    adapter: Reduced, model: Description, layout: Layout, dtype: torch.dtype, max_pages: int = sys.maxsize
+    adapter: LoRAWeights, model: ModelConfig, layout: Layout, dtype: torch.dtype, max_pages: int = sys.maxsize
 ) -> tuple[Contents, Tensor]:
     """The contents, and the elements as (pages, elements of a page). Each element is copied once."""
     contents, pieces, lines = Contents(adapter.vocab, [(0, 0, 0)] * model.modules), list[Piece](), 0

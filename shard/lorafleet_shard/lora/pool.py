@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.lora_layout import Layout
-from lorafleet_shard.config.model import Description
+from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.lora.packed import Contents, locate, raw
 from lorafleet_shard.platform.device import Device
 from lorafleet_shard.segments import runs
@@ -23,7 +23,7 @@ STAGING_BYTES = 16 << 20
 class Pool:
     """Kernels reach a tile as `pages[page_table[slot, tile // page_tiles]]`; see `layout`."""
 
-    def __init__(self, model: Description, layout: Layout, capacity: pb.Capacity, device: Device) -> None:
+    def __init__(self, model: ModelConfig, layout: Layout, capacity: pb.Capacity, device: Device) -> None:
         self.layout = layout
         self.pages = device.zeros(max(1, capacity.pages), layout.page_elements)
         slots, most = capacity.slots + 1, min(len(self.pages), layout.most_pages(model))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from lorafleet_shard.config.model import QKV, Description
+from lorafleet_shard.config.model import QKV, ModelConfig
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Update:
 
 
 @dataclass
-class Reduced:
+class LoRAWeights:
     """`updates` adds scale * B A x to projections, by module number.
 
     `sites` holds (gain, shift) by site number. A linear layer's output y becomes y * (1 + gain) + shift, and a
@@ -41,11 +41,11 @@ class Reduced:
         wide = [tensor for name, tensor in self.ends.items() if name.endswith("wide")]
         return max(map(len, [*(update.a for update in self.updates.values()), *wide]), default=0)
 
-    def for_shard(self, model: Description) -> "Reduced":
+    def for_shard(self, model: ModelConfig) -> "LoRAWeights":
         """Cut like the base: B where outputs are shared out, and A where inputs are. The ends stay whole."""
         if model.shards == 1:
             return self
-        own = Reduced(self.vocab, sites=dict(self.sites), ends=self.ends)
+        own = LoRAWeights(self.vocab, sites=dict(self.sites), ends=self.ends)
         for module, update in self.updates.items():
             inputs, outputs = model.spans[module % len(model.projections)]
             a, b = update.a[:, inputs.start : inputs.stop], update.b[outputs.start : outputs.stop]
@@ -58,7 +58,7 @@ class Reduced:
         return own
 
 
-def _cut_site(pair: Tensor, model: Description, parts: range) -> Tensor:
+def _cut_site(pair: Tensor, model: ModelConfig, parts: range) -> Tensor:
     pieces = pair.split([model.whole.shapes[part][1] for part in parts], 1)
     outputs = [model.spans[part][1] for part in parts]
     own = torch.cat([piece[:, span.start : span.stop] for piece, span in zip(pieces, outputs, strict=True)], 1)

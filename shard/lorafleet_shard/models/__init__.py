@@ -5,11 +5,11 @@ from pathlib import Path
 
 from lorafleet_shard.config.families import FAMILIES
 from lorafleet_shard.config.files import read_config
-from lorafleet_shard.config.model import Description
+from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.errors import ModelError
 
 
-def describe(folder: Path, quantize: str = "") -> Description:
+def describe(folder: Path, quantize: str = "") -> ModelConfig:
     config = read_config(folder)
     family, text = config["model_type"], config.get("text_config") or config
     for name, value in ("use_bidirectional_attention", True), ("is_causal", False):

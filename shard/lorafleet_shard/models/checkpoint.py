@@ -11,9 +11,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lorafleet_shard.config.files import weight_files
-from lorafleet_shard.config.model import VISION, Cut, Description, unwrapped
+from lorafleet_shard.config.model import VISION, Cut, ModelConfig, unwrapped
 from lorafleet_shard.errors import ModelError
-from lorafleet_shard.kernels import Multiplier, Product
+from lorafleet_shard.kernels import LinearMethod, Matmul
 from lorafleet_shard.models.linear import fuse
 from lorafleet_shard.quantization.formats import Matrix, Stored, open_matrix, quantise
 from lorafleet_shard.quantization.packed import Packed
@@ -24,10 +24,10 @@ ACTIVATION_SCALES = re.compile(r".*\.((input|output|activation|q|k|v|kv|prob)_(s
 
 
 class Checkpoint:
-    """Tensors go by the names of `Description.tensors`, however the files wrap them."""
+    """Tensors go by the names of `ModelConfig.tensors`, however the files wrap them."""
 
     def __init__(
-        self, folder: Path | None, model: Description, device: torch.device, dtype: torch.dtype, self_check: bool = True
+        self, folder: Path | None, model: ModelConfig, device: torch.device, dtype: torch.dtype, self_check: bool = True
     ) -> None:
         """Checks every name and shape at once, so that a wrong checkpoint fails before anything is loaded.
 
@@ -54,7 +54,7 @@ class Checkpoint:
         stored = self._stored(name, *parts) if self._folder else self._random(name)[_slices(parts)]
         return stored.to(self._device, self._dtype, copy=True, memory_format=torch.contiguous_format)
 
-    def product(self, cuts: Sequence[Cut], bias: Tensor | None, multiplier: Multiplier) -> Product:
+    def product(self, cuts: Sequence[Cut], bias: Tensor | None, multiplier: LinearMethod) -> Matmul:
         """With the cuts one below the other."""
 
         def read(name: str, rows: range, columns: range) -> Packed | Tensor:

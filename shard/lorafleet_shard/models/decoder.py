@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from lorafleet_shard.config.model import FUSED, PROJECTIONS, Description
-from lorafleet_shard.kernels import Attention, Kernels, Linear, Multiplier, Norm, Projected, Tail
+from lorafleet_shard.config.model import FUSED, PROJECTIONS, ModelConfig
+from lorafleet_shard.kernels import Attention, Kernels, Linear, LinearMethod, Norm, Projected, Tail
 from lorafleet_shard.models.checkpoint import EMBEDDING, HEAD, Checkpoint
-from lorafleet_shard.platform.collectives import Peers
+from lorafleet_shard.platform.collectives import Collectives
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Layer:
 
 
 class Decoder:
-    def __init__(self, model: Description, weights: Checkpoint, multiplier: Multiplier, peers: Peers) -> None:
+    def __init__(self, model: ModelConfig, weights: Checkpoint, multiplier: LinearMethod, peers: Collectives) -> None:
         self.model, self.peers, self._weights = model, peers, weights
         self.embedding = weights.tensor(EMBEDDING, model.share.vocab)
         self.head = multiplier(self.embedding if model.tied else weights.tensor(HEAD, model.share.vocab), None)
@@ -53,10 +53,10 @@ class Decoder:
         """Each shard has one term of the branch, its adapters' included."""
         y, delta = branch
         if self.peers.shards > 1:
-            y, delta = branch = Projected(self.peers.sum(y if delta is None else y.add_(delta)))
+            y, delta = branch = Projected(self.peers.all_reduce(y if delta is None else y.add_(delta)))
         return Projected(kernels.add_norm(y, None if delta is None else Projected(delta), norm)) if norm else branch
 
-    def _read_layer(self, index: int, multiplier: Multiplier) -> Layer:
+    def _read_layer(self, index: int, multiplier: LinearMethod) -> Layer:
         model, weights, at = self.model, self._weights, f"model.layers.{index}"
 
         def linear(parts: range) -> Linear:

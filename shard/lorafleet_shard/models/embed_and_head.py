@@ -1,4 +1,4 @@
-"""The two ends of the model, embedding and head, with each adapter's own rows and LoRA. See `Reduced.ends`.
+"""The two ends of the model, embedding and head, with each adapter's own rows and LoRA. See `LoRAWeights.ends`.
 
 The base's tables are shared out among the shards by rows, and each shard has all of an adapter's ends.
 They run outside the graphs, and never wait for the device.
@@ -25,7 +25,7 @@ def _choose_kernels(pool: Pool, hidden: int, device: Device) -> EndKernels:
     return PlainEnds(pool)
 
 
-class Ends:
+class EmbedAndHead:
     def __init__(self, network: Network, pool: Pool, device: Device) -> None:
         self._network = network
         self._pool = pool
@@ -39,7 +39,9 @@ class Ends:
         if adapted or network.peers.shards > 1:  # a token outside this shard's rows gets zeros
             rows = tokens - network.model.share.vocab.start
             held = rows.clamp(0, len(network.embedding) - 1)
-            x = network.peers.sum(network.embedding.index_select(0, held).masked_fill_((rows != held)[:, None], 0))
+            x = network.peers.all_reduce(
+                network.embedding.index_select(0, held).masked_fill_((rows != held)[:, None], 0)
+            )
         else:
             x = network.embedding.index_select(0, tokens)
         if adapted:

@@ -9,14 +9,14 @@ import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from lorafleet_shard.config.model import EMBEDDING, HEAD, Description, Survey
+from lorafleet_shard.config.model import EMBEDDING, HEAD, ModelConfig, ModelInfo
 from lorafleet_shard.errors import ModelError
 
 ATTENTION_KINDS = {"full_attention", "sliding_attention"}
 LEAST_WIDTH = 8  # adapters may change a linear layer only if its sizes are multiples of this
 
 
-def survey(fields: dict[str, Any]) -> Description:
+def survey(fields: dict[str, Any]) -> ModelConfig:
     family = fields["model_type"]
     if family not in transformers.CONFIG_MAPPING:
         raise ModelError(
@@ -42,7 +42,7 @@ def refusal(family: str, cause: Exception | str) -> ModelError:
     return ModelError(f"model_type {family!r} cannot be served: {reason}")
 
 
-def _describe(network: Any, fields: dict[str, Any]) -> Description:
+def _describe(network: Any, fields: dict[str, Any]) -> ModelConfig:
     config, names = network.config, {module: name for name, module in network.named_modules()}
     if reason := _obstacle(network):
         raise ModelError(reason)
@@ -56,7 +56,7 @@ def _describe(network: Any, fields: dict[str, Any]) -> Description:
     routed = max((sum(p.shape[1:]) for m in experts.values() for p in m.parameters()), default=0)
     rope = getattr(config, "rope_parameters", None) or {}
     context = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
-    return Description(
+    return ModelConfig(
         family=config.model_type,
         layers=count,
         hidden=hidden,
@@ -74,7 +74,7 @@ def _describe(network: Any, fields: dict[str, Any]) -> Description:
         embedding_scale=getattr(embedding, "scalar_embed_scale", 1),
         logit_scale=(getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1),
         logit_cap=getattr(config, "final_logit_softcapping", None) or 0,
-        survey=Survey(
+        survey=ModelInfo(
             name=type(network).__name__,
             paths={EMBEDDING: names[embedding], HEAD: names[head], "layers": names[layers]},
             linears=linears,

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lorafleet_shard.errors import ModelError
-from lorafleet_shard.kernels import Multiplier, Product
+from lorafleet_shard.kernels import LinearMethod, Matmul
 from lorafleet_shard.quantization.packed import Packed, join
 
 # One count for each of a GPU's kernels and tiles, so that the check also compiles them all.
@@ -22,10 +22,10 @@ TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.004, torch.bfloat16: 0.02}
 def fuse(
     parts: Sequence[Packed | Tensor],
     bias: Tensor | None,
-    multiplier: Multiplier,
+    multiplier: LinearMethod,
     dtype: torch.dtype,
     checked: bool = True,
-) -> Product:
+) -> Matmul:
     """With the parts one below the other. Unless `checked`, a GPU's packed products are compiled but not judged."""
     runs: list[list[Packed | Tensor]] = []
     for part in parts:
@@ -38,7 +38,7 @@ def fuse(
     return products[0] if len(products) == 1 else partial(_side_by_side, products)
 
 
-def check(product: Product, weight: Packed, bias: Tensor | None, dtype: torch.dtype, strict: bool = True) -> None:
+def check(product: Matmul, weight: Packed, bias: Tensor | None, dtype: torch.dtype, strict: bool = True) -> None:
     """Against plain PyTorch. The shard's self-check cannot do this, since both of its sides use the product."""
     inputs, device = weight.width if weight.order is None else int(weight.order.max()) + 1, weight.codes.device
     step, generator = max(1, len(weight) // CHECKED_ROWS), torch.Generator(device).manual_seed(0)
@@ -57,8 +57,8 @@ def check(product: Product, weight: Packed, bias: Tensor | None, dtype: torch.dt
 
 
 def _product(
-    run: list[Packed | Tensor], bias: Tensor | None, multiplier: Multiplier, dtype: torch.dtype, checked: bool
-) -> Product:
+    run: list[Packed | Tensor], bias: Tensor | None, multiplier: LinearMethod, dtype: torch.dtype, checked: bool
+) -> Matmul:
     if isinstance(run[0], Tensor):
         return multiplier(torch.cat(cast(list[Tensor], run)), bias)
     product = multiplier(weight := join(cast(list[Packed], run)), bias)
@@ -73,5 +73,5 @@ def _alike(first: Packed | Tensor, second: Packed | Tensor) -> bool:
     return isinstance(first, Tensor) and isinstance(second, Tensor)
 
 
-def _side_by_side(products: Sequence[Product], x: Tensor) -> Tensor:
+def _side_by_side(products: Sequence[Matmul], x: Tensor) -> Tensor:
     return torch.cat([product(x) for product in products], 1)

@@ -14,18 +14,18 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from lorafleet_shard.config.model import HEAD, Description
+from lorafleet_shard.config.model import HEAD, ModelConfig
 from lorafleet_shard.config.shares import divide
 from lorafleet_shard.errors import ModelError
-from lorafleet_shard.kernels import Attention, Kernels, Linear, Multiplier, Projected, Tail
-from lorafleet_shard.platform.collectives import Peers
+from lorafleet_shard.kernels import Attention, Kernels, Linear, LinearMethod, Projected, Tail
+from lorafleet_shard.platform.collectives import Collectives
 
 NAME = "lorafleet"
 
 
 @dataclass
 class Pass:
-    hosted: "Hosted"
+    hosted: "TransformersModel"
     kernels: Kernels
     layers: Iterator[int]  # those whose attention is still to come
 
@@ -39,8 +39,8 @@ class Window(NamedTuple):
 RUNNING: ContextVar[Pass | None] = ContextVar("running", default=None)
 
 
-class Hosted:
-    def __init__(self, model: Description, network: Any, multiplier: Multiplier, peers: Peers) -> None:
+class TransformersModel:
+    def __init__(self, model: ModelConfig, network: Any, multiplier: LinearMethod, peers: Collectives) -> None:
         """`network` holds only this shard's parts of the weights."""
         assert model.survey
         self.model, self.peers, self.network, self._group = model, peers, network, model.group
@@ -84,11 +84,11 @@ class Hosted:
         spans = (model.share.heads, model.share.kv_heads, model.share.kv_heads)
         own = torch.cat([x[span.start : span.stop].transpose(0, 1) for x, span in zip(qkv, spans, strict=True)], 1)
         out = kernels.attend(Projected(own.flatten(1).to(self.embedding.dtype).contiguous()), attention)
-        return self.peers.side_by_side(out, [shard.heads * model.head_size for shard in self._group])
+        return self.peers.all_gather(out, [shard.heads * model.head_size for shard in self._group])
 
 
 class Plug(nn.Module):
-    def __init__(self, linear: Linear, peers: Peers, widths: list[int]) -> None:
+    def __init__(self, linear: Linear, peers: Collectives, widths: list[int]) -> None:
         super().__init__()
         self._linear, self._peers, self._widths = linear, peers, widths
 
@@ -97,12 +97,12 @@ class Plug(nn.Module):
         if running and len(flat) != len(running.kernels.positions()):
             raise ModelError("one of its linear layers does not take one vector for each token")
         y, delta = running.kernels.linear(flat, self._linear) if running else (self._linear.product(flat), None)
-        y = self._peers.side_by_side(y if delta is None else y.add_(delta), self._widths)
+        y = self._peers.all_gather(y if delta is None else y.add_(delta), self._widths)
         return y.to(x.dtype).view(*x.shape[:-1], -1)
 
 
 class SomeExperts(nn.Module):
-    def __init__(self, experts: Any, own: range, peers: Peers) -> None:
+    def __init__(self, experts: Any, own: range, peers: Collectives) -> None:
         super().__init__()
         self._experts, self._own, self._peers = experts, own, peers
         experts.num_experts = len(own)
@@ -113,7 +113,7 @@ class SomeExperts(nn.Module):
         if len(tokens := pairs[0]):
             parts = self._experts(x[tokens], chosen[pairs][:, None] - self._own.start, weights[pairs][:, None])
             y.index_add_(0, tokens, parts.to(y.dtype))
-        return self._peers.sum(y)
+        return self._peers.all_reduce(y)
 
 
 def _attention(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any) -> Any:

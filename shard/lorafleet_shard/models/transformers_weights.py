@@ -9,12 +9,12 @@ import transformers
 from torch import nn
 from torch.nn.modules import module as hooks
 
-from lorafleet_shard.config.model import Description
+from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.models.inspection import own_config
 
 
-def load_parts(model: Description, folder: Path | None, device: torch.device, dtype: torch.dtype) -> Any:
+def load_parts(model: ModelConfig, folder: Path | None, device: torch.device, dtype: torch.dtype) -> Any:
     """With no folder the weights are random, but the same at every start."""
     assert model.survey
     whole, parts, config = model.survey.tensors, model.kept_parts(), own_config(dict(model.survey.config))

@@ -19,7 +19,7 @@ from lorafleet_shard.errors import ModelError
 PATIENCE = timedelta(hours=2)
 
 
-class Peers:
+class Collectives:
     def __init__(self, shard: int = 0, shards: int = 1) -> None:
         self.shard, self.shards = shard, shards
         self._store: Store | None = None
@@ -57,13 +57,13 @@ class Peers:
             backend, store=store, rank=self.shard, world_size=self.shards, timeout=PATIENCE, device_id=own
         )
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         """In place."""
         if self.shards > 1:
             dist.all_reduce(x)
         return x
 
-    def side_by_side(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+    def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         """Every shard's columns, given how many each has."""
         if self.shards == 1:
             return x
@@ -73,7 +73,7 @@ class Peers:
         return _join(parts, widths)
 
     def side_by_side_on_first(self, x: Tensor, widths: Sequence[int]) -> Tensor | None:
-        """As `side_by_side`, but the other shards only send theirs, and get None."""
+        """As `all_gather`, but the other shards only send theirs, and get None."""
         if self.shards == 1:
             return x
         padded = F.pad(x, (0, max(widths) - x.shape[1])) if x.shape[1] < max(widths) else x.contiguous()
@@ -84,7 +84,7 @@ class Peers:
         dist.gather(padded, list(parts), dst=0)
         return _join(parts, widths)
 
-    def from_first(self, x: Tensor) -> Tensor:
+    def broadcast(self, x: Tensor) -> Tensor:
         """In place."""
         if self.shards > 1:
             dist.broadcast(x, 0)

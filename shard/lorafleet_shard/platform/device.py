@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lorafleet_shard.config.model import Description
+from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.config.sizes import auto_dtype
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.platform.gpu_support import check_triton, checked_architecture
@@ -24,7 +24,7 @@ INTERPRETED_MULTIPROCESSORS = 8
 
 
 class Device:
-    def __init__(self, kind: str, dtype: str, model: Description, local: int = 0, neighbours: int = 1) -> None:
+    def __init__(self, kind: str, dtype: str, model: ModelConfig, local: int = 0, neighbours: int = 1) -> None:
         """This is number `local` of the machine's `neighbours` shards. Each takes a GPU, or a share of the CPU."""
         if kind == "cuda" and not torch.cuda.is_available():
             raise ModelError(f"--device cuda: PyTorch {torch.__version__} sees no GPU; use --device cpu")

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lorafleet_shard.config.quantization import BITS, Quantisation, Scheme
+from lorafleet_shard.config.quantization import BITS, QuantizationConfig, Scheme
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.quantization.packed import LEVELS, Arrangement, Packed, join, levels, nibbles
 
@@ -88,7 +88,7 @@ class Matrix:
             yield arrangement.pack(self.kind, *self.read(slice(first, min(first + height, rows.stop)), across))
 
 
-def open_matrix(stored: Stored, quantisation: Quantisation) -> Matrix | None:
+def open_matrix(stored: Stored, quantisation: QuantizationConfig) -> Matrix | None:
     """None if it stays plain. The tensors decide that, since the libraries' lists of exceptions are not complete."""
     own, weight = quantisation.scheme(stored.module), stored.tensors.get("weight")
     scheme, plain = own or quantisation.usual, weight is not None and weight.dtype in FLOATS

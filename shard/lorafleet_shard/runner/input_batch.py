@@ -32,7 +32,7 @@ ROW = np.dtype(
 
 
 @dataclass(frozen=True)
-class Checked:
+class ForwardBatch:
     """A step without the entries that failed a check."""
 
     batch: Batch
@@ -41,7 +41,7 @@ class Checked:
     failures: dict[int, str]
 
 
-class Rows:
+class InputBatch:
     def __init__(self, capacity: pb.Capacity, row_blocks: int, vocab: Ints) -> None:
         """`vocab` has each slot's size, and is kept up to date by the pool."""
         self._capacity, self._vocab = capacity, vocab
@@ -76,7 +76,7 @@ class Rows:
         np.maximum.at(self.state["blocks"], rows[sound], indexes[sound] + 1)
         return changes[sound]
 
-    def check(self, step: pb.StepRequest) -> Checked:
+    def check(self, step: pb.StepRequest) -> ForwardBatch:
         """A fault in one entry fails its sequence. A message that makes no sense as a whole raises."""
         rows, starts, counts, tokens = (
             np.array(x[:], np.int64) for x in (step.rows, step.positions, step.counts, step.tokens)
@@ -111,7 +111,7 @@ class Rows:
         slots[positions < state["adapter_start"][order].repeat(counts)] = BASE_SLOT
         batch = Batch(rows, starts, counts, counts.cumsum() - counts, slots, positions, places)
         samples = np.array(step.samples[:], np.bool_)[order]
-        return Checked(batch, tokens[firsts[order].repeat(counts) + within], samples, failures)
+        return ForwardBatch(batch, tokens[firsts[order].repeat(counts) + within], samples, failures)
 
     def _has_sound_tokens(self, start: pb.Start) -> bool:
         rules = start.rules

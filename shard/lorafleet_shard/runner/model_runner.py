@@ -9,21 +9,21 @@ from torch import Tensor
 
 from lorafleet_proto import LAST_SAMPLED
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_shard.kernels import Backend, Forward, Multiplier
+from lorafleet_shard.kernels import Backend, Forward, LinearMethod
 from lorafleet_shard.kernels.memory import Memory
-from lorafleet_shard.models.embed_and_head import Ends
+from lorafleet_shard.models.embed_and_head import EmbedAndHead
 from lorafleet_shard.models.network import Network
 from lorafleet_shard.platform.device import Device
-from lorafleet_shard.runner.input_batch import Checked, Rows
-from lorafleet_shard.sampling.logits_processors import Steering
-from lorafleet_shard.sampling.prompt_logprobs import Scoring
+from lorafleet_shard.runner.input_batch import ForwardBatch, InputBatch
+from lorafleet_shard.sampling.logits_processors import LogitsProcessors
+from lorafleet_shard.sampling.prompt_logprobs import PromptLogprobs
 from lorafleet_shard.sampling.sampler import Sampled, Sampler, choose_picker
 from lorafleet_shard.segments import Ints
 
 NOT_FINITE = "the model's logits are NaN or infinite; a wider --dtype may cure an overflow"
 
 
-def choose_backend(device: Device) -> tuple[Multiplier, Callable[[Forward, Memory], Backend]]:
+def choose_backend(device: Device) -> tuple[LinearMethod, Callable[[Forward, Memory], Backend]]:
     """Imported late, because a CPU installation has no Triton."""
     if device.triton:
         from lorafleet_shard.kernels.triton import backend as triton
@@ -35,17 +35,17 @@ def choose_backend(device: Device) -> tuple[Multiplier, Callable[[Forward, Memor
     return products.multiplier, cpu.CpuBackend
 
 
-class Runner:
+class ModelRunner:
     def __init__(self, network: Network, capacity: pb.Capacity, device: Device) -> None:
         self._device, self._peers = device, network.peers
         self.samples = network.model.shard == 0  # the others take its tokens, so rounding cannot make them disagree
         self.memory = Memory(network.model, capacity, device)
         self._backend = choose_backend(device)[1](network.forward, self.memory)
-        self._rows = Rows(capacity, self.memory.row_blocks, self.memory.pool.vocab)
-        self.ends = Ends(network, self.memory.pool, device)
+        self._rows = InputBatch(capacity, self.memory.row_blocks, self.memory.pool.vocab)
+        self.ends = EmbedAndHead(network, self.memory.pool, device)
         self.sampler = Sampler(device, choose_picker(device))
-        self._steering = Steering(capacity, network.model.vocab, device)
-        self._scoring = Scoring(self.ends, self.sampler, capacity.rows, device)
+        self._steering = LogitsProcessors(capacity, network.model.vocab, device)
+        self._scoring = PromptLogprobs(self.ends, self.sampler, capacity.rows, device)
         self._last_sampled = device.zeros(capacity.rows, dtype=torch.int64)
         self.graphs = self._backend.capture()
 
@@ -73,7 +73,7 @@ class Runner:
                 tokens, outputs = sampled.tokens, [device.download(tensor) for tensor in vars(sampled).values()]
             else:
                 tokens = device.zeros(len(rows), dtype=torch.int64)
-            self._last_sampled.index_copy_(0, device.upload(rows), self._peers.from_first(tokens))
+            self._last_sampled.index_copy_(0, device.upload(rows), self._peers.broadcast(tokens))
         launched = device.mark()
 
         def finish() -> pb.StepResult:
@@ -86,7 +86,7 @@ class Runner:
 
         return finish
 
-    def accept(self, step: pb.StepRequest) -> Checked:
+    def accept(self, step: pb.StepRequest) -> ForwardBatch:
         """Applies the step's changes to the rows, and returns its sound entries."""
         if len(changes := self._rows.update(step)):
             self._backend.set_blocks(changes)
@@ -97,12 +97,12 @@ class Runner:
                 self._steering.start(start)
         return self._rows.check(step)
 
-    def forward(self, checked: Checked, wanted: Ints | None = None, eager: bool = False) -> Tensor:
+    def forward(self, checked: ForwardBatch, wanted: Ints | None = None, eager: bool = False) -> Tensor:
         """The hidden states of the wanted tokens, or of all."""
         x = self.ends.embed(self._feed(checked), checked.batch.slots)
         return self._backend.run(x, checked.batch, np.arange(len(x)) if wanted is None else wanted, eager)
 
-    def _sample(self, logits: Tensor, state: NDArray[np.void], checked: Checked, result: pb.StepResult) -> Sampled:
+    def _sample(self, logits: Tensor, state: NDArray[np.void], checked: ForwardBatch, result: pb.StepResult) -> Sampled:
         lengths = (checked.batch.starts + checked.batch.counts)[checked.samples]
         if not len(lines := state["steered"].nonzero()[0]):
             return self.sampler.sample(logits, state, lengths)
@@ -115,7 +115,7 @@ class Runner:
         result.failures.update(self._steering.record(rows[lines], lengths[lines], lines, sampled.tokens))
         return sampled
 
-    def _feed(self, checked: Checked) -> Tensor:
+    def _feed(self, checked: ForwardBatch) -> Tensor:
         """The step's token ids on the device, with each row's last sampled token where the router left a gap."""
         rows = checked.batch.rows.repeat(checked.batch.counts)
         tokens, owners = self._device.upload(np.array([checked.tokens, rows]))

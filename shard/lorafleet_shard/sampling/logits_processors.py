@@ -27,7 +27,7 @@ class Steered(NamedTuple):
     guide: Guide | None
 
 
-class Steering:
+class LogitsProcessors:
     def __init__(self, capacity: pb.Capacity, vocab: int, device: Device) -> None:
         self._vocab, self._device = vocab, device
         self._rows: dict[int, Steered] = {}

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.kernels import Batch
-from lorafleet_shard.models.embed_and_head import Ends
+from lorafleet_shard.models.embed_and_head import EmbedAndHead
 from lorafleet_shard.platform.device import Device
 from lorafleet_shard.sampling.sampler import Sampler
 from lorafleet_shard.segments import Ints
 
 
-class Scoring:
-    def __init__(self, ends: Ends, sampler: Sampler, rows: int, device: Device) -> None:
+class PromptLogprobs:
+    def __init__(self, ends: EmbedAndHead, sampler: Sampler, rows: int, device: Device) -> None:
         self._ends, self._sampler, self._at_once, self._device = ends, sampler, rows, device
         self._prompts: dict[int, tuple[int, int, Ints]] = {}  # by row: sequence, alternatives and tokens
 

@@ -14,13 +14,13 @@ from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.lora.packed import Contents
 from lorafleet_shard.models.network import Network
 from lorafleet_shard.platform.device import Device
-from lorafleet_shard.runner.model_runner import Runner
+from lorafleet_shard.runner.model_runner import ModelRunner
 
 COSTLIEST = pb.Sampling(temperature=1, top_p=0.9, min_p=0.01, logprobs=True, top_logprobs=MAX_TOP_LOGPROBS)
 STRICTEST = pb.Rules(repetition_penalty=2, biased_tokens=[0], biases=[1], grammar=pb.Grammar())
 
 
-def try_class(runner: Runner, network: Network) -> None:
+def try_class(runner: ModelRunner, network: Network) -> None:
     """Refuses a Transformers class that would be served wrongly, before it can fail in a less telling way."""
     if network.model.survey:
         from lorafleet_shard.warmup import trial
@@ -28,7 +28,7 @@ def try_class(runner: Runner, network: Network) -> None:
         trial.run(runner, network)
 
 
-def rehearse(runner: Runner) -> float:
+def rehearse(runner: ModelRunner) -> float:
     """Returns the seconds that the slowest step took."""
     capacity = runner.memory.capacity
     slowest = 0.0
@@ -53,7 +53,7 @@ def measure_scratch(network: Network, capacity: pb.Capacity, device: Device, wei
     small.blocks, small.pages = 1, min(capacity.pages, 64)
     device.release()
     torch.cuda.reset_peak_memory_stats()
-    runner = Runner(network, small, device)
+    runner = ModelRunner(network, small, device)
     try_class(runner, network)
     rehearse(runner)
     used = torch.cuda.max_memory_reserved() + device.taken_outside_pytorch()

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from lorafleet_proto import BASE_SLOT
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_shard.config.model import EMBEDDING, HEAD, Description
+from lorafleet_shard.config.model import EMBEDDING, HEAD, ModelConfig
 from lorafleet_shard.config.sizes import BLOCK_TOKENS
 from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.models.inspection import refusal
 from lorafleet_shard.models.network import Network
-from lorafleet_shard.models.transformers_model import NAME, Hosted
+from lorafleet_shard.models.transformers_model import NAME, TransformersModel
 from lorafleet_shard.platform.device import is_out_of_memory
-from lorafleet_shard.runner.model_runner import Runner
+from lorafleet_shard.runner.model_runner import ModelRunner
 from lorafleet_shard.warmup.self_check.verdict import token_errors
 
 TOKENS = 20  # more than a block
@@ -36,8 +36,8 @@ class Stand(nn.Module):
 
 
 @torch.inference_mode()
-def run(runner: Runner, hosted: Network) -> None:
-    assert isinstance(hosted, Hosted)
+def run(runner: ModelRunner, hosted: Network) -> None:
+    assert isinstance(hosted, TransformersModel)
     try:
         reason = _compare(runner, hosted)
     except Exception as error:
@@ -48,7 +48,7 @@ def run(runner: Runner, hosted: Network) -> None:
         raise refusal(hosted.model.family, reason)
 
 
-def _compare(runner: Runner, hosted: Hosted) -> str | None:
+def _compare(runner: ModelRunner, hosted: TransformersModel) -> str | None:
     network, model, where = hosted.network, hosted.model, hosted.embedding.device
     tokens = _draw_tokens(runner.memory)
     length = tokens.shape[1]
@@ -95,7 +95,7 @@ def _draw_tokens(memory: Memory) -> Tensor:
     return torch.randint(memory.model.vocab, (rows, length), generator=torch.Generator().manual_seed(0))
 
 
-def _through_engine(runner: Runner, tokens: Tensor, edges: list[int]) -> Tensor:
+def _through_engine(runner: ModelRunner, tokens: Tensor, edges: list[int]) -> Tensor:
     """(rows, tokens, hidden), by a step from each of the edges to the next. The rows' blocks are interleaved."""
     rows, length = tokens.shape
     pieces = []
@@ -111,7 +111,7 @@ def _through_engine(runner: Runner, tokens: Tensor, edges: list[int]) -> Tensor:
     return torch.cat(pieces, 1)
 
 
-def _distance(found: Tensor, expected: Tensor, model: Description) -> float:
+def _distance(found: Tensor, expected: Tensor, model: ModelConfig) -> float:
     """The relative error of the worst token, or of the median one where sound rounding can carry a few far off.
 
     It can in half precision, and wherever it may send a token to other experts.

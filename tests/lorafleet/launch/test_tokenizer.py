@@ -8,7 +8,7 @@ from tokenizers import normalizers
 
 from lorafleet.launch.tokenizer import tokenizer_folder
 from lorafleet_router.errors import StartError
-from lorafleet_router.text import conventions, template
+from lorafleet_router.text import chat_config, template
 from lorafleet_router.text.tokenizer import Tokenizer
 
 MESSAGES = [{"role": "user", "content": "a b"}]
@@ -40,7 +40,7 @@ def test_f25_ids_are_those_of_transformers_where_the_bare_file_gives_others(tmp_
 
     built = build(folder)
     tokenizer = Tokenizer.load(built)
-    own = conventions.of_model(folder, built, tokenizer, 10)
+    own = chat_config.of_model(folder, built, tokenizer, 10)
     text = template.render(own.template, MESSAGES, own.special_tokens)
     assert tokenizer.encode(text, False, 99) == expected != Tokenizer.load(folder).encode(text, False, 99)
 
@@ -56,5 +56,5 @@ def test_a_template_for_tools_is_kept_beside_the_usual_one(tmp_path, in_files):
     folder = save_in_llama_2s_form(tmp_path / "model")
     saved = transformers.AutoTokenizer.from_pretrained(folder, chat_template={"default": "a", "tool_use": "b"})
     saved.save_pretrained(folder, save_jinja_files=in_files)
-    own = conventions.of_model(folder, built := build(folder), Tokenizer.load(built), 10)
+    own = chat_config.of_model(folder, built := build(folder), Tokenizer.load(built), 10)
     assert (own.template, own.tool_template) == ("a", "b")

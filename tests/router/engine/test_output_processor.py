@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from tokenizers import decoders
 
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_router.engine.output_processor import Generation
-from lorafleet_router.executor.step_loop import Mailbox
+from lorafleet_router.engine.output_processor import OutputProcessor
+from lorafleet_router.executor.step_loop import OutputQueue
 from lorafleet_router.request import Chat, Constraint, Request
 from lorafleet_router.scheduler.sequence import BASE, Output, Sequence
 from lorafleet_router.text.tokenizer import Tokenizer
@@ -53,9 +53,9 @@ def run(kind, ids, stop=(), at_once=1, prompt=Chat([]), finish="length", **more)
     """The events, when the tokens arrive `at_once` at a time."""
 
     async def play():
-        mailbox, sequence = Mailbox(True), Sequence(0, BASE, array("i"), 0, pb.Sampling(), frozenset())
+        mailbox, sequence = OutputQueue(True), Sequence(0, BASE, array("i"), 0, pb.Sampling(), frozenset())
         request = Request(None, (prompt,), stop=tuple(stop), **more)
-        events = Generation(request, [[sequence]], mailbox, tokenizer(kind)[1], int).events()
+        events = OutputProcessor(request, [[sequence]], mailbox, tokenizer(kind)[1], int).events()
         outputs, seen = [Output(0, n, 0, None, finish if i == len(ids) - 1 else None) for i, n in enumerate(ids)], []
         while not (seen and seen[-1].finish):
             mailbox.outputs, outputs = outputs[:at_once], outputs[at_once:]

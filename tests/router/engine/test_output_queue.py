@@ -1,14 +1,14 @@
 from array import array
 
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_router.executor.step_loop import Engine
+from lorafleet_router.executor.step_loop import StepLoop
 from lorafleet_router.scheduler.sequence import BASE, Sequence
 
 CAPACITY = pb.Capacity(rows=2, blocks=8, block_tokens=16, prefill_tokens=16, context=32, pages=1, slots=1)
 
 
 def test_a_heartbeat_is_one_step_and_times_a_request_that_it_starts():
-    engine, sent = Engine(CAPACITY), []
+    engine, sent = StepLoop(CAPACITY), []
     engine.send = sent.append
     engine.send_steps(even_empty=True)
     assert len(sent) == 1

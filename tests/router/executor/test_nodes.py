@@ -13,7 +13,7 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.config import Settings
 from lorafleet_router.errors import StartError
 from lorafleet_router.executor import group as shards
-from lorafleet_router.executor.nodes import Machines
+from lorafleet_router.executor.nodes import Nodes
 from lorafleet_router.executor.supervisor import Supervisor
 
 
@@ -37,7 +37,7 @@ class Scripted(shard_pb2_grpc.MachineServicer):
 
 @contextlib.asynccontextmanager
 async def attached(*machines):
-    """Gives the arguments of `Machines` and `Supervisor`."""
+    """Gives the arguments of `Nodes` and `Supervisor`."""
     async with contextlib.AsyncExitStack() as stack:
         addresses = []
         for machine in machines:
@@ -56,7 +56,7 @@ def test_a_router_that_another_beats_to_a_machine_goes_on_waiting():
 
     async def scenario():
         async with attached(machine) as arguments:
-            await (await Machines(*arguments).start(20)).stop()
+            await (await Nodes(*arguments).start(20)).stop()
 
     machine = Scripted(on_run=taken_at_first)
     asyncio.run(scenario())
@@ -67,7 +67,7 @@ def test_a_router_that_another_beats_to_a_machine_goes_on_waiting():
 def test_the_routers_self_check_flag_reaches_other_machines(mode, skipped):
     async def scenario():
         async with attached(machine) as (settings, *arguments):
-            await (await Machines(replace(settings, self_check=mode), *arguments).start(20)).stop()
+            await (await Nodes(replace(settings, self_check=mode), *arguments).start(20)).stop()
 
     machine = Scripted()
     asyncio.run(scenario())
@@ -82,7 +82,7 @@ def test_a_machine_that_gets_other_weights_while_the_router_waits_for_the_next_i
 
     async def scenario():
         async with attached(first, Scripted(on_hello=late)) as arguments:
-            await (await Machines(*arguments).start(20)).stop()
+            await (await Nodes(*arguments).start(20)).stop()
 
     first = Scripted()
     with pytest.raises(StartError, match="its weights differ"):

@@ -47,7 +47,7 @@ def delays(tiny, monkeypatch):
     async def sleep(seconds):
         waits.append(seconds)
 
-    monkeypatch.setattr(supervisor, "Machines", Doomed)
+    monkeypatch.setattr(supervisor, "Nodes", Doomed)
     monkeypatch.setattr(asyncio, "sleep", sleep)
     return waits
 
@@ -73,7 +73,7 @@ def test_a_long_first_wait_for_a_machine_does_not_lengthen_the_deadlines_of_rest
         allowed.append(seconds)
         return self
 
-    monkeypatch.setattr(supervisor.Machines, "start", start)
+    monkeypatch.setattr(supervisor.Nodes, "start", start)
     monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: 3000 * len(allowed)))
 
     async def scenario():

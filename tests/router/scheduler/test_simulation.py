@@ -7,8 +7,8 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from lorafleet_router.scheduler import core
-from lorafleet_router.scheduler.blocks import Blocks
-from lorafleet_router.scheduler.pages import Pages
+from lorafleet_router.scheduler.blocks import BlockAllocator
+from lorafleet_router.scheduler.pages import PageAllocator
 from lorafleet_router.scheduler.sequence import BASE, Adapter
 from tests.support.simulation import BLOCK, END, Simulation
 
@@ -74,7 +74,7 @@ def key_without_the_digest(blocks, sequence, index):
     return sequence.tokens[: (index + 1) * BLOCK].tobytes()
 
 
-def release_that_forgets_sharing(blocks, numbers, release=Blocks.release):
+def release_that_forgets_sharing(blocks, numbers, release=BlockAllocator.release):
     for number in numbers:
         blocks._holders[number] = 1
     release(blocks, numbers)
@@ -87,9 +87,9 @@ def never_preempt(scheduler, grants):
 @pytest.mark.parametrize(
     ("owner", "name", "bug", "symptom"),
     [
-        (Blocks, "_key", key_without_the_digest, "depend on something else"),
-        (Blocks, "release", release_that_forgets_sharing, "block holders"),
-        (Pages, "release", lambda pages, digest: None, "adapter holders"),
+        (BlockAllocator, "_key", key_without_the_digest, "depend on something else"),
+        (BlockAllocator, "release", release_that_forgets_sharing, "block holders"),
+        (PageAllocator, "release", lambda pages, digest: None, "adapter holders"),
         (core.Scheduler, "_preempt", never_preempt, "nothing runs"),
     ],
 )

@@ -5,7 +5,7 @@ import pytest
 import transformers
 
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_router.text import conventions, template
+from lorafleet_router.text import chat_config, template
 from lorafleet_router.text.tokenizer import Tokenizer
 from tests.support.models import EOS, OTHER_END, VOCAB
 
@@ -29,7 +29,7 @@ def test_f25_templates_render_as_in_transformers(tiny, text):
     expected = tiny.tokenizer.apply_chat_template(
         MESSAGES, chat_template=text, add_generation_prompt=True, tokenize=False
     )
-    base = conventions.of_model(tiny.folder, tiny.folder, Tokenizer.load(tiny.folder), VOCAB)
+    base = chat_config.of_model(tiny.folder, tiny.folder, Tokenizer.load(tiny.folder), VOCAB)
     assert template.render(text, MESSAGES, base.special_tokens) == expected
 
 
@@ -46,13 +46,13 @@ def test_padding_and_truncation_saved_by_a_trainer_are_ignored(tiny, tmp_path):
 def test_end_tokens_come_from_the_generation_config_and_then_the_config(tiny, tmp_path):
     folder, tokenizer = shutil.copytree(tiny.folder, tmp_path / "model"), Tokenizer.load(tiny.folder)
     (folder / "generation_config.json").write_text('{"eos_token_id": [7, 9]}', encoding="utf-8-sig")
-    base = conventions.of_model(folder, folder, tokenizer, VOCAB)
+    base = chat_config.of_model(folder, folder, tokenizer, VOCAB)
     assert base.end_tokens == {7, 9}
     (folder / "generation_config.json").unlink()
-    assert conventions.of_model(folder, folder, tokenizer, VOCAB).end_tokens == {EOS}
+    assert chat_config.of_model(folder, folder, tokenizer, VOCAB).end_tokens == {EOS}
 
     def ends(name, **fields):
-        return conventions.of_adapter(
+        return chat_config.of_adapter(
             pb.PrepareReply(text_files={name: json.dumps(fields)}), base, tokenizer
         ).end_tokens
 

@@ -16,9 +16,9 @@ from lorafleet_shard.kernels.triton.launches import TritonKernels
 from lorafleet_shard.kernels.triton.plan import Plan
 from lorafleet_shard.models.checkpoint import Checkpoint
 from lorafleet_shard.models.decoder import Decoder
-from lorafleet_shard.platform.collectives import Peers
+from lorafleet_shard.platform.collectives import Collectives
 from lorafleet_shard.platform.device import Device
-from lorafleet_shard.runner.model_runner import Runner
+from lorafleet_shard.runner.model_runner import ModelRunner
 from lorafleet_shard.warmup import probe
 from tests.support.compiling import TARGETS, assert_fits, compile_launches, end_warm_up
 
@@ -81,8 +81,8 @@ def serve(target):
     shapes = model.tensors()
     weights = Checkpoint(None, model, device.where, device.dtype)
     weights._random = lambda name: device.zeros(*shapes[name])
-    decoder = Decoder(model, weights, lambda weight, bias: lambda x: x.new_empty(len(x), len(weight)), Peers())
-    runner = Runner(decoder, CAPACITY, device)
+    decoder = Decoder(model, weights, lambda weight, bias: lambda x: x.new_empty(len(x), len(weight)), Collectives())
+    runner = ModelRunner(decoder, CAPACITY, device)
     probe.rehearse(runner)
     end_warm_up()
     for rows, tokens, slot in ((1, 0, 1), (1, 16, 0), (3, 530, 1), (16, 513, 0), (17, 575, 2), (31, 99, 1)):

@@ -12,9 +12,9 @@ from lorafleet_shard.config.families import llama
 from lorafleet_shard.config.lora_layout import choose_layout
 from lorafleet_shard.lora.packed import Contents, pack
 from lorafleet_shard.lora.pool import Pool
-from lorafleet_shard.lora.weights import Reduced
-from lorafleet_shard.models.embed_and_head import Ends
-from lorafleet_shard.platform.collectives import Peers
+from lorafleet_shard.lora.weights import LoRAWeights
+from lorafleet_shard.models.embed_and_head import EmbedAndHead
+from lorafleet_shard.platform.collectives import Collectives
 from tests.support.stack import BACKENDS, make_device
 from tests.support.traffic import Operators, count_reads
 
@@ -29,8 +29,10 @@ def make_model(hidden, vocab=VOCAB):
 
 def make_ends(model, device, table, pages, slots):
     pool = Pool(model, choose_layout(model, device.triton), pb.Capacity(pages=pages, slots=slots), device)
-    network = SimpleNamespace(model=model, peers=Peers(), embedding=table, head=lambda x: x @ table.T, head_bias=None)
-    return Ends(network, pool, device), pool
+    network = SimpleNamespace(
+        model=model, peers=Collectives(), embedding=table, head=lambda x: x @ table.T, head_bias=None
+    )
+    return EmbedAndHead(network, pool, device), pool
 
 
 def small_integers(*shape):
@@ -39,7 +41,7 @@ def small_integers(*shape):
 
 
 def make_adapter(hidden, vocab=VOCAB, ids=(), rank=0, gain=False, shift=False):
-    adapter = Reduced(vocab)
+    adapter = LoRAWeights(vocab)
     for end, outputs in zip(ENDS, (hidden, vocab), strict=True):
         tensors = {}
         if ids:
@@ -85,12 +87,12 @@ def test_a_mixed_batch_gets_what_each_adapters_whole_tables_give(backend, hidden
     table = small_integers(VOCAB, hidden)
     ends, pool = make_ends(model, device, table.to(device.where, device.dtype), pages=900, slots=5)
     adapters = [
-        Reduced(VOCAB),
+        LoRAWeights(VOCAB),
         make_adapter(hidden, VOCAB + 3, ids=range(1, VOCAB + 3, 2), rank=17, gain=True, shift=True),
         make_adapter(hidden, ids=[7]),
         make_adapter(hidden, vocab=40, rank=3),
         make_adapter(hidden, shift=True),
-        Reduced(20),
+        LoRAWeights(20),
     ]
     install(pool, model, adapters[1:])
     slots = np.array([0, *[1] * 34, 2, 2, 2, 0, 3, 4, 5, 2])  # more tokens than any kernel's span; an adapter twice

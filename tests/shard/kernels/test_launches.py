@@ -13,9 +13,9 @@ from lorafleet_shard.config.scratch.triton import graph_pool_bytes
 from lorafleet_shard.lora.packed import Contents
 from lorafleet_shard.models.checkpoint import Checkpoint
 from lorafleet_shard.models.decoder import Decoder
-from lorafleet_shard.platform.collectives import Peers
+from lorafleet_shard.platform.collectives import Collectives
 from lorafleet_shard.platform.device import Device
-from lorafleet_shard.runner.model_runner import Runner, choose_backend
+from lorafleet_shard.runner.model_runner import ModelRunner, choose_backend
 from lorafleet_shard.warmup import probe
 
 CAPACITY = {"prefill_tokens": 600, "context": 1024, "block_tokens": 16, "blocks": 1, "pages": 64, "slots": 1}
@@ -30,8 +30,8 @@ def make_runner(layers, where, **widths):
         device.triton, device.where, device.download = True, torch.device("meta"), lambda tensor: tensor
     weights = Checkpoint(None, model, device.where, device.dtype)
     weights._random = lambda name: device.zeros(*shapes[name])
-    decoder = Decoder(model, weights, choose_backend(device)[0], Peers())
-    runner = Runner(decoder, pb.Capacity(rows=32, **CAPACITY), device)
+    decoder = Decoder(model, weights, choose_backend(device)[0], Collectives())
+    runner = ModelRunner(decoder, pb.Capacity(rows=32, **CAPACITY), device)
     runner.memory.pool.describe(1, Contents(model.vocab, [(0, 0, 1)] * model.modules), range(8))
     return runner
 

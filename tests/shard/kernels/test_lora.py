@@ -16,7 +16,7 @@ from lorafleet_shard.kernels.triton import lora
 from lorafleet_shard.kernels.triton.launches import TritonKernels
 from lorafleet_shard.kernels.triton.plan import Plan
 from lorafleet_shard.lora.packed import pack
-from lorafleet_shard.lora.weights import Reduced, Update
+from lorafleet_shard.lora.weights import LoRAWeights, Update
 from tests.support.stack import TRITON, make_device
 
 DOWN = FUSED[-1].start
@@ -68,7 +68,7 @@ def test_ranks_below_at_and_above_one_pass_equal_plain_products(backend, multipr
     for slot, rank in enumerate((8, 20, 64, 72), 1):
         a = (torch.randn(rank, 300, generator=generator) / 300**0.5).half()
         b = (torch.randn(64, rank, generator=generator) / rank**0.5).half()
-        contents, tiles = pack(Reduced(64, {DOWN: Update(a, b, scale=1)}), memory.model, pool.layout, torch.float16)
+        contents, tiles = pack(LoRAWeights(64, {DOWN: Update(a, b, scale=1)}), memory.model, pool.layout, torch.float16)
         pages = [free.pop() for _ in tiles]
         pool.pages[pages] = tiles.to(pool.pages.device)
         pool.describe(slot, contents, pages)

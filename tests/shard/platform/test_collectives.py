@@ -9,7 +9,7 @@ from lorafleet_shard.platform import collectives as peers
 @pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
 @pytest.mark.parametrize(("own", "known_as"), [("[::]", "127.0.0.1"), ("0.0.0.0", "::1")])
 def test_a_machine_that_listens_everywhere_is_met_in_either_family_as_its_shards_are(own, known_as):
-    first = peers.Peers(0, 2)
+    first = peers.Collectives(0, 2)
     port = first.open_meeting(f"{own}:1")
     with socket.create_connection((known_as, port), timeout=5) as connection:
         assert connection.getpeername()[1] == port
@@ -21,7 +21,7 @@ def test_interfaces_that_the_user_names_need_no_route_to_be_found(monkeypatch, t
     monkeypatch.setattr(peers.dist, "init_process_group", lambda backend, **_: joined.append(backend))
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         monkeypatch.setenv(variable, "chosen")
-    peers.Peers(0, 2).join(str(tmp_path / "meeting"), None, torch.device("cpu"))
+    peers.Collectives(0, 2).join(str(tmp_path / "meeting"), None, torch.device("cpu"))
     assert joined == ["gloo"]
 
 
@@ -40,6 +40,6 @@ def test_only_the_first_shard_receives_the_logits(monkeypatch):
 
     monkeypatch.setattr(peers.dist, "gather", gather)
     shares = logits.split(widths, 1)
-    *others, first = (peers.Peers(shard, 3).side_by_side_on_first(shares[shard], widths) for shard in (2, 1, 0))
+    *others, first = (peers.Collectives(shard, 3).side_by_side_on_first(shares[shard], widths) for shard in (2, 1, 0))
     assert others == [None, None]
     assert torch.equal(first, logits)

@@ -19,7 +19,7 @@ from lorafleet_shard.models import describe
 from lorafleet_shard.models.checkpoint import Checkpoint
 from lorafleet_shard.models.decoder import Decoder
 from lorafleet_shard.models.linear import fuse
-from lorafleet_shard.platform.collectives import Peers
+from lorafleet_shard.platform.collectives import Collectives
 from lorafleet_shard.quantization.formats import Stored, quantise
 from tests.shard.config.test_sizes import peak_bytes
 from tests.shard.quantization.checkpoints import NAMES, dequantised, on_bitsandbytes, plain, stored_tensors, written
@@ -110,10 +110,10 @@ def test_each_shard_holds_the_bytes_that_plan_counts(name, dummy, shards):
     folder = written() / name if name else plain().folder
     for model in describe(folder, "" if name else "fp8").split(shards):
         weights = Checkpoint(None if dummy else folder, model, CPU, torch.bfloat16)
-        decoder = Decoder(model, weights, as_given, Peers())
+        decoder = Decoder(model, weights, as_given, Collectives())
         real, counted = held_bytes(decoder), sizes(model, "bfloat16", "cpu", False).weights
         assert 0.85 * counted < real <= counted if "act-order" in name else real == counted
-        in_panels = held_bytes(Decoder(model, weights, cpu.multiplier, Peers()))
+        in_panels = held_bytes(Decoder(model, weights, cpu.multiplier, Collectives()))
         assert real <= in_panels <= counted + packing_bytes(model, item=2)
 
 
@@ -133,7 +133,7 @@ def test_a_gemma_3_that_sees_images_is_served_and_counted_with_the_modules_that_
     path.write_text(path.read_text().replace("model.language_model", wrapper))
     assert_serves(model)
     description = describe(folder)
-    decoder = Decoder(description, Checkpoint(folder, description, CPU, torch.bfloat16), as_given, Peers())
+    decoder = Decoder(description, Checkpoint(folder, description, CPU, torch.bfloat16), as_given, Collectives())
     assert held_bytes(decoder) == sizes(description, "bfloat16", "cuda", True).weights
 
     fields = json.loads(path.read_text())
@@ -199,5 +199,5 @@ def test_quantising_while_loading_never_holds_the_unquantised_model(tmp_path, mo
     shape = {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 10}
     model = describe(TinyModel(tmp_path, **shape).folder, "bitsandbytes-nf4")
     weights = Checkpoint(tmp_path / "model", model, CPU, torch.bfloat16)
-    peak = peak_bytes(lambda: Decoder(model, weights, cpu.multiplier, Peers()))
+    peak = peak_bytes(lambda: Decoder(model, weights, cpu.multiplier, Collectives()))
     assert peak < sizes(describe(tmp_path / "model"), "bfloat16", "cpu", False).weights / 2

@@ -18,8 +18,8 @@ from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels.picking import PlainPicker
 from lorafleet_shard.models import describe
 from lorafleet_shard.models.network import load
-from lorafleet_shard.platform.collectives import Peers
-from lorafleet_shard.runner.model_runner import Runner
+from lorafleet_shard.platform.collectives import Collectives
+from lorafleet_shard.runner.model_runner import ModelRunner
 from lorafleet_shard.warmup import self_check
 from lorafleet_shard.warmup.self_check import forward, synthetic
 from tests.support.models import SMOL, TinyModel
@@ -164,8 +164,8 @@ def real_runner(name, dtype, context, monkeypatch):
     folder = Path(snapshot_download(name, allow_patterns=["config.json", "*.safetensors"]))
     model = describe(folder)
     device = make_device("interpreter", model, dtype)
-    network = load(model, folder, device, multiplier, Peers())
-    runner = Runner(network, pb.Capacity(**CAPACITY | {"rows": 20, "context": context, "pages": 64}), device)
+    network = load(model, folder, device, multiplier, Collectives())
+    runner = ModelRunner(network, pb.Capacity(**CAPACITY | {"rows": 20, "context": context, "pages": 64}), device)
     runner._backend = RoundingBackend(network, runner.memory, monkeypatch)
     return runner, network
 

@@ -13,7 +13,7 @@ def plant_in_shard():
     import torch
 
     from lorafleet_shard.lora.pool import Pool
-    from lorafleet_shard.runner.model_runner import Runner
+    from lorafleet_shard.runner.model_runner import ModelRunner
     from lorafleet_shard.warmup import probe, self_check
 
     @before(probe, "rehearse")
@@ -29,7 +29,7 @@ def plant_in_shard():
         if on("failed-self-check"):
             raise self_check.verdict.failure("a planted difference", runner.memory.device)
 
-    @before(Runner, "launch")
+    @before(ModelRunner, "launch")
     def _(runner, step):
         if not step.rows:
             return

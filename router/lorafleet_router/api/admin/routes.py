@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 from aiohttp import web
 
-from lorafleet_router.adapters.registry import Catalog
+from lorafleet_router.adapters.registry import AdapterRegistry
 from lorafleet_router.admission.limits import MAX_NAME_LENGTH
 from lorafleet_router.admission.tenants import OPERATOR
 from lorafleet_router.api.http.bodies import read_body, takes
@@ -74,7 +74,7 @@ async def unload(http: web.Request) -> web.Response:
     return web.Response(text=f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
 
-def _catalog(http: web.Request) -> Catalog:
+def _catalog(http: web.Request) -> AdapterRegistry:
     state = http.app[STATE]
     state.access.check_admin(bearer_key(http), state.loopback)
     return state.ready().catalog

@@ -8,7 +8,7 @@ from lorafleet_proto import inference_pb2 as api
 from lorafleet_router.admission.limits import MAX_BLENDED, MAX_MESSAGES, MAX_TOOLS
 from lorafleet_router.api import fields
 from lorafleet_router.api.http.bodies import json_object
-from lorafleet_router.engine.output_processor import Generation
+from lorafleet_router.engine.output_processor import OutputProcessor
 from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Blend, Chat, Constraint, Event, Request, Token
 
@@ -82,7 +82,7 @@ def _chat(chat: api.ChatRequest) -> dict[str, Any]:
 
 
 class Answer:
-    def __init__(self, request: Request, generation: Generation) -> None:
+    def __init__(self, request: Request, generation: OutputProcessor) -> None:
         self._generation, self._logprobs = generation, request.logprobs is not None
         self._unechoed = set(range(len(generation.choices) * request.echo))
 

@@ -13,7 +13,7 @@ from lorafleet_router.api.http.bodies import read_body, takes
 from lorafleet_router.api.http.middleware import ERROR_SHAPE, REPORT, STATE, EventStream, bearer_key, json_response
 from lorafleet_router.api.lorax.requests import GenerateBody
 from lorafleet_router.config import Settings
-from lorafleet_router.engine.output_processor import Generation
+from lorafleet_router.engine.output_processor import OutputProcessor
 from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Event, Json, Token
 
@@ -119,7 +119,7 @@ async def _generate(http: web.Request, streams: bool | None) -> web.StreamRespon
 
 
 class Answer:
-    def __init__(self, body: GenerateBody, generation: Generation) -> None:
+    def __init__(self, body: GenerateBody, generation: OutputProcessor) -> None:
         self._parameters, self._generation = body.parameters, generation
         self._detailed = body.parameters.details or body.parameters.decoder_input_details
         self._text = body.inputs if body.parameters.return_full_text else ""
@@ -180,7 +180,7 @@ def _headers(body: GenerateBody, settings: Settings) -> dict[str, str]:
     return {name: quote(value, "/:@,+")[:4096] for name, value in found.items()}
 
 
-def _measures(generation: Generation, new: int, began: float) -> dict[str, str]:
+def _measures(generation: OutputProcessor, new: int, began: float) -> dict[str, str]:
     times, now, prompt = generation.mailbox, time.monotonic(), generation.prompt_tokens
     counts = {"prompt": prompt, "generated": new, "skipped": 0, "total": prompt + new}
     seconds = {

@@ -5,12 +5,14 @@ import time
 from collections.abc import Iterable, Iterator
 
 from lorafleet_router.api.openai.requests import ChatBody, CompletionBody
-from lorafleet_router.engine.output_processor import Generation
+from lorafleet_router.engine.output_processor import OutputProcessor
 from lorafleet_router.request import Call, Event, Json, Request, Token
 
 
 class Answer:
-    def __init__(self, body: ChatBody | CompletionBody, request: Request, generation: Generation, model: str) -> None:
+    def __init__(
+        self, body: ChatBody | CompletionBody, request: Request, generation: OutputProcessor, model: str
+    ) -> None:
         self.streams = body.stream
         self._generation, self._chat, self._options = generation, isinstance(body, ChatBody), body.stream_options
         self._token_ids, self._logprobs = body.return_token_ids, request.logprobs is not None

@@ -13,7 +13,7 @@ from lorafleet_router.api.openai.requests import Tool
 from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Chat, Json, Request
 from lorafleet_router.text import prompts
-from lorafleet_router.text.chat_config import Conventions
+from lorafleet_router.text.chat_config import ChatConfig
 from lorafleet_router.text.tokenizer import Tokenizer
 
 routes = web.RouteTableDef()
@@ -61,7 +61,7 @@ async def tokenize(http: web.Request) -> web.Response:
         text = validate(given, LoraxTokenizeBody)
         request = Request(None, (text.inputs,), add_special_tokens=text.add_special_tokens, wire_names=WIRE_NAMES)
 
-        def with_offsets(conventions: Conventions, tokenizer: Tokenizer) -> list[Json]:
+        def with_offsets(conventions: ChatConfig, tokenizer: Tokenizer) -> list[Json]:
             prompts.tokenize(request, conventions, tokenizer)  # refuses what is too long, and quickly
             found = tokenizer.pieces(text.inputs, text.add_special_tokens)
             parts = zip(found.ids, found.offsets, strict=True)
@@ -71,7 +71,7 @@ async def tokenize(http: web.Request) -> web.Response:
     body = validate(given, TokenizeBody)
     request = body.request()
 
-    def listed(conventions: Conventions, tokenizer: Tokenizer) -> Json:
+    def listed(conventions: ChatConfig, tokenizer: Tokenizer) -> Json:
         ids = prompts.tokenize(request, conventions, tokenizer)
         entries = list(map(tokenizer.entry, ids)) if body.return_token_strs else None
         context = supervisor.budget.capacity.context
@@ -88,7 +88,7 @@ async def detokenize(http: web.Request) -> web.Response:
     tenant, body = state.access.tenant(bearer_key(http)), await read_body(http, DetokenizeBody)
     request = Request(body.model, (body.tokens,), wire_names={"prompt": "tokens"})
 
-    def decode(conventions: Conventions, tokenizer: Tokenizer) -> Json:
+    def decode(conventions: ChatConfig, tokenizer: Tokenizer) -> Json:
         limits.check_tokens("tokens", ids := prompts.tokenize(request, conventions, tokenizer), conventions.vocab)
         return {"prompt": tokenizer.decode(ids, continues=False, special=True)}
 

@@ -2,7 +2,7 @@
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.lora_layout import CPU_VECTOR, Layout
-from lorafleet_shard.config.model import Description
+from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.config.quantization import RUN
 
 GRAPH_TOKENS = 64  # a larger step takes so long that Python's part in it does not show
@@ -11,7 +11,7 @@ GRAPH_LAYER_BYTES = 10 << 10  # the launches of one layer, at most
 LEVEL_TABLE_BYTES = 128
 
 
-def add_scratch(sizes: pb.Sizes, model: Description, layout: Layout, item: int) -> None:
+def add_scratch(sizes: pb.Sizes, model: ModelConfig, layout: Layout, item: int) -> None:
     """`item` is the bytes in an element of the model's dtype."""
     sizes.scratch_per_token = sizes.scratch_per_token * 4 // item  # activations are float32
     sizes.scratch_fixed += KEPT_GRAPHS * model.layers * GRAPH_LAYER_BYTES + 4 * GRAPH_TOKENS * model.hidden
@@ -23,7 +23,7 @@ def add_scratch(sizes: pb.Sizes, model: Description, layout: Layout, item: int) 
     sizes.scratch_per_page = min(tables, sizes.page // 8)
 
 
-def packing_bytes(model: Description, item: int) -> int:
+def packing_bytes(model: ModelConfig, item: int) -> int:
     """The most that the kernels' panels take beyond the weights themselves."""
 
     def extra(inputs: int, outputs: int) -> int:

@@ -3,7 +3,7 @@
 from lorafleet_proto import MAX_RANK
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.lora_layout import Layout
-from lorafleet_shard.config.model import Description
+from lorafleet_shard.config.model import ModelConfig
 
 GRAPH_TOKENS = 2048
 BESIDE_TOKENS = 512  # up to this, a graph runs LoRA beside the base products; above it, in line
@@ -22,7 +22,7 @@ MAX_QUERY_ROWS = 128  # of a prefill program, unless one token's group of query 
 PARTIAL_TAIL = 16  # a split's result is a head's sums, then its top score and total, padded to stay aligned
 
 
-def add_scratch(sizes: pb.Sizes, model: Description, layout: Layout, item: int, device: str) -> None:
+def add_scratch(sizes: pb.Sizes, model: ModelConfig, layout: Layout, item: int, device: str) -> None:
     """`item` is the bytes in an element of the model's dtype."""
     sizes.scratch_per_token += LOW_BYTES
     # A slot's tables; there is at most one slot for each page.
@@ -32,7 +32,7 @@ def add_scratch(sizes: pb.Sizes, model: Description, layout: Layout, item: int, 
         sizes.scratch_fixed += GRAPH_BYTES + graph_pool_bytes(model, layout, item)
 
 
-def graph_pool_bytes(model: Description, layout: Layout, item: int) -> int:
+def graph_pool_bytes(model: ModelConfig, layout: Layout, item: int) -> int:
     """The graphs share one pool, which eager steps cannot use. The largest fills it, and writes no separate deltas."""
     if model.survey:  # a Transformers class gets no graphs
         return 0
@@ -41,14 +41,14 @@ def graph_pool_bytes(model: Description, layout: Layout, item: int) -> int:
     return GRAPH_TOKENS * per_token + partial_bytes(model) + split_low_bytes(model, layout)
 
 
-def split_low_bytes(model: Description, layout: Layout) -> int:
+def split_low_bytes(model: ModelConfig, layout: Layout) -> int:
     """The most that a `shrink` writes where it is split. Where it is not, that is counted for each token."""
     splits = min(SHRINK_SPLITS, max(layout.columns(inputs) for inputs, _ in model.shapes))
     in_line = SHRINK_PROGRAMS * IN_LINE_SPAN_ROWS
     return LOW_BYTES * max(in_line, BESIDE_TOKENS * splits) if splits > 1 else 0
 
 
-def partial_bytes(model: Description) -> int:
+def partial_bytes(model: ModelConfig) -> int:
     """The most that split attention writes in one layer: a float32 result for each query row of each program."""
     group = model.heads // model.kv_heads
     rows = MAX_MULTIPROCESSORS * (DECODE_PROGRAMS * group + PREFILL_PROGRAMS * max(group, MAX_QUERY_ROWS))

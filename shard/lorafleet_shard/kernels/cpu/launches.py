@@ -9,7 +9,7 @@ from lorafleet_shard.kernels import Attention, Linear, Norm, Projected
 from lorafleet_shard.kernels.cpu import library
 from lorafleet_shard.kernels.cpu.buffers import Buffers
 from lorafleet_shard.kernels.cpu.plan import Plan
-from lorafleet_shard.kernels.cpu.products import Matmul
+from lorafleet_shard.kernels.cpu.products import PanelMatmul
 from lorafleet_shard.kernels.cpu.team import Team
 from lorafleet_shard.kernels.memory import Memory
 
@@ -45,7 +45,7 @@ class CpuKernels:
 
     def linear(self, x: Tensor, linear: Linear) -> Projected:
         x = _float32(x)
-        if isinstance(linear.product, Matmul):
+        if isinstance(linear.product, PanelMatmul):
             y = linear.product.launch(self._team, x, self._buffers.empty)
         else:  # projections in different formats, which PyTorch joins
             self._team.note_other_work()

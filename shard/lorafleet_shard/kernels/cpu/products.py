@@ -33,7 +33,7 @@ class Panels:
     decoding: tuple[Tensor | float | None, ...]  # the kernel's last arguments, which say what the weights stand for
 
 
-class Matmul:
+class PanelMatmul:
     """x @ weight.T + bias."""
 
     def __init__(self, weight: Tensor | Packed, bias: Tensor | None) -> None:
@@ -68,8 +68,8 @@ class Matmul:
         return y
 
 
-def multiplier(weight: Tensor | Packed, bias: Tensor | None) -> Matmul:
-    return Matmul(weight, bias)
+def multiplier(weight: Tensor | Packed, bias: Tensor | None) -> PanelMatmul:
+    return PanelMatmul(weight, bias)
 
 
 def _pack_plain(weight: Tensor) -> Panels:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lorafleet_shard.config.scratch.triton import BESIDE_TOKENS, GRAPH_TOKENS
-from lorafleet_shard.kernels import Batch, Forward, Kernels, Product, Tail
+from lorafleet_shard.kernels import Batch, Forward, Kernels, Matmul, Tail
 from lorafleet_shard.kernels.extended import Extended
 from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.kernels.triton import quantised
@@ -45,7 +45,7 @@ class Shape(NamedTuple):
     prefills: bool
 
 
-def multiplier(weight: Tensor | Packed, bias: Tensor | None) -> Product:
+def multiplier(weight: Tensor | Packed, bias: Tensor | None) -> Matmul:
     return quantised.multiplier(weight, bias) if isinstance(weight, Packed) else lambda x: F.linear(x, weight, bias)
 
 

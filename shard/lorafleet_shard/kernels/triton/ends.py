@@ -1,6 +1,6 @@
 """All adapters' changes to the embedding and the head at once, read where they lie in the paged pool.
 
-`adapters.reduced.Reduced.ends` says what the tensors mean. Each is stored row by row, across pages.
+`adapters.reduced.LoRAWeights.ends` says what the tensors mean. Each is stored row by row, across pages.
 The first grid axis counts spans: up to ROWS consecutive tokens of one adapter. So the spans of one adapter take the
 same tile of its weights at about the same time, and all but the first find it in the L2 cache.
 """

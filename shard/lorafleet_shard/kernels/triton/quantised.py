@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lorafleet_shard.config.quantization import BITS, RUN
 from lorafleet_shard.config.quantized_sizes import TRITON_TILE
-from lorafleet_shard.kernels import Product
+from lorafleet_shard.kernels import Matmul
 from lorafleet_shard.kernels.triton.quantised_tiles import FUSED_TOKENS, choose_tile, grid
 from lorafleet_shard.quantization.packed import LEVELS, Packed, levels
 
@@ -158,7 +158,7 @@ def dequantise(
     tl.store(out + n[:, None] * K + k, weight, (n[:, None] < N) & (k < K))
 
 
-def multiplier(weight: Packed, bias: Tensor | None) -> Product:
+def multiplier(weight: Packed, bias: Tensor | None) -> Matmul:
     rows = len(weight)
     width = weight.width
     bits = BITS[weight.kind]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import triton
 
-from lorafleet_shard.config.model import Description
+from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.platform.device import Device
 
 # Their matrix units read operands from shared memory. Other NVIDIA GPUs must hold those in registers.
@@ -27,7 +27,7 @@ class Tile:
         return {name: value for name, value in vars(self).items() if value}
 
 
-def attention_tiles(model: Description, device: Device) -> tuple[Tile, Tile]:
+def attention_tiles(model: ModelConfig, device: Device) -> tuple[Tile, Tile]:
     """For decode and for prefill. Each holds at least one token's query heads for a KV head."""
     group = triton.next_power_of_2(model.heads // model.kv_heads)
     decode, prefill = _tiles(device.architecture, model.head_size, device.dtype.itemsize)

@@ -3,13 +3,13 @@
 import torch
 
 from lorafleet_shard.models.network import Network
-from lorafleet_shard.runner.model_runner import Runner
+from lorafleet_shard.runner.model_runner import ModelRunner
 from lorafleet_shard.warmup.self_check.ends import check_ends
 from lorafleet_shard.warmup.self_check.forward import check_forward
 
 
 @torch.inference_mode()
-def run(runner: Runner, network: Network, seed: int = 0) -> None:
+def run(runner: ModelRunner, network: Network, seed: int = 0) -> None:
     """Raises a `ModelError` at the first difference. It overwrites slot 1, some pages and some blocks.
 
     All shards of a group must call it, and they run the same steps.

@@ -1,4 +1,4 @@
-"""Checks the kernels that apply adapters to the embedding and the head. See `Reduced.ends`."""
+"""Checks the kernels that apply adapters to the embedding and the head. See `LoRAWeights.ends`."""
 
 import math
 
@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lorafleet_proto import BASE_SLOT
-from lorafleet_shard.lora.weights import Reduced
+from lorafleet_shard.lora.weights import LoRAWeights
 from lorafleet_shard.models.network import Network
-from lorafleet_shard.runner.model_runner import Runner
+from lorafleet_shard.runner.model_runner import ModelRunner
 from lorafleet_shard.warmup.self_check import synthetic
 from lorafleet_shard.warmup.self_check.verdict import LEAST_TOLERANCE, require_within, token_errors
 
@@ -18,7 +18,7 @@ TOKENS = 18  # more than a span. The first is the base's
 REPLACED_ROWS = 70  # more than a tile
 
 
-def check_ends(runner: Runner, network: Network, seed: int) -> None:
+def check_ends(runner: ModelRunner, network: Network, seed: int) -> None:
     """Nothing is checked if the pool is too small for a LoRA on both tables."""
     memory = runner.memory
     model = network.model
@@ -41,7 +41,7 @@ def check_ends(runner: Runner, network: Network, seed: int) -> None:
     head["gain"], head["shift"] = synthetic.GAIN * torch.randn(2, model.vocab, 1, generator=generator)
     ends = {f"embed_tokens.{name}": tensor for name, tensor in embedding.items()}
     ends |= {f"lm_head.{name}": tensor for name, tensor in head.items()}
-    if not synthetic.install(Reduced(model.vocab, ends=ends), memory):
+    if not synthetic.install(LoRAWeights(model.vocab, ends=ends), memory):
         return
 
     def compare(found: Tensor, expected: Tensor, what: str) -> None:

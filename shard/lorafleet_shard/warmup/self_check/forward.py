@@ -25,9 +25,9 @@ from lorafleet_proto import BASE_SLOT
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.sizes import BLOCK_TOKENS
 from lorafleet_shard.kernels.memory import Memory
-from lorafleet_shard.lora.weights import Reduced
+from lorafleet_shard.lora.weights import LoRAWeights
 from lorafleet_shard.models.network import Network
-from lorafleet_shard.runner.model_runner import Runner
+from lorafleet_shard.runner.model_runner import ModelRunner
 from lorafleet_shard.warmup.self_check import synthetic
 from lorafleet_shard.warmup.self_check.plain import Plain
 from lorafleet_shard.warmup.self_check.verdict import LEAST_TOLERANCE, require_within, token_errors
@@ -89,7 +89,7 @@ class Row(NamedTuple):
     end: int
 
 
-def check_forward(runner: Runner, network: Network, seed: int) -> None:
+def check_forward(runner: ModelRunner, network: Network, seed: int) -> None:
     memory = runner.memory
     capacity = memory.capacity
     # The blocks of the base's sequence and of an adapter's alternate. With a single block they take turns.
@@ -123,7 +123,7 @@ def check_forward(runner: Runner, network: Network, seed: int) -> None:
 
 
 def _make_reference(
-    runner: Runner, network: Network, adapter: Reduced | None, tokens: Tensor, blocks: range
+    runner: ModelRunner, network: Network, adapter: LoRAWeights | None, tokens: Tensor, blocks: range
 ) -> Reference:
     memory = runner.memory
     device = memory.device
@@ -131,7 +131,7 @@ def _make_reference(
     positions = np.arange(length)
     places = device.upload(np.array(blocks)[positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS)
     embeddings = runner.ends.embed(tokens.to(device.where), np.full(length, BASE_SLOT))
-    changes = adapter or Reduced(memory.model.vocab)
+    changes = adapter or LoRAWeights(memory.model.vocab)
     cache_errors = []
 
     def store(layer: int, keys_and_values: Tensor) -> None:
@@ -152,7 +152,7 @@ def _make_reference(
 
 
 def _run_scene(
-    runner: Runner, scene: Scene, sequence: Reference, companion: Reference | None = None
+    runner: ModelRunner, scene: Scene, sequence: Reference, companion: Reference | None = None
 ) -> defaultdict[Reference, list[Errors]]:
     """For each sequence, its errors in each step."""
     found = defaultdict(list)
@@ -185,7 +185,7 @@ def _steps(memory: Memory, scene: Scene, sequence: Reference, spare: int) -> Ite
         yield rows
 
 
-def _run_step(runner: Runner, rows: list[Row], scene: Scene) -> dict[Reference, Errors]:
+def _run_step(runner: ModelRunner, rows: list[Row], scene: Scene) -> dict[Reference, Errors]:
     """Leaves the cache as it found it."""
     memory = runner.memory
     checked = runner.accept(_message(rows))

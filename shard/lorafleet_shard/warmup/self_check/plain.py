@@ -8,14 +8,14 @@ from torch import Tensor
 
 from lorafleet_shard.kernels import Attention, Linear, Norm, Projected
 from lorafleet_shard.kernels.memory import Memory
-from lorafleet_shard.lora.weights import Reduced
+from lorafleet_shard.lora.weights import LoRAWeights
 
 ObserveKeysAndValues = Callable[[int, Tensor], None]  # gets a layer's number, and its (2, tokens, KV heads, head size)
 
 
 class Plain:
     def __init__(
-        self, memory: Memory, adapter: Reduced, dtype: torch.dtype, length: int, observe: ObserveKeysAndValues
+        self, memory: Memory, adapter: LoRAWeights, dtype: torch.dtype, length: int, observe: ObserveKeysAndValues
     ) -> None:
         """`dtype` is that of the arithmetic between the base products."""
         self._memory = memory

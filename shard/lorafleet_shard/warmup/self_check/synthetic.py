@@ -4,10 +4,10 @@ import math
 
 import torch
 
-from lorafleet_shard.config.model import Description
+from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.lora.packed import pack
-from lorafleet_shard.lora.weights import Reduced, Update
+from lorafleet_shard.lora.weights import LoRAWeights, Update
 
 SLOT = 1
 RANK = 20  # more than a tile's
@@ -16,7 +16,7 @@ GAIN = 0.3  # standard deviations, as is the next
 SHIFT = 0.05
 
 
-def install(adapter: Reduced, memory: Memory) -> bool:
+def install(adapter: LoRAWeights, memory: Memory) -> bool:
     """Puts it in SLOT, on the pool's last pages in reverse order. Returns False if the pool is too small."""
     pool = memory.pool
     contents, tiles = pack(adapter, memory.model, pool.layout, memory.device.dtype)
@@ -28,7 +28,7 @@ def install(adapter: Reduced, memory: Memory) -> bool:
     return True
 
 
-def install_lora(memory: Memory, generator: torch.Generator, with_sites: bool) -> Reduced | None:
+def install_lora(memory: Memory, generator: torch.Generator, with_sites: bool) -> LoRAWeights | None:
     """LoRA on the first and the last layer, or on as many of their projections as fit. None if there is no pool."""
     model = memory.model
     updates = []
@@ -40,12 +40,12 @@ def install_lora(memory: Memory, generator: torch.Generator, with_sites: bool) -
             updates.append((module, Update(a, b, scale=0.5)))
     sites = _first_layer_sites(model, generator) if with_sites else {}
     for count in range(len(updates), -1, -1):
-        if install(adapter := Reduced(model.vocab, dict(updates[:count]), sites), memory):
+        if install(adapter := LoRAWeights(model.vocab, dict(updates[:count]), sites), memory):
             return adapter
     return None
 
 
-def _first_layer_sites(model: Description, generator: torch.Generator) -> dict[int, torch.Tensor]:
+def _first_layer_sites(model: ModelConfig, generator: torch.Generator) -> dict[int, torch.Tensor]:
     """A gain and a shift, as (2, outputs), after each linear layer and norm."""
     widths = {parts.start: sum(model.shapes[part][1] for part in parts) for parts in model.fused}
     widths |= {model.norm_site(0, which): model.hidden for which in model.layer_norms}
