@@ -53,12 +53,16 @@ class FakeShard(shard_pb2_grpc.ShardServicer):
             yield reply
 
     def launch_steps(self, requests, launched):
-        sequences, end, idle, steps = {}, 0, 0, 0
+        sequences = {}
+        end = 0
+        idle = 0
+        steps = 0
         for step in requests:
             if step.rows:
                 start = max(end, time.monotonic())
                 if len(step.rows) == FULL_ROWS:
-                    idle, steps = idle + start - end, steps + 1
+                    idle = idle + start - end
+                    steps = steps + 1
                 end = start + STEP_SECONDS
             elif steps:
                 with Path(os.environ["IDLE"]).open("a") as file:

@@ -62,7 +62,8 @@ def latency(server, scale, names, unseen):
 
 def gaps(server, scale, names, unseen, rounds):
     load(server, scale, own := names[: scale.streams.requests])
-    quiet, loading = [], []
+    quiet = []
+    loading = []
     for _ in range(rounds):
         quiet.append(server.run(scale.streams, own).gap_ms.p99)
         newcomers = [unseen.pop() for _ in range(scale.newcomers.requests)]

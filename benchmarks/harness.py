@@ -77,7 +77,8 @@ def serving(*command, env=None):
     """Adds `--port`, and waits for `/health`. The server's log is shown only if something fails."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    url, began = f"http://127.0.0.1:{port}", time.monotonic()
+    url = f"http://127.0.0.1:{port}"
+    began = time.monotonic()
     arguments = [str(part) for part in (*command, "--host", "127.0.0.1", "--port", port)]
     with tempfile.TemporaryFile() as log:
         server = subprocess.Popen(

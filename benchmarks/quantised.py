@@ -28,7 +28,8 @@ from lorafleet_shard.models import describe
 from lorafleet_shard.models.checkpoint import Checkpoint
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PASSAGES, PASSAGE_TOKENS = 16, 256
+PASSAGES = 16
+PASSAGE_TOKENS = 256
 
 PLAIN = "16-bit"
 # One for each form in memory: GPTQ, compressed-tensors and fp4 run the same kernels as these.
@@ -99,10 +100,8 @@ def cpu_speed(folder, names, rounds):
 def quality():
     """Transformers runs the weights that a shard would hold, over the start of Python's own help topics."""
     folder = hub.model_folder(SMOL, hub.EVERYTHING)
-    model, tokenizer = (
-        transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32),
-        transformers.AutoTokenizer.from_pretrained(folder),
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     texts = (tokenizer(text[: 10 * PASSAGE_TOKENS]).input_ids for _, text in sorted(topics.items()))
     passages = torch.tensor([ids[:PASSAGE_TOKENS] for ids in texts if len(ids) >= PASSAGE_TOKENS][:PASSAGES])
     plain = None

@@ -19,8 +19,12 @@ from lorafleet.cli.bench.workload import Workload
 from lorafleet.launch.launcher import launch
 from lorafleet_router.api.http.listener import raise_file_limit
 
-STREAMS, TOKENS, ROUNDS, WAITING = 256, 1500, 3, 4096
-KNOWN_ADAPTERS, SCRAPES = 1000, 1000
+STREAMS = 256
+TOKENS = 1500
+ROUNDS = 3
+WAITING = 4096
+KNOWN_ADAPTERS = 1000
+SCRAPES = 1000
 ADAPTERS = [f"adapter-{number}" for number in range(32)]
 
 
@@ -41,7 +45,9 @@ async def crowd(url):
 
 
 def streaming(server, idle_file):
-    router, rates, chunk_sizes = psutil.Process(server.pid), [], []
+    router = psutil.Process(server.pid)
+    rates = []
+    chunk_sizes = []
     for _ in range(ROUNDS):
         cpu = sum(router.cpu_times()[:2])
         chunk_sizes.append(STREAMS * TOKENS / uvloop.run(crowd(server.target.url)))
@@ -56,7 +62,8 @@ def scraping(server):
     """The router's CPU time for a whole scrape, HTTP included, with every adapter in the pool and so in the labels."""
     names = [f"customer-{number}/support" for number in range(KNOWN_ADAPTERS)]
     server.run(Workload(KNOWN_ADAPTERS, 64, prompt_tokens=8, output_tokens=2, choice="turns"), names)
-    router, times = psutil.Process(server.pid), []
+    router = psutil.Process(server.pid)
+    times = []
     connection = http.client.HTTPConnection(server.target.url.removeprefix("http://"))
     for _ in range(ROUNDS):
         cpu = sum(router.cpu_times()[:2])

@@ -21,7 +21,8 @@ from lorafleet_shard.platform.collectives import Collectives
 from lorafleet_shard.platform.device import Device
 from lorafleet_shard.runner.model_runner import ModelRunner, choose_backend
 
-STEPS, ROUNDS = 300, 7
+STEPS = 300
+ROUNDS = 7
 
 
 class Traffic:
@@ -30,15 +31,21 @@ class Traffic:
     def __init__(self, rows, waiting, adapters):
         sizes = {"prefill_tokens": 8192, "context": 2048, "block_tokens": 16, "blocks": 128 * rows}
         self.scheduler = Scheduler(pb.Capacity(rows=rows, pages=2 * rows, slots=2 * rows, **sizes))
-        self._open, self._adapters, self._ids, self._random = rows + waiting, adapters, count(), random.Random(0)
-        self._owners, self._result = {}, None
+        self._open = rows + waiting
+        self._adapters = adapters
+        self._ids = count()
+        self._random = random.Random(0)
+        self._owners = {}
+        self._result = None
 
     def step(self):
         """The next step, and the scheduler's milliseconds for taking in the last result and building it."""
-        scheduler, pick = self.scheduler, self._random.randrange
+        scheduler = self.scheduler
+        pick = self._random.randrange
         while len(scheduler.sequences) < self._open:
             prompt = array("i", self._random.choices(range(64), k=pick(256, 768)))
-            adapter, length = Adapter(str(pick(self._adapters)), 1), len(prompt) + pick(64, 960)
+            adapter = Adapter(str(pick(self._adapters)), 1)
+            length = len(prompt) + pick(64, 960)
             scheduler.submit(Sequence(next(self._ids), adapter, prompt, length, pb.Sampling(top_p=1), frozenset()))
         began = time.perf_counter()
         if self._result:
@@ -55,7 +62,8 @@ class Traffic:
 
 
 def scheduling():
-    small, large = Traffic(256, waiting=400, adapters=200), Traffic(256, waiting=4000, adapters=2000)
+    small = Traffic(256, waiting=400, adapters=200)
+    large = Traffic(256, waiting=4000, adapters=2000)
     for _ in range(STEPS):
         small.step(), large.step()
     times = [[statistics.mean(one.step()[1] for _ in range(STEPS)) for one in (small, large)] for _ in range(ROUNDS)]
@@ -71,7 +79,8 @@ def preparing():
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "vocab_size": 64}
     model = llama({"model_type": "llama", "num_hidden_layers": 1, "max_position_embeddings": 2048} | sizes)
     device = Device("cpu", "float32", model)
-    device.triton, device.capture = True, lambda work: lambda: None
+    device.triton = True
+    device.capture = lambda work: lambda: None
     torch.set_num_threads(1)
     decoder = Decoder(
         model, Checkpoint(None, model, device.where, device.dtype), choose_backend(device)[0], Collectives()

@@ -44,7 +44,8 @@ def local(tmp_path_factory):
     model = Model(folder, SMOL, transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32))
     for name in ("acme/support", "pirate"):
         model.add_adapter(name, 1, ["v_proj"], strength=0.05)
-    [line], port = commands("README.md", "lorafleet "), free_port()
+    [line] = commands("README.md", "lorafleet ")
+    port = free_port()
     env = {"LORAFLEET_PORT": str(port), "LORAFLEET_GRPC_PORT": "0", "LORAFLEET_MEMORY_LIMIT": "1GiB"}
     with Server(None, command=shlex.split(str(BIN / line)), port=port, env=env, cwd=folder) as server:
         yield lambda text: text.replace(":8000", f":{port}").replace(":50051", f":{server.grpc_port}")

@@ -93,7 +93,8 @@ def parse(argv: Sequence[str], environment: Mapping[str, str]) -> tuple[str, Set
     arguments = parser.parse_args(argv)
     values: dict[str, Any] = {"port": SHARD_PORT} if arguments.command == "shard" else {}
     for field in _settings_of(arguments.command):
-        value, variable = getattr(arguments, field.name, None), f"LORAFLEET_{field.name.upper()}"
+        value = getattr(arguments, field.name, None)
+        variable = f"LORAFLEET_{field.name.upper()}"
         text = environment.get(variable, "").strip()
         if value is None and (text or (variable in environment and field.metadata["parse"] is filled)):
             read = _explained(field.metadata["parse"])

@@ -21,7 +21,8 @@ def run(url: str, key: str | None, action: str, name: str | None, path: str | No
 
 
 def call(url: str, key: str | None, route: str, body: dict[str, Any] | None = None) -> str:
-    address, headers = server_url(url) + route, json_headers(key)
+    address = server_url(url) + route
+    headers = json_headers(key)
     try:
         request = urllib.request.Request(address, json.dumps(body).encode() if body else None, headers)
         with urllib.request.urlopen(request, timeout=600) as response:

@@ -18,7 +18,8 @@ from lorafleet_router.errors import StartError
 
 ROUTES = ("/v1/chat/completions", "/v1/completions")
 PATIENCE = 60  # seconds in which no request gets through, before the run stops
-FIRST_DELAY, LONGEST_DELAY = 0.25, 8
+FIRST_DELAY = 0.25
+LONGEST_DELAY = 8
 Json = dict[str, Any]
 
 
@@ -56,11 +57,15 @@ def run(source: Path, target: Path, url: str, key: str | None, concurrency: int)
 class Batch:
     def __init__(self, jobs: Iterator[Job], output: BinaryIO, progress: "tqdm[Any]") -> None:
         self.outcomes = Counter[bool | None]()
-        self._jobs, self._output, self._progress = jobs, output, progress
+        self._jobs = jobs
+        self._output = output
+        self._progress = progress
 
     async def run(self, url: str, key: str | None, concurrency: int) -> None:
-        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=None, sock_connect=30)
-        base, headers = server_url(url).removesuffix("/v1"), json_headers(key)
+        connector = aiohttp.TCPConnector(limit=0)
+        timeout = aiohttp.ClientTimeout(total=None, sock_connect=30)
+        base = server_url(url).removesuffix("/v1")
+        headers = json_headers(key)
         async with aiohttp.ClientSession(connector=connector, timeout=timeout, headers=headers) as session:
             workers = [asyncio.create_task(self._work(session, base)) for _ in range(concurrency)]
             try:
@@ -87,17 +92,21 @@ class Batch:
 
     async def _send(self, session: aiohttp.ClientSession, url: str, fields: Json) -> Json:
         """What is not the line's fault is not recorded as its result, so that a later run tries it again."""
-        delay, waited = FIRST_DELAY, 0.0
+        delay = FIRST_DELAY
+        waited = 0.0
         while True:
-            status, body = 0, None
+            status = 0
+            body = None
             try:
                 async with session.post(url + fields["url"], json=fields["body"] | {"stream": False}) as response:
-                    status, request_id = response.status, response.headers.get("x-request-id")
+                    status = response.status
+                    request_id = response.headers.get("x-request-id")
                     body = await response.json(content_type=None)
                 error = None if status == 200 else body["error"]
                 trouble = f"status {status}: {error and error['message']}"
             except (aiohttp.ClientError, TimeoutError, ValueError, TypeError, KeyError) as failure:
-                trouble, body = f"status {status}" if status else str(failure) or repr(failure), None
+                trouble = f"status {status}" if status else str(failure) or repr(failure)
+                body = None
             # A 404 or 503 that names a field is about this line's adapter, not about the server.
             its_own = status in (200, 400, 413, 500) or (_param(body) and (status != 503 or waited > PATIENCE / 4))
             if body is not None and its_own:
@@ -120,7 +129,8 @@ def _key(job: Job) -> tuple[str, str | None]:
 
 def _finished(output: BinaryIO) -> dict[tuple[str, str | None], bool]:
     """Whether each result so far is a success. A last line that an interruption cut short is removed."""
-    done, end = {}, output.seek(0)
+    done = {}
+    end = output.seek(0)
     for number, line in enumerate(output, 1):
         if not line.endswith(b"\n") and b'{"id": "batch_req_'.startswith(line[:18]):
             output.truncate(end)
@@ -147,7 +157,8 @@ def _jobs(source: Path) -> Iterator[Job]:
                 fields = json.loads(line.encode())
                 problem = _problem(fields, seen)
             except (ValueError, RecursionError) as error:
-                fields, problem = {}, f"it is not valid JSON: {error}"
+                fields = {}
+                problem = f"it is not valid JSON: {error}"
             name = fields.get("custom_id") if isinstance(fields, dict) else None
             name = name if isinstance(name, str) else None
             if not problem:

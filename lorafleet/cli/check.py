@@ -17,7 +17,8 @@ from lorafleet_shard.config.model import VISION, unwrapped
 
 NAME = "adapter"
 PROMPTS = ("Hello! Who are you?", "def fibonacci(n):", "Die Hauptstadt von Frankreich ist", "1, 1, 2, 3, 5, 8,")
-NEW_TOKENS, TOLERANCE = 8, 1e-3
+NEW_TOKENS = 8
+TOLERANCE = 1e-3
 
 
 def check(settings: Settings, adapter: str) -> None:

@@ -16,7 +16,9 @@ from lorafleet_shard.errors import ModelError
 def plan(settings: Settings, rank: int) -> str:
     if rank > MAX_RANK:
         raise StartError(f"--rank is {rank}; ranks from 1 to {MAX_RANK} are supported")
-    model, kind, free = hub.model_description(settings.model, settings.quantize), settings.device, sys.maxsize
+    model = hub.model_description(settings.model, settings.quantize)
+    kind = settings.device
+    free = sys.maxsize
     try:
         parts = model.split(settings.num_shard or 1)
     except ModelError as error:
@@ -28,7 +30,8 @@ def plan(settings: Settings, rank: int) -> str:
             device = Device(kind, settings.dtype, model)
         except ModelError as error:
             raise StartError(f"{error}, or plan for another machine with --device and --memory-limit") from None
-        kind, free = device.kind, free if settings.memory_limit else device.free_memory()
+        kind = device.kind
+        free = free if settings.memory_limit else device.free_memory()
         free //= len(parts) if kind == "cpu" else 1
     triton = kind == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
     dtype = sizes.auto_dtype(model, kind) if settings.dtype == "auto" else settings.dtype
@@ -43,7 +46,8 @@ def plan(settings: Settings, rank: int) -> str:
     except StartError as error:
         guessed = settings.device == "auto" and kind == "cpu"
         raise StartError(str(error) + "\nTo plan for a GPU, add --device cuda." * guessed) from None
-    pages, capacity = max(choose_layout(part, triton).pages(part, rank) for part in parts), budget.capacity
+    pages = max(choose_layout(part, triton).pages(part, rank) for part in parts)
+    capacity = budget.capacity
     lines = [
         f"Model: {settings.model} ({info.summary})",
         budget.table(),

@@ -31,7 +31,8 @@ def serve(settings: Settings) -> None:
     if not settings.shard_secret:
         raise StartError(f"a shard on TCP needs --shard-secret or {SECRET_VARIABLE}, the same as its router's")
     launcher.tune_environment(settings)
-    output, cache = logs.install(False), launcher.cache_folder(settings)
+    output = logs.install(False)
+    cache = launcher.cache_folder(settings)
     with output.in_format(settings.log_format), launcher.scratch_folders(cache) as own:
         uvloop.run(_serve(Machine(settings, own, output.write), settings, own, cache))
 
@@ -47,7 +48,8 @@ async def _serve(machine: "Machine", settings: Settings, own: pb.Launch, cache: 
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    finding, signalled = asyncio.create_task(_find_model(settings, own, cache)), asyncio.create_task(signals.get())
+    finding = asyncio.create_task(_find_model(settings, own, cache))
+    signalled = asyncio.create_task(signals.get())
     await asyncio.wait([finding, signalled], return_when=asyncio.FIRST_COMPLETED)
     if not finding.done():
         return
@@ -70,7 +72,9 @@ async def _serve(machine: "Machine", settings: Settings, own: pb.Launch, cache: 
 class Machine(shard_pb2_grpc.MachineServicer):
     def __init__(self, settings: Settings, own: pb.Launch, output: Output) -> None:
         """`own` has the paths of this machine, which replace the router's."""
-        self._settings, self._own, self._output = settings, own, output
+        self._settings = settings
+        self._own = own
+        self._output = output
         self._router = ""
         self._processes: Processes | None = None
         self._turn = asyncio.Lock()
@@ -87,7 +91,8 @@ class Machine(shard_pb2_grpc.MachineServicer):
 
     async def Run(self, request: pb.RunRequest, context: Any) -> AsyncIterator[pb.RunReply]:
         await self._admit(request.router, context)
-        launch, settings = request.launch, self._settings
+        launch = request.launch
+        settings = self._settings
         for path in [*launch.adapter_dirs, *launch.named_adapters.values()]:
             if not path.startswith("s3://") and not Path(path).is_dir():
                 message = f"{path} is not a folder there; every machine needs the adapters at the same path"

@@ -39,7 +39,8 @@ class AsyncClient(Connection):
     ) -> list[Completion | LorafleetError]:
         """An item is a prompt, or options with `prompt` or `messages`. Each gets its result or its error, in order."""
         requests.check_many(items, concurrency)
-        waiting, results = enumerate(items), dict[int, Completion | LorafleetError]()
+        waiting = enumerate(items)
+        results = dict[int, Completion | LorafleetError]()
 
         async def work() -> None:
             for number, item in waiting:

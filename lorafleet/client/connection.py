@@ -11,7 +11,8 @@ import grpc
 
 from lorafleet.client.errors import OverloadedError, UnavailableError, translate
 
-FIRST_DELAY, LONGEST_DELAY = 0.25, 8
+FIRST_DELAY = 0.25
+LONGEST_DELAY = 8
 OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     # Retries have a back-off of their own, and gRPC's would hide a server that is back.
@@ -33,7 +34,9 @@ class Connection:
         """`tls` may be the PEM file of the authority to trust. `timeout` is in seconds, for a call and its retries."""
         if address.startswith(("http://", "https://")):
             raise ValueError(f"{address!r} is a URL; give the host and the --grpc-port, such as '127.0.0.1:50051'")
-        self._address, self._timeout, self._retries = address, timeout, retries
+        self._address = address
+        self._timeout = timeout
+        self._retries = retries
         self._metadata = (("authorization", f"Bearer {api_key.strip()}"),) if api_key else ()
         authority = None if isinstance(tls, bool) else Path(tls).read_bytes()
         self._credentials = grpc.ssl_channel_credentials(authority) if tls else None
@@ -53,7 +56,9 @@ class Attempts:
 
     def __init__(self, timeout: float | None, retries: int, metadata: tuple[tuple[str, str], ...]) -> None:
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
-        self._retries, self._delay, self._metadata = retries, FIRST_DELAY, metadata
+        self._retries = retries
+        self._delay = FIRST_DELAY
+        self._metadata = metadata
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -66,7 +71,8 @@ class Attempts:
 
     def delay(self, failure: grpc.RpcError) -> float:
         """How long to wait before the next attempt. Raises the error if there is to be none."""
-        error, seconds = translate(failure), self._delay * random.uniform(0.5, 1)
+        error = translate(failure)
+        seconds = self._delay * random.uniform(0.5, 1)
         passing = isinstance(error, OverloadedError | UnavailableError)
         if not passing or self._retries <= 0 or time.monotonic() + seconds >= self._deadline:
             raise error from None

@@ -12,7 +12,10 @@ class LorafleetError(Exception):
         self, message: str, param: str | None = None, code: str | None = None, request_id: str | None = None
     ) -> None:
         super().__init__(message)
-        self.message, self.param, self.code, self.request_id = message, param, code, request_id
+        self.message = message
+        self.param = param
+        self.code = code
+        self.request_id = request_id
 
 
 class InvalidRequestError(LorafleetError):
@@ -51,7 +54,8 @@ KINDS = {
 
 def translate(error: Any) -> LorafleetError:
     """From the error of a blocking or an asynchronous call."""
-    trailers, kind = dict(tuple(error.trailing_metadata() or ())), KINDS.get(error.code(), LorafleetError)
+    trailers = dict(tuple(error.trailing_metadata() or ()))
+    kind = KINDS.get(error.code(), LorafleetError)
     if kind is OverloadedError and "larger than max" in error.details():  # gRPC's own refusal has the same status
         kind = InvalidRequestError
     return kind(error.details() or error.code().name, *map(trailers.get, ("error-param", "error-code", "x-request-id")))

@@ -55,7 +55,8 @@ def generate(prompt: Prompt, options: Fields) -> api.GenerateRequest:
         if isinstance(prompt, bytes | bytearray):  # its bytes would pass for token ids
             raise InvalidRequestError("prompt must be a text or token ids, not bytes", "prompt")
         given: Fields = {"prompt": prompt} if isinstance(prompt, str) else {"prompt_token_ids": {"ids": prompt}}
-        adapter, echo = rest.pop("adapter", None), rest.pop("echo", False)
+        adapter = rest.pop("adapter", None)
+        echo = rest.pop("echo", False)
         return api.GenerateRequest(adapter=adapter, echo=echo, parameters=_parameters(rest), **given)
 
 

@@ -44,7 +44,8 @@ async def _build(name: str, files: dict[str, bytes], built: Path) -> None:
         for file, data in files.items():
             Path(draft, name, file).parent.mkdir(parents=True, exist_ok=True)
             Path(draft, name, file).write_bytes(data)
-        command, pipe = (sys.executable, "-P", "-m", __name__, name, ".built"), asyncio.subprocess.PIPE
+        command = (sys.executable, "-P", "-m", __name__, name, ".built")
+        pipe = asyncio.subprocess.PIPE
         process = await asyncio.create_subprocess_exec(
             *command, cwd=draft, stdout=pipe, stderr=pipe, start_new_session=True
         )

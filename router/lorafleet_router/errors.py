@@ -15,7 +15,10 @@ class RequestError(Exception):
 
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.message, self.param, self.code = status, message, param, code
+        self.status = status
+        self.message = message
+        self.param = param
+        self.code = code
 
     def body(self) -> dict[str, dict[str, str | None]]:
         """In OpenAI's shape, which is that of every HTTP error but those of LoRAX's routes."""

@@ -77,7 +77,8 @@ async def serve(state: State, host: Host) -> None:
             if host.on_ready:
                 await host.on_ready(url)
 
-        starting, signalled = background(start()), background(signals.get())
+        starting = background(start())
+        signalled = background(signals.get())
         await asyncio.wait([starting, signalled], return_when=asyncio.FIRST_COMPLETED)
         if starting.done():
             starting.result()
@@ -102,7 +103,8 @@ def _observe(state: State, stack: contextlib.AsyncExitStack) -> None:
 
 
 async def _listen(state: State, stack: contextlib.AsyncExitStack, background: Background) -> Listener:
-    settings, files = state.settings, raise_file_limit()
+    settings = state.settings
+    files = raise_file_limit()
     tls = tls_context(settings.tls_cert, settings.tls_key)
     listener = Listener(settings.host, settings.port, files, settings.client_timeout, tls)
     state.loopback = ipaddress.ip_address(listener.host).is_loopback
@@ -138,7 +140,8 @@ async def _warm_up(
     log.info("Starting the shard")
     if numbers:
         await supervisor.start()
-        text_folder, tokenizer = folder, Tokenizer.of_numbers(supervisor.info.vocab_size)
+        text_folder = folder
+        tokenizer = Tokenizer.of_numbers(supervisor.info.vocab_size)
     else:
         text_folder, _ = await asyncio.gather(
             background(host.prepare_tokenizer(folder)), background(supervisor.start())
@@ -172,7 +175,8 @@ async def _announce(state: State, url: str) -> None:
     names = await catalog.adapters.names(limit=1)
     route = "chat/completions" if admission.base.template else "completions"
     prompt = {"messages": [{"role": "user", "content": "Hello"}]} if admission.base.template else {"prompt": "Hello"}
-    model, length = next(iter(names), state.settings.base_name), min(32, supervisor.budget.capacity.context // 4)
+    model = next(iter(names), state.settings.base_name)
+    length = min(32, supervisor.budget.capacity.context // 4)
     data = json.dumps({"model": model, **prompt, "max_tokens": length})
     graphs = f", {supervisor.graphs} graphs" if supervisor.graphs else ""
     log.info("Model: %s (%s%s)", state.settings.base_name, supervisor.info.summary, graphs)

@@ -25,7 +25,8 @@ def main() -> None:
     from lorafleet_shard.loader.service import Loader
     from lorafleet_shard.service import Shard
 
-    role, launch = sys.argv[1], Parse(sys.argv[2], shard_pb2.Launch())
+    role = sys.argv[1]
+    launch = Parse(sys.argv[2], shard_pb2.Launch())
     guards: list[grpc.ServerInterceptor] = (
         [] if launch.address.startswith("unix:") else [Guard(os.environ[SECRET_VARIABLE])]
     )

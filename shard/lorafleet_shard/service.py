@@ -35,7 +35,8 @@ class Shard(shard_pb2_grpc.ShardServicer):
     """The router calls Info, Join (in a group), Probe (unless it has a budget) and Allocate, then the rest."""
 
     def __init__(self, launch: pb.Launch) -> None:
-        self._launch, self._peers = launch, Collectives(launch.shard, launch.shards)
+        self._launch = launch
+        self._peers = Collectives(launch.shard, launch.shards)
 
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoReply:
         with _reported(context):
@@ -106,7 +107,8 @@ class Shard(shard_pb2_grpc.ShardServicer):
         return network
 
     def _probe(self, capacity: pb.Capacity) -> pb.ProbeReply:
-        network, weights = self._network, self._info.sizes.weights
+        network = self._network
+        weights = self._info.sizes.weights
         if not self._device.is_gpu:
             return pb.ProbeReply()
         return pb.ProbeReply(scratch=probe.measure_scratch(network, capacity, self._device, weights))
@@ -142,7 +144,8 @@ class Shard(shard_pb2_grpc.ShardServicer):
 
         results = ThreadPoolExecutor(1, "step-result", self._device.enter)
         try:
-            pool, cache = self._runner.memory.pool, Path(self._launch.cache_dir)
+            pool = self._runner.memory.pool
+            cache = Path(self._launch.cache_dir)
             cores = None if self._device.is_gpu else Threads()
             for step in requests:
                 for one in step.loads:

@@ -41,7 +41,8 @@ def cluster(tmp_path_factory):
 
 
 def stand_in(kind, group):
-    plural, schema = f"{kind.lower()}s", {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+    plural = f"{kind.lower()}s"
+    schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
@@ -95,7 +96,8 @@ def test_the_model_alone_gives_a_deployment_and_a_service_that_can_be_upgraded(c
     cluster("helm upgrade x deploy/helm/lorafleet --reuse-values --set gpus=0,replicas=3,drainSeconds=300")
     spec = stored(cluster, ["deployment"], "x")["Deployment"]["spec"]
     [container] = spec["template"]["spec"]["containers"]
-    settings, delay = cli.parse(container["args"], {})[1], int(container["lifecycle"]["preStop"]["exec"]["command"][1])
+    settings = cli.parse(container["args"], {})[1]
+    delay = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
     assert (spec["replicas"], container["resources"], settings.device, settings.drain_timeout) == (3, {}, "cpu", 300)
     assert spec["template"]["spec"]["terminationGracePeriodSeconds"] > delay + settings.drain_timeout
 
@@ -144,7 +146,8 @@ def test_every_option_installs_upgrades_and_rolls_back(cluster):
 def test_traffic_goes_to_leaders_only_and_a_group_may_talk_on_every_port():
     found = render(GROUPED)
     group = found["LeaderWorkerSet"]["spec"]["leaderWorkerTemplate"]
-    pods, policy = (group["leaderTemplate"], group["workerTemplate"], found["Pod"]), found["NetworkPolicy"]["spec"]
+    pods = (group["leaderTemplate"], group["workerTemplate"], found["Pod"])
+    policy = found["NetworkPolicy"]["spec"]
     [own] = [rule["from"][0]["podSelector"] for rule in policy["ingress"] if "ports" not in rule]
     for selector, expected in (
         ({"matchLabels": found["Service"]["spec"]["selector"]}, [True, False, False]),
@@ -162,10 +165,8 @@ def test_traffic_goes_to_leaders_only_and_a_group_may_talk_on_every_port():
     leader, worker = (pod["spec"]["containers"][0] for pod in pods[:2])
     assert {"--num-shard=6", "--shard-address=$(POD_NAME)-2.x-lorafleet-group.prod:9000"} < set(leader["args"])
     ours, theirs = (cli.parse(args, {})[1] for args in (leader["args"][:-2], worker["args"]))
-    delay, grace = (
-        int(leader["lifecycle"]["preStop"]["exec"]["command"][1]),
-        pods[1]["spec"]["terminationGracePeriodSeconds"],
-    )
+    delay = int(leader["lifecycle"]["preStop"]["exec"]["command"][1])
+    grace = pods[1]["spec"]["terminationGracePeriodSeconds"]
     assert (theirs.num_shard, delay + ours.drain_timeout < theirs.drain_timeout < grace) == (2, True)
     assert worker["resources"]["limits"] == {"amd.com/gpu": 2, "memory": "64Gi"}
     assert "KEY" not in json.dumps(worker["env"])
@@ -200,7 +201,8 @@ def test_a_value_that_is_empty_by_default_may_be_null():
         empty = {key: None for key, value in values.items() if value in ({}, [], "")}
         return {key: nulls(value) for key, value in values.items() if isinstance(value, dict)} | empty
 
-    values, on = nulls(yaml.safe_load((CHART / "values.yaml").read_text())), {"enabled": True}
+    values = nulls(yaml.safe_load((CHART / "values.yaml").read_text()))
+    on = {"enabled": True}
     wanted = {"model": "org/model", "serviceMonitor": on, "alerts": on}
     values |= wanted | {key: values[key] | on for key in ("serviceMonitor", "alerts")}
     assert render(values) == render(wanted)

@@ -23,7 +23,8 @@ def instructions(name, stage):
 
 
 def test_the_image_runs_the_command_that_the_chart_gives_arguments_to():
-    [(_, entrypoint)], [(_, variables)] = instructions("ENTRYPOINT", -1), instructions("ENV", -1)
+    [(_, entrypoint)] = instructions("ENTRYPOINT", -1)
+    [(_, variables)] = instructions("ENV", -1)
     assert json.loads(entrypoint)[-1] == "lorafleet"
     settings = cli.parse(["serve", "org/model"], dict(pair.split("=") for pair in variables.split()))[1]
     assert (settings.host, settings.cache_dir) == ("0.0.0.0", "/cache/lorafleet")
@@ -31,7 +32,8 @@ def test_the_image_runs_the_command_that_the_chart_gives_arguments_to():
 
 def test_the_image_suits_any_user_id_and_a_driver_that_is_only_mounted():
     """PEFT saves weights that only their owner may read, so it must run as that user."""
-    [(_, variables)], [(_, setup)] = instructions("ENV", -1), instructions("RUN", -1)
+    [(_, variables)] = instructions("ENV", -1)
+    [(_, setup)] = instructions("RUN", -1)
     env = dict(pair.split("=") for pair in variables.split())
     assert setup.endswith("--mode 1777 /cache")
     assert {Path(env[name]).parts[1] for name in env if name.endswith(("HOME", "_DIR"))} == {"cache", "tmp"}
@@ -48,7 +50,8 @@ def test_compose_reads_its_files_and_what_they_name_exists(files, tmp_path):
     flags = [f"--file={COMPOSE / name}" for name in files]
     env = {"ADAPTERS": str(tmp_path), "ADAPTERS_UID": "1234"}
     found = json.loads(run("docker-compose", *flags, "config", "--format=json", env=env))
-    server, services = found["services"]["lorafleet"], found["services"].values()
+    server = found["services"]["lorafleet"]
+    services = found["services"].values()
     settings = cli.parse(server["command"], {})[1]
     assert server["user"] == "1234"
     assert {port["target"] for port in server["ports"]} == {settings.port, settings.grpc_port}
@@ -72,7 +75,8 @@ def test_the_install_steps_give_a_server_that_answers_as_peft_does(tiny, tmp_pat
             assert f"!{path}\n" in (ROOT / ".dockerignore").read_text()
             subprocess.run(["cp", "-r", ROOT / path, source / target], check=True)
     shutil.rmtree(source)
-    command, flags = (tmp_path / "venv/bin/lorafleet", "serve"), ("--otlp-endpoint", "http://127.0.0.1:1")
+    command = (tmp_path / "venv/bin/lorafleet", "serve")
+    flags = ("--otlp-endpoint", "http://127.0.0.1:1")
     with Server(
         tiny, *flags, command=command, cwd=tmp_path, env={"PYTHONPATH": "", "OTEL_SDK_DISABLED": "true"}
     ) as server:

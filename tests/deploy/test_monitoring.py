@@ -16,7 +16,8 @@ from tests.support.models import prompt
 from tests.support.server import ROOT, free_port, wait_for
 from tests.support.tools import run, tool
 
-ALERTS, CASES = CHART / "files/alerts.yaml", Path(__file__).with_name("alert_cases.yaml")
+ALERTS = CHART / "files/alerts.yaml"
+CASES = Path(__file__).with_name("alert_cases.yaml")
 RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
 PANELS = json.loads((CHART / "files/dashboard.json").read_text())["panels"]
 QUERIES = [target["expr"] for panel in PANELS for target in panel["targets"]]
@@ -32,7 +33,8 @@ def test_each_alert_fires_when_it_should_and_is_explained():
 
 
 def test_every_metric_and_cause_that_they_name_exists(server):
-    text, samples = " ".join([*QUERIES, *(rule["expr"] for rule in RULES)]), server.samples()
+    text = " ".join([*QUERIES, *(rule["expr"] for rule in RULES)])
+    samples = server.samples()
     assert set(re.findall(r"lorafleet_\w+", text)) <= {sample.name for sample in samples}
     causes = {cause for listed in re.findall(r'cause=~"(.*?)"', text) for cause in listed.split("|")}
     assert causes

@@ -58,13 +58,15 @@ def key(who):
 
 
 def test_f29_the_deployments_pod_starts_passes_its_probes_and_test_and_drains(tiny, values, tmp_path):
-    certificate, subject = tmp_path / "tls.crt", ("-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1")
+    certificate = tmp_path / "tls.crt"
+    subject = ("-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1")
     private = run(
         "openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", "-", "-out", certificate, *subject
     )
     values["secrets"]["tls"] = {"name": "tls"}
     found = render(values)
-    pod, tls = found["Deployment"]["spec"]["template"]["spec"], {"tls.crt": certificate.read_text(), "tls.key": private}
+    pod = found["Deployment"]["spec"]["template"]["spec"]
+    tls = {"tls.crt": certificate.read_text(), "tls.key": private}
     here = node(tiny, tmp_path, {f"//{found['Service']['metadata']['name']}:": "//127.0.0.1:"}, tls=tls)
     with here.start("server", pod, values["ports"]["http"], authority=certificate) as server:
         wait_for(lambda: probes(server, pod)[2])
@@ -105,8 +107,11 @@ def test_compiled_kernels_are_kept_on_the_cache_volume(tiny, values, tmp_path):
 
 def test_a_leader_waits_for_its_worker_and_they_answer_as_peft_does_and_drain_together(tiny, values, tmp_path):
     found = render(values | {"leaderWorkerSet": {"enabled": True}})["LeaderWorkerSet"]
-    name, group, port = found["metadata"]["name"], found["spec"]["leaderWorkerTemplate"], free_port()
-    leader, worker = group["leaderTemplate"]["spec"], group["workerTemplate"]["spec"]
+    name = found["metadata"]["name"]
+    group = found["spec"]["leaderWorkerTemplate"]
+    port = free_port()
+    leader = group["leaderTemplate"]["spec"]
+    worker = group["workerTemplate"]["spec"]
     [container] = worker["containers"]
     listens = {p["name"]: p["containerPort"] for p in container["ports"]}[
         container["startupProbe"]["tcpSocket"]["port"]

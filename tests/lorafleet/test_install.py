@@ -13,7 +13,8 @@ from tests.support.server import ROOT, Server, assert_matches_peft
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_lorafleet_answers_with_an_adapter(tiny, tmp_path, source):
-    pip, options = [sys.executable, "-m", "pip", "-q"], ["--no-deps", "--no-build-isolation", "--no-index"]
+    pip = [sys.executable, "-m", "pip", "-q"]
+    options = ["--no-deps", "--no-build-isolation", "--no-index"]
     target = f"git+file://{ROOT}"
     if source == "wheel":
         subprocess.run([*pip, "wheel", *options, "-w", tmp_path, ROOT], check=True)

@@ -89,7 +89,8 @@ def test_an_invocation_is_matched_on_whole_tokens():
 
 def test_f22_a_broken_copy_leaves_the_old_version_and_a_good_one_replaces_it(tiny, server):
     weights = tiny.add_adapter("trained", seed=1) / "adapter_model.safetensors"
-    old, expected = fingerprint(server, "trained"), server.tokens("trained", prompt(5))
+    old = fingerprint(server, "trained")
+    expected = server.tokens("trained", prompt(5))
     weights.write_bytes(weights.read_bytes()[:2000])
     wait_for(lambda: fingerprint(server, "trained") == old and "stays at its last good version" in server.log, 10)
     assert server.tokens("trained", prompt(5)) == expected
@@ -109,7 +110,8 @@ def test_f22_a_broken_copy_leaves_the_old_version_and_a_good_one_replaces_it(tin
 
 def test_f22_new_weights_are_seen_though_size_and_modification_time_stay(tiny, server):
     weights = tiny.add_adapter("same size", seed=1) / "adapter_model.safetensors"
-    old, before = fingerprint(server, "same size"), weights.stat()
+    old = fingerprint(server, "same size")
+    before = weights.stat()
     with weights.open("r+b") as file:
         file.write((tiny.add_adapter("donor", seed=2) / weights.name).read_bytes())
     os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))

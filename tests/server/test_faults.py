@@ -47,7 +47,8 @@ def test_streams_go_on_with_the_same_tokens_after_the_shard_is_killed(tiny, serv
     streams = [server.stream(name, prompt(30), 120, **fields) for name, fields in requests[:4]]
     for stream in streams:
         stream.read(3)
-    shard, before = server.shard, restarts(server)
+    shard = server.shard
+    before = restarts(server)
     [loader] = shard.children()
     assert f'lorafleet_shard_info{{pid="{shard.pid}",shard="0"}}' in server.call("/metrics")[1]
     assert server.metrics()["requests_running"] == 4
@@ -63,7 +64,8 @@ def test_streams_go_on_with_the_same_tokens_after_the_shard_is_killed(tiny, serv
 
 def test_f04_f07_a_frozen_shard_fails_health_and_is_replaced(server):
     expected = server.tokens("a", prompt(5), 80)
-    stream, shard = server.stream("a", prompt(5), 80).read(2), server.shard
+    stream = server.stream("a", prompt(5), 80).read(2)
+    shard = server.shard
     with grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}") as channel:
         watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), timeout=60)
         assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
@@ -158,7 +160,8 @@ def test_f08_a_broken_adapter_fails_alone_and_loads_once_repaired(tiny, server):
 
 
 def test_a_killed_loader_is_replaced_without_a_new_shard(tiny, server):
-    before, [loader] = restarts(server), server.shard.children()
+    before = restarts(server)
+    [loader] = server.shard.children()
     loader.kill()
     tiny.add_adapter("after")
     assert (len(server.tokens("after", prompt(5))), restarts(server)) == (8, before)

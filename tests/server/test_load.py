@@ -68,7 +68,8 @@ def crowd(server, client, count, at_once):
 def test_f01_f05_2000_requests_finish_over_8_adapters_with_room_for_3(model, server):
     async def client(session, number):
         dice = random.Random(number)
-        name, leaves = dice.choice([*NAMES, None]), number % 4 == 3
+        name = dice.choice([*NAMES, None])
+        leaves = number % 4 == 3
         ids = prompt(10_000 if number % 500 == 0 else dice.randint(1, 120), seed=number % 40)
         request = body(name, ids, 500 if leaves else 4, stream=leaves and dice.random() < 0.5)
         try:
@@ -203,9 +204,11 @@ def test_f10_memory_descriptors_disk_and_series_level_off_over_500_adapters(mode
 
 
 def test_waiting_requests_keep_their_prompts_as_packed_ids_only(server):
-    router, data = psutil.Process(server.process.pid), json.dumps(body(None, [300] * 10_000, 1)).encode()
+    router = psutil.Process(server.process.pid)
+    data = json.dumps(body(None, [300] * 10_000, 1)).encode()
     server.fault("hung-step")
-    before, clients = router.memory_info().rss, []
+    before = router.memory_info().rss
+    clients = []
     for count in range(1, 201):
         clients.append(server.send("/v1/completions", data))
         wait_for(lambda count=count: sum(map(server.metrics().get, ("requests_waiting", "requests_running"))) == count)

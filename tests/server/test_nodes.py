@@ -31,8 +31,10 @@ REQUESTS = [(name, prompt(9, seed), 4) for seed, name in enumerate([None, "a", "
 class Machine:
     def __init__(self, folder, *flags, host="127.0.0.1", port=None, command=LORAFLEET):
         self._scratch = tempfile.TemporaryDirectory()
-        scratch, self.port = Path(self._scratch.name), port or free_port()
-        self.address, self.log = f"{host}:{self.port}", scratch / "log"
+        scratch = Path(self._scratch.name)
+        self.port = port or free_port()
+        self.address = f"{host}:{self.port}"
+        self.log = scratch / "log"
         (scratch / "tokenizers").symlink_to(TOKENIZERS.name)
         arguments = [*command, "shard", folder, "--host", host, "--port", self.port, "--cache-dir", scratch, *flags]
         with self.log.open("wb") as log:
@@ -114,7 +116,8 @@ def test_only_the_secret_opens_the_machine_and_its_shards_and_only_to_one_router
     with router(tiny, machine.address) as server:
         [port] = {c.laddr.port for c in machine.shards[0].net_connections() if c.status == psutil.CONN_LISTEN}
         with grpc.insecure_channel(f"127.0.0.1:{port}") as shard, grpc.insecure_channel(machine.address) as door:
-            stub, run = shard_pb2_grpc.ShardStub(shard), shard_pb2_grpc.MachineStub(door).Run
+            stub = shard_pb2_grpc.ShardStub(shard)
+            run = shard_pb2_grpc.MachineStub(door).Run
             for call in (
                 lambda secret: stub.ListAdapters(pb.ListRequest(), metadata=secret, timeout=20),
                 lambda secret: next(stub.Step(iter([pb.StepRequest()]), metadata=secret, timeout=20)),
@@ -174,7 +177,8 @@ def test_a_machine_of_another_release_is_refused(tiny):
 @contextlib.contextmanager
 def other_network():
     """(the words that run a command there, its address). Where no namespace may be made, that is loopback."""
-    name, near = f"lorafleet-{os.getpid()}", f"lf{os.getpid()}"
+    name = f"lorafleet-{os.getpid()}"
+    near = f"lf{os.getpid()}"
     prefix = f"198.18.{os.getpid() % 256}"  # set aside for tests, so no real network is shadowed
     if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", name], check=False).returncode:
         yield (), "127.0.0.1"

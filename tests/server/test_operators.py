@@ -115,7 +115,8 @@ def test_a_tenant_cannot_use_list_or_detect_anothers_adapters_or_prefixes(model,
         "acme/one",
         "acme/two",
     ]
-    hidden, missing = ask(server, "acme", "zenith/one"), ask(server, "acme", "acme/none")
+    hidden = ask(server, "acme", "zenith/one")
+    missing = ask(server, "acme", "acme/none")
     assert str(hidden).replace("zenith/one", "acme/none") == str(missing)
     blended = {"blend": {"acme/one": 1, "zenith/one": 1}}
     smuggled = '\0{"names": ["zenith/one"], "weights": [1], "strategy": "sum"}'

@@ -28,10 +28,8 @@ def test_twelve_chats_with_shared_prefixes_and_chunked_prefill_match_peft(tmp_pa
         )
         assert server.metrics()["cached_prompt_tokens_total"] > 0
     for (name, messages), (_, answer) in zip(requests, replies, strict=True):
-        ids, choice = (
-            tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False),
-            answer["choices"][0],
-        )
+        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        choice = answer["choices"][0]
         assert answer["prompt_token_ids"] == ids
         model.assert_matches(name, ids, choice["token_ids"], choice["logprobs"]["token_logprobs"])
         assert choice["message"]["content"] == tokenizer.decode(choice["token_ids"], skip_special_tokens=True)
@@ -43,7 +41,8 @@ def test_gpt_2_in_its_own_class_matches_peft(tmp_path):
     model = Model(tmp_path, name, transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32))
     model.add_adapter("a", targets=["c_attn", "c_proj", "c_fc"], strength=0.15)
     model.add_adapter("dora", targets=["c_attn"], strength=0.15, use_dora=True)
-    tokenizer, texts = transformers.AutoTokenizer.from_pretrained(name), [SYSTEM + q for q, _ in lessons.PAIRS[:3]]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    texts = [SYSTEM + q for q, _ in lessons.PAIRS[:3]]
     requests = list(zip([None, "a", "dora"], texts, strict=True))
     with Server(model, "--memory-limit", "1200MiB", "--max-batch-prefill-tokens", 32) as server:
         wait_for(lambda: "in Transformers' GPT2LMHeadModel" in server.log)

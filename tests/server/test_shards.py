@@ -131,7 +131,8 @@ def test_f28_a_load_that_fails_on_one_shard_fails_on_all_and_harms_nothing(model
     ("blow", "cause"), [(signal.SIGKILL, "shard 1 was killed by SIGKILL"), (signal.SIGSTOP, "a shard was silent")]
 )
 def test_one_dead_or_frozen_shard_restarts_the_group_and_streams_go_on(group, blow, cause):
-    expected, before = group.tokens("plain", prompt(5), 60), shard_pids(group)
+    expected = group.tokens("plain", prompt(5), 60)
+    before = shard_pids(group)
     group.fault("slow-steps")
     stream = group.stream("plain", prompt(5), 60).read(5)
     os.kill(before[1], blow)

@@ -39,7 +39,8 @@ def s3(tmp_path_factory):
     if not shutil.which("weed"):
         assert not os.environ.get("CI"), "CI must have seaweedfs"
         pytest.skip("seaweedfs (weed) is not on the PATH")
-    folder, (master, volume, filer, port) = tmp_path_factory.mktemp("s3"), free_ports(4)
+    folder = tmp_path_factory.mktemp("s3")
+    (master, volume, filer, port) = free_ports(4)
     identity = {"name": "t", "credentials": [{"accessKey": "test", "secretKey": "testsecret"}], "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     flags = f"-dir={folder} -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.port={master}"
@@ -103,7 +104,8 @@ def hub(tiny):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.failures = [], 0
+        server.requests = []
+        server.failures = 0
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()

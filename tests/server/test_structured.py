@@ -97,7 +97,8 @@ def test_json_object_regex_and_choice(tiny, server):
 
     closing = {str(tiny.tokenizer.convert_tokens_to_ids(token)): 4 for token in '"}'}
     assert {type(json.loads(t)) for t in texts(response_format={"type": "json_object"}, logit_bias=closing)} == {dict}
-    pattern, options = r'\d{2}/\w\n"[é中]', ["yes", 'say "no" \\', "🙂\n"]
+    pattern = r'\d{2}/\w\n"[é中]'
+    options = ["yes", 'say "no" \\', "🙂\n"]
     for found in (texts(structured_outputs={"regex": pattern}), texts(guided_regex=pattern)):
         assert all(re.fullmatch(pattern, text, re.ASCII) for text in found)
     assert texts(structured_outputs={"choice": options}) | texts(guided_choice=options[1:]) <= set(options)

@@ -22,12 +22,14 @@ from tests.support.tools import run
 
 ODD = 'odd "name" \\ é'
 OPERATOR, ACME = ({"Authorization": f"Bearer secret-{who}"} for who in ("api", "acme"))
-TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
+TRACE = "0af7651916cd43dd8448eb211c80319c"
+PARENT = "b7ad6b7169203331"
 
 
 class Collector(trace_service_pb2_grpc.TraceServiceServicer):
     def __init__(self):
-        self.spans, self.text = [], ""
+        self.spans = []
+        self.text = ""
         self.server = grpc.server(ThreadPoolExecutor(1))
         trace_service_pb2_grpc.add_TraceServiceServicer_to_server(self, self.server)
         self.url = f"http://127.0.0.1:{self.server.add_insecure_port('127.0.0.1:0')}"
@@ -111,7 +113,8 @@ def lora_info(server):
 
 
 def test_a_request_is_counted_and_timed_once_and_its_loads_by_tier(server):
-    before, line = values(server), ask(server, "cold", prompt(40), 5)
+    before = values(server)
+    line = ask(server, "cold", prompt(40), 5)
     grown = growth(server, before)
     once = ["queue_seconds", "time_to_first_token_seconds", "time_per_output_token_seconds", "request_duration_seconds"]
     expected = {(f"{name}_count",): 1 for name in once} | {("batch_size_bucket", "1.0"): 5, ("requests_total",): 1}
@@ -123,14 +126,16 @@ def test_a_request_is_counted_and_timed_once_and_its_loads_by_tier(server):
     assert grown["adapter_load_seconds_sum", "source"] + queue < first
     assert first + 4 * each == pytest.approx(whole) == pytest.approx(line["duration_ms"] / 1000, abs=1e-4)
 
-    before, line = values(server), ask(server, "cold", prompt(40), 5)
+    before = values(server)
+    line = ask(server, "cold", prompt(40), 5)
     assert not [key for key in [*growth(server, before), *line] if "_load" in str(key)]
     assert line["cached_tokens"] == growth(server, before)["cached_prompt_tokens_total",] == 32
 
 
 def test_errors_are_counted_by_cause_and_only_real_adapters_get_series(server):
     ask(server, "cold")
-    before, (requests, errors) = values(server), traffic(server, "cold")
+    before = values(server)
+    (requests, errors) = traffic(server, "cold")
     lines = [
         ask(server, "misspelt"),
         ask(server, "cold", headers=ACME),
@@ -174,7 +179,8 @@ def test_the_endpoint_picker_sees_the_queue_the_cache_and_where_each_adapter_is(
     wait_for(lambda: values(server)["vllm:num_requests_running",])
     second = start("queued")
     wait_for(lambda: "queued" in lora_info(server)[1]["running_lora_adapters"])
-    now, states = values(server), server.call("/v1/adapters", headers=OPERATOR)[1]["data"]
+    now = values(server)
+    states = server.call("/v1/adapters", headers=OPERATOR)[1]["data"]
     assert lora_info(server)[0] > changed
     assert now["vllm:num_requests_running",] == now["vllm:num_requests_waiting",] == 1
     assert 0 < now["vllm:kv_cache_usage_perc",] == now["kv_blocks_in_use",] / now["kv_blocks",] < 1

@@ -24,7 +24,8 @@ from lorafleet_shard.kernels.cpu import compiler  # noqa: E402 (the source reads
 
 def compile_and_save(name, element, compile_kernel=compiler.compile_kernel):
     module, arguments = compile_kernel(name, element)
-    machine, copy = TESTED.machine(), llvm.parse_assembly(str(module))
+    machine = TESTED.machine()
+    copy = llvm.parse_assembly(str(module))
     copy.triple, copy.data_layout = machine.triple, str(machine.target_data)
     Path(os.environ["ASSEMBLY"], f"{name}.{element}.s").write_text(machine.emit_assembly(copy))
     return module, arguments

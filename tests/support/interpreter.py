@@ -8,7 +8,9 @@ from triton.runtime import interpreter
 
 @cache
 def speed_up():
-    patched, patch, launch = set(), interpreter._patch_lang, interpreter.GridExecutor.__call__
+    patched = set()
+    patch = interpreter._patch_lang
+    launch = interpreter.GridExecutor.__call__
 
     def patch_once(function):
         """It patches the whole language again at every call of a helper, though once in a launch is enough."""
@@ -21,6 +23,7 @@ def speed_up():
         patched.clear()
         return launch(*args, **kwargs)
 
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+    interpreter._patch_lang = patch_once
+    interpreter.GridExecutor.__call__ = launch_afresh
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)  # outside debug mode, its findings are dropped

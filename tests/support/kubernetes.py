@@ -26,7 +26,8 @@ def render(values, release="x", **options):
 @contextlib.contextmanager
 def api_server(folder):
     """Yields the environment for helm and kubectl. There is no controller or kubelet, so no pod runs."""
-    (store, peers), port = (f"http://127.0.0.1:{free_port()}" for _ in range(2)), free_port()
+    (store, peers) = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    port = free_port()
     (folder / "tokens.csv").write_text(f"{(token := secrets.token_hex())},admin,1,system:masters\n")
     run("openssl", "genrsa", "-out", folder / "sa.key", 2048)
     cluster = {"server": f"https://127.0.0.1:{port}", "certificate-authority": "certs/apiserver.crt"}
@@ -66,7 +67,10 @@ class Node:
     """`secrets` and `claims` stand for the cluster's, by name. `addresses` maps what only a cluster could reach."""
 
     def __init__(self, folder, secrets, claims, addresses):
-        self._folder, self._secrets, self._claims, self._addresses = folder, secrets, claims, addresses
+        self._folder = folder
+        self._secrets = secrets
+        self._claims = claims
+        self._addresses = addresses
 
     def prepare(self, name, pod):
         """The container's command and environment, with each mount's path replaced by a folder here."""

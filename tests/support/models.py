@@ -18,7 +18,10 @@ transformers.utils.logging.disable_progress_bar()
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ALL = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 JOINED = dict.fromkeys(ALL[:3], "qkv_proj") | dict.fromkeys(ALL[4:6], "gate_up_proj")
-VOCAB, BOS, EOS, OTHER_END = 320, 0, 1, 2
+VOCAB = 320
+BOS = 0
+EOS = 1
+OTHER_END = 2
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}[assistant] {% endif %}"
@@ -63,9 +66,12 @@ def byte_level_tokenizer():
 
 class Model:
     def __init__(self, root, folder, base):
-        self.folder, self.base, self.adapters = folder, base.eval(), root / "adapters"
+        self.folder = folder
+        self.base = base.eval()
+        self.adapters = root / "adapters"
         self.adapters.mkdir()
-        self._references, self._vocabs = {}, {}
+        self._references = {}
+        self._vocabs = {}
 
     def add_adapter(self, name, rank=8, targets=ALL, seed=None, strength=0.5, vocab=None, tables=False, **config):
         """With all that PEFT would train made random, since a fresh adapter changes nothing.
@@ -123,7 +129,8 @@ class Model:
 
     def assert_matches(self, adapter, prompt, tokens, logprobs):
         """These are PEFT's greedy tokens with PEFT's logprobs, and an adapter's are not the base's."""
-        expected, index = self.logprobs(adapter, prompt, tokens), torch.tensor(tokens)[:, None]
+        expected = self.logprobs(adapter, prompt, tokens)
+        index = torch.tensor(tokens)[:, None]
         assert tokens == expected.argmax(1).tolist(), adapter
         torch.testing.assert_close(torch.tensor(logprobs), expected.gather(1, index)[:, 0], atol=1e-3, rtol=0)
         if adapter and max(prompt + tokens) < self.base.config.vocab_size:

@@ -62,7 +62,8 @@ class RoundingBackend:
         return self._adjust(self._round(normed), norm.site, norm.weight)
 
     def attend(self, qkv, attention):
-        model, batch = self._model, self._batch
+        model = self._model
+        batch = self._batch
         heads = _sum(qkv).view(len(qkv.y), -1, model.head_size)
         qk, v = heads.split([model.heads + model.kv_heads, model.kv_heads], 1)
         cos, sin = self._memory.angles(attention.window)[batch.positions, None].chunk(2, 2)

@@ -19,12 +19,17 @@ def make_rows(settings):
 def triton_noise(seeds, vocab):
     """Philox 4x32-10 (Salmon et al.), with a counter for each four tokens, made uniform as Triton does."""
     keys = seeds.view(np.uint64)[:, None]
-    low_key, high_key = keys & LOW_HALF, keys >> 32
+    low_key = keys & LOW_HALF
+    high_key = keys >> 32
     a = np.arange(-(-vocab // 4), dtype=np.uint64)
     b = c = d = np.zeros_like(a)
     for _ in range(10):
-        first, second = a * np.uint64(0xD2511F53), c * np.uint64(0xCD9E8D57)
-        a, b, c, d = (second >> 32) ^ b ^ low_key, second & LOW_HALF, (first >> 32) ^ d ^ high_key, first & LOW_HALF
+        first = a * np.uint64(0xD2511F53)
+        second = c * np.uint64(0xCD9E8D57)
+        a = (second >> 32) ^ b ^ low_key
+        b = second & LOW_HALF
+        c = (first >> 32) ^ d ^ high_key
+        d = first & LOW_HALF
         low_key = (low_key + np.uint64(0x9E3779B9)) & LOW_HALF
         high_key = (high_key + np.uint64(0xBB67AE85)) & LOW_HALF
     words = np.stack([a, b, c, d], 2).reshape(len(seeds), -1)[:, :vocab].astype(np.uint32).view(np.int32)

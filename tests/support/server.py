@@ -75,8 +75,10 @@ class Server:
     ):
         self._scratch = tempfile.TemporaryDirectory()
         self.scratch = Path(self._scratch.name)
-        self.port, self.log_file = port or free_port(), self.scratch / "log"
-        self.url, self.authority = f"{'https' if authority else 'http'}://127.0.0.1:{self.port}", authority
+        self.port = port or free_port()
+        self.log_file = self.scratch / "log"
+        self.url = f"{'https' if authority else 'http'}://127.0.0.1:{self.port}"
+        self.authority = authority
         (self.scratch / "cache").mkdir()
         (self.scratch / "cache/tokenizers").symlink_to(TOKENIZERS.name)
         for fault in faults or ():
@@ -86,7 +88,8 @@ class Server:
         arguments += ["--served-model-name", "base", "--port", self.port, "--grpc-port", 0, "--device", "cpu"]
         arguments += ["--cache-dir", self.scratch / "cache", *flags]
         if port:
-            arguments, env = [], {"LORAFLEET_CACHE_DIR": str(self.scratch / "cache")} | env
+            arguments = []
+            env = {"LORAFLEET_CACHE_DIR": str(self.scratch / "cache")} | env
         with self.log_file.open("wb") as log:
             self.process = subprocess.Popen(
                 [str(part) for part in (*command, *arguments)],
@@ -197,9 +200,13 @@ def assert_matches_peft(model, adapter, prompt, answer):
 
 class Stream:
     def __init__(self, connection):
-        self.connection, self.response = connection, connection.getresponse()
+        self.connection = connection
+        self.response = connection.getresponse()
         assert self.response.status == 200, self.response.read()
-        self.tokens, self.text, self.error, self.done = [], "", None, False
+        self.tokens = []
+        self.text = ""
+        self.error = None
+        self.done = False
 
     def read(self, tokens=None):
         """Until it has this many tokens, or to its end."""

@@ -9,7 +9,9 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.scheduler.core import Scheduler
 from lorafleet_router.scheduler.sequence import BASE, Failure, Sequence
 
-BLOCK, VOCAB, END = 4, 50, 0
+BLOCK = 4
+VOCAB = 50
+END = 0
 
 
 def mix(*values):
@@ -18,7 +20,8 @@ def mix(*values):
 
 def solo_run(adapter, prompt, new, ends):
     """What a sequence must give, whatever else happens."""
-    tokens, cache = list(prompt), []
+    tokens = list(prompt)
+    cache = []
     while len(tokens) < len(prompt) + new and not (len(tokens) > len(prompt) and tokens[-1] in ends):
         for token in tokens[len(cache) :]:
             cache.append(mix(cache, token, adapter.digest))
@@ -28,8 +31,12 @@ def solo_run(adapter, prompt, new, ends):
 
 class FakeShard:
     def __init__(self):
-        self.kv, self.pages, self.slots, self.rows = {}, {}, {}, {}
-        self.results, self.loads = deque(), []
+        self.kv = {}
+        self.pages = {}
+        self.slots = {}
+        self.rows = {}
+        self.results = deque()
+        self.loads = []
         self.reads = {}  # by step, the slots and the pages
 
     def apply(self, step):
@@ -47,7 +54,9 @@ class FakeShard:
             self.rows[start.row] = {"start": start, "blocks": {}, "last": None}
         for row, index, block in zip(*[iter(step.new_blocks)] * 3, strict=True):
             self.rows[row]["blocks"][index] = block
-        result, tokens, writers = pb.StepResult(epoch=step.epoch, step=step.step), iter(step.tokens), {}
+        result = pb.StepResult(epoch=step.epoch, step=step.step)
+        tokens = iter(step.tokens)
+        writers = {}
         for number, first, count, samples in zip(step.rows, step.positions, step.counts, step.samples, strict=True):
             row = self.rows[number]
             slot = row["start"].slot
@@ -71,13 +80,19 @@ class Simulation:
     def __init__(self, rows=4, prefill_tokens=16, blocks=32, pages=2, slots=2):
         sizes = {"rows": rows, "prefill_tokens": prefill_tokens, "blocks": blocks, "pages": pages, "slots": slots}
         self.scheduler = Scheduler(pb.Capacity(context=blocks * BLOCK, block_tokens=BLOCK, **sizes))
-        self.shard, self.steps, self.crashes = FakeShard(), 0, 0
-        self.expected, self.tokens, self.endings, self.poisonous = {}, {}, {}, set()
+        self.shard = FakeShard()
+        self.steps = 0
+        self.crashes = 0
+        self.expected = {}
+        self.tokens = {}
+        self.endings = {}
+        self.poisonous = set()
         self.poison_delay = 0  # decode steps before a poisonous sequence crashes the shard
 
     def submit(self, adapter=BASE, prompt=(1, 2, 3), new=4, ends=frozenset(), **more):
         number = len(self.expected)
-        self.expected[number], self.tokens[number] = solo_run(adapter, prompt, new, ends), []
+        self.expected[number] = solo_run(adapter, prompt, new, ends)
+        self.tokens[number] = []
         self.scheduler.submit(
             Sequence(number, adapter, array("i", prompt), len(prompt) + new, pb.Sampling(), ends, **more)
         )
@@ -112,7 +127,8 @@ class Simulation:
             self._receive(self.scheduler.adapter_ready(pb.LoadResult(digest=load.digest, error=error)))
 
     def lose_shard(self):
-        stale, self.shard = self.shard.results, FakeShard()
+        stale = self.shard.results
+        self.shard = FakeShard()
         self.crashes += 1
         self._receive(self.scheduler.shards_lost("planted"))
         for result in stale:
@@ -139,7 +155,9 @@ class Simulation:
 
     def check_ledgers(self):
         scheduler = self.scheduler
-        blocks, pages, grants = scheduler.blocks, scheduler.pages, scheduler.running.values()
+        blocks = scheduler.blocks
+        pages = scheduler.pages
+        grants = scheduler.running.values()
         held = Counter(block for grant in grants for block in grant.blocks)
         assert held == {block: count for block, count in enumerate(blocks._holders) if count}, "block holders"
         assert sorted([*held, *blocks._free, *blocks._idle]) == list(range(1, blocks.count + 1))

@@ -51,7 +51,8 @@ class Answer:
 
 class Stack:
     def __init__(self, model, backend, dtype="float32", quantize="", **capacity):
-        self.model, self.capacity = model, pb.Capacity(**CAPACITY | capacity)
+        self.model = model
+        self.capacity = pb.Capacity(**CAPACITY | capacity)
         description = describe(model.folder, quantize)
         self.device = device = make_device(backend, description, dtype)
         self.decoder = load(description, model.folder, device, choose_backend(device)[0], Collectives())
@@ -62,8 +63,10 @@ class Stack:
         launch = pb.Launch(model_dir=str(model.folder), dtype=dtype, triton=device.triton, cache_dir=str(self._cache))
         launch.MergeFrom(pb.Launch(quantize=quantize, shards=1, neighbours=[0]))
         launch.adapter_dirs.append(str(model.adapters))
-        self._loader, self._ids = Loader(launch), count()
-        self.steps, self._invocations = [], {}
+        self._loader = Loader(launch)
+        self._ids = count()
+        self.steps = []
+        self._invocations = {}
 
     def prepare(self, name):
         reply = self._loader.prepare(pb.PrepareRequest(name=name, max_pages=self.capacity.pages))
@@ -72,12 +75,12 @@ class Stack:
 
     def generate(self, requests, change=None, **sampling):
         """Runs (adapter, prompt, new tokens) requests together, two steps in flight. `change` gets each sequence."""
-        answers, scheduler, launched = {}, self.scheduler, []
+        answers = {}
+        scheduler = self.scheduler
+        launched = []
         for name, prompt, new in requests:
-            adapter, options = (
-                self.prepare(name) if name else BASE,
-                pb.Sampling(logprobs=True, **{"top_p": 1} | sampling),
-            )
+            adapter = self.prepare(name) if name else BASE
+            options = pb.Sampling(logprobs=True, **{"top_p": 1} | sampling)
             sequence = Sequence(next(self._ids), adapter, array("i", prompt), len(prompt) + new, options, frozenset())
             if invocation := self._invocations.get(name):
                 sequence.adapter_start = last_occurrence(invocation, sequence.tokens)

@@ -85,7 +85,8 @@ class Target:
 
     async def send(self, calls: Sequence[Call], concurrency: int, done: Callable[[], Any] = bool) -> list[Outcome]:
         """There is one outcome for each call, whatever happens to it."""
-        room, tasks = asyncio.Semaphore(concurrency), []
+        room = asyncio.Semaphore(concurrency)
+        tasks = []
 
         def leave(_: object) -> None:
             room.release()
@@ -121,7 +122,8 @@ class Target:
         return outcome
 
     def _session(self) -> aiohttp.ClientSession:
-        headers, timeout = json_headers(self.key), aiohttp.ClientTimeout(total=self.timeout)
+        headers = json_headers(self.key)
+        timeout = aiohttp.ClientTimeout(total=self.timeout)
         return aiohttp.ClientSession(headers=headers, timeout=timeout, connector=aiohttp.TCPConnector(limit=0))
 
     def _address(self, route: str) -> str:
@@ -129,7 +131,8 @@ class Target:
 
 
 async def _read(response: aiohttp.ClientResponse, outcome: Outcome) -> None:
-    rest, blank_end = b"", None
+    rest = b""
+    blank_end = None
     async for data in response.content.iter_any():
         now = time.perf_counter()
         *lines, rest = (rest + data).split(b"\n")
@@ -153,7 +156,8 @@ async def _read(response: aiohttp.ClientResponse, outcome: Outcome) -> None:
     if blank_end and len(outcome.chunks) < (outcome.reported_tokens or 1):
         outcome.chunks.append(blank_end)
     if not outcome.finish:
-        outcome.cause, outcome.detail = "cut off", "the answer ended with no finish_reason"
+        outcome.cause = "cut off"
+        outcome.detail = "the answer ended with no finish_reason"
     elif outcome.finish in GIVEN_UP:
         outcome.cause, outcome.detail = "error in stream", f"the finish_reason is {outcome.finish}"
 

@@ -28,7 +28,8 @@ def bench(flags: argparse.Namespace, key: str | None) -> None:
         print(f"Wrote {names[0]} to {names[-1]} in {flags.folder}")
         return
     _check_outputs(flags)
-    workload, target = _workload(flags), Target(flags.url, key, flags.timeout)
+    workload = _workload(flags)
+    target = Target(flags.url, key, flags.timeout)
     raise_file_limit()  # each open request takes a descriptor
     runs = uvloop.run(_run(flags, target, workload))
     print(report.table(runs))
@@ -53,7 +54,8 @@ async def measure(target: Target, workload: Workload, models: Sequence[str], ada
 
 async def warm_up(target: Target, workload: Workload, models: Sequence[str], requests: int) -> None:
     """By the workload's own route and kind of prompt, since a server may take no other."""
-    concurrency, text = min(workload.concurrency, DEFAULT_CONCURRENCY), [("Hello", 1)] if workload.exchanges else []
+    concurrency = min(workload.concurrency, DEFAULT_CONCURRENCY)
+    text = [("Hello", 1)] if workload.exchanges else []
     brief = Workload(requests, concurrency, WARMUP_PROMPT_TOKENS, 1, workload.vocab, exchanges=text, chat=workload.chat)
     with tqdm(total=requests, desc="Warming up", unit="request", leave=False, disable=None) as progress:
         outcomes = await target.send(brief.calls(models), concurrency, progress.update)
@@ -63,7 +65,8 @@ async def warm_up(target: Target, workload: Workload, models: Sequence[str], req
 
 
 async def _run(flags: argparse.Namespace, target: Target, workload: Workload) -> list[report.Figures]:
-    base, names = flags.base, flags.names
+    base = flags.base
+    names = flags.names
     if (not names and flags.adapters != [0]) or (not base and (not names or 0 in (flags.adapters or ()))):
         listed = await target.models()
         base = base or next((model.id for model in listed if not model.parent), None)

@@ -23,7 +23,8 @@ def write_adapters(model: str, folder: Path, count: int, rank: int = 16, weight_
     """Returns their names. Nothing is overwritten."""
     if rank > MAX_RANK:
         raise StartError(f"--rank is {rank}; ranks from 1 to {MAX_RANK} are supported")
-    description, files = hub.model_description(model), min(weight_files or count, count)
+    description = hub.model_description(model)
+    files = min(weight_files or count, count)
     names = [f"random-{number:0{max(4, len(str(count - 1)))}}" for number in range(count)]
     if taken := next((name for name in names if (folder / name).exists()), None):
         raise StartError(f"{folder / taken} exists already; name another folder")
@@ -52,7 +53,8 @@ def write_adapters(model: str, folder: Path, count: int, rank: int = 16, weight_
 
 
 def _tensors(model: ModelConfig, rank: int, seed: int) -> dict[str, torch.Tensor]:
-    generator, tensors = torch.Generator().manual_seed(seed), {}
+    generator = torch.Generator().manual_seed(seed)
+    tensors = {}
     for path, (inputs, outputs) in _linears(model).items():
         for half, shape, gain in ("A", (rank, inputs), 1), ("B", (outputs, rank), STRENGTH):
             values = torch.empty(shape).normal_(std=gain * shape[1] ** -0.5, generator=generator)

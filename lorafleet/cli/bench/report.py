@@ -49,12 +49,14 @@ class Figures:
 
 
 def summarise(outcomes: Sequence[Outcome], adapters: int) -> Figures:
-    good, failures = [one for one in outcomes if not one.cause], dict[str, Failures]()
+    good = [one for one in outcomes if not one.cause]
+    failures = dict[str, Failures]()
     for one in outcomes:
         if one.cause:
             failures.setdefault(one.cause, Failures(0, one.detail)).count += 1
     seconds = max(one.ended for one in outcomes) - min(one.began for one in outcomes)
-    usages, tokens = [one.usage for one in good if one.usage], sum(one.tokens for one in good)
+    usages = [one.usage for one in good if one.usage]
+    tokens = sum(one.tokens for one in good)
     return Figures(
         adapters=adapters,
         requests=len(outcomes),
@@ -105,7 +107,8 @@ def plot(series: Mapping[str, Sequence[Figures]], path: Path, title: str = "") -
     rate, first, later = panels = figure.subplots(1, 3, width_ratios=(3, 2, 2))
     counts = sorted({run.adapters for runs in series.values() for run in runs})
     for number, (name, unordered) in enumerate(series.items()):
-        runs, colour = sorted(unordered, key=lambda run: run.adapters), f"C{number}"
+        runs = sorted(unordered, key=lambda run: run.adapters)
+        colour = f"C{number}"
         places = [counts.index(run.adapters) for run in runs]
         rate.plot(places, [run.output_tokens_per_second for run in runs], "o-", color=colour, label=name)
         for place, run in zip(places, runs, strict=True):

@@ -16,7 +16,8 @@ import msgspec
 from lorafleet_router.errors import StartError
 
 CHARACTERS_PER_TOKEN = 4  # an estimate, so that every server is asked for the same lengths whatever its tokenizer
-ASKERS, ANSWERERS = ("human", "user"), ("gpt", "assistant", "chatgpt", "bard", "bing", "model")
+ASKERS = ("human", "user")
+ANSWERERS = ("gpt", "assistant", "chatgpt", "bard", "bing", "model")
 TURNS = ("conversations", "conversation", "messages", "items")  # the fields that may hold a record's turns
 
 Exchange = tuple[str, int]  # a prompt, and the tokens in its answer
@@ -50,10 +51,13 @@ class Workload:
 
         So random prompts are not seeded, and a dataset's prompts all begin with a number that is the run's own.
         """
-        seeded, count, rate = random.Random(self.seed), self.requests, self.rate
+        seeded = random.Random(self.seed)
+        count = self.requests
+        rate = self.rate
         weights = [n**-self.zipf_exponent for n in range(1, len(models) + 1)] if self.choice == "zipf" else None
         dues = accumulate((seeded.expovariate(rate) for _ in range(count - 1)), initial=0) if rate else [None] * count
-        mark, chosen = random.randrange(10**5, 10**6), seeded.sample(self.exchanges, min(count, len(self.exchanges)))
+        mark = random.randrange(10**5, 10**6)
+        chosen = seeded.sample(self.exchanges, min(count, len(self.exchanges)))
         exchanges = cycle([(f"{mark}. {prompt}", length) for prompt, length in chosen] or [None])
         names = islice(cycle(models), count) if self.choice == "turns" else seeded.choices(models, weights, k=count)
         return [self._call(*one) for one in zip(dues, names, exchanges, strict=False)]
@@ -93,7 +97,8 @@ def read_exchanges(path: Path) -> tuple[list[Exchange], int]:
 
 def _records(text: str, path: Path) -> Iterator[Any]:
     """Unlike msgspec, `json` takes the lone surrogates and the control characters that scraped text has."""
-    decoder, at = json.JSONDecoder(strict=False), 0
+    decoder = json.JSONDecoder(strict=False)
+    at = 0
     while at < len(text):
         if text[at].isspace():
             at += 1

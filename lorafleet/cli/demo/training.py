@@ -17,7 +17,10 @@ from tqdm import trange
 
 from lorafleet.cli.demo.lessons import PAIRS, STYLES
 
-STEPS, BATCH, WARM_UP_STEPS, LAST_LAYERS = 30, 4, 2, 8
+STEPS = 30
+BATCH = 4
+WARM_UP_STEPS = 2
+LAST_LAYERS = 8
 IGNORED = -100
 Example = tuple[list[int], list[int]]  # prompt, answer
 
@@ -65,7 +68,8 @@ def _pack(examples: list[Example]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     shared = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
     lines = [(token, position, -1, IGNORED) for position, token in enumerate(examples[0][0][:shared])]
     for owner, (prompt, answer) in enumerate(examples):
-        tokens, targets = prompt + answer, [IGNORED] * (len(prompt) - 1) + answer
+        tokens = prompt + answer
+        targets = [IGNORED] * (len(prompt) - 1) + answer
         lines += [(tokens[i], i, owner, targets[i]) for i in range(shared, len(targets))]
     ids, positions, owners, labels = torch.tensor(lines).T
     seen = ((owners[:, None] == owners) | (owners == -1)).tril()

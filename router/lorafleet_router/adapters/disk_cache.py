@@ -29,7 +29,9 @@ class DiskCache:
     def __init__(self, supervisor: Supervisor, limit: int, on_drop: Callable[[Version], None]) -> None:
         self.cached_bytes = self.used_bytes = 0
         self.changed = asyncio.Event()  # for those who wait for room
-        self._supervisor, self._limit, self._on_drop = supervisor, limit, on_drop
+        self._supervisor = supervisor
+        self._limit = limit
+        self._on_drop = on_drop
         self._versions: dict[str, Version] = {}
         self._idle: OrderedDict[str, Version] = OrderedDict()  # least recently used first
         self._removals: dict[str, asyncio.Task[None]] = {}
@@ -64,7 +66,8 @@ class DiskCache:
 
     def drop(self, version: Version) -> bool:
         """Unless a request, a pin or a load needs it."""
-        digest, scheduler = version.adapter.digest, self._supervisor.engine.scheduler
+        digest = version.adapter.digest
+        scheduler = self._supervisor.engine.scheduler
         if version.users or digest in scheduler.pinned or digest in scheduler.pages.loading:
             return False
         del self._idle[digest], self._versions[digest]

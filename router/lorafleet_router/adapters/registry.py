@@ -36,7 +36,8 @@ class Record:
 class AdapterRegistry:
     def __init__(self, settings: Settings, supervisor: Supervisor, adapters: Adapters) -> None:
         self.adapters = adapters
-        self._settings, self._supervisor = settings, supervisor
+        self._settings = settings
+        self._supervisor = supervisor
         self._named_at_start = dict(settings.lora_modules)
         self._aliases: dict[str, str] = {}  # from a loaded name to its name in the sources
         self._pins: dict[str, str] = {}  # from a name to its current digest
@@ -76,7 +77,8 @@ class AdapterRegistry:
             record = self._record(name)
             record.error = named.problem or None
             if not digest and record.digest != named.version.adapter.digest:
-                record.digest, self._edition = named.version.adapter.digest, None
+                record.digest = named.version.adapter.digest
+                self._edition = None
             if name in self._pins and not digest:
                 self._set_pins(self._pins | {name: named.version.adapter.digest})
             yield named
@@ -102,7 +104,8 @@ class AdapterRegistry:
         """The names that are ready on the device, and those that requests are waiting to have there."""
         scheduler = self._supervisor.engine.scheduler
         if (pages := scheduler.pages).edition is not self._edition:
-            loaded, self._edition = pages.resident.keys() - pages.loading, pages.edition
+            loaded = pages.resident.keys() - pages.loading
+            self._edition = pages.edition
             self._ready = frozenset([name for name, record in self._records.items() if record.digest in loaded])
         due = {digest for digest in scheduler.queues.waiting() if not pages.is_ready(digest)}
         waiting = [name for name, record in self._records.items() if record.digest in due] if due else []
@@ -123,11 +126,13 @@ class AdapterRegistry:
         return name
 
     def _state(self, name: str, queued: Counter[str]) -> dict[str, Any]:
-        record, named = self._records.get(name, Record()), self.adapters.known(self._aliases.get(name, name))
+        record = self._records.get(name, Record())
+        named = self.adapters.known(self._aliases.get(name, name))
         state: dict[str, Any] = {"name": name, "tier": "source", "digest": None, "rank": None, "bytes": None}
         state |= {"running": 0, "waiting": self._fetching[name]}
         if named:
-            adapter, pages = named.version.adapter, self._supervisor.engine.scheduler.pages
+            adapter = named.version.adapter
+            pages = self._supervisor.engine.scheduler.pages
             state |= {
                 "tier": "device" if pages.is_ready(adapter.digest) else "disk",
                 "digest": adapter.digest,
@@ -169,7 +174,8 @@ class AdapterRegistry:
 
     async def pin(self, name: str) -> None:
         async with self.adapters.use(self._source(name, OPERATOR), name) as named:
-            pins, capacity = self._pins | {name: named.version.adapter.digest}, self._supervisor.budget.capacity
+            pins = self._pins | {name: named.version.adapter.digest}
+            capacity = self._supervisor.budget.capacity
             known = (self.adapters.known(self._aliases.get(other, other)) for other in pins)
             pages = [adapter.pages for adapter in {other.version.adapter for other in known if other}]
             if len(pages) >= capacity.slots or sum(pages) + max(pages) > capacity.pages:

@@ -59,10 +59,13 @@ class Adapters:
     ) -> None:
         self.cache = DiskCache(supervisor, cache_bytes, self._forget_all)
         self.read_seconds = Histogram()
-        self._supervisor, self._conventions, self._model = supervisor, conventions, model
+        self._supervisor = supervisor
+        self._conventions = conventions
+        self._model = model
         self._names: dict[str, Named] = {}  # earlier versions are here too, as "name\ndigest"
         self._lookups: dict[str, Lookup] = {}
-        self._turns, self._door = asyncio.Semaphore(PREPARES_AT_ONCE), asyncio.Lock()
+        self._turns = asyncio.Semaphore(PREPARES_AT_ONCE)
+        self._door = asyncio.Lock()
         self._listings: dict[int, asyncio.Task[pb.ListReply]] = {}
 
     @contextlib.asynccontextmanager
@@ -94,7 +97,8 @@ class Adapters:
     def distrust(self, name: str) -> None:
         """The next use reads the files as they are now, settled or not."""
         if named := self._names.get(name):
-            named.trusted_until, named.urgent = 0, True
+            named.trusted_until = 0
+            named.urgent = True
 
     def unload(self, name: str) -> bool:
         """False if it was not loaded."""
@@ -153,7 +157,8 @@ class Adapters:
 
     async def _look_up(self, name: str) -> Named | None:
         """Returns the version held, or None if everyone left before its turn came."""
-        lookup, named = self._lookups[name], None
+        lookup = self._lookups[name]
+        named = None
         try:
             if name in self._names:
                 named = await self._prepare(name)
@@ -182,7 +187,8 @@ class Adapters:
 
     async def _prepare(self, name: str) -> Named:
         while True:
-            known, began = self._names.get(name), time.monotonic()
+            known = self._names.get(name)
+            began = time.monotonic()
             request = pb.PrepareRequest(name=name, max_pages=self._supervisor.budget.capacity.pages)
             if known:
                 request.sources.extend(known.sources)
@@ -203,7 +209,8 @@ class Adapters:
         return named
 
     def _record(self, name: str, reply: pb.PrepareReply) -> Named:
-        version, old = self.cache.record(reply), self._names.get(name)
+        version = self.cache.record(reply)
+        old = self._names.get(name)
         try:
             named = Named(version, self._conventions(reply), reply.stamp, tuple(reply.sources))
         except ValueError as error:
@@ -223,7 +230,9 @@ class Adapters:
 
     def _fall_back(self, name: str, error: ShardError) -> Named | None:
         """While an adapter's files are broken, half written or out of reach, its last good version goes on serving."""
-        named, now, missing = self._names.get(name), time.monotonic(), error.code == grpc.StatusCode.NOT_FOUND
+        named = self._names.get(name)
+        now = time.monotonic()
+        missing = error.code == grpc.StatusCode.NOT_FOUND
         if not named or (missing and now - named.found > MISSING_SECONDS):
             return None
         if named.problem != str(error):

@@ -44,10 +44,16 @@ class Admission:
         """`descriptors` is how many requests the open-file limit leaves room for."""
         self.open_requests = 0  # one with several choices counts once for each that is unfinished
         self.draining = False
-        self._settings, self._supervisor, self._catalog = settings, supervisor, catalog
-        self._tokenizer, self.base, self._grammars, self._descriptors = tokenizer, base, grammars, descriptors
+        self._settings = settings
+        self._supervisor = supervisor
+        self._catalog = catalog
+        self._tokenizer = tokenizer
+        self.base = base
+        self._grammars = grammars
+        self._descriptors = descriptors
         self._threads = ThreadPoolExecutor(TOKENIZING_THREADS, "tokenize")
-        self._ids, self._open_by_tenant = count(), Counter[str]()
+        self._ids = count()
+        self._open_by_tenant = Counter[str]()
 
     @contextlib.asynccontextmanager
     async def admit(self, request: Request, tenant: Tenant, report: Report) -> AsyncIterator[OutputProcessor]:
@@ -62,7 +68,8 @@ class Admission:
                 tokens, tokenizer, text = await loop.run_in_executor(self._threads, self._read, request, conventions)
                 grammar = await self._grammars.prepare(text, _grammar_field(request)) if text else None
             # No await lies between these checks and the scheduler, so a restart cannot outdate them.
-            engine, room = self._supervisor.engine, [self._room(request, len(ids), adapter) for ids in tokens]
+            engine = self._supervisor.engine
+            room = [self._room(request, len(ids), adapter) for ids in tokens]
             groups = [
                 sequences.choices(request, ids, new, adapter, conventions, grammar, tenant, self._ids)
                 for ids, new in zip(tokens, room, strict=True)
@@ -165,7 +172,8 @@ class Admission:
     def _tokenize(
         self, request: Request, prompt: Prompt, conventions: ChatConfig, tokenizer: Tokenizer
     ) -> "array[int]":
-        budget, field = self._supervisor.budget, request.name("prompt")
+        budget = self._supervisor.budget
+        field = request.name("prompt")
         ids = prompts.encode(request, prompt, conventions, tokenizer, budget.max_input)
         if ids is None or len(ids) > budget.max_input:
             length = "too many" if ids is None else f"{len(ids):,}"
@@ -183,7 +191,8 @@ class Admission:
         """How many tokens may follow a prompt of this length. Even max_tokens of 0 takes one."""
         if self._supervisor.dead:
             raise RequestError(503, self._supervisor.dead)
-        capacity, field = self._supervisor.engine.scheduler.capacity, request.name("max_tokens")
+        capacity = self._supervisor.engine.scheduler.capacity
+        field = request.name("max_tokens")
         new = max(1, capacity.context - prompt if request.max_tokens is None else request.max_tokens)
         if prompt + new > capacity.context:
             message = (

@@ -21,11 +21,13 @@ REMEMBERED_TRIALS = 4096
 
 class Grammars:
     def __init__(self, supervisor: Supervisor, tokenizer_file: Path, end_tokens: frozenset[int]) -> None:
-        self._supervisor, self._end_token = supervisor, min(end_tokens, default=None)
+        self._supervisor = supervisor
+        self._end_token = min(end_tokens, default=None)
         self._tokenizer_file = str(tokenizer_file) if tokenizer_file.exists() else None
         self._trials: OrderedDict[bytes, asyncio.Task[str]] = OrderedDict()
         self._compiles: dict[bytes, asyncio.Task[str]] = {}  # under way
-        self._turns, self._shard_turns = asyncio.Semaphore(TRIALS_AT_ONCE), asyncio.Semaphore(COMPILES_AT_ONCE)
+        self._turns = asyncio.Semaphore(TRIALS_AT_ONCE)
+        self._shard_turns = asyncio.Semaphore(COMPILES_AT_ONCE)
 
     async def prepare(self, lark: str, field: str) -> pb.Grammar:
         """`field` is where the grammar came from, for errors."""

@@ -7,17 +7,23 @@ from lorafleet_router.errors import RequestError, quoted
 from lorafleet_router.request import Blend, Chat, Request, Tools
 
 MAX_TEMPERATURE = 1e6
-MAX_STOPS, MAX_STOP_LENGTH = 32, 1024
+MAX_STOPS = 32
+MAX_STOP_LENGTH = 1024
 MAX_MESSAGES = 10_000
-MAX_NAME_LENGTH, MAX_BLENDED = 1024, 8
-MAX_N, MAX_PROMPTS = 128, 2048
+MAX_NAME_LENGTH = 1024
+MAX_BLENDED = 8
+MAX_N = 128
+MAX_PROMPTS = 2048
 MAX_LISTED_TOKENS = 1024
-MAX_TOOLS, MAX_CHOICE_TEXTS = 512, 10_000
+MAX_TOOLS = 512
+MAX_CHOICE_TEXTS = 10_000
 TOOL_NAME = r"[A-Za-z0-9_.:/-]{1,128}"
 
 
 def check(request: Request) -> None:
-    r, length, biases = request, request.max_tokens, request.logit_bias.values()
+    r = request
+    length = request.max_tokens
+    biases = request.logit_bias.values()
     bias = next((bias for bias in biases if not -100 <= bias <= 100), None)
     for field, value, valid, expected in (
         ("max_tokens", length, length is None or 1 - r.echo <= length < 2**63, "at least 1, and within the context"),

@@ -47,7 +47,8 @@ def choices(
 
 def last_occurrence(wanted: tuple[int, ...], tokens: "array[int]") -> int:
     """-1 if there is none. A match of the bytes counts only where a token begins."""
-    pattern, data = array("i", wanted).tobytes(), tokens.tobytes()
+    pattern = array("i", wanted).tobytes()
+    data = tokens.tobytes()
     at = data.rfind(pattern)
     while at > 0 and at % tokens.itemsize:
         at = data.rfind(pattern, 0, at + len(pattern) - 1)

@@ -20,7 +20,8 @@ def begin(call: str, headers: Mapping[str, str]) -> Report:
 
 
 def finish(state: State, report: Report) -> None:
-    report.ended, trace_id = time.monotonic(), ""
+    report.ended = time.monotonic()
+    trace_id = ""
     if report.outcome in (CANCELLED, "CANCELLED"):
         report.cause = report.cause or CANCELLED
     if report.operation:

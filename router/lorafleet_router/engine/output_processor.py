@@ -25,7 +25,9 @@ class OutputProcessor:
     ) -> None:
         """There is a group of sequences for each prompt. `end` is given the id of each that is over."""
         self.digest = digest  # empty for the base
-        self.tokenizer, self.mailbox, self._end = tokenizer, mailbox, end
+        self.tokenizer = tokenizer
+        self.mailbox = mailbox
+        self._end = end
         members = [(sequence, group[0].scores) for group in groups for sequence in group]
         self.choices = [Choice(index, request, *member, tokenizer) for index, member in enumerate(members)]
         self._firsts = self.choices[:: request.n]
@@ -86,14 +88,21 @@ class Choice:
     def __init__(
         self, index: int, request: Request, sequence: Sequence, scores: pb.Scores | None, tokenizer: Tokenizer
     ) -> None:
-        self.index, self.sequence, self.prompt_tokens, self.new_tokens = index, sequence, len(sequence.tokens), 0
-        self._scores, self._tokenizer, self._characters = scores, tokenizer, 0
+        self.index = index
+        self.sequence = sequence
+        self.prompt_tokens = len(sequence.tokens)
+        self.new_tokens = 0
+        self._scores = scores
+        self._tokenizer = tokenizer
+        self._characters = 0
         # A chat's answer loses its first space in some tokenizers, but not one that a constraint asks for.
         continues = request.constraint is not None or not isinstance(request.prompts[0], Chat)
         self._detokenizer = detokenizer(tokenizer, continues)
         self._stops = Stops(request.stop, request.keep_stop) if request.stop else None
-        self._stop_tokens, self._keep_stop = request.stop_token_ids, request.keep_stop
-        self._least, self._silent = request.min_tokens, request.max_tokens == 0
+        self._stop_tokens = request.stop_token_ids
+        self._keep_stop = request.keep_stop
+        self._least = request.min_tokens
+        self._silent = request.max_tokens == 0
         self._calls = ToolCalls(request.tools) if request.tools and request.tools.choice != "none" else None
         # These are special tokens in some tokenizers, and would have no text.
         self._markers = {tokenizer.token_id(marker): marker for marker in MARKERS} if self._calls else {}
@@ -104,9 +113,13 @@ class Choice:
 
     def prompt(self) -> list[Token]:
         """With the logprobs, if the request asked for them and has had its first event."""
-        scores, reader = self._scores or pb.Scores(), detokenizer(self._tokenizer, continues=False)
-        logprobs, tops = [None, *scores.logprobs], list(zip(scores.top.tokens, scores.top.logprobs, strict=True))
-        tokens, offset, width = [], 0, len(tops) // max(1, len(scores.logprobs))
+        scores = self._scores or pb.Scores()
+        reader = detokenizer(self._tokenizer, continues=False)
+        logprobs = [None, *scores.logprobs]
+        tops = list(zip(scores.top.tokens, scores.top.logprobs, strict=True))
+        tokens = []
+        offset = 0
+        width = len(tops) // max(1, len(scores.logprobs))
         for i, token in enumerate(self.prompt_ids):
             text = reader.push(token) + (reader.flush() if i == self.prompt_tokens - 1 else "")
             top = tops[(i - 1) * width : i * width] if i else []
@@ -116,7 +129,9 @@ class Choice:
 
     def add(self, output: Output, event: Event) -> None:
         """One token at a time, so that the answer does not depend on how tokens were grouped."""
-        token, top, finish = output.token, output.top, output.finish
+        token = output.token
+        top = output.top
+        finish = output.finish
         if self._silent:  # only its prompt was wanted
             event.finish = "length"
             return
@@ -131,11 +146,13 @@ class Choice:
             text = ""
         if finish:
             text += self._detokenizer.flush()
-        offset, self._characters = self._characters, self._characters + len(text)
+        offset = self._characters
+        self._characters = self._characters + len(text)
         if self._stops and self.new_tokens >= self._least:
             text, stop = self._stops.push(text, self._detokenizer.held)
             if stop:
-                finish, event.stop = "stop", stop
+                finish = "stop"
+                event.stop = stop
             elif finish:
                 text += self._stops.held
         if self._calls:

@@ -42,7 +42,9 @@ class Group:
         self.pids = [pid for machine in machines for pid in machine.processes.pids]
         self.silence = 0.0  # seconds without a result while one is due
         self._load_silence = 0.0
-        self._machines, self._credentials, self._names = machines, credentials, names
+        self._machines = machines
+        self._credentials = credentials
+        self._names = names
         self._deaths = [machine.processes.death for machine in machines]
         addresses = [address for machine in machines for address in machine.addresses]
         self._channels = {address: grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) for address in addresses}
@@ -156,7 +158,9 @@ class Group:
 
     async def _watch(self, engine: StepLoop, step_timeout: float) -> None:
         """Counts ticks, not the clock, so that a pause of the router itself is not held against the shards."""
-        scheduler, idle_ticks, who = engine.scheduler, 0, "a shard" if len(self._stubs) > 1 else "it"
+        scheduler = engine.scheduler
+        idle_ticks = 0
+        who = "a shard" if len(self._stubs) > 1 else "it"
         while True:
             await asyncio.sleep(TICK)
             self.silence = self.silence + TICK if scheduler.in_flight else 0

@@ -18,7 +18,8 @@ ATTEMPTS = 2  # the files may have changed between two machines' reads
 class Loaders:
     def __init__(self, machines: Mapping[str, Ask], names: dict[str, str]) -> None:
         """`names` has a name for each packed digest, by which a machine that lost its disk can pack it again."""
-        self._machines, self._names = machines, names
+        self._machines = machines
+        self._names = names
 
     async def prepare(self, request: pb.PrepareRequest, seconds: float) -> pb.PrepareReply:
         for _ in range(ATTEMPTS):

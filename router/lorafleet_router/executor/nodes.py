@@ -18,14 +18,19 @@ from lorafleet_router.executor.group import Group, Machine
 from lorafleet_router.executor.processes import Output, Processes
 
 log = logging.getLogger(__name__)
-HELLO_SECONDS, RETRY_SECONDS, REMIND_SECONDS = 10, 0.25, 30
+HELLO_SECONDS = 10
+RETRY_SECONDS = 0.25
+REMIND_SECONDS = 30
 RUN_SECONDS = 60  # the last shards may take 30 to die
 ABSENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
 
 
 class Nodes:
     def __init__(self, settings: Settings, command: Iterable[str], launch: pb.Launch, output: Output) -> None:
-        self._settings, self._command, self._launch, self._output = settings, command, launch, output
+        self._settings = settings
+        self._command = command
+        self._launch = launch
+        self._output = output
         self._credentials = credentials(settings.shard_secret or "")
         self._router = uuid.uuid4().hex
         self._weights = launch.weights_digest  # without weights of its own, the router goes by the first machine's
@@ -34,7 +39,8 @@ class Nodes:
 
     async def start(self, seconds: float) -> Group:
         """Waits that long for machines that are absent or taken. Each try greets all, since any may have changed."""
-        remind, deadline = time.monotonic() + 1, time.monotonic() + seconds
+        remind = time.monotonic() + 1
+        deadline = time.monotonic() + seconds
         while True:
             try:
                 machines = await self._run_all()
@@ -115,7 +121,9 @@ class Remote:
     """Like `Processes`, on another machine. They live as long as the call that started them."""
 
     def __init__(self, address: str, channel: grpc.aio.Channel, call: Any, started: pb.RunReply) -> None:
-        self.pids, self.ports, self._channel = list(started.pids), list(started.ports), channel
+        self.pids = list(started.pids)
+        self.ports = list(started.ports)
+        self._channel = channel
         self.death: asyncio.Future[str] = asyncio.create_task(self._watch(address, call))
 
     @classmethod

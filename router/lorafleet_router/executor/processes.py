@@ -32,13 +32,15 @@ class Processes:
         variables: Mapping[str, str] | None = None,
     ) -> Self:
         """Their output is always drained, so no write can stall them. Their input closes when this process is gone."""
-        self, (read, write) = cls(), os.pipe()
+        self = cls()
+        (read, write) = os.pipe()
         _drain(read, output)
         try:
             for shard, address in zip(launch.neighbours, addresses, strict=True):
                 own = pb.Launch()
                 own.CopyFrom(launch)
-                own.shard, own.address = shard, address
+                own.shard = shard
+                own.address = address
                 process = await asyncio.create_subprocess_exec(
                     *command,
                     MessageToJson(own, indent=None),

@@ -24,13 +24,16 @@ class OutputQueue:
         self.outputs: list[Output | RequestError] = []
         self.filled = asyncio.Event()
         self.submitted = time.monotonic()
-        self.arrived, self.started, self.first_token = arrived or self.submitted, 0.0, 0.0
+        self.arrived = arrived or self.submitted
+        self.started = 0.0
+        self.first_token = 0.0
         self.copy: Period = (0, 0)  # when its adapter came to the device
 
     async def read(self) -> list[Output | RequestError]:
         await self.filled.wait()
         self.filled.clear()
-        outputs, self.outputs = self.outputs, []
+        outputs = self.outputs
+        self.outputs = []
         return outputs
 
 
@@ -39,8 +42,10 @@ class StepLoop:
         self.scheduler = Scheduler(capacity)
         self.send: Callable[[pb.StepRequest], None] | None = None  # None while there is no shard
         self.work_arrived = asyncio.Event()
-        self.queue_seconds, self.first_token_seconds = Histogram(), Histogram()
-        self.copy_seconds, self.batch_size = Histogram(), Histogram(ROWS)
+        self.queue_seconds = Histogram()
+        self.first_token_seconds = Histogram()
+        self.copy_seconds = Histogram()
+        self.batch_size = Histogram(ROWS)
         self._copying: dict[str, tuple[int, float]] = {}  # by digest, the slot and when it began
         self._copies: dict[int, Period] = {}  # by slot, the last one
         self._mailboxes: dict[int, OutputQueue] = {}

@@ -29,7 +29,8 @@ MEMORY_ATTEMPTS = 4
 FAILED_STARTS_UNTIL_DEAD = 3
 STEADY_SECONDS = 60  # a shard that lasted this long is replaced without delay
 CANARY = -1  # a sequence id that no request has
-FIRST_DELAY, LONGEST_DELAY = 0.25, 10
+FIRST_DELAY = 0.25
+LONGEST_DELAY = 10
 
 
 class Supervisor:
@@ -43,7 +44,8 @@ class Supervisor:
         self.group: Group | None = None
         self.restarts = self.graphs = 0
         self.dead: str | None = None  # why only a restart of the whole server can help
-        self._settings, self._machines = settings, Nodes(settings, command, launch, output)
+        self._settings = settings
+        self._machines = Nodes(settings, command, launch, output)
         self._call_seconds: float = FIRST_START_SECONDS
         self._step_timeout = 0.0
         self._extra_scratch = 0
@@ -105,7 +107,8 @@ class Supervisor:
                 await asyncio.sleep(FIRST_DELAY)  # `run` is about to notice
 
     def give_up(self, reason: str) -> None:
-        self._up, self.dead = False, reason
+        self._up = False
+        self.dead = reason
         self._settled.set()
         self.engine.fail_all(503, reason)
 
@@ -128,7 +131,8 @@ class Supervisor:
         return True
 
     async def _replace(self, out_of_memory: bool, short_lives: int) -> None:
-        failed_starts, settings = 0, self._settings
+        failed_starts = 0
+        settings = self._settings
         while not self._up:
             await self.stop()
             if setbacks := short_lives + failed_starts:
@@ -176,7 +180,8 @@ class Supervisor:
                 log.warning("Warm-up ran out of memory, and starts again with less: %s", error)
                 await group.stop()
                 self._lower_the_limit()
-                budget, cause = None, str(error)
+                budget = None
+                cause = str(error)
             else:
                 self.budget, self.graphs = budget, reply.graphs
                 self._step_timeout = self._settings.step_timeout or max(30, 20 * reply.slowest_step_seconds)
@@ -193,5 +198,6 @@ class Supervisor:
         self._settings = replace(self._settings, memory_limit=budget.total - (budget.total - budget.weights) // 5)
 
     def _set_up(self) -> None:
-        self._up, self.dead = True, None
+        self._up = True
+        self.dead = None
         self._settled.set()

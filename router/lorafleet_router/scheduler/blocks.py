@@ -8,7 +8,8 @@ from lorafleet_router.scheduler.sequence import Sequence
 
 class BlockAllocator:
     def __init__(self, count: int, tokens: int) -> None:
-        self.count, self.tokens = count, tokens
+        self.count = count
+        self.tokens = tokens
         self._free = list(range(count, 0, -1))  # block 0 is the shard's own, for padding
         self._holders = [0] * (count + 1)
         self._cached: dict[bytes, int] = {}
@@ -52,7 +53,8 @@ class BlockAllocator:
 
     def publish(self, sequence: Sequence, blocks: list[int], first: int, end: int) -> None:
         for index in range(first, end):
-            key, block = self._key(sequence, index), blocks[index]
+            key = self._key(sequence, index)
+            block = blocks[index]
             if self._cached.setdefault(key, block) == block:
                 self._keys[block] = key
 

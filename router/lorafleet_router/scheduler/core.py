@@ -53,7 +53,8 @@ class Scheduler:
         self.sequences: dict[int, Sequence] = {}
         self.running: dict[int, Allocation] = {}  # oldest first
         self.in_flight: deque[Sent] = deque()
-        self.queues, self.totals = FairQueues(), Totals()
+        self.queues = FairQueues()
+        self.totals = Totals()
         self.pinned: set[str] = set()  # digests
         self._suspects = CrashBisector()
         self._epoch = self._step = 0
@@ -86,8 +87,12 @@ class Scheduler:
         ids = result.sequences[:]
         tokens = dict(zip(ids, result.tokens[:], strict=True))
         logprobs = dict(zip(ids, result.logprobs[:], strict=True))
-        tops, failures, outputs = dict(result.top), dict(result.failures), list[Output | Failure]()
-        size, suspects, confirmed = self.blocks.tokens, self._suspects, 0
+        tops = dict(result.top)
+        failures = dict(result.failures)
+        outputs = list[Output | Failure]()
+        size = self.blocks.tokens
+        suspects = self._suspects
+        confirmed = 0
         for grant, end in sent.entries:
             sequence = grant.sequence
             if self.running.get(number := sequence.id) is not grant:
@@ -212,7 +217,8 @@ class Scheduler:
 
     def _candidates(self, order: list[Sequence]) -> list[Sequence]:
         """Who may start next, best first."""
-        front, queue = order[0], self.queues.of(order[0])
+        front = order[0]
+        queue = self.queues.of(order[0])
         candidates = [front]
         if front.adapter is not BASE and not queue.running and queue.passed < self.capacity.rows // 2:
             # An adapter that is in the batch already costs next to nothing more.
@@ -229,7 +235,8 @@ class Scheduler:
         if not (granted := self.blocks.grant(sequence, spare=len(self.running))):
             return None
         blocks, hits = granted
-        length, cached = len(sequence.tokens), hits * self.blocks.tokens
+        length = len(sequence.tokens)
+        cached = hits * self.blocks.tokens
         slot = self.pages.hold(sequence.adapter.digest)
         grant = Allocation(sequence, self._rows.pop(), slot, blocks, length, cached, hits, charged=cached)
         self.running[sequence.id] = grant
@@ -251,7 +258,8 @@ class Scheduler:
 
     def _make_way(self, front: Sequence) -> bool:
         """Pre-empts a sequence of a better-served adapter for a waiter that is overdue."""
-        queue, needs_pages = self.queues.of(front), not self.pages.is_ready(front.adapter.digest)
+        queue = self.queues.of(front)
+        needs_pages = not self.pages.is_ready(front.adapter.digest)
         if queue.stalled < PATIENCE:
             return False
         rivals = [grant for grant in self.running.values() if self.queues.lead(grant.sequence, front) > 0]
@@ -267,10 +275,14 @@ class Scheduler:
 
     def _fill(self, step: pb.StepRequest) -> list[tuple[Allocation, int]]:
         """One token for each decoding sequence, and prompt tokens, oldest sequence first, up to the limit."""
-        room, size = self.capacity.prefill_tokens, self.blocks.tokens
-        entries, tokens, lines = [], list[int](), list[Any]()
+        room = self.capacity.prefill_tokens
+        size = self.blocks.tokens
+        entries = []
+        tokens = list[int]()
+        lines = list[Any]()
         for grant in self.running.values():
-            sequence, start = grant.sequence, grant.scheduled
+            sequence = grant.sequence
+            start = grant.scheduled
             # This spells out `Allocation.decodes`, to save a call for every row.
             if grant.prefill_end <= start < sequence.max_length - 1 and start < len(grant.blocks) * size:
                 end = start + 1
@@ -325,7 +337,8 @@ class Scheduler:
 def _describe(grant: Allocation, step: pb.StepRequest) -> None:
     """Tells the shard what it does not yet know of this row."""
     if not grant.sent_blocks:
-        sequence, scores = grant.sequence, grant.sequence.scores is not None
+        sequence = grant.sequence
+        scores = grant.sequence.scores is not None
         step.starts.add(
             row=grant.row,
             sequence=sequence.id,

@@ -30,7 +30,8 @@ class PageAllocator:
     @property
     def room(self) -> int:
         """How many adapters the pool holds at once, if others are the size of those in it now."""
-        held, taken = len(self.resident) - 1, self.count - len(self._free)
+        held = len(self.resident) - 1
+        taken = self.count - len(self._free)
         return held + min(len(self._slots), len(self._free) * held // taken if taken else self.count)
 
     def is_ready(self, digest: str) -> bool:
@@ -45,7 +46,8 @@ class PageAllocator:
         if sum(kept) + adapter.pages <= self.count and len(kept) < len(self._slots) + len(self.resident) - 1:
             spared = spared | pinned
         victims: list[str] = []
-        pages, idle = len(self._free), (digest for digest in self._idle if digest not in spared)
+        pages = len(self._free)
+        idle = (digest for digest in self._idle if digest not in spared)
         while pages < adapter.pages or not (self._slots or victims):
             if (digest := next(idle, None)) is None:
                 return None
@@ -88,6 +90,7 @@ class PageAllocator:
             self.in_use -= len(self.resident[digest].pages)
 
     def _remove(self, digest: str) -> None:
-        resident, self.edition = self.resident.pop(digest), object()
+        resident = self.resident.pop(digest)
+        self.edition = object()
         self._free += resident.pages
         self._slots.append(resident.slot)

@@ -36,7 +36,9 @@ class Order(Generic[S]):
         self.members: dict[str, S] = {}
         # Serving a member leaves its entry too low; `head` corrects entries as it meets them.
         self._heap: list[tuple[float, int, S]] = []
-        self._kind, self._tickets, self._level = kind, count(), 0.0
+        self._kind = kind
+        self._tickets = count()
+        self._level = 0.0
 
     def add(self, name: str) -> S:
         if not (member := self.members.get(name)):

@@ -9,7 +9,8 @@ ROWS = tuple(1 << n for n in range(11))
 
 class Histogram:
     def __init__(self, bounds: tuple[float, ...] = SECONDS) -> None:
-        self.bounds, self.sum = bounds, 0.0
+        self.bounds = bounds
+        self.sum = 0.0
         self.counts = [0] * (len(bounds) + 1)  # not cumulative; the last is for what exceeds every bound
 
     def observe(self, value: float) -> None:

@@ -16,10 +16,12 @@ MAX_WAITING_BYTES = 8 << 20  # every open request can end in one turn of the eve
 class Log(logging.Handler):
     def __init__(self, descriptor: int) -> None:
         super().__init__()
-        self.dropped, self._as_json = 0, False
+        self.dropped = 0
+        self._as_json = False
         self._descriptor = descriptor
         self._lines: list[bytes] = []
-        self._unwritten, self._changed = 0, threading.Condition()
+        self._unwritten = 0
+        self._changed = threading.Condition()
         threading.Thread(target=self._write, name="log", daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -63,7 +65,8 @@ class Log(logging.Handler):
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._lines)
-                lines, self._lines = self._lines, []
+                lines = self._lines
+                self._lines = []
             left = memoryview(data := b"".join(lines))
             try:
                 while left:

@@ -21,10 +21,13 @@ class Tally:
 
 class RequestMetrics:
     def __init__(self, most_adapters: int) -> None:
-        self.requests, self.errors = 0, dict.fromkeys(CAUSES, 0)
-        self.request_seconds, self.token_seconds = Histogram(), Histogram(TOKEN_SECONDS)
+        self.requests = 0
+        self.errors = dict.fromkeys(CAUSES, 0)
+        self.request_seconds = Histogram()
+        self.token_seconds = Histogram(TOKEN_SECONDS)
         self._adapters: OrderedDict[str, Tally] = OrderedDict()  # least recently used first
-        self._other, self._most = Tally(), most_adapters
+        self._other = Tally()
+        self._most = most_adapters
 
     @property
     def by_adapter(self) -> dict[str, Tally]:

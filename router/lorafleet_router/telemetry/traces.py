@@ -25,7 +25,8 @@ class Traces:
         own = Resource.create({"service.name": "lorafleet", "service.version": version()})
         self._provider = TracerProvider(resource=own.merge(OTELResourceDetector().detect()), shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint)))
-        self._tracer, self._propagator = self._provider.get_tracer("lorafleet"), TraceContextTextMapPropagator()
+        self._tracer = self._provider.get_tracer("lorafleet")
+        self._propagator = TraceContextTextMapPropagator()
 
     def write(self, report: Report, model: str | None) -> str:
         """Returns the trace's id, or nothing if it is not sampled."""

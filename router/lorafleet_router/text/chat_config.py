@@ -29,7 +29,9 @@ def of_model(folder: Path, tokenizer_folder: Path, tokenizer: Tokenizer, vocab: 
         paths += [tokenizer_folder / "chat_template.jinja", tokenizer_folder / "tokenizer_config.json"]
         paths += [tokenizer_folder / "additional_chat_templates/tool_use.jinja"]
         files = {path.name: path.read_text("utf-8-sig") for path in paths if path.exists()}
-        template, for_tools, special = _template(files), _template(files, "tool_use"), _special_tokens(files)
+        template = _template(files)
+        for_tools = _template(files, "tool_use")
+        special = _special_tokens(files)
         ends = _end_tokens(files, "generation_config.json") or _end_tokens(files, "config.json")
     except (OSError, ValueError) as error:
         raise StartError(f"cannot read the model in {folder}: {error}") from None
@@ -38,7 +40,8 @@ def of_model(folder: Path, tokenizer_folder: Path, tokenizer: Tokenizer, vocab: 
 
 def of_adapter(reply: pb.PrepareReply, base: ChatConfig, tokenizer: Tokenizer) -> ChatConfig:
     """Raises ValueError with the reason. What the adapter leaves unsaid is as in the base."""
-    files, special = reply.text_files, _special_tokens(reply.text_files)
+    files = reply.text_files
+    special = _special_tokens(reply.text_files)
     own = [token for token in reply.added_tokens if tokenizer.token_id(token.content) != token.id]
     added = tuple(AddedToken(*(getattr(token, name) for name in AddedToken._fields)) for token in own)
     tokenizer.check_tokens(added, reply.plain_tokens)
@@ -51,7 +54,8 @@ def of_adapter(reply: pb.PrepareReply, base: ChatConfig, tokenizer: Tokenizer) -
     # Trainers save the base's tokenizer files beside an adapter, and those name only one of the base's end tokens.
     own_eos = _eos(special, token_id) if special.get("eos_token") != base.special_tokens.get("eos_token") else set()
     ends = _end_tokens(files, "generation_config.json") or base.end_tokens | own_eos
-    template, special = _template(files) or base.template, {**base.special_tokens, **special}
+    template = _template(files) or base.template
+    special = {**base.special_tokens, **special}
     for_tools = _template(files, "tool_use") or (base.tool_template if template == base.template else None)
     return ChatConfig(template, special, ends, reply.vocab_size, added, tuple(reply.invocation), for_tools)
 
@@ -67,7 +71,8 @@ def _template(files: Mapping[str, str], name: str = "default") -> str | None:
 
 
 def _special_tokens(files: Mapping[str, str]) -> dict[str, str]:
-    config, legacy = _json(files, "tokenizer_config.json"), _json(files, "special_tokens_map.json")
+    config = _json(files, "tokenizer_config.json")
+    legacy = _json(files, "special_tokens_map.json")
     # Transformers reads the older file only where the newer one lacks its list of added tokens.
     fields = config if "added_tokens_decoder" in config else config | legacy
     tokens = {name: v.get("content") if isinstance(v, dict) else v for name, v in fields.items()}

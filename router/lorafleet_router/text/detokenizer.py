@@ -29,7 +29,8 @@ class ByteFallback:
 
     def __init__(self, tokenizer: Tokenizer, continues: bool) -> None:
         self.held = ""  # what `flush` would add, if that is valid text
-        self._tokenizer, self._continues = tokenizer, continues
+        self._tokenizer = tokenizer
+        self._continues = continues
         self._run: list[int] = []
         self._valid = True
 
@@ -48,7 +49,9 @@ class ByteFallback:
         if not self._run:
             return ""
         text = self._tokenizer.decode(self._run, self._continues)
-        self._run, self.held, self._continues = [], "", True
+        self._run = []
+        self.held = ""
+        self._continues = True
         return text
 
     def _push_byte(self, token: int) -> str:

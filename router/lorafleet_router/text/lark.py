@@ -52,12 +52,18 @@ def _calls(tools: Tools, template: str, tokenizer: Tokenizer) -> str:
         number = tokenizer.token_id(text)
         return json.dumps(text) if number is None else f"<[{number}]>"
 
-    before, between, after, key = "", '"; "', "", "arguments"
+    before = ""
+    between = '"; "'
+    after = ""
+    key = "arguments"
     if HERMES in template:
-        before, after = rf'{marker(HERMES)} "\n"', rf'"\n" {marker(HERMES_END)}'
+        before = rf'{marker(HERMES)} "\n"'
+        after = rf'"\n" {marker(HERMES_END)}'
         between = rf'{after} "\n" {before}'
     elif MISTRAL in template:
-        before, between, after = f'{marker(MISTRAL)} " "? "["', '", "', '"]"'
+        before = f'{marker(MISTRAL)} " "? "["'
+        between = '", "'
+        after = '"]"'
     elif '"parameters"' in template:
         key = "parameters"
     functions = [function for function in tools.functions if tools.name in (None, function["name"])]

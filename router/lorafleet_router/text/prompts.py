@@ -13,7 +13,8 @@ MAX_TOKENIZED = 1 << 18
 
 def tokenize(request: Request, conventions: ChatConfig, tokenizer: Tokenizer) -> list[int]:
     """For those who only want the tokens, which need not fit the context."""
-    ids, field = encode(request, request.prompts[0], conventions, tokenizer, MAX_TOKENIZED), request.name("prompt")
+    ids = encode(request, request.prompts[0], conventions, tokenizer, MAX_TOKENIZED)
+    field = request.name("prompt")
     if ids is None or len(ids) > MAX_TOKENIZED:
         raise RequestError(400, f"{field} is over the limit of {MAX_TOKENIZED:,} tokens", field)
     return ids

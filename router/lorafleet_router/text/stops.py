@@ -4,7 +4,8 @@
 class Stops:
     def __init__(self, stops: tuple[str, ...], keep: bool = False) -> None:
         """With `keep`, the text ends after the first stop string instead of before it, so nothing need be held."""
-        self._stops, self._keep = stops, keep
+        self._stops = stops
+        self._keep = keep
         self._tail = ""  # the end of the text, for as long as it could be the start of a stop string
 
     @property
@@ -16,7 +17,8 @@ class Stops:
 
         `ahead` is text that would follow if no more tokens came; it counts only if it completes a stop string.
         """
-        released, text = len(self._tail) * self._keep, self._tail + text
+        released = len(self._tail) * self._keep
+        text = self._tail + text
         whole = text + ahead
         if found := [(at + len(stop) * self._keep, stop) for stop in self._stops if (at := whole.find(stop)) >= 0]:
             self._tail, (end, stop) = "", min(found)

@@ -34,12 +34,14 @@ class Tokenizer:
         inner.no_padding()
         self._inner = inner
         decoder = repr(inner.decoder)
-        self.byte_level, self._byte_fallback = "ByteLevel" in decoder, "ByteFallback" in decoder
+        self.byte_level = "ByteLevel" in decoder
+        self._byte_fallback = "ByteFallback" in decoder
         self._special = {number for number, token in inner.get_added_tokens_decoder().items() if token.special}
         self._anchor = inner.encode("0", add_special_tokens=False).ids[-1:]
         self.piece = cache(self._piece)
         self._extended = lru_cache(EXTENDED_TOKENIZERS)(self._extend)
-        self._added, self._size = inner.get_added_tokens_decoder().keys(), inner.get_vocab_size()
+        self._added = inner.get_added_tokens_decoder().keys()
+        self._size = inner.get_vocab_size()
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -62,7 +64,8 @@ class Tokenizer:
             raise ValueError(
                 "its tokenizer.json has a larger vocabulary than the base's; only added tokens are supported"
             )
-        free, seen = self._size, set()
+        free = self._size
+        seen = set()
         for token in added:
             taken = token.content in seen or self.token_id(token.content) is not None
             if taken or not token.content or (token.id != free and token.id not in self._added):
@@ -131,7 +134,8 @@ class Tokenizer:
     def _extend(self, added: tuple[AddedToken, ...]) -> "Tokenizer":
         """A token may also take the id of one of the base's added tokens, as with Llama 3's reserved ones."""
         fields = json.loads(self._inner.to_str())
-        tokens, vocab = {token["id"]: token for token in fields["added_tokens"]}, fields["model"]["vocab"]
+        tokens = {token["id"]: token for token in fields["added_tokens"]}
+        vocab = fields["model"]["vocab"]
         for token in added:
             if token.id in tokens and tokens[token.id]["content"] in vocab:
                 vocab[token.content] = vocab.pop(tokens[token.id]["content"])

@@ -40,8 +40,11 @@ class ToolCalls:
 
     def __init__(self, tools: Tools) -> None:
         self.count = 0
-        self._names, self._parallel = {function["name"] for function in tools.functions}, tools.parallel
-        self._held, self._text, self._calls = "", "", list[Call]()
+        self._names = {function["name"] for function in tools.functions}
+        self._parallel = tools.parallel
+        self._held = ""
+        self._text = ""
+        self._calls = list[Call]()
         self._lead = AT_START
         self._reader = self._read()
         next(self._reader)
@@ -51,7 +54,10 @@ class ToolCalls:
             self._reader.send(character)
         if last:
             self._release(len(self._held))
-        text, calls, self._text, self._calls = self._text, self._calls, "", []
+        text = self._text
+        calls = self._calls
+        self._text = ""
+        self._calls = []
         return text, [call for call in calls if self._parallel or not call.number]
 
     def _read(self) -> Reader:
@@ -70,7 +76,8 @@ class ToolCalls:
 
     def _read_call(self) -> Reader:
         """If the name comes first, the arguments are passed on as they come. Otherwise the call waits for its end."""
-        start, nesting = len(self._held) - 1, _Nesting()
+        start = len(self._held) - 1
+        nesting = _Nesting()
         while nesting.depth:
             self._held += (character := (yield))
             nesting.push(character)
@@ -82,7 +89,8 @@ class ToolCalls:
                 return
         try:
             fields = json.loads(self._held[start:])
-            name, arguments = fields.pop("name"), fields.pop("arguments", None) or fields.pop("parameters", None) or {}
+            name = fields.pop("name")
+            arguments = fields.pop("arguments", None) or fields.pop("parameters", None) or {}
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
             if name in self._names and isinstance(arguments, dict) and fields.keys() <= {"type", "id", "parameters"}:
                 return self._begin(name, json.dumps(arguments))
@@ -101,20 +109,25 @@ class ToolCalls:
     def _begin(self, name: str, arguments: str) -> None:
         # Mistral's templates refuse any id but nine letters and digits.
         self._calls.append(Call(self.count, "".join(random.choices(string.ascii_letters, k=9)), name, arguments))
-        self.count, self._held, self._lead = self.count + 1, "", AFTER_CALL
+        self.count = self.count + 1
+        self._held = ""
+        self._lead = AFTER_CALL
 
     def _release(self, count: int) -> None:
         """What closes the last call is dropped first."""
         closing = CLOSING.match(self._held).end() if self._lead is AFTER_CALL else 0
         self._text += self._held[closing:count]
-        self._held, self._lead = self._held[max(closing, count) :], IN_TEXT
+        self._held = self._held[max(closing, count) :]
+        self._lead = IN_TEXT
 
 
 class _Nesting:
     """How deep JSON is, from just after an opening brace."""
 
     def __init__(self) -> None:
-        self.depth, self._quoted, self._escaped = 1, False, False
+        self.depth = 1
+        self._quoted = False
+        self._escaped = False
 
     def push(self, character: str) -> None:
         if self._escaped:

@@ -66,7 +66,8 @@ def gemma2(config: Config) -> ModelConfig:
 
 def gemma3_text(config: Config) -> ModelConfig:
     config = GEMMA | {"vocab_size": 262208, "max_position_embeddings": 131072} | config
-    ropes, thetas = config.get("rope_parameters") or {}, {"rope_theta": config.get("rope_local_base_freq", 1e4)}
+    ropes = config.get("rope_parameters") or {}
+    thetas = {"rope_theta": config.get("rope_local_base_freq", 1e4)}
     full = (ropes.get("full_attention") or {}) | (config.get("rope_scaling") or {})
     unread = {"rope_parameters": None, "original_max_position_embeddings": None}
     model = _gemma({"rope_theta": 1e6} | config | {"rope_scaling": full} | unread, period=6)
@@ -94,7 +95,8 @@ def phi3(config: Config) -> ModelConfig:
 
 def granite(config: Config) -> ModelConfig:
     """It scales each branch. Dividing the residual by that instead is the same, as only a norm's epsilon can tell."""
-    model, branch = llama(config), _number(config, "residual_multiplier", 1)
+    model = llama(config)
+    branch = _number(config, "residual_multiplier", 1)
     return replace(
         model,
         embedding_scale=_number(config, "embedding_multiplier", 1) / branch,
@@ -141,8 +143,11 @@ def _plain(config: Config, partial_rope: bool = False) -> ModelConfig:
             raise ModelError(f"{name} in config.json is {value!r}; it must be a whole number above 0")
         return value
 
-    hidden, heads, layers = size("hidden_size"), size("num_attention_heads"), size("num_hidden_layers")
-    kv_heads, head_size = size("num_key_value_heads", heads), size("head_dim", hidden // heads)
+    hidden = size("hidden_size")
+    heads = size("num_attention_heads")
+    layers = size("num_hidden_layers")
+    kv_heads = size("num_key_value_heads", heads)
+    head_size = size("head_dim", hidden // heads)
     if heads % kv_heads or head_size % 2:
         raise ModelError(
             f"config.json has {heads} heads of size {head_size} and {kv_heads} KV heads; "

@@ -7,7 +7,8 @@ from typing import Any
 
 from lorafleet_shard.errors import ModelError
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 SAMPLE_BYTES = 4096
 LONGEST_HEADER = 100_000_000  # safetensors' own limit
 

@@ -47,7 +47,8 @@ def choose_layout(model: ModelConfig, triton: bool) -> Layout:
     sizes = [size for part in parts for shape in part.shapes for size in shape]
     if triton:  # the widest tile that pads by a quarter at most; tl.dot needs a rank of 16
         fitting = (w for w in (256, 128) if sum(-size % w for size in sizes) <= sum(sizes) / 4)
-        rank, width = 16, next(fitting, 64)
+        rank = 16
+        width = next(fitting, 64)
     else:  # whole vectors, with no padding unless the model has odd sizes
         common = math.gcd(*sizes)
         rank = 1

@@ -22,7 +22,8 @@ PROJECTIONS = (
 # Projections that read the same input run as one matrix product.
 QKV, OUT, GATE_UP, DOWN = FUSED = (range(0, 3), range(3, 4), range(4, 6), range(6, 7))
 JOINED = {"self_attn.qkv_proj": QKV, "mlp.gate_up_proj": GATE_UP}  # as some models and trainers store them
-EMBEDDING, HEAD = "embed_tokens", "lm_head"
+EMBEDDING = "embed_tokens"
+HEAD = "lm_head"
 # Checkpoints and trainers wrap the model in these names.
 WRAPPERS = re.compile(r"(?:(?:base_model|language_model|model|module|_orig_mod|transformer|gpt_neox|decoder)\.)*")
 VISION = ("vision_tower.", "multi_modal_projector.")  # the parts of Gemma 3 that text never passes through
@@ -138,7 +139,9 @@ class ModelConfig:
         if self.survey:
             shapes = self.survey.linears.values()
             return tuple((range(inputs), in_runs(outputs, self.shards)[self.shard]) for inputs, outputs in shapes)
-        hidden, ffn, size = range(self.hidden), self.share.ffn, self.head_size
+        hidden = range(self.hidden)
+        ffn = self.share.ffn
+        size = self.head_size
         q, kv = (range(heads.start * size, heads.stop * size) for heads in (self.share.heads, self.share.kv_heads))
         return (hidden, q), (hidden, kv), (hidden, kv), (q, hidden), (hidden, ffn), (hidden, ffn), (ffn, hidden)
 
@@ -185,10 +188,13 @@ class ModelConfig:
 
     def cut(self, layer: int, part: int) -> Cut:
         """Where this shard's part of a projection lies in the checkpoint."""
-        (inputs, outputs), name, before = self.spans[part], self.projections[part], 0
+        (inputs, outputs) = self.spans[part]
+        name = self.projections[part]
+        before = 0
         for joined, parts in JOINED.items() if self.joined else ():
             if part in parts:
-                name, before = joined, sum(size for _, size in self.whole.shapes[parts.start : part])
+                name = joined
+                before = sum(size for _, size in self.whole.shapes[parts.start : part])
         return Cut(self.path(f"layers.{layer}.{name}"), range(before + outputs.start, before + outputs.stop), inputs)
 
     def kept_parts(self) -> dict[str, tuple[int, range]]:

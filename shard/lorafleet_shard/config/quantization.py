@@ -89,7 +89,8 @@ def _gptq(config: Config) -> QuantizationConfig:
         format = _choice(
             own, "checkpoint_format" if "checkpoint_format" in own else "format", "gptq", "gptq", "gptq_v2"
         )
-        kind, group = f"int{_choice(own, 'bits', None, 4, 8)}", _group(own.get("group_size", 128))
+        kind = f"int{_choice(own, 'bits', None, 4, 8)}"
+        group = _group(own.get("group_size", 128))
         return Scheme(format, kind, group, act_order=bool(group and own.get("desc_act")))
 
     usual = scheme(config)
@@ -150,7 +151,8 @@ def _compressed_weights(weights: Config, format: str | None) -> Scheme:
     _choice(weights, "strategy", None, "tensor", "channel", "group", "block")
     _refuse(weights, "dynamic")
     rows, columns = weights.get("block_structure") or (1, weights.get("group_size") or -1)
-    kind, act_order = f"int{bits}" if number == "int" else "fp8", weights.get("actorder") in ("group", "dynamic", True)
+    kind = f"int{bits}" if number == "int" else "fp8"
+    act_order = weights.get("actorder") in ("group", "dynamic", True)
     return Scheme("words" if packed else "bytes", kind, _group(columns), _group(rows) or 1, symmetric, act_order)
 
 

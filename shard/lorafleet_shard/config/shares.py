@@ -35,7 +35,8 @@ def share_out(heads: int, kv_heads: int, ffn: int, vocab: int, shards: int) -> l
             for kv, owners in enumerate(divide(range(shards), kv_heads))
             for queries in divide(range(kv * group, (kv + 1) * group), len(owners))
         ]
-    columns, rows = in_runs(ffn, shards), divide(range(vocab), shards)
+    columns = in_runs(ffn, shards)
+    rows = divide(range(vocab), shards)
     return [Share(*both, own, words) for both, own, words in zip(attention, columns, rows, strict=True)]
 
 

@@ -32,7 +32,9 @@ def info(model: ModelConfig, dtype: str, device: str, triton: bool, free_memory:
     packed = f" with {model.quantisation.usual.kind} weights" if model.quantisation else ""
     needs = sizes(model, dtype, device, triton)
     if device == "cuda":
-        rows, prefill_tokens, limit = 256, 8192, int(GPU_SHARE * free_memory)
+        rows = 256
+        prefill_tokens = 8192
+        limit = int(GPU_SHARE * free_memory)
     else:
         rows, prefill_tokens = (8, 32) if triton else (64, 512)
         # A CPU's memory is shared with everything else, so take only what a model of this size can use.
@@ -60,9 +62,11 @@ def auto_dtype(model: ModelConfig, device: str) -> str:
 
 
 def sizes(model: ModelConfig, dtype: str, device: str, triton: bool) -> pb.Sizes:
-    item, layout = ITEM_BYTES[dtype], choose_layout(model, triton)
+    item = ITEM_BYTES[dtype]
+    layout = choose_layout(model, triton)
     kv = 2 * model.kv_heads * model.head_size
-    qkv, angles = kv + model.heads * model.head_size, 4 * model.head_size * (2 if model.window_rope else 1)
+    qkv = kv + model.heads * model.head_size
+    angles = 4 * model.head_size * (2 if model.window_rope else 1)
     sampling_bytes = FUSED_SAMPLING_BYTES if triton else PLAIN_SAMPLING_BYTES
     result = pb.Sizes(
         weights=_weights(model, dtype, triton),
@@ -94,7 +98,8 @@ def sizes(model: ModelConfig, dtype: str, device: str, triton: bool) -> pb.Sizes
 
 def _weights(model: ModelConfig, dtype: str, triton: bool) -> int:
     """A shard has its part of the projections and tables, and the whole of the rest."""
-    item, table = ITEM_BYTES[dtype], len(model.share.vocab) * model.hidden
+    item = ITEM_BYTES[dtype]
+    table = len(model.share.vocab) * model.hidden
     # A CPU's packed head cannot double as the embedding.
     tables = 1 if model.tied and triton else 2
     if model.survey:

@@ -20,7 +20,8 @@ class Extensible(Kernels, Protocol):
 
 class Extended:
     def __init__(self, inner: Extensible, model: ModelConfig) -> None:
-        self._inner, self._model = inner, model
+        self._inner = inner
+        self._model = model
         self._ones: Tensor | None = None
 
     def positions(self) -> Tensor:

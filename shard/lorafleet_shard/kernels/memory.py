@@ -15,7 +15,9 @@ from lorafleet_shard.platform.device import Device
 
 class Memory:
     def __init__(self, model: ModelConfig, capacity: pb.Capacity, device: Device) -> None:
-        self.model, self.capacity, self.device = model, capacity, device
+        self.model = model
+        self.capacity = capacity
+        self.device = device
         self.row_blocks = math.ceil(capacity.context / BLOCK_TOKENS)
         places = (capacity.blocks + 1) * BLOCK_TOKENS
         # The CPU's kernels order a layer's elements in another way; see `cpu.source.attention`.

@@ -18,7 +18,8 @@ class PlainEnds:
         pool = self._pool
         for slot, span in self._spans(slots):
             ends = pool.contents[slot].ends
-            own, ids = x[span], tokens[span]
+            own = x[span]
+            ids = tokens[span]
             if "embed_tokens.ids" in ends:
                 replaced = self._ids(slot, "embed_tokens.ids")
                 at = torch.searchsorted(replaced, ids).clamp_(max=len(replaced) - 1)
@@ -32,7 +33,8 @@ class PlainEnds:
         pool = self._pool
         for slot, span in self._spans(slots):
             ends = pool.contents[slot].ends
-            own, x = logits[span, : pool.vocab[slot]], hidden[span]
+            own = logits[span, : pool.vocab[slot]]
+            x = hidden[span]
             if "lm_head.ids" in ends:
                 ids = self._ids(slot, "lm_head.ids")
                 for part, rows in pool.stretches(slot, "lm_head.rows"):

@@ -12,7 +12,8 @@ def angles(rope: Mapping[str, Any], head_size: int, positions: int) -> Tensor:
     """Each position's cosines, then its sines: together as many as the leading elements of a head that turn."""
     size = int(head_size * (rope.get("partial_rotary_factor") or 1))
     slowness = rope["rope_theta"] ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
-    frequency, gain = 1.0 / slowness, 1.0
+    frequency = 1.0 / slowness
+    gain = 1.0
     # "dynamic" departs from the default only past the model's context, which no request reaches.
     if rope["rope_type"] == "linear":
         frequency = frequency / rope["factor"]
@@ -21,7 +22,8 @@ def angles(rope: Mapping[str, Any], head_size: int, positions: int) -> Tensor:
         kept = (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
         frequency = _blend(frequency, rope["factor"], kept)
     elif rope["rope_type"] == "yarn":
-        frequency, gain = _blend(frequency, rope["factor"], _yarn_kept(rope, size)), _yarn_gain(rope)
+        frequency = _blend(frequency, rope["factor"], _yarn_kept(rope, size))
+        gain = _yarn_gain(rope)
     elif rope["rope_type"] == "longrope":  # its long factors apply past the original length, which no request reaches
         frequency = 1.0 / (slowness * torch.tensor(rope["short_factor"], dtype=torch.float32))
         stretch = math.log(max(rope["factor"], 1), rope["original_max_position_embeddings"])
@@ -41,10 +43,13 @@ def _yarn_kept(rope: Mapping[str, Any], size: int) -> Tensor:
         wavelengths = rope["original_max_position_embeddings"] / (2 * math.pi * times)
         return size / 2 * math.log(wavelengths, rope["rope_theta"])
 
-    first, last = pair_that_turns(rope.get("beta_fast") or 32), pair_that_turns(rope.get("beta_slow") or 1)
+    first = pair_that_turns(rope.get("beta_fast") or 32)
+    last = pair_that_turns(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, size - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, size - 1)
     return 1 - (torch.arange(size // 2, dtype=torch.float32) - first) / (last - first or 0.001)
 
 

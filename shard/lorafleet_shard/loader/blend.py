@@ -17,7 +17,8 @@ def blend(recipe: pb.Blend, parts: Sequence[PeftAdapter], vocab: int, seed: int)
     for name, part in zip(recipe.names, parts, strict=True):
         if part.reduced.sites or part.reduced.ends or part.invocation or part.reduced.vocab != vocab:
             raise AdapterError(f"{name!r} is more than LoRA on the projections, and only that can be blended")
-    result, generator = LoRAWeights(vocab), torch.Generator().manual_seed(seed)
+    result = LoRAWeights(vocab)
+    generator = torch.Generator().manual_seed(seed)
     for module in sorted({module for part in parts for module in part.reduced.updates}):
         own = [
             (w, p.reduced.updates[module].widened())
@@ -28,7 +29,8 @@ def blend(recipe: pb.Blend, parts: Sequence[PeftAdapter], vocab: int, seed: int)
         if recipe.strategy == "sum":
             if sum(ranks) > MAX_RANK:
                 raise AdapterError(f"the ranks add up to {sum(ranks)}, over the limit of {MAX_RANK}")
-            a, b = torch.cat([u.a for _, u in own]), torch.cat([weight * u.scale * u.b for weight, u in own], 1)
+            a = torch.cat([u.a for _, u in own])
+            b = torch.cat([weight * u.scale * u.b for weight, u in own], 1)
             result.updates[module] = Update(a, b, 1)
         elif len(set(ranks)) > 1:
             raise AdapterError(f"merged_adapters needs equal ranks, not {ranks}; `blend` takes any")

@@ -44,7 +44,8 @@ class LoaderLink:
 
     def forward(self, method: str, request: Message, context: grpc.ServicerContext, retry: bool = True) -> Any:
         """A call during which the loader dies is tried once more: it may not have been the cause."""
-        process, seconds = self._process, context.time_remaining() - REPORT_SECONDS
+        process = self._process
+        seconds = context.time_remaining() - REPORT_SECONDS
         try:
             return getattr(self._stub, method)(request, timeout=seconds, wait_for_ready=True)
         except grpc.RpcError as error:

@@ -44,7 +44,8 @@ class PeftFile:
         if not owners:
             raise AdapterError("it changes only how the model sees images, and this server takes text")
         for key, owner in sorted(owners.items()):
-            module, saved_role = modules[owner], unwrapped(key).removeprefix(owner)
+            module = modules[owner]
+            saved_role = unwrapped(key).removeprefix(owner)
             role = saved_role[1:].replace(".default", "")
             if role.startswith(NEVER_READ):
                 continue

@@ -24,9 +24,12 @@ NORM_ROWS = 4096  # DoRA's norms are taken over this many rows of a weight at a 
 class PeftAdapter:
     def __init__(self, files: Mapping[str, bytes], model: ModelConfig, base: Callable[[], Checkpoint]) -> None:
         """`base` gives the base model's tensors in float32; plain LoRA needs none."""
-        self._model, self._checkpoint, self._stored = model, base, model.tensors()
+        self._model = model
+        self._checkpoint = base
+        self._stored = model.tensors()
         linears = {name: range(i, i + 1) for i, name in enumerate(model.projections)} | ({} if model.survey else JOINED)
-        self._config, self._file = read_config(files[CONFIG]), PeftFile(files, _modules(model, linears, self._stored))
+        self._config = read_config(files[CONFIG])
+        self._file = PeftFile(files, _modules(model, linears, self._stored))
         if self._config.use_qalora and model.quantization_config.get("quant_method") == "gptq":
             raise AdapterError("adapter_config.json switches on use_qalora, which is not supported; train a plain LoRA")
         self.usual_scale = self._config.usual_scale
@@ -63,13 +66,16 @@ class PeftAdapter:
         return self._checkpoint().tensor(name, *rows)
 
     def _read_projection(self, layer: int, name: str, parts: range) -> None:
-        model, module = self._model, f"layers.{layer}.{name}"
+        model = self._model
+        module = f"layers.{layer}.{name}"
         if self._saves(module) or self._saves(module.rpartition(".")[0]):
             raise AdapterError(f"modules_to_save covers {module}; only the embedding, the head and norms are supported")
         if module not in self._file.saved_paths:
             return
-        first, outputs = layer * len(model.projections), [model.shapes[part][1] for part in parts]
-        size, fused = sum(outputs), next(fused for fused in model.fused if parts.start in fused)
+        first = layer * len(model.projections)
+        outputs = [model.shapes[part][1] for part in parts]
+        size = sum(outputs)
+        fused = next(fused for fused in model.fused if parts.start in fused)
 
         def base(kind: str) -> Tensor:
             if model.survey and model.survey.transposed:
@@ -109,7 +115,9 @@ class PeftAdapter:
         self, module: str, layer: int | None, inputs: int, outputs: int
     ) -> tuple[Update, Tensor | None] | None:
         """The update, and B's bias, if it has one, times the scale."""
-        embedding, file, config = module == "embed_tokens", self._file, self._config
+        embedding = module == "embed_tokens"
+        file = self._file
+        config = self._config
         roles = [f"lora_embedding_{half}" if embedding else f"lora_{half}.weight" for half in "AB"]
         if not (keys := [key for role in roles if (key := file.key(module, role))]):
             return None
@@ -121,7 +129,8 @@ class PeftAdapter:
         rank = (shares and file.size("embed_tokens", "lora_embedding_A", 0)) or config.rank(path)
         if not (1 <= rank <= MAX_RANK and config.rank(path) >= 1):
             raise AdapterError(f"{path} has rank {rank}; ranks from 1 to {MAX_RANK} are supported")
-        why, scale = f"this model with rank {rank}", config.scale(path)
+        why = f"this model with rank {rank}"
+        scale = config.scale(path)
         self._choices.append(scale)
         a = file.take_as_saved(module, roles[0], (rank, inputs), why)
         b = file.take_as_saved(module, roles[1], (outputs, rank), why)
@@ -130,7 +139,8 @@ class PeftAdapter:
 
     def _configured_path(self, module: str, layer: int | None) -> str:
         """The module's path as the config's patterns know it: with the trainer's prefix, or without."""
-        saved, usual = self._file.saved_paths[module], self._model.path(module)
+        saved = self._file.saved_paths[module]
+        usual = self._model.path(module)
         for path in (saved, usual) if "model." in saved else (usual, saved):
             if self._config.targets(path, layer) or (module in ENDS and self._config.ensure_weight_tying):
                 return path
@@ -150,7 +160,8 @@ class PeftAdapter:
 
     def _read_norm(self, modules: list[str], site: int) -> None:
         """One norm, or the query's and the key's, whose site spans all heads of the fused projection."""
-        model, config = self._model, self._config
+        model = self._model
+        config = self._config
         saved = [
             m for m in modules if self._saves(m) or (config.may_save(model.path(m)) and self._file.key(m, "weight"))
         ]
@@ -167,7 +178,9 @@ class PeftAdapter:
         self.reduced.sites[site] = F.pad(gain[None], (0, 0, 0, 1))
 
     def _read_ends(self) -> None:
-        model, file, config = self._model, self._file, self._config
+        model = self._model
+        file = self._file
+        config = self._config
         if not (file.saved_paths.keys() & ENDS or config.trainable_token_indices or any(map(self._saves, ENDS))):
             return
         # Beside its own copies, a file may hold the tables that the base had in training, which PEFT loads over
@@ -220,7 +233,9 @@ class PeftAdapter:
         return ids, self._file.take(module, ROWS, (len(ids), self._model.hidden), "trainable_token_indices")
 
     def _read_end(self, module: str, table: Tensor | None, trained: tuple[list[int], Tensor] | None) -> None:
-        model, vocab, found = self._model, self.reduced.vocab, {}
+        model = self._model
+        vocab = self.reduced.vocab
+        found = {}
         sides = (vocab, model.hidden) if module == "embed_tokens" else (model.hidden, vocab)
         lora = self._read_lora(module, None, *sides)
         dora = lora and self._config.use_dora
@@ -234,7 +249,8 @@ class PeftAdapter:
             if changed.any():
                 found = {"ids": changed.nonzero()[:, 0].int(), "rows": table[changed]}
         if lora:
-            update, bias = lora[0].widened(), lora[1]
+            update = lora[0].widened()
+            bias = lora[1]
             b = update.b * update.scale
             found["tall"], found["wide"] = (update.a.T, b.T) if module == "embed_tokens" else (b, update.a)
             if bias is not None and bias.any():

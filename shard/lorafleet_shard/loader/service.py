@@ -43,9 +43,11 @@ class Loader(shard_pb2_grpc.ShardServicer):
         self._layout = choose_layout(self._parts[0], launch.triton)
         self._dtype: torch.dtype = getattr(torch, launch.dtype)
         self._refused: dict[tuple[str, str, int], str] = {}  # so that broken files are not fetched again and again
-        self._one_large, self._one_restore = threading.Lock(), threading.Lock()
+        self._one_large = threading.Lock()
+        self._one_restore = threading.Lock()
         self._sources = _open_sources(launch)
-        self._launch, self._cache = launch, Path(launch.cache_dir)
+        self._launch = launch
+        self._cache = Path(launch.cache_dir)
 
     def PrepareAdapter(self, request: pb.PrepareRequest, context: grpc.ServicerContext) -> pb.PrepareReply:
         with _reported(context):
@@ -60,7 +62,8 @@ class Loader(shard_pb2_grpc.ShardServicer):
         return pb.ReleaseReply()
 
     def ListAdapters(self, request: pb.ListRequest, context: grpc.ServicerContext) -> pb.ListReply:
-        reply, names = pb.ListReply(), list[str]()
+        reply = pb.ListReply()
+        names = list[str]()
         for source in self._sources:
             try:
                 names += islice(source.names(), request.limit - len(names) if request.limit else None)

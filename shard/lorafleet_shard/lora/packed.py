@@ -39,12 +39,15 @@ def pack(
     adapter: LoRAWeights, model: ModelConfig, layout: Layout, dtype: torch.dtype, max_pages: int = sys.maxsize
 ) -> tuple[Contents, Tensor]:
     """The contents, and the elements as (pages, elements of a page). Each element is copied once."""
-    contents, pieces, lines = Contents(adapter.vocab, [(0, 0, 0)] * model.modules), list[Piece](), 0
+    contents = Contents(adapter.vocab, [(0, 0, 0)] * model.modules)
+    pieces = list[Piece]()
+    lines = 0
 
     def append(tensor: Tensor, what: str | None, scale: float = 1) -> int:
         nonlocal lines
         pieces.append(Piece(lines * layout.width, tensor, scale, what))
-        first, lines = lines, lines + layout.columns(tensor.numel())
+        first = lines
+        lines = lines + layout.columns(tensor.numel())
         return first
 
     for module, update in adapter.updates.items():
@@ -57,9 +60,11 @@ def pack(
         contents.sites[site] = append(F.pad(pair, (0, -pair.shape[1] % layout.width)), "a magnitude, bias or norm")
     for name, tensor in adapter.ends.items():
         tensor = _pad_rank(name, tensor, layout)
-        rows, what = len(tensor), name.partition(".")[0]
+        rows = len(tensor)
+        what = name.partition(".")[0]
         if not tensor.is_floating_point():  # token ids travel as their bits
-            tensor, what = tensor.view(dtype), None
+            tensor = tensor.view(dtype)
+            what = None
         contents.ends[name] = (append(tensor, what), rows, tensor.numel() // rows)
     pages = _join(pieces, lines, layout, dtype, max_pages)
     contents.pages = len(pages)

@@ -26,7 +26,8 @@ class Pool:
     def __init__(self, model: ModelConfig, layout: Layout, capacity: pb.Capacity, device: Device) -> None:
         self.layout = layout
         self.pages = device.zeros(max(1, capacity.pages), layout.page_elements)
-        slots, most = capacity.slots + 1, min(len(self.pages), layout.most_pages(model))
+        slots = capacity.slots + 1
+        most = min(len(self.pages), layout.most_pages(model))
         self.page_table = device.zeros(slots, most, dtype=torch.int32)
         self.modules = device.zeros(slots, model.modules, 3, dtype=torch.int32)
         self.sites = device.zeros(slots, model.sites, dtype=torch.int32)  # each one's first line plus 1, or 0 for none
@@ -35,7 +36,9 @@ class Pool:
         self.vocab = np.full(slots, model.vocab)
         self.has_sites, self.has_ends = np.zeros((2, slots), np.bool_)
         self.loads = 0  # lets a back end see that what it derived from the tables is out of date
-        self._device, self._base_vocab, self._shard = device, model.vocab, model.shard
+        self._device = device
+        self._base_vocab = model.vocab
+        self._shard = model.shard
         self._thread = ThreadPoolExecutor(1, "adapter-copy", device.enter)
         self._stream = device.new_stream()
 
@@ -93,7 +96,8 @@ class Pool:
         A view runs on while the adapter's pages are neighbours in the pool. Only a row across a gap is copied.
         """
         first, rows, size = self.contents[slot].ends[name]
-        start, page = first * self.layout.width, self.layout.page_elements
+        start = first * self.layout.width
+        page = self.layout.page_elements
         pages = self.page_table[slot].numpy().astype(np.int64)
         offsets = pages - np.arange(len(pages))  # the same for neighbours
         done = 0

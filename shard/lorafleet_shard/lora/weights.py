@@ -48,7 +48,8 @@ class LoRAWeights:
         own = LoRAWeights(self.vocab, sites=dict(self.sites), ends=self.ends)
         for module, update in self.updates.items():
             inputs, outputs = model.spans[module % len(model.projections)]
-            a, b = update.a[:, inputs.start : inputs.stop], update.b[outputs.start : outputs.stop]
+            a = update.a[:, inputs.start : inputs.stop]
+            b = update.b[outputs.start : outputs.stop]
             own.updates[module] = Update(a, b, update.scale)
         for layer in range(model.layers):
             linear = {layer * len(model.projections) + parts.start: parts for parts in model.fused}

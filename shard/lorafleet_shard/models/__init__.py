@@ -11,7 +11,8 @@ from lorafleet_shard.errors import ModelError
 
 def describe(folder: Path, quantize: str = "") -> ModelConfig:
     config = read_config(folder)
-    family, text = config["model_type"], config.get("text_config") or config
+    family = config["model_type"]
+    text = config.get("text_config") or config
     for name, value in ("use_bidirectional_attention", True), ("is_causal", False):
         if text.get(name) is value:
             raise ModelError(f"{name} in config.json makes it an encoder, which cannot generate")

@@ -18,7 +18,8 @@ from lorafleet_shard.models.linear import fuse
 from lorafleet_shard.quantization.formats import Matrix, Stored, open_matrix, quantise
 from lorafleet_shard.quantization.packed import Packed
 
-HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
 # For rounding activations and the KV cache, which stay in the model's dtype here.
 ACTIVATION_SCALES = re.compile(r".*\.((input|output|activation|q|k|v|kv|prob)_(scale|zero_point)|input_scale_ub)")
 
@@ -33,7 +34,10 @@ class Checkpoint:
 
         With no folder the weights are random, but the same at every start, so that answers continue after a restart.
         """
-        self._folder, self._model, self._device, self._dtype = folder, model, device, dtype
+        self._folder = folder
+        self._model = model
+        self._device = device
+        self._dtype = dtype
         self._self_check = self_check
         self._expected = model.tensors()
         self._quantisation = model.quantisation
@@ -69,7 +73,8 @@ class Checkpoint:
 
     def _matrix(self, name: str, used: set[str] | None = None) -> Matrix | None:
         """None unless the tensor is quantised, or is to be. The names of what it is made of are added to `used`."""
-        module, shape = name.removesuffix(".weight"), self._expected.get(name, ())
+        module = name.removesuffix(".weight")
+        shape = self._expected.get(name, ())
         if self._quantisation is None or len(shape) != 2:
             return None
         if self._folder is None:
@@ -115,7 +120,8 @@ class Checkpoint:
         return shapes
 
     def _check(self, shapes: dict[str, tuple[int, ...]]) -> None:
-        folder, used = self._folder, set(self._expected)
+        folder = self._folder
+        used = set(self._expected)
         for name, shape in self._expected.items():
             if not self._matrix(name, used) and shapes.get(name) != shape:
                 found = f"has shape {shapes[name]}" if name in shapes else "is missing"

@@ -27,7 +27,9 @@ class Layer:
 
 class Decoder:
     def __init__(self, model: ModelConfig, weights: Checkpoint, multiplier: LinearMethod, peers: Collectives) -> None:
-        self.model, self.peers, self._weights = model, peers, weights
+        self.model = model
+        self.peers = peers
+        self._weights = weights
         self.embedding = weights.tensor(EMBEDDING, model.share.vocab)
         self.head = multiplier(self.embedding if model.tied else weights.tensor(HEAD, model.share.vocab), None)
         self.head_bias: Tensor | None = None
@@ -43,7 +45,8 @@ class Decoder:
             x = kernels.attend(kernels.linear(x, layer.qkv), layer.attention)
             if tail and layer is self.layers[-1]:  # of the other tokens, only the keys and values were needed
                 tokens, kernels = tail
-                x, residual = x.index_select(0, tokens), residual.index_select(0, tokens)
+                x = x.index_select(0, tokens)
+                residual = residual.index_select(0, tokens)
             branch = self._whole(kernels.linear(x, layer.out), kernels, layer.out_norm)
             x = kernels.gated(kernels.add_norm(residual, branch, layer.mlp_norm), layer.gate_up)
             branch = self._whole(kernels.linear(x, layer.down), kernels, layer.down_norm)
@@ -57,10 +60,13 @@ class Decoder:
         return Projected(kernels.add_norm(y, None if delta is None else Projected(delta), norm)) if norm else branch
 
     def _read_layer(self, index: int, multiplier: LinearMethod) -> Layer:
-        model, weights, at = self.model, self._weights, f"model.layers.{index}"
+        model = self.model
+        weights = self._weights
+        at = f"model.layers.{index}"
 
         def linear(parts: range) -> Linear:
-            cuts, bias = [model.cut(index, part) for part in parts], None
+            cuts = [model.cut(index, part) for part in parts]
+            bias = None
             if parts in model.biased and model.adds_bias(parts):
                 bias = torch.cat([weights.tensor(f"{cut.module}.bias", cut.rows) for cut in cuts])
             outputs = tuple(len(cut.rows) for cut in cuts)

@@ -43,14 +43,19 @@ def refusal(family: str, cause: Exception | str) -> ModelError:
 
 
 def _describe(network: Any, fields: dict[str, Any]) -> ModelConfig:
-    config, names = network.config, {module: name for name, module in network.named_modules()}
+    config = network.config
+    names = {module: name for name, module in network.named_modules()}
     if reason := _obstacle(network):
         raise ModelError(reason)
-    embedding, head, count = network.get_input_embeddings(), network.get_output_embeddings(), config.num_hidden_layers
+    embedding = network.get_input_embeddings()
+    head = network.get_output_embeddings()
+    count = config.num_hidden_layers
     layers = next((m for m in names if isinstance(m, nn.ModuleList) and len(m) == count), None)
     if layers is None or type(head) is not nn.Linear or head.weight.shape != embedding.weight.shape:
         raise ModelError("it is not one list of layers between an embedding and a head of the same shape")
-    linears, (vocab, hidden), heads = _linears(layers), embedding.weight.shape, config.num_attention_heads
+    linears = _linears(layers)
+    (vocab, hidden) = embedding.weight.shape
+    heads = config.num_attention_heads
     experts = {name: module for module, name in names.items() if name.endswith(".experts") and _is_stack(module)}
     # What one token's experts hold at once stands in for the width of the MLP.
     routed = max((sum(p.shape[1:]) for m in experts.values() for p in m.parameters()), default=0)

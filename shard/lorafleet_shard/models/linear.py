@@ -40,8 +40,10 @@ def fuse(
 
 def check(product: Matmul, weight: Packed, bias: Tensor | None, dtype: torch.dtype, strict: bool = True) -> None:
     """Against plain PyTorch. The shard's self-check cannot do this, since both of its sides use the product."""
-    inputs, device = weight.width if weight.order is None else int(weight.order.max()) + 1, weight.codes.device
-    step, generator = max(1, len(weight) // CHECKED_ROWS), torch.Generator(device).manual_seed(0)
+    inputs = weight.width if weight.order is None else int(weight.order.max()) + 1
+    device = weight.codes.device
+    step = max(1, len(weight) // CHECKED_ROWS)
+    generator = torch.Generator(device).manual_seed(0)
     rows = slice((len(weight) - 1) % step, None, step)  # of every part and tile, up to the last
     values = weight[rows].values()
     for tokens in CHECKED_TOKENS:

@@ -43,7 +43,10 @@ class TransformersModel:
     def __init__(self, model: ModelConfig, network: Any, multiplier: LinearMethod, peers: Collectives) -> None:
         """`network` holds only this shard's parts of the weights."""
         assert model.survey
-        self.model, self.peers, self.network, self._group = model, peers, network, model.group
+        self.model = model
+        self.peers = peers
+        self.network = network
+        self._group = model.group
         head = network.get_output_embeddings()
         self.embedding: Tensor = network.get_input_embeddings().weight.data
         self.head = multiplier(head.weight.data, None)
@@ -77,7 +80,9 @@ class TransformersModel:
 
     def attend(self, qkv: list[Tensor], kernels: Kernels, attention: Attention) -> Tensor:
         """Queries, keys and values are (heads, tokens, head size), and have all heads."""
-        model, whole, tokens = self.model, self.model.whole, len(kernels.positions())
+        model = self.model
+        whole = self.model.whole
+        tokens = len(kernels.positions())
         counts = (whole.heads, whole.kv_heads, whole.kv_heads)
         if [x.shape for x in qkv] != [(count, tokens, model.head_size) for count in counts]:
             raise ModelError("its heads are not those that its config describes")
@@ -90,10 +95,13 @@ class TransformersModel:
 class Plug(nn.Module):
     def __init__(self, linear: Linear, peers: Collectives, widths: list[int]) -> None:
         super().__init__()
-        self._linear, self._peers, self._widths = linear, peers, widths
+        self._linear = linear
+        self._peers = peers
+        self._widths = widths
 
     def forward(self, x: Tensor) -> Tensor:
-        flat, running = x.reshape(-1, x.shape[-1]).contiguous(), RUNNING.get()
+        flat = x.reshape(-1, x.shape[-1]).contiguous()
+        running = RUNNING.get()
         if running and len(flat) != len(running.kernels.positions()):
             raise ModelError("one of its linear layers does not take one vector for each token")
         y, delta = running.kernels.linear(flat, self._linear) if running else (self._linear.product(flat), None)
@@ -104,12 +112,15 @@ class Plug(nn.Module):
 class SomeExperts(nn.Module):
     def __init__(self, experts: Any, own: range, peers: Collectives) -> None:
         super().__init__()
-        self._experts, self._own, self._peers = experts, own, peers
+        self._experts = experts
+        self._own = own
+        self._peers = peers
         experts.num_experts = len(own)
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """`chosen` and `weights` are (tokens, experts for each). Each pair that is ours runs as a token of its own."""
-        pairs, y = torch.where((chosen >= self._own.start) & (chosen < self._own.stop)), torch.zeros_like(x)
+        pairs = torch.where((chosen >= self._own.start) & (chosen < self._own.stop))
+        y = torch.zeros_like(x)
         if len(tokens := pairs[0]):
             parts = self._experts(x[tokens], chosen[pairs][:, None] - self._own.start, weights[pairs][:, None])
             y.index_add_(0, tokens, parts.to(y.dtype))

@@ -17,7 +17,9 @@ from lorafleet_shard.models.inspection import own_config
 def load_parts(model: ModelConfig, folder: Path | None, device: torch.device, dtype: torch.dtype) -> Any:
     """With no folder the weights are random, but the same at every start."""
     assert model.survey
-    whole, parts, config = model.survey.tensors, model.kept_parts(), own_config(dict(model.survey.config))
+    whole = model.survey.tensors
+    parts = model.kept_parts()
+    config = own_config(dict(model.survey.config))
 
     def cut(name: str, weight: nn.Parameter) -> None:
         data = weight.data

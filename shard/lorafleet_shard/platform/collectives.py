@@ -21,14 +21,16 @@ PATIENCE = timedelta(hours=2)
 
 class Collectives:
     def __init__(self, shard: int = 0, shards: int = 1) -> None:
-        self.shard, self.shards = shard, shards
+        self.shard = shard
+        self.shards = shards
         self._store: Store | None = None
 
     def open_meeting(self, address: str) -> int:
         """For the first shard of a group that spans machines, given its own address. Returns the port."""
         host = _host(address)
         if host in ("0.0.0.0", "::") and socket.has_dualstack_ipv6():  # to gRPC, either means both families
-            host, listener = "127.0.0.1", socket.create_server(("::", 0), family=socket.AF_INET6, dualstack_ipv6=True)
+            host = "127.0.0.1"
+            listener = socket.create_server(("::", 0), family=socket.AF_INET6, dualstack_ipv6=True)
         else:
             listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         port: int = listener.getsockname()[1]
@@ -44,7 +46,8 @@ class Collectives:
         """
         store: Store
         if meeting.startswith("/"):
-            host, store = "127.0.0.1", FileStore(meeting, self.shards)
+            host = "127.0.0.1"
+            store = FileStore(meeting, self.shards)
         else:
             # Where it can, it goes by the router: a machine's own name often stands for its loopback address.
             host = _host(router if router and not ipaddress.ip_address(_host(router)).is_loopback else meeting)

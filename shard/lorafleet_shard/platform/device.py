@@ -32,7 +32,8 @@ class Device:
         self.is_gpu = self.kind == "cuda"
         if self.is_gpu and neighbours > (found := torch.cuda.device_count()):
             raise ModelError(f"{neighbours} shards need a GPU each, and PyTorch sees {found}; lower --num-shard")
-        self.where, self._neighbours = torch.device("cuda", local) if self.is_gpu else torch.device("cpu"), neighbours
+        self.where = torch.device("cuda", local) if self.is_gpu else torch.device("cpu")
+        self._neighbours = neighbours
         self.enter()
         interpreted = os.environ.get("TRITON_INTERPRET") == "1"
         self.triton = self.is_gpu or interpreted

@@ -28,9 +28,11 @@ class Threads:
         now = time.monotonic()
         if self._most == 1 or now < self._looked + WINDOW_SECONDS:
             return
-        threads, waited = torch.get_num_threads(), _waited()
+        threads = torch.get_num_threads()
+        waited = _waited()
         lacking = max(0, round((waited - self._waited) / (now - self._looked)))
-        self._looked, self._waited = now, waited
+        self._looked = now
+        self._waited = waited
         wanted = max(1, threads - lacking) if lacking or now < self._changed + RETRY_SECONDS else self._most
         if wanted != threads:
             torch.set_num_threads(wanted)

@@ -28,7 +28,9 @@ class Stored:
     def __init__(
         self, module: str, tensors: Mapping[str, Tensor], shape: tuple[int, ...], device: torch.device
     ) -> None:
-        self.module, self.tensors, self.device = module, tensors, device
+        self.module = module
+        self.tensors = tensors
+        self.device = device
         self.outputs, self.inputs = shape
         self.used: set[str] = set()
 
@@ -82,7 +84,8 @@ class Matrix:
         return torch.cat([restored(piece).to(self.rounding).to(dtype) for piece in self._pieces(rows, columns)])
 
     def _pieces(self, rows: range, columns: range) -> Iterator[Packed]:
-        across, height = slice(columns.start, columns.stop), max(1, PIECE // len(self.groups))
+        across = slice(columns.start, columns.stop)
+        height = max(1, PIECE // len(self.groups))
         arrangement = Arrangement(self.groups[across].to(self.device))
         for first in rows[::height]:
             yield arrangement.pack(self.kind, *self.read(slice(first, min(first + height, rows.stop)), across))
@@ -90,8 +93,10 @@ class Matrix:
 
 def open_matrix(stored: Stored, quantisation: QuantizationConfig) -> Matrix | None:
     """None if it stays plain. The tensors decide that, since the libraries' lists of exceptions are not complete."""
-    own, weight = quantisation.scheme(stored.module), stored.tensors.get("weight")
-    scheme, plain = own or quantisation.usual, weight is not None and weight.dtype in FLOATS
+    own = quantisation.scheme(stored.module)
+    weight = stored.tensors.get("weight")
+    scheme = own or quantisation.usual
+    plain = weight is not None and weight.dtype in FLOATS
     fits = weight is not None and weight.shape == (stored.outputs, stored.inputs)
     if scheme.format == "dense":
         return quantise(stored, own) if own and plain and fits else None
@@ -101,7 +106,8 @@ def open_matrix(stored: Stored, quantisation: QuantizationConfig) -> Matrix | No
 
 
 def _awq(stored: Stored, scheme: Scheme) -> Matrix:
-    size, words = scheme.group_size(stored.inputs), math.ceil(stored.outputs / 8)
+    size = scheme.group_size(stored.inputs)
+    words = math.ceil(stored.outputs / 8)
     count = math.ceil(stored.inputs / size)
     codes = stored.take("qweight", (torch.int32,), (stored.inputs, words))
     zeros = stored.take("qzeros", (torch.int32,), (count, words))
@@ -115,7 +121,8 @@ def _awq(stored: Stored, scheme: Scheme) -> Matrix:
 
 
 def _gptq(stored: Stored, scheme: Scheme) -> Matrix:
-    size, bits = scheme.group_size(stored.inputs), BITS[scheme.kind]
+    size = scheme.group_size(stored.inputs)
+    bits = BITS[scheme.kind]
     count = math.ceil(stored.inputs / size)
     codes = stored.take("qweight", (torch.int32,), (math.ceil(stored.inputs * bits / 32), stored.outputs))
     zeros = stored.take("qzeros", (torch.int32,), (count, math.ceil(stored.outputs * bits / 32)))
@@ -132,8 +139,12 @@ def _gptq(stored: Stored, scheme: Scheme) -> Matrix:
 
 def _scaled(stored: Stored, scheme: Scheme) -> Matrix:
     """FP8 and compressed-tensors: bytes or packed words, with scales for the whole, rows, groups or blocks."""
-    outputs, inputs, bits, device = stored.outputs, stored.inputs, BITS[scheme.kind], stored.device
-    size, integer = scheme.group_size(inputs), scheme.kind != "fp8"
+    outputs = stored.outputs
+    inputs = stored.inputs
+    bits = BITS[scheme.kind]
+    device = stored.device
+    size = scheme.group_size(inputs)
+    integer = scheme.kind != "fp8"
     grid = (math.ceil(outputs / scheme.block_rows), math.ceil(inputs / size))
     shapes = [grid] if scheme.group else [grid, (outputs,), (), (1,), (1, 1)]
     name = "weight_scale_inv" if "weight_scale_inv" in stored.tensors else "weight_scale"  # both multiply
@@ -167,16 +178,16 @@ def _scaled(stored: Stored, scheme: Scheme) -> Matrix:
 
 
 def _bitsandbytes4(stored: Stored, scheme: Scheme) -> Matrix:
-    inputs, total, name = (
-        stored.inputs,
-        stored.outputs * stored.inputs,
-        f"weight.quant_state.bitsandbytes__{scheme.kind}",
-    )
+    inputs = stored.inputs
+    total = stored.outputs * stored.inputs
+    name = f"weight.quant_state.bitsandbytes__{scheme.kind}"
     codes = stored.take("weight", (torch.uint8, *FLOATS)).flatten().view(torch.uint8)
     try:
         state = json.loads(stored.take(name, (torch.uint8,)).numpy().tobytes())
-        block, nested = state["blocksize"], state.get("nested_blocksize")
-        blocks, offset = math.ceil(total / block), float(state["nested_offset"]) if nested else 0
+        block = state["blocksize"]
+        nested = state.get("nested_blocksize")
+        blocks = math.ceil(total / block)
+        offset = float(state["nested_offset"]) if nested else 0
         # PEFT takes DoRA's norms of a projection in the dtype that it was quantised from.
         rounding = NAMED_FLOATS[state["dtype"]] if stored.module.endswith("_proj") else torch.float32
         if state["shape"] != [stored.outputs, inputs] or len(codes) != math.ceil(total / 2):
@@ -191,7 +202,8 @@ def _bitsandbytes4(stored: Stored, scheme: Scheme) -> Matrix:
     size = math.gcd(scheme.group_size(inputs), block)
 
     def read(rows: slice, columns: slice) -> Piece:
-        first, end = rows.start * inputs, rows.stop * inputs
+        first = rows.start * inputs
+        end = rows.stop * inputs
         pairs = codes[first // 2 : math.ceil(end / 2)].to(stored.device)
         own = nibbles(pairs << 4 | pairs >> 4)[first % 2 :][: end - first]  # here the high half comes first
         at = torch.arange(first, end, size).view(-1, inputs // size) // block
@@ -219,7 +231,9 @@ def _bitsandbytes8(stored: Stored, scheme: Scheme) -> Matrix:
 
 def quantise(stored: Stored, scheme: Scheme) -> Matrix:
     """Rounds to the nearest level, as bitsandbytes does. Whole rows are read, so that a cut has the whole's scales."""
-    weight, inputs, kind = stored.tensors["weight"], stored.inputs, scheme.kind
+    weight = stored.tensors["weight"]
+    inputs = stored.inputs
+    kind = scheme.kind
     size = scheme.group_size(inputs)
     block = scheme.group if kind in LEVELS else size
     together = block // size  # so many rows end where a block does

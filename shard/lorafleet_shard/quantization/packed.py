@@ -49,9 +49,12 @@ class Packed:
 
     def values(self) -> Tensor:
         """(rows, width) float32."""
-        codes, scales, zeros = self.codes, self.scales, self.zeros
+        codes = self.codes
+        scales = self.scales
+        zeros = self.zeros
         if self.groups is not None:
-            scales, zeros = scales[:, self.groups], None if zeros is None else zeros[:, self.groups]
+            scales = scales[:, self.groups]
+            zeros = None if zeros is None else zeros[:, self.groups]
         if self.kind in LEVELS:
             values = _pairs(self.kind, codes.device).index_select(0, codes.flatten().int()).view(torch.float32)
         elif self.kind == "fp8":  # moved into a float16's bits, which is ten times as fast as PyTorch's conversion
@@ -89,7 +92,8 @@ class Arrangement:
 
     def pack(self, kind: str, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> Packed:
         """From a byte for each of those columns, and the scales and zero points of all the matrix's groups."""
-        scales, zeros = scales[:, self._kept].float(), None if zeros is None else zeros[:, self._kept]
+        scales = scales[:, self._kept].float()
+        zeros = None if zeros is None else zeros[:, self._kept]
         if self._order is not None:
             zero = LEVELS.get(kind, [0]).index(0) if zeros is None else zeros[:, self._of_column]
             codes = torch.where(self._filler, zero, codes[:, self._order])

@@ -44,7 +44,8 @@ class ForwardBatch:
 class InputBatch:
     def __init__(self, capacity: pb.Capacity, row_blocks: int, vocab: Ints) -> None:
         """`vocab` has each slot's size, and is kept up to date by the pool."""
-        self._capacity, self._vocab = capacity, vocab
+        self._capacity = capacity
+        self._vocab = vocab
         self.state = np.zeros(capacity.rows, ROW)
         self._blocks = np.zeros((capacity.rows, row_blocks), np.int32)
 
@@ -102,7 +103,9 @@ class InputBatch:
                 failures |= dict.fromkeys(state["sequence"][entries].tolist(), reason)
                 order = order[~np.isin(order, entries)]
 
-        rows, starts, counts = rows[order], starts[order], counts[order]
+        rows = rows[order]
+        starts = starts[order]
+        counts = counts[order]
         within = ramps(counts)
         positions = starts.repeat(counts) + within
         blocks = self._blocks[rows.repeat(counts), positions // BLOCK_TOKENS].astype(np.int64)

@@ -37,7 +37,8 @@ def choose_backend(device: Device) -> tuple[LinearMethod, Callable[[Forward, Mem
 
 class ModelRunner:
     def __init__(self, network: Network, capacity: pb.Capacity, device: Device) -> None:
-        self._device, self._peers = device, network.peers
+        self._device = device
+        self._peers = network.peers
         self.samples = network.model.shard == 0  # the others take its tokens, so rounding cannot make them disagree
         self.memory = Memory(network.model, capacity, device)
         self._backend = choose_backend(device)[1](network.forward, self.memory)
@@ -54,23 +55,29 @@ class ModelRunner:
         """Starts the step. On a GPU only the function returned waits for it, so the next can be launched meanwhile."""
         checked = self.accept(step)
         result = pb.StepResult(epoch=step.epoch, step=step.step, failures=checked.failures)
-        batch, samples, device = checked.batch, checked.samples, self._device
+        batch = checked.batch
+        samples = checked.samples
+        device = self._device
         if not len(checked.tokens):
             return lambda: result
 
-        last, scores = (batch.firsts + batch.counts - 1)[samples], None
+        last = (batch.firsts + batch.counts - 1)[samples]
+        scores = None
         if self._scoring.pending:
             hidden = self.forward(checked)
-            scores, hidden = self._scoring.launch(hidden, batch), hidden.index_select(0, device.upload(last))
+            scores = self._scoring.launch(hidden, batch)
+            hidden = hidden.index_select(0, device.upload(last))
         else:
             hidden = self.forward(checked, last)
-        rows, outputs = batch.rows[samples], []
+        rows = batch.rows[samples]
+        outputs = []
         state = self._rows.state.take(rows)
         if len(rows):
             logits = self.ends.logits(hidden, state["slot"])
             if logits is not None:
                 sampled = self._sample(logits, state, checked, result)
-                tokens, outputs = sampled.tokens, [device.download(tensor) for tensor in vars(sampled).values()]
+                tokens = sampled.tokens
+                outputs = [device.download(tensor) for tensor in vars(sampled).values()]
             else:
                 tokens = device.zeros(len(rows), dtype=torch.int64)
             self._last_sampled.index_copy_(0, device.upload(rows), self._peers.broadcast(tokens))
@@ -124,7 +131,8 @@ class ModelRunner:
 
 def _report(result: pb.StepResult, state: NDArray[np.void], *sampled: Tensor) -> None:
     tokens, logprobs, top_tokens, top_logprobs = (tensor.numpy() for tensor in sampled)
-    sequences, widths = state["sequence"].tolist(), state["top_logprobs"]
+    sequences = state["sequence"].tolist()
+    widths = state["top_logprobs"]
     result.sequences.extend(sequences)
     result.tokens.extend(tokens.tolist())
     result.logprobs.extend(logprobs.tolist())

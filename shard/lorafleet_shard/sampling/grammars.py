@@ -23,7 +23,8 @@ class Guide:
 
     def __init__(self, rules: pb.Rules, vocab: int) -> None:
         self.matcher = compiled(rules.grammar, vocab).deep_copy()
-        self.own_end, self.ends = rules.grammar.end_token, rules.end_tokens[:]
+        self.own_end = rules.grammar.end_token
+        self.ends = rules.end_tokens[:]
 
 
 def masks(guides: list[Guide | None], vocab: int) -> NDArray[np.uint8]:

@@ -29,7 +29,8 @@ class Steered(NamedTuple):
 
 class LogitsProcessors:
     def __init__(self, capacity: pb.Capacity, vocab: int, device: Device) -> None:
-        self._vocab, self._device = vocab, device
+        self._vocab = vocab
+        self._device = device
         self._rows: dict[int, Steered] = {}
         self._tokens = device.zeros(capacity.rows, capacity.context + 1, dtype=torch.int32)
         self._bits = device.upload(1 << np.arange(8, dtype=np.uint8))
@@ -37,14 +38,16 @@ class LogitsProcessors:
 
     def start(self, start: pb.Start) -> None:
         """The tokens so far rebuild all that a row knew before it was pre-empted, or its shard lost."""
-        rules, guide = pb.Rules(), None
+        rules = pb.Rules()
+        guide = None
         rules.CopyFrom(start.rules)  # or it would keep the whole step's message alive
         if _penalises(rules):
             self._device.upload(np.array(start.tokens, np.int32), into=self._tokens[start.row, : len(start.tokens)])
         if rules.grammar.lark:
             guide = Guide(rules, self._vocab)
             guide.matcher.consume_tokens(start.tokens[rules.prompt_tokens :])
-        biased, biases = np.array(rules.biased_tokens, np.int64), np.array(rules.biases, np.float32)
+        biased = np.array(rules.biased_tokens, np.int64)
+        biases = np.array(rules.biases, np.float32)
         self._rows[start.row] = Steered(start.sequence, rules, biased, biases, guide)
 
     def apply(self, logits: Tensor, rows: Ints, lengths: Ints) -> None:
@@ -52,7 +55,8 @@ class LogitsProcessors:
         own = [self._rows[row] for row in rows.tolist()]
         if any(_penalises(one.rules) for one in own):
             self._penalise(logits, rows, lengths, [one.rules for one in own])
-        places, amounts = [], []
+        places = []
+        amounts = []
         for line, (one, length) in enumerate(zip(own, lengths.tolist(), strict=True)):
             if one.biased.size:
                 places.append(one.biased + line * logits.shape[1])
@@ -99,7 +103,8 @@ class LogitsProcessors:
 
     def _constrain(self, logits: Tensor, own: list[Steered]) -> None:
         if self._unread:
-            (guides, sampled, mark), self._unread = self._unread, None
+            (guides, sampled, mark) = self._unread
+            self._unread = None
             self._device.wait(mark)
             tokens = sampled.tolist()
             for line, guide in guides:

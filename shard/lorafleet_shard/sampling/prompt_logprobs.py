@@ -15,7 +15,10 @@ from lorafleet_shard.segments import Ints
 
 class PromptLogprobs:
     def __init__(self, ends: EmbedAndHead, sampler: Sampler, rows: int, device: Device) -> None:
-        self._ends, self._sampler, self._at_once, self._device = ends, sampler, rows, device
+        self._ends = ends
+        self._sampler = sampler
+        self._at_once = rows
+        self._device = device
         self._prompts: dict[int, tuple[int, int, Ints]] = {}  # by row: sequence, alternatives and tokens
 
     @property

@@ -91,8 +91,10 @@ def _occupy_pool(memory: Memory, extended: bool) -> int:
     """Makes slot 1 an adapter of zeros on the first layer, at the highest rank that fits. Returns the slot to use."""
     if not memory.capacity.slots:
         return 0
-    pool, model = memory.pool, memory.model
-    layout, pages = pool.layout, pool.page_table.shape[1]
+    pool = memory.pool
+    model = memory.model
+    layout = pool.layout
+    pages = pool.page_table.shape[1]
     columns = np.array([[layout.columns(size) for size in shape] for shape in model.shapes])
     blocks = min(MAX_RANK // layout.rank, pages * layout.page_tiles // int(columns.sum()))
     firsts = (np.cumsum(columns) - columns.ravel()).reshape(-1, 2) * blocks

@@ -32,7 +32,8 @@ class Stand(nn.Module):
 
     def __init__(self, function: Callable[[Tensor], Tensor], weight: Tensor) -> None:
         super().__init__()
-        self.forward, self.weight = function, weight
+        self.forward = function
+        self.weight = weight
 
 
 @torch.inference_mode()
@@ -49,7 +50,9 @@ def run(runner: ModelRunner, hosted: Network) -> None:
 
 
 def _compare(runner: ModelRunner, hosted: TransformersModel) -> str | None:
-    network, model, where = hosted.network, hosted.model, hosted.embedding.device
+    network = hosted.network
+    model = hosted.model
+    where = hosted.embedding.device
     tokens = _draw_tokens(runner.memory)
     length = tokens.shape[1]
     own_embedding = network.get_input_embeddings()
@@ -61,7 +64,8 @@ def _compare(runner: ModelRunner, hosted: TransformersModel) -> str | None:
     if not torch.allclose(own_embedding(first), hosted.embedding[first] * model.embedding_scale, rtol=0.02):
         return "its embedding does more than look a row up"
 
-    ramp, hidden = torch.linspace(-LOGITS, LOGITS, model.vocab).to(hosted.embedding), list[Tensor]()
+    ramp = torch.linspace(-LOGITS, LOGITS, model.vocab).to(hosted.embedding)
+    hidden = list[Tensor]()
 
     def embed(ids: Tensor) -> Tensor:
         return runner.ends.embed(ids.flatten(), np.zeros(ids.numel(), np.int64)).view(*ids.shape, -1)

@@ -120,7 +120,8 @@ def test_a_mistake_is_named(server, flags, message):
 
 
 def test_every_way_to_fail_is_counted_by_its_cause():
-    token, end = b'data: {"choices": [{"text": "x"}]}\r\n\r\n', b'data:{"choices": [{"finish_reason": "length"}]}\n\n'
+    token = b'data: {"choices": [{"text": "x"}]}\r\n\r\n'
+    end = b'data:{"choices": [{"finish_reason": "length"}]}\n\n'
     role = b': ping\n\ndata: {"choices": [{"delta": {"role": "assistant", "content": ""}}]}\n\n'
     streams = {
         "good": [role, token[:9], token[9:], token, end, b"data: [DONE]\n\n"],
@@ -250,7 +251,8 @@ IN_PARTS = [turn | {"content": [{"type": "image_url"}, {"type": "text", "text": 
 
 @pytest.mark.parametrize("record", [TURNS, {"conversation": TURNS}, {"items": TURNS}, {"messages": IN_PARTS}])
 def test_a_dataset_reads_in_each_usual_shape(tmp_path, record):
-    lines, whole = (json.dumps(record) + "\n") * 2, json.dumps([record] * 2)
+    lines = (json.dumps(record) + "\n") * 2
+    whole = json.dumps([record] * 2)
     for data in lines.encode(), whole.replace("\\t", "\t").encode(), gzip.compress(lines.encode()):
         (tmp_path / "talks").write_bytes(data)
         assert read_exchanges(tmp_path / "talks") == ([("Why\tnot?", 2)] * 2, 0)
@@ -277,7 +279,8 @@ def test_random_adapters_load_in_peft_and_all_differ(tiny, tmp_path):
     names = write_adapters(str(tiny.folder), tmp_path, 4, rank=3, weight_files=2)
     assert [(tmp_path / name / "adapter_model.safetensors").is_symlink() for name in names] == [0, 0, 1, 1]
     assert len({file.stat().st_mode for file in tmp_path.glob("*/*")}) == 1
-    ids, logits = torch.arange(5, 15)[None], set()
+    ids = torch.arange(5, 15)[None]
+    logits = set()
     for name in names:
         model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny.folder), tmp_path / name)
         logits.add(model(ids).logits.sum().item())

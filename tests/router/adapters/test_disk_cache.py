@@ -17,7 +17,9 @@ class FakeSupervisor:
     engine = SimpleNamespace(scheduler=SimpleNamespace(pinned=set(), pages=SimpleNamespace(loading=set())))
 
     def __init__(self):
-        self.files, self.prepared, self.releases = set(), [], asyncio.Event()
+        self.files = set()
+        self.prepared = []
+        self.releases = asyncio.Event()
         self.releases.set()
 
     async def call(self, method, request):
@@ -84,7 +86,8 @@ def test_with_a_full_cache_a_misspelt_name_or_a_client_that_left_holds_nobody_up
 def test_a_popular_adapter_cannot_keep_a_cold_one_out_of_a_full_cache_and_leavers_cost_nothing():
     async def scenario():
         supervisor, adapters = ledger(cache_bytes=10)
-        first_ends, never = asyncio.Event(), asyncio.Event()
+        first_ends = asyncio.Event()
+        never = asyncio.Event()
         tasks = []
         for name, until in (("hot", first_ends), ("left", never), ("cold", None), ("hot", never)):
             tasks.append(asyncio.create_task(use(adapters, name, until)))

@@ -11,7 +11,8 @@ from lorafleet_router.admission.grammars import Grammars
 
 def test_a_burst_with_one_grammar_is_one_call_to_the_shard_and_survives_its_first_request():
     async def run():
-        asked, answer = asyncio.Event(), asyncio.Event()
+        asked = asyncio.Event()
+        answer = asyncio.Event()
 
         async def call(*_):
             asked.set()

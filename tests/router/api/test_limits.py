@@ -128,7 +128,8 @@ def test_no_request_causes_a_500_or_a_restart(server, path, fields):
 
 
 def test_a_huge_text_is_refused_after_tokenising_only_its_start(tiny):
-    tokenizer, lengths = Tokenizer.load(tiny.folder), []
+    tokenizer = Tokenizer.load(tiny.folder)
+    lengths = []
 
     class Watched:
         def encode_batch_fast(self, texts, inner=tokenizer._inner, **options):
@@ -141,7 +142,8 @@ def test_a_huge_text_is_refused_after_tokenising_only_its_start(tiny):
 
 
 def test_tokenising_a_long_prompt_lets_other_threads_run(tiny):
-    tokenizer, turns = Tokenizer.load(tiny.folder), 0
+    tokenizer = Tokenizer.load(tiny.folder)
+    turns = 0
     with ThreadPoolExecutor() as threads:
         work = threads.submit(tokenizer.encode, "word " * 100_000, True, 10**6)
         while not wait([work], 0.001).done:  # each turn needs the GIL
@@ -194,7 +196,8 @@ def test_too_many_requests_and_too_long_a_wait_are_429s(small):
     small.fault("hung-step")
     running = small.stream(None, prompt(5), 50)
     wait_for(lambda: small.metrics()["requests_running"])
-    streamed, whole = small.stream(None, prompt(5), 5), small.send("/v1/completions", body(None, prompt(5), 5, n=3))
+    streamed = small.stream(None, prompt(5), 5)
+    whole = small.send("/v1/completions", body(None, prompt(5), 5, n=3))
     wait_for(lambda: small.metrics()["requests_waiting"] == 4)
     refused = small.send("/v1/completions", body(None, prompt(5), 5)).getresponse()
     assert (refused.status, refused.headers["Retry-After"]) == (429, "1")

@@ -40,7 +40,8 @@ def test_the_same_greedy_request_gives_the_same_text_through_all_three_apis(tiny
 def test_details_match_peft_in_every_form_of_the_client(tiny, server, old):
     ids = tiny.tokenizer.encode(TEXT)
     answer = old.generate(TEXT, adapter_id="a", decoder_input_details=True, return_k_alternatives=2, **SHORT)
-    details, tokens = answer.details, answer.details.tokens
+    details = answer.details
+    tokens = answer.details.tokens
     tiny.assert_matches("a", ids, [token.id for token in tokens], [token.logprob for token in tokens])
     assert (details.finish_reason, details.seed) == ("length", None)
     assert (details.prompt_tokens, details.generated_tokens) == (len(ids), 12)
@@ -117,7 +118,8 @@ def test_the_other_routes_and_the_headers(tiny, server):
     tiny.copy_adapter("a", "naïve one")
     fields = {"inputs": TEXT, "parameters": {"adapter_id": "naïve one", **SHORT}}
     response = server.send("/generate", fields).getresponse()
-    result, headers = json.load(response), response.headers
+    result = json.load(response)
+    headers = response.headers
     assert list(result) == ["generated_text"]
     assert server.call("/invocations", fields) == (200, [result])
     assert (headers["x-adapter-id"], headers["x-model-id"], headers["x-generated-tokens"]) == (

@@ -22,7 +22,8 @@ def template_ids(tiny, **options):
 def test_f25_chat_gives_pefts_answer_to_the_prompt_that_transformers_builds(tiny, client):
     options = {"max_completion_tokens": 12, "temperature": 0, "logprobs": True, "top_logprobs": 3, "extra_body": EXTRA}
     answer = client.chat.completions.create(model="a", messages=MESSAGES, **options)
-    [choice], ids = answer.choices, template_ids(tiny)
+    [choice] = answer.choices
+    ids = template_ids(tiny)
     assert answer.prompt_token_ids == ids  # with BOS once, though both tokenizer and template write it
     tiny.assert_matches("a", ids, choice.token_ids, [entry.logprob for entry in choice.logprobs.content])
     assert choice.message.content == tiny.tokenizer.decode(choice.token_ids, skip_special_tokens=True)
@@ -106,7 +107,8 @@ def test_f25_an_adapters_own_template_and_end_token_win(tiny, client):
 
 
 def test_f21_the_prefix_cache_never_crosses_adapters_or_versions(tiny, server):
-    ids, fingerprints = prompt(64, seed=21), [None]
+    ids = prompt(64, seed=21)
+    fingerprints = [None]
 
     def check_cold_then_warm(name):
         for cached in (0, 48):

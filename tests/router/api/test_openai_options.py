@@ -49,7 +49,8 @@ def test_echo_gives_the_prompt_with_pefts_logprobs(tiny, client, new):
     answer = client.completions.create(**options, logprobs=2, n=2)
     assert answer.usage.completion_tokens == 2 * new
     for choice in answer.choices:
-        every, found = ids + choice.token_ids, choice.logprobs
+        every = ids + choice.token_ids
+        found = choice.logprobs
         expected = tiny.logprobs("a", every[:1], every[1:])
         assert (found.tokens[0], found.token_logprobs[0], found.top_logprobs[0]) == ("<s>", None, None)
         assert found.token_logprobs[1:] == pytest.approx(expected[range(len(expected)), every[1:]].tolist(), abs=1e-3)
@@ -84,7 +85,8 @@ def test_biases_penalties_and_min_tokens_reach_the_shard(server):
 
 
 def test_stop_tokens_and_strings_are_named_and_can_stay_in_the_text(tiny, server):
-    letter, options = tiny.tokenizer.convert_tokens_to_ids("x"), {"max_tokens": 9}
+    letter = tiny.tokenizer.convert_tokens_to_ids("x")
+    options = {"max_tokens": 9}
     options["logit_bias"] = {str(letter): 100}
     for more, text, reason in [
         ({"stop_token_ids": [letter]}, "", letter),

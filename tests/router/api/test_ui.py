@@ -36,7 +36,9 @@ def server(browser, tmp_path_factory):
 @pytest.fixture
 def page(browser, server):
     """It must raise no error, break no rule of its policy, and ask nothing of any other server."""
-    page, problems, urls = browser.new_page(), [], []
+    page = browser.new_page()
+    problems = []
+    urls = []
     page.on("pageerror", lambda error: problems.append(error))
     page.on("console", lambda line: "Content Security Policy" in line.text and problems.append(line.text))
     page.on("request", lambda request: urls.append(request.url))
@@ -100,7 +102,8 @@ def test_plots_budget_and_adapters_follow_the_server_and_names_stay_text(page, s
 def test_the_playground_streams_to_several_adapters_side_by_side(page, server):
     sign_in(page, "admin-key")
     suggestions(page)
-    names, messages = ["base", "acme/one", "other", "<i>absent</i>"], [{"role": "user", "content": "the quick fox"}]
+    names = ["base", "acme/one", "other", "<i>absent</i>"]
+    messages = [{"role": "user", "content": "the quick fox"}]
     for number, name in enumerate(names, 1):
         page.get_by_label(f"Model {number}").fill(name)
     page.get_by_label("Prompt").fill(messages[0]["content"])

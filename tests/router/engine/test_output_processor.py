@@ -53,10 +53,12 @@ def run(kind, ids, stop=(), at_once=1, prompt=Chat([]), finish="length", **more)
     """The events, when the tokens arrive `at_once` at a time."""
 
     async def play():
-        mailbox, sequence = OutputQueue(True), Sequence(0, BASE, array("i"), 0, pb.Sampling(), frozenset())
+        mailbox = OutputQueue(True)
+        sequence = Sequence(0, BASE, array("i"), 0, pb.Sampling(), frozenset())
         request = Request(None, (prompt,), stop=tuple(stop), **more)
         events = OutputProcessor(request, [[sequence]], mailbox, tokenizer(kind)[1], int).events()
-        outputs, seen = [Output(0, n, 0, None, finish if i == len(ids) - 1 else None) for i, n in enumerate(ids)], []
+        outputs = [Output(0, n, 0, None, finish if i == len(ids) - 1 else None) for i, n in enumerate(ids)]
+        seen = []
         while not (seen and seen[-1].finish):
             mailbox.outputs, outputs = outputs[:at_once], outputs[at_once:]
             mailbox.filled.set()

@@ -8,7 +8,8 @@ CAPACITY = pb.Capacity(rows=2, blocks=8, block_tokens=16, prefill_tokens=16, con
 
 
 def test_a_heartbeat_is_one_step_and_times_a_request_that_it_starts():
-    engine, sent = StepLoop(CAPACITY), []
+    engine = StepLoop(CAPACITY)
+    sent = []
     engine.send = sent.append
     engine.send_steps(even_empty=True)
     assert len(sent) == 1

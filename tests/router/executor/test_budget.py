@@ -133,7 +133,8 @@ def test_on_a_small_gpu_defaults_shrink_and_say_so():
 
 
 def test_what_the_probe_finds_comes_out_of_the_kv_cache():
-    usual, corrected = budget(""), budget("", extra_scratch=GIB)
+    usual = budget("")
+    corrected = budget("", extra_scratch=GIB)
     assert (corrected.scratch - usual.scratch, usual.kv - corrected.kv) == (GIB, GIB)
 
 

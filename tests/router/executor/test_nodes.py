@@ -19,7 +19,11 @@ from lorafleet_router.executor.supervisor import Supervisor
 
 class Scripted(shard_pb2_grpc.MachineServicer):
     def __init__(self, port=0, on_hello=None, on_run=None):
-        self.weights, self.runs, self._port, self._on_hello, self._on_run = "w", 0, port, on_hello, on_run
+        self.weights = "w"
+        self.runs = 0
+        self._port = port
+        self._on_hello = on_hello
+        self._on_run = on_run
 
     async def Hello(self, request, context):
         if self._on_hello:

@@ -30,7 +30,8 @@ def test_a_second_step_goes_out_before_the_first_returns_and_a_third_does_not():
 
 def test_decodes_go_on_beside_a_long_prompt():
     simulation = Simulation(prefill_tokens=8)
-    short, long = simulation.submit(new=40), simulation.submit(prompt=range(64))
+    short = simulation.submit(new=40)
+    long = simulation.submit(prompt=range(64))
     steps_until_it_starts(simulation, long)
     assert len(simulation.tokens[short]) >= 8
 
@@ -86,7 +87,8 @@ def test_f06_endless_short_prompts_do_not_starve_a_long_one(adapter):
 
 
 def test_a_stream_of_new_adapters_does_not_starve_a_busy_one():
-    simulation, names = Simulation(rows=2), count()
+    simulation = Simulation(rows=2)
+    names = count()
     *_, last = [simulation.submit(A) for _ in range(4)]
 
     def traffic():
@@ -143,7 +145,8 @@ def test_the_least_recently_used_adapter_is_evicted():
 @pytest.mark.parametrize("delay", [0, 1], ids=["in prefill", "in decode"])
 def test_a_sequence_that_crashes_shards_fails_alone_after_a_bisection(poisonous, delay):
     simulation = Simulation(rows=8, prefill_tokens=64, slots=3, pages=3)
-    simulation.poisonous, simulation.poison_delay = poisonous, delay
+    simulation.poisonous = poisonous
+    simulation.poison_delay = delay
     for i in range(12):
         simulation.submit([BASE, A, B][i % 3], new=20)
     simulation.drain()
@@ -163,7 +166,8 @@ def test_a_shard_lost_again_and_again_is_not_blamed_on_a_sequence_that_makes_pro
 
 
 def test_scores_that_a_lost_shard_began_are_made_anew_and_only_once():
-    scheduler, scores = Simulation(prefill_tokens=4).scheduler, pb.Scores()
+    scheduler = Simulation(prefill_tokens=4).scheduler
+    scores = pb.Scores()
     scheduler.submit(Sequence(0, BASE, array("i", range(7)), 20, pb.Sampling(), frozenset(), scores=scores))
 
     def run_step():

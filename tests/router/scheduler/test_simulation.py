@@ -38,7 +38,8 @@ histories = given(capacities, st.sampled_from([2, 16, 128]), st.integers(1, 200)
 
 
 def play(capacity, patience, length, random):
-    simulation, context = Simulation(**capacity), capacity["blocks"] * BLOCK
+    simulation = Simulation(**capacity)
+    context = capacity["blocks"] * BLOCK
 
     def submit():
         size = random.randint(1, min(context - 1, 30))

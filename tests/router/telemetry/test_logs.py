@@ -11,7 +11,8 @@ from lorafleet_router.telemetry.logs import Log
 
 def test_no_line_is_lost_when_every_open_request_ends_before_the_reader_has_a_turn():
     read, write = os.pipe()
-    log, lines = Log(write), [f"{number:<500}" for number in range(Settings.max_concurrent_requests)]
+    log = Log(write)
+    lines = [f"{number:<500}" for number in range(Settings.max_concurrent_requests)]
     for line in lines:
         log.emit(logging.makeLogRecord({"msg": line, "levelno": logging.INFO}))
     assert log.dropped == 0

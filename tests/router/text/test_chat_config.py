@@ -44,7 +44,8 @@ def test_padding_and_truncation_saved_by_a_trainer_are_ignored(tiny, tmp_path):
 
 
 def test_end_tokens_come_from_the_generation_config_and_then_the_config(tiny, tmp_path):
-    folder, tokenizer = shutil.copytree(tiny.folder, tmp_path / "model"), Tokenizer.load(tiny.folder)
+    folder = shutil.copytree(tiny.folder, tmp_path / "model")
+    tokenizer = Tokenizer.load(tiny.folder)
     (folder / "generation_config.json").write_text('{"eos_token_id": [7, 9]}', encoding="utf-8-sig")
     base = chat_config.of_model(folder, folder, tokenizer, VOCAB)
     assert base.end_tokens == {7, 9}

@@ -11,15 +11,19 @@ from lorafleet_router.text.tool_calls import MARKERS, ToolCalls
 TOOLS = Tools([{"name": "f"}, {"name": "get.time"}])
 ARGUMENTS = {"q": 'a "}" \\', "n": {"m": [1, {}]}}
 A = json.dumps(ARGUMENTS)
-F, G = f'{{"name": "f", "arguments": {A}}}', '{"name":"get.time","parameters":{}}'
+F = f'{{"name": "f", "arguments": {A}}}'
+G = '{"name":"get.time","parameters":{}}'
 BOTH = [("f", ARGUMENTS), ("get.time", {})]
 
 
 def parse(pieces, tools=TOOLS):
-    parser, text, calls = ToolCalls(tools), "", ()
+    parser = ToolCalls(tools)
+    text = ""
+    calls = ()
     for i, piece in enumerate(pieces, 1):
         more, new = parser.push(piece, last=i == len(pieces))
-        text, calls = text + more, _join(calls, new)
+        text = text + more
+        calls = _join(calls, new)
     assert [call.number for call in calls] == list(range(len(calls)))
     assert all(len(call.id) == 9 for call in calls)
     return text, [(call.name, call.arguments) for call in calls]

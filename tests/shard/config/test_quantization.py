@@ -3,7 +3,8 @@ import pytest
 from lorafleet_shard.config.quantization import Scheme, quantisation
 from lorafleet_shard.errors import ModelError
 
-AWQ, GPTQ = {"quant_method": "awq", "bits": 4}, {"quant_method": "gptq", "bits": 4}
+AWQ = {"quant_method": "awq", "bits": 4}
+GPTQ = {"quant_method": "gptq", "bits": 4}
 UP = "model.layers.1.mlp.up_proj"
 
 

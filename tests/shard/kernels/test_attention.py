@@ -144,7 +144,9 @@ def test_any_step_fits_the_buffers_and_each_partial_result_is_written_and_merged
 @pytest.mark.parametrize(("window", "dtype"), [(0, "float32"), (40, "float32"), (0, "float16"), (150, "float16")])
 def test_split_and_whole_rows_equal_plain_attention(backend, window, dtype):
     """The plan is for a model whose other layers see everything, so a short window leaves some splits no key."""
-    heads, kv_heads, size = 6, 2, 12
+    heads = 6
+    kv_heads = 2
+    size = 12
     model = replace(llama_8b(), heads=heads, kv_heads=kv_heads, head_size=size, rope={})
     device = make_device(backend, model, dtype)
     device.multiprocessors = 16

@@ -62,7 +62,8 @@ def install(pool, model, adapters):
     free = torch.arange(len(pool.pages)).view(-1, 3)[torch.randperm(len(pool.pages) // 3)].flatten().tolist()
     for slot, adapter in enumerate(adapters, 1):
         contents, pages = pack(adapter, model, pool.layout, pool.pages.dtype)
-        own, free = free[: len(pages)], free[len(pages) :]
+        own = free[: len(pages)]
+        free = free[len(pages) :]
         pool.pages[own] = pages.to(pool.pages.device)
         pool.describe(slot, contents, own)
 
@@ -150,7 +151,8 @@ def test_more_adapters_on_the_ends_add_no_operator_and_no_table_is_copied(monkey
     everything = {f"{end}.{name}": (0, *shape) for end in ENDS for name, shape in shapes.items()}
     for slot in range(1, 33):
         pool.describe(slot, Contents(vocab + slot, [(0, 0, 0)] * model.modules, ends=everything), [0])
-    tokens, states = device.zeros(33, dtype=torch.int64), device.zeros(33, model.hidden)
+    tokens = device.zeros(33, dtype=torch.int64)
+    states = device.zeros(33, model.hidden)
 
     def step(adapters):
         slots = np.minimum(np.arange(33), adapters)

@@ -65,7 +65,8 @@ def test_f14_graphs_captured_with_no_adapter_serve_200_decode_steps(tmp_path, ba
     shape = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
     model = TinyModel(tmp_path, num_hidden_layers=1, **shape)
     model.add_three_adapters()
-    graphs, eager = Stack(model, backend), Stack(model, "cpu")
+    graphs = Stack(model, backend)
+    eager = Stack(model, "cpu")
     for requests in (
         [("a", prompt(3), 92)],
         [("b", prompt(5), 92)],

@@ -25,7 +25,8 @@ BASE = {"add_norm": 2, "linear": 4, "rope_and_store": 1, "attend": 1, "merge": 1
 def make_runner(layers, where, **widths):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "vocab_size": 64}
     model = llama({"model_type": "llama", "num_hidden_layers": layers} | sizes | widths)
-    device, shapes = Device("cuda" if where == "cuda" else "cpu", "float16", model), model.tensors()
+    device = Device("cuda" if where == "cuda" else "cpu", "float16", model)
+    shapes = model.tensors()
     if where == "meta":  # its tensors have no values, so any reading of one raises
         device.triton, device.where, device.download = True, torch.device("meta"), lambda tensor: tensor
     weights = Checkpoint(None, model, device.where, device.dtype)

@@ -66,7 +66,8 @@ def test_a_filter_ends_at_the_same_token_as_in_plain_pytorch(backend, dtype):
     for one in filters:
         draws = make_draws([one] * len(many), vocab)
         survivors = free[plain.pick(many, draws).tokens == free]
-        first, last = int(survivors.min()), int(survivors.max())
+        first = int(survivors.min())
+        last = int(survivors.max())
         for token in {max(0, first - 1), first, last, last + 1} - {0}:
             cases.append(draws.take([int((free == token).nonzero()[0])]))
     draws = Draws._make(map(np.concatenate, zip(*cases, strict=True)))

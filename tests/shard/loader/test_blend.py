@@ -11,7 +11,8 @@ from lorafleet_shard.loader.blend import _merge
 from tests.support.models import TinyModel, prompt
 from tests.support.stack import Stack
 
-FIRST, SECOND = [4.0, -1.0, 2.0, -3.0], [-1.0, 0.5, -6.0, -2.0]
+FIRST = [4.0, -1.0, 2.0, -3.0]
+SECOND = [-1.0, 0.5, -6.0, -2.0]
 
 
 def recipe(names, weights, strategy="sum", density=1):
@@ -54,7 +55,8 @@ def test_loraxs_linear_merge_averages_a_and_b_apart_and_takes_the_first_alpha(mo
     ],
 )
 def test_signs_are_elected_before_weighting(options, expected):
-    tensors, weights = torch.tensor([[FIRST], [SECOND]]), torch.tensor([1.0, 2.0])[:, None, None]
+    tensors = torch.tensor([[FIRST], [SECOND]])
+    weights = torch.tensor([1.0, 2.0])[:, None, None]
     assert _merge(tensors, weights, pb.Blend(**options), torch.Generator()).tolist() == [expected]
 
 

@@ -52,7 +52,8 @@ def without(tensors, key):
     return {name: value for name, value in tensors.items() if name != key}
 
 
-A, B = f"{Q}.lora_A.weight", f"{Q}.lora_B.weight"
+A = f"{Q}.lora_A.weight"
+B = f"{Q}.lora_B.weight"
 BROKEN = {
     "misspelt": (lambda t: without(t, A) | {A.replace("q_proj", "q_prj"): t[A]}, "q_prj.lora_A"),
     "half a pair": (lambda t: without(t, B), f"no partner: {A}"),

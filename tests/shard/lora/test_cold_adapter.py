@@ -136,8 +136,10 @@ class BusyServer:
         return reply
 
     def _watch_runner(self):
-        device, runner = self.device, self.stack.runner
-        launch, copy = runner.launch, runner.memory.pool._copy
+        device = self.device
+        runner = self.stack.runner
+        launch = runner.launch
+        copy = runner.memory.pool._copy
 
         def watched_launch(step):
             self._row_slots |= {start.row: start.slot for start in step.starts}

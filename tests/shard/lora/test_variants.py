@@ -112,7 +112,9 @@ def random_config(dice):
 
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
 def test_random_combinations_match_peft(tmp_path, tied):
-    model, dice, requests = make_model(tmp_path, tied), random.Random(tied), []
+    model = make_model(tmp_path, tied)
+    dice = random.Random(tied)
+    requests = []
     stack = Stack(model, "cpu", pages=4096)
     while len(requests) < COMBINATIONS:
         config = random_config(dice)
@@ -137,7 +139,8 @@ def test_f16_added_tokens_neither_reach_nor_leave_another_adapters_row(tmp_path,
     model = make_model(tmp_path, tied=False, num_hidden_layers=1)
     model.add_adapter("more", vocab=2 * VOCAB, targets=["q_proj"])
     model.add_adapter("fewer", vocab=20, targets=["q_proj"])
-    stack, sampling = Stack(model, backend), {"temperature": 1000, "seed": 1}
+    stack = Stack(model, backend)
+    sampling = {"temperature": 1000, "seed": 1}
     more, fewer, base, stranger = stack.generate(
         [("more", [5], 6), ("fewer", [5], 6), (None, [5], 6), ("plain", [VOCAB], 1)], **sampling
     )

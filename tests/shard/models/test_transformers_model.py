@@ -65,7 +65,8 @@ def test_half_precision_passes_the_trial(tmp_path, dtype):
 
 @pytest.mark.parametrize(("family", "embedding"), [("gpt2", "wte"), ("phi", "embed_tokens")])
 def test_adapters_change_ends_that_have_other_names_or_a_bias(tmp_path, family, embedding):
-    model, [first, *_] = make_model(tmp_path, family), HOSTED[family][1]
+    model = make_model(tmp_path, family)
+    [first, *_] = HOSTED[family][1]
     configs = {
         "lora": {"targets": [embedding, "lm_head"], "tables": True},
         "head dora": {"targets": ["lm_head"], "use_dora": True},
@@ -168,7 +169,8 @@ def test_attention_sinks_are_refused_at_start(tmp_path):
 def test_the_trial_refuses_a_class_with_a_habit_that_its_config_does_not_show(
     tmp_path, monkeypatch, part, change, reason
 ):
-    model, module = TinyModel(tmp_path, "olmo2"), getattr(transformers.models.olmo2.modeling_olmo2, part)
+    model = TinyModel(tmp_path, "olmo2")
+    module = getattr(transformers.models.olmo2.modeling_olmo2, part)
     monkeypatch.setattr(module, "forward", lambda *a, forward=module.forward, **k: change(forward(*a, **k)))
     with pytest.raises(ModelError, match=reason):
         Stack(model, "cpu")

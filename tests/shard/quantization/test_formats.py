@@ -21,7 +21,8 @@ def small_pieces(monkeypatch):
 
 def matrices(folder, flag="", change=None):
     """(name, scheme, matrix, shape) of each linear layer."""
-    tensors, config = stored_tensors(folder), json.loads((folder / "config.json").read_text())
+    tensors = stored_tensors(folder)
+    config = json.loads((folder / "config.json").read_text())
     found = quantisation(config.get("quantization_config", {}), flag)
     for name, layer in plain().base.named_modules():
         if isinstance(layer, torch.nn.Linear):

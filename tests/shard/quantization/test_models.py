@@ -83,7 +83,9 @@ def test_a_qalora_adapter_is_refused_by_name(tmp_path):
 
 def held_bytes(root):
     """Of all the tensors that this keeps alive, through attributes and closures."""
-    storages, seen, waiting = {}, set(), [root]
+    storages = {}
+    seen = set()
+    waiting = [root]
     while waiting:
         if id(item := waiting.pop()) in seen:
             continue
@@ -111,7 +113,8 @@ def test_each_shard_holds_the_bytes_that_plan_counts(name, dummy, shards):
     for model in describe(folder, "" if name else "fp8").split(shards):
         weights = Checkpoint(None if dummy else folder, model, CPU, torch.bfloat16)
         decoder = Decoder(model, weights, as_given, Collectives())
-        real, counted = held_bytes(decoder), sizes(model, "bfloat16", "cpu", False).weights
+        real = held_bytes(decoder)
+        counted = sizes(model, "bfloat16", "cpu", False).weights
         assert 0.85 * counted < real <= counted if "act-order" in name else real == counted
         in_panels = held_bytes(Decoder(model, weights, cpu.multiplier, Collectives()))
         assert real <= in_panels <= counted + packing_bytes(model, item=2)
@@ -122,7 +125,8 @@ def test_each_shard_holds_the_bytes_that_plan_counts(name, dummy, shards):
 def test_a_gemma_3_that_sees_images_is_served_and_counted_with_the_modules_that_it_leaves_plain(tmp_path, wrapper):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     shape = {"text_config": SHAPE | {"head_dim": 8}, "vision_config": vision | {"image_size": 32}}
-    source, folder = TinyModel(tmp_path / "plain", "gemma3", **shape).folder, tmp_path / "nf4"
+    source = TinyModel(tmp_path / "plain", "gemma3", **shape).folder
+    folder = tmp_path / "nf4"
     config = transformers.BitsAndBytesConfig(
         load_in_4bit=True, llm_int8_skip_modules=["lm_head", "model.language_model.layers.1.mlp"]
     )
@@ -154,7 +158,8 @@ def test_a_70b_model_in_4_bits_is_planned_at_under_a_third_of_its_16_bits(tmp_pa
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("kind", "group"), [("int4", 128), ("nf4", 64), ("fp8", 128), ("int8", 0)])
 def test_the_scratch_formula_covers_a_product(kind, group, dtype):
-    scheme, columns = Scheme("dense", kind, group), range(3, 1024)
+    scheme = Scheme("dense", kind, group)
+    columns = range(3, 1024)
     packed = quantise(Stored("", {"weight": torch.ones(1200, 1024)}, (1200, 1024), CPU), scheme).packed(
         range(1200), columns
     )

@@ -36,7 +36,8 @@ CASES = [
 def make(form, backend, rows=37, seed=0):
     """Packed weights, and the same numbers plain."""
     kind, group, columns, act_order = FORMS[form]
-    generator, where = torch.Generator().manual_seed(seed), torch.device("cuda" if backend == "gpu" else "cpu")
+    generator = torch.Generator().manual_seed(seed)
+    where = torch.device("cuda" if backend == "gpu" else "cpu")
     weight = torch.randn(rows, 1280, generator=generator) * torch.rand(rows, 1, generator=generator) / 8
     matrix = quantise(Stored("", {"weight": weight}, weight.shape, where), Scheme("dense", kind, group))
     if act_order:
@@ -54,7 +55,8 @@ def multiplier_of(backend):
 def assert_multiplies(product, weight, bias, dtype, counts):
     for tokens in counts:
         x = torch.randn(tokens, weight.shape[1], generator=torch.Generator().manual_seed(1)).to(weight.device, dtype)
-        found, exact = product(x), x.double() @ weight.double().T + (0 if bias is None else bias)
+        found = product(x)
+        exact = x.double() @ weight.double().T + (0 if bias is None else bias)
         assert found.dtype == dtype
         assert (found - exact).norm() <= max(1e-6, torch.finfo(dtype).eps) * exact.norm(), tokens
 
@@ -143,7 +145,8 @@ def test_a_product_reads_no_value_from_the_device(tokens, monkeypatch):
 def test_a_product_replays_in_a_graph(form, tokens):
     packed, weight = make(form, "gpu")
     product = fuse([packed], None, multiplier_of("gpu"), torch.float16)
-    x, graph = weight.new_zeros(tokens, weight.shape[1], dtype=torch.float16), torch.cuda.CUDAGraph()
+    x = weight.new_zeros(tokens, weight.shape[1], dtype=torch.float16)
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         y = product(x)
 

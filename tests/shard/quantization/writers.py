@@ -26,7 +26,8 @@ def import_bare(*packages):
 
 def each_linear(model, out, config, write, skip=()):
     """`write` gives a module's tensors and its weight as read back."""
-    tensors, expected = model.state_dict(), {}
+    tensors = model.state_dict()
+    expected = {}
     for name, module in model.named_modules():
         if (name.endswith("_proj") or (name == "lm_head" and config.get("lm_head"))) and not name.endswith(skip):
             stored, expected[f"{name}.weight"] = write(name, module)
@@ -112,7 +113,8 @@ def fp8(model, out, block, skip=(), **options):
 
     def write(name, linear):
         stored = Fp8Quantize(owner).convert({"m.weight": linear.weight})
-        weight, scales = stored["m.weight"], stored["m.weight_scale_inv"]
+        weight = stored["m.weight"]
+        scales = stored["m.weight_scale_inv"]
         stored = {"weight": weight, "weight_scale_inv": scales if block else scales.squeeze()}
         if config.activation_scheme == "static":
             stored["activation_scale"] = torch.tensor(0.1)
@@ -130,7 +132,8 @@ def compressed(model, out, groups, skip=()):
     apply_quantization_config(model, config, show_progress=False)
     layers = {name: module for name, module in model.named_modules() if hasattr(module, "weight_scale")}
     for layer in layers.values():
-        args, grid = layer.quantization_scheme.weights, torch.atleast_2d(layer.weight_scale).shape
+        args = layer.quantization_scheme.weights
+        grid = torch.atleast_2d(layer.weight_scale).shape
         rows, columns = args.block_structure or (layer.out_features // grid[0], layer.in_features // grid[1])
         high, low = (
             sign * torch.nn.functional.max_pool2d(sign * layer.weight[None], (rows, columns), ceil_mode=True)[0]
@@ -209,7 +212,8 @@ WRITERS = {
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    source, root = Path(sys.argv[1]), Path(sys.argv[2])
+    source = Path(sys.argv[1])
+    root = Path(sys.argv[2])
     for name in sys.argv[3:]:
         torch.manual_seed(0)
         expected = WRITERS[name](transformers.AutoModelForCausalLM.from_pretrained(source), root / name)

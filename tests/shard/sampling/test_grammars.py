@@ -21,9 +21,11 @@ def test_random_walks_match_with_a_sentencepiece_vocabulary_and_end_with_the_row
     transformers.LlamaTokenizer({name: i for i, name in enumerate(names)}, merges).save_pretrained(tmp_path)
     pattern, own_end = r"ab(1|é| a){3}ab ab", len(names) + 3  # one that an adapter added
     grammar = pb.Grammar(lark=f"start: /{pattern}/", tokenizer_file=str(tmp_path / "tokenizer.json"), end_token=2)
-    picks, texts = random.Random(0), set()
+    picks = random.Random(0)
+    texts = set()
     for _ in range(30):
-        guide, tokens = Guide(pb.Rules(grammar=grammar, end_tokens=[own_end]), len(names)), []
+        guide = Guide(pb.Rules(grammar=grammar, end_tokens=[own_end]), len(names))
+        tokens = []
         while tokens[-1:] != [own_end]:
             guide.matcher.consume_tokens(tokens[-1:])
             [mask] = masks([guide], len(names))

@@ -52,7 +52,8 @@ def expected_picks(tiny, answer, rules):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_penalties_biases_and_a_least_length_pick_as_expected_even_after_a_preemption(tiny, backend):
-    stack, new = Stack(tiny, backend, **TIGHT), 7 if backend == "interpreter" else 40
+    stack = Stack(tiny, backend, **TIGHT)
+    new = 7 if backend == "interpreter" else 40
     requests = [(["a", None][i % 2], prompt(12 + i, i), new) for i in range(len(RULES))]
     answers = stack.generate(requests, with_rules(RULES))
     assert stack.scheduler.totals.preemptions or backend == "interpreter"
@@ -71,7 +72,8 @@ def test_a_grammar_holds_through_preemption_and_leaves_other_rows_alone(tiny, ba
     grammar = pb.Grammar(lark=f"start: /{pattern}/", tokenizer_file=str(tiny.folder / "tokenizer.json"), end_token=EOS)
     rules = [{"grammar": grammar, "end_tokens": [EOS], "min_tokens": 90 * (i == 1)} for i in range(4)] + [None]
     requests = [("a", prompt(12 + i, i), 90) for i in range(5)]
-    tight, roomy = Stack(tiny, backend, **TIGHT), Stack(tiny, backend)
+    tight = Stack(tiny, backend, **TIGHT)
+    roomy = Stack(tiny, backend)
     *answers, free = tight.generate(requests, with_rules(rules), temperature=1, seed=3)
     assert any(start.rules.prompt_tokens < len(start.tokens) for step in tight.steps for start in step.starts)
     for answer, again in zip(
@@ -84,7 +86,8 @@ def test_a_grammar_holds_through_preemption_and_leaves_other_rows_alone(tiny, ba
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_prompt_scores_match_peft_across_chunks_and_bypass_the_prefix_cache(tiny, backend):
-    stack, scores = Stack(tiny, backend, rows=3, prefill_tokens=20), []
+    stack = Stack(tiny, backend, rows=3, prefill_tokens=20)
+    scores = []
     requests = [("a", prompt(37), 1), (None, prompt(1), 2), ("b", prompt(9), 2)]
     stack.generate(requests[:1])
 

@@ -11,7 +11,8 @@ def plant_in_router():
     if on("short-deadlines"):
         from lorafleet_router.executor import group as shards
 
-        shards.LEAST_LOAD_SECONDS, supervisor.ADAPTER_CALL_SECONDS = 0, 15
+        shards.LEAST_LOAD_SECONDS = 0
+        supervisor.ADAPTER_CALL_SECONDS = 15
 
     @before(Scheduler, "step_done")
     def _(scheduler, result):

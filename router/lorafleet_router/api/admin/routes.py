@@ -42,7 +42,8 @@ async def states(http: web.Request) -> web.Response:
 @takes(Named)
 async def act(http: web.Request) -> web.Response:
     """Admin: changes where an adapter is kept."""
-    catalog, action = _catalog(http), http.path.rpartition("/")[2]
+    catalog = _catalog(http)
+    action = http.path.rpartition("/")[2]
     name = (await read_body(http, Named)).name
     if action == "unload":
         catalog.unload(name)

@@ -45,7 +45,8 @@ def to_request(message: api.GenerateRequest | api.ChatRequest, stream: bool) -> 
         values["constraint"] = _constraint(kind, values.pop(kind))
     names = {"model": "adapter", "constraint": kind or "tools"}
     if isinstance(message, api.ChatRequest):
-        values, names = values | _chat(message), names | {"prompt": "messages"}
+        values = values | _chat(message)
+        names = names | {"prompt": "messages"}
     else:
         prompt = array("q", message.prompt_token_ids.ids[:]) if message.HasField("prompt_token_ids") else message.prompt
         values |= {"prompts": (prompt,), "echo": message.echo}
@@ -83,14 +84,16 @@ def _chat(chat: api.ChatRequest) -> dict[str, Any]:
 
 class Answer:
     def __init__(self, request: Request, generation: OutputProcessor) -> None:
-        self._generation, self._logprobs = generation, request.logprobs is not None
+        self._generation = generation
+        self._logprobs = request.logprobs is not None
         self._unechoed = set(range(len(generation.choices) * request.echo))
 
     def completion(self, events: Iterable[Event]) -> api.Completion:
         generation = self._generation
         message = api.Completion(adapter_digest=generation.digest)
         for event in events:
-            ids, finish = [token.id for token in event.tokens], FINISH_REASONS[event.finish]
+            ids = [token.id for token in event.tokens]
+            finish = FINISH_REASONS[event.finish]
             choice = message.choices.add(index=event.index, text=event.text, token_ids=ids, finish_reason=finish)
             for call in event.calls:
                 choice.tool_calls.add(index=call.number, id=call.id, name=call.name, arguments=call.arguments)

@@ -90,7 +90,8 @@ class Inference(inference_pb2_grpc.InferenceServicer):
             self._call(method, context, _operation(message)) as (tenant, report),
             self._state.ready().admission.admit(request := to_request(message, True), tenant, report) as generation,
         ):
-            answer, seconds = Answer(request, generation), self._state.settings.client_timeout
+            answer = Answer(request, generation)
+            seconds = self._state.settings.client_timeout
             async for events in generation.events():
                 try:
                     async with asyncio.timeout(seconds):
@@ -108,7 +109,9 @@ class Inference(inference_pb2_grpc.InferenceServicer):
         metadata: dict[str, Any] = dict(iter(context.invocation_metadata() or ()))
         report = reports.begin(method, metadata)
         report.operation = operation
-        trailers, code, failure = {reports.ID_HEADER: report.id}, grpc.StatusCode.CANCELLED, None
+        trailers = {reports.ID_HEADER: report.id}
+        code = grpc.StatusCode.CANCELLED
+        failure = None
         try:
             yield self._state.access.tenant(bearer(metadata.get("authorization", ""))), report
             code = grpc.StatusCode.OK
@@ -141,7 +144,9 @@ def _operation(message: Generating) -> Operation:
 @contextlib.asynccontextmanager
 async def serve(state: State, host: str) -> AsyncIterator[int]:
     """Yields the port. `host` is a numeric address, in brackets if IPv6."""
-    server, checks, settings = grpc.aio.server(options=OPTIONS), health.aio.HealthServicer(), state.settings
+    server = grpc.aio.server(options=OPTIONS)
+    checks = health.aio.HealthServicer()
+    settings = state.settings
     inference_pb2_grpc.add_InferenceServicer_to_server(Inference(state), server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection((SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
@@ -164,7 +169,8 @@ async def serve(state: State, host: str) -> AsyncIterator[int]:
 
 
 async def _mirror_health(state: State, checks: Any) -> None:
-    statuses, shown = health_pb2.HealthCheckResponse, None
+    statuses = health_pb2.HealthCheckResponse
+    shown = None
     while True:
         if (status := statuses.NOT_SERVING if state.unhealthy else statuses.SERVING) != shown:
             for name in ("", SERVICE):

@@ -15,7 +15,9 @@ from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Json
 
 MAX_BODY_BYTES = 16 << 20
-MAX_NESTING, MAX_NODES, MAX_VALUES = 64, 200_000, 2_000_000
+MAX_NESTING = 64
+MAX_NODES = 200_000
+MAX_VALUES = 2_000_000
 NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 T = TypeVar("T")
 
@@ -41,7 +43,8 @@ async def read_object(request: web.Request) -> Json:
     too_large = f"the body is over the limit of {MAX_BODY_BYTES:,} bytes"
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise RequestError(413, too_large)
-    body, seconds = bytearray(), request.app[STATE].settings.client_timeout
+    body = bytearray()
+    seconds = request.app[STATE].settings.client_timeout
     try:
         async with asyncio.timeout(seconds):
             async for chunk in request.content.iter_any():
@@ -57,7 +60,8 @@ async def read_object(request: web.Request) -> Json:
 
 def json_object(text: str | bytes, field: str | None = None) -> Json:
     """`field` is the one that holds this text, if it is not the whole body."""
-    data, what = text.encode() if isinstance(text, str) else text, field or "the body"
+    data = text.encode() if isinstance(text, str) else text
+    what = field or "the body"
     if problem := _too_intricate(data):
         raise RequestError(400, f"{what}'s JSON is {problem}", field)
     try:

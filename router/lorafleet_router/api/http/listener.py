@@ -57,7 +57,8 @@ class Listener:
             raise StartError(f"cannot listen on {host}:{port} ({error}); change --host or --port") from None
         self._socket.setblocking(False)
         self.host, self.port = self._socket.getsockname()[:2]
-        self.client_timeout, self._tls = client_timeout, tls
+        self.client_timeout = client_timeout
+        self._tls = tls
         self._most = max(2, files - OWN_FILES)
         self.requests = max(self._most // 2, self._most - SPARE_CONNECTIONS)
         self._open: set[Connection] = set()
@@ -96,7 +97,8 @@ class Listener:
         while len(self._open) >= self._most:
             self._room.clear()
             await self._room.wait()
-        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        readable = asyncio.Event()
         loop.add_reader(self._socket, readable.set)
         try:
             await readable.wait()
@@ -135,7 +137,8 @@ class Connection(asyncio.Protocol):
     """Stands before the HTTP protocol to count connections, and to time those that have no request in hand."""
 
     def __init__(self, listener: Listener, http: asyncio.Protocol) -> None:
-        self.listener, self._http = listener, http
+        self.listener = listener
+        self._http = http
         self._transport: asyncio.Transport | None = None
         self._busy = self._begun = self._answered = False
         self.writable = asyncio.Event()

@@ -50,8 +50,12 @@ def _requests(state: State) -> Iterator[str]:
 
 
 def _ledgers(parts: Parts) -> Iterator[str]:
-    supervisor, cache, scheduler = parts.supervisor, parts.catalog.adapters.cache, parts.supervisor.engine.scheduler
-    blocks, pages, totals = scheduler.blocks, scheduler.pages, scheduler.totals
+    supervisor = parts.supervisor
+    cache = parts.catalog.adapters.cache
+    scheduler = parts.supervisor.engine.scheduler
+    blocks = scheduler.blocks
+    pages = scheduler.pages
+    totals = scheduler.totals
     for name, text, value in (
         ("requests_waiting", "Open requests that hold no row.", parts.waiting),
         ("requests_running", "Requests that hold a row.", parts.running),
@@ -121,7 +125,8 @@ def _histogram(name: str, text: str, by_labels: dict[str, Histogram]) -> str:
     name = f"lorafleet_{name}"
     lines = [f"# HELP {name} {text}\n# TYPE {name} histogram\n"]
     for labels, histogram in by_labels.items():
-        counts, braces = list(accumulate(histogram.counts)), f"{{{labels}}}" if labels else ""
+        counts = list(accumulate(histogram.counts))
+        braces = f"{{{labels}}}" if labels else ""
         lines += [f"{start}{n}\n" for start, n in zip(_buckets(name, labels, histogram.bounds), counts, strict=True)]
         lines.append(f"{name}_sum{braces} {histogram.sum}\n{name}_count{braces} {counts[-1]}\n")
     return "".join(lines)

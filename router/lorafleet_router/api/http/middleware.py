@@ -97,7 +97,8 @@ class EventStream:
     def __init__(self, request: web.Request) -> None:
         headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         self.response = web.StreamResponse(headers=headers)
-        self._request, self._connection = request, _connection(request)
+        self._request = request
+        self._connection = _connection(request)
         self._writer = cast(StreamWriter, request.writer)
         if self._connection.listener.crowded:
             self.response.force_close()
@@ -111,7 +112,8 @@ class EventStream:
         await self._writer.write(data + b"data: [DONE]\n\n" if done else data, drain=False)
         connection = self._connection
         while not connection.writable.is_set():
-            unsent, seconds = connection.unsent, connection.listener.client_timeout
+            unsent = connection.unsent
+            seconds = connection.listener.client_timeout
             try:
                 await asyncio.wait_for(connection.writable.wait(), seconds)
             except TimeoutError:

@@ -28,11 +28,15 @@ async def page(http: web.Request) -> web.Response:
 @routes.get("/ui/state")
 async def figures(http: web.Request) -> web.Response:
     """What the status page shows. Private to it."""
-    state, key = http.app[STATE], bearer_key(http)
+    state = http.app[STATE]
+    key = bearer_key(http)
     state.access.tenant(key)
     parts = state.ready()
-    budget, engine = parts.supervisor.budget, parts.supervisor.engine
-    totals, blocks, pages = engine.scheduler.totals, engine.scheduler.blocks, engine.scheduler.pages
+    budget = parts.supervisor.budget
+    engine = parts.supervisor.engine
+    totals = engine.scheduler.totals
+    blocks = engine.scheduler.blocks
+    pages = engine.scheduler.pages
     histograms = {"first_token": engine.first_token_seconds, "per_token": state.tallies.token_seconds}
     found = {
         "time": time.monotonic(),

@@ -59,7 +59,8 @@ class GenerateBody(msgspec.Struct):
     stream: bool = False
 
     def request(self, stream: bool) -> Request:
-        p, best_of = self.parameters, self.parameters.best_of or 1
+        p = self.parameters
+        best_of = self.parameters.best_of or 1
         for name in ("api_token", "watermark"):
             if getattr(p, name):
                 raise fields.unsupported(name)

@@ -55,7 +55,8 @@ async def probe(http: web.Request) -> web.Response:
 @routes.get("/info")
 async def info(http: web.Request) -> web.Response:
     """LoRAX: the model and the limits."""
-    state, http[ERROR_SHAPE] = http.app[STATE], error_shape
+    state = http.app[STATE]
+    http[ERROR_SHAPE] = error_shape
     state.access.tenant(bearer_key(http))
     supervisor = state.ready().supervisor
     capacity = supervisor.budget.capacity
@@ -78,27 +79,35 @@ async def info(http: web.Request) -> web.Response:
 
 
 def error_shape(error: RequestError) -> tuple[int, Json]:
-    status, kind, message = error.status, "validation", error.message
+    status = error.status
+    kind = "validation"
+    message = error.message
     if status in (404, 500) or error.code == "invalid_adapter":
-        status, kind = 424, "generation"
+        status = 424
+        kind = "generation"
     elif status in (429, 503):
         kind = "overloaded"
     elif status == 401:
         kind = "authentication"
     elif status == 400:
-        status, message = 422, f"Input validation error: {message}"
+        status = 422
+        message = f"Input validation error: {message}"
     return status, {"error": message, "error_type": kind}
 
 
 async def _generate(http: web.Request, streams: bool | None) -> web.StreamResponse:
     """With None, the body says whether to stream."""
-    state, report, http[ERROR_SHAPE] = http.app[STATE], http[REPORT], error_shape
+    state = http.app[STATE]
+    report = http[REPORT]
+    http[ERROR_SHAPE] = error_shape
     report.operation = "text_completion"
     tenant = state.access.tenant(bearer_key(http))
     body = await read_body(http, GenerateBody)
-    listed, streams = streams is None, body.stream if streams is None else streams
+    listed = streams is None
+    streams = body.stream if streams is None else streams
     async with state.ready().admission.admit(body.request(streams), tenant, report) as generation:
-        answer, headers = Answer(body, generation), _headers(body, state.settings)
+        answer = Answer(body, generation)
+        headers = _headers(body, state.settings)
         del body
         if not streams:
             best, *others = sorted(await generation.whole(), key=lambda e: -fmean(t.logprob or 0 for t in e.tokens))
@@ -120,7 +129,8 @@ async def _generate(http: web.Request, streams: bool | None) -> web.StreamRespon
 
 class Answer:
     def __init__(self, body: GenerateBody, generation: OutputProcessor) -> None:
-        self._parameters, self._generation = body.parameters, generation
+        self._parameters = body.parameters
+        self._generation = generation
         self._detailed = body.parameters.details or body.parameters.decoder_input_details
         self._text = body.inputs if body.parameters.return_full_text else ""
 
@@ -181,7 +191,9 @@ def _headers(body: GenerateBody, settings: Settings) -> dict[str, str]:
 
 
 def _measures(generation: OutputProcessor, new: int, began: float) -> dict[str, str]:
-    times, now, prompt = generation.mailbox, time.monotonic(), generation.prompt_tokens
+    times = generation.mailbox
+    now = time.monotonic()
+    prompt = generation.prompt_tokens
     counts = {"prompt": prompt, "generated": new, "skipped": 0, "total": prompt + new}
     seconds = {
         "total-time": now - began,

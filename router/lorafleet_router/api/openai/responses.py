@@ -14,9 +14,13 @@ class Answer:
         self, body: ChatBody | CompletionBody, request: Request, generation: OutputProcessor, model: str
     ) -> None:
         self.streams = body.stream
-        self._generation, self._chat, self._options = generation, isinstance(body, ChatBody), body.stream_options
-        self._token_ids, self._logprobs = body.return_token_ids, request.logprobs is not None
-        self._echo, self._n = request.echo, request.n
+        self._generation = generation
+        self._chat = isinstance(body, ChatBody)
+        self._options = body.stream_options
+        self._token_ids = body.return_token_ids
+        self._logprobs = request.logprobs is not None
+        self._echo = request.echo
+        self._n = request.n
         self._prompts = request.prompts if request.echo and not request.truncate else ()
         self._offsets: dict[int, int] = {}  # for each choice that has begun, the length of its echo
         chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
@@ -49,7 +53,9 @@ class Answer:
         return message
 
     def _choice(self, event: Event) -> Json:
-        index, text, echoed = event.index, event.text, []
+        index = event.index
+        text = event.text
+        echoed = []
         choice: Json = {"index": index, "logprobs": None, "finish_reason": event.finish}
         if first := index not in self._offsets:
             if self._echo:
@@ -78,7 +84,8 @@ class Answer:
 
     def _placed_in(self, prompt: str, tokens: list[Token]) -> Iterator[Token]:
         """Special tokens decode to nothing, but those that the prompt spells out take room in its echo."""
-        tokenizer, shift = self._generation.tokenizer, 0
+        tokenizer = self._generation.tokenizer
+        shift = 0
         for token in tokens:
             yield token._replace(offset=(at := token.offset + shift))
             if tokenizer.is_special(token.id) and prompt.startswith(name := tokenizer.spell(token.id), at):
@@ -92,7 +99,8 @@ class Answer:
         return {**place, "id": call.id, "type": "function", "function": function}
 
     def _usage(self) -> Json:
-        prompt, new = self._generation.prompt_tokens, self._generation.new_tokens
+        prompt = self._generation.prompt_tokens
+        new = self._generation.new_tokens
         details = {"cached_tokens": self._generation.cached_tokens}
         return {
             "prompt_tokens": prompt,
@@ -110,7 +118,9 @@ class Answer:
         return {"content": content} | own
 
     def _text_logprobs(self, echoed: list[Token], event: Event) -> Json:
-        tokens, offset, spell = echoed + event.tokens, self._offsets[event.index], self._generation.tokenizer.spell
+        tokens = echoed + event.tokens
+        offset = self._offsets[event.index]
+        spell = self._generation.tokenizer.spell
         return {
             "tokens": [spell(token.id) for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],

@@ -42,20 +42,23 @@ async def models(http: web.Request) -> web.Response:
 @routes.get("/v1/models/{name:.+}")
 async def model(http: web.Request) -> web.Response:
     """One model. Unlike the list, this validates the adapter."""
-    state, name = http.app[STATE], http.match_info["name"]
+    state = http.app[STATE]
+    name = http.match_info["name"]
     tenant = state.access.tenant(bearer_key(http))
     conventions = await state.ready().admission.conventions(name, tenant)
     return json_response(_describe(state, name) | {"vocab_size": conventions.vocab})
 
 
 def _describe(state: State, name: str) -> Json:
-    base, context = state.settings.base_name, state.ready().supervisor.budget.capacity.context
+    base = state.settings.base_name
+    context = state.ready().supervisor.budget.capacity.context
     fixed = {"object": "model", "created": STARTED, "owned_by": "lorafleet", "max_model_len": context}
     return {"id": name, "parent": None if name == base else base} | fixed
 
 
 async def _generate(http: web.Request, kind: type[ChatBody] | type[CompletionBody]) -> web.StreamResponse:
-    state, report = http.app[STATE], http[REPORT]
+    state = http.app[STATE]
+    report = http[REPORT]
     report.operation = "chat" if kind is ChatBody else "text_completion"
     tenant = state.access.tenant(bearer_key(http))
     body: ChatBody | CompletionBody = parse(await read_object(http), kind)

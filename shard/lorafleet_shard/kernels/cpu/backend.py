@@ -35,7 +35,8 @@ class CpuBackend:
         self._blocks.numpy()[rows, indexes] = blocks
 
     def run(self, x: Tensor, batch: Batch, wanted: Ints, eager: bool) -> Tensor:
-        model, dtype = self._memory.model, x.dtype
+        model = self._memory.model
+        dtype = x.dtype
         is_extended = bool(self._memory.pool.has_sites[batch.slots].any())
         self._kernels.plan.fill(batch)
         if not model.survey:

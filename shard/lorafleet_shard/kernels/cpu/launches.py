@@ -58,13 +58,15 @@ class CpuKernels:
         return self.activate(self.linear(x, gate_up))
 
     def activate(self, gate_up: Projected) -> Tensor:
-        tokens, size = len(gate_up.y), gate_up.y.shape[1] // 2
+        tokens = len(gate_up.y)
+        size = gate_up.y.shape[1] // 2
         out = self._buffers.empty(tokens, size)
         self._team.launch(self._activate, self._jobs(tokens), gate_up.y, out, tokens, size, self._model.gelu)
         return out
 
     def attend(self, qkv: Projected, attention: Attention) -> Tensor:
-        model, plan = self._model, self.plan
+        model = self._model
+        plan = self.plan
         keys, values = self._layers[attention.layer]
         heads = (model.heads, model.kv_heads, model.head_size)
         qk_norm = attention.qk_norm.weight if attention.qk_norm else None
@@ -101,7 +103,8 @@ class CpuKernels:
 
     def _add_lora(self, x: Tensor, y: Tensor, linear: Linear) -> None:
         """y += x @ A.T @ B.T, each token with its own adapter."""
-        plan, projections = self.plan, len(linear.outputs)
+        plan = self.plan
+        projections = len(linear.outputs)
         outputs = (*linear.outputs, 0, 0)[:3]
         # Where spans are plenty, one job takes all of a span's projections, which follow each other in the pool.
         span_jobs = 1 if plan.span_count >= 4 * self._team.threads else projections

@@ -77,7 +77,8 @@ def _fetch_cached(name: str, element: str, path: Path) -> _Compiled:
 def _read(path: Path) -> _Compiled | None:
     """None if the file is missing, unfinished or damaged."""
     content = path.read_bytes() if path.exists() else b""
-    digest, payload = content[:DIGEST_BYTES], content[DIGEST_BYTES:]
+    digest = content[:DIGEST_BYTES]
+    payload = content[DIGEST_BYTES:]
     if hashlib.sha256(payload).digest() != digest:
         return None
     return msgspec.msgpack.decode(payload, type=_Compiled)

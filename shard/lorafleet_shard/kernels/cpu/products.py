@@ -53,7 +53,8 @@ class PanelMatmul:
         tokens, inputs = x.shape
         if inputs != self._inputs:
             raise ValueError(f"the product takes {self._inputs} inputs, not {inputs}")
-        panels, width = self.panels, self.panels.width
+        panels = self.panels
+        width = self.panels.width
         y = empty(tokens, self._outputs)
         if self._gather:
             arranged = empty(tokens, width)
@@ -74,7 +75,8 @@ def multiplier(weight: Tensor | Packed, bias: Tensor | None) -> PanelMatmul:
 
 def _pack_plain(weight: Tensor) -> Panels:
     """In 16 bits, if that changes no weight."""
-    inputs, panel = weight.shape[1], target.current().panel
+    inputs = weight.shape[1]
+    panel = target.current().panel
     filler = -inputs % RUN  # weights of zero, which may meet any input
     order = F.pad(torch.arange(inputs, dtype=torch.int32), (0, filler)) if filler else None
     dtype, scale = _exact_storage(weight)
@@ -87,9 +89,12 @@ def _pack_plain(weight: Tensor) -> Panels:
 
 
 def _pack_quantised(weight: Packed) -> Panels:
-    codes, zeros, groups = weight.codes, weight.zeros, weight.scales.shape[1]
+    codes = weight.codes
+    zeros = weight.zeros
+    groups = weight.scales.shape[1]
     if weight.kind == "int8" and zeros is not None:  # signed, so that little cancels when the zero is taken away
-        codes, zeros = codes ^ 128, zeros ^ 128
+        codes = codes ^ 128
+        zeros = zeros ^ 128
     if BITS[weight.kind] == 4:
         codes = codes.view(torch.int32)
     table = _level_table(weight.kind) if weight.kind in LEVELS else None

@@ -23,8 +23,12 @@ class TritonKernels:
     def __init__(
         self, memory: Memory, blocks: Tensor, side: torch.cuda.Stream | None, plan: Plan, adapted: bool
     ) -> None:
-        self._memory, self._model, self._blocks, self._side = memory, memory.model, blocks, side
-        self._plan, self._adapted = plan, adapted
+        self._memory = memory
+        self._model = memory.model
+        self._blocks = blocks
+        self._side = side
+        self._plan = plan
+        self._adapted = adapted
         pool = memory.pool
         self._columns = pool.layout.columns
         self._pool = (plan.spans, pool.pages, pool.page_table, pool.modules, pool.page_table.stride(0))
@@ -66,14 +70,18 @@ class TritonKernels:
         return out
 
     def activate(self, gate_up: Projected) -> Tensor:
-        tokens, size = len(gate_up.y), gate_up.y.shape[1] // 2
-        out, tile = gate_up.y.new_empty(tokens, size), min(1024, triton.next_power_of_2(size))
+        tokens = len(gate_up.y)
+        size = gate_up.y.shape[1] // 2
+        out = gate_up.y.new_empty(tokens, size)
+        tile = min(1024, triton.next_power_of_2(size))
         pointwise.activate[tokens, triton.cdiv(size, tile)](*gate_up, out, size, tile, self._model.gelu)
         return out
 
     def adjust(self, projected: Projected, site: int, weight: Tensor | None) -> Tensor:
-        pool, (tokens, size) = self._memory.pool, projected.y.shape
-        layout, lines = pool.layout, 1024 // pool.layout.width
+        pool = self._memory.pool
+        (tokens, size) = projected.y.shape
+        layout = pool.layout
+        lines = 1024 // pool.layout.width
         pointwise.adjust[tokens, triton.cdiv(layout.columns(size), lines)](
             *projected, weight, site, self._plan.slots, pool.sites,
             pool.pages, pool.page_table, pool.page_table.stride(0),
@@ -82,8 +90,11 @@ class TritonKernels:
         return projected.y
 
     def attend(self, qkv: Projected, attention: Attention) -> Tensor:
-        model, plan = self._model, self._plan
-        heads, kv_heads, size = model.heads, model.kv_heads, model.head_size
+        model = self._model
+        plan = self._plan
+        heads = model.heads
+        kv_heads = model.kv_heads
+        size = model.head_size
         wide = max(16, triton.next_power_of_2(size))
         keys, values = self._memory.kv[attention.layer]
         qk_norm = attention.qk_norm.weight if attention.qk_norm else None
@@ -108,7 +119,8 @@ class TritonKernels:
         return q
 
     def add_norm(self, residual: Tensor, branch: Projected | None, norm: Norm) -> Tensor:
-        out, size = torch.empty_like(residual), len(norm.weight)
+        out = torch.empty_like(residual)
+        size = len(norm.weight)
         wide = triton.next_power_of_2(size)
         pointwise.add_norm[(len(out),)](
             residual, *(branch or (None, None)), norm.weight, out, self._model.norm_eps, size, wide,

@@ -13,7 +13,8 @@ from lorafleet_shard.loader.sources import FILES, Snapshot
 
 PART = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}"
 NAME = re.compile(rf"(?P<repo>{PART}/{PART})(?:@(?P<revision>{PART}(?:/{PART}){{0,3}}))?")
-TIMEOUT, ATTEMPTS = 10, 2
+TIMEOUT = 10
+ATTEMPTS = 2
 TRUST_SECONDS = 60  # the Hub limits how often it may be asked
 
 

@@ -13,7 +13,8 @@ def assert_same(found, expected):
 
 @pytest.mark.parametrize("name", ["float16", "bfloat16"])
 def test_every_value_is_widened_exactly_and_rounded_like_pytorch(name):
-    dtype, team = getattr(torch, name), Team()
+    dtype = getattr(torch, name)
+    team = Team()
     every = torch.arange(1 << 16, dtype=torch.int32).short().view(dtype)
     ones, widened = torch.ones(2, len(every))
     team.launch(library.load("pointwise.add_norm", name), 1, ones, None, widened, 1, len(every), every, 0)

@@ -18,7 +18,8 @@ SMALLEST = ("matmul.gather", "float32")
 @pytest.fixture
 def compiles(tmp_path, monkeypatch):
     """Starts with an empty cache, and lists what is compiled."""
-    names, compile_ = [], library._compile
+    names = []
+    compile_ = library._compile
     monkeypatch.setenv(KERNEL_CACHE_VARIABLE, str(tmp_path))
     monkeypatch.setattr(library, "_compile", lambda *kernel: names.append(kernel) or compile_(*kernel))
     return names

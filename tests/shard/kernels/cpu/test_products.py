@@ -17,7 +17,8 @@ from lorafleet_shard.quantization.formats import Stored, quantise
 def test_a_packed_product_is_as_exact_as_float32_however_the_weights_were_saved(saved, size):
     generator = torch.Generator().manual_seed(0)
     weight, bias, x = (torch.randn(shape, generator=generator) for shape in ((70, 45), (70,), (9, 45)))
-    weight, bias = (weight * size).to(saved).float().nan_to_num(posinf=0, neginf=0), bias * size
+    weight = (weight * size).to(saved).float().nan_to_num(posinf=0, neginf=0)
+    bias = bias * size
     exact = x.double() @ weight.double().T + bias
     assert (multiplier(weight, bias)(x) - exact).norm() <= 1e-6 * exact.norm()
 

@@ -53,7 +53,8 @@ def test_a_decode_step_of_a_known_shape_launches_only_the_head_from_python(tiny,
     stack = Stack(tiny, "cpu")
     stack.generate([("a", prompt(5), 3), ("b", prompt(6), 3)])
     stack.generate([("c", prompt(2), 1)])
-    launched, launch = [], Team.launch
+    launched = []
+    launch = Team.launch
     monkeypatch.setattr(Team, "launch", lambda team, *rest: launched.append(rest[0].name) or launch(team, *rest))
     stack.steps.clear()
     # Other adapters, tokens and blocks, in the same shapes.

@@ -78,8 +78,10 @@ def _norm(head: Floats, size: int, weight: Stored, eps: float) -> None:
 def _rotate(head: Floats, angles: Floats, pairs: int) -> None:
     """RoPE turns the first 2 * pairs elements, each of the first half with its match in the second."""
     for i in range(pairs):
-        cos, sin = angles[i], angles[pairs + i]
-        first, second = head[i], head[pairs + i]
+        cos = angles[i]
+        sin = angles[pairs + i]
+        first = head[i]
+        second = head[pairs + i]
         head[i] = first * cos - second * sin
         head[pairs + i] = second * cos + first * sin
 
@@ -93,8 +95,12 @@ def attend(
 
     `out` is (tokens, heads, size).
     """
-    item, kv_head = items + 4 * (job // kv_heads), job % kv_heads
-    first, count, position, row = item[0], item[1], item[2], item[3]
+    item = items + 4 * (job // kv_heads)
+    kv_head = job % kv_heads
+    first = item[0]
+    count = item[1]
+    position = item[2]
+    row = item[3]
     group = heads // kv_heads
     rows = count * group
     own_queries = queries + (kv_head * tokens + first) * group * size

@@ -49,7 +49,9 @@ def add_lora(
     A span is (first token, token count, slot), of tokens that share an adapter. `span_jobs` share its projections.
     """
     span = spans + 3 * (job // span_jobs)
-    first, count, slot = span[0], span[1], span[2]
+    first = span[0]
+    count = span[1]
+    slot = span[2]
     adapter = (pool, page_table + slot * slot_pages, page_shift, width)
     entries = tables + 3 * (slot * modules + module)
     stride = outputs0 + outputs1 + outputs2
@@ -62,7 +64,9 @@ def add_lora(
     rows = stack_longs(most)
     for projection in range(start, stop):
         entry = entries + 3 * projection
-        a, b, rank = entry[0], entry[1], entry[2]
+        a = entry[0]
+        b = entry[1]
+        rank = entry[2]
         outputs = (outputs0, outputs1, outputs2)[projection]
         own_y = y + (first * stride + (0, outputs0, outputs0 + outputs1)[projection])
         _shrink(x + first * inputs, count, adapter, (a, rank, inputs), low, low_stride)

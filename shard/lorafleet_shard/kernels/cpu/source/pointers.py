@@ -93,7 +93,9 @@ def stack_longs(builder: Any, count: Value) -> Any:
 def prefetch(builder: Any, pointer: Value) -> None:
     """Starts to bring a cache line in. Any address is harmless."""
     address = builder.bitcast(pointer.ir, BYTE.as_pointer())
-    for_reading, into_every_level, data = INT32(0), INT32(3), INT32(1)
+    for_reading = INT32(0)
+    into_every_level = INT32(3)
+    data = INT32(1)
     call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, into_every_level, data)
 
 

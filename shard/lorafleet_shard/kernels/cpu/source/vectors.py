@@ -64,7 +64,8 @@ def join(builder: Any, *vectors: Any) -> Any:
     if len(vectors) == 1:
         return vectors[0]
     half = len(vectors) // 2
-    first, second = join(builder, *vectors[:half]), join(builder, *vectors[half:])
+    first = join(builder, *vectors[:half])
+    second = join(builder, *vectors[half:])
     return shuffle(builder, first, second, range(2 * first.type.count))
 
 
@@ -86,7 +87,8 @@ def read_some(builder: Any, address: Any, lanes: int, count: Any) -> Any:
     kind = ir.VectorType(FLOAT, lanes)
     with builder.if_else(builder.icmp_signed(">=", count, INT64(lanes)), likely=True) as (whole, part):
         with whole:
-            full, full_block = read(builder, address, FLOAT, lanes), builder.block
+            full = read(builder, address, FLOAT, lanes)
+            full_block = builder.block
         with part:
             mask = _lanes_below(builder, count, lanes)
             masked = call(builder, f"llvm.masked.load.v{lanes}f32.p0", kind, address, INT32(4), mask, kind(None))
