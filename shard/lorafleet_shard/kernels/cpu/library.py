@@ -96,7 +96,8 @@ def _compile(name: str, element: str) -> _Compiled:
 def _fingerprint() -> str:
     """Of everything that the machine code depends on, so that another release's files are never taken for ours."""
     package = Path(__file__).parent
-    sources = sorted(package.rglob("*.py"))
+    sources = sorted(package.glob("source/*.py"))
+    sources += [package / name for name in ("compiler.py", "library.py", "target.py")]
     facts = (target.current(), version("numba"), version("llvmlite"), BLOCK_TOKENS, RUN)
     digest = hashlib.sha256(repr(facts).encode() + b"".join(path.read_bytes() for path in sources))
     return f"{target.current().name}-{digest.hexdigest()[:16]}"
