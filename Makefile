@@ -1,13 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test lint lint-protos stubs check-stubs check-image simulate docs bench bench-gpu llama-cpp
+.PHONY: demo test test-slow test-all lint lint-protos stubs check-stubs check-image simulate docs bench bench-gpu llama-cpp
 
 demo: .venv/ready
 	$(BIN)/lorafleet demo
 
-test: lint check-stubs lint-protos
-	$(BIN)/pytest -q -n 2 --dist loadfile
+# The quick tests. They need nothing beyond what pip installs.
+test: lint
+	$(PYTEST) -m 'not slow'
+
+# The tests that take long, download a model or run an outside program. `.ci/run` installs those programs.
+test-slow: .venv/ready check-stubs lint-protos
+	$(PYTEST) -m slow
+
+test-all: test test-slow
 
 lint: .venv/ready
 	$(BIN)/ruff check .
