@@ -8,7 +8,9 @@ if TYPE_CHECKING:
 
 
 def __getattr__(name: str) -> Any:
-    """The client loads gRPC, which the commands must configure first or do not need."""
-    if name[:1].isupper() and name in (client := import_module("lorafleet.client")).__all__:
-        return getattr(client, name)
+    """Imports the client on first use: it loads gRPC, which the commands must configure first or do not need."""
+    if name[:1].isupper():  # any other name is a submodule that Python is looking for, or a mistake
+        client = import_module("lorafleet.client")
+        if name in client.__all__:
+            return getattr(client, name)
     raise AttributeError(f"module 'lorafleet' has no attribute {name!r}")

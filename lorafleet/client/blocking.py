@@ -1,18 +1,20 @@
-"""The client for ordinary code. Threads may share one."""
+"""The client for code that does not use asyncio."""
 
-import time
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import cached_property
-from typing import Any, Self, Unpack
+from typing import Self, Unpack
 
 import grpc
+import tenacity
 
 from lorafleet.client import requests
-from lorafleet.client.connection import Connection
-from lorafleet.client.errors import LorafleetError
+from lorafleet.client.connection import CHANNEL_OPTIONS, Connection
+from lorafleet.client.errors import LorafleetError, translate_errors
 from lorafleet.client.requests import ChatOptions, Fields, GenerateOptions, Options, Prompt
 from lorafleet.client.results import Completion
+from lorafleet.client.stubs import BlockingStub, Request, Response
 from lorafleet_proto import inference_pb2 as api
 from lorafleet_proto.inference_pb2_grpc import InferenceStub
 
@@ -20,18 +22,23 @@ Stream = Generator[Completion, None, None]
 
 
 class Client(Connection):
+    """Calls a server over gRPC, and retries while it is overloaded or unavailable. Threads may share one client."""
+
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Completion:
-        return Completion.from_message(self._call("Generate", requests.generate(prompt, options)))
+        """Continues a text, or a list of token ids."""
+        return self._complete(requests.generate(prompt, options))
 
     def generate_stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Stream:
-        """Closing or dropping the iterator stops the work."""
-        return self._stream("GenerateStream", requests.generate(prompt, options))
+        """Like `generate`, in pieces. Closing or dropping the iterator stops the work."""
+        return self._stream(lambda: self._stub.GenerateStream, requests.generate(prompt, options))
 
     def chat(self, messages: Sequence[Fields], **options: Unpack[ChatOptions]) -> Completion:
-        return Completion.from_message(self._call("Chat", requests.chat(messages, options)))
+        """Answers a conversation, whose messages are in OpenAI's format."""
+        return self._complete(requests.chat(messages, options))
 
     def chat_stream(self, messages: Sequence[Fields], **options: Unpack[ChatOptions]) -> Stream:
-        return self._stream("ChatStream", requests.chat(messages, options))
+        """Like `chat`, in pieces. Closing or dropping the iterator stops the work."""
+        return self._stream(lambda: self._stub.ChatStream, requests.chat(messages, options))
 
     def generate_many(
         self, items: Iterable[Prompt | Fields], *, concurrency: int = 64, **shared: Unpack[Options]
@@ -41,7 +48,7 @@ class Client(Connection):
 
         def run(item: Prompt | Fields) -> Completion | LorafleetError:
             try:
-                return Completion.from_message(self._call(*requests.of_many(item, shared)))
+                return self._complete(requests.from_item(item, shared))
             except LorafleetError as error:
                 return error
 
@@ -52,11 +59,14 @@ class Client(Connection):
             threads.shutdown(wait=False, cancel_futures=True)
 
     def tokenize(self, text: str, *, adapter: str | None = None, add_special_tokens: bool = True) -> list[int]:
+        """The token ids that the server would give `text` as a prompt."""
         request = requests.tokenize(text, adapter, add_special_tokens)
-        return list(self._call("Tokenize", request).token_ids)
+        return list(self._call(self._stub.Tokenize, request).token_ids)
 
     def list_adapters(self) -> list[str]:
-        return [adapter.name for adapter in self._call("ListAdapters", api.ListAdaptersRequest()).adapters]
+        """The names of the adapters that the server lists for this key."""
+        response = self._call(self._stub.ListAdapters, api.ListAdaptersRequest())
+        return [adapter.name for adapter in response.adapters]
 
     def close(self) -> None:
         """Cancels the calls that are open."""
@@ -69,32 +79,45 @@ class Client(Connection):
         self.close()
 
     @cached_property
-    def _channel(self) -> Any:
-        # Threads may get here together, and all must use the channel that `close` will close.
-        return vars(self).setdefault("_channel", self._open(grpc))
+    def _channel(self) -> grpc.Channel:
+        if self._credentials:
+            opened = grpc.secure_channel(self._address, self._credentials, CHANNEL_OPTIONS)
+        else:
+            opened = grpc.insecure_channel(self._address, CHANNEL_OPTIONS)
+        # Threads may get here together. `setdefault` is atomic, so all use the one channel that `close` will close.
+        channel: grpc.Channel = vars(self).setdefault("_channel", opened)
+        return channel
 
     @cached_property
-    def _stub(self) -> InferenceStub:
+    def _stub(self) -> BlockingStub:
         return InferenceStub(self._channel)
 
-    def _call(self, method: str, request: Any) -> Any:
-        attempts = self._attempts()
-        while True:
-            try:
-                return getattr(self._stub, method)(request, **attempts.arguments)
-            except grpc.RpcError as error:
-                time.sleep(attempts.delay(error))
+    def _complete(self, request: api.GenerateRequest | api.ChatRequest) -> Completion:
+        if isinstance(request, api.ChatRequest):
+            return Completion.from_message(self._call(self._stub.Chat, request))
+        return Completion.from_message(self._call(self._stub.Generate, request))
 
-    def _stream(self, method: str, request: Any) -> Stream:
-        attempts = self._attempts()
-        while True:
-            call = getattr(self._stub, method)(request, **attempts.arguments)
-            try:
-                for message in call:
-                    attempts.commit()
+    def _call(self, method: "grpc.UnaryUnaryMultiCallable[Request, Response]", request: Request) -> Response:
+        for attempt in tenacity.Retrying(**self._retry_policy()):
+            with attempt, translate_errors():
+                response = method(request, timeout=self._time_left(attempt), metadata=self._metadata)
+        return response
+
+    def _stream(
+        self, get_method: "Callable[[], grpc.UnaryStreamMultiCallable[Request, api.Completion]]", request: Request
+    ) -> Stream:
+        """Retries only until the first piece arrives, since a later attempt would repeat what the caller has read.
+
+        Nothing happens until the stream is read, not even the opening of the channel, hence `get_method`.
+        """
+        method = get_method()
+        with ExitStack() as cleanup:
+            for attempt in tenacity.Retrying(**self._retry_policy()):
+                with attempt, translate_errors():
+                    call = method(request, timeout=self._time_left(attempt), metadata=self._metadata)
+                    cleanup.callback(call.cancel)
+                    message = next(call, None)
+            with translate_errors():
+                while message is not None:
                     yield Completion.from_message(message)
-                return
-            except grpc.RpcError as error:
-                time.sleep(attempts.delay(error))
-            finally:
-                call.cancel()
+                    message = next(call, None)

@@ -1,5 +1,7 @@
-"""What a call can raise."""
+"""The errors that a call can raise, and how gRPC's statuses become them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import grpc
@@ -42,7 +44,7 @@ class DeadlineExceededError(LorafleetError):
     """The time ran out. The server has stopped the work."""
 
 
-KINDS = {
+ERROR_BY_STATUS = {
     grpc.StatusCode.INVALID_ARGUMENT: InvalidRequestError,
     grpc.StatusCode.UNAUTHENTICATED: AuthenticationError,
     grpc.StatusCode.NOT_FOUND: NotFoundError,
@@ -52,10 +54,25 @@ KINDS = {
 }
 
 
+@contextmanager
+def translate_errors() -> Iterator[None]:
+    """Raises a `LorafleetError` in place of gRPC's own error."""
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise translate(error) from None
+
+
 def translate(error: Any) -> LorafleetError:
-    """From the error of a blocking or an asynchronous call."""
+    """`error` comes from a blocking or an asyncio call. The two have the same methods, but no type that says so."""
     trailers = dict(tuple(error.trailing_metadata() or ()))
-    kind = KINDS.get(error.code(), LorafleetError)
-    if kind is OverloadedError and "larger than max" in error.details():  # gRPC's own refusal has the same status
-        kind = InvalidRequestError
-    return kind(error.details() or error.code().name, *map(trailers.get, ("error-param", "error-code", "x-request-id")))
+    error_type = ERROR_BY_STATUS.get(error.code(), LorafleetError)
+    # gRPC refuses a message that is too large with the status of an overload, but no retry would help.
+    if error_type is OverloadedError and "larger than max" in error.details():
+        error_type = InvalidRequestError
+    return error_type(
+        error.details() or error.code().name,
+        param=trailers.get("error-param"),
+        code=trailers.get("error-code"),
+        request_id=trailers.get("x-request-id"),
+    )

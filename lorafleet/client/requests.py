@@ -1,4 +1,4 @@
-"""From a call's arguments to its message."""
+"""Checks a call's arguments, and turns them into a request of `inference.proto`."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,6 +16,8 @@ TOOL_CHOICES = {"auto": api.TOOL_CHOICE_AUTO, "none": api.TOOL_CHOICE_NONE, "req
 
 
 class Options(TypedDict, total=False):
+    """The keywords that every call for a completion takes: the adapter, and the sampling parameters."""
+
     adapter: str | None
     blend: Mapping[str, float]
     max_tokens: int
@@ -40,10 +42,14 @@ class Options(TypedDict, total=False):
 
 
 class GenerateOptions(Options, total=False):
+    """The keywords of `generate` and `generate_stream`."""
+
     echo: bool
 
 
 class ChatOptions(Options, total=False):
+    """The keywords of `chat` and `chat_stream`."""
+
     tools: Sequence[Fields]  # functions, bare or wrapped as for OpenAI
     tool_choice: str | Fields  # "auto", "none", "required" or a tool's name
     parallel_tool_calls: bool
@@ -63,16 +69,16 @@ def generate(prompt: Prompt, options: Fields) -> api.GenerateRequest:
 def chat(messages: Sequence[Fields], options: Fields) -> api.ChatRequest:
     with _checked(options, ChatOptions.__optional_keys__) as rest:
         choice = rest.pop("tool_choice", "auto")
-        name = choice["function"]["name"] if isinstance(choice, Mapping) else None if choice in TOOL_CHOICES else choice
+        required_tool = _required_tool(choice)
         return api.ChatRequest(
             adapter=rest.pop("adapter", None),
             messages=[_message(message) for message in messages],
             tools=[_tool(tool.get("function", tool)) for tool in rest.pop("tools", ())],
-            tool_choice=TOOL_CHOICES["required" if name else choice],
-            required_tool=name,
+            tool_choice=TOOL_CHOICES["required" if required_tool else choice],
+            required_tool=required_tool,
             parallel_tool_calls=rest.pop("parallel_tool_calls", None),
             chat_template_kwargs=json.dumps(rest.pop("chat_template_kwargs", {})),
-            parameters=_parameters(rest),
+            parameters=_parameters(rest),  # last, because it takes every option that is left
         )
 
 
@@ -82,23 +88,25 @@ def tokenize(text: str, adapter: str | None, add_special_tokens: bool) -> api.To
 
 
 def check_many(items: Iterable[Prompt | Fields], concurrency: int) -> None:
+    """Checks the arguments of `generate_many`."""
     if isinstance(items, str | bytes | Mapping):  # each letter or key would pass for a prompt
         raise InvalidRequestError("items is a single item; put it in a list", "items")
     if concurrency < 1:
         raise InvalidRequestError(f"concurrency is {concurrency}, but must be at least 1", "concurrency")
 
 
-def of_many(item: Prompt | Fields, shared: Fields) -> tuple[str, Any]:
-    """The method and the message for one item of a bulk call."""
-    options = {**shared, **(item if isinstance(item, Mapping) else {"prompt": item})}
+def from_item(item: Prompt | Fields, shared: Fields) -> api.GenerateRequest | api.ChatRequest:
+    """The request for one item of `generate_many`. The item's own options win over the shared ones."""
+    own = item if isinstance(item, Mapping) else {"prompt": item}
+    options = {**shared, **own}
     if "messages" in options:
-        return "Chat", chat(options.pop("messages"), options)
-    return "Generate", generate(options.pop("prompt", ()), options)
+        return chat(options.pop("messages"), options)
+    return generate(options.pop("prompt", ()), options)
 
 
 @contextmanager
 def _checked(options: Fields, known: frozenset[str]) -> Iterator[dict[str, Any]]:
-    """Gives the options that are set. A value that its message cannot hold fails as one that the server refuses."""
+    """Yields the options that are not None. A value that protobuf refuses fails as if the server had refused it."""
     if unknown := options.keys() - known:
         raise InvalidRequestError(f"there is no option {min(unknown)!r}", min(unknown))
     try:
@@ -107,19 +115,27 @@ def _checked(options: Fields, known: frozenset[str]) -> Iterator[dict[str, Any]]
         raise InvalidRequestError(f"an argument has the wrong type or range: {error!r}") from error
 
 
+def _required_tool(tool_choice: str | Fields) -> Any:
+    """The name of the one tool that the model must call, or None for "auto", "none" and "required"."""
+    if isinstance(tool_choice, Mapping):
+        return tool_choice["function"]["name"]
+    return None if tool_choice in TOOL_CHOICES else tool_choice
+
+
 def _parameters(values: dict[str, Any]) -> api.Parameters:
     if len(values.keys() & {"json_schema", "regex", "choice"}) > 1:
         raise InvalidRequestError("give only one of json_schema, regex and choice")
     if isinstance(values.get("choice"), str):  # each letter would pass for a choice
         raise InvalidRequestError("choice is a single text; put it in a list", "choice")
-    forms: dict[str, Any] = {
+    converters: dict[str, Any] = {
         "blend": lambda blend: [api.WeightedAdapter(name=name, weight=weight) for name, weight in blend.items()],
         "stop": lambda stop: [stop] if isinstance(stop, str) else stop,
-        "seed": lambda seed: seed + 2**64 if seed < 0 else seed,
+        "seed": lambda seed: seed + 2**64 if seed < 0 else seed,  # the field is an unsigned 64-bit integer
         "json_schema": json.dumps,
         "choice": lambda texts: api.Texts(texts=texts),
     }
-    return api.Parameters(**{name: forms[name](value) if name in forms else value for name, value in values.items()})
+    fields = {name: converters[name](value) if name in converters else value for name, value in values.items()}
+    return api.Parameters(**fields)
 
 
 def _message(message: Fields) -> api.Message:
@@ -128,12 +144,12 @@ def _message(message: Fields) -> api.Message:
         role=message["role"],
         content=content if isinstance(content, str) else "\n".join(part["text"] for part in content),
         name=message.get("name"),
-        tool_calls=[_call(call) for call in message.get("tool_calls") or ()],
+        tool_calls=[_tool_call(call) for call in message.get("tool_calls") or ()],
         tool_call_id=message.get("tool_call_id"),
     )
 
 
-def _call(call: ToolCall | Fields) -> api.ToolCall:
+def _tool_call(call: ToolCall | Fields) -> api.ToolCall:
     if isinstance(call, ToolCall):
         return api.ToolCall(**asdict(call))
     function = call["function"]

@@ -1,4 +1,4 @@
-"""What a call returns."""
+"""What a call returns: plain dataclasses, made from the messages of `inference.proto`."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -8,6 +8,8 @@ from lorafleet_proto import inference_pb2 as api
 
 @dataclass(frozen=True)
 class Token:
+    """A token with its log probability, and the likeliest tokens at its position as `alternatives`."""
+
     id: int
     text: str
     logprob: float | None
@@ -16,7 +18,7 @@ class Token:
 
 @dataclass(frozen=True)
 class ToolCall:
-    """In a stream, only a call's first piece has its id and name."""
+    """The model's request to call a tool. In a stream, only a call's first piece has its id and name."""
 
     index: int
     id: str
@@ -26,6 +28,8 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Choice:
+    """One of the `n` answers to a prompt. In a stream, it holds only what is new."""
+
     index: int
     text: str
     token_ids: list[int]
@@ -37,6 +41,8 @@ class Choice:
 
 @dataclass(frozen=True)
 class Usage:
+    """A request's token counts. `cached_tokens` are those of the prompt that the prefix cache supplied."""
+
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
@@ -68,24 +74,40 @@ class Completion:
 
     @classmethod
     def from_message(cls, message: api.Completion) -> Self:
-        counts = message.usage.prompt_tokens, message.usage.completion_tokens, message.usage.cached_tokens
-        usage = Usage(*counts) if message.HasField("usage") else None
-        return cls([_choice(choice) for choice in message.choices], usage, message.adapter_digest or None)
+        return cls(
+            choices=[_choice(choice) for choice in message.choices],
+            usage=_usage(message.usage) if message.HasField("usage") else None,
+            adapter_digest=message.adapter_digest or None,
+        )
+
+
+def _usage(usage: api.Usage) -> Usage:
+    return Usage(
+        prompt_tokens=usage.prompt_tokens, completion_tokens=usage.completion_tokens, cached_tokens=usage.cached_tokens
+    )
 
 
 def _choice(choice: api.Choice) -> Choice:
     reason = api.FinishReason.Name(choice.finish_reason).removeprefix("FINISH_REASON_").lower()
     return Choice(
-        choice.index,
-        choice.text,
-        list(choice.token_ids),
-        [_token(token) for token in choice.tokens],
-        [ToolCall(call.index, call.id, call.name, call.arguments) for call in choice.tool_calls],
-        reason if choice.finish_reason else None,
-        [_token(token) for token in choice.prompt_tokens],
+        index=choice.index,
+        text=choice.text,
+        token_ids=list(choice.token_ids),
+        tokens=[_token(token) for token in choice.tokens],
+        tool_calls=[_tool_call(call) for call in choice.tool_calls],
+        finish_reason=reason if choice.finish_reason else None,
+        prompt_tokens=[_token(token) for token in choice.prompt_tokens],
     )
 
 
+def _tool_call(call: api.ToolCall) -> ToolCall:
+    return ToolCall(index=call.index, id=call.id, name=call.name, arguments=call.arguments)
+
+
 def _token(token: api.Token) -> Token:
-    logprob = token.logprob if token.HasField("logprob") else None
-    return Token(token.id, token.text, logprob, [_token(other) for other in token.alternatives])
+    return Token(
+        id=token.id,
+        text=token.text,
+        logprob=token.logprob if token.HasField("logprob") else None,
+        alternatives=[_token(other) for other in token.alternatives],
+    )
