@@ -17,9 +17,9 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_proto import shard_pb2_grpc
 from lorafleet_shard.config.sizes import info
 from lorafleet_shard.errors import ModelError
-from lorafleet_shard.loader.link import LoaderLink
+from lorafleet_shard.loader.client import LoaderLink
 from lorafleet_shard.models import describe
-from lorafleet_shard.models.network import Network, load
+from lorafleet_shard.models.interface import Network, load
 from lorafleet_shard.platform.collectives import Collectives
 from lorafleet_shard.platform.device import Device, is_out_of_memory
 from lorafleet_shard.platform.threads import Threads

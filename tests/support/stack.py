@@ -14,7 +14,7 @@ from lorafleet_router.scheduler.core import Scheduler
 from lorafleet_router.scheduler.sequence import BASE, Adapter, Failure, Sequence
 from lorafleet_shard.loader.service import Loader
 from lorafleet_shard.models import describe
-from lorafleet_shard.models.network import load
+from lorafleet_shard.models.interface import load
 from lorafleet_shard.platform.collectives import Collectives
 from lorafleet_shard.platform.device import Device
 from lorafleet_shard.runner.model_runner import ModelRunner, choose_backend

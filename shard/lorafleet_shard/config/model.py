@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from lorafleet_shard.config.quantization import QuantizationConfig, quantisation
-from lorafleet_shard.config.shares import Share, divide, in_runs, share_out
+from lorafleet_shard.config.tensor_parallel import Share, divide, in_runs, share_out
 
 # The projections of a layer. One's place here, plus 7 for each earlier layer, is its module number.
 PROJECTIONS = (

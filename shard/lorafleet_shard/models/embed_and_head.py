@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lorafleet_shard.kernels import EndKernels
-from lorafleet_shard.kernels.plain_ends import PlainEnds
+from lorafleet_shard.kernels.cpu.embed_and_head import PlainEnds
 from lorafleet_shard.lora.pool import Pool
-from lorafleet_shard.models.network import Network
+from lorafleet_shard.models.interface import Network
 from lorafleet_shard.platform.device import Device
 from lorafleet_shard.segments import Ints
 
@@ -19,7 +19,7 @@ from lorafleet_shard.segments import Ints
 def _choose_kernels(pool: Pool, hidden: int, device: Device) -> EndKernels:
     """Imported late, because a CPU installation has no Triton."""
     if device.triton:
-        from lorafleet_shard.kernels.triton.batched_ends import BatchedEnds
+        from lorafleet_shard.kernels.triton.embed_and_head_launches import BatchedEnds
 
         return BatchedEnds(pool, hidden, device)
     return PlainEnds(pool)

@@ -15,7 +15,7 @@ import transformers
 from torch import Tensor, nn
 
 from lorafleet_shard.config.model import HEAD, ModelConfig
-from lorafleet_shard.config.shares import divide
+from lorafleet_shard.config.tensor_parallel import divide
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels import Attention, Kernels, Linear, LinearMethod, Projected, Tail
 from lorafleet_shard.platform.collectives import Collectives

@@ -10,9 +10,9 @@ from torch import Tensor
 from lorafleet_proto import LAST_SAMPLED
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.kernels import Backend, Forward, LinearMethod
-from lorafleet_shard.kernels.memory import Memory
+from lorafleet_shard.kernels.workspace import Memory
 from lorafleet_shard.models.embed_and_head import EmbedAndHead
-from lorafleet_shard.models.network import Network
+from lorafleet_shard.models.interface import Network
 from lorafleet_shard.platform.device import Device
 from lorafleet_shard.runner.input_batch import ForwardBatch, InputBatch
 from lorafleet_shard.sampling.logits_processors import LogitsProcessors
@@ -30,9 +30,9 @@ def choose_backend(device: Device) -> tuple[LinearMethod, Callable[[Forward, Mem
 
         return triton.multiplier, triton.TritonBackend
     from lorafleet_shard.kernels.cpu import backend as cpu
-    from lorafleet_shard.kernels.cpu import products
+    from lorafleet_shard.kernels.cpu import matmul
 
-    return products.multiplier, cpu.CpuBackend
+    return matmul.multiplier, cpu.CpuBackend
 
 
 class ModelRunner:

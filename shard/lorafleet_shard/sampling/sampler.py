@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lorafleet_shard.kernels.picking import Draws, Picker, PlainPicker, slices
+from lorafleet_shard.kernels.sampling import Draws, Picker, PlainPicker, slices
 from lorafleet_shard.platform.device import Device
 from lorafleet_shard.segments import Ints
 
@@ -26,7 +26,7 @@ class Sampled:
 def choose_picker(device: Device) -> Picker:
     """Imported late, because a CPU installation has no Triton."""
     if device.triton:
-        from lorafleet_shard.kernels.triton.picker import FusedPicker
+        from lorafleet_shard.kernels.triton.sampling_launches import FusedPicker
 
         return FusedPicker(device)
     return PlainPicker()

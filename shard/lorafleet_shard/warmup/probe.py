@@ -10,9 +10,9 @@ import torch
 from lorafleet_proto import MAX_RANK, MAX_TOP_LOGPROBS
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.sizes import BLOCK_TOKENS
-from lorafleet_shard.kernels.memory import Memory
+from lorafleet_shard.kernels.workspace import Memory
 from lorafleet_shard.lora.packed import Contents
-from lorafleet_shard.models.network import Network
+from lorafleet_shard.models.interface import Network
 from lorafleet_shard.platform.device import Device
 from lorafleet_shard.runner.model_runner import ModelRunner
 
@@ -23,9 +23,9 @@ STRICTEST = pb.Rules(repetition_penalty=2, biased_tokens=[0], biases=[1], gramma
 def try_class(runner: ModelRunner, network: Network) -> None:
     """Refuses a Transformers class that would be served wrongly, before it can fail in a less telling way."""
     if network.model.survey:
-        from lorafleet_shard.warmup import trial
+        from lorafleet_shard.warmup import transformers_check
 
-        trial.run(runner, network)
+        transformers_check.run(runner, network)
 
 
 def rehearse(runner: ModelRunner) -> float:

@@ -15,10 +15,10 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.families import llama
 from lorafleet_shard.config.scratch.triton import partial_bytes
 from lorafleet_shard.kernels import Attention, Batch, Projected
-from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.kernels.triton.attention import ITEM_WORDS, MERGE_WORDS, TAIL, key_range
 from lorafleet_shard.kernels.triton.launches import TritonKernels
 from lorafleet_shard.kernels.triton.plan import Plan
+from lorafleet_shard.kernels.workspace import Memory
 from lorafleet_shard.segments import ramps
 from tests.support.stack import TRITON, make_device
 

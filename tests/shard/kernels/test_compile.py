@@ -11,9 +11,9 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.families import llama
 from lorafleet_shard.kernels import Attention, Projected
 from lorafleet_shard.kernels import triton as package
-from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.kernels.triton.launches import TritonKernels
 from lorafleet_shard.kernels.triton.plan import Plan
+from lorafleet_shard.kernels.workspace import Memory
 from lorafleet_shard.models.checkpoint import Checkpoint
 from lorafleet_shard.models.decoder import Decoder
 from lorafleet_shard.platform.collectives import Collectives

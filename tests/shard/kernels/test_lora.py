@@ -11,10 +11,10 @@ from lorafleet_shard.config.families import llama
 from lorafleet_shard.config.model import FUSED
 from lorafleet_shard.config.scratch.triton import LOW_BYTES, split_low_bytes
 from lorafleet_shard.kernels import Batch, Linear
-from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.kernels.triton import lora
 from lorafleet_shard.kernels.triton.launches import TritonKernels
 from lorafleet_shard.kernels.triton.plan import Plan
+from lorafleet_shard.kernels.workspace import Memory
 from lorafleet_shard.lora.packed import pack
 from lorafleet_shard.lora.weights import LoRAWeights, Update
 from tests.support.stack import TRITON, make_device

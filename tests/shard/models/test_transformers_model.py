@@ -12,7 +12,7 @@ from lorafleet_shard.config.sizes import sizes
 from lorafleet_shard.errors import AdapterError, ModelError
 from lorafleet_shard.models import describe
 from lorafleet_shard.models.transformers_weights import load_parts
-from lorafleet_shard.warmup import self_check, trial
+from lorafleet_shard.warmup import self_check, transformers_check
 from tests.support.models import ALL, VOCAB, TinyModel, prompt
 from tests.support.stack import TRITON, Stack
 
@@ -178,7 +178,7 @@ def test_the_trial_refuses_a_class_with_a_habit_that_its_config_does_not_show(
 
 def test_the_trial_judges_the_worst_token_in_float32_and_the_median_one_in_half_precision(tmp_path, monkeypatch):
     model = TinyModel(tmp_path, "olmo2")
-    through_engine = trial._through_engine
+    through_engine = transformers_check._through_engine
 
     def spoil(tokens):
         def spoiled(*arguments):
@@ -186,13 +186,13 @@ def test_the_trial_judges_the_worst_token_in_float32_and_the_median_one_in_half_
             hidden[:, tokens] *= 2
             return hidden
 
-        monkeypatch.setattr(trial, "_through_engine", spoiled)
+        monkeypatch.setattr(transformers_check, "_through_engine", spoiled)
 
     spoil(-1)
     Stack(model, "cpu", "bfloat16")
     with pytest.raises(ModelError, match="hidden states are off"):
         Stack(model, "cpu", "float32")
-    spoil(slice(trial.PROMPT, None))  # every decoded token, as state outside the KV cache would
+    spoil(slice(transformers_check.PROMPT, None))  # every decoded token, as state outside the KV cache would
     with pytest.raises(ModelError, match="hidden states are off"):
         Stack(model, "cpu", "bfloat16")
 

@@ -13,7 +13,7 @@ from lorafleet_shard.config.quantized_sizes import scratch
 from lorafleet_shard.config.scratch.cpu import packing_bytes
 from lorafleet_shard.config.sizes import info, sizes
 from lorafleet_shard.errors import AdapterError, ModelError
-from lorafleet_shard.kernels.cpu import products as cpu
+from lorafleet_shard.kernels.cpu import matmul as cpu
 from lorafleet_shard.kernels.cpu.library import Kernel
 from lorafleet_shard.models import describe
 from lorafleet_shard.models.checkpoint import Checkpoint

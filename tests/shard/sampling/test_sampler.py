@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers.generation import logits_process as hf
 
-from lorafleet_shard.kernels.picking import PlainPicker
+from lorafleet_shard.kernels.sampling import PlainPicker
 from lorafleet_shard.sampling.sampler import Sampler, choose_picker
 from tests.support.sampling import make_rows, triton_noise
 from tests.support.stack import BACKENDS, make_device

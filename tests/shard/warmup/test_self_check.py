@@ -14,9 +14,9 @@ from huggingface_hub import snapshot_download
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.scratch.triton import BESIDE_TOKENS
 from lorafleet_shard.errors import ModelError
-from lorafleet_shard.kernels.picking import PlainPicker
+from lorafleet_shard.kernels.sampling import PlainPicker
 from lorafleet_shard.models import describe
-from lorafleet_shard.models.network import load
+from lorafleet_shard.models.interface import load
 from lorafleet_shard.platform.collectives import Collectives
 from lorafleet_shard.runner.model_runner import ModelRunner
 from lorafleet_shard.warmup import self_check

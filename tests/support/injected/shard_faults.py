@@ -27,7 +27,7 @@ def plant_in_shard():
     @before(self_check, "run")
     def _(runner, network):
         if on("failed-self-check"):
-            raise self_check.verdict.failure("a planted difference", runner.memory.device)
+            raise self_check.tolerance.failure("a planted difference", runner.memory.device)
 
     @before(ModelRunner, "launch")
     def _(runner, step):

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from lorafleet_shard.config.scratch.cpu import GRAPH_TOKENS, KEPT_GRAPHS
 from lorafleet_shard.kernels import Batch, Forward, Kernels, Tail
+from lorafleet_shard.kernels.affine import Extended
 from lorafleet_shard.kernels.cpu.buffers import Buffers
 from lorafleet_shard.kernels.cpu.launches import CpuKernels
 from lorafleet_shard.kernels.cpu.team import Graph, Team
-from lorafleet_shard.kernels.extended import Extended
-from lorafleet_shard.kernels.memory import Memory
+from lorafleet_shard.kernels.workspace import Memory
 from lorafleet_shard.segments import Ints
 
 

@@ -8,10 +8,10 @@ from torch import Tensor
 from lorafleet_shard.kernels import Attention, Linear, Norm, Projected
 from lorafleet_shard.kernels.cpu import library
 from lorafleet_shard.kernels.cpu.buffers import Buffers
+from lorafleet_shard.kernels.cpu.matmul import PanelMatmul
 from lorafleet_shard.kernels.cpu.plan import Plan
-from lorafleet_shard.kernels.cpu.products import PanelMatmul
 from lorafleet_shard.kernels.cpu.team import Team
-from lorafleet_shard.kernels.memory import Memory
+from lorafleet_shard.kernels.workspace import Memory
 
 JOB_TOKENS = 16  # the most in one job of a pointwise kernel
 

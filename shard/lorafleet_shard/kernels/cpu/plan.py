@@ -5,7 +5,7 @@ import torch
 
 from lorafleet_proto import BASE_SLOT
 from lorafleet_shard.kernels import Batch
-from lorafleet_shard.kernels.memory import Memory
+from lorafleet_shard.kernels.workspace import Memory
 from lorafleet_shard.segments import Ints, cut, runs
 
 SPAN_TOKENS = 48  # of one adapter, in one job of the LoRA kernels

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from lorafleet_shard.config.scratch.triton import DECODE_PROGRAMS, MAX_MULTIPROCESSORS, PREFILL_PROGRAMS
 from lorafleet_shard.kernels import Batch
-from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.kernels.triton.attention import ITEM_WORDS, MAX_SPLITS, MERGE_WORDS
-from lorafleet_shard.kernels.triton.tiles import Tile, attention_tiles
+from lorafleet_shard.kernels.triton.attention_tiles import Tile, attention_tiles
+from lorafleet_shard.kernels.workspace import Memory
 from lorafleet_shard.segments import Ints, cut, ramps
 
 SPLIT_KEYS = 64  # the fewest keys in a split, so a query tile with less than twice this is never split

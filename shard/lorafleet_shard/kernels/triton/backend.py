@@ -13,11 +13,11 @@ from torch import Tensor
 
 from lorafleet_shard.config.scratch.triton import BESIDE_TOKENS, GRAPH_TOKENS
 from lorafleet_shard.kernels import Batch, Forward, Kernels, Matmul, Tail
-from lorafleet_shard.kernels.extended import Extended
-from lorafleet_shard.kernels.memory import Memory
+from lorafleet_shard.kernels.affine import Extended
 from lorafleet_shard.kernels.triton import quantised
 from lorafleet_shard.kernels.triton.launches import TritonKernels
 from lorafleet_shard.kernels.triton.plan import Plan
+from lorafleet_shard.kernels.workspace import Memory
 from lorafleet_shard.quantization.packed import Packed
 from lorafleet_shard.segments import Ints
 

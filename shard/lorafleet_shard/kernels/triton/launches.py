@@ -10,10 +10,10 @@ from lorafleet_proto import MAX_RANK
 from lorafleet_shard.config.scratch.triton import SHRINK_SPLITS
 from lorafleet_shard.config.sizes import BLOCK_TOKENS
 from lorafleet_shard.kernels import Attention, Linear, Norm, Projected
-from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.kernels.triton import lora, pointwise
 from lorafleet_shard.kernels.triton.attention import TAIL, attend, merge
 from lorafleet_shard.kernels.triton.plan import Plan
+from lorafleet_shard.kernels.workspace import Memory
 
 ROPE_HEADS = 8
 IN_LINE_RANKS = 64  # that `shrink` takes in one pass, where reading the activations is its main cost

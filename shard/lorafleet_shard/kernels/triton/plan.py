@@ -8,8 +8,8 @@ import torch
 
 from lorafleet_shard.config.scratch.triton import IN_LINE_SPAN_ROWS, SHRINK_PROGRAMS
 from lorafleet_shard.kernels import Batch
-from lorafleet_shard.kernels.memory import Memory
 from lorafleet_shard.kernels.triton.attention_plan import AttentionPlan
+from lorafleet_shard.kernels.workspace import Memory
 from lorafleet_shard.segments import cut, runs
 
 DECODE_LANES = 32

@@ -2,9 +2,9 @@
 
 import torch
 
-from lorafleet_shard.models.network import Network
+from lorafleet_shard.models.interface import Network
 from lorafleet_shard.runner.model_runner import ModelRunner
-from lorafleet_shard.warmup.self_check.ends import check_ends
+from lorafleet_shard.warmup.self_check.embed_and_head import check_ends
 from lorafleet_shard.warmup.self_check.forward import check_forward
 
 

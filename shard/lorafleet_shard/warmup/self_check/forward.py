@@ -24,13 +24,13 @@ from torch import Tensor
 from lorafleet_proto import BASE_SLOT
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.sizes import BLOCK_TOKENS
-from lorafleet_shard.kernels.memory import Memory
+from lorafleet_shard.kernels.workspace import Memory
 from lorafleet_shard.lora.weights import LoRAWeights
-from lorafleet_shard.models.network import Network
+from lorafleet_shard.models.interface import Network
 from lorafleet_shard.runner.model_runner import ModelRunner
 from lorafleet_shard.warmup.self_check import synthetic
-from lorafleet_shard.warmup.self_check.plain import Plain
-from lorafleet_shard.warmup.self_check.verdict import LEAST_TOLERANCE, require_within, token_errors
+from lorafleet_shard.warmup.self_check.reference import Plain
+from lorafleet_shard.warmup.self_check.tolerance import LEAST_TOLERANCE, require_within, token_errors
 
 LENGTH = 300  # of a sequence: several splits of its keys, and several tiles in a split
 MEDIAN_TOKENS = 6  # the fewest that a median is taken of in half precision

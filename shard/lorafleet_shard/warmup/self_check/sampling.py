@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lorafleet_shard.kernels.picking import Draws, PlainPicker
-from lorafleet_shard.kernels.triton.picker import TILE, FusedPicker
+from lorafleet_shard.kernels.sampling import Draws, PlainPicker
+from lorafleet_shard.kernels.triton.sampling_launches import TILE, FusedPicker
 from lorafleet_shard.platform.device import Device
 from lorafleet_shard.segments import Ints
 from lorafleet_shard.warmup.self_check.noise import write_noise
-from lorafleet_shard.warmup.self_check.verdict import failure
+from lorafleet_shard.warmup.self_check.tolerance import failure
 
 VOCAB = 2 * TILE - 100  # more than a tile, and the last is not full
 UNFILTERED = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "typical_p": 0}

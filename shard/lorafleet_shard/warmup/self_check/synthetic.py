@@ -5,7 +5,7 @@ import math
 import torch
 
 from lorafleet_shard.config.model import ModelConfig
-from lorafleet_shard.kernels.memory import Memory
+from lorafleet_shard.kernels.workspace import Memory
 from lorafleet_shard.lora.packed import pack
 from lorafleet_shard.lora.weights import LoRAWeights, Update
 

@@ -9,7 +9,7 @@ import torch
 from lorafleet_shard import KERNEL_CACHE_VARIABLE
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels.cpu import library, target
-from lorafleet_shard.kernels.cpu.products import multiplier
+from lorafleet_shard.kernels.cpu.matmul import multiplier
 from tests.support.server import environment
 
 SMALLEST = ("matmul.gather", "float32")
@@ -67,7 +67,7 @@ def test_cached_kernels_need_no_numba_and_no_threads_beside_pytorchs():
     multiplier(torch.ones(64, 64), None)
     script = """if True:
         import sys, psutil, torch
-        from lorafleet_shard.kernels.cpu.products import multiplier
+        from lorafleet_shard.kernels.cpu.matmul import multiplier
         torch.set_num_threads(3)
         torch.ones(1 << 20).exp()
         before = {thread.id for thread in psutil.Process().threads()}

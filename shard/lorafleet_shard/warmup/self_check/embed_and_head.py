@@ -9,10 +9,10 @@ from torch import Tensor
 
 from lorafleet_proto import BASE_SLOT
 from lorafleet_shard.lora.weights import LoRAWeights
-from lorafleet_shard.models.network import Network
+from lorafleet_shard.models.interface import Network
 from lorafleet_shard.runner.model_runner import ModelRunner
 from lorafleet_shard.warmup.self_check import synthetic
-from lorafleet_shard.warmup.self_check.verdict import LEAST_TOLERANCE, require_within, token_errors
+from lorafleet_shard.warmup.self_check.tolerance import LEAST_TOLERANCE, require_within, token_errors
 
 TOKENS = 18  # more than a span. The first is the base's
 REPLACED_ROWS = 70  # more than a tile

@@ -12,13 +12,13 @@ from lorafleet_proto import BASE_SLOT
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.model import EMBEDDING, HEAD, ModelConfig
 from lorafleet_shard.config.sizes import BLOCK_TOKENS
-from lorafleet_shard.kernels.memory import Memory
+from lorafleet_shard.kernels.workspace import Memory
 from lorafleet_shard.models.inspection import refusal
-from lorafleet_shard.models.network import Network
+from lorafleet_shard.models.interface import Network
 from lorafleet_shard.models.transformers_model import NAME, TransformersModel
 from lorafleet_shard.platform.device import is_out_of_memory
 from lorafleet_shard.runner.model_runner import ModelRunner
-from lorafleet_shard.warmup.self_check.verdict import token_errors
+from lorafleet_shard.warmup.self_check.tolerance import token_errors
 
 TOKENS = 20  # more than a block
 PROMPT = 4  # the other tokens are decoded one by one, so that any state outside the KV cache shows

@@ -7,7 +7,7 @@ import torch
 
 from lorafleet_shard.config.quantization import Scheme
 from lorafleet_shard.errors import ModelError
-from lorafleet_shard.kernels.cpu import products as cpu
+from lorafleet_shard.kernels.cpu import matmul as cpu
 from lorafleet_shard.kernels.triton.quantised_tiles import choose_tile, grid
 from lorafleet_shard.models.linear import CHECKED_TOKENS, check, fuse
 from lorafleet_shard.quantization.formats import Stored, quantise

@@ -8,7 +8,7 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lorafleet_shard.kernels.picking import Draws, Picks
+from lorafleet_shard.kernels.sampling import Draws, Picks
 from lorafleet_shard.kernels.triton import sampling
 from lorafleet_shard.platform.device import Device
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from lorafleet_shard.kernels.picking import Draws, PlainPicker
+from lorafleet_shard.kernels.sampling import Draws, PlainPicker
 from lorafleet_shard.sampling.sampler import Sampler, choose_picker
 from tests.support.sampling import make_rows, triton_noise
 from tests.support.stack import TRITON, make_device
@@ -36,7 +36,7 @@ def fused_picks(backend, logits, draws):
 
 @pytest.mark.parametrize("backend", TRITON)
 def test_fused_picks_are_those_of_plain_pytorch(backend, monkeypatch):
-    monkeypatch.setattr("lorafleet_shard.kernels.triton.picker.TILES_AT_ONCE", 2)
+    monkeypatch.setattr("lorafleet_shard.kernels.triton.sampling_launches.TILES_AT_ONCE", 2)
     settings = [*FILTERS, {}, {"temperature": 50}, {"temperature": 0}, {"temperature": 0}, {"top_k": 9, "top_p": 0.9}]
     logits = (make_logits(len(settings), 2 * 1024 + 301) - 4).bfloat16()
     logits[-3, -1] = 40

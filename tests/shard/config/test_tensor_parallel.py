@@ -3,8 +3,8 @@ from hypothesis import strategies as st
 
 from lorafleet_router.executor.budget import tightest
 from lorafleet_shard.config.families import llama
-from lorafleet_shard.config.shares import share_out
 from lorafleet_shard.config.sizes import info
+from lorafleet_shard.config.tensor_parallel import share_out
 
 SEVENTY = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
 

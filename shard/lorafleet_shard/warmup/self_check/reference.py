@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lorafleet_shard.kernels import Attention, Linear, Norm, Projected
-from lorafleet_shard.kernels.memory import Memory
+from lorafleet_shard.kernels.workspace import Memory
 from lorafleet_shard.lora.weights import LoRAWeights
 
 ObserveKeysAndValues = Callable[[int, Tensor], None]  # gets a layer's number, and its (2, tokens, KV heads, head size)

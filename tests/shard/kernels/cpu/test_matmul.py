@@ -6,7 +6,7 @@ import torch
 
 from lorafleet_shard.config.lora_layout import CPU_VECTOR
 from lorafleet_shard.config.quantization import Scheme
-from lorafleet_shard.kernels.cpu.products import multiplier
+from lorafleet_shard.kernels.cpu.matmul import multiplier
 from lorafleet_shard.kernels.cpu.target import TARGETS
 from lorafleet_shard.kernels.cpu.team import Team
 from lorafleet_shard.quantization.formats import Stored, quantise
