@@ -16,8 +16,8 @@ import grpc
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_proto import shard_pb2_grpc
-from lorafleet_shard.config.sizes import info
-from lorafleet_shard.models import describe
+from lorafleet_shard.config.sizes import shard_info
+from lorafleet_shard.models import load_model_config
 
 STEP_SECONDS = 0.008
 FULL_ROWS = 256
@@ -28,7 +28,7 @@ class FakeShard(shard_pb2_grpc.ShardServicer):
         self.launch = launch
 
     def Info(self, request, context):
-        return info(describe(Path(self.launch["modelDir"])), "bfloat16", "cuda", True, 80 << 30)
+        return shard_info(load_model_config(Path(self.launch["modelDir"])), "bfloat16", "cuda", True, 80 << 30)
 
     def Probe(self, request, context):
         return pb.ProbeReply()

@@ -19,7 +19,7 @@ from benchmarks.harness import SERVE, serving, show
 from lorafleet.cli.bench import report
 from lorafleet.cli.bench.random_adapters import write_adapters
 from lorafleet_shard.config.families import llama
-from lorafleet_shard.config.lora_layout import choose_layout
+from lorafleet_shard.config.lora_layout import choose_lora_layout
 
 TOKENS_PER_SECOND = {0: 5700, 1: 5300, 32: 5100, 128: 4200}
 REFERENCE_PARTS = ("start", "throughput", "latency", "gaps", "zipf")
@@ -134,7 +134,7 @@ def main(flags, folder):
     )
     names = written[: scale.fleet]
     model = llama(scale.config)
-    layout = choose_layout(model, triton=True)
+    layout = choose_lora_layout(model, triton=True)
     pool = (scale.counts[-1] * layout.pages(model, RANK) + 0.5) * layout.page_elements * (4 if flags.rehearse else 2)
     serve = [*SERVE, folder, "--load-format", "dummy", "--adapter-dir", folder / "adapters", *scale.flags]
     serve += ["--cache-dir", folder / "cache"]

@@ -22,9 +22,9 @@ from benchmarks.harness import SERVE, serving, show, show_ratio
 from benchmarks.int4 import write_int4
 from lorafleet.cli.bench.workload import Workload
 from lorafleet.launch import hub
-from lorafleet_shard.config.quantization import WHILE_LOADING
+from lorafleet_shard.config.quantization import ONLINE_SCHEMES
 from lorafleet_shard.config.sizes import sizes
-from lorafleet_shard.models import describe
+from lorafleet_shard.models import load_model_config
 from lorafleet_shard.models.checkpoint import Checkpoint
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -52,7 +52,7 @@ def gpu_speed(folder, names, rounds):
     plain = {}
     for name in names:
         (folder / "config.json").write_text(json.dumps(LLAMA_3_8B | {"quantization_config": FORMATS[name]}))
-        show(f"{name}: weights, MiB", [sizes(describe(folder), "bfloat16", "cuda", True).weights / 2**20])
+        show(f"{name}: weights, MiB", [sizes(load_model_config(folder), "bfloat16", "cuda", True).weights / 2**20])
         with serving(*command) as server:
             server.run(Workload(1, 1, output_tokens=2), [])
             for streams in GPU_STREAMS:
@@ -76,7 +76,7 @@ def cpu_speed(folder, names, rounds):
         for name in names:
             own = write_int4(model, folder / name, act_order=name != "int4") if name.startswith("int4") else model
             flag = QUANTIZE.get(name, "")
-            weight_bytes[name] = sizes(describe(own, flag), "float32", "cpu", False).weights
+            weight_bytes[name] = sizes(load_model_config(own, flag), "float32", "cpu", False).weights
             command = [*SERVE, own, "--device", "cpu", *(["--quantize", flag] if flag else [])]
             servers[name] = stack.enter_context(serving(*command))
             servers[name].run(replace(together, output_tokens=2), [])
@@ -105,8 +105,8 @@ def quality():
     texts = (tokenizer(text[: 10 * PASSAGE_TOKENS]).input_ids for _, text in sorted(topics.items()))
     passages = torch.tensor([ids[:PASSAGE_TOKENS] for ids in texts if len(ids) >= PASSAGE_TOKENS][:PASSAGES])
     plain = None
-    for flag in ("", *WHILE_LOADING):
-        weights = Checkpoint(folder, describe(folder, flag), torch.device("cpu"), torch.float32)
+    for flag in ("", *ONLINE_SCHEMES):
+        weights = Checkpoint(folder, load_model_config(folder, flag), torch.device("cpu"), torch.float32)
         for name, parameter in model.named_parameters():
             parameter.copy_(weights.tensor(name))
         logprobs = torch.cat([model(ids[None]).logits[0, :-1].log_softmax(1) for ids in passages])

@@ -83,7 +83,7 @@ def preparing():
     device.capture = lambda work: lambda: None
     torch.set_num_threads(1)
     decoder = Decoder(
-        model, Checkpoint(None, model, device.where, device.dtype), choose_backend(device)[0], Collectives()
+        model, Checkpoint(None, model, device.torch_device, device.dtype), choose_backend(device)[0], Collectives()
     )
     decoder.forward = lambda x, *_: x
     traffic = Traffic(128, waiting=128, adapters=32)

@@ -13,7 +13,7 @@ from lorafleet.launch.launcher import launch
 from lorafleet_router.config import Settings, format_size
 from lorafleet_router.errors import StartError
 from lorafleet_shard.config.files import read_config
-from lorafleet_shard.config.model import VISION, unwrapped
+from lorafleet_shard.config.model import VISION_PREFIXES, strip_wrappers
 
 NAME = "adapter"
 PROMPTS = ("Hello! Who are you?", "def fibonacci(n):", "Die Hauptstadt von Frankreich ist", "1, 1, 2, 3, 5, 8,")
@@ -53,18 +53,18 @@ def _load_base(settings: Settings) -> Any:
     import transformers
 
     from lorafleet_shard.models.checkpoint import Checkpoint
-    from lorafleet_shard.models.inspection import own_config
+    from lorafleet_shard.models.inspection import transformers_config
 
     transformers.utils.logging.disable_progress_bar()
     folder = hub.model_folder(settings.model, hub.EVERYTHING)
-    model = hub.model_description(settings.model, settings.quantize)
-    if not model.quantisation:
+    model = hub.read_model_config(settings.model, settings.quantize)
+    if not model.quant_config:
         return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    base = transformers.AutoModelForCausalLM.from_config(own_config(read_config(folder)), dtype=torch.float32)
+    base = transformers.AutoModelForCausalLM.from_config(transformers_config(read_config(folder)), dtype=torch.float32)
     weights = Checkpoint(folder, model, torch.device("cpu"), torch.float32)
     for name, weight in base.named_parameters():
-        if not unwrapped(name).startswith(VISION):
-            weight.data = weights.tensor(model.path(unwrapped(name)), exact=True)
+        if not strip_wrappers(name).startswith(VISION_PREFIXES):
+            weight.data = weights.tensor(model.path(strip_wrappers(name)), exact=True)
     return base
 
 

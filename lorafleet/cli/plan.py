@@ -9,14 +9,14 @@ from lorafleet_router.config import Settings, format_size
 from lorafleet_router.errors import StartError
 from lorafleet_router.executor.budget import make_budget, tightest
 from lorafleet_shard.config import sizes
-from lorafleet_shard.config.lora_layout import choose_layout
+from lorafleet_shard.config.lora_layout import choose_lora_layout
 from lorafleet_shard.errors import ModelError
 
 
 def plan(settings: Settings, rank: int) -> str:
     if rank > MAX_RANK:
         raise StartError(f"--rank is {rank}; ranks from 1 to {MAX_RANK} are supported")
-    model = hub.model_description(settings.model, settings.quantize)
+    model = hub.read_model_config(settings.model, settings.quantize)
     kind = settings.device
     free = sys.maxsize
     try:
@@ -36,7 +36,7 @@ def plan(settings: Settings, rank: int) -> str:
     triton = kind == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
     dtype = sizes.auto_dtype(model, kind) if settings.dtype == "auto" else settings.dtype
     try:
-        infos = [sizes.info(part, dtype, kind, triton, free) for part in parts]
+        infos = [sizes.shard_info(part, dtype, kind, triton, free) for part in parts]
     except ModelError as error:
         raise StartError(str(error)) from None
     infos[0].summary += f" on {kind}, {model.runs_in}"
@@ -46,7 +46,7 @@ def plan(settings: Settings, rank: int) -> str:
     except StartError as error:
         guessed = settings.device == "auto" and kind == "cpu"
         raise StartError(str(error) + "\nTo plan for a GPU, add --device cuda." * guessed) from None
-    pages = max(choose_layout(part, triton).pages(part, rank) for part in parts)
+    pages = max(choose_lora_layout(part, triton).pages(part, rank) for part in parts)
     capacity = budget.capacity
     lines = [
         f"Model: {settings.model} ({info.summary})",

@@ -12,7 +12,7 @@ from lorafleet_shard.config.families import FAMILIES
 from lorafleet_shard.config.files import INDEX, has_weights, read_config, weight_files
 from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.errors import ModelError
-from lorafleet_shard.models import describe
+from lorafleet_shard.models import load_model_config
 
 TEXT = [
     "config.json",
@@ -28,9 +28,9 @@ TEXT = [
 EVERYTHING = [*TEXT, "model.safetensors", INDEX, "model-*.safetensors"]
 
 
-def model_description(model: str, quantize: str | None = None) -> ModelConfig:
+def read_model_config(model: str, quantize: str | None = None) -> ModelConfig:
     try:
-        return describe(model_folder(model, ["config.json"]), quantize or "")
+        return load_model_config(model_folder(model, ["config.json"]), quantize or "")
     except ModelError as error:
         raise StartError(str(error)) from None
 
@@ -48,7 +48,9 @@ def check_early(model: str, quantize: str | None, shards: int) -> None:
 
 
 def _check(folder: Path, quantize: str, shards: int) -> None:
-    sizes.info(describe(folder, quantize).split(shards)[0], "float32", "cpu", triton=False, free_memory=0)
+    sizes.shard_info(
+        load_model_config(folder, quantize).split(shards)[0], "float32", "cpu", triton=False, free_memory=0
+    )
 
 
 def model_folder(model: str, files: list[str]) -> Path:

@@ -21,14 +21,14 @@ def main() -> None:
     from google.protobuf.json_format import Parse
 
     from lorafleet_proto import CHANNEL_OPTIONS, SECRET_VARIABLE, shard_pb2, shard_pb2_grpc
-    from lorafleet_shard.guard import Guard
+    from lorafleet_shard.guard import SecretInterceptor
     from lorafleet_shard.loader.service import Loader
     from lorafleet_shard.service import Shard
 
     role = sys.argv[1]
     launch = Parse(sys.argv[2], shard_pb2.Launch())
     guards: list[grpc.ServerInterceptor] = (
-        [] if launch.address.startswith("unix:") else [Guard(os.environ[SECRET_VARIABLE])]
+        [] if launch.address.startswith("unix:") else [SecretInterceptor(os.environ[SECRET_VARIABLE])]
     )
     server = grpc.server(ThreadPoolExecutor(THREADS), interceptors=guards, options=CHANNEL_OPTIONS)
     shard_pb2_grpc.add_ShardServicer_to_server({"shard": Shard, "loader": Loader}[role](launch), server)

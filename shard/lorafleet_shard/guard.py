@@ -7,7 +7,7 @@ import grpc
 from lorafleet_proto import knows_secret
 
 
-class Guard(grpc.ServerInterceptor):
+class SecretInterceptor(grpc.ServerInterceptor):
     def __init__(self, secret: str) -> None:
         self._secret = secret
 

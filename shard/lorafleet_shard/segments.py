@@ -6,13 +6,13 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int64]
 
 
-def ramps(counts: Ints) -> Ints:
+def segment_offsets(counts: Ints) -> Ints:
     """0 to count - 1 for each count, joined."""
     firsts: Ints = counts.cumsum() - counts
     return np.arange(counts.sum()) - firsts.repeat(counts)
 
 
-def runs(values: NDArray[np.integer]) -> tuple[Ints, Ints]:
+def find_runs(values: NDArray[np.integer]) -> tuple[Ints, Ints]:
     """The first index and the length of each run of equal values."""
     is_edge = np.ones(len(values) + 1, np.bool_)
     is_edge[1:-1] = values[1:] != values[:-1]
@@ -20,9 +20,9 @@ def runs(values: NDArray[np.integer]) -> tuple[Ints, Ints]:
     return edges[:-1], edges[1:] - edges[:-1]
 
 
-def cut(lengths: Ints, size: int) -> tuple[Ints, Ints, Ints]:
+def split_segments(lengths: Ints, size: int) -> tuple[Ints, Ints, Ints]:
     """Cuts each length into pieces of at most `size`: whose each piece is, where it begins, and its length."""
     pieces = (lengths + (size - 1)) // size
     owner = np.arange(len(lengths)).repeat(pieces)
-    skipped = ramps(pieces) * size
+    skipped = segment_offsets(pieces) * size
     return owner, skipped, np.minimum(lengths[owner] - skipped, size)

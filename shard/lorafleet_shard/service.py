@@ -15,14 +15,14 @@ import grpc
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_proto import shard_pb2_grpc
-from lorafleet_shard.config.sizes import info
+from lorafleet_shard.config.sizes import shard_info
 from lorafleet_shard.errors import ModelError
-from lorafleet_shard.loader.client import LoaderLink
-from lorafleet_shard.models import describe
-from lorafleet_shard.models.interface import Network, load
+from lorafleet_shard.loader.client import LoaderClient
+from lorafleet_shard.models import load_model_config
+from lorafleet_shard.models.interface import Model, load_model
 from lorafleet_shard.platform.collectives import Collectives
 from lorafleet_shard.platform.device import Device, is_out_of_memory
-from lorafleet_shard.platform.threads import Threads
+from lorafleet_shard.platform.threads import ThreadTuner
 from lorafleet_shard.runner.model_runner import ModelRunner, choose_backend
 from lorafleet_shard.sampling import grammars
 from lorafleet_shard.warmup import probe, self_check
@@ -36,34 +36,36 @@ class Shard(shard_pb2_grpc.ShardServicer):
 
     def __init__(self, launch: pb.Launch) -> None:
         self._launch = launch
-        self._peers = Collectives(launch.shard, launch.shards)
+        self._collectives = Collectives(launch.shard, launch.shards)
 
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoReply:
         with _reported(context):
             launch = self._launch
-            self._model = model = describe(Path(launch.model_dir), launch.quantize).split(launch.shards)[launch.shard]
+            self._model_config = model_config = load_model_config(Path(launch.model_dir), launch.quantize).split(
+                launch.shards
+            )[launch.shard]
             self._device = device = Device(
-                launch.device, launch.dtype, model, launch.shard - launch.neighbours[0], len(launch.neighbours)
+                launch.device, launch.dtype, model_config, launch.shard - launch.neighbours[0], len(launch.neighbours)
             )
             # One thread loads, warms up and steps. Each thread that computes keeps its own OpenMP team, and with
             # more threads in teams than cores, libgomp lets them sleep between operators.
-            self._thread = ThreadPoolExecutor(1, "step", device.enter)
+            self._thread = ThreadPoolExecutor(1, "step", device.set_current)
             launch.dtype, launch.triton = device.dtype_name, device.triton
-            self._loader = LoaderLink(launch)
-            self._info = info(model, device.dtype_name, device.kind, device.triton, device.free_memory())
-            self._info.summary += f" on {device.name}, {model.runs_in}"
+            self._loader = LoaderClient(launch)
+            self._info = shard_info(model_config, device.dtype_name, device.kind, device.triton, device.free_memory())
+            self._info.summary += f" on {device.name}, {model_config.runs_in}"
             return self._info
 
     def OpenMeeting(self, request: pb.OpenRequest, context: grpc.ServicerContext) -> pb.OpenReply:
         with _reported(context):
-            return pb.OpenReply(port=self._peers.open_meeting(self._launch.address))
+            return pb.OpenReply(port=self._collectives.open_rendezvous(self._launch.address))
 
     def Join(self, request: pb.JoinRequest, context: grpc.ServicerContext) -> pb.JoinReply:
         with _reported(context):
-            self._device.enter()
+            self._device.set_current()
             meeting = request.meeting if ":" in request.meeting else str(Path(self._launch.sockets, request.meeting))
             kind, _, router = unquote(context.peer()).partition(":")
-            self._peers.join(meeting, None if kind == "unix" else router, self._device.where)
+            self._collectives.join(meeting, None if kind == "unix" else router, self._device.torch_device)
             return pb.JoinReply()
 
     def Probe(self, request: pb.Capacity, context: grpc.ServicerContext) -> pb.ProbeReply:
@@ -85,7 +87,9 @@ class Shard(shard_pb2_grpc.ShardServicer):
 
     def PrepareGrammar(self, request: pb.Grammar, context: grpc.ServicerContext) -> pb.GrammarReply:
         with _reported(context):
-            return pb.GrammarReply(error=grammars.compiled(self._localised(request), self._model.vocab).get_error())
+            return pb.GrammarReply(
+                error=grammars.compile_grammar(self._localised(request), self._model_config.vocab).get_error()
+            )
 
     def Step(self, requests: Iterator[pb.StepRequest], context: grpc.ServicerContext) -> Iterator[pb.StepReply]:
         """This thread never waits for the device, so a load's result does not queue behind steps that still run."""
@@ -98,28 +102,32 @@ class Shard(shard_pb2_grpc.ShardServicer):
                 yield item
 
     @cached_property
-    def _network(self) -> Network:
+    def _model(self) -> Model:
         folder = None if self._launch.dummy_weights else Path(self._launch.model_dir)
-        multiplier = choose_backend(self._device)[0]
+        linear_method = choose_backend(self._device)[0]
         checked = not self._launch.skip_self_check
-        network = load(self._model, folder, self._device, multiplier, self._peers, self_check=checked)
+        model = load_model(
+            self._model_config, folder, self._device, linear_method, self._collectives, self_check=checked
+        )
         self._device.release()
-        return network
+        return model
 
     def _probe(self, capacity: pb.Capacity) -> pb.ProbeReply:
-        network = self._network
+        model = self._model
         weights = self._info.sizes.weights
         if not self._device.is_gpu:
             return pb.ProbeReply()
-        return pb.ProbeReply(scratch=probe.measure_scratch(network, capacity, self._device, weights))
+        return pb.ProbeReply(scratch=probe.measure_scratch(model, capacity, self._device, weights))
 
     def _allocate(self, capacity: pb.Capacity) -> pb.AllocateReply:
-        runner = ModelRunner(self._network, capacity, self._device)
-        probe.try_class(runner, self._network)
-        reply = pb.AllocateReply(slowest_step_seconds=probe.rehearse(runner), graphs=runner.graphs)
+        runner = ModelRunner(self._model, capacity, self._device)
+        probe.check_transformers_model(runner, self._model)
+        reply = pb.AllocateReply(slowest_step_seconds=probe.warm_up(runner), graphs=runner.graphs)
         if self._device.triton and not self._launch.skip_self_check:
-            self_check.run(runner, self._network)
-        self._device.wait(self._device.mark())  # warm-up uses the pool, and the first load waits for nothing
+            self_check.run(runner, self._model)
+        self._device.wait_event(
+            self._device.record_event()
+        )  # warm-up uses the pool, and the first load waits for nothing
         self._runner = runner
         gc.collect()
         gc.freeze()  # a full collection over torch's many objects would pause a step
@@ -142,11 +150,11 @@ class Shard(shard_pb2_grpc.ShardServicer):
             except Exception as error:
                 send(error)
 
-        results = ThreadPoolExecutor(1, "step-result", self._device.enter)
+        results = ThreadPoolExecutor(1, "step-result", self._device.set_current)
         try:
-            pool = self._runner.memory.pool
+            pool = self._runner.workspace.pool
             cache = Path(self._launch.cache_dir)
-            cores = None if self._device.is_gpu else Threads()
+            cores = None if self._device.is_gpu else ThreadTuner()
             for step in requests:
                 for one in step.loads:
                     pool.load(one, cache, partial(loaded, one.digest), self._loader.restore)

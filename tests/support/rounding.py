@@ -5,25 +5,25 @@ import torch
 import torch.nn.functional as F
 
 from lorafleet_shard.config.sizes import BLOCK_TOKENS
-from lorafleet_shard.kernels import Projected
+from lorafleet_shard.kernels import LinearOutput
 from lorafleet_shard.lora.weights import LoRAWeights
 from lorafleet_shard.warmup.self_check import synthetic
 
 
 class RoundingBackend:
-    def __init__(self, network, memory, monkeypatch):
+    def __init__(self, model, workspace, monkeypatch):
         self.visible_keys = None  # set it for a fault: tokens then see only so many positions
         self.largest_step = 0
-        self._network = network
-        self._memory = memory
-        self._model = memory.model
-        self._dtype = memory.device.dtype
-        self._blocks = np.zeros((memory.capacity.rows, memory.row_blocks), np.int64)
-        self._adapter = LoRAWeights(memory.model.vocab)
+        self._model = model
+        self._workspace = workspace
+        self._model_config = workspace.model_config
+        self._dtype = workspace.device.dtype
+        self._blocks = np.zeros((workspace.capacity.rows, workspace.max_blocks_per_row), np.int64)
+        self._adapter = LoRAWeights(workspace.model_config.vocab)
 
-        def remember(adapter, memory, install=synthetic.install):
+        def remember(adapter, workspace, install=synthetic.install):
             self._adapter = adapter
-            return install(adapter, memory)
+            return install(adapter, workspace)
 
         monkeypatch.setattr(synthetic, "install", remember)
 
@@ -31,59 +31,61 @@ class RoundingBackend:
         rows, indexes, blocks = changes.T
         self._blocks[rows, indexes] = blocks
 
-    def run(self, x, batch, wanted, eager):
+    def run(self, x, batch, output_indices, eager):
         self.largest_step = max(self.largest_step, len(x))
         self._batch = batch
-        self._adapted = torch.from_numpy(batch.slots > 0)[:, None]
-        return self._network.forward(x, self)[wanted]
+        self._adapted = torch.from_numpy(batch.lora_slots > 0)[:, None]
+        return self._model.forward(x, self)[output_indices]
 
     def linear(self, x, linear):
         """The delta stays apart, as in a graph, unless there is a gain to apply."""
-        y = linear.product(x)
+        y = linear.matmul(x)
         delta = torch.zeros_like(y)
-        for module, part in enumerate(delta.split(linear.outputs, 1), linear.module):
-            if update := self._adapter.updates.get(module):
-                low = self._round(x.float() @ self._round(update.a).T)
-                part += self._adapted * (low @ self._round(update.b * update.scale).T)
-        if linear.module not in self._adapter.sites:
-            return Projected(y, delta)
-        return Projected(self._adjust(y.float() + delta, linear.module, weight=1))
+        for module, part in enumerate(delta.split(linear.output_sizes, 1), linear.first_module):
+            if update := self._adapter.loras.get(module):
+                low = self._round(x.float() @ self._round(update.lora_a).T)
+                part += self._adapted * (low @ self._round(update.lora_b * update.scaling).T)
+        if linear.first_module not in self._adapter.affines:
+            return LinearOutput(y, delta)
+        return LinearOutput(self._adjust(y.float() + delta, linear.first_module, weight=1))
 
-    def gated(self, x, gate_up):
+    def gated_linear(self, x, gate_up):
         gate, up = _sum(self.linear(x, gate_up)).chunk(2, 1)
         return (F.silu(gate) * up).to(self._dtype)
 
     def add_norm(self, residual, branch, norm):
         total = residual.float() + (0 if branch is None else _sum(branch))
         residual.copy_(total)
-        normed = F.rms_norm(total, norm.weight.shape, None, self._model.norm_eps)
-        if norm.site not in self._adapter.sites:
+        normed = F.rms_norm(total, norm.weight.shape, None, self._model_config.norm_eps)
+        if norm.affine_id not in self._adapter.affines:
             return (normed * norm.weight).to(self._dtype)
-        return self._adjust(self._round(normed), norm.site, norm.weight)
+        return self._adjust(self._round(normed), norm.affine_id, norm.weight)
 
     def attend(self, qkv, attention):
-        model = self._model
+        model_config = self._model_config
         batch = self._batch
-        heads = _sum(qkv).view(len(qkv.y), -1, model.head_size)
-        qk, v = heads.split([model.heads + model.kv_heads, model.kv_heads], 1)
-        cos, sin = self._memory.angles(attention.window)[batch.positions, None].chunk(2, 2)
+        heads = _sum(qkv).view(len(qkv.y), -1, model_config.head_size)
+        qk, v = heads.split([model_config.heads + model_config.kv_heads, model_config.kv_heads], 1)
+        cos, sin = self._workspace.cos_sin_cache(attention.window)[batch.positions, None].chunk(2, 2)
         a, b = qk.chunk(2, 2)
-        q, k = self._round(torch.cat([a * cos - b * sin, b * cos + a * sin], 2)).split([model.heads, model.kv_heads], 1)
-        cache = self._memory.kv[attention.layer]
-        cache[:, batch.places] = torch.stack([k, v]).to(self._dtype)
+        q, k = self._round(torch.cat([a * cos - b * sin, b * cos + a * sin], 2)).split(
+            [model_config.heads, model_config.kv_heads], 1
+        )
+        cache = self._workspace.kv[attention.layer]
+        cache[:, batch.slot_mapping] = torch.stack([k, v]).to(self._dtype)
 
         past = np.arange(batch.positions.max() + 1)
-        places = self._blocks[batch.rows.repeat(batch.counts)][:, past // BLOCK_TOKENS] * BLOCK_TOKENS
-        keys, values = cache[:, places + past % BLOCK_TOKENS].float()  # (tokens, past, KV heads, head size)
-        scores = torch.einsum("tkgd,tpkd->tkgp", q.unflatten(1, (model.kv_heads, -1)), keys) * attention.scale
+        slot_mapping = self._blocks[batch.rows.repeat(batch.query_lens)][:, past // BLOCK_TOKENS] * BLOCK_TOKENS
+        keys, values = cache[:, slot_mapping + past % BLOCK_TOKENS].float()  # (tokens, past, KV heads, head size)
+        scores = torch.einsum("tkgd,tpkd->tkgp", q.unflatten(1, (model_config.kv_heads, -1)), keys) * attention.scale
         ages = torch.from_numpy(batch.positions[:, None] - past)[:, None, None]
         scores.masked_fill_((ages < 0) | (ages >= (self.visible_keys or len(past))), -torch.inf)
         weights = (scores - scores.amax(3, keepdim=True)).exp()
         sums = torch.einsum("tkgp,tpkd->tkgd", self._round(weights), values)
         return (sums / weights.sum(3, keepdim=True)).flatten(1).to(self._dtype)
 
-    def _adjust(self, y, site, weight):
-        gain, shift = self._round(self._adapter.sites[site])
+    def _adjust(self, y, affine_id, weight):
+        gain, shift = self._round(self._adapter.affines[affine_id])
         return (y * (weight + self._adapted * gain) + self._adapted * shift).to(self._dtype)
 
     def _round(self, x):

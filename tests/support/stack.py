@@ -13,8 +13,8 @@ from lorafleet_router.admission.sequences import last_occurrence
 from lorafleet_router.scheduler.core import Scheduler
 from lorafleet_router.scheduler.sequence import BASE, Adapter, Failure, Sequence
 from lorafleet_shard.loader.service import Loader
-from lorafleet_shard.models import describe
-from lorafleet_shard.models.interface import load
+from lorafleet_shard.models import load_model_config
+from lorafleet_shard.models.interface import load_model
 from lorafleet_shard.platform.collectives import Collectives
 from lorafleet_shard.platform.device import Device
 from lorafleet_shard.runner.model_runner import ModelRunner, choose_backend
@@ -53,11 +53,11 @@ class Stack:
     def __init__(self, model, backend, dtype="float32", quantize="", **capacity):
         self.model = model
         self.capacity = pb.Capacity(**CAPACITY | capacity)
-        description = describe(model.folder, quantize)
+        description = load_model_config(model.folder, quantize)
         self.device = device = make_device(backend, description, dtype)
-        self.decoder = load(description, model.folder, device, choose_backend(device)[0], Collectives())
+        self.decoder = load_model(description, model.folder, device, choose_backend(device)[0], Collectives())
         self.runner = ModelRunner(self.decoder, self.capacity, device)
-        probe.try_class(self.runner, self.decoder)
+        probe.check_transformers_model(self.runner, self.decoder)
         self.scheduler = Scheduler(self.capacity)
         self._cache = model.adapters.parent / f"packed-{backend}-{dtype}"
         launch = pb.Launch(model_dir=str(model.folder), dtype=dtype, triton=device.triton, cache_dir=str(self._cache))
@@ -110,6 +110,6 @@ class Stack:
 
     def _load(self, load):
         done = queue.SimpleQueue()
-        self.runner.memory.pool.load(load, self._cache, done.put)
+        self.runner.workspace.pool.load(load, self._cache, done.put)
         assert done.get(timeout=60) is None
         self.scheduler.adapter_ready(pb.LoadResult(digest=load.digest))

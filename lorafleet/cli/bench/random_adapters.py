@@ -23,7 +23,7 @@ def write_adapters(model: str, folder: Path, count: int, rank: int = 16, weight_
     """Returns their names. Nothing is overwritten."""
     if rank > MAX_RANK:
         raise StartError(f"--rank is {rank}; ranks from 1 to {MAX_RANK} are supported")
-    description = hub.model_description(model)
+    description = hub.read_model_config(model)
     files = min(weight_files or count, count)
     names = [f"random-{number:0{max(4, len(str(count - 1)))}}" for number in range(count)]
     if taken := next((name for name in names if (folder / name).exists()), None):

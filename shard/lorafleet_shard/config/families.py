@@ -42,16 +42,16 @@ def llama(config: Config) -> ModelConfig:
 
 def mistral(config: Config) -> ModelConfig:
     config = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096} | config
-    model = _plain(config)
-    return replace(model, windows=_windows(config, config["sliding_window"], lambda layer: True))
+    model_config = _plain(config)
+    return replace(model_config, windows=_windows(config, config["sliding_window"], lambda layer: True))
 
 
 def qwen2(config: Config) -> ModelConfig:
     config = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096} | config
-    model = _plain(config)
+    model_config = _plain(config)
     first = config.get("max_window_layers", 28)
     window = config["sliding_window"] if config.get("use_sliding_window") else None
-    return replace(model, biased=(QKV,), windows=_windows(config, window, lambda layer: layer >= first))
+    return replace(model_config, biased=(QKV,), windows=_windows(config, window, lambda layer: layer >= first))
 
 
 def qwen3(config: Config) -> ModelConfig:
@@ -70,9 +70,11 @@ def gemma3_text(config: Config) -> ModelConfig:
     thetas = {"rope_theta": config.get("rope_local_base_freq", 1e4)}
     full = (ropes.get("full_attention") or {}) | (config.get("rope_scaling") or {})
     unread = {"rope_parameters": None, "original_max_position_embeddings": None}
-    model = _gemma({"rope_theta": 1e6} | config | {"rope_scaling": full} | unread, period=6)
-    window_rope = _rope(thetas | {"rope_parameters": ropes.get("sliding_attention")}, model.context, model.head_size)
-    return replace(model, qk_norm=True, window_rope=window_rope)
+    model_config = _gemma({"rope_theta": 1e6} | config | {"rope_scaling": full} | unread, period=6)
+    window_rope = _rope(
+        thetas | {"rope_parameters": ropes.get("sliding_attention")}, model_config.context, model_config.head_size
+    )
+    return replace(model_config, qk_norm=True, window_rope=window_rope)
 
 
 def gemma3(config: Config) -> ModelConfig:
@@ -89,18 +91,20 @@ def phi3(config: Config) -> ModelConfig:
     rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
     if rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # its earlier names
         rope["rope_type"] = "longrope"
-    model = _plain(config | {"rope_scaling": rope}, partial_rope=True)
-    return replace(model, joined=True, windows=_windows(config, config.get("sliding_window"), lambda layer: True))
+    model_config = _plain(config | {"rope_scaling": rope}, partial_rope=True)
+    return replace(
+        model_config, joined=True, windows=_windows(config, config.get("sliding_window"), lambda layer: True)
+    )
 
 
 def granite(config: Config) -> ModelConfig:
     """It scales each branch. Dividing the residual by that instead is the same, as only a norm's epsilon can tell."""
-    model = llama(config)
+    model_config = llama(config)
     branch = _number(config, "residual_multiplier", 1)
     return replace(
-        model,
+        model_config,
         embedding_scale=_number(config, "embedding_multiplier", 1) / branch,
-        norm_eps=model.norm_eps / branch**2,
+        norm_eps=model_config.norm_eps / branch**2,
         attention_scale=_number(config, "attention_multiplier", 1),
         logit_scale=1 / _number(config, "logits_scaling", 1),
     )
@@ -113,16 +117,16 @@ FAMILIES: dict[str, Callable[[Config], ModelConfig]] = {
 
 def _gemma(config: Config, period: int) -> ModelConfig:
     """The last layer of each `period` sees everything."""
-    model = _plain(config | {"hidden_act": config.get("hidden_activation") or "gelu_pytorch_tanh"})
+    model_config = _plain(config | {"hidden_act": config.get("hidden_activation") or "gelu_pytorch_tanh"})
     if period > 2:
         period = int(_number(config, "sliding_window_pattern", period))
     return replace(
-        model,
+        model_config,
         biased=(QKV, OUT) if config.get("attention_bias") else (),
         windows=_windows(config, config["sliding_window"], lambda layer: (layer + 1) % period > 0),
         norm_offset=1,
         branch_norms=True,
-        embedding_scale=model.hidden**0.5,
+        embedding_scale=model_config.hidden**0.5,
         attention_scale=_number(config, "query_pre_attn_scalar", 256) ** -0.5,
         logit_cap=_number(config, "final_logit_softcapping", 0),
     )

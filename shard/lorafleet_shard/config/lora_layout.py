@@ -5,7 +5,7 @@ module that it changes come the tiles of A, then those of B with the scale multi
 ordered by (rank block, column). As in PEFT's files, a tile of A is (rank, width) and one of B is
 (width, rank), so packing transposes nothing. Its table has a line for each module of the model:
 (first tile of A, first tile of B, rank blocks). No blocks means that it leaves that module alone.
-Whatever else it changes follows the tiles; see `packed.Contents`.
+Whatever else it changes follows the tiles; see `packed.PackedHeader`.
 """
 
 import math
@@ -18,7 +18,7 @@ CPU_VECTOR = 32  # a multiple of each CPU target's panel, which is what the kern
 
 
 @dataclass(frozen=True)
-class Layout:
+class LoRALayout:
     rank: int
     width: int
     page_tiles: int
@@ -30,20 +30,20 @@ class Layout:
     def columns(self, size: int) -> int:
         return math.ceil(size / self.width)
 
-    def pages(self, model: ModelConfig, rank: int) -> int:
+    def pages(self, model_config: ModelConfig, rank: int) -> int:
         """For an adapter of this rank on every module."""
-        columns = sum(self.columns(size) for shape in model.shapes for size in shape)
-        return math.ceil(model.layers * columns * math.ceil(rank / self.rank) / self.page_tiles)
+        columns = sum(self.columns(size) for shape in model_config.shapes for size in shape)
+        return math.ceil(model_config.layers * columns * math.ceil(rank / self.rank) / self.page_tiles)
 
-    def most_pages(self, model: ModelConfig) -> int:
+    def max_pages(self, model_config: ModelConfig) -> int:
         """The highest rank everywhere, every site, and both tables replaced."""
-        end = (model.vocab + MAX_ADDED_TOKENS + MAX_RANK) * (model.hidden + MAX_RANK + 4) + 6 * self.width
-        return self.pages(model, MAX_RANK + 16) + math.ceil(2 * end / self.page_elements)
+        end = (model_config.vocab + MAX_ADDED_TOKENS + MAX_RANK) * (model_config.hidden + MAX_RANK + 4) + 6 * self.width
+        return self.pages(model_config, MAX_RANK + 16) + math.ceil(2 * end / self.page_elements)
 
 
-def choose_layout(model: ModelConfig, triton: bool) -> Layout:
+def choose_lora_layout(model_config: ModelConfig, triton: bool) -> LoRALayout:
     """The same for all shards of a group, since the router keeps one ledger of pages."""
-    parts = model.group
+    parts = model_config.group
     sizes = [size for part in parts for shape in part.shapes for size in shape]
     if triton:  # the widest tile that pads by a quarter at most; tl.dot needs a rank of 16
         fitting = (w for w in (256, 128) if sum(-size % w for size in sizes) <= sum(sizes) / 4)
@@ -54,5 +54,5 @@ def choose_layout(model: ModelConfig, triton: bool) -> Layout:
         rank = 1
         width = common if common % CPU_VECTOR == 0 else CPU_VECTOR
     # A rank-16 adapter takes 32 to 64 pages: little is lost in the last one, and page tables stay short.
-    tiles = max(Layout(rank, width, 1).pages(part, 16) for part in parts)
-    return Layout(rank, width, 1 << max(0, tiles.bit_length() - 6))
+    tiles = max(LoRALayout(rank, width, 1).pages(part, 16) for part in parts)
+    return LoRALayout(rank, width, 1 << max(0, tiles.bit_length() - 6))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from lorafleet_shard.config.quantization import QuantizationConfig, quantisation
+from lorafleet_shard.config.quantization import QuantizationConfig, parse_quantization
 from lorafleet_shard.config.tensor_parallel import Share, divide, in_runs, share_out
 
 # The projections of a layer. One's place here, plus 7 for each earlier layer, is its module number.
@@ -26,10 +26,10 @@ EMBEDDING = "embed_tokens"
 HEAD = "lm_head"
 # Checkpoints and trainers wrap the model in these names.
 WRAPPERS = re.compile(r"(?:(?:base_model|language_model|model|module|_orig_mod|transformer|gpt_neox|decoder)\.)*")
-VISION = ("vision_tower.", "multi_modal_projector.")  # the parts of Gemma 3 that text never passes through
+VISION_PREFIXES = ("vision_tower.", "multi_modal_projector.")  # the parts of Gemma 3 that text never passes through
 
 
-class Cut(NamedTuple):
+class WeightSlice(NamedTuple):
     """A part of a stored matrix."""
 
     module: str
@@ -82,7 +82,7 @@ class ModelConfig:
     logit_cap: float = 0
     quantization_config: Mapping[str, Any] = field(default_factory=dict)  # of the checkpoint
     quantize: str = ""  # the flag
-    survey: ModelInfo | None = None
+    transformers_info: ModelInfo | None = None
     shard: int = 0
     shards: int = 1
     split_from: "ModelConfig | None" = None
@@ -95,7 +95,7 @@ class ModelConfig:
                 self,
                 heads=len(share.heads),
                 kv_heads=len(share.kv_heads),
-                ffn=self.ffn if self.survey else len(share.ffn),
+                ffn=self.ffn if self.transformers_info else len(share.ffn),
                 shard=shard,
                 shards=shards,
                 split_from=self,
@@ -109,7 +109,7 @@ class ModelConfig:
 
     @property
     def runs_in(self) -> str:
-        return f"in Transformers' {self.survey.name}" if self.survey else "in the fused decoder"
+        return f"in Transformers' {self.transformers_info.name}" if self.transformers_info else "in the fused decoder"
 
     @property
     def group(self) -> "list[ModelConfig]":
@@ -121,23 +121,23 @@ class ModelConfig:
         return share_out(whole.heads, whole.kv_heads, whole.ffn, whole.vocab, self.shards)[self.shard]
 
     @cached_property
-    def quantisation(self) -> QuantizationConfig | None:
-        found = quantisation(self.quantization_config, self.quantize)
+    def quant_config(self) -> QuantizationConfig | None:
+        found = parse_quantization(self.quantization_config, self.quantize)
         return found and replace(found, wrapped=self.family == "gemma3")
 
     @property
     def projections(self) -> tuple[str, ...]:
-        return tuple(self.survey.linears) if self.survey else PROJECTIONS
+        return tuple(self.transformers_info.linears) if self.transformers_info else PROJECTIONS
 
     @property
     def fused(self) -> tuple[range, ...]:
-        return tuple(range(i, i + 1) for i in range(len(self.projections))) if self.survey else FUSED
+        return tuple(range(i, i + 1) for i in range(len(self.projections))) if self.transformers_info else FUSED
 
     @cached_property
     def spans(self) -> tuple[tuple[range, range], ...]:
         """Which of the whole model's (inputs, outputs) each projection has here."""
-        if self.survey:
-            shapes = self.survey.linears.values()
+        if self.transformers_info:
+            shapes = self.transformers_info.linears.values()
             return tuple((range(inputs), in_runs(outputs, self.shards)[self.shard]) for inputs, outputs in shapes)
         hidden = range(self.hidden)
         ffn = self.share.ffn
@@ -152,7 +152,7 @@ class ModelConfig:
 
     def adds_bias(self, parts: range) -> bool:
         """The shards' outputs of OUT and DOWN are summed, so only the first adds what does not depend on the input."""
-        return self.shard == 0 or parts not in (OUT, DOWN) or self.survey is not None
+        return self.shard == 0 or parts not in (OUT, DOWN) or self.transformers_info is not None
 
     @property
     def modules(self) -> int:
@@ -160,15 +160,15 @@ class ModelConfig:
 
     @property
     def layer_norms(self) -> dict[int, str]:
-        """Those as wide as the hidden state, by their number for `norm_site`."""
-        if self.survey:
+        """Those as wide as the hidden state, by their number for `norm_affine_id`."""
+        if self.transformers_info:
             return {}
         if not self.branch_norms:
             return {0: "input_layernorm", 1: "post_attention_layernorm"}
         after = {3: "post_attention_layernorm", 4: "post_feedforward_layernorm"}
         return {0: "input_layernorm", 1: "pre_feedforward_layernorm"} | after
 
-    def norm_site(self, layer: int, which: int) -> int:
+    def norm_affine_id(self, layer: int, which: int) -> int:
         """A site is a place where an adapter may scale and shift. A fused linear layer's is its first module's number.
 
         After those come each layer's norms: 0 before attention, 1 before the MLP, 2 for queries and keys, and with
@@ -177,16 +177,16 @@ class ModelConfig:
         return self.modules + (5 if self.branch_norms else 3) * layer + which
 
     @property
-    def sites(self) -> int:
-        return self.norm_site(self.layers, 0) + 1
+    def affines(self) -> int:
+        return self.norm_affine_id(self.layers, 0) + 1
 
     def path(self, module: str) -> str:
         """Transformers' name for a module such as EMBEDDING or "layers.0.mlp.up_proj"."""
         first, dot, rest = module.partition(".")
-        paths = self.survey.paths if self.survey else {HEAD: HEAD}
+        paths = self.transformers_info.paths if self.transformers_info else {HEAD: HEAD}
         return paths.get(first, f"model.{first}") + dot + rest
 
-    def cut(self, layer: int, part: int) -> Cut:
+    def cut(self, layer: int, part: int) -> WeightSlice:
         """Where this shard's part of a projection lies in the checkpoint."""
         (inputs, outputs) = self.spans[part]
         name = self.projections[part]
@@ -195,24 +195,26 @@ class ModelConfig:
             if part in parts:
                 name = joined
                 before = sum(size for _, size in self.whole.shapes[parts.start : part])
-        return Cut(self.path(f"layers.{layer}.{name}"), range(before + outputs.start, before + outputs.stop), inputs)
+        return WeightSlice(
+            self.path(f"layers.{layer}.{name}"), range(before + outputs.start, before + outputs.stop), inputs
+        )
 
-    def kept_parts(self) -> dict[str, tuple[int, range]]:
+    def sharded_tensors(self) -> dict[str, tuple[int, range]]:
         """For a surveyed model: the tensors that are shared out, each with the dimension and this shard's stretch."""
-        assert self.survey
+        assert self.transformers_info
         kept = {f"{self.path(end)}.weight": (0, self.share.vocab) for end in (EMBEDDING, HEAD)}
         for module in range(self.modules):
             path, rows, _ = self.cut(*divmod(module, len(self.projections)))
-            kept |= {f"{path}.weight": (int(self.survey.transposed), rows), f"{path}.bias": (0, rows)}
-        for name in self.survey.tensors:
-            if count := self.survey.experts.get(name.rpartition(".")[0]):
+            kept |= {f"{path}.weight": (int(self.transformers_info.transposed), rows), f"{path}.bias": (0, rows)}
+        for name in self.transformers_info.tensors:
+            if count := self.transformers_info.experts.get(name.rpartition(".")[0]):
                 kept[name] = 0, divide(range(count), self.shards)[self.shard]
-        return {name: part for name, part in kept.items() if name in self.survey.tensors}
+        return {name: part for name, part in kept.items() if name in self.transformers_info.tensors}
 
     def tensors(self) -> Mapping[str, tuple[int, ...]]:
         """The name and shape of every tensor in the whole checkpoint, were it not quantised."""
-        if self.survey:
-            return self.survey.tensors
+        if self.transformers_info:
+            return self.transformers_info.tensors
         shapes = {"model.embed_tokens.weight": (self.vocab, self.hidden), "model.norm.weight": (self.hidden,)}
         if not self.tied:
             shapes["lm_head.weight"] = (self.vocab, self.hidden)
@@ -229,5 +231,5 @@ class ModelConfig:
         return shapes
 
 
-def unwrapped(name: str) -> str:
+def strip_wrappers(name: str) -> str:
     return WRAPPERS.sub("", name, count=1)

@@ -14,7 +14,7 @@ RUN = 8  # in memory, the columns that share a scale come in runs of this many
 
 
 @dataclass(frozen=True)
-class Scheme:
+class QuantScheme:
     format: str  # a key of `formats.FORMATS`, or "dense" for a matrix that is quantised while it loads
     kind: str  # a key of BITS
     group: int = 0  # the columns that share a scale; 0 for a whole row
@@ -27,16 +27,16 @@ class Scheme:
         return math.gcd(self.group, inputs) if self.kind in ("nf4", "fp4") else self.group or inputs
 
 
-Rule = tuple[str, Scheme | None]  # a pattern for the start of a module's name; None leaves the module unquantised
+Rule = tuple[str, QuantScheme | None]  # a pattern for the start of a module's name; None leaves the module unquantised
 
 
 @dataclass(frozen=True)
 class QuantizationConfig:
-    usual: Scheme
+    default_scheme: QuantScheme
     rules: tuple[Rule, ...]  # the first that matches decides
     wrapped: bool = False  # in a model for images too, where Transformers has had two names for each module
 
-    def scheme(self, module: str) -> Scheme | None:
+    def scheme(self, module: str) -> QuantScheme | None:
         names = [module]
         if self.wrapped:
             names = [f"language_model.{module}", module.replace("model.", "model.language_model.", 1)]
@@ -44,18 +44,18 @@ class QuantizationConfig:
 
 
 PROJECTION = r".*_proj$"
-WHILE_LOADING = {
-    "bitsandbytes-nf4": Scheme("dense", "nf4", 64),
-    "bitsandbytes": Scheme("dense", "int8"),
-    "fp8": Scheme("dense", "fp8"),
+ONLINE_SCHEMES = {
+    "bitsandbytes-nf4": QuantScheme("dense", "nf4", 64),
+    "bitsandbytes": QuantScheme("dense", "int8"),
+    "fp8": QuantScheme("dense", "fp8"),
 }
 
 
-def quantisation(config: Config, flag: str) -> QuantizationConfig | None:
+def parse_quantization(config: Config, flag: str) -> QuantizationConfig | None:
     if config and flag:
         raise ModelError(f"--quantize {flag}: the checkpoint is quantised already; leave the flag out")
     if flag:
-        return QuantizationConfig(WHILE_LOADING[flag], ((PROJECTION, WHILE_LOADING[flag]),))
+        return QuantizationConfig(ONLINE_SCHEMES[flag], ((PROJECTION, ONLINE_SCHEMES[flag]),))
     if not config:
         return None
     try:
@@ -77,13 +77,13 @@ def _awq(config: Config) -> QuantizationConfig:
     _refuse(config, "dynamic", "rotation", "adapter")
     if config.get("backend") == "llm-awq":
         raise ModelError("backend 'llm-awq' in quantization_config is not supported; use AWQ's GEMM format")
-    scheme = Scheme("awq", "int4", _group(config.get("group_size", 128)))
+    scheme = QuantScheme("awq", "int4", _group(config.get("group_size", 128)))
     skipped = [(f".*{re.escape(name)}", None) for name in config.get("modules_to_not_convert", ())]
     return QuantizationConfig(scheme, (*skipped, (PROJECTION, scheme)))
 
 
 def _gptq(config: Config) -> QuantizationConfig:
-    def scheme(own: Config) -> Scheme:
+    def scheme(own: Config) -> QuantScheme:
         _choice(own, "pack_dtype", "int32", "int32")
         _refuse(own, "is_marlin_format", "rotation", "adapter", "activation")
         format = _choice(
@@ -91,7 +91,7 @@ def _gptq(config: Config) -> QuantizationConfig:
         )
         kind = f"int{_choice(own, 'bits', None, 4, 8)}"
         group = _group(own.get("group_size", 128))
-        return Scheme(format, kind, group, act_order=bool(group and own.get("desc_act")))
+        return QuantScheme(format, kind, group, act_order=bool(group and own.get("desc_act")))
 
     usual = scheme(config)
     rules: list[Rule] = []
@@ -104,9 +104,9 @@ def _gptq(config: Config) -> QuantizationConfig:
 
 def _bitsandbytes(config: Config) -> QuantizationConfig:
     _refuse(config, "llm_int8_has_fp16_weight")
-    scheme = Scheme("bitsandbytes8", "int8")
+    scheme = QuantScheme("bitsandbytes8", "int8")
     if config.get("load_in_4bit"):
-        scheme = Scheme("bitsandbytes4", _choice(config, "bnb_4bit_quant_type", "fp4", "nf4", "fp4"), 64)
+        scheme = QuantScheme("bitsandbytes4", _choice(config, "bnb_4bit_quant_type", "fp4", "nf4", "fp4"), 64)
     return _all_but(config.get("llm_int8_skip_modules", ()), scheme)
 
 
@@ -115,7 +115,7 @@ def _fp8(config: Config) -> QuantizationConfig:
     _refuse(config, "weight_scale_semantics")  # GPTQModel's scales have the usual name, but divide
     rows, columns = config.get("weight_block_size", (1, -1))
     skipped = config.get("modules_to_not_convert") or config.get("ignored_layers", ())
-    return _all_but(skipped, Scheme("bytes", "fp8", _group(columns), _group(rows) or 1))
+    return _all_but(skipped, QuantScheme("bytes", "fp8", _group(columns), _group(rows) or 1))
 
 
 def _compressed_tensors(config: Config) -> QuantizationConfig:
@@ -127,7 +127,7 @@ def _compressed_tensors(config: Config) -> QuantizationConfig:
     _refuse(config, "transform_config")
     _choice(config.get("sparsity_config", {}), "format", "dense", "dense")
     _choice(config, "quantization_status", "compressed", "compressed", "frozen")
-    targets: dict[str, Scheme] = {}
+    targets: dict[str, QuantScheme] = {}
     for group in config.get("config_groups", {}).values():
         if not isinstance(group, Mapping) or not group.get("weights"):
             raise ModelError("config_groups in quantization_config are supported only if each describes its weights")
@@ -142,7 +142,7 @@ def _compressed_tensors(config: Config) -> QuantizationConfig:
     )
 
 
-def _compressed_weights(weights: Config, format: str | None) -> Scheme:
+def _compressed_weights(weights: Config, format: str | None) -> QuantScheme:
     _choice({"format": format}, "format", None, "pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
     packed = format == "pack-quantized"
     number = _choice(weights, "type", "int", *(["int"] if packed else ["int", "float"]))
@@ -153,7 +153,7 @@ def _compressed_weights(weights: Config, format: str | None) -> Scheme:
     rows, columns = weights.get("block_structure") or (1, weights.get("group_size") or -1)
     kind = f"int{bits}" if number == "int" else "fp8"
     act_order = weights.get("actorder") in ("group", "dynamic", True)
-    return Scheme("words" if packed else "bytes", kind, _group(columns), _group(rows) or 1, symmetric, act_order)
+    return QuantScheme("words" if packed else "bytes", kind, _group(columns), _group(rows) or 1, symmetric, act_order)
 
 
 METHODS: dict[str, Callable[[Config], QuantizationConfig]] = {
@@ -166,7 +166,7 @@ METHODS: dict[str, Callable[[Config], QuantizationConfig]] = {
 }
 
 
-def _all_but(skipped: list[str], scheme: Scheme) -> QuantizationConfig:
+def _all_but(skipped: list[str], scheme: QuantScheme) -> QuantizationConfig:
     """Transformers' lists hold patterns for whole parts of a name."""
     return QuantizationConfig(scheme, (*((rf"(.*\.)?({name})(\.|$)", None) for name in skipped), (PROJECTION, scheme)))
 

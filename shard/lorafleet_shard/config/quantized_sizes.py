@@ -2,13 +2,13 @@
 
 import math
 
-from lorafleet_shard.config.quantization import BITS, RUN, Scheme
+from lorafleet_shard.config.quantization import BITS, RUN, QuantScheme
 
 TRITON_TILE = 1 << 26  # how many weights a large product dequantises at a time: enough to keep a GPU's GEMM busy
 CPU_CALL_BYTES = 8 << 10  # the Python objects of one call
 
 
-def packed_bytes(scheme: Scheme, rows: int, columns: range, inputs: int) -> int:
+def packed_bytes(scheme: QuantScheme, rows: int, columns: range, inputs: int) -> int:
     """Of some rows and columns of a matrix that is `inputs` wide. With act-order, it is the most that they can take."""
     groups, width, even = _arranged(scheme, columns, inputs)
     order = 4 * width * (scheme.act_order or width != len(columns))
@@ -16,7 +16,9 @@ def packed_bytes(scheme: Scheme, rows: int, columns: range, inputs: int) -> int:
     return rows * row + order + (0 if even else 4 * width // RUN)
 
 
-def scratch(scheme: Scheme, rows: int, columns: range, inputs: int, item: int, triton: bool) -> tuple[int, int]:
+def matmul_scratch(
+    scheme: QuantScheme, rows: int, columns: range, inputs: int, item: int, triton: bool
+) -> tuple[int, int]:
     """What their product needs beyond a plain one: in any case, and for each token."""
     width = _arranged(scheme, columns, inputs)[1]
     if triton:  # graphs keep a dequantised tile of their own
@@ -25,7 +27,7 @@ def scratch(scheme: Scheme, rows: int, columns: range, inputs: int, item: int, t
     return CPU_CALL_BYTES, 8 * (width + rows)
 
 
-def _arranged(scheme: Scheme, columns: range, inputs: int) -> tuple[int, int, bool]:
+def _arranged(scheme: QuantScheme, columns: range, inputs: int) -> tuple[int, int, bool]:
     """How many groups the columns are in, how wide they are in whole runs, and whether the groups are equally wide."""
     size = scheme.group_size(inputs)
     if scheme.act_order and len(columns) < inputs:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-def angles(rope: Mapping[str, Any], head_size: int, positions: int) -> Tensor:
+def cos_sin_cache(rope: Mapping[str, Any], head_size: int, positions: int) -> Tensor:
     """Each position's cosines, then its sines: together as many as the leading elements of a head that turn."""
     size = int(head_size * (rope.get("partial_rotary_factor") or 1))
     slowness = rope["rope_theta"] ** (torch.arange(0, size, 2, dtype=torch.float32) / size)

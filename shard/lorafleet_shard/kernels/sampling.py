@@ -23,7 +23,7 @@ Floats = NDArray[np.float32]
 Noise = Callable[[Ints, int], Tensor]  # (seeds, vocab) numbers in [0, 1) that depend on the seed and the column alone
 
 
-class Draws(NamedTuple):
+class SamplingMetadata(NamedTuple):
     """How each line's token is drawn. The filters apply in this order, and a greedy line has none."""
 
     seeds: Ints  # the request's seed and the position, mixed
@@ -34,7 +34,7 @@ class Draws(NamedTuple):
     typical_p: Floats  # 0 is off
 
     @classmethod
-    def of(cls, rows: NDArray[np.void], positions: Ints, vocab: int) -> "Draws":
+    def of(cls, rows: NDArray[np.void], positions: Ints, vocab: int) -> "SamplingMetadata":
         """`rows` holds a `rows.ROW` for each line."""
         random = rows["temperature"] >= GREEDY_BELOW
         return cls(
@@ -46,8 +46,8 @@ class Draws(NamedTuple):
             typical_p=np.where(random, rows["typical_p"], 0),
         )
 
-    def take(self, lines: Ints) -> "Draws":
-        return Draws._make(column[lines] for column in self)
+    def take(self, lines: Ints) -> "SamplingMetadata":
+        return SamplingMetadata._make(column[lines] for column in self)
 
     @property
     def has_top_k(self) -> NDArray[np.bool_]:
@@ -66,17 +66,17 @@ class Draws(NamedTuple):
         return self.typical_p > 0
 
 
-class Picks(NamedTuple):
+class SampledTokens(NamedTuple):
     tokens: Tensor  # always within the vocabulary
     best: Tensor  # each line's best logit in float32, which is not finite if the line has NaN or no token at all
 
 
-class Picker(Protocol):
-    def pick(self, logits: Tensor, draws: Draws) -> Picks:
+class SamplingKernel(Protocol):
+    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> SampledTokens:
         """Leaves the logits as they are, and does not wait for the device."""
 
 
-def slices(chosen: NDArray[np.bool_], width: int, device: str) -> Iterator[Ints]:
+def row_chunks(chosen: NDArray[np.bool_], width: int, device: str) -> Iterator[Ints]:
     """The chosen lines, as many at a time as the scratch memory allows for."""
     lines = np.flatnonzero(chosen)
     size = max(1, SAMPLING_ELEMENTS[device] // width)
@@ -90,63 +90,63 @@ def cpu_noise(seeds: Ints, vocab: int) -> Tensor:
     return torch.from_numpy(np.stack(lines))
 
 
-class PlainPicker:
+class TorchSamplingKernel:
     """For logits on the CPU."""
 
     def __init__(self, noise: Noise = cpu_noise) -> None:
         self._noise = noise
 
-    def pick(self, logits: Tensor, draws: Draws) -> Picks:
+    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> SampledTokens:
         # NaN wins, so one look at the best finds every broken line. NumPy's search is vectorised, and PyTorch's is not.
         tokens = torch.from_numpy(logits.numpy().argmax(1)) if logits.dtype == torch.float32 else logits.argmax(1)
         best = logits.gather(1, tokens[:, None])[:, 0].float()
-        for lines in slices(draws.temperature > 0, logits.shape[1], "cpu"):
+        for lines in row_chunks(metadata.temperature > 0, logits.shape[1], "cpu"):
             index = torch.from_numpy(lines)
             shifted = logits.index_select(0, index).float().sub_(best.index_select(0, index)[:, None])
-            tokens.index_copy_(0, index, self._draw(shifted, draws.take(lines)))
-        return Picks(tokens, best)
+            tokens.index_copy_(0, index, self._draw(shifted, metadata.take(lines)))
+        return SampledTokens(tokens, best)
 
-    def _draw(self, logits: Tensor, draws: Draws) -> Tensor:
+    def _draw(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
         """Each line's best logit is 0, and no filter's floor is above 0, so one token always survives."""
-        logits /= _column(draws.temperature)
+        logits /= _column(metadata.temperature)
         filters = (
-            (draws.has_top_k | draws.has_top_p, _outside_top),
-            (draws.has_min_p, _below_min_p),
-            (draws.has_typical_p, _untypical),
+            (metadata.has_top_k | metadata.has_top_p, _outside_top),
+            (metadata.has_min_p, _below_min_p),
+            (metadata.has_typical_p, _untypical),
         )
         for asked, dropped in filters:
             if asked.all():
-                logits.masked_fill_(dropped(logits, draws), -torch.inf)
+                logits.masked_fill_(dropped(logits, metadata), -torch.inf)
             elif asked.any():
                 lines = np.flatnonzero(asked)
                 own = logits[lines]
-                logits[lines] = own.masked_fill_(dropped(own, draws.take(lines)), -torch.inf)
-        exponential = self._noise(draws.seeds, logits.shape[1]).clamp_(1e-12, 1 - 2**-24).log_().neg_()
+                logits[lines] = own.masked_fill_(dropped(own, metadata.take(lines)), -torch.inf)
+        exponential = self._noise(metadata.seeds, logits.shape[1]).clamp_(1e-12, 1 - 2**-24).log_().neg_()
         return logits.sub_(exponential.log_()).argmax(1)
 
 
-def _outside_top(logits: Tensor, draws: Draws) -> Tensor:
+def _outside_top(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
     """Top-k, and then top-p. NumPy's vectorised sort is much faster on a CPU than PyTorch's."""
-    top_k = np.where(draws.has_top_k, draws.top_k, logits.shape[1])
+    top_k = np.where(metadata.has_top_k, metadata.top_k, logits.shape[1])
     ranked = torch.from_numpy(np.sort(logits.numpy())[:, ::-1][:, : top_k.max()].copy())
     last = _column(top_k - 1)
-    top_p = _column(draws.top_p)
+    top_p = _column(metadata.top_p)
     mass = ranked.exp().cumsum_(1)
     nucleus = torch.searchsorted(mass, mass.gather(1, last) * top_p)
     return logits < ranked.gather(1, torch.where(top_p < 1, nucleus.minimum(last), last))
 
 
-def _below_min_p(logits: Tensor, draws: Draws) -> Tensor:
-    return logits < _column(draws.min_p).log()
+def _below_min_p(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
+    return logits < _column(metadata.min_p).log()
 
 
-def _untypical(logits: Tensor, draws: Draws) -> Tensor:
+def _untypical(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
     """All but the tokens whose surprise is nearest to the entropy, up to the mass `typical_p` (Meister et al.)."""
     distance = logits.log_softmax(1)
     distance.add_(torch.special.entr(distance.exp()).sum(1, keepdim=True)).abs_()
     ranked, order = distance.sort()
     mass = logits.softmax(1).gather(1, order).cumsum_(1)
-    last = torch.searchsorted(mass, _column(draws.typical_p)).clamp_(max=logits.shape[1] - 1)
+    last = torch.searchsorted(mass, _column(metadata.typical_p)).clamp_(max=logits.shape[1] - 1)
     return distance > ranked.gather(1, last)
 
 

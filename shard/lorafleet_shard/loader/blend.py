@@ -10,37 +10,42 @@ from lorafleet_proto import MAX_RANK
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.errors import AdapterError
 from lorafleet_shard.loader.peft_reader import PeftAdapter
-from lorafleet_shard.lora.weights import LoRAWeights, Update
+from lorafleet_shard.lora.weights import LoRALayerWeights, LoRAWeights
 
 
 def blend(recipe: pb.Blend, parts: Sequence[PeftAdapter], vocab: int, seed: int) -> LoRAWeights:
     for name, part in zip(recipe.names, parts, strict=True):
-        if part.reduced.sites or part.reduced.ends or part.invocation or part.reduced.vocab != vocab:
+        if (
+            part.lora_weights.affines
+            or part.lora_weights.embed_and_head
+            or part.invocation
+            or part.lora_weights.vocab != vocab
+        ):
             raise AdapterError(f"{name!r} is more than LoRA on the projections, and only that can be blended")
     result = LoRAWeights(vocab)
     generator = torch.Generator().manual_seed(seed)
-    for module in sorted({module for part in parts for module in part.reduced.updates}):
+    for module in sorted({module for part in parts for module in part.lora_weights.loras}):
         own = [
-            (w, p.reduced.updates[module].widened())
+            (w, p.lora_weights.loras[module].widened())
             for w, p in zip(recipe.weights, parts, strict=True)
-            if module in p.reduced.updates
+            if module in p.lora_weights.loras
         ]
-        ranks = [len(update.a) for _, update in own]
+        ranks = [len(update.lora_a) for _, update in own]
         if recipe.strategy == "sum":
             if sum(ranks) > MAX_RANK:
                 raise AdapterError(f"the ranks add up to {sum(ranks)}, over the limit of {MAX_RANK}")
-            a = torch.cat([u.a for _, u in own])
-            b = torch.cat([weight * u.scale * u.b for weight, u in own], 1)
-            result.updates[module] = Update(a, b, 1)
+            a = torch.cat([u.lora_a for _, u in own])
+            b = torch.cat([weight * u.scaling * u.lora_b for weight, u in own], 1)
+            result.loras[module] = LoRALayerWeights(a, b, 1)
         elif len(set(ranks)) > 1:
             raise AdapterError(f"merged_adapters needs equal ranks, not {ranks}; `blend` takes any")
         else:
             weights = torch.tensor([weight for weight, _ in own])[:, None, None]
             a, b = (
                 _merge(torch.stack(half), weights, recipe, generator)
-                for half in zip(*((u.a, u.b) for _, u in own), strict=True)
+                for half in zip(*((u.lora_a, u.lora_b) for _, u in own), strict=True)
             )
-            result.updates[module] = Update(a, b, parts[0].usual_scale(ranks[0]))
+            result.loras[module] = LoRALayerWeights(a, b, parts[0].default_scaling(ranks[0]))
     return result
 
 

@@ -20,7 +20,7 @@ RESTORE_SECONDS = 50  # under the router's limit for a load
 REPORT_SECONDS = 1  # the loader's deadline comes this much before the router's, so that the router hears the cause
 
 
-class LoaderLink:
+class LoaderClient:
     def __init__(self, launch: pb.Launch) -> None:
         own = pb.Launch()
         own.CopyFrom(launch)

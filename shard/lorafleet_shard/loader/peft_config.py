@@ -76,9 +76,9 @@ class LoraConfig(msgspec.Struct):
 
     def scale(self, path: str) -> float:
         alpha = next((alpha for key, alpha in self.alpha_pattern.items() if _ends_with(key, path)), self.lora_alpha)
-        return self.usual_scale(self.rank(path), alpha)
+        return self.default_scaling(self.rank(path), alpha)
 
-    def usual_scale(self, rank: int, alpha: float | None = None) -> float:
+    def default_scaling(self, rank: int, alpha: float | None = None) -> float:
         return (self.lora_alpha if alpha is None else alpha) / (math.sqrt(rank) if self.use_rslora else rank)
 
     def targets(self, path: str, layer: int | None) -> bool:

@@ -9,10 +9,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from lorafleet_shard.config.model import VISION, unwrapped
+from lorafleet_shard.config.model import VISION_PREFIXES, strip_wrappers
 from lorafleet_shard.errors import AdapterError
 from lorafleet_shard.loader.sources import WEIGHTS
-from lorafleet_shard.lora.packed import raw
+from lorafleet_shard.lora.packed import raw_bytes
 
 SPELLINGS = {
     "lora_magnitude_vector.weight": "lora_magnitude_vector",
@@ -36,7 +36,9 @@ class PeftFile:
             raise AdapterError("its weights file holds no tensors")
         self.saved_paths: dict[str, str] = {}  # each module's path with the trainer's prefix
         self._keys: dict[tuple[str, str], str] = {}
-        owners = {key: _owner(key, modules) for key in self._tensors if not unwrapped(key).startswith(VISION)}
+        owners = {
+            key: _owner(key, modules) for key in self._tensors if not strip_wrappers(key).startswith(VISION_PREFIXES)
+        }
         if strangers := [key for key, owner in owners.items() if not owner]:
             if experts := [key for key in strangers if ".experts." in key]:
                 raise AdapterError(f"LoRA on experts is not supported; train it without these: {_some(experts)}")
@@ -45,13 +47,13 @@ class PeftFile:
             raise AdapterError("it changes only how the model sees images, and this server takes text")
         for key, owner in sorted(owners.items()):
             module = modules[owner]
-            saved_role = unwrapped(key).removeprefix(owner)
+            saved_role = strip_wrappers(key).removeprefix(owner)
             role = saved_role[1:].replace(".default", "")
             if role.startswith(NEVER_READ):
                 continue
             # With save_embedding_layers, PEFT writes some tensors under two names.
             first = self._keys.setdefault((module, SPELLINGS.get(role, role)), key)
-            if first != key and raw(self._tensors[first]) != raw(self._tensors[key]):
+            if first != key and raw_bytes(self._tensors[first]) != raw_bytes(self._tensors[key]):
                 raise AdapterError(f"{module} has two sets of tensors: {first[:200]} and {key[:200]}")
             self.saved_paths[module] = key.removesuffix(saved_role).removeprefix("base_model.model.")
         self._left = set(self._keys.values())
@@ -100,7 +102,7 @@ class PeftFile:
 
 def _owner(key: str, modules: Mapping[str, str]) -> str:
     """The longest of the paths that the key begins with, or nothing."""
-    path = unwrapped(key)[:LONGEST_PATH]
+    path = strip_wrappers(key)[:LONGEST_PATH]
     while (path := path.rpartition(".")[0]) and path not in modules:
         pass
     return path
@@ -109,7 +111,7 @@ def _owner(key: str, modules: Mapping[str, str]) -> str:
 def _hash(tensors: list[Tensor]) -> str:
     state = hashlib.sha256(repr([(tensor.dtype, tuple(tensor.shape)) for tensor in tensors]).encode())
     for tensor in tensors:
-        state.update(raw(tensor))
+        state.update(raw_bytes(tensor))
     return state.hexdigest()
 
 

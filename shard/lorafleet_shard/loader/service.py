@@ -19,14 +19,14 @@ from google.protobuf.json_format import Parse
 
 from lorafleet_proto import BLEND_PREFIX, shard_pb2_grpc
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_shard.config.lora_layout import choose_layout
+from lorafleet_shard.config.lora_layout import choose_lora_layout
 from lorafleet_shard.errors import AdapterError, AdapterNotFoundError, SourceError
 from lorafleet_shard.loader.added_tokens import read_added_tokens
 from lorafleet_shard.loader.blend import blend
 from lorafleet_shard.loader.peft_reader import PeftAdapter
 from lorafleet_shard.loader.sources import TEXT_FILES, Snapshot, Source, folders
 from lorafleet_shard.lora import packed
-from lorafleet_shard.models import describe
+from lorafleet_shard.models import load_model_config
 from lorafleet_shard.models.checkpoint import Checkpoint
 
 READ_ATTEMPTS = 3
@@ -38,9 +38,9 @@ FILE_SLACK_BYTES = 16 << 20
 class Loader(shard_pb2_grpc.ShardServicer):
     def __init__(self, launch: pb.Launch) -> None:
         torch.set_num_threads(max(1, min(4, (os.cpu_count() or 1) // 4)))
-        self._model = describe(Path(launch.model_dir), launch.quantize)
-        self._parts = [self._model.split(launch.shards)[shard] for shard in launch.neighbours]
-        self._layout = choose_layout(self._parts[0], launch.triton)
+        self._model_config = load_model_config(Path(launch.model_dir), launch.quantize)
+        self._parts = [self._model_config.split(launch.shards)[shard] for shard in launch.neighbours]
+        self._layout = choose_lora_layout(self._parts[0], launch.triton)
         self._dtype: torch.dtype = getattr(torch, launch.dtype)
         self._refused: dict[tuple[str, str, int], str] = {}  # so that broken files are not fetched again and again
         self._one_large = threading.Lock()
@@ -58,7 +58,7 @@ class Loader(shard_pb2_grpc.ShardServicer):
 
     def ReleaseAdapter(self, request: pb.ReleaseRequest, context: grpc.ServicerContext) -> pb.ReleaseReply:
         for part in self._parts:
-            packed.locate(self._cache, request.digest, part.shard).unlink(missing_ok=True)
+            packed.packed_path(self._cache, request.digest, part.shard).unlink(missing_ok=True)
         return pb.ReleaseReply()
 
     def ListAdapters(self, request: pb.ListRequest, context: grpc.ServicerContext) -> pb.ListReply:
@@ -78,7 +78,7 @@ class Loader(shard_pb2_grpc.ShardServicer):
         names = recipe.names if recipe else [request.name]
         # Even float64 weights that fill the pool, saved with both of the base's tables, are smaller than this.
         pool = request.max_pages * self._layout.page_elements * self._launch.shards
-        elements = pool + 4 * self._model.vocab * self._model.hidden
+        elements = pool + 4 * self._model_config.vocab * self._model_config.hidden
         lasts = request.sources or [len(self._sources)] * len(names)
 
         def look() -> tuple[list[Snapshot], pb.PrepareReply]:
@@ -111,7 +111,7 @@ class Loader(shard_pb2_grpc.ShardServicer):
         raise AdapterError("its files keep changing; try again when they are written")
 
     def _has(self, digest: str) -> bool:
-        return all(packed.locate(self._cache, digest, part.shard).is_file() for part in self._parts)
+        return all(packed.packed_path(self._cache, digest, part.shard).is_file() for part in self._parts)
 
     def _look(self, name: str, last: int) -> tuple[int, Snapshot]:
         """While a folder is being replaced, a later source's adapter of the same name must not stand in."""
@@ -124,55 +124,60 @@ class Loader(shard_pb2_grpc.ShardServicer):
         self, files: list[dict[str, bytes]], recipe: pb.Blend | None, max_pages: int, reply: pb.PrepareReply
     ) -> pb.PrepareReply:
         """A blend has the template and tokens of its first adapter."""
-        parts = [PeftAdapter(own, self._model, lambda: self._base) for own in files]
+        parts = [PeftAdapter(own, self._model_config, lambda: self._base) for own in files]
         added, reply.plain_tokens = read_added_tokens(files[0])
         reply.MergeFrom(
             pb.PrepareReply(text_files=_text_files(files[0]), added_tokens=added, base_name=parts[0].base_name)
         )
         text = sorted(reply.text_files.items()), [token.SerializeToString() for token in reply.added_tokens]
-        reduced = parts[0].reduced
+        lora_weights = parts[0].lora_weights
         if recipe:
             how = (
                 list(recipe.weights),
                 recipe.strategy,
                 recipe.density,
                 recipe.sign_by_frequency,
-                parts[0].usual_scale(4),
+                parts[0].default_scaling(4),
             )
             reply.digest = hashlib.sha256(repr(([part.digest(text) for part in parts], how)).encode()).hexdigest()
-            reduced = blend(recipe, parts, self._model.vocab, seed=int(reply.digest[:8], 16))
+            lora_weights = blend(recipe, parts, self._model_config.vocab, seed=int(reply.digest[:8], 16))
         reply.invocation.extend(parts[0].invocation)
         # All are packed before any is written, so that a refusal leaves nothing behind.
         packs = [
-            packed.pack(reduced.for_shard(part), part, self._layout, self._dtype, max_pages) for part in self._parts
+            packed.pack(lora_weights.for_shard(part), part, self._layout, self._dtype, max_pages)
+            for part in self._parts
         ]
         reply.digest = reply.digest or parts[0].digest(text)
-        reply.pages, reply.rank, reply.vocab_size = max(len(pages) for _, pages in packs), reduced.rank, reduced.vocab
-        for part, (contents, pages) in zip(self._parts, packs, strict=True):
-            reply.file_bytes += packed.write(packed.locate(self._cache, reply.digest, part.shard), contents, pages)
+        reply.pages, reply.rank, reply.vocab_size = (
+            max(len(pages) for _, pages in packs),
+            lora_weights.rank,
+            lora_weights.vocab,
+        )
+        for part, (header, pages) in zip(self._parts, packs, strict=True):
+            reply.file_bytes += packed.write(packed.packed_path(self._cache, reply.digest, part.shard), header, pages)
         return reply
 
     @cached_property
     def _base(self) -> Checkpoint:
         if self._launch.dummy_weights:
             raise AdapterError("it builds on the base model's weights, which --load-format dummy does not have")
-        return Checkpoint(Path(self._launch.model_dir), self._model, torch.device("cpu"), torch.float32)
+        return Checkpoint(Path(self._launch.model_dir), self._model_config, torch.device("cpu"), torch.float32)
 
 
 def _open_sources(launch: pb.Launch) -> list[Source]:
     """The libraries for remote sources are slow to import, so only those in use are."""
-    found: list[Source] = [folders.Listed(launch.named_adapters)]
+    found: list[Source] = [folders.NamedFolders(launch.named_adapters)]
     for root in launch.adapter_dirs:
         if root.startswith("s3://"):
-            from lorafleet_shard.loader.sources.s3 import Bucket
+            from lorafleet_shard.loader.sources.s3 import S3Source
 
-            found.append(Bucket(root))
+            found.append(S3Source(root))
         else:
-            found.append(folders.Tree(root))
+            found.append(folders.FolderSource(root))
     if launch.hub:
-        from lorafleet_shard.loader.sources.hub import Hub
+        from lorafleet_shard.loader.sources.hub import HubSource
 
-        found.append(Hub(Path(launch.cache_dir)))
+        found.append(HubSource(Path(launch.cache_dir)))
     return found
 
 

@@ -12,19 +12,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lorafleet_shard.config.lora_layout import Layout
+from lorafleet_shard.config.lora_layout import LoRALayout
 from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.errors import AdapterError
 from lorafleet_shard.lora.weights import LoRAWeights
 
 
-class Contents(msgspec.Struct):
-    """After the tiles come the sites and the ends, each starting on a line of `Layout.width` elements."""
+class PackedHeader(msgspec.Struct):
+    """After the tiles come the sites and the ends, each starting on a line of `LoRALayout.width` elements."""
 
     vocab: int
     table: list[tuple[int, int, int]]
-    sites: dict[int, int] = {}  # the first line of the gain; the shift starts on the line after its last
-    ends: dict[str, tuple[int, int, int]] = {}  # the first line, the number of rows, and the elements in each
+    # For each affine, the first line of its gain. The shift starts on the line after the gain's last.
+    affines: dict[int, int] = msgspec.field(default_factory=dict, name="sites")
+    # For each tensor, its first line, its number of rows, and the elements in a row.
+    embed_and_head: dict[str, tuple[int, int, int]] = msgspec.field(default_factory=dict, name="ends")
     pages: int = 0
 
 
@@ -36,10 +38,14 @@ class Piece(NamedTuple):
 
 
 def pack(
-    adapter: LoRAWeights, model: ModelConfig, layout: Layout, dtype: torch.dtype, max_pages: int = sys.maxsize
-) -> tuple[Contents, Tensor]:
+    adapter: LoRAWeights,
+    model_config: ModelConfig,
+    layout: LoRALayout,
+    dtype: torch.dtype,
+    max_pages: int = sys.maxsize,
+) -> tuple[PackedHeader, Tensor]:
     """The contents, and the elements as (pages, elements of a page). Each element is copied once."""
-    contents = Contents(adapter.vocab, [(0, 0, 0)] * model.modules)
+    header = PackedHeader(adapter.vocab, [(0, 0, 0)] * model_config.modules)
     pieces = list[Piece]()
     lines = 0
 
@@ -50,42 +56,42 @@ def pack(
         lines = lines + layout.columns(tensor.numel())
         return first
 
-    for module, update in adapter.updates.items():
-        layer, part = divmod(module, len(model.projections))
-        what: str | None = f"layers.{layer}.{model.projections[part]}"
-        a = append(_tiles(update.a, layout), what)
-        b = append(_tiles(update.b.T, layout).mT, what, update.scale)
-        contents.table[module] = (a // layout.rank, b // layout.rank, math.ceil(len(update.a) / layout.rank))
-    for site, pair in adapter.sites.items():
-        contents.sites[site] = append(F.pad(pair, (0, -pair.shape[1] % layout.width)), "a magnitude, bias or norm")
-    for name, tensor in adapter.ends.items():
+    for module, update in adapter.loras.items():
+        layer, part = divmod(module, len(model_config.projections))
+        what: str | None = f"layers.{layer}.{model_config.projections[part]}"
+        a = append(_tiles(update.lora_a, layout), what)
+        b = append(_tiles(update.lora_b.T, layout).mT, what, update.scaling)
+        header.table[module] = (a // layout.rank, b // layout.rank, math.ceil(len(update.lora_a) / layout.rank))
+    for affine_id, pair in adapter.affines.items():
+        header.affines[affine_id] = append(F.pad(pair, (0, -pair.shape[1] % layout.width)), "a magnitude, bias or norm")
+    for name, tensor in adapter.embed_and_head.items():
         tensor = _pad_rank(name, tensor, layout)
         rows = len(tensor)
         what = name.partition(".")[0]
         if not tensor.is_floating_point():  # token ids travel as their bits
             tensor = tensor.view(dtype)
             what = None
-        contents.ends[name] = (append(tensor, what), rows, tensor.numel() // rows)
+        header.embed_and_head[name] = (append(tensor, what), rows, tensor.numel() // rows)
     pages = _join(pieces, lines, layout, dtype, max_pages)
-    contents.pages = len(pages)
-    return contents, pages
+    header.pages = len(pages)
+    return header, pages
 
 
-def locate(cache: Path, digest: str, shard: int) -> Path:
+def packed_path(cache: Path, digest: str, shard: int) -> Path:
     return cache / (f"{digest}.{shard}" if shard else digest)
 
 
-def write(path: Path, contents: Contents, pages: Tensor) -> int:
+def write(path: Path, header: PackedHeader, pages: Tensor) -> int:
     """The file appears whole or not at all. Returns its size."""
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, "draft")
         with draft.open("wb") as file:
-            size = file.write(msgspec.json.encode(contents) + b"\n") + file.write(raw(pages))
+            size = file.write(msgspec.json.encode(header) + b"\n") + file.write(raw_bytes(pages))
         draft.replace(path)
         return size
 
 
-def _tiles(matrix: Tensor, layout: Layout) -> Tensor:
+def _tiles(matrix: Tensor, layout: LoRALayout) -> Tensor:
     """(rank, size) to (rank blocks, columns, a tile's rank, a tile's width), as a view unless it needs padding."""
     rank, size = matrix.shape
     if any(padding := (0, -size % layout.width, 0, -rank % layout.rank)):
@@ -93,7 +99,7 @@ def _tiles(matrix: Tensor, layout: Layout) -> Tensor:
     return matrix.view(-1, layout.rank, layout.columns(size), layout.width).transpose(1, 2)
 
 
-def _pad_rank(name: str, tensor: Tensor, layout: Layout) -> Tensor:
+def _pad_rank(name: str, tensor: Tensor, layout: LoRALayout) -> Tensor:
     """A LoRA on one of the ends takes whole rank blocks, as one on a projection does."""
     if name.endswith(".tall") and (padding := -tensor.shape[1] % layout.rank):
         return F.pad(tensor, (0, padding))
@@ -102,7 +108,7 @@ def _pad_rank(name: str, tensor: Tensor, layout: Layout) -> Tensor:
     return tensor
 
 
-def _join(pieces: list[Piece], lines: int, layout: Layout, dtype: torch.dtype, max_pages: int) -> Tensor:
+def _join(pieces: list[Piece], lines: int, layout: LoRALayout, dtype: torch.dtype, max_pages: int) -> Tensor:
     count = max(1, math.ceil(lines * layout.width / layout.page_elements))
     page_bytes = layout.page_elements * dtype.itemsize
     if count > max_pages:
@@ -130,6 +136,6 @@ def _is_finite(tensor: Tensor) -> bool:
     return all(map(math.isfinite, tensor.aminmax()))
 
 
-def raw(tensor: Tensor) -> memoryview:
+def raw_bytes(tensor: Tensor) -> memoryview:
     """The bytes of a tensor in host memory; they are the tensor's own if it is contiguous."""
     return tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data

@@ -11,35 +11,37 @@ import torch
 from torch import Tensor
 
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_shard.config.lora_layout import Layout
+from lorafleet_shard.config.lora_layout import LoRALayout
 from lorafleet_shard.config.model import ModelConfig
-from lorafleet_shard.lora.packed import Contents, locate, raw
+from lorafleet_shard.lora.packed import PackedHeader, packed_path, raw_bytes
 from lorafleet_shard.platform.device import Device
-from lorafleet_shard.segments import runs
+from lorafleet_shard.segments import find_runs
 
 STAGING_BYTES = 16 << 20
 
 
-class Pool:
+class LoRAPool:
     """Kernels reach a tile as `pages[page_table[slot, tile // page_tiles]]`; see `layout`."""
 
-    def __init__(self, model: ModelConfig, layout: Layout, capacity: pb.Capacity, device: Device) -> None:
+    def __init__(self, model_config: ModelConfig, layout: LoRALayout, capacity: pb.Capacity, device: Device) -> None:
         self.layout = layout
         self.pages = device.zeros(max(1, capacity.pages), layout.page_elements)
         slots = capacity.slots + 1
-        most = min(len(self.pages), layout.most_pages(model))
+        most = min(len(self.pages), layout.max_pages(model_config))
         self.page_table = device.zeros(slots, most, dtype=torch.int32)
-        self.modules = device.zeros(slots, model.modules, 3, dtype=torch.int32)
-        self.sites = device.zeros(slots, model.sites, dtype=torch.int32)  # each one's first line plus 1, or 0 for none
+        self.module_table = device.zeros(slots, model_config.modules, 3, dtype=torch.int32)
+        self.affine_table = device.zeros(
+            slots, model_config.affines, dtype=torch.int32
+        )  # each one's first line plus 1, or 0 for none
         # On the host:
-        self.contents = [Contents(model.vocab, [])] * slots
-        self.vocab = np.full(slots, model.vocab)
-        self.has_sites, self.has_ends = np.zeros((2, slots), np.bool_)
+        self.headers = [PackedHeader(model_config.vocab, [])] * slots
+        self.vocab_sizes = np.full(slots, model_config.vocab)
+        self.has_affines, self.has_embed_and_head = np.zeros((2, slots), np.bool_)
         self.loads = 0  # lets a back end see that what it derived from the tables is out of date
         self._device = device
-        self._base_vocab = model.vocab
-        self._shard = model.shard
-        self._thread = ThreadPoolExecutor(1, "adapter-copy", device.enter)
+        self._base_vocab = model_config.vocab
+        self._shard = model_config.shard
+        self._thread = ThreadPoolExecutor(1, "adapter-copy", device.set_current)
         self._stream = device.new_stream()
 
     def load(
@@ -50,29 +52,29 @@ class Pool:
         restore: Callable[[pb.Load], None] | None = None,
     ) -> None:
         """Call between steps. The copy waits for the steps already launched, if they may still read those pages."""
-        launched = None if load.unread else self._device.mark()
-        path = locate(folder, load.digest, self._shard)
+        launched = None if load.unread else self._device.record_event()
+        path = packed_path(folder, load.digest, self._shard)
 
         def copy() -> None:
             if restore and not path.exists():
                 restore(load)
-            self._device.wait(launched)
+            self._device.wait_event(launched)
             with torch.cuda.stream(self._stream):
                 self._copy(load, path)
-                self._device.wait(self._device.mark())
+                self._device.wait_event(self._device.record_event())
             self.loads += 1
 
         self._thread.submit(copy).add_done_callback(lambda future: done(future.exception()))
 
-    def describe(self, slot: int, contents: Contents, pages: Sequence[int]) -> None:
-        sites = np.zeros(self.sites.shape[1], np.int32)
-        sites[list(contents.sites)] = [line + 1 for line in contents.sites.values()]
-        self.sites[slot].copy_(torch.from_numpy(sites))
-        self.modules[slot].copy_(torch.tensor(contents.table, dtype=torch.int32))
+    def set_slot(self, slot: int, header: PackedHeader, pages: Sequence[int]) -> None:
+        affines = np.zeros(self.affine_table.shape[1], np.int32)
+        affines[list(header.affines)] = [line + 1 for line in header.affines.values()]
+        self.affine_table[slot].copy_(torch.from_numpy(affines))
+        self.module_table[slot].copy_(torch.tensor(header.table, dtype=torch.int32))
         self.page_table[slot, : len(pages)].copy_(torch.tensor(pages, dtype=torch.int32))
-        self.contents[slot], self.vocab[slot] = contents, contents.vocab
-        self.has_sites[slot] = bool(contents.sites)
-        self.has_ends[slot] = bool(contents.ends) or contents.vocab != self._base_vocab
+        self.headers[slot], self.vocab_sizes[slot] = header, header.vocab
+        self.has_affines[slot] = bool(header.affines)
+        self.has_embed_and_head[slot] = bool(header.embed_and_head) or header.vocab != self._base_vocab
 
     def lines(self, slot: int, first: int, count: int) -> Tensor:
         """A copy of a stretch of an adapter, flat."""
@@ -80,9 +82,9 @@ class Pool:
             -1
         )
 
-    def read(self, slot: int, name: str, part: slice = slice(None)) -> Tensor:
+    def read_rows(self, slot: int, name: str, part: slice = slice(None)) -> Tensor:
         """Consecutive rows of one of an adapter's ends."""
-        first, rows, size = self.contents[slot].ends[name]
+        first, rows, size = self.headers[slot].embed_and_head[name]
         start, stop, _ = part.indices(rows)
         skipped, within = divmod(start * size, self.layout.width)
         count = (stop - start) * size
@@ -90,20 +92,20 @@ class Pool:
             -1, size
         )
 
-    def stretches(self, slot: int, name: str) -> Iterator[tuple[slice, Tensor]]:
+    def row_views(self, slot: int, name: str) -> Iterator[tuple[slice, Tensor]]:
         """All rows of one of an adapter's ends, as views of a pool on the CPU, each with the rows that it holds.
 
         A view runs on while the adapter's pages are neighbours in the pool. Only a row across a gap is copied.
         """
-        first, rows, size = self.contents[slot].ends[name]
+        first, rows, size = self.headers[slot].embed_and_head[name]
         start = first * self.layout.width
         page = self.layout.page_elements
         pages = self.page_table[slot].numpy().astype(np.int64)
         offsets = pages - np.arange(len(pages))  # the same for neighbours
         done = 0
-        for run, length in np.stack(runs(offsets), 1).tolist():
+        for run, length in np.stack(find_runs(offsets), 1).tolist():
             if done < rows and start + done * size < run * page:
-                yield slice(done, done + 1), self.read(slot, name, slice(done, done + 1))
+                yield slice(done, done + 1), self.read_rows(slot, name, slice(done, done + 1))
                 done += 1
             stop = min(rows, ((run + length) * page - start) // size)
             if done < stop:
@@ -111,9 +113,9 @@ class Pool:
                 yield slice(done, stop), self.pages.view(-1)[at + done * size : at + stop * size].view(-1, size)
                 done = stop
 
-    def pick(self, slot: int, name: str, rows: Tensor) -> Tensor:
+    def gather_rows(self, slot: int, name: str, rows: Tensor) -> Tensor:
         """Any rows of one of an adapter's ends."""
-        first, _, size = self.contents[slot].ends[name]
+        first, _, size = self.headers[slot].embed_and_head[name]
         elements = (first * self.layout.width + rows * size)[:, None] + torch.arange(size, device=rows.device)
         return self._gather(slot, elements.view(-1), 1).view(-1, size)
 
@@ -125,19 +127,19 @@ class Pool:
 
     def _copy(self, load: pb.Load, path: Path) -> None:
         pages = list(load.pages)
-        if not (0 < load.slot < len(self.modules) and pages and min(pages) >= 0 and max(pages) < len(self.pages)):
+        if not (0 < load.slot < len(self.module_table) and pages and min(pages) >= 0 and max(pages) < len(self.pages)):
             raise ValueError(f"slot {load.slot} or one of its pages is outside the pool")
         with path.open("rb") as file:
-            contents = msgspec.json.decode(file.readline(), type=Contents)
-            pages = pages[: contents.pages]  # another shard's part may be larger
+            header = msgspec.json.decode(file.readline(), type=PackedHeader)
+            pages = pages[: header.pages]  # another shard's part may be larger
             if path.stat().st_size != file.tell() + len(pages) * self.pages[0].nbytes:
                 raise ValueError(f"the packed file does not have the size of {len(pages)} pages")
             if self._device.is_gpu:
                 self._copy_staged(file, pages)
             else:
                 for page in pages:
-                    file.readinto(raw(self.pages[page]))
-        self.describe(load.slot, contents, pages)
+                    file.readinto(raw_bytes(self.pages[page]))
+        self.set_slot(load.slot, header, pages)
 
     def _copy_staged(self, file: BufferedIOBase, pages: list[int]) -> None:
         """Through pinned memory, which PyTorch reuses as soon as the copies out of it are done."""
@@ -145,6 +147,6 @@ class Pool:
         for first in range(0, len(pages), at_once):
             some = pages[first : first + at_once]
             staging = self._device.staging(at_once, self.layout.page_elements, dtype=self.pages.dtype)
-            file.readinto(raw(staging[: len(some)]))
+            file.readinto(raw_bytes(staging[: len(some)]))
             for page, source in zip(some, staging, strict=False):
                 self.pages[page].copy_(source, non_blocking=True)

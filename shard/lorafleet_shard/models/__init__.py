@@ -9,7 +9,7 @@ from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.errors import ModelError
 
 
-def describe(folder: Path, quantize: str = "") -> ModelConfig:
+def load_model_config(folder: Path, quantize: str = "") -> ModelConfig:
     config = read_config(folder)
     family = config["model_type"]
     text = config.get("text_config") or config
@@ -23,6 +23,6 @@ def describe(folder: Path, quantize: str = "") -> ModelConfig:
         return replace(FAMILIES[family](config), quantization_config=quantised, quantize=quantize)
     if quantised or quantize:
         raise ModelError(f"model_type {family!r} cannot be served quantised; these can: {', '.join(FAMILIES)}")
-    from lorafleet_shard.models.inspection import survey  # loads torch and Transformers
+    from lorafleet_shard.models.inspection import inspect_model  # loads torch and Transformers
 
-    return survey(config)
+    return inspect_model(config)

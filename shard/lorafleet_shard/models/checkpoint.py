@@ -11,11 +11,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lorafleet_shard.config.files import weight_files
-from lorafleet_shard.config.model import VISION, Cut, ModelConfig, unwrapped
+from lorafleet_shard.config.model import VISION_PREFIXES, ModelConfig, WeightSlice, strip_wrappers
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels import LinearMethod, Matmul
-from lorafleet_shard.models.linear import fuse
-from lorafleet_shard.quantization.formats import Matrix, Stored, open_matrix, quantise
+from lorafleet_shard.models.linear import fused_matmul
+from lorafleet_shard.quantization.formats import QuantizedReader, StoredTensors, open_matrix, quantize
 from lorafleet_shard.quantization.packed import Packed
 
 HEAD = "lm_head.weight"
@@ -28,23 +28,30 @@ class Checkpoint:
     """Tensors go by the names of `ModelConfig.tensors`, however the files wrap them."""
 
     def __init__(
-        self, folder: Path | None, model: ModelConfig, device: torch.device, dtype: torch.dtype, self_check: bool = True
+        self,
+        folder: Path | None,
+        model_config: ModelConfig,
+        device: torch.device,
+        dtype: torch.dtype,
+        self_check: bool = True,
     ) -> None:
         """Checks every name and shape at once, so that a wrong checkpoint fails before anything is loaded.
 
         With no folder the weights are random, but the same at every start, so that answers continue after a restart.
         """
         self._folder = folder
-        self._model = model
+        self._model_config = model_config
         self._device = device
         self._dtype = dtype
         self._self_check = self_check
-        self._expected = model.tensors()
-        self._quantisation = model.quantisation
+        self._expected = model_config.tensors()
+        self._quant_config = model_config.quant_config
         self._places: dict[str, tuple[Path, str]] = {}
         if folder is not None:
             shapes = self._index(folder)
-            if not model.survey:  # Transformers renames and joins some tensors as it loads, and checks them itself
+            if (
+                not model_config.transformers_info
+            ):  # Transformers renames and joins some tensors as it loads, and checks them itself
                 self._check(shapes)
 
     def tensor(self, name: str, *parts: range, exact: bool = False) -> Tensor:
@@ -58,7 +65,7 @@ class Checkpoint:
         stored = self._stored(name, *parts) if self._folder else self._random(name)[_slices(parts)]
         return stored.to(self._device, self._dtype, copy=True, memory_format=torch.contiguous_format)
 
-    def product(self, cuts: Sequence[Cut], bias: Tensor | None, multiplier: LinearMethod) -> Matmul:
+    def matmul(self, cuts: Sequence[WeightSlice], bias: Tensor | None, linear_method: LinearMethod) -> Matmul:
         """With the cuts one below the other."""
 
         def read(name: str, rows: range, columns: range) -> Packed | Tensor:
@@ -66,31 +73,31 @@ class Checkpoint:
             return matrix.packed(rows, columns) if matrix else self.tensor(name, rows, columns)
 
         matrices = [read(f"{module}.weight", *parts) for module, *parts in cuts]
-        return fuse(matrices, bias, multiplier, self._dtype, checked=self._self_check)
+        return fused_matmul(matrices, bias, linear_method, self._dtype, checked=self._self_check)
 
     def __contains__(self, name: str) -> bool:
-        return unwrapped(name) in self._places
+        return strip_wrappers(name) in self._places
 
-    def _matrix(self, name: str, used: set[str] | None = None) -> Matrix | None:
+    def _matrix(self, name: str, used: set[str] | None = None) -> QuantizedReader | None:
         """None unless the tensor is quantised, or is to be. The names of what it is made of are added to `used`."""
         module = name.removesuffix(".weight")
         shape = self._expected.get(name, ())
-        if self._quantisation is None or len(shape) != 2:
+        if self._quant_config is None or len(shape) != 2:
             return None
         if self._folder is None:
-            if (scheme := self._quantisation.scheme(module)) is None:
+            if (scheme := self._quant_config.scheme(module)) is None:
                 return None
-            random = Stored(module, {"weight": self._random(name)}, shape, self._device)
-            return quantise(random, scheme)
-        start = f"{unwrapped(module)}."
+            random = StoredTensors(module, {"weight": self._random(name)}, shape, self._device)
+            return quantize(random, scheme)
+        start = f"{strip_wrappers(module)}."
         tensors = {key.removeprefix(start): self._stored(key) for key in self._places if key.startswith(start)}
-        matrix = open_matrix(stored := Stored(module, tensors, shape, self._device), self._quantisation)
+        matrix = open_matrix(stored := StoredTensors(module, tensors, shape, self._device), self._quant_config)
         if used is not None:
             used.update(f"{module}.{key}" for key in stored.used)
         return matrix
 
     def _stored(self, name: str, *parts: range) -> Tensor:
-        path, key = self._places[unwrapped(name)]
+        path, key = self._places[strip_wrappers(name)]
         # Opened for each tensor, so that the pages of the mapping do not pile up in this process.
         with safe_open(path, "pt") as file:
             tensor: Tensor = file.get_tensor(key)
@@ -99,7 +106,7 @@ class Checkpoint:
     def _random(self, name: str) -> Tensor:
         tensor = torch.empty(self._expected[name], device=self._device, dtype=self._dtype)
         if name.endswith("norm.weight"):
-            return tensor.fill_(1 - self._model.norm_offset)
+            return tensor.fill_(1 - self._model_config.norm_offset)
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         return tensor.normal_(std=tensor.shape[-1] ** -0.5, generator=generator)
 
@@ -109,14 +116,19 @@ class Checkpoint:
             try:
                 with safe_open(path, "pt") as file:
                     for key in file.keys():  # noqa: SIM118 (not a dict)
-                        if not (name := unwrapped(key)).startswith(VISION):
+                        if not (name := strip_wrappers(key)).startswith(VISION_PREFIXES):
                             self._places[name] = path, key
-                            shapes[self._model.path(name)] = tuple(file.get_slice(key).get_shape())
+                            shapes[self._model_config.path(name)] = tuple(file.get_slice(key).get_shape())
             except (OSError, SafetensorError) as error:
                 raise ModelError(f"cannot read {path}: {error}") from None
-        table = self._model.path(unwrapped(EMBEDDING))
-        if self._model.tied and table not in self and HEAD in self:  # a tied table may be stored under either name
-            self._places[unwrapped(table)], shapes[table] = self._places[HEAD], shapes[self._model.path(HEAD)]
+        table = self._model_config.path(strip_wrappers(EMBEDDING))
+        if (
+            self._model_config.tied and table not in self and HEAD in self
+        ):  # a tied table may be stored under either name
+            self._places[strip_wrappers(table)], shapes[table] = (
+                self._places[HEAD],
+                shapes[self._model_config.path(HEAD)],
+            )
         return shapes
 
     def _check(self, shapes: dict[str, tuple[int, ...]]) -> None:
@@ -127,13 +139,13 @@ class Checkpoint:
                 found = f"has shape {shapes[name]}" if name in shapes else "is missing"
                 raise ModelError(f"{name} {found} in {folder}; config.json calls for shape {shape}")
         unused = {name for name in shapes.keys() - used if not name.endswith("rotary_emb.inv_freq")}
-        if self._model.quantization_config:  # AutoGPTQ gives every layer a bias, if only of zeros
+        if self._model_config.quantization_config:  # AutoGPTQ gives every layer a bias, if only of zeros
             unused -= {name for name in unused if name.endswith(".bias") and not self._stored(name).any()}
             unused -= {name for name in unused if ACTIVATION_SCALES.fullmatch(name)}
         if HEAD in unused and not torch.equal(self._stored(HEAD), self._stored(EMBEDDING)):
             raise ModelError(f"{HEAD} differs from the embedding in {folder}; set tie_word_embeddings to false")
         if unused := unused - {HEAD}:
-            family = self._model.family
+            family = self._model_config.family
             raise ModelError(f"{folder} has {len(unused)} tensors that {family} does not use, such as {min(unused)}")
 
 

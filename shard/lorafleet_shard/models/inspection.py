@@ -16,7 +16,7 @@ ATTENTION_KINDS = {"full_attention", "sliding_attention"}
 LEAST_WIDTH = 8  # adapters may change a linear layer only if its sizes are multiples of this
 
 
-def survey(fields: dict[str, Any]) -> ModelConfig:
+def inspect_model(fields: dict[str, Any]) -> ModelConfig:
     family = fields["model_type"]
     if family not in transformers.CONFIG_MAPPING:
         raise ModelError(
@@ -25,12 +25,12 @@ def survey(fields: dict[str, Any]) -> ModelConfig:
         )
     try:
         with torch.device("meta"):
-            return _describe(transformers.AutoModelForCausalLM.from_config(own_config(fields)), fields)
+            return _describe(transformers.AutoModelForCausalLM.from_config(transformers_config(fields)), fields)
     except Exception as error:  # hundreds of classes, each with its own way to fail
         raise refusal(family, error) from None
 
 
-def own_config(fields: dict[str, Any]) -> Any:
+def transformers_config(fields: dict[str, Any]) -> Any:
     config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(copy.deepcopy(fields))
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ModelError("it is not a causal language model")
@@ -42,13 +42,13 @@ def refusal(family: str, cause: Exception | str) -> ModelError:
     return ModelError(f"model_type {family!r} cannot be served: {reason}")
 
 
-def _describe(network: Any, fields: dict[str, Any]) -> ModelConfig:
-    config = network.config
-    names = {module: name for name, module in network.named_modules()}
-    if reason := _obstacle(network):
+def _describe(hf_model: Any, fields: dict[str, Any]) -> ModelConfig:
+    config = hf_model.config
+    names = {module: name for name, module in hf_model.named_modules()}
+    if reason := _obstacle(hf_model):
         raise ModelError(reason)
-    embedding = network.get_input_embeddings()
-    head = network.get_output_embeddings()
+    embedding = hf_model.get_input_embeddings()
+    head = hf_model.get_output_embeddings()
     count = config.num_hidden_layers
     layers = next((m for m in names if isinstance(m, nn.ModuleList) and len(m) == count), None)
     if layers is None or type(head) is not nn.Linear or head.weight.shape != embedding.weight.shape:
@@ -79,33 +79,33 @@ def _describe(network: Any, fields: dict[str, Any]) -> ModelConfig:
         embedding_scale=getattr(embedding, "scalar_embed_scale", 1),
         logit_scale=(getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1),
         logit_cap=getattr(config, "final_logit_softcapping", None) or 0,
-        survey=ModelInfo(
-            name=type(network).__name__,
+        transformers_info=ModelInfo(
+            name=type(hf_model).__name__,
             paths={EMBEDDING: names[embedding], HEAD: names[head], "layers": names[layers]},
             linears=linears,
             transposed=any(isinstance(module, Conv1D) for module in names),
             experts={name: len(next(module.parameters())) for name, module in experts.items()},
             config=fields,
-            tensors={name: tuple(weight.shape) for name, weight in network.named_parameters()},
+            tensors={name: tuple(weight.shape) for name, weight in hf_model.named_parameters()},
         ),
     )
 
 
-def _obstacle(network: Any) -> str | None:
+def _obstacle(hf_model: Any) -> str | None:
     """What a short trial at start could miss, or would find only after the download."""
-    config = network.config
-    if not network.is_backend_compatible():
+    config = hf_model.config
+    if not hf_model.is_backend_compatible():
         return "its class does not let an engine replace its attention"
     if kinds := set(getattr(config, "layer_types", None) or ()) - ATTENTION_KINDS:
         return f"it has layers of the kind {min(kinds)}, and only full and sliding attention are supported"
-    if any(isinstance(module, nn.Conv1d) for module in network.modules()):
+    if any(isinstance(module, nn.Conv1d) for module in hf_model.modules()):
         return "it keeps a state besides keys and values"
     for name in ("attention_chunk_size", "kv_lora_rank", "index_topk", "num_kv_shared_layers", "add_cross_attention"):
         if getattr(config, name, None):
             return f"{name} in its config asks for a kind of attention that is not supported"
     if config.get_text_config() is not config:
         return "its text model is wrapped in one for other media"
-    if not all(getattr(module, "is_causal", True) for module in network.modules()):
+    if not all(getattr(module, "is_causal", True) for module in hf_model.modules()):
         return "it is an encoder, whose tokens see later ones, and not a causal language model"
     return None
 

@@ -19,10 +19,10 @@ CHECKED_ROWS = 64
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.004, torch.bfloat16: 0.02}
 
 
-def fuse(
+def fused_matmul(
     parts: Sequence[Packed | Tensor],
     bias: Tensor | None,
-    multiplier: LinearMethod,
+    linear_method: LinearMethod,
     dtype: torch.dtype,
     checked: bool = True,
 ) -> Matmul:
@@ -34,11 +34,11 @@ def fuse(
         else:
             runs.append([part])
     biases = [None] * len(runs) if bias is None else bias.split([sum(map(len, run)) for run in runs])
-    products = [_product(run, own, multiplier, dtype, checked) for run, own in zip(runs, biases, strict=True)]
-    return products[0] if len(products) == 1 else partial(_side_by_side, products)
+    matmuls = [_make_matmul(run, own, linear_method, dtype, checked) for run, own in zip(runs, biases, strict=True)]
+    return matmuls[0] if len(matmuls) == 1 else partial(_side_by_side, matmuls)
 
 
-def check(product: Matmul, weight: Packed, bias: Tensor | None, dtype: torch.dtype, strict: bool = True) -> None:
+def check(matmul: Matmul, weight: Packed, bias: Tensor | None, dtype: torch.dtype, strict: bool = True) -> None:
     """Against plain PyTorch. The shard's self-check cannot do this, since both of its sides use the product."""
     inputs = weight.width if weight.order is None else int(weight.order.max()) + 1
     device = weight.codes.device
@@ -49,7 +49,7 @@ def check(product: Matmul, weight: Packed, bias: Tensor | None, dtype: torch.dty
     for tokens in CHECKED_TOKENS:
         x = torch.randn(tokens, inputs, dtype=dtype, device=device, generator=generator)
         expected = F.linear(weight.arrange(x).float(), values) + (0 if bias is None else bias[rows])
-        error = (product(x)[:, rows] - expected).norm()
+        error = (matmul(x)[:, rows] - expected).norm()
         if strict and not error <= TOLERANCE[dtype] * expected.norm():
             raise ModelError(
                 f"the self-check failed: with {tokens} tokens, the {weight.kind} kernel differs from plain PyTorch. "
@@ -58,15 +58,15 @@ def check(product: Matmul, weight: Packed, bias: Tensor | None, dtype: torch.dty
             )
 
 
-def _product(
-    run: list[Packed | Tensor], bias: Tensor | None, multiplier: LinearMethod, dtype: torch.dtype, checked: bool
+def _make_matmul(
+    run: list[Packed | Tensor], bias: Tensor | None, linear_method: LinearMethod, dtype: torch.dtype, checked: bool
 ) -> Matmul:
     if isinstance(run[0], Tensor):
-        return multiplier(torch.cat(cast(list[Tensor], run)), bias)
-    product = multiplier(weight := join(cast(list[Packed], run)), bias)
+        return linear_method(torch.cat(cast(list[Tensor], run)), bias)
+    matmul = linear_method(weight := join(cast(list[Packed], run)), bias)
     if weight.codes.is_cuda:
-        check(product, weight, bias, dtype, strict=checked)
-    return product
+        check(matmul, weight, bias, dtype, strict=checked)
+    return matmul
 
 
 def _alike(first: Packed | Tensor, second: Packed | Tensor) -> bool:
@@ -75,5 +75,5 @@ def _alike(first: Packed | Tensor, second: Packed | Tensor) -> bool:
     return isinstance(first, Tensor) and isinstance(second, Tensor)
 
 
-def _side_by_side(products: Sequence[Matmul], x: Tensor) -> Tensor:
-    return torch.cat([product(x) for product in products], 1)
+def _side_by_side(matmuls: Sequence[Matmul], x: Tensor) -> Tensor:
+    return torch.cat([matmul(x) for matmul in matmuls], 1)

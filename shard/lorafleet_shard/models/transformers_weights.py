@@ -11,15 +11,15 @@ from torch.nn.modules import module as hooks
 
 from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.errors import ModelError
-from lorafleet_shard.models.inspection import own_config
+from lorafleet_shard.models.inspection import transformers_config
 
 
-def load_parts(model: ModelConfig, folder: Path | None, device: torch.device, dtype: torch.dtype) -> Any:
+def load_shard(model_config: ModelConfig, folder: Path | None, device: torch.device, dtype: torch.dtype) -> Any:
     """With no folder the weights are random, but the same at every start."""
-    assert model.survey
-    whole = model.survey.tensors
-    parts = model.kept_parts()
-    config = own_config(dict(model.survey.config))
+    assert model_config.transformers_info
+    whole = model_config.transformers_info.tensors
+    parts = model_config.sharded_tensors()
+    config = transformers_config(dict(model_config.transformers_info.config))
 
     def cut(name: str, weight: nn.Parameter) -> None:
         data = weight.data
@@ -32,10 +32,10 @@ def load_parts(model: ModelConfig, folder: Path | None, device: torch.device, dt
 
     if folder is None:
         torch.manual_seed(0)
-        network = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-        for name, weight in network.named_parameters():
+        hf_model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        for name, weight in hf_model.named_parameters():
             cut(name, weight)
-        return network.to(device).eval()
+        return hf_model.to(device).eval()
 
     owners: dict[nn.Module, tuple[nn.Module, str]] = {}
 
@@ -46,14 +46,14 @@ def load_parts(model: ModelConfig, folder: Path | None, device: torch.device, dt
         if weight is not None and not weight.is_meta:
             cut(path(module, name), weight)
 
-    if model.shard:
+    if model_config.shard:
         transformers.logging.disable_progress_bar()
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # or its threads would read far ahead, into host memory
     with (
         hooks.register_module_module_registration_hook(lambda owner, name, part: owners.update({part: (owner, name)})),
         hooks.register_module_parameter_registration_hook(arrive),
     ):
-        network, report = transformers.AutoModelForCausalLM.from_pretrained(
+        hf_model, report = transformers.AutoModelForCausalLM.from_pretrained(
             folder,
             config=config,
             generation_config=transformers.GenerationConfig(),
@@ -65,4 +65,4 @@ def load_parts(model: ModelConfig, folder: Path | None, device: torch.device, dt
     for kind, problem in ("missing", "is missing"), ("mismatched", "has another shape"), ("unexpected", "is not used"):
         if names := report[f"{kind}_keys"]:
             raise ModelError(f"in {folder}, {min(map(str, names))} {problem}")
-    return network.to(device).eval()
+    return hf_model.to(device).eval()

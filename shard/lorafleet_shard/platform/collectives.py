@@ -25,7 +25,7 @@ class Collectives:
         self.shards = shards
         self._store: Store | None = None
 
-    def open_meeting(self, address: str) -> int:
+    def open_rendezvous(self, address: str) -> int:
         """For the first shard of a group that spans machines, given its own address. Returns the port."""
         host = _host(address)
         if host in ("0.0.0.0", "::") and socket.has_dualstack_ipv6():  # to gRPC, either means both families
@@ -75,7 +75,7 @@ class Collectives:
         dist.all_gather(list(parts), padded)
         return _join(parts, widths)
 
-    def side_by_side_on_first(self, x: Tensor, widths: Sequence[int]) -> Tensor | None:
+    def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor | None:
         """As `all_gather`, but the other shards only send theirs, and get None."""
         if self.shards == 1:
             return x

@@ -24,40 +24,42 @@ INTERPRETED_MULTIPROCESSORS = 8
 
 
 class Device:
-    def __init__(self, kind: str, dtype: str, model: ModelConfig, local: int = 0, neighbours: int = 1) -> None:
-        """This is number `local` of the machine's `neighbours` shards. Each takes a GPU, or a share of the CPU."""
+    def __init__(
+        self, kind: str, dtype: str, model_config: ModelConfig, local_rank: int = 0, local_shards: int = 1
+    ) -> None:
+        """This is number `local_rank` of the machine's `local_shards`. Each takes a GPU, or a share of the CPU."""
         if kind == "cuda" and not torch.cuda.is_available():
             raise ModelError(f"--device cuda: PyTorch {torch.__version__} sees no GPU; use --device cpu")
         self.kind = kind if kind != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
         self.is_gpu = self.kind == "cuda"
-        if self.is_gpu and neighbours > (found := torch.cuda.device_count()):
-            raise ModelError(f"{neighbours} shards need a GPU each, and PyTorch sees {found}; lower --num-shard")
-        self.where = torch.device("cuda", local) if self.is_gpu else torch.device("cpu")
-        self._neighbours = neighbours
-        self.enter()
+        if self.is_gpu and local_shards > (found := torch.cuda.device_count()):
+            raise ModelError(f"{local_shards} shards need a GPU each, and PyTorch sees {found}; lower --num-shard")
+        self.torch_device = torch.device("cuda", local_rank) if self.is_gpu else torch.device("cpu")
+        self._local_shards = local_shards
+        self.set_current()
         interpreted = os.environ.get("TRITON_INTERPRET") == "1"
         self.triton = self.is_gpu or interpreted
         self.architecture = INTERPRETED_ARCHITECTURE
         self.multiprocessors = INTERPRETED_MULTIPROCESSORS
         if self.is_gpu:
-            properties = torch.cuda.get_device_properties(self.where)
+            properties = torch.cuda.get_device_properties(self.torch_device)
             self.architecture = checked_architecture(properties)
             self.multiprocessors = properties.multi_processor_count
             if not interpreted:
                 check_triton()
-        self.dtype_name = dtype if dtype != "auto" else auto_dtype(model, self.kind)
+        self.dtype_name = dtype if dtype != "auto" else auto_dtype(model_config, self.kind)
         if self.dtype_name == "bfloat16" and self.triton and not self.is_gpu:
             raise ModelError("Triton's interpreter multiplies bfloat16 wrongly; use --dtype float32 or float16")
         self.dtype: torch.dtype = getattr(torch, self.dtype_name)
         self._graph_pool: Any = None
         self._outside = _outside_pytorch() if self.is_gpu else 0
         if "OMP_NUM_THREADS" not in os.environ:  # PyTorch counts the host's cores, not the container's share
-            torch.set_num_threads(max(1, min([torch.get_num_threads(), *cgroup_cores(CGROUP)]) // neighbours))
+            torch.set_num_threads(max(1, min([torch.get_num_threads(), *cgroup_cores(CGROUP)]) // local_shards))
 
-    def enter(self) -> None:
+    def set_current(self) -> None:
         """Every thread that uses the GPU must call this first, or it would work on the machine's first one."""
         if self.is_gpu:
-            torch.cuda.set_device(self.where)
+            torch.cuda.set_device(self.torch_device)
 
     @property
     def name(self) -> str:
@@ -68,7 +70,7 @@ class Device:
     def free_memory(self) -> int:
         if self.is_gpu:
             return torch.cuda.mem_get_info()[0]
-        return min([psutil.virtual_memory().available, *cgroup_room(CGROUP)]) // self._neighbours
+        return min([psutil.virtual_memory().available, *cgroup_room(CGROUP)]) // self._local_shards
 
     def taken_outside_pytorch(self) -> int:
         """On a GPU, since this object was made: by graphs, kernels, the collectives' buffers and other processes."""
@@ -76,7 +78,7 @@ class Device:
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Zeros rather than empty, so that the memory is really taken at start."""
-        return torch.zeros(shape, dtype=dtype or self.dtype, device=self.where)
+        return torch.zeros(shape, dtype=dtype or self.dtype, device=self.torch_device)
 
     def staging(self, *shape: int, dtype: torch.dtype) -> Tensor:
         """Host memory that the device can copy to and from while the host goes on."""
@@ -86,22 +88,24 @@ class Device:
         source = torch.from_numpy(np.ascontiguousarray(array))
         if self.is_gpu:
             source = source.pin_memory()
-        return source.to(self.where, non_blocking=True) if into is None else into.copy_(source, non_blocking=True)
+        return (
+            source.to(self.torch_device, non_blocking=True) if into is None else into.copy_(source, non_blocking=True)
+        )
 
     def download(self, tensor: Tensor) -> Tensor:
-        """Holds the values once a later `mark` is reached."""
+        """Holds the values once a later `record_event` is reached."""
         return self.staging(*tensor.shape, dtype=tensor.dtype).copy_(tensor, non_blocking=True)
 
     def new_stream(self, priority: int = 0) -> torch.cuda.Stream | None:
         return torch.cuda.Stream(priority=priority) if self.is_gpu else None
 
-    def mark(self) -> torch.cuda.Event | None:
+    def record_event(self) -> torch.cuda.Event | None:
         """The point after all work launched so far on the current stream."""
         return torch.cuda.current_stream().record_event() if self.is_gpu else None
 
-    def wait(self, mark: torch.cuda.Event | None) -> None:
-        if mark is not None:
-            mark.synchronize()
+    def wait_event(self, event: torch.cuda.Event | None) -> None:
+        if event is not None:
+            event.synchronize()
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """A graph of `work`, which must read and write fixed buffers only. Graphs share their scratch memory."""

@@ -15,7 +15,7 @@ WINDOW_SECONDS = 0.2
 RETRY_SECONDS = 10.0
 
 
-class Threads:
+class ThreadTuner:
     """For the thread that steps."""
 
     def __init__(self) -> None:

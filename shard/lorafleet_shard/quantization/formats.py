@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lorafleet_shard.config.quantization import BITS, QuantizationConfig, Scheme
+from lorafleet_shard.config.quantization import BITS, QuantizationConfig, QuantScheme
 from lorafleet_shard.errors import ModelError
-from lorafleet_shard.quantization.packed import LEVELS, Arrangement, Packed, join, levels, nibbles
+from lorafleet_shard.quantization.packed import LEVELS, ColumnPermutation, Packed, join, levels, nibbles
 
 PIECE = 1 << 22  # weights that are unpacked at a time
 NAMED_FLOATS = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
@@ -22,7 +22,7 @@ AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # where in a word each of eight outputs l
 Piece = tuple[Tensor, Tensor, Tensor | None]
 
 
-class Stored:
+class StoredTensors:
     """A module's tensors, by the rest of their names. They are mapped, so only the parts that are used get read."""
 
     def __init__(
@@ -65,7 +65,7 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Matrix:
+class QuantizedReader:
     kind: str
     device: torch.device
     groups: Tensor  # of each column
@@ -86,26 +86,26 @@ class Matrix:
     def _pieces(self, rows: range, columns: range) -> Iterator[Packed]:
         across = slice(columns.start, columns.stop)
         height = max(1, PIECE // len(self.groups))
-        arrangement = Arrangement(self.groups[across].to(self.device))
+        arrangement = ColumnPermutation(self.groups[across].to(self.device))
         for first in rows[::height]:
             yield arrangement.pack(self.kind, *self.read(slice(first, min(first + height, rows.stop)), across))
 
 
-def open_matrix(stored: Stored, quantisation: QuantizationConfig) -> Matrix | None:
+def open_matrix(stored: StoredTensors, quant_config: QuantizationConfig) -> QuantizedReader | None:
     """None if it stays plain. The tensors decide that, since the libraries' lists of exceptions are not complete."""
-    own = quantisation.scheme(stored.module)
+    own = quant_config.scheme(stored.module)
     weight = stored.tensors.get("weight")
-    scheme = own or quantisation.usual
+    scheme = own or quant_config.default_scheme
     plain = weight is not None and weight.dtype in FLOATS
     fits = weight is not None and weight.shape == (stored.outputs, stored.inputs)
     if scheme.format == "dense":
-        return quantise(stored, own) if own and plain and fits else None
+        return quantize(stored, own) if own and plain and fits else None
     if plain and "weight.absmax" not in stored.tensors:  # bitsandbytes may keep its codes in a tensor of floats
         return None
     return FORMATS[scheme.format](stored, scheme)
 
 
-def _awq(stored: Stored, scheme: Scheme) -> Matrix:
+def _awq(stored: StoredTensors, scheme: QuantScheme) -> QuantizedReader:
     size = scheme.group_size(stored.inputs)
     words = math.ceil(stored.outputs / 8)
     count = math.ceil(stored.inputs / size)
@@ -117,10 +117,10 @@ def _awq(stored: Stored, scheme: Scheme) -> Matrix:
         own, zero = (stored.unpack(words, 4, rows, AWQ_PLACES).T for words in (codes[columns], zeros))
         return own, scales.T[rows].to(stored.device), zero
 
-    return Matrix(scheme.kind, stored.device, stored.groups(size), read)
+    return QuantizedReader(scheme.kind, stored.device, stored.groups(size), read)
 
 
-def _gptq(stored: Stored, scheme: Scheme) -> Matrix:
+def _gptq(stored: StoredTensors, scheme: QuantScheme) -> QuantizedReader:
     size = scheme.group_size(stored.inputs)
     bits = BITS[scheme.kind]
     count = math.ceil(stored.inputs / size)
@@ -134,10 +134,10 @@ def _gptq(stored: Stored, scheme: Scheme) -> Matrix:
         own = stored.unpack(codes.T[rows], bits, columns)
         return own, scales.T[rows].to(stored.device), stored.unpack(zeros, bits, rows).T
 
-    return Matrix(scheme.kind, stored.device, stored.groups(size, "g_idx"), read)
+    return QuantizedReader(scheme.kind, stored.device, stored.groups(size, "g_idx"), read)
 
 
-def _scaled(stored: Stored, scheme: Scheme) -> Matrix:
+def _scaled(stored: StoredTensors, scheme: QuantScheme) -> QuantizedReader:
     """FP8 and compressed-tensors: bytes or packed words, with scales for the whole, rows, groups or blocks."""
     outputs = stored.outputs
     inputs = stored.inputs
@@ -174,10 +174,10 @@ def _scaled(stored: Stored, scheme: Scheme) -> Matrix:
         at = torch.arange(rows.start, rows.stop) // (scheme.block_rows if len(scales) > 1 else outputs)
         return own, scales.index_select(0, at).float().to(device), zeros[at].to(device) if integer else None
 
-    return Matrix(scheme.kind, device, stored.groups(size, "weight_g_idx"), read)
+    return QuantizedReader(scheme.kind, device, stored.groups(size, "weight_g_idx"), read)
 
 
-def _bitsandbytes4(stored: Stored, scheme: Scheme) -> Matrix:
+def _bitsandbytes4(stored: StoredTensors, scheme: QuantScheme) -> QuantizedReader:
     inputs = stored.inputs
     total = stored.outputs * stored.inputs
     name = f"weight.quant_state.bitsandbytes__{scheme.kind}"
@@ -210,10 +210,10 @@ def _bitsandbytes4(stored: Stored, scheme: Scheme) -> Matrix:
         scale = table[scales[at].int()] * outer[at // nested] + offset if nested else scales[at]
         return own.view(-1, inputs)[:, columns], scale.to(stored.device), None
 
-    return Matrix(scheme.kind, stored.device, stored.groups(size), read, rounding)
+    return QuantizedReader(scheme.kind, stored.device, stored.groups(size), read, rounding)
 
 
-def _bitsandbytes8(stored: Stored, scheme: Scheme) -> Matrix:
+def _bitsandbytes8(stored: StoredTensors, scheme: QuantScheme) -> QuantizedReader:
     codes = stored.take("weight", (torch.int8,), (stored.outputs, stored.inputs))
     largest = stored.take("SCB", FLOATS, (stored.outputs,))
     if "weight_format" in stored.tensors and stored.take("weight_format", (torch.uint8,)).any():
@@ -226,10 +226,10 @@ def _bitsandbytes8(stored: Stored, scheme: Scheme) -> Matrix:
         own = codes[rows, columns].to(stored.device).view(torch.uint8) + 128
         return own, scales, torch.full_like(scales, 128, dtype=torch.uint8)
 
-    return Matrix(scheme.kind, stored.device, stored.groups(stored.inputs), read)
+    return QuantizedReader(scheme.kind, stored.device, stored.groups(stored.inputs), read)
 
 
-def quantise(stored: Stored, scheme: Scheme) -> Matrix:
+def quantize(stored: StoredTensors, scheme: QuantScheme) -> QuantizedReader:
     """Rounds to the nearest level, as bitsandbytes does. Whole rows are read, so that a cut has the whole's scales."""
     weight = stored.tensors["weight"]
     inputs = stored.inputs
@@ -254,7 +254,7 @@ def quantise(stored: Stored, scheme: Scheme) -> Matrix:
     groups = stored.groups(size)
     if scheme.act_order:  # only random weights have it; they should cost what a checkpoint's do
         groups = groups[torch.randperm(inputs, generator=torch.Generator().manual_seed(0))]
-    return Matrix(kind, stored.device, groups, read)
+    return QuantizedReader(kind, stored.device, groups, read)
 
 
 def _rounded(blocks: Tensor, kind: str) -> tuple[Tensor, Tensor]:
@@ -271,7 +271,7 @@ def _rounded(blocks: Tensor, kind: str) -> tuple[Tensor, Tensor]:
     return (blocks * (top / largest)).round_().add_(top + 1).to(torch.uint8), largest / top
 
 
-FORMATS: dict[str, Callable[[Stored, Scheme], Matrix]] = {
+FORMATS: dict[str, Callable[[StoredTensors, QuantScheme], QuantizedReader]] = {
     "awq": _awq,
     "gptq": _gptq,
     "gptq_v2": _gptq,

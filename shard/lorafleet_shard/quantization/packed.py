@@ -74,7 +74,7 @@ class Packed:
         return alike and all(a is b if a is None or b is None else torch.equal(a, b) for a, b in indexes)
 
 
-class Arrangement:
+class ColumnPermutation:
     """Where some columns of a matrix go when packed, from the group that each is in."""
 
     def __init__(self, groups: Tensor) -> None:

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from lorafleet_proto import BASE_SLOT, LAST_SAMPLED, MAX_TOP_LOGPROBS
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.sizes import BLOCK_TOKENS
-from lorafleet_shard.kernels import Batch
-from lorafleet_shard.segments import Ints, ramps
+from lorafleet_shard.kernels import BatchMetadata
+from lorafleet_shard.segments import Ints, segment_offsets
 
 ROW = np.dtype(
     [
@@ -24,7 +24,7 @@ ROW = np.dtype(
         ("logprobs", np.bool_),
         ("top_logprobs", np.int64),
         ("typical_p", np.float32),
-        ("steered", np.bool_),  # it has rules
+        ("has_processors", np.bool_),  # it has rules
         ("blocks", np.int64),  # how many of the row's blocks are known
         ("valid", np.bool_),
     ]
@@ -35,27 +35,27 @@ ROW = np.dtype(
 class ForwardBatch:
     """A step without the entries that failed a check."""
 
-    batch: Batch
+    batch: BatchMetadata
     tokens: Ints
     samples: NDArray[np.bool_]
     failures: dict[int, str]
 
 
 class InputBatch:
-    def __init__(self, capacity: pb.Capacity, row_blocks: int, vocab: Ints) -> None:
+    def __init__(self, capacity: pb.Capacity, max_blocks_per_row: int, vocab: Ints) -> None:
         """`vocab` has each slot's size, and is kept up to date by the pool."""
         self._capacity = capacity
         self._vocab = vocab
         self.state = np.zeros(capacity.rows, ROW)
-        self._blocks = np.zeros((capacity.rows, row_blocks), np.int32)
+        self._blocks = np.zeros((capacity.rows, max_blocks_per_row), np.int32)
 
     def update(self, step: pb.StepRequest) -> Ints:
         """Applies the step's starts and new blocks, and returns the (row, index, block) lines that are sound."""
         for start in step.starts:
             s = start.sampling
             valid = 0 <= start.slot <= self._capacity.slots and 0 <= s.top_logprobs <= MAX_TOP_LOGPROBS
-            steered = start.HasField("rules")
-            if valid and (steered or start.scores):
+            has_processors = start.HasField("rules")
+            if valid and (has_processors or start.scores):
                 valid = self._has_sound_tokens(start)
             sampling = s.temperature, s.top_k, s.top_p, s.min_p, s.seed, s.logprobs, s.top_logprobs
             self.state[self._known(np.array([start.row]))] = (
@@ -64,7 +64,7 @@ class InputBatch:
                 start.adapter_start,
                 *sampling,
                 s.typical_p,
-                steered,
+                has_processors,
                 0,
                 valid,
             )
@@ -106,13 +106,13 @@ class InputBatch:
         rows = rows[order]
         starts = starts[order]
         counts = counts[order]
-        within = ramps(counts)
+        within = segment_offsets(counts)
         positions = starts.repeat(counts) + within
         blocks = self._blocks[rows.repeat(counts), positions // BLOCK_TOKENS].astype(np.int64)
-        places = blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS
-        slots = state["slot"][order].repeat(counts)
-        slots[positions < state["adapter_start"][order].repeat(counts)] = BASE_SLOT
-        batch = Batch(rows, starts, counts, counts.cumsum() - counts, slots, positions, places)
+        slot_mapping = blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS
+        lora_slots = state["slot"][order].repeat(counts)
+        lora_slots[positions < state["adapter_start"][order].repeat(counts)] = BASE_SLOT
+        batch = BatchMetadata(rows, starts, counts, counts.cumsum() - counts, lora_slots, positions, slot_mapping)
         samples = np.array(step.samples[:], np.bool_)[order]
         return ForwardBatch(batch, tokens[firsts[order].repeat(counts) + within], samples, failures)
 

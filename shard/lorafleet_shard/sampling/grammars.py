@@ -18,31 +18,31 @@ COMPILED_GRAMMARS = 256
 _BUILDING = threading.Lock()  # a cache lets every thread that misses build a tokenizer of its own
 
 
-class Guide:
+class GrammarState:
     """One row's place in its grammar."""
 
     def __init__(self, rules: pb.Rules, vocab: int) -> None:
-        self.matcher = compiled(rules.grammar, vocab).deep_copy()
+        self.matcher = compile_grammar(rules.grammar, vocab).deep_copy()
         self.own_end = rules.grammar.end_token
-        self.ends = rules.end_tokens[:]
+        self.end_tokens = rules.end_tokens[:]
 
 
-def masks(guides: list[Guide | None], vocab: int) -> NDArray[np.uint8]:
+def token_bitmasks(grammars: list[GrammarState | None], vocab: int) -> NDArray[np.uint8]:
     """For each row, a bit for each token that it may take, lowest first. They are computed on several cores."""
-    words = np.full((len(guides), -(-(vocab + MAX_ADDED_TOKENS) // 32)), -1, np.int32)
+    words = np.full((len(grammars), -(-(vocab + MAX_ADDED_TOKENS) // 32)), -1, np.int32)
     bits = words.view(np.uint8)
-    if lines := [(line, guide) for line, guide in enumerate(guides) if guide]:
+    if lines := [(line, grammar) for line, grammar in enumerate(grammars) if grammar]:
         from llguidance.numpy import fill_next_token_bitmask_par
 
-        fill_next_token_bitmask_par(_threads(), [(guide.matcher, line) for line, guide in lines], words)
-    for line, guide in lines:  # the row's own end tokens stand in for the tokenizer's
-        bits[line, guide.own_end // 8] &= 255 ^ 1 << guide.own_end % 8
-        for token in guide.ends if guide.matcher.is_accepting() else ():
+        fill_next_token_bitmask_par(_threads(), [(grammar.matcher, line) for line, grammar in lines], words)
+    for line, grammar in lines:  # the row's own end tokens stand in for the tokenizer's
+        bits[line, grammar.own_end // 8] &= 255 ^ 1 << grammar.own_end % 8
+        for token in grammar.end_tokens if grammar.matcher.is_accepting() else ():
             bits[line, token // 8] |= 1 << token % 8
     return bits
 
 
-def compiled(grammar: pb.Grammar, vocab: int) -> "LLMatcher":
+def compile_grammar(grammar: pb.Grammar, vocab: int) -> "LLMatcher":
     """Not to be advanced. Compiling releases the GIL, so steps go on meanwhile."""
     return _compile(grammar.lark, grammar.tokenizer_file, grammar.end_token, vocab)
 

@@ -13,42 +13,42 @@ from torch import Tensor
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.platform.device import Device
-from lorafleet_shard.sampling.grammars import Guide, masks
+from lorafleet_shard.sampling.grammars import GrammarState, token_bitmasks
 from lorafleet_shard.segments import Ints
 
 TOO_EARLY = -1e30  # for an end token. It is finite, so that a grammar that allows nothing else can still end
 
 
-class Steered(NamedTuple):
+class RowProcessors(NamedTuple):
     sequence: int
     rules: pb.Rules
     biased: Ints
     biases: NDArray[np.float32]
-    guide: Guide | None
+    grammar: GrammarState | None
 
 
 class LogitsProcessors:
     def __init__(self, capacity: pb.Capacity, vocab: int, device: Device) -> None:
         self._vocab = vocab
         self._device = device
-        self._rows: dict[int, Steered] = {}
+        self._rows: dict[int, RowProcessors] = {}
         self._tokens = device.zeros(capacity.rows, capacity.context + 1, dtype=torch.int32)
         self._bits = device.upload(1 << np.arange(8, dtype=np.uint8))
-        self._unread: tuple[list[tuple[int, Guide]], Tensor, torch.cuda.Event | None] | None = None
+        self._unread: tuple[list[tuple[int, GrammarState]], Tensor, torch.cuda.Event | None] | None = None
 
     def start(self, start: pb.Start) -> None:
         """The tokens so far rebuild all that a row knew before it was pre-empted, or its shard lost."""
         rules = pb.Rules()
-        guide = None
+        grammar = None
         rules.CopyFrom(start.rules)  # or it would keep the whole step's message alive
         if _penalises(rules):
             self._device.upload(np.array(start.tokens, np.int32), into=self._tokens[start.row, : len(start.tokens)])
         if rules.grammar.lark:
-            guide = Guide(rules, self._vocab)
-            guide.matcher.consume_tokens(start.tokens[rules.prompt_tokens :])
+            grammar = GrammarState(rules, self._vocab)
+            grammar.matcher.consume_tokens(start.tokens[rules.prompt_tokens :])
         biased = np.array(rules.biased_tokens, np.int64)
         biases = np.array(rules.biases, np.float32)
-        self._rows[start.row] = Steered(start.sequence, rules, biased, biases, guide)
+        self._rows[start.row] = RowProcessors(start.sequence, rules, biased, biases, grammar)
 
     def apply(self, logits: Tensor, rows: Ints, lengths: Ints) -> None:
         """In place, on float32. `lengths` says how many tokens each row has."""
@@ -75,9 +75,9 @@ class LogitsProcessors:
         tokens = sampled.index_select(0, index)
         self._tokens.view(-1).index_copy_(0, places, tokens.int())
         own = [self._rows[row] for row in rows.tolist()]
-        if guides := [(line, one.guide) for line, one in enumerate(own) if one.guide]:
-            self._unread = guides, self._device.download(tokens), self._device.mark()
-        errors = {one.sequence: one.guide.matcher.get_error() for one in own if one.guide}
+        if grammars := [(line, one.grammar) for line, one in enumerate(own) if one.grammar]:
+            self._unread = grammars, self._device.download(tokens), self._device.record_event()
+        errors = {one.sequence: one.grammar.matcher.get_error() for one in own if one.grammar}
         return {
             sequence: f"the grammar cannot go on: {error.splitlines()[0]}"
             for sequence, error in errors.items()
@@ -101,15 +101,15 @@ class LogitsProcessors:
         seen = torch.where(seen > 0, seen / repetition, seen * repetition)
         logits.scatter_(1, tokens, seen.sub_(counts * frequency).sub_(counts.clamp_(max=1).mul_(presence)))
 
-    def _constrain(self, logits: Tensor, own: list[Steered]) -> None:
+    def _constrain(self, logits: Tensor, own: list[RowProcessors]) -> None:
         if self._unread:
-            (guides, sampled, mark) = self._unread
+            (grammars, sampled, mark) = self._unread
             self._unread = None
-            self._device.wait(mark)
+            self._device.wait_event(mark)
             tokens = sampled.tolist()
-            for line, guide in guides:
-                guide.matcher.consume_token(tokens[line])
-        allowed = masks([one.guide for one in own], self._vocab)[:, : -(-logits.shape[1] // 8)]
+            for line, grammar in grammars:
+                grammar.matcher.consume_token(tokens[line])
+        allowed = token_bitmasks([one.grammar for one in own], self._vocab)[:, : -(-logits.shape[1] // 8)]
         banned = (self._device.upload(allowed)[:, :, None] & self._bits).flatten(1) == 0
         logits.masked_fill_(banned[:, : logits.shape[1]], -torch.inf)
 

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_shard.kernels import Batch
+from lorafleet_shard.kernels import BatchMetadata
 from lorafleet_shard.models.embed_and_head import EmbedAndHead
 from lorafleet_shard.platform.device import Device
 from lorafleet_shard.sampling.sampler import Sampler
@@ -14,8 +14,8 @@ from lorafleet_shard.segments import Ints
 
 
 class PromptLogprobs:
-    def __init__(self, ends: EmbedAndHead, sampler: Sampler, rows: int, device: Device) -> None:
-        self._ends = ends
+    def __init__(self, embed_and_head: EmbedAndHead, sampler: Sampler, rows: int, device: Device) -> None:
+        self._embed_and_head = embed_and_head
         self._sampler = sampler
         self._at_once = rows
         self._device = device
@@ -30,11 +30,13 @@ class PromptLogprobs:
         if scores:
             self._prompts[start.row] = start.sequence, start.sampling.top_logprobs, np.array(start.tokens, np.int64)
 
-    def launch(self, hidden: Tensor, batch: Batch) -> Callable[[pb.StepResult], None]:
+    def launch(self, hidden: Tensor, batch: BatchMetadata) -> Callable[[pb.StepResult], None]:
         """The function returned adds the scores to a result, once the device has done this step."""
         parts = []
         for entry in np.flatnonzero(np.isin(batch.rows, list(self._prompts))).tolist():
-            row, start, count, first = (int(x[entry]) for x in (batch.rows, batch.starts, batch.counts, batch.firsts))
+            row, start, count, first = (
+                int(x[entry]) for x in (batch.rows, batch.start_positions, batch.query_lens, batch.query_start_loc)
+            )
             sequence, width, prompt = self._prompts[row]
             if start + count >= len(prompt):
                 del self._prompts[row]
@@ -42,7 +44,7 @@ class PromptLogprobs:
             for at in range(0, len(following), self._at_once):  # there is room for the logits of a full batch
                 tokens = following[at : at + self._at_once]
                 some = slice(first + at, first + at + len(tokens))
-                logits = self._ends.logits(hidden[some], batch.slots[some])
+                logits = self._embed_and_head.logits(hidden[some], batch.lora_slots[some])
                 if logits is None:  # the first shard has them
                     continue
                 scored = self._sampler.score(logits, self._device.upload(tokens), np.ones(len(tokens), np.bool_), width)

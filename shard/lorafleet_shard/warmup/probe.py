@@ -10,54 +10,54 @@ import torch
 from lorafleet_proto import MAX_RANK, MAX_TOP_LOGPROBS
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.sizes import BLOCK_TOKENS
-from lorafleet_shard.kernels.workspace import Memory
-from lorafleet_shard.lora.packed import Contents
-from lorafleet_shard.models.interface import Network
+from lorafleet_shard.kernels.workspace import Workspace
+from lorafleet_shard.lora.packed import PackedHeader
+from lorafleet_shard.models.interface import Model
 from lorafleet_shard.platform.device import Device
 from lorafleet_shard.runner.model_runner import ModelRunner
 
-COSTLIEST = pb.Sampling(temperature=1, top_p=0.9, min_p=0.01, logprobs=True, top_logprobs=MAX_TOP_LOGPROBS)
-STRICTEST = pb.Rules(repetition_penalty=2, biased_tokens=[0], biases=[1], grammar=pb.Grammar())
+COSTLIEST_SAMPLING = pb.Sampling(temperature=1, top_p=0.9, min_p=0.01, logprobs=True, top_logprobs=MAX_TOP_LOGPROBS)
+STRICTEST_RULES = pb.Rules(repetition_penalty=2, biased_tokens=[0], biases=[1], grammar=pb.Grammar())
 
 
-def try_class(runner: ModelRunner, network: Network) -> None:
+def check_transformers_model(runner: ModelRunner, model: Model) -> None:
     """Refuses a Transformers class that would be served wrongly, before it can fail in a less telling way."""
-    if network.model.survey:
+    if model.config.transformers_info:
         from lorafleet_shard.warmup import transformers_check
 
-        transformers_check.run(runner, network)
+        transformers_check.run(runner, model)
 
 
-def rehearse(runner: ModelRunner) -> float:
+def warm_up(runner: ModelRunner) -> float:
     """Returns the seconds that the slowest step took."""
-    capacity = runner.memory.capacity
+    capacity = runner.workspace.capacity
     slowest = 0.0
     # Triton has kernels of its own for a large step of each variant, and they must be compiled now too.
-    for variant, prefill in [("extended", True), ("lora", False)] + [
+    for variant, prefill in [("affine", True), ("lora", False)] + [
         ("lora", True),
         ("base", True),
-    ] * runner.memory.device.triton:
-        slot = 0 if variant == "base" else _occupy_pool(runner.memory, extended=variant == "extended")
+    ] * runner.workspace.device.triton:
+        slot = 0 if variant == "base" else _occupy_pool(runner.workspace, has_affines=variant == "affine")
         began = time.monotonic()
-        result = runner.launch(worst_step(capacity, slot, prefill, variant == "extended"))()
+        result = runner.launch(worst_step(capacity, slot, prefill, variant == "affine"))()
         slowest = max(slowest, time.monotonic() - began)
         if runner.samples and len(result.tokens) != capacity.rows:
             raise RuntimeError(f"the warm-up step failed: {dict(result.failures)}")
     return slowest
 
 
-def measure_scratch(network: Network, capacity: pb.Capacity, device: Device, weights: int) -> int:
+def measure_scratch(model: Model, capacity: pb.Capacity, device: Device, weights: int) -> int:
     """What the GPU loses to the worst step, beyond the weights, with next to no KV cache or pool."""
     small = pb.Capacity()
     small.CopyFrom(capacity)
     small.blocks, small.pages = 1, min(capacity.pages, 64)
     device.release()
     torch.cuda.reset_peak_memory_stats()
-    runner = ModelRunner(network, small, device)
-    try_class(runner, network)
-    rehearse(runner)
+    runner = ModelRunner(model, small, device)
+    check_transformers_model(runner, model)
+    warm_up(runner)
     used = torch.cuda.max_memory_reserved() + device.taken_outside_pytorch()
-    used -= weights + runner.memory.kv.nbytes + runner.memory.pool.pages.nbytes
+    used -= weights + runner.workspace.kv.nbytes + runner.workspace.pool.pages.nbytes
     del runner
     gc.collect()
     device.release()
@@ -74,9 +74,9 @@ def worst_step(capacity: pb.Capacity, slot: int, prefill: bool, rules: bool = Fa
     for row in range(capacity.rows):
         count = min(1 + spare, capacity.context)
         spare -= count - 1
-        start = step.starts.add(row=row, sequence=row, slot=slot, sampling=COSTLIEST)
+        start = step.starts.add(row=row, sequence=row, slot=slot, sampling=COSTLIEST_SAMPLING)
         if rules:
-            start.MergeFrom(pb.Start(rules=STRICTEST, scores=True, tokens=[0] * min(count, capacity.rows + 1)))
+            start.MergeFrom(pb.Start(rules=STRICTEST_RULES, scores=True, tokens=[0] * min(count, capacity.rows + 1)))
             start.sampling.typical_p = 0 if row else 0.9  # one row makes its whole slice sort
         step.new_blocks.extend(x for index in range(math.ceil(count / BLOCK_TOKENS)) for x in (row, index, 1))
         step.rows.append(row)
@@ -87,20 +87,20 @@ def worst_step(capacity: pb.Capacity, slot: int, prefill: bool, rules: bool = Fa
     return step
 
 
-def _occupy_pool(memory: Memory, extended: bool) -> int:
+def _occupy_pool(workspace: Workspace, has_affines: bool) -> int:
     """Makes slot 1 an adapter of zeros on the first layer, at the highest rank that fits. Returns the slot to use."""
-    if not memory.capacity.slots:
+    if not workspace.capacity.slots:
         return 0
-    pool = memory.pool
-    model = memory.model
+    pool = workspace.pool
+    model_config = workspace.model_config
     layout = pool.layout
     pages = pool.page_table.shape[1]
-    columns = np.array([[layout.columns(size) for size in shape] for shape in model.shapes])
+    columns = np.array([[layout.columns(size) for size in shape] for shape in model_config.shapes])
     blocks = min(MAX_RANK // layout.rank, pages * layout.page_tiles // int(columns.sum()))
     firsts = (np.cumsum(columns) - columns.ravel()).reshape(-1, 2) * blocks
-    contents = Contents(model.vocab, [(a, b, blocks) for a, b in firsts.tolist()])
-    contents.table += [(0, 0, 0)] * (model.modules - len(firsts))
-    if extended and 2 * layout.columns(model.hidden) <= pages * layout.page_tiles * layout.rank:
-        contents.sites = {model.norm_site(0, 0): 0}
-    pool.describe(1, contents, range(pages))
+    header = PackedHeader(model_config.vocab, [(a, b, blocks) for a, b in firsts.tolist()])
+    header.table += [(0, 0, 0)] * (model_config.modules - len(firsts))
+    if has_affines and 2 * layout.columns(model_config.hidden) <= pages * layout.page_tiles * layout.rank:
+        header.affines = {model_config.norm_affine_id(0, 0): 0}
+    pool.set_slot(1, header, range(pages))
     return 1

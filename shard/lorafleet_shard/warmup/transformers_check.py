@@ -12,10 +12,10 @@ from lorafleet_proto import BASE_SLOT
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.model import EMBEDDING, HEAD, ModelConfig
 from lorafleet_shard.config.sizes import BLOCK_TOKENS
-from lorafleet_shard.kernels.workspace import Memory
+from lorafleet_shard.kernels.workspace import Workspace
 from lorafleet_shard.models.inspection import refusal
-from lorafleet_shard.models.interface import Network
-from lorafleet_shard.models.transformers_model import NAME, TransformersModel
+from lorafleet_shard.models.interface import Model
+from lorafleet_shard.models.transformers_model import ATTN_IMPLEMENTATION, TransformersModel
 from lorafleet_shard.platform.device import is_out_of_memory
 from lorafleet_shard.runner.model_runner import ModelRunner
 from lorafleet_shard.warmup.self_check.tolerance import token_errors
@@ -27,7 +27,7 @@ TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
 LOGITS = 60  # far enough from zero to show any cap
 
 
-class Stand(nn.Module):
+class StandIn(nn.Module):
     """Stands in for one of the model's ends."""
 
     def __init__(self, function: Callable[[Tensor], Tensor], weight: Tensor) -> None:
@@ -37,66 +37,69 @@ class Stand(nn.Module):
 
 
 @torch.inference_mode()
-def run(runner: ModelRunner, hosted: Network) -> None:
-    assert isinstance(hosted, TransformersModel)
+def run(runner: ModelRunner, model: Model) -> None:
+    assert isinstance(model, TransformersModel)
     try:
-        reason = _compare(runner, hosted)
+        reason = _compare(runner, model)
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        raise refusal(hosted.model.family, error) from None
+        raise refusal(model.config.family, error) from None
     if reason:
-        raise refusal(hosted.model.family, reason)
+        raise refusal(model.config.family, reason)
 
 
-def _compare(runner: ModelRunner, hosted: TransformersModel) -> str | None:
-    network = hosted.network
-    model = hosted.model
-    where = hosted.embedding.device
-    tokens = _draw_tokens(runner.memory)
+def _compare(runner: ModelRunner, model: TransformersModel) -> str | None:
+    hf_model = model.hf_model
+    model_config = model.config
+    where = model.embedding.device
+    tokens = _draw_tokens(runner.workspace)
     length = tokens.shape[1]
-    own_embedding = network.get_input_embeddings()
+    own_embedding = hf_model.get_input_embeddings()
     edges = [0, *range(min(PROMPT, length - 1), length + 1)]
     found = _through_engine(runner, tokens, edges)
 
-    first = torch.arange(min(8, len(hosted.embedding)), device=where)
+    first = torch.arange(min(8, len(model.embedding)), device=where)
     own_embedding.padding_idx = None  # it may lie outside this shard's rows
-    if not torch.allclose(own_embedding(first), hosted.embedding[first] * model.embedding_scale, rtol=0.02):
+    if not torch.allclose(own_embedding(first), model.embedding[first] * model_config.embedding_scale, rtol=0.02):
         return "its embedding does more than look a row up"
 
-    ramp = torch.linspace(-LOGITS, LOGITS, model.vocab).to(hosted.embedding)
+    ramp = torch.linspace(-LOGITS, LOGITS, model_config.vocab).to(model.embedding)
     hidden = list[Tensor]()
 
     def embed(ids: Tensor) -> Tensor:
-        return runner.ends.embed(ids.flatten(), np.zeros(ids.numel(), np.int64)).view(*ids.shape, -1)
+        return runner.embed_and_head.embed(ids.flatten(), np.zeros(ids.numel(), np.int64)).view(*ids.shape, -1)
 
     def head(x: Tensor) -> Tensor:
         hidden.append(x)
-        return (ramp if hosted.head_bias is None else ramp + hosted.head_bias)[None, None].clone()
+        return (ramp if model.head_bias is None else ramp + model.head_bias)[None, None].clone()
 
-    network.set_submodule(model.path(EMBEDDING), Stand(embed, hosted.embedding))
-    network.set_submodule(model.path(HEAD), Stand(head, hosted.embedding))
-    network.set_attn_implementation("eager")
+    hf_model.set_submodule(model_config.path(EMBEDDING), StandIn(embed, model.embedding))
+    hf_model.set_submodule(model_config.path(HEAD), StandIn(head, model.embedding))
+    hf_model.set_attn_implementation("eager")
     try:
-        logits = network(input_ids=tokens.to(where), use_cache=False).logits
+        logits = hf_model(input_ids=tokens.to(where), use_cache=False).logits
     finally:
-        network.set_attn_implementation(NAME)
-        network.set_submodule(model.path(EMBEDDING), own_embedding)
+        hf_model.set_attn_implementation(ATTN_IMPLEMENTATION)
+        hf_model.set_submodule(model_config.path(EMBEDDING), own_embedding)
 
     allowed = TOLERANCE[found.dtype]
-    if not (distance := _distance(found, hidden[0].float(), model)) <= allowed:
+    if not (distance := _distance(found, hidden[0].float(), model_config)) <= allowed:
         return f"with paged attention its hidden states are off by {distance:.3g}, and {allowed} is allowed"
-    if not _distance(runner.ends.finish(ramp[None].clone()), logits[0].float(), model) <= allowed / 10:
+    if (
+        not _distance(runner.embed_and_head.postprocess_logits(ramp[None].clone()), logits[0].float(), model_config)
+        <= allowed / 10
+    ):
         return "it changes its logits in a way that is not supported"
     return None
 
 
-def _draw_tokens(memory: Memory) -> Tensor:
+def _draw_tokens(workspace: Workspace) -> Tensor:
     """(rows, tokens), as many as fit. They are the same on every shard."""
-    capacity = memory.capacity
+    capacity = workspace.capacity
     rows = min(2, capacity.rows, capacity.blocks)
     length = min(TOKENS, capacity.context, capacity.blocks // rows * BLOCK_TOKENS, capacity.prefill_tokens // rows + 2)
-    return torch.randint(memory.model.vocab, (rows, length), generator=torch.Generator().manual_seed(0))
+    return torch.randint(workspace.model_config.vocab, (rows, length), generator=torch.Generator().manual_seed(0))
 
 
 def _through_engine(runner: ModelRunner, tokens: Tensor, edges: list[int]) -> Tensor:
@@ -115,11 +118,11 @@ def _through_engine(runner: ModelRunner, tokens: Tensor, edges: list[int]) -> Te
     return torch.cat(pieces, 1)
 
 
-def _distance(found: Tensor, expected: Tensor, model: ModelConfig) -> float:
+def _distance(found: Tensor, expected: Tensor, model_config: ModelConfig) -> float:
     """The relative error of the worst token, or of the median one where sound rounding can carry a few far off.
 
     It can in half precision, and wherever it may send a token to other experts.
     """
     errors = token_errors(found, expected)
-    has_experts = model.survey and model.survey.experts
+    has_experts = model_config.transformers_info and model_config.transformers_info.experts
     return float(errors.max() if found.dtype == torch.float32 and not has_experts else errors.median())

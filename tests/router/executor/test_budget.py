@@ -12,8 +12,8 @@ from lorafleet_router.config import Settings
 from lorafleet_router.errors import StartError
 from lorafleet_router.executor.budget import make_budget
 from lorafleet_shard.config.families import llama
-from lorafleet_shard.config.lora_layout import choose_layout
-from lorafleet_shard.config.sizes import info
+from lorafleet_shard.config.lora_layout import choose_lora_layout
+from lorafleet_shard.config.sizes import shard_info
 
 GIB = 1 << 30
 
@@ -51,7 +51,7 @@ LLAMA_8B = replace(MODELS["Llama-3-8B"], context=131072)
 
 def budget(flags, free_gib=80, extra_scratch=0):
     settings = parse(["serve", "model", *flags.split()], {})[1]
-    return make_budget(settings, info(LLAMA_8B, "bfloat16", "cuda", True, int(free_gib * GIB)), extra_scratch)
+    return make_budget(settings, shard_info(LLAMA_8B, "bfloat16", "cuda", True, int(free_gib * GIB)), extra_scratch)
 
 
 def amounts(found):
@@ -68,7 +68,7 @@ def assert_nothing_shrinks(budgets):
 @pytest.mark.parametrize("name", MODELS)
 def test_every_card_with_room_beside_the_weights_serves_a_batch_and_a_larger_card_no_less(name):
     model = MODELS[name]
-    cards = [info(model, "bfloat16", "cuda", True, int(free * GIB)) for free in FREE_GIB.values()]
+    cards = [shard_info(model, "bfloat16", "cuda", True, int(free * GIB)) for free in FREE_GIB.values()]
     roomy = [card for card in cards if card.default_memory_limit > card.sizes.weights + 5 * GIB]
     budgets = [make_budget(Settings(name), card) for card in roomy]
     assert len(budgets) >= 2
@@ -76,7 +76,7 @@ def test_every_card_with_room_beside_the_weights_serves_a_batch_and_a_larger_car
     for found in budgets:
         assert found.capacity.context >= 4096
         assert found.capacity.rows >= 16
-        assert found.capacity.pages >= 4 * choose_layout(model, triton=True).pages(model, rank=16)
+        assert found.capacity.pages >= 4 * choose_lora_layout(model, triton=True).pages(model, rank=16)
         assert found.kv > 2 * found.adapters or found.capacity.rows == 256
 
 
@@ -93,7 +93,7 @@ def test_every_card_with_room_beside_the_weights_serves_a_batch_and_a_larger_car
     ],
 )
 def test_a_higher_limit_never_gives_less_cache_or_less_of_anything_else(name, device, flags):
-    needs = info(MODELS[name], "bfloat16", device, device == "cuda", free_memory=1 << 40)
+    needs = shard_info(MODELS[name], "bfloat16", device, device == "cuda", free_memory=1 << 40)
     least = needs.sizes.weights + (3 * GIB if device == "cuda" else GIB // 16)
     coarse = [int(least * 1.01**n) for n in range(120)]
     # A step of a fifth of a block shows what rounding to pages and blocks does.
@@ -111,7 +111,7 @@ def test_llama_3_8b_in_21_gib_has_20000_kv_tokens_and_32_rows():
 
 
 def test_a_cpus_default_limit_shrinks_nothing_for_a_small_model():
-    found = make_budget(Settings("model"), info(MODELS["SmolLM2-135M"], "float32", "cpu", False, 16 * GIB))
+    found = make_budget(Settings("model"), shard_info(MODELS["SmolLM2-135M"], "float32", "cpu", False, 16 * GIB))
     assert not found.notes
     assert found.capacity.blocks * 16 >= 36_000
 

@@ -12,8 +12,8 @@ from lorafleet_router.config import Settings
 from lorafleet_router.errors import ShardError
 from lorafleet_router.executor import supervisor
 from lorafleet_router.scheduler.sequence import BASE, Sequence
-from lorafleet_shard.config.sizes import info
-from lorafleet_shard.models import describe
+from lorafleet_shard.config.sizes import shard_info
+from lorafleet_shard.models import load_model_config
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def delays(tiny, monkeypatch):
         connect = join
 
         async def call_all(self, method, request, seconds):
-            sizes = info(describe(tiny.folder), "float32", "cpu", False, 1 << 30)
+            sizes = shard_info(load_model_config(tiny.folder), "float32", "cpu", False, 1 << 30)
             return [{"Info": sizes, "Probe": pb.ProbeReply(), "Allocate": pb.AllocateReply()}[method]]
 
         async def run_steps(self, engine, step_timeout):

@@ -1,6 +1,6 @@
 import pytest
 
-from lorafleet_shard.config.quantization import Scheme, quantisation
+from lorafleet_shard.config.quantization import QuantScheme, parse_quantization
 from lorafleet_shard.errors import ModelError
 
 AWQ = {"quant_method": "awq", "bits": 4}
@@ -44,26 +44,29 @@ def compressed(format="pack-quantized", **weights):
 )
 def test_a_variant_that_would_be_served_wrongly_is_refused_by_name(config, message):
     with pytest.raises(ModelError, match=message):
-        quantisation(config, "")
+        parse_quantization(config, "")
 
 
 def test_a_checkpoint_is_not_quantised_twice():
     with pytest.raises(ModelError, match="--quantize fp8: the checkpoint is quantised already"):
-        quantisation(AWQ, "fp8")
+        parse_quantization(AWQ, "fp8")
 
 
 @pytest.mark.parametrize(
     ("config", "scheme"),
     [
-        (AWQ | {"version": "GEMM", "backend": "autoawq", "modules_to_not_convert": None}, Scheme("awq", "int4", 128)),
-        (GPTQ | {"desc_act": True, "group_size": -1}, Scheme("gptq", "int4")),
+        (
+            AWQ | {"version": "GEMM", "backend": "autoawq", "modules_to_not_convert": None},
+            QuantScheme("awq", "int4", 128),
+        ),
+        (GPTQ | {"desc_act": True, "group_size": -1}, QuantScheme("gptq", "int4")),
         (GPTQ | {"modules_in_block_to_quantize": [["mlp.down_proj"]]}, None),
         ({"load_in_4bit": True, "llm_int8_skip_modules": ["model.layers.1"]}, None),
-        ({"load_in_4bit": True, "llm_int8_skip_modules": ["layers.10", "up"]}, Scheme("bitsandbytes4", "fp4", 64)),
+        ({"load_in_4bit": True, "llm_int8_skip_modules": ["layers.10", "up"]}, QuantScheme("bitsandbytes4", "fp4", 64)),
         ({"quant_method": "fp8", "ignored_layers": [UP]}, None),
-        ({"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}, Scheme("bytes", "fp8")),
-        (compressed(actorder="group"), Scheme("words", "int4", 128, act_order=True)),
+        ({"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}, QuantScheme("bytes", "fp8")),
+        (compressed(actorder="group"), QuantScheme("words", "int4", 128, act_order=True)),
     ],
 )
 def test_older_spellings_are_understood(config, scheme):
-    assert quantisation(config, "").scheme(UP) == scheme
+    assert parse_quantization(config, "").scheme(UP) == scheme

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from lorafleet_router.executor.budget import tightest
 from lorafleet_shard.config.families import llama
-from lorafleet_shard.config.sizes import info
+from lorafleet_shard.config.sizes import shard_info
 from lorafleet_shard.config.tensor_parallel import share_out
 
 SEVENTY = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
@@ -24,8 +24,8 @@ def test_shares_cover_everything_once_and_each_query_head_meets_its_kv_head(kv_h
 
 def test_a_groups_budget_has_the_largest_needs_and_the_least_memory():
     model = llama({"model_type": "llama", "num_hidden_layers": 80, "vocab_size": 32000} | SEVENTY)
-    whole = info(model, "bfloat16", "cuda", True, 0).sizes
-    parts = [info(part, "bfloat16", "cuda", True, (80 - part.shard % 4) << 30) for part in model.split(6)]
+    whole = shard_info(model, "bfloat16", "cuda", True, 0).sizes
+    parts = [shard_info(part, "bfloat16", "cuda", True, (80 - part.shard % 4) << 30) for part in model.split(6)]
     group = tightest(parts)
     assert group.free_memory == 77 << 30
     assert group.sizes.block == whole.block // 4  # two of the eight KV heads

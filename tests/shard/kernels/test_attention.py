@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.families import llama
 from lorafleet_shard.config.scratch.triton import partial_bytes
-from lorafleet_shard.kernels import Attention, Batch, Projected
+from lorafleet_shard.kernels import Attention, BatchMetadata, LinearOutput
 from lorafleet_shard.kernels.triton.attention import ITEM_WORDS, MERGE_WORDS, TAIL, key_range
 from lorafleet_shard.kernels.triton.launches import TritonKernels
 from lorafleet_shard.kernels.triton.plan import Plan
-from lorafleet_shard.kernels.workspace import Memory
-from lorafleet_shard.segments import ramps
+from lorafleet_shard.kernels.workspace import Workspace
+from lorafleet_shard.segments import segment_offsets
 from tests.support.stack import TRITON, make_device
 
 CONTEXT = 1 << 15
@@ -38,20 +38,22 @@ def memory_of_8b(window=0, kv_heads=8, multiprocessors=H100_MULTIPROCESSORS):
     model = replace(llama_8b(), windows=(window,), kv_heads=kv_heads, rope={})
     device = make_device("interpreter", model, "float16")
     device.multiprocessors = multiprocessors
-    return Memory(model, pb.Capacity(rows=256, context=CONTEXT, blocks=1), device)
+    return Workspace(model, pb.Capacity(rows=256, context=CONTEXT, blocks=1), device)
 
 
 def batch_of(rows):
     starts, counts = np.array(rows).T
-    positions = starts.repeat(counts) + ramps(counts)
+    positions = starts.repeat(counts) + segment_offsets(counts)
     zeros = np.zeros_like(positions)
     firsts = counts.cumsum() - counts
-    return Batch(np.arange(len(rows)), starts, counts, firsts, slots=zeros, positions=positions, places=zeros)
+    return BatchMetadata(
+        np.arange(len(rows)), starts, counts, firsts, lora_slots=zeros, positions=positions, slot_mapping=zeros
+    )
 
 
-def plan_for(rows, memory):
+def plan_for(rows, workspace):
     batch = batch_of(rows)
-    plan = Plan(memory, len(batch.slots), beside=True)
+    plan = Plan(workspace, len(batch.lora_slots), overlap=True)
     plan.fill(batch)
     return plan
 
@@ -124,11 +126,11 @@ def test_even_steps_that_fill_the_gpu_are_not_split(rows):
     multiprocessors=st.sampled_from([8, 304]),
 )
 def test_any_step_fits_the_buffers_and_each_partial_result_is_written_and_merged_once(rows, kv_heads, multiprocessors):
-    memory = memory_of_8b(0, kv_heads, multiprocessors)
-    plan = plan_for(rows, memory)
+    workspace = memory_of_8b(0, kv_heads, multiprocessors)
+    plan = plan_for(rows, workspace)
     items = torch.cat([items_of(plan.decode_work), items_of(plan.prefill_work)]).numpy()
     first, _, _, _, splits, partial, split = items.repeat(items[:, 1], 0).T  # for each token of each item
-    offset = ramps(items[:, 1])
+    offset = segment_offsets(items[:, 1])
     assert sorted((first + offset)[split == 0]) == list(range(plan.tokens))
 
     numbers = (partial + offset * splits + split)[splits > 1]
@@ -137,7 +139,7 @@ def test_any_step_fits_the_buffers_and_each_partial_result_is_written_and_merged
     assert written == sorted((start + i, token) for token, parts, start in lines for i in range(parts))
     assert len(set(numbers)) == len(numbers)
     assert (numbers < plan.attention.partials).all()
-    assert 4 * plan.attention.partials * 32 * (128 + TAIL.value) <= partial_bytes(memory.model)
+    assert 4 * plan.attention.partials * 32 * (128 + TAIL.value) <= partial_bytes(workspace.model_config)
 
 
 @pytest.mark.parametrize("backend", TRITON)
@@ -151,25 +153,25 @@ def test_split_and_whole_rows_equal_plain_attention(backend, window, dtype):
     device = make_device(backend, model, dtype)
     device.multiprocessors = 16
     rows = [(500, 1), (3, 1), (330, 3), (200, 1), (0, 2), (395, 5)]
-    memory = Memory(model, pb.Capacity(rows=len(rows), context=512, blocks=32 * len(rows)), device)
+    workspace = Workspace(model, pb.Capacity(rows=len(rows), context=512, blocks=32 * len(rows)), device)
     generator = torch.Generator().manual_seed(0)
-    memory.kv.copy_(torch.randn(memory.kv.shape, generator=generator))
-    blocks = 1 + torch.randperm(memory.capacity.blocks, generator=generator).view(len(rows), -1)
+    workspace.kv.copy_(torch.randn(workspace.kv.shape, generator=generator))
+    blocks = 1 + torch.randperm(workspace.capacity.blocks, generator=generator).view(len(rows), -1)
     places = (16 * blocks[:, :, None] + torch.arange(16)).flatten(1)  # of each row's positions
 
     batch = batch_of(rows)
-    owners = batch.rows.repeat(batch.counts)
-    plan = Plan(memory, len(owners) + 3, beside=True)  # with padding, as in a graph
-    plan.fill(replace(batch, places=places[owners, batch.positions].numpy()))
+    owners = batch.rows.repeat(batch.query_lens)
+    plan = Plan(workspace, len(owners) + 3, overlap=True)  # with padding, as in a graph
+    plan.fill(replace(batch, slot_mapping=places[owners, batch.positions].numpy()))
     for work in (plan.decode_work, plan.prefill_work):
         splits = items_of(work)[:, 4]
         assert splits.min() == 1
         assert splits.max() > 4
 
-    qkv = torch.randn(plan.tokens, heads + 2 * kv_heads, size, generator=generator).to(memory.kv)
-    kernels = TritonKernels(memory, blocks.to(device.where, torch.int32), None, plan, adapted=False)
-    found = kernels.attend(Projected(qkv.flatten(1)), Attention(0, window, scale=0.5, cap=0)).cpu().float()
-    cache = memory.kv[0].cpu().float().repeat_interleave(heads // kv_heads, 2)
+    qkv = torch.randn(plan.tokens, heads + 2 * kv_heads, size, generator=generator).to(workspace.kv)
+    kernels = TritonKernels(workspace, blocks.to(device.torch_device, torch.int32), None, plan, has_lora=False)
+    found = kernels.attend(LinearOutput(qkv.flatten(1)), Attention(0, window, scale=0.5, cap=0)).cpu().float()
+    cache = workspace.kv[0].cpu().float().repeat_interleave(heads // kv_heads, 2)
     for token, (row, position) in enumerate(zip(owners, batch.positions, strict=True)):
         keys, values = cache[:, places[row, : position + 1][-window:]]
         weights = (0.5 * torch.einsum("hd,nhd->hn", qkv[token, :heads].cpu().float(), keys)).softmax(1)

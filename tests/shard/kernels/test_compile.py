@@ -9,11 +9,11 @@ import torch
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.families import llama
-from lorafleet_shard.kernels import Attention, Projected
+from lorafleet_shard.kernels import Attention, LinearOutput
 from lorafleet_shard.kernels import triton as package
 from lorafleet_shard.kernels.triton.launches import TritonKernels
 from lorafleet_shard.kernels.triton.plan import Plan
-from lorafleet_shard.kernels.workspace import Memory
+from lorafleet_shard.kernels.workspace import Workspace
 from lorafleet_shard.models.checkpoint import Checkpoint
 from lorafleet_shard.models.decoder import Decoder
 from lorafleet_shard.platform.collectives import Collectives
@@ -56,18 +56,18 @@ def make_device(target, model, dtype):
     device.triton = True
     device.architecture = target
     device.multiprocessors = 132
-    device.where = torch.device("meta")
+    device.torch_device = torch.device("meta")
     device.download = lambda tensor: torch.zeros_like(tensor, device="cpu")
     device.capture = lambda work: work() or work
     return device
 
 
 def launch_attention(target, model, dtype):
-    memory = Memory(model, CAPACITY, make_device(target, model, dtype))
-    blocks = memory.device.zeros(CAPACITY.rows, memory.row_blocks, dtype=torch.int32)
-    kernels = TritonKernels(memory, blocks, None, Plan(memory, 64, beside=True), adapted=False)
-    qkv = memory.device.zeros(64, (model.heads + 2 * model.kv_heads) * model.head_size)
-    kernels.attend(Projected(qkv), Attention(0, model.windows[0], 0.1, model.attention_cap))
+    workspace = Workspace(model, CAPACITY, make_device(target, model, dtype))
+    blocks = workspace.device.zeros(CAPACITY.rows, workspace.max_blocks_per_row, dtype=torch.int32)
+    kernels = TritonKernels(workspace, blocks, None, Plan(workspace, 64, overlap=True), has_lora=False)
+    qkv = workspace.device.zeros(64, (model.heads + 2 * model.kv_heads) * model.head_size)
+    kernels.attend(LinearOutput(qkv), Attention(0, model.windows[0], 0.1, model.attention_cap))
 
 
 def serve(target):
@@ -79,11 +79,11 @@ def serve(target):
     model, dtype = SERVED[target]
     device = make_device(target, model, dtype)
     shapes = model.tensors()
-    weights = Checkpoint(None, model, device.where, device.dtype)
+    weights = Checkpoint(None, model, device.torch_device, device.dtype)
     weights._random = lambda name: device.zeros(*shapes[name])
     decoder = Decoder(model, weights, lambda weight, bias: lambda x: x.new_empty(len(x), len(weight)), Collectives())
     runner = ModelRunner(decoder, CAPACITY, device)
-    probe.rehearse(runner)
+    probe.warm_up(runner)
     end_warm_up()
     for rows, tokens, slot in ((1, 0, 1), (1, 16, 0), (3, 530, 1), (16, 513, 0), (17, 575, 2), (31, 99, 1)):
         smaller = pb.Capacity(rows=rows, prefill_tokens=tokens, context=CAPACITY.context)
@@ -110,7 +110,7 @@ def compiled():
 
 @pytest.mark.timeout(900)  # the first case compiles for all targets
 @pytest.mark.parametrize("target", TARGETS)
-def test_every_kernel_fits_the_card_and_compiles_in_warm_up_and_f09_none_later(compiled, target):
+def test_every_kernel_fits_the_card_and_compiles_in_warm_up_and_none_later(compiled, target):
     assert {variant.name for variant in compiled[target]} == kernels_in_the_source()
     assert_fits(target, compiled[target])
 

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.families import llama
-from lorafleet_shard.config.lora_layout import choose_layout
-from lorafleet_shard.lora.packed import Contents, pack
-from lorafleet_shard.lora.pool import Pool
+from lorafleet_shard.config.lora_layout import choose_lora_layout
+from lorafleet_shard.lora.packed import PackedHeader, pack
+from lorafleet_shard.lora.pool import LoRAPool
 from lorafleet_shard.lora.weights import LoRAWeights
 from lorafleet_shard.models.embed_and_head import EmbedAndHead
 from lorafleet_shard.platform.collectives import Collectives
@@ -27,12 +27,14 @@ def make_model(hidden, vocab=VOCAB):
     return llama({"model_type": "llama", "num_hidden_layers": 1} | sizes)
 
 
-def make_ends(model, device, table, pages, slots):
-    pool = Pool(model, choose_layout(model, device.triton), pb.Capacity(pages=pages, slots=slots), device)
-    network = SimpleNamespace(
-        model=model, peers=Collectives(), embedding=table, head=lambda x: x @ table.T, head_bias=None
+def make_ends(model_config, device, table, pages, slots):
+    pool = LoRAPool(
+        model_config, choose_lora_layout(model_config, device.triton), pb.Capacity(pages=pages, slots=slots), device
     )
-    return EmbedAndHead(network, pool, device), pool
+    model = SimpleNamespace(
+        config=model_config, collectives=Collectives(), embedding=table, lm_head=lambda x: x @ table.T, head_bias=None
+    )
+    return EmbedAndHead(model, pool, device), pool
 
 
 def small_integers(*shape):
@@ -52,25 +54,25 @@ def make_adapter(hidden, vocab=VOCAB, ids=(), rank=0, gain=False, shift=False):
             tensors["gain"] = small_integers(outputs)
         if shift and end == "lm_head":
             tensors["shift"] = small_integers(outputs)
-        adapter.ends |= {f"{end}.{name}": tensor for name, tensor in tensors.items()}
+        adapter.embed_and_head |= {f"{end}.{name}": tensor for name, tensor in tensors.items()}
     return adapter
 
 
-def install(pool, model, adapters):
+def install(pool, model_config, adapters):
     """In slots from 1 on. Pages come in threes, in a random order, and those not taken hold NaN."""
     pool.pages.fill_(torch.nan)
     free = torch.arange(len(pool.pages)).view(-1, 3)[torch.randperm(len(pool.pages) // 3)].flatten().tolist()
     for slot, adapter in enumerate(adapters, 1):
-        contents, pages = pack(adapter, model, pool.layout, pool.pages.dtype)
+        header, pages = pack(adapter, model_config, pool.layout, pool.pages.dtype)
         own = free[: len(pages)]
         free = free[len(pages) :]
         pool.pages[own] = pages.to(pool.pages.device)
-        pool.describe(slot, contents, own)
+        pool.set_slot(slot, header, own)
 
 
 def merged(adapter, end, table):
     """The whole table, the gain plus 1, and the shift."""
-    tensors = {name.removeprefix(f"{end}."): tensor for name, tensor in adapter.ends.items()}
+    tensors = {name.removeprefix(f"{end}."): tensor for name, tensor in adapter.embed_and_head.items()}
     table = F.pad(table, (0, 0, 0, adapter.vocab - len(table))).clone()
     if "ids" in tensors:
         table[tensors["ids"]] = tensors["rows"]
@@ -83,10 +85,10 @@ def merged(adapter, end, table):
 @pytest.mark.parametrize(("hidden", "dtype"), [(128, "float16"), (72, "float32")])
 def test_a_mixed_batch_gets_what_each_adapters_whole_tables_give(backend, hidden, dtype):
     torch.manual_seed(0)
-    model = make_model(hidden)
-    device = make_device(backend, model, dtype)
+    model_config = make_model(hidden)
+    device = make_device(backend, model_config, dtype)
     table = small_integers(VOCAB, hidden)
-    ends, pool = make_ends(model, device, table.to(device.where, device.dtype), pages=900, slots=5)
+    ends, pool = make_ends(model_config, device, table.to(device.torch_device, device.dtype), pages=900, slots=5)
     adapters = [
         LoRAWeights(VOCAB),
         make_adapter(hidden, VOCAB + 3, ids=range(1, VOCAB + 3, 2), rank=17, gain=True, shift=True),
@@ -95,13 +97,13 @@ def test_a_mixed_batch_gets_what_each_adapters_whole_tables_give(backend, hidden
         make_adapter(hidden, shift=True),
         LoRAWeights(20),
     ]
-    install(pool, model, adapters[1:])
+    install(pool, model_config, adapters[1:])
     slots = np.array([0, *[1] * 34, 2, 2, 2, 0, 3, 4, 5, 2])  # more tokens than any kernel's span; an adapter twice
     tokens = torch.tensor([7, 0, 1, 2, VOCAB + 1, VOCAB + 2, *range(60, 89), 6, 7, 8, 7, 39, 7, 19, 7])
     states = small_integers(len(slots), hidden)
 
-    embedded = ends.embed(tokens.to(device.where), slots).cpu().float()
-    logits = ends.logits(states.to(device.where, device.dtype), slots).cpu().float()
+    embedded = ends.embed(tokens.to(device.torch_device), slots).cpu().float()
+    logits = ends.logits(states.to(device.torch_device, device.dtype), slots).cpu().float()
 
     for line, slot in enumerate(slots):
         embedding, gain, _ = merged(adapters[slot], "embed_tokens", table)
@@ -114,9 +116,11 @@ def test_a_mixed_batch_gets_what_each_adapters_whole_tables_give(backend, hidden
 def saved_head(backend):
     """The ends of a model with one adapter, which replaces every row."""
     torch.manual_seed(0)
-    model = make_model(64)
-    ends, pool = make_ends(model, make_device(backend, model), small_integers(VOCAB, 64), pages=300, slots=1)
-    install(pool, model, [make_adapter(64, ids=range(VOCAB))])
+    model_config = make_model(64)
+    ends, pool = make_ends(
+        model_config, make_device(backend, model_config), small_integers(VOCAB, 64), pages=300, slots=1
+    )
+    install(pool, model_config, [make_adapter(64, ids=range(VOCAB))])
     return ends, pool
 
 
@@ -132,27 +136,31 @@ def test_the_kernels_read_a_saved_head_once_for_32_rows(monkeypatch):
 def test_a_cpu_multiplies_a_saved_head_where_it_lies():
     _, pool = saved_head("cpu")
     storage = pool.pages.untyped_storage().data_ptr()
-    stretches = [rows for _, rows in pool.stretches(1, "lm_head.rows")]
-    copied = [rows for rows in stretches if rows.untyped_storage().data_ptr() != storage]
-    assert sum(map(len, stretches)) == VOCAB
+    row_views = [rows for _, rows in pool.row_views(1, "lm_head.rows")]
+    copied = [rows for rows in row_views if rows.untyped_storage().data_ptr() != storage]
+    assert sum(map(len, row_views)) == VOCAB
     assert all(len(rows) == 1 for rows in copied)
-    assert len(copied) < len(stretches) - len(copied) < VOCAB / 4
+    assert len(copied) < len(row_views) - len(copied) < VOCAB / 4
 
 
 @pytest.mark.interpreter
 def test_more_adapters_on_the_ends_add_no_operator_and_no_table_is_copied(monkeypatch):
-    model = make_model(4096, vocab=128_256)
-    device = make_device("interpreter", model, "bfloat16")
-    device.where = torch.device("meta")  # its tensors have no values, so any wait for one raises
+    model_config = make_model(4096, vocab=128_256)
+    device = make_device("interpreter", model_config, "bfloat16")
+    device.torch_device = torch.device("meta")  # its tensors have no values, so any wait for one raises
     seen = Operators(monkeypatch)
-    ends, pool = make_ends(model, device, device.zeros(model.vocab, model.hidden), pages=8, slots=32)
-    vocab = model.vocab + 3
+    ends, pool = make_ends(
+        model_config, device, device.zeros(model_config.vocab, model_config.hidden), pages=8, slots=32
+    )
+    vocab = model_config.vocab + 3
     shapes = {"ids": (vocab, 2), "rows": (vocab, 4096), "tall": (vocab, 16), "wide": (16, 4096), "gain": (4096, 1)}
     everything = {f"{end}.{name}": (0, *shape) for end in ENDS for name, shape in shapes.items()}
     for slot in range(1, 33):
-        pool.describe(slot, Contents(vocab + slot, [(0, 0, 0)] * model.modules, ends=everything), [0])
+        pool.set_slot(
+            slot, PackedHeader(vocab + slot, [(0, 0, 0)] * model_config.modules, embed_and_head=everything), [0]
+        )
     tokens = device.zeros(33, dtype=torch.int64)
-    states = device.zeros(33, model.hidden)
+    states = device.zeros(33, model_config.hidden)
 
     def step(adapters):
         slots = np.minimum(np.arange(33), adapters)

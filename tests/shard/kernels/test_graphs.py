@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from lorafleet_shard.errors import ModelError
-from lorafleet_shard.kernels import Tail
+from lorafleet_shard.kernels import OutputSelection
 from lorafleet_shard.platform.device import Device
 from lorafleet_shard.warmup import self_check
 from lorafleet_shard.warmup.self_check import forward
@@ -61,7 +61,7 @@ def frozen_capture(backend, monkeypatch):
 
 
 @pytest.mark.parametrize("backend", TRITON)
-def test_f14_graphs_captured_with_no_adapter_serve_200_decode_steps(tmp_path, backend, frozen_capture):
+def test_graphs_captured_with_no_adapter_serve_200_decode_steps(tmp_path, backend, frozen_capture):
     shape = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
     model = TinyModel(tmp_path, num_hidden_layers=1, **shape)
     model.add_three_adapters()
@@ -101,7 +101,7 @@ def test_large_graphs_run_lora_in_line_and_finish_only_the_sampled_tokens(
 def test_the_self_check_passes_sound_kernels(tmp_path, backend, dtype, frozen_capture):
     stack = Stack(TinyModel(tmp_path, "qwen3", head_dim=16, num_hidden_layers=1), backend, dtype)
     self_check.run(stack.runner, stack.decoder)
-    assert stack.runner.memory.pool.modules[1, :7, 2].all(), "its adapter did not cover a whole layer"
+    assert stack.runner.workspace.pool.module_table[1, :7, 2].all(), "its adapter did not cover a whole layer"
 
 
 @pytest.mark.parametrize("backend", TRITON)
@@ -119,7 +119,7 @@ def test_the_self_check_stops_a_graph_that_drops_the_adapter_in_decode(tiny, bac
 @pytest.mark.parametrize("backend", TRITON)
 def test_the_self_check_stops_a_last_layer_that_finishes_the_wrong_tokens(tmp_path, backend, monkeypatch):
     wrong = "lorafleet_shard.kernels.triton.backend.Tail"
-    monkeypatch.setattr(wrong, lambda tokens, kernels: Tail(tokens - 1, kernels))
+    monkeypatch.setattr(wrong, lambda tokens, kernels: OutputSelection(tokens - 1, kernels))
     stack = Stack(TinyModel(tmp_path, num_hidden_layers=1), backend, rows=1, prefill_tokens=2)
     with pytest.raises(ModelError, match="self-check failed"):
         self_check.run(stack.runner, stack.decoder)
@@ -131,7 +131,7 @@ def test_the_self_check_stops_a_large_step_that_loses_splits_of_shrink(tmp_path,
 
     run = sum_low.run
     monkeypatch.setattr(sum_low, "run", lambda *args, **options: run(*args, **options | {"MOST_SPLITS": 1}))
-    monkeypatch.setattr(forward, "LORA_SCENES", [scene for scene in forward.LORA_SCENES if scene.eager])
+    monkeypatch.setattr(forward, "LORA_SCENARIOS", [scenario for scenario in forward.LORA_SCENARIOS if scenario.eager])
     shape = {"hidden_size": 32, "intermediate_size": 130, "num_attention_heads": 1, "num_key_value_heads": 1}
     stack = Stack(TinyModel(tmp_path, num_hidden_layers=1, **shape), backend, rows=2, prefill_tokens=2, context=16)
     with pytest.raises(ModelError, match=r"self-check failed.*without a graph"):

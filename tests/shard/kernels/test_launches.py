@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.families import llama
 from lorafleet_shard.config.scratch.triton import graph_pool_bytes
-from lorafleet_shard.lora.packed import Contents
+from lorafleet_shard.lora.packed import PackedHeader
 from lorafleet_shard.models.checkpoint import Checkpoint
 from lorafleet_shard.models.decoder import Decoder
 from lorafleet_shard.platform.collectives import Collectives
@@ -28,16 +28,16 @@ def make_runner(layers, where, **widths):
     device = Device("cuda" if where == "cuda" else "cpu", "float16", model)
     shapes = model.tensors()
     if where == "meta":  # its tensors have no values, so any reading of one raises
-        device.triton, device.where, device.download = True, torch.device("meta"), lambda tensor: tensor
-    weights = Checkpoint(None, model, device.where, device.dtype)
+        device.triton, device.torch_device, device.download = True, torch.device("meta"), lambda tensor: tensor
+    weights = Checkpoint(None, model, device.torch_device, device.dtype)
     weights._random = lambda name: device.zeros(*shapes[name])
     decoder = Decoder(model, weights, choose_backend(device)[0], Collectives())
     runner = ModelRunner(decoder, pb.Capacity(rows=32, **CAPACITY), device)
-    runner.memory.pool.describe(1, Contents(model.vocab, [(0, 0, 1)] * model.modules), range(8))
+    runner.workspace.pool.set_slot(1, PackedHeader(model.vocab, [(0, 0, 1)] * model.modules), range(8))
     return runner
 
 
-def make_step(rows, slot, prefill, sampling=probe.COSTLIEST):
+def make_step(rows, slot, prefill, sampling=probe.COSTLIEST_SAMPLING):
     step = probe.worst_step(pb.Capacity(rows=rows, **CAPACITY), slot, prefill)
     for start in step.starts:
         start.CopyFrom(pb.Start(row=start.row, sequence=start.sequence, slot=slot, sampling=sampling))
@@ -125,13 +125,13 @@ def test_the_graphs_of_an_8b_model_fit_the_memory_that_is_booked_for_them(launch
     with Allocations() as allocations:
         for graph in runner._backend._graphs.values():
             graph()
-    booked = graph_pool_bytes(runner.memory.model, runner.memory.pool.layout, item=2)
+    booked = graph_pool_bytes(runner.workspace.model_config, runner.workspace.pool.layout, item=2)
     assert booked / 2 < allocations.peak < booked
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("prefill", [False, True])
-@pytest.mark.parametrize("sampling", [pb.Sampling(top_p=1), probe.COSTLIEST])
+@pytest.mark.parametrize("sampling", [pb.Sampling(top_p=1), probe.COSTLIEST_SAMPLING])
 def test_launching_a_step_never_waits_for_the_gpu(prefill, sampling):
     runner = make_runner(2, "cuda")
     runner.launch(make_step(32, 1, prefill, sampling))()

@@ -9,14 +9,14 @@ import torch
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.families import llama
 from lorafleet_shard.config.model import FUSED
-from lorafleet_shard.config.scratch.triton import LOW_BYTES, split_low_bytes
-from lorafleet_shard.kernels import Batch, Linear
+from lorafleet_shard.config.scratch.triton import SHRINK_BYTES, split_shrink_bytes
+from lorafleet_shard.kernels import BatchMetadata, Linear
 from lorafleet_shard.kernels.triton import lora
 from lorafleet_shard.kernels.triton.launches import TritonKernels
 from lorafleet_shard.kernels.triton.plan import Plan
-from lorafleet_shard.kernels.workspace import Memory
+from lorafleet_shard.kernels.workspace import Workspace
 from lorafleet_shard.lora.packed import pack
-from lorafleet_shard.lora.weights import LoRAWeights, Update
+from lorafleet_shard.lora.weights import LoRALayerWeights, LoRAWeights
 from tests.support.stack import TRITON, make_device
 
 DOWN = FUSED[-1].start
@@ -27,14 +27,14 @@ def make_memory(backend, hidden, ffn, multiprocessors, pages=0):
     model = replace(llama({"model_type": "llama", "num_hidden_layers": 1} | sizes), rope={})
     device = make_device(backend, model, "float16")
     device.multiprocessors = multiprocessors
-    return Memory(model, pb.Capacity(rows=128, context=16, blocks=1, pages=pages, slots=4), device)
+    return Workspace(model, pb.Capacity(rows=128, context=16, blocks=1, pages=pages, slots=4), device)
 
 
-def in_line_kernels(memory, slots):
+def in_line_kernels(workspace, slots):
     none = np.zeros(0, np.int64)
-    plan = Plan(memory, len(slots), beside=False)
-    plan.fill(Batch(none, none, none, none, np.array(slots), none, none))
-    return TritonKernels(memory, None, None, plan, adapted=True), plan
+    plan = Plan(workspace, len(slots), overlap=False)
+    plan.fill(BatchMetadata(none, none, none, none, np.array(slots), none, none))
+    return TritonKernels(workspace, None, None, plan, has_lora=True), plan
 
 
 @pytest.mark.interpreter
@@ -44,21 +44,21 @@ def test_the_down_projections_shrink_has_a_program_for_each_multiprocessor(monke
     monkeypatch.setattr(
         type(lora.shrink), "run", lambda kernel, *args, grid, **_: launches.update({kernel: (grid, args)})
     )
-    memory = make_memory("interpreter", hidden=4096, ffn=14336, multiprocessors=132)
-    kernels, plan = in_line_kernels(memory, [1] * tokens)
+    workspace = make_memory("interpreter", hidden=4096, ffn=14336, multiprocessors=132)
+    kernels, plan = in_line_kernels(workspace, [1] * tokens)
     kernels.linear(torch.empty(tokens, 14336, dtype=torch.float16), Linear(lambda x: x, DOWN, (4096,)))
 
     (parts, splits, lanes), (_, low, *_) = launches[lora.shrink]
     assert parts * splits * min(lanes, plan.span_count) >= 132
-    assert memory.pool.layout.columns(14336) / splits <= most_turns
-    assert low.nbytes <= max(tokens * LOW_BYTES, split_low_bytes(memory.model, memory.pool.layout))
+    assert workspace.pool.layout.columns(14336) / splits <= most_turns
+    assert low.nbytes <= max(tokens * SHRINK_BYTES, split_shrink_bytes(workspace.model_config, workspace.pool.layout))
 
 
 @pytest.mark.parametrize("backend", TRITON)
 @pytest.mark.parametrize("multiprocessors", [1, 3, 132])  # for no split, an uneven one, and one for each tile
 def test_ranks_below_at_and_above_one_pass_equal_plain_products(backend, multiprocessors):
-    memory = make_memory(backend, hidden=64, ffn=300, multiprocessors=multiprocessors, pages=256)
-    pool = memory.pool
+    workspace = make_memory(backend, hidden=64, ffn=300, multiprocessors=multiprocessors, pages=256)
+    pool = workspace.pool
     assert pool.layout.columns(300) == 5
     generator = torch.Generator().manual_seed(0)
     free = torch.randperm(len(pool.pages), generator=generator).tolist()
@@ -68,13 +68,18 @@ def test_ranks_below_at_and_above_one_pass_equal_plain_products(backend, multipr
     for slot, rank in enumerate((8, 20, 64, 72), 1):
         a = (torch.randn(rank, 300, generator=generator) / 300**0.5).half()
         b = (torch.randn(64, rank, generator=generator) / rank**0.5).half()
-        contents, tiles = pack(LoRAWeights(64, {DOWN: Update(a, b, scale=1)}), memory.model, pool.layout, torch.float16)
+        header, tiles = pack(
+            LoRAWeights(64, {DOWN: LoRALayerWeights(a, b, scaling=1)}),
+            workspace.model_config,
+            pool.layout,
+            torch.float16,
+        )
         pages = [free.pop() for _ in tiles]
         pool.pages[pages] = tiles.to(pool.pages.device)
-        pool.describe(slot, contents, pages)
+        pool.set_slot(slot, header, pages)
         own = torch.tensor(slots) == slot
         expected[own] += x[own].float() @ a.float().T @ b.float().T
 
-    kernels, _ = in_line_kernels(memory, slots)
+    kernels, _ = in_line_kernels(workspace, slots)
     found = kernels.linear(x.to(pool.pages.device), Linear(lambda x: x.new_ones(len(x), 64), DOWN, (64,)))
     torch.testing.assert_close(found.y.cpu().float(), expected, rtol=0, atol=5e-3)

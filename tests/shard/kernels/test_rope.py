@@ -3,7 +3,7 @@ import transformers
 from transformers.models.phi3.modeling_phi3 import Phi3RotaryEmbedding
 
 from lorafleet_shard.config.families import phi3
-from lorafleet_shard.kernels.rope import angles
+from lorafleet_shard.kernels.rope import cos_sin_cache
 
 
 def test_longrope_rounds_as_transformers_does_since_a_position_multiplies_any_difference():
@@ -12,4 +12,4 @@ def test_longrope_rounds_as_transformers_does_since_a_position_multiplies_any_di
     model = phi3(config.to_dict())
     cos, sin = Phi3RotaryEmbedding(config)(torch.zeros(1), torch.arange(model.context)[None])
     expected = torch.cat([cos[0, :, :48], sin[0, :, :48]], 1)
-    torch.testing.assert_close(angles(model.rope, model.head_size, model.context), expected, atol=1e-6, rtol=0)
+    torch.testing.assert_close(cos_sin_cache(model.rope, model.head_size, model.context), expected, atol=1e-6, rtol=0)

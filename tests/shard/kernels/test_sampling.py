@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from lorafleet_shard.kernels.sampling import Draws, PlainPicker
-from lorafleet_shard.sampling.sampler import Sampler, choose_picker
+from lorafleet_shard.kernels.sampling import SamplingMetadata, TorchSamplingKernel
+from lorafleet_shard.sampling.sampler import Sampler, choose_sampling_kernel
 from tests.support.sampling import make_rows, triton_noise
 from tests.support.stack import TRITON, make_device
 from tests.support.traffic import Operators, count_reads
@@ -20,18 +20,18 @@ FILTERS = [
 ]
 
 
-def make_draws(settings, vocab):
+def make_metadata(settings, vocab):
     rows = make_rows([{"seed": 2**64 - 1 - i} | values for i, values in enumerate(settings)])
-    return Draws.of(rows, np.arange(len(rows)), vocab)
+    return SamplingMetadata.of(rows, np.arange(len(rows)), vocab)
 
 
 def make_logits(rows, vocab):
     return 2 * torch.randn(rows, vocab, generator=torch.Generator().manual_seed(0))
 
 
-def fused_picks(backend, logits, draws):
+def fused_picks(backend, logits, metadata):
     device = make_device(backend, None)
-    return [tensor.cpu() for tensor in choose_picker(device).pick(logits.to(device.where), draws)]
+    return [tensor.cpu() for tensor in choose_sampling_kernel(device).sample(logits.to(device.torch_device), metadata)]
 
 
 @pytest.mark.parametrize("backend", TRITON)
@@ -42,9 +42,9 @@ def test_fused_picks_are_those_of_plain_pytorch(backend, monkeypatch):
     logits[-3, -1] = 40
     logits[-2, [1500, 1501, 2300]] = 40  # the first of equals wins
     logits[-1, :-5] = -torch.inf  # a grammar can leave whole tiles empty, and fewer than k tokens
-    draws = make_draws(settings, logits.shape[1])
-    expected = PlainPicker(triton_noise).pick(logits, draws)
-    torch.testing.assert_close(fused_picks(backend, logits, draws), list(expected), rtol=0, atol=0)
+    metadata = make_metadata(settings, logits.shape[1])
+    expected = TorchSamplingKernel(triton_noise).sample(logits, metadata)
+    torch.testing.assert_close(fused_picks(backend, logits, metadata), list(expected), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("backend", TRITON)
@@ -57,22 +57,22 @@ def test_a_filter_ends_at_the_same_token_as_in_plain_pytorch(backend, dtype):
     nudge = 1 + max(torch.finfo(dtype).eps, 2**-20) * (torch.arange(vocab) % 2)
     logits = (make_logits(1, vocab).round() / 4 * nudge).to(dtype).sort(descending=True).values
     many = logits.expand(2000, -1)
-    plain = PlainPicker(triton_noise)
+    plain = TorchSamplingKernel(triton_noise)
     filters = [{"top_k": 30}, {"top_p": 0.7}, {"top_k": 20, "top_p": 0.75}, {"min_p": 0.3}, {"typical_p": 0.5}]
     if dtype != torch.bfloat16:  # the type decides only how many rounds these two take
         filters = filters[:2]
-    free = plain.pick(many, make_draws([{}] * len(many), vocab)).tokens
+    free = plain.sample(many, make_metadata([{}] * len(many), vocab)).tokens
     cases = []
     for one in filters:
-        draws = make_draws([one] * len(many), vocab)
-        survivors = free[plain.pick(many, draws).tokens == free]
+        metadata = make_metadata([one] * len(many), vocab)
+        survivors = free[plain.sample(many, metadata).tokens == free]
         first = int(survivors.min())
         last = int(survivors.max())
         for token in {max(0, first - 1), first, last, last + 1} - {0}:
-            cases.append(draws.take([int((free == token).nonzero()[0])]))
-    draws = Draws._make(map(np.concatenate, zip(*cases, strict=True)))
-    tokens, _ = fused_picks(backend, many[: len(cases)], draws)
-    assert tokens.tolist() == plain.pick(many[: len(cases)], draws).tokens.tolist()
+            cases.append(metadata.take([int((free == token).nonzero()[0])]))
+    metadata = SamplingMetadata._make(map(np.concatenate, zip(*cases, strict=True)))
+    tokens, _ = fused_picks(backend, many[: len(cases)], metadata)
+    assert tokens.tolist() == plain.sample(many[: len(cases)], metadata).tokens.tolist()
 
 
 @pytest.mark.parametrize("backend", TRITON)
@@ -80,7 +80,7 @@ def test_a_row_with_nan_or_with_no_token_shows_in_its_best_logit(backend):
     logits = make_logits(4, 1100).bfloat16()
     logits[:2, 1099] = torch.nan
     logits[2:] = -torch.inf
-    tokens, best = fused_picks(backend, logits, make_draws([{}, {"top_p": 0.5}] * 2, 1100))
+    tokens, best = fused_picks(backend, logits, make_metadata([{}, {"top_p": 0.5}] * 2, 1100))
     assert not best.isfinite().any()
     assert ((tokens >= 0) & (tokens < 1100)).all()
 
@@ -91,7 +91,7 @@ def test_a_logit_is_read_once_unless_its_own_row_has_a_filter(monkeypatch):
     logits = make_logits(len(settings), 1100).bfloat16()
     logits[:, 0] = 20
     reads = count_reads(monkeypatch, logits)
-    fused_picks("interpreter", logits, make_draws(settings, 1100))
+    fused_picks("interpreter", logits, make_metadata(settings, 1100))
     assert [row.unique().tolist() for row in reads[:3]] == [[1], [1], [2]]
     # Four rounds for the tile with the nucleus. The other drops out of the search after two.
     assert reads[3, [0, -1]].tolist() == [2 + 4, 2 + 2]
@@ -102,9 +102,9 @@ def test_a_logit_is_read_once_unless_its_own_row_has_a_filter(monkeypatch):
 @pytest.mark.parametrize(("first_row", "operators"), [({}, 9), ({"top_p": 0.9}, 20)])
 def test_sampling_takes_few_operators_and_many_programs_and_copies_no_logits(monkeypatch, rows, first_row, operators):
     device = make_device("interpreter", None)
-    device.where = torch.device("meta")  # its tensors have no values, so any wait for one raises
+    device.torch_device = torch.device("meta")  # its tensors have no values, so any wait for one raises
     logits = device.zeros(rows, 128_256, dtype=torch.bfloat16)
-    sampler = Sampler(device, choose_picker(device))
+    sampler = Sampler(device, choose_sampling_kernel(device))
     with Operators(monkeypatch) as seen:
         sampler.sample(logits, make_rows([first_row] + [{}] * (rows - 1)), np.arange(rows))
     assert seen.counts.total() <= operators

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from lorafleet_shard.errors import AdapterError
-from lorafleet_shard.loader.sources.folders import Tree
+from lorafleet_shard.loader.sources.folders import FolderSource
 from tests.support.models import TinyModel, prompt
 from tests.support.stack import Stack
 
@@ -43,7 +43,7 @@ def name(request):
         (".weight", ".default.weight"),
     ],
 )
-def test_f11_known_key_spellings_give_the_same_adapter(model, stack, name, old, new):
+def test_known_key_spellings_give_the_same_adapter(model, stack, name, old, new):
     model.copy_adapter("a", name, lambda tensors: {key.replace(old, new): value for key, value in tensors.items()})
     assert stack.prepare(name) == stack.prepare("a")
 
@@ -75,7 +75,7 @@ BROKEN = {
 
 
 @pytest.mark.parametrize("fault", BROKEN)
-def test_f11_tensors_that_cannot_all_be_used_refuse_the_adapter_by_key(model, stack, name, fault):
+def test_tensors_that_cannot_all_be_used_refuse_the_adapter_by_key(model, stack, name, fault):
     change, message = BROKEN[fault]
     model.copy_adapter("a", name, change)
     with pytest.raises(AdapterError, match=message):
@@ -126,7 +126,7 @@ def test_a_config_that_cannot_be_honoured_is_refused_by_name(model, stack, name,
         ({"alora_invocation_tokens": [4], "modules_to_save": ["norm"]}, "alora_invocation_tokens with modules_to_save"),
     ],
 )
-def test_f15_f17_a_peft_variant_that_is_not_served_is_refused_by_name(model, stack, name, config, message):
+def test_a_peft_variant_that_is_not_served_is_refused_by_name(model, stack, name, config, message):
     model.add_adapter(name, **config)
     with pytest.raises(AdapterError, match=message):
         stack.prepare(name)
@@ -141,7 +141,7 @@ def test_f15_f17_a_peft_variant_that_is_not_served_is_refused_by_name(model, sta
         ("adapter_config.json", lambda data: b"[]", "adapter_config.json is not valid"),
     ],
 )
-def test_f11_a_damaged_file_is_named(model, stack, name, file, damage, message):
+def test_a_damaged_file_is_named(model, stack, name, file, damage, message):
     path = model.copy_adapter("a", name) / file
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(AdapterError, match=message):
@@ -165,7 +165,7 @@ def test_a_named_pipe_is_refused_instead_of_read_for_ever(model, stack, name):
         stack.prepare(name)
 
 
-def test_f20_a_bin_file_loads_as_tensors_only(model, stack, name):
+def test_a_bin_file_loads_as_tensors_only(model, stack, name):
     folder = model.copy_adapter("a", name)
     torch.save(tensors := load_file(folder / WEIGHTS), folder / "adapter_model.bin")
     (folder / WEIGHTS).unlink()
@@ -176,7 +176,7 @@ def test_f20_a_bin_file_loads_as_tensors_only(model, stack, name):
             stack.prepare(name)
 
 
-def test_f20_an_old_config_and_the_links_of_a_kubernetes_volume_give_the_same_adapter(model, stack, name):
+def test_an_old_config_and_the_links_of_a_kubernetes_volume_give_the_same_adapter(model, stack, name):
     data = model.copy_adapter("a", f"{name}/..data")
     old = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "enable_lora": None, "merge_weights": True, "bias": "none"}
     (data / "adapter_config.json").write_text(json.dumps(old | {"base_model_name_or_path": None}))
@@ -205,7 +205,7 @@ def test_names_reach_nested_folders_and_links_but_nothing_outside(tmp_path):
         (folder / "adapter_config.json").touch()
     (root / "linked").symlink_to(tmp_path / "outside")
     (root / "acme/loop").symlink_to(root)
-    sources = Tree(str(root))
+    sources = FolderSource(str(root))
     assert list(sources.names()) == ["acme/café support", "linked"]
     assert sources.look("acme/café support").is_adapter
     for name in (

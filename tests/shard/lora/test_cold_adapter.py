@@ -139,7 +139,7 @@ class BusyServer:
         device = self.device
         runner = self.stack.runner
         launch = runner.launch
-        copy = runner.memory.pool._copy
+        copy = runner.workspace.pool._copy
 
         def watched_launch(step):
             self._row_slots |= {start.row: start.slot for start in step.starts}
@@ -156,7 +156,7 @@ class BusyServer:
         self.stack.device.mark = device.mark
         self.stack.device.wait = device.wait
         runner.launch = watched_launch
-        runner.memory.pool._copy = watched_copy
+        runner.workspace.pool._copy = watched_copy
 
 
 @pytest.fixture

@@ -53,7 +53,7 @@ def request(name, config, new=4):
 
 
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
-def test_f15_f16_every_variant_matches_peft_in_one_batch(tmp_path, tied):
+def test_every_variant_matches_peft_in_one_batch(tmp_path, tied):
     model = make_model(tmp_path, tied)
     for name, config in VARIANTS.items():
         model.add_adapter(name, **config)
@@ -135,7 +135,7 @@ def test_random_combinations_match_peft(tmp_path, tied):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_f16_added_tokens_neither_reach_nor_leave_another_adapters_row(tmp_path, backend):
+def test_added_tokens_neither_reach_nor_leave_another_adapters_row(tmp_path, backend):
     model = make_model(tmp_path, tied=False, num_hidden_layers=1)
     model.add_adapter("more", vocab=2 * VOCAB, targets=["q_proj"])
     model.add_adapter("fewer", vocab=20, targets=["q_proj"])
@@ -157,7 +157,7 @@ def test_a_saved_table_takes_memory_only_for_the_rows_that_differ(tmp_path):
     assert stack.prepare("plain").pages == stack.prepare("with tables").pages >= stack.prepare("resized").pages - 1
 
 
-def test_f17_pissa_converted_by_peft_matches_and_leaves_the_base_alone(tmp_path):
+def test_pissa_converted_by_peft_matches_and_leaves_the_base_alone(tmp_path):
     model = make_model(tmp_path, tied=False)
     trained = get_peft_model(copy.deepcopy(model.base), LoraConfig(r=4, target_modules=ALL, init_lora_weights="pissa"))
     trained.peft_config["default"].init_lora_weights = True
@@ -169,7 +169,7 @@ def test_f17_pissa_converted_by_peft_matches_and_leaves_the_base_alone(tmp_path)
     Stack(model, "cpu").assert_matches_peft([("converted", prompt(5), 4), (None, prompt(5), 4)])
 
 
-def test_f12_scales_are_the_same_after_each_eviction_and_reload(tmp_path):
+def test_scales_are_the_same_after_each_eviction_and_reload(tmp_path):
     model = make_model(tmp_path, tied=False)
     model.add_adapter(
         "scaled", 16, use_rslora=True, strength=0.1, alpha_pattern={"q_proj": 4, r"0\.self_attn.q_proj": 40}

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_model
 
 from lorafleet_shard.errors import ModelError
-from lorafleet_shard.models import describe
+from lorafleet_shard.models import load_model_config
 from lorafleet_shard.models.checkpoint import Checkpoint
 from tests.support.models import TinyModel, prompt
 from tests.support.stack import Stack
@@ -18,7 +18,7 @@ def folder(tiny, tmp_path):
 
 
 def load(folder):
-    return Checkpoint(folder, describe(folder), torch.device("cpu"), torch.float32)
+    return Checkpoint(folder, load_model_config(folder), torch.device("cpu"), torch.float32)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_a_cut_off_or_missing_file_is_named(folder):
 def test_a_config_saved_on_windows_reads_the_same(tiny, folder):
     path = folder / "config.json"
     path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
-    assert describe(folder) == describe(tiny.folder)
+    assert load_model_config(folder) == load_model_config(tiny.folder)
 
 
 @pytest.mark.parametrize("family", ["llama", "olmo2"])

@@ -76,7 +76,7 @@ def test_twelve_requests_with_shared_prefixes_and_chunked_prefill_match_peft(tmp
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_f13_odd_ranks_and_base_rows_share_a_batch(tmp_path, backend):
+def test_odd_ranks_and_base_rows_share_a_batch(tmp_path, backend):
     model = TinyModel(tmp_path, num_hidden_layers=1)
     names = [model.add_adapter(f"r{rank}", rank).name for rank in (48, 1, 64, 5, 8)]
     requests = [
@@ -86,7 +86,7 @@ def test_f13_odd_ranks_and_base_rows_share_a_batch(tmp_path, backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_f18_a_reused_slot_shows_nothing_of_its_last_occupant(tmp_path, backend):
+def test_a_reused_slot_shows_nothing_of_its_last_occupant(tmp_path, backend):
     model = TinyModel(tmp_path)
     model.add_adapter("full", 16)
     model.add_adapter("v", 4, ["v_proj"])
@@ -99,7 +99,7 @@ def test_f18_a_reused_slot_shows_nothing_of_its_last_occupant(tmp_path, backend)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_f18_a_fused_adapter_equals_its_parts_with_one_a(tmp_path, backend):
+def test_a_fused_adapter_equals_its_parts_with_one_a(tmp_path, backend):
     groups = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 
     def share_a(tensors):
@@ -201,7 +201,7 @@ def test_half_precision_stays_far_closer_to_peft_than_the_base_does(tiny, backen
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_f26_a_row_of_nan_fails_alone_and_leaves_nothing_behind(tiny, backend):
+def test_a_row_of_nan_fails_alone_and_leaves_nothing_behind(tiny, backend):
     stack = Stack(tiny, backend, blocks=5)
     stack.decoder.embedding[2] = torch.nan
     first, broken = stack.generate([("a", prompt(3), 3), ("a", [2] * 12, 3)])

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from lorafleet.launch import hub
 from lorafleet_shard.config.sizes import sizes
 from lorafleet_shard.errors import AdapterError, ModelError
-from lorafleet_shard.models import describe
-from lorafleet_shard.models.transformers_weights import load_parts
+from lorafleet_shard.models import load_model_config
+from lorafleet_shard.models.transformers_weights import load_shard
 from lorafleet_shard.warmup import self_check, transformers_check
 from tests.support.models import ALL, VOCAB, TinyModel, prompt
 from tests.support.stack import TRITON, Stack
@@ -47,7 +47,7 @@ def test_requests_with_shared_prefixes_and_chunked_prefill_match_peft(tmp_path, 
     stack = Stack(make_model(tmp_path, family), "cpu", prefill_tokens=14)
     stack.assert_matches_peft(requests(*[None, "a", "dora"] * 3))
     assert stack.scheduler.totals.cached_tokens > 0
-    assert "Transformers" in stack.decoder.model.runs_in
+    assert "Transformers" in stack.decoder.config.runs_in
 
 
 @pytest.mark.parametrize("backend", TRITON)
@@ -79,7 +79,7 @@ def test_adapters_change_ends_that_have_other_names_or_a_bias(tmp_path, family, 
     Stack(model, "cpu").assert_matches_peft([(name, [5, 6, 5], 4) for name in (None, *configs)])
 
 
-def test_f19_adapters_on_experts_are_refused_whole(tmp_path):
+def test_adapters_on_experts_are_refused_whole(tmp_path):
     model = make_model(tmp_path, "qwen3_moe")
     both = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
     model.add_adapter("fused", 4, ["q_proj"], target_parameters=both)
@@ -105,9 +105,9 @@ def test_f19_adapters_on_experts_are_refused_whole(tmp_path):
 @pytest.mark.parametrize("family", ["gpt2", "qwen3_moe"])
 def test_the_budget_counts_what_each_shard_keeps(tmp_path, family):
     folder = TinyModel(tmp_path, family, **HOSTED[family][0]).folder
-    whole = sizes(describe(folder), "float16", "cuda", True).weights
-    for part in describe(folder).split(3):
-        kept = load_parts(part, folder, torch.device("cpu"), torch.float16).parameters()
+    whole = sizes(load_model_config(folder), "float16", "cuda", True).weights
+    for part in load_model_config(folder).split(3):
+        kept = load_shard(part, folder, torch.device("cpu"), torch.float16).parameters()
         counted = sizes(part, "float16", "cuda", True).weights
         assert sum(weight.untyped_storage().nbytes() for weight in kept) == counted < 0.7 * whole
 
@@ -115,8 +115,8 @@ def test_the_budget_counts_what_each_shard_keeps(tmp_path, family):
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
 def test_each_shard_keeps_only_its_own_experts(tmp_path, family):
     folder = TinyModel(tmp_path, family, **HOSTED[family][0]).folder
-    for part, count in zip(describe(folder).split(2), (2, 1), strict=True):
-        kept = load_parts(part, folder, torch.device("cpu"), torch.float16).named_parameters()
+    for part, count in zip(load_model_config(folder).split(2), (2, 1), strict=True):
+        kept = load_shard(part, folder, torch.device("cpu"), torch.float16).named_parameters()
         assert {len(weight) for name, weight in kept if ".experts." in name} == {count}
 
 
@@ -144,7 +144,7 @@ def test_an_adapter_that_changes_a_norm_is_refused(tmp_path):
 def test_what_cannot_be_served_is_refused_from_its_config(tmp_path, config, reason):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ModelError, match=reason):
-        describe(tmp_path)
+        load_model_config(tmp_path)
 
 
 def test_the_router_has_another_process_refuse_it_before_any_download(tmp_path):

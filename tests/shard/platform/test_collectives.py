@@ -3,25 +3,25 @@ import socket
 import pytest
 import torch
 
-from lorafleet_shard.platform import collectives as peers
+from lorafleet_shard.platform import collectives as collectives
 
 
 @pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
 @pytest.mark.parametrize(("own", "known_as"), [("[::]", "127.0.0.1"), ("0.0.0.0", "::1")])
 def test_a_machine_that_listens_everywhere_is_met_in_either_family_as_its_shards_are(own, known_as):
-    first = peers.Collectives(0, 2)
-    port = first.open_meeting(f"{own}:1")
+    first = collectives.Collectives(0, 2)
+    port = first.open_rendezvous(f"{own}:1")
     with socket.create_connection((known_as, port), timeout=5) as connection:
         assert connection.getpeername()[1] == port
 
 
 def test_interfaces_that_the_user_names_need_no_route_to_be_found(monkeypatch, tmp_path):
     joined = []
-    monkeypatch.setattr(peers.psutil, "net_if_addrs", dict)
-    monkeypatch.setattr(peers.dist, "init_process_group", lambda backend, **_: joined.append(backend))
+    monkeypatch.setattr(collectives.psutil, "net_if_addrs", dict)
+    monkeypatch.setattr(collectives.dist, "init_process_group", lambda backend, **_: joined.append(backend))
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         monkeypatch.setenv(variable, "chosen")
-    peers.Collectives(0, 2).join(str(tmp_path / "meeting"), None, torch.device("cpu"))
+    collectives.Collectives(0, 2).join(str(tmp_path / "meeting"), None, torch.device("cpu"))
     assert joined == ["gloo"]
 
 
@@ -38,8 +38,8 @@ def test_only_the_first_shard_receives_the_logits(monkeypatch):
             for part, arrived in zip(parts, sent, strict=True):
                 part.copy_(arrived)
 
-    monkeypatch.setattr(peers.dist, "gather", gather)
+    monkeypatch.setattr(collectives.dist, "gather", gather)
     shares = logits.split(widths, 1)
-    *others, first = (peers.Collectives(shard, 3).side_by_side_on_first(shares[shard], widths) for shard in (2, 1, 0))
+    *others, first = (collectives.Collectives(shard, 3).gather(shares[shard], widths) for shard in (2, 1, 0))
     assert others == [None, None]
     assert torch.equal(first, logits)

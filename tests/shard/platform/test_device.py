@@ -21,7 +21,7 @@ def test_a_cgroup_quota_counts_in_whole_cores(tmp_path):
 
 
 def test_the_staged_copy_that_a_gpu_uses_puts_each_page_in_its_place(tiny, monkeypatch):
-    pool = Stack(tiny, "cpu").runner.memory.pool
+    pool = Stack(tiny, "cpu").runner.workspace.pool
     monkeypatch.setattr("lorafleet_shard.lora.pool.STAGING_BYTES", 2 * pool.pages[0].nbytes)
     source = torch.randn(5, pool.pages.shape[1])
     pages = [9, 0, 4, 30, 5]

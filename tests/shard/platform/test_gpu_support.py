@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lorafleet_shard.errors import ModelError
-from lorafleet_shard.models import describe
+from lorafleet_shard.models import load_model_config
 from lorafleet_shard.platform.device import Device
 
 pytestmark = pytest.mark.interpreter  # where there is a GPU, Triton's driver starts
@@ -23,7 +23,7 @@ def open_gpu(tiny, monkeypatch):
         answers = {"is_available": True, "device_count": 1, "set_device": None, "get_device_properties": card}
         for function, answer in (answers | {"mem_get_info": (1, 1), "memory_reserved": 0}).items():
             monkeypatch.setattr(torch.cuda, function, lambda *_, answer=answer: answer)
-        return Device("auto", "float16", describe(tiny.folder))
+        return Device("auto", "float16", load_model_config(tiny.folder))
 
     return open_gpu
 

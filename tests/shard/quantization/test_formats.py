@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 
-from lorafleet_shard.config.quantization import quantisation
+from lorafleet_shard.config.quantization import parse_quantization
 from lorafleet_shard.config.quantized_sizes import packed_bytes
 from lorafleet_shard.errors import ModelError
-from lorafleet_shard.quantization.formats import Stored, open_matrix
+from lorafleet_shard.quantization.formats import StoredTensors, open_matrix
 from tests.shard.quantization.checkpoints import NAMES, plain, read_back, stored_tensors, written
 
 CUTS = [(range(5, 27), range(37, 90)), (range(9, 10), range(63, 66)), (range(16, 32), range(16, 96))]
@@ -23,11 +23,11 @@ def matrices(folder, flag="", change=None):
     """(name, scheme, matrix, shape) of each linear layer."""
     tensors = stored_tensors(folder)
     config = json.loads((folder / "config.json").read_text())
-    found = quantisation(config.get("quantization_config", {}), flag)
+    found = parse_quantization(config.get("quantization_config", {}), flag)
     for name, layer in plain().base.named_modules():
         if isinstance(layer, torch.nn.Linear):
             own = {key.removeprefix(f"{name}."): value for key, value in tensors.items() if key.startswith(f"{name}.")}
-            stored = Stored(name, own | (change(own) if change else {}), layer.weight.shape, torch.device("cpu"))
+            stored = StoredTensors(name, own | (change(own) if change else {}), layer.weight.shape, torch.device("cpu"))
             yield f"{name}.weight", found.scheme(name), open_matrix(stored, found), layer.weight.shape
 
 
@@ -65,8 +65,8 @@ def test_quantising_while_loading_gives_the_numbers_of_the_librarys_own_checkpoi
 def test_rows_of_zeros_stay_zero_and_odd_widths_work(flag):
     weight = torch.randn(7, 45, generator=torch.Generator().manual_seed(0))
     weight[2:5] = 0
-    stored = Stored("up_proj", {"weight": weight}, weight.shape, torch.device("cpu"))
-    found = open_matrix(stored, quantisation({}, flag)).dense(range(7), range(45), torch.float32)
+    stored = StoredTensors("up_proj", {"weight": weight}, weight.shape, torch.device("cpu"))
+    found = open_matrix(stored, parse_quantization({}, flag)).dense(range(7), range(45), torch.float32)
     assert not found[2:5].any()
     assert (found - weight).norm() < 0.12 * weight.norm()
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lorafleet_shard.config.quantization import Scheme
+from lorafleet_shard.config.quantization import QuantScheme
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels.cpu import matmul as cpu
 from lorafleet_shard.kernels.triton.quantised_tiles import choose_tile, grid
 from lorafleet_shard.models.linear import CHECKED_TOKENS, check, fuse
-from lorafleet_shard.quantization.formats import Stored, quantise
+from lorafleet_shard.quantization.formats import StoredTensors, quantize
 from tests.support.stack import TRITON
 
 # The kind, its group, the columns, and whether they are in act-order.
@@ -39,7 +39,7 @@ def make(form, backend, rows=37, seed=0):
     generator = torch.Generator().manual_seed(seed)
     where = torch.device("cuda" if backend == "gpu" else "cpu")
     weight = torch.randn(rows, 1280, generator=generator) * torch.rand(rows, 1, generator=generator) / 8
-    matrix = quantise(Stored("", {"weight": weight}, weight.shape, where), Scheme("dense", kind, group))
+    matrix = quantize(StoredTensors("", {"weight": weight}, weight.shape, where), QuantScheme("dense", kind, group))
     if act_order:
         matrix = replace(matrix, groups=matrix.groups[torch.randperm(1280, generator=generator)])
     packed = matrix.packed(range(rows), columns)
@@ -47,9 +47,9 @@ def make(form, backend, rows=37, seed=0):
 
 
 def multiplier_of(backend):
-    from lorafleet_shard.kernels.triton.backend import multiplier
+    from lorafleet_shard.kernels.triton.backend import linear_method
 
-    return cpu.multiplier if backend == "cpu" else multiplier
+    return cpu.linear_method if backend == "cpu" else linear_method
 
 
 def assert_multiplies(product, weight, bias, dtype, counts):
@@ -78,7 +78,7 @@ def test_each_tile_gives_the_product_whether_its_columns_are_split_or_not(tokens
     """No width is a multiple of a tile's, and the turns do not divide evenly among the splits."""
     where = torch.device("cuda" if backend == "gpu" else "cpu")
     plain = torch.randn(131 if dtype.itemsize == 2 else 35, width, generator=torch.Generator().manual_seed(0)) / 8
-    matrix = quantise(Stored("", {"weight": plain}, plain.shape, where), Scheme("dense", "int4", 32))
+    matrix = quantize(StoredTensors("", {"weight": plain}, plain.shape, where), QuantScheme("dense", "int4", 32))
     rows, columns = map(range, plain.shape)
     bias = torch.linspace(-1, 1, len(rows)).to(where, dtype)
     product = fuse([matrix.packed(rows, columns)], bias, multiplier_of(backend), dtype)

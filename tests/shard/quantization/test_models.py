@@ -8,19 +8,19 @@ import transformers
 from peft.utils.integrations import dequantize_module_weight
 from safetensors.torch import save_file
 
-from lorafleet_shard.config.quantization import Scheme
-from lorafleet_shard.config.quantized_sizes import scratch
+from lorafleet_shard.config.quantization import QuantScheme
+from lorafleet_shard.config.quantized_sizes import matmul_scratch
 from lorafleet_shard.config.scratch.cpu import packing_bytes
-from lorafleet_shard.config.sizes import info, sizes
+from lorafleet_shard.config.sizes import shard_info, sizes
 from lorafleet_shard.errors import AdapterError, ModelError
 from lorafleet_shard.kernels.cpu import matmul as cpu
 from lorafleet_shard.kernels.cpu.library import Kernel
-from lorafleet_shard.models import describe
+from lorafleet_shard.models import load_model_config
 from lorafleet_shard.models.checkpoint import Checkpoint
 from lorafleet_shard.models.decoder import Decoder
-from lorafleet_shard.models.linear import fuse
+from lorafleet_shard.models.linear import fused_matmul
 from lorafleet_shard.platform.collectives import Collectives
-from lorafleet_shard.quantization.formats import Stored, quantise
+from lorafleet_shard.quantization.formats import StoredTensors, quantize
 from tests.shard.config.test_sizes import peak_bytes
 from tests.shard.quantization.checkpoints import NAMES, dequantised, on_bitsandbytes, plain, stored_tensors, written
 from tests.support.models import SHAPE, TinyModel, prompt
@@ -53,7 +53,9 @@ def test_dora_on_a_checkpoint_quantised_from_bfloat16_has_pefts_rounding(tmp_pat
     source = TinyModel(tmp_path / "plain").folder
     transformers.AutoModelForCausalLM.from_pretrained(source, **options).save_pretrained(folder := tmp_path / "nf4")
     model = on_bitsandbytes(tmp_path, folder)
-    found = Checkpoint(folder, describe(folder), CPU, torch.float32).tensor("model.layers.1.mlp.down_proj.weight")
+    found = Checkpoint(folder, load_model_config(folder), CPU, torch.float32).tensor(
+        "model.layers.1.mlp.down_proj.weight"
+    )
     assert torch.equal(found, dequantize_module_weight(model.base.model.layers[1].mlp.down_proj).float())
     assert_serves(model)
 
@@ -110,13 +112,13 @@ def as_given(weight, bias):
 @pytest.mark.parametrize("name", ["awq-partly", "gptq-act-order", "gptq-mixed", "ct-mixed", "nf4-double", ""])
 def test_each_shard_holds_the_bytes_that_plan_counts(name, dummy, shards):
     folder = written() / name if name else plain().folder
-    for model in describe(folder, "" if name else "fp8").split(shards):
+    for model in load_model_config(folder, "" if name else "fp8").split(shards):
         weights = Checkpoint(None if dummy else folder, model, CPU, torch.bfloat16)
         decoder = Decoder(model, weights, as_given, Collectives())
         real = held_bytes(decoder)
         counted = sizes(model, "bfloat16", "cpu", False).weights
         assert 0.85 * counted < real <= counted if "act-order" in name else real == counted
-        in_panels = held_bytes(Decoder(model, weights, cpu.multiplier, Collectives()))
+        in_panels = held_bytes(Decoder(model, weights, cpu.linear_method, Collectives()))
         assert real <= in_panels <= counted + packing_bytes(model, item=2)
 
 
@@ -136,21 +138,23 @@ def test_a_gemma_3_that_sees_images_is_served_and_counted_with_the_modules_that_
     path = folder / "config.json"
     path.write_text(path.read_text().replace("model.language_model", wrapper))
     assert_serves(model)
-    description = describe(folder)
+    description = load_model_config(folder)
     decoder = Decoder(description, Checkpoint(folder, description, CPU, torch.bfloat16), as_given, Collectives())
     assert held_bytes(decoder) == sizes(description, "bfloat16", "cuda", True).weights
 
     fields = json.loads(path.read_text())
     fields["text_config"]["quantization_config"] = fields.pop("quantization_config")  # Transformers looks there too
     path.write_text(json.dumps(fields))
-    assert describe(folder) == description
+    assert load_model_config(folder) == description
 
 
 def test_a_70b_model_in_4_bits_is_planned_at_under_a_third_of_its_16_bits(tmp_path):
     shape = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
     config = {"model_type": "llama", "num_hidden_layers": 80, "vocab_size": 32000} | shape
     (tmp_path / "config.json").write_text(json.dumps(config))
-    whole, packed = (sizes(describe(tmp_path, flag), "bfloat16", "cuda", True) for flag in ("", "bitsandbytes-nf4"))
+    whole, packed = (
+        sizes(load_model_config(tmp_path, flag), "bfloat16", "cuda", True) for flag in ("", "bitsandbytes-nf4")
+    )
     assert 4.5 / 16 < packed.weights / whole.weights < 0.29
     assert 256 << 20 <= packed.scratch_fixed - whole.scratch_fixed < 384 << 20  # less than its largest matrix
 
@@ -158,13 +162,13 @@ def test_a_70b_model_in_4_bits_is_planned_at_under_a_third_of_its_16_bits(tmp_pa
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("kind", "group"), [("int4", 128), ("nf4", 64), ("fp8", 128), ("int8", 0)])
 def test_the_scratch_formula_covers_a_product(kind, group, dtype):
-    scheme = Scheme("dense", kind, group)
+    scheme = QuantScheme("dense", kind, group)
     columns = range(3, 1024)
-    packed = quantise(Stored("", {"weight": torch.ones(1200, 1024)}, (1200, 1024), CPU), scheme).packed(
+    packed = quantize(StoredTensors("", {"weight": torch.ones(1200, 1024)}, (1200, 1024), CPU), scheme).packed(
         range(1200), columns
     )
-    product = fuse([packed], None, cpu.multiplier, dtype)
-    fixed, per_token = scratch(scheme, 1200, columns, 1024, dtype.itemsize, triton=False)
+    product = fused_matmul([packed], None, cpu.linear_method, dtype)
+    fixed, per_token = matmul_scratch(scheme, 1200, columns, 1024, dtype.itemsize, triton=False)
     for x in (torch.ones(tokens, len(columns), dtype=dtype) for tokens in (1, 512)):
         counted = fixed + len(x) * (per_token + 1200 * dtype.itemsize)
         assert counted / 3 < peak_bytes(lambda x=x: product(x)) <= counted
@@ -189,20 +193,20 @@ def test_a_checkpoint_that_its_config_does_not_describe_is_refused_before_loadin
     (tmp_path / "config.json").write_text(json.dumps(whole))
     save_file(stored_tensors(written() / name) | tensors, tmp_path / "model.safetensors")
     with pytest.raises(ModelError, match=message):
-        Checkpoint(tmp_path, describe(tmp_path), CPU, torch.float32)
+        Checkpoint(tmp_path, load_model_config(tmp_path), CPU, torch.float32)
 
 
 def test_plan_refuses_a_format_with_no_weights_at_hand(tmp_path):
     config = json.loads((plain().folder / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "aqlm"}}))
     with pytest.raises(ModelError, match="quant_method 'aqlm'"):
-        info(describe(tmp_path), "float32", "cpu", False, 1 << 30)
+        shard_info(load_model_config(tmp_path), "float32", "cpu", False, 1 << 30)
 
 
 def test_quantising_while_loading_never_holds_the_unquantised_model(tmp_path, monkeypatch):
     monkeypatch.setattr("lorafleet_shard.quantization.formats.PIECE", 1 << 13)
     shape = {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 10}
-    model = describe(TinyModel(tmp_path, **shape).folder, "bitsandbytes-nf4")
+    model = load_model_config(TinyModel(tmp_path, **shape).folder, "bitsandbytes-nf4")
     weights = Checkpoint(tmp_path / "model", model, CPU, torch.bfloat16)
-    peak = peak_bytes(lambda: Decoder(model, weights, cpu.multiplier, Collectives()))
-    assert peak < sizes(describe(tmp_path / "model"), "bfloat16", "cpu", False).weights / 2
+    peak = peak_bytes(lambda: Decoder(model, weights, cpu.linear_method, Collectives()))
+    assert peak < sizes(load_model_config(tmp_path / "model"), "bfloat16", "cpu", False).weights / 2

@@ -6,8 +6,8 @@ import os
 import pytest
 import torch
 
-from lorafleet_shard.config.quantization import BITS, RUN, Scheme
-from lorafleet_shard.config.quantized_sizes import scratch
+from lorafleet_shard.config.quantization import BITS, RUN, QuantScheme
+from lorafleet_shard.config.quantized_sizes import matmul_scratch
 from lorafleet_shard.kernels.triton.quantised_tiles import FUSED_TOKENS, choose_tile, grid
 from lorafleet_shard.models.linear import CHECKED_TOKENS
 from lorafleet_shard.quantization.packed import Packed
@@ -44,7 +44,7 @@ def test_a_weight_is_dequantised_once_for_up_to_128_tokens_and_twice_for_up_to_2
 @pytest.mark.parametrize("item", [2, 4])
 @pytest.mark.parametrize(("rows", "width"), [*LLAMA_3_8B.values(), (1, 1024), (576, 1536), (8192, 28672)])
 def test_the_partial_sums_fit_the_scratch_that_is_set_aside(rows, width, item):
-    fixed, _ = scratch(Scheme("dense", "int4", 128), rows, range(width), width, item, True)
+    fixed, _ = matmul_scratch(QuantScheme("dense", "int4", 128), rows, range(width), width, item, True)
     for tokens in FUSED:
         _, _, splits = grid(choose_tile(tokens, item), tokens, rows, width)
         if splits > 1:

@@ -9,7 +9,7 @@ import transformers
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.text.tokenizer import Tokenizer
-from lorafleet_shard.sampling.grammars import Guide, compiled, masks
+from lorafleet_shard.sampling.grammars import GrammarState, compiled, token_bitmasks
 from tests.support.server import together
 
 
@@ -24,11 +24,11 @@ def test_random_walks_match_with_a_sentencepiece_vocabulary_and_end_with_the_row
     picks = random.Random(0)
     texts = set()
     for _ in range(30):
-        guide = Guide(pb.Rules(grammar=grammar, end_tokens=[own_end]), len(names))
+        state = GrammarState(pb.Rules(grammar=grammar, end_tokens=[own_end]), len(names))
         tokens = []
         while tokens[-1:] != [own_end]:
-            guide.matcher.consume_tokens(tokens[-1:])
-            [mask] = masks([guide], len(names))
+            state.matcher.consume_tokens(tokens[-1:])
+            [mask] = token_bitmasks([state], len(names))
             tokens.append(picks.choice(np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist()))
         texts.add(Tokenizer.load(tmp_path).decode(tokens[:-1], continues=True))
     assert len(texts) > 5

@@ -5,8 +5,8 @@ import pytest
 import torch
 from transformers.generation import logits_process as hf
 
-from lorafleet_shard.kernels.sampling import PlainPicker
-from lorafleet_shard.sampling.sampler import Sampler, choose_picker
+from lorafleet_shard.kernels.sampling import TorchSamplingKernel
+from lorafleet_shard.sampling.sampler import Sampler, choose_sampling_kernel
 from tests.support.sampling import make_rows, triton_noise
 from tests.support.stack import BACKENDS, make_device
 
@@ -15,11 +15,11 @@ from tests.support.stack import BACKENDS, make_device
 def sample(backend):
     device = make_device(backend, None)
 
-    def run(logits, settings, positions=None, picker=None):
+    def run(logits, settings, positions=None, kernel=None):
         rows = make_rows([{"logprobs": True} | values for values in settings])
         positions = np.zeros(len(rows), np.int64) if positions is None else np.array(positions)
-        sampler = Sampler(device, picker or choose_picker(device))
-        sampled = sampler.sample(logits.expand(len(rows), -1).to(device.where), rows, positions)
+        sampler = Sampler(device, kernel or choose_sampling_kernel(device))
+        sampled = sampler.sample(logits.expand(len(rows), -1).to(device.torch_device), rows, positions)
         return SimpleNamespace(**{name: value.cpu() for name, value in vars(sampled).items()})
 
     return run
@@ -51,9 +51,9 @@ def test_draws_follow_the_distribution_that_transformers_gives(sample, backend, 
         1
     )[0]
     # The interpreter is too slow for so many searches. The fused kernels are tested to pick as the plain way does.
-    picker = PlainPicker(triton_noise) if backend == "interpreter" else None
+    kernel = TorchSamplingKernel(triton_noise) if backend == "interpreter" else None
     draws = 8000
-    sampled = sample(logits, [settings | {"seed": i % 7} for i in range(draws)], range(draws), picker)
+    sampled = sample(logits, [settings | {"seed": i % 7} for i in range(draws)], range(draws), kernel)
     shares = torch.bincount(sampled.tokens, minlength=8) / draws
     assert ((shares - expected).abs() <= 4.5 * (expected * (1 - expected) / draws).sqrt()).all(), (shares, expected)
     torch.testing.assert_close(sampled.logprobs, logits.log_softmax(1)[0, sampled.tokens])  # before any filter
@@ -72,7 +72,7 @@ def test_a_draw_depends_on_its_own_seed_and_position_alone(sample):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_f26_extreme_values_on_float16_logits_leave_one_token_and_harm_no_other_row(sample):
+def test_extreme_values_on_float16_logits_leave_one_token_and_harm_no_other_row(sample):
     extreme = [{"temperature": t} for t in (0, 1e-4, 1e-40)] + [
         {"top_p": 1e-9},
         {"top_p": 1e-60},

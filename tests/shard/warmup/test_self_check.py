@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from huggingface_hub import snapshot_download
 
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_shard.config.scratch.triton import BESIDE_TOKENS
+from lorafleet_shard.config.scratch.triton import OVERLAP_TOKENS
 from lorafleet_shard.errors import ModelError
-from lorafleet_shard.kernels.sampling import PlainPicker
-from lorafleet_shard.models import describe
-from lorafleet_shard.models.interface import load
+from lorafleet_shard.kernels.sampling import TorchSamplingKernel
+from lorafleet_shard.models import load_model_config
+from lorafleet_shard.models.interface import load_model
 from lorafleet_shard.platform.collectives import Collectives
 from lorafleet_shard.runner.model_runner import ModelRunner
 from lorafleet_shard.warmup import self_check
@@ -58,16 +58,18 @@ def mutate(monkeypatch, folder, module, old, new):
 def leave_out_other_parts(monkeypatch, part):
     """This only saves time."""
     if part != TABLES:
-        monkeypatch.setattr(self_check, "check_ends", lambda *_: None)
+        monkeypatch.setattr(self_check, "check_embed_and_head", lambda *_: None)
     if part == SAMPLING:
         monkeypatch.setattr(self_check, "check_forward", lambda *_: None)
-    for scenes in "LORA_SCENES", "EXTENDED_SCENES":
-        monkeypatch.setattr(forward, scenes, [scene for scene in getattr(forward, scenes) if scene.name == part])
+    for scenarios in "LORA_SCENARIOS", "AFFINE_SCENARIOS":
+        monkeypatch.setattr(
+            forward, scenarios, [scenario for scenario in getattr(forward, scenarios) if scenario.name == part]
+        )
 
 
 def test_the_self_check_passes_the_kernels_that_the_mutants_are_made_from(stack):
     self_check.run(stack.runner, stack.decoder)
-    assert stack.runner.memory.pool.has_sites[synthetic.SLOT], "it did not reach its last adapter"
+    assert stack.runner.workspace.pool.has_affines[synthetic.SLOT], "it did not reach its last adapter"
 
 
 @pytest.mark.parametrize("name", MUTANTS)
@@ -81,9 +83,9 @@ def test_the_self_check_stops_a_mutant_and_names_the_way_past_it(stack, monkeypa
 
 def test_the_self_check_has_a_step_for_the_large_graphs_where_the_capacity_allows_one(tiny, monkeypatch):
     stack = Stack(tiny, "interpreter", "float16", prefill_tokens=1024)
-    stack.runner._backend = backend = RoundingBackend(stack.decoder, stack.runner.memory, monkeypatch)
+    stack.runner._backend = backend = RoundingBackend(stack.decoder, stack.runner.workspace, monkeypatch)
     forward.check_forward(stack.runner, stack.decoder, seed=0)
-    assert backend.largest_step > BESIDE_TOKENS
+    assert backend.largest_step > OVERLAP_TOKENS
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -91,38 +93,38 @@ def test_the_self_checks_picks_survive_rounding_and_depend_on_each_filter(dtype)
     from lorafleet_shard.warmup.self_check.sampling import make_inputs
 
     def pick(logits, **changes):
-        return PlainPicker(triton_noise).pick(logits, draws._replace(**changes)).tokens
+        return TorchSamplingKernel(triton_noise).sample(logits, metadata._replace(**changes)).tokens
 
-    logits, draws = make_inputs(dtype)
+    logits, metadata = make_inputs(dtype)
     tokens = pick(logits)
     generator = torch.Generator().manual_seed(0)
     for _ in range(10):
         assert torch.equal(pick(logits + 1e-3 * torch.randn(logits.shape, generator=generator)), tokens)
     for name, off in ("top_k", 0), ("top_p", 1), ("min_p", 0), ("typical_p", 0):
-        assert not torch.equal(pick(logits, **{name: np.full_like(getattr(draws, name), off)}), tokens), name
-    assert (tokens != logits.argmax(1)).tolist() == (draws.temperature > 0).tolist()
+        assert not torch.equal(pick(logits, **{name: np.full_like(getattr(metadata, name), off)}), tokens), name
+    assert (tokens != logits.argmax(1)).tolist() == (metadata.temperature > 0).tolist()
 
 
 def real_runner(name, dtype, context, monkeypatch):
     """A real model on a back end that rounds where the Triton kernels do, since the interpreter lacks bfloat16."""
 
-    def multiplier(weight, bias):  # as on a GPU, the sums are in float32
+    def linear_method(weight, bias):  # as on a GPU, the sums are in float32
         weight = weight.float()
         return lambda x: F.linear(x.float(), weight, None if bias is None else bias.float()).to(x.dtype)
 
     folder = Path(snapshot_download(name, allow_patterns=["config.json", "*.safetensors"]))
-    model = describe(folder)
-    device = make_device("interpreter", model, dtype)
-    network = load(model, folder, device, multiplier, Collectives())
-    runner = ModelRunner(network, pb.Capacity(**CAPACITY | {"rows": 20, "context": context, "pages": 64}), device)
-    runner._backend = RoundingBackend(network, runner.memory, monkeypatch)
-    return runner, network
+    model_config = load_model_config(folder)
+    device = make_device("interpreter", model_config, dtype)
+    model = load_model(model_config, folder, device, linear_method, Collectives())
+    runner = ModelRunner(model, pb.Capacity(**CAPACITY | {"rows": 20, "context": context, "pages": 64}), device)
+    runner._backend = RoundingBackend(model, runner.workspace, monkeypatch)
+    return runner, model
 
 
 def test_the_self_check_passes_a_real_model_in_bfloat16_and_stops_one_fault_in_it(monkeypatch):
-    runner, network = real_runner(SMOL, "bfloat16", 48, monkeypatch)
+    runner, model = real_runner(SMOL, "bfloat16", 48, monkeypatch)
     with torch.inference_mode():
-        forward.check_forward(runner, network, seed=0)
+        forward.check_forward(runner, model, seed=0)
         runner._backend.visible_keys = 16
         with pytest.raises(ModelError, match="self-check failed"):
-            forward.check_forward(runner, network, seed=0)
+            forward.check_forward(runner, model, seed=0)

@@ -12,11 +12,11 @@ def plant_in_shard():
         os._exit(3)
     import torch
 
-    from lorafleet_shard.lora.pool import Pool
+    from lorafleet_shard.lora.pool import LoRAPool
     from lorafleet_shard.runner.model_runner import ModelRunner
     from lorafleet_shard.warmup import probe, self_check
 
-    @before(probe, "rehearse")
+    @before(probe, "warm_up")
     def _(runner):
         hold("slow-start")
         if on("broken-warm-up"):
@@ -25,9 +25,9 @@ def plant_in_shard():
             torch.empty(1 << 60, dtype=torch.uint8)
 
     @before(self_check, "run")
-    def _(runner, network):
+    def _(runner, model):
         if on("failed-self-check"):
-            raise self_check.tolerance.failure("a planted difference", runner.memory.device)
+            raise self_check.tolerance.failure("a planted difference", runner.workspace.device)
 
     @before(ModelRunner, "launch")
     def _(runner, step):
@@ -44,7 +44,7 @@ def plant_in_shard():
         if on("slow-steps"):
             time.sleep(0.01)
 
-    @before(Pool, "_copy")
+    @before(LoRAPool, "_copy")
     def _(pool, load, path):
         hold("hung-load")
         if once("failed-load") or once(f"failed-load-{pool._shard}"):

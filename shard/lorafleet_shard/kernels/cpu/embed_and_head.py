@@ -6,52 +6,54 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lorafleet_shard.lora.pool import Pool
-from lorafleet_shard.segments import Ints, runs
+from lorafleet_shard.lora.pool import LoRAPool
+from lorafleet_shard.segments import Ints, find_runs
 
 
-class PlainEnds:
-    def __init__(self, pool: Pool) -> None:
+class TorchEmbedAndHead:
+    def __init__(self, pool: LoRAPool) -> None:
         self._pool = pool
 
-    def adapt_embeddings(self, x: Tensor, tokens: Tensor, slots: Ints) -> None:
+    def adapt_embeddings(self, x: Tensor, tokens: Tensor, lora_slots: Ints) -> None:
         pool = self._pool
-        for slot, span in self._spans(slots):
-            ends = pool.contents[slot].ends
+        for slot, span in self._spans(lora_slots):
+            ends = pool.headers[slot].embed_and_head
             own = x[span]
             ids = tokens[span]
             if "embed_tokens.ids" in ends:
                 replaced = self._ids(slot, "embed_tokens.ids")
                 at = torch.searchsorted(replaced, ids).clamp_(max=len(replaced) - 1)
-                own.copy_(torch.where((replaced[at] == ids)[:, None], pool.pick(slot, "embed_tokens.rows", at), own))
+                own.copy_(
+                    torch.where((replaced[at] == ids)[:, None], pool.gather_rows(slot, "embed_tokens.rows", at), own)
+                )
             if "embed_tokens.tall" in ends:
-                own.addmm_(pool.pick(slot, "embed_tokens.tall", ids), pool.read(slot, "embed_tokens.wide"))
+                own.addmm_(pool.gather_rows(slot, "embed_tokens.tall", ids), pool.read_rows(slot, "embed_tokens.wide"))
             if "embed_tokens.gain" in ends:
-                own += own * pool.read(slot, "embed_tokens.gain").T
+                own += own * pool.read_rows(slot, "embed_tokens.gain").T
 
-    def adapt_logits(self, logits: Tensor, hidden: Tensor, slots: Ints) -> None:
+    def adapt_logits(self, logits: Tensor, hidden: Tensor, lora_slots: Ints) -> None:
         pool = self._pool
-        for slot, span in self._spans(slots):
-            ends = pool.contents[slot].ends
-            own = logits[span, : pool.vocab[slot]]
+        for slot, span in self._spans(lora_slots):
+            ends = pool.headers[slot].embed_and_head
+            own = logits[span, : pool.vocab_sizes[slot]]
             x = hidden[span]
             if "lm_head.ids" in ends:
                 ids = self._ids(slot, "lm_head.ids")
-                for part, rows in pool.stretches(slot, "lm_head.rows"):
+                for part, rows in pool.row_views(slot, "lm_head.rows"):
                     own.index_copy_(1, ids[part], F.linear(x, rows))
             if "lm_head.tall" in ends:
-                low = F.linear(x, pool.read(slot, "lm_head.wide"))
-                for part, rows in pool.stretches(slot, "lm_head.tall"):
+                low = F.linear(x, pool.read_rows(slot, "lm_head.wide"))
+                for part, rows in pool.row_views(slot, "lm_head.tall"):
                     own[:, part] += F.linear(low, rows)
             if "lm_head.gain" in ends:
-                own.addcmul_(own, pool.read(slot, "lm_head.gain").T)
+                own.addcmul_(own, pool.read_rows(slot, "lm_head.gain").T)
             if "lm_head.shift" in ends:
-                own += pool.read(slot, "lm_head.shift").T
+                own += pool.read_rows(slot, "lm_head.shift").T
 
-    def _spans(self, slots: Ints) -> Iterator[tuple[int, slice]]:
-        for first, count in zip(*runs(slots), strict=True):
-            if self._pool.has_ends[slots[first]]:
-                yield slots[first], slice(first, first + count)
+    def _spans(self, lora_slots: Ints) -> Iterator[tuple[int, slice]]:
+        for first, count in zip(*find_runs(lora_slots), strict=True):
+            if self._pool.has_embed_and_head[lora_slots[first]]:
+                yield lora_slots[first], slice(first, first + count)
 
     def _ids(self, slot: int, name: str) -> Tensor:
-        return self._pool.read(slot, name).flatten().clone().view(torch.int32).long()
+        return self._pool.read_rows(slot, name).flatten().clone().view(torch.int32).long()

@@ -69,7 +69,7 @@ class PanelMatmul:
         return y
 
 
-def multiplier(weight: Tensor | Packed, bias: Tensor | None) -> PanelMatmul:
+def linear_method(weight: Tensor | Packed, bias: Tensor | None) -> PanelMatmul:
     return PanelMatmul(weight, bias)
 
 

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lorafleet_shard.config.scratch.triton import DECODE_PROGRAMS, MAX_MULTIPROCESSORS, PREFILL_PROGRAMS
-from lorafleet_shard.kernels import Batch
+from lorafleet_shard.kernels import BatchMetadata
 from lorafleet_shard.kernels.triton.attention import ITEM_WORDS, MAX_SPLITS, MERGE_WORDS
 from lorafleet_shard.kernels.triton.attention_tiles import Tile, attention_tiles
-from lorafleet_shard.kernels.workspace import Memory
-from lorafleet_shard.segments import Ints, cut, ramps
+from lorafleet_shard.kernels.workspace import Workspace
+from lorafleet_shard.segments import Ints, segment_offsets, split_segments
 
 SPLIT_KEYS = 64  # the fewest keys in a split, so a query tile with less than twice this is never split
 KEYS_PER_QUERY = 4  # each query row of a split writes a partial result, which costs about as much as reading a key
@@ -32,22 +32,22 @@ class Launch:
 
 
 class AttentionPlan:
-    def __init__(self, memory: Memory, tokens: int, prefills: bool) -> None:
-        model = memory.model
-        rows = min(tokens, memory.capacity.rows)
-        multiprocessors = min(memory.device.multiprocessors, MAX_MULTIPROCESSORS)
-        self._group = model.heads // model.kv_heads
+    def __init__(self, workspace: Workspace, tokens: int, prefills: bool) -> None:
+        model_config = workspace.model_config
+        rows = min(tokens, workspace.capacity.rows)
+        multiprocessors = min(workspace.device.multiprocessors, MAX_MULTIPROCESSORS)
+        self._group = model_config.heads // model_config.kv_heads
         # One work list serves all layers, so it follows the layer that looks furthest back.
-        self._reach = max(window or memory.capacity.context for window in model.windows)
+        self._reach = max(window or workspace.capacity.context for window in model_config.windows)
         self._most_splits = min(max(self._reach // SPLIT_KEYS, 1), MAX_SPLITS.value)
 
         def launch(tile: Tile, tile_tokens: int, tiles: int, programs: int) -> Launch:
-            fair_items = max(1, multiprocessors * programs // model.kv_heads)
+            fair_items = max(1, multiprocessors * programs // model_config.kv_heads)
             items = min(tiles + fair_items, tiles * self._most_splits)
             partials = min(fair_items * tile_tokens, tokens * self._most_splits) if tiles else 0
             return Launch(tile, tile_tokens, fair_items, items, partials)
 
-        decode_tile, prefill_tile = attention_tiles(model, memory.device)
+        decode_tile, prefill_tile = attention_tiles(model_config, workspace.device)
         prefill_tokens = prefill_tile.M // self._group
         prefill_tiles = min(tokens // 2, rows) + tokens // prefill_tokens if prefills else 0
         self.decode = launch(decode_tile, tile_tokens=1, tiles=rows, programs=DECODE_PROGRAMS)
@@ -55,7 +55,7 @@ class AttentionPlan:
         self.partials = self.decode.partials + self.prefill.partials
 
         merges = min(tokens, self.partials // 2) if self._most_splits > 1 else 0
-        self.merge_lanes = min(merges, max(1, multiprocessors * DECODE_PROGRAMS // model.heads))
+        self.merge_lanes = min(merges, max(1, multiprocessors * DECODE_PROGRAMS // model_config.heads))
         # The lengths of the three lists that `write` fills.
         self.words = (
             ITEM_WORDS.value * self.decode.items,
@@ -64,15 +64,15 @@ class AttentionPlan:
         )
 
     def write(
-        self, batch: Batch, decodes: NDArray[np.int32], prefills: NDArray[np.int32], merges: NDArray[np.int32]
+        self, batch: BatchMetadata, decodes: NDArray[np.int32], prefills: NDArray[np.int32], merges: NDArray[np.int32]
     ) -> None:
         """Fills three lists of zeros, in the forms that `attention` describes."""
-        single = batch.counts == 1
+        single = batch.query_lens == 1
         merged = 0
         merge_lines = merges.reshape(-1, MERGE_WORDS.value)[1:]
         for launch, counts, section, first_partial in (
             (self.decode, np.where(single, 1, 0), decodes, 0),
-            (self.prefill, np.where(single, 0, batch.counts), prefills, self.decode.partials),
+            (self.prefill, np.where(single, 0, batch.query_lens), prefills, self.decode.partials),
         ):
             if counts.any():
                 items, joins = self._items(launch, batch, counts, first_partial)
@@ -81,11 +81,11 @@ class AttentionPlan:
                 merged += len(joins)
         merges[0] = merged
 
-    def _items(self, launch: Launch, batch: Batch, counts: Ints, first_partial: int) -> tuple[Ints, Ints]:
+    def _items(self, launch: Launch, batch: BatchMetadata, counts: Ints, first_partial: int) -> tuple[Ints, Ints]:
         """For `counts` tokens of each entry: the lines of the work list, and those of the merge list."""
-        entry, skipped, count = cut(counts, launch.tile_tokens)
-        first = batch.firsts[entry] + skipped
-        position = batch.starts[entry] + skipped
+        entry, skipped, count = split_segments(counts, launch.tile_tokens)
+        first = batch.query_start_loc[entry] + skipped
+        position = batch.start_positions[entry] + skipped
         keys = np.minimum(position, self._reach) + count
 
         fair_share = max(SPLIT_KEYS, -(-keys.sum() // launch.fair_items))
@@ -98,8 +98,8 @@ class AttentionPlan:
         # Longest first, so that the GPU does not end the launch waiting on one long item.
         order = (keys // splits).argsort()[::-1]
         tiles = np.array([first, count, position, batch.rows[entry], splits, partial])
-        items = np.vstack([tiles[:, order.repeat(splits[order])], ramps(splits[order])])
+        items = np.vstack([tiles[:, order.repeat(splits[order])], segment_offsets(splits[order])])
 
-        tile, offset, _ = cut(merged_tokens, 1)
+        tile, offset, _ = split_segments(merged_tokens, 1)
         joins = np.array([first[tile] + offset, splits[tile], partial[tile] + offset * splits[tile]])
         return items.T, joins.T

@@ -27,10 +27,10 @@ class Tile:
         return {name: value for name, value in vars(self).items() if value}
 
 
-def attention_tiles(model: ModelConfig, device: Device) -> tuple[Tile, Tile]:
+def attention_tiles(model_config: ModelConfig, device: Device) -> tuple[Tile, Tile]:
     """For decode and for prefill. Each holds at least one token's query heads for a KV head."""
-    group = triton.next_power_of_2(model.heads // model.kv_heads)
-    decode, prefill = _tiles(device.architecture, model.head_size, device.dtype.itemsize)
+    group = triton.next_power_of_2(model_config.heads // model_config.kv_heads)
+    decode, prefill = _tiles(device.architecture, model_config.head_size, device.dtype.itemsize)
     return replace(decode, M=max(decode.M, group)), replace(prefill, M=max(prefill.M, group))
 
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from lorafleet_proto import MAX_RANK
 from lorafleet_shard.kernels.triton import ends
-from lorafleet_shard.lora.pool import Pool
+from lorafleet_shard.lora.pool import LoRAPool
 from lorafleet_shard.platform.device import Device
-from lorafleet_shard.segments import Ints, runs
+from lorafleet_shard.segments import Ints, find_runs
 
 LORA_ROWS = 16
 SAVED_ROWS = 32  # a saved head is as large as the base's, so more tokens share each read of it
@@ -39,19 +39,19 @@ class Span(NamedTuple):
     shift: int = -1
 
 
-class BatchedEnds:
-    def __init__(self, pool: Pool, hidden: int, device: Device) -> None:
+class TritonEmbedAndHead:
+    def __init__(self, pool: LoRAPool, hidden: int, device: Device) -> None:
         self._pool = pool
         self._hidden = hidden
         self._device = device
         self._compile()
 
-    def adapt_embeddings(self, x: Tensor, tokens: Tensor, slots: Ints) -> None:
-        if spans := self._spans(slots, "embed_tokens"):
+    def adapt_embeddings(self, x: Tensor, tokens: Tensor, lora_slots: Ints) -> None:
+        if spans := self._spans(lora_slots, "embed_tokens"):
             self._embed(x, tokens, spans)
 
-    def adapt_logits(self, logits: Tensor, hidden: Tensor, slots: Ints) -> None:
-        spans = self._spans(slots, "lm_head")
+    def adapt_logits(self, logits: Tensor, hidden: Tensor, lora_slots: Ints) -> None:
+        spans = self._spans(lora_slots, "lm_head")
         hidden = hidden.contiguous()
         if replacing := [span for span in spans if span.replaced_rows]:
             self._replace(logits, hidden, replacing)
@@ -100,13 +100,15 @@ class BatchedEnds:
     def _page(self) -> int:
         return self._pool.layout.page_elements
 
-    def _spans(self, slots: Ints, end: str) -> list[Span]:
+    def _spans(self, lora_slots: Ints, end: str) -> list[Span]:
         """One for each run of tokens whose adapter changes this end."""
         spans = []
-        for first, count in np.stack(runs(slots), 1).tolist():
-            slot = int(slots[first])
-            contents = self._pool.contents[slot]
-            tensors = {name.removeprefix(f"{end}."): at for name, at in contents.ends.items() if name.startswith(end)}
+        for first, count in np.stack(find_runs(lora_slots), 1).tolist():
+            slot = int(lora_slots[first])
+            header = self._pool.headers[slot]
+            tensors = {
+                name.removeprefix(f"{end}."): at for name, at in header.embed_and_head.items() if name.startswith(end)
+            }
             if tensors:
                 starts = {name: line * self._pool.layout.width for name, (line, _, _) in tensors.items()}
                 heights = {name: rows for name, (_, rows, _) in tensors.items()}
@@ -115,7 +117,7 @@ class BatchedEnds:
                         first_token=first,
                         tokens=count,
                         slot=slot,
-                        vocab=contents.vocab,
+                        vocab=header.vocab,
                         replaced_rows=heights.get("rows", 0),
                         padded_rank=heights.get("wide", 0),
                         **starts,

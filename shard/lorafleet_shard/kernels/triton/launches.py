@@ -9,11 +9,11 @@ from torch import Tensor
 from lorafleet_proto import MAX_RANK
 from lorafleet_shard.config.scratch.triton import SHRINK_SPLITS
 from lorafleet_shard.config.sizes import BLOCK_TOKENS
-from lorafleet_shard.kernels import Attention, Linear, Norm, Projected
+from lorafleet_shard.kernels import Attention, Linear, LinearOutput, Norm
 from lorafleet_shard.kernels.triton import lora, pointwise
 from lorafleet_shard.kernels.triton.attention import TAIL, attend, merge
 from lorafleet_shard.kernels.triton.plan import Plan
-from lorafleet_shard.kernels.workspace import Memory
+from lorafleet_shard.kernels.workspace import Workspace
 
 ROPE_HEADS = 8
 IN_LINE_RANKS = 64  # that `shrink` takes in one pass, where reading the activations is its main cost
@@ -21,88 +21,93 @@ IN_LINE_RANKS = 64  # that `shrink` takes in one pass, where reading the activat
 
 class TritonKernels:
     def __init__(
-        self, memory: Memory, blocks: Tensor, side: torch.cuda.Stream | None, plan: Plan, adapted: bool
+        self,
+        workspace: Workspace,
+        block_table: Tensor,
+        lora_stream: torch.cuda.Stream | None,
+        plan: Plan,
+        has_lora: bool,
     ) -> None:
-        self._memory = memory
-        self._model = memory.model
-        self._blocks = blocks
-        self._side = side
+        self._workspace = workspace
+        self._model_config = workspace.model_config
+        self._block_table = block_table
+        self._lora_stream = lora_stream
         self._plan = plan
-        self._adapted = adapted
-        pool = memory.pool
+        self._has_lora = has_lora
+        pool = workspace.pool
         self._columns = pool.layout.columns
-        self._pool = (plan.spans, pool.pages, pool.page_table, pool.modules, pool.page_table.stride(0))
+        self._pool = (plan.spans, pool.pages, pool.page_table, pool.module_table, pool.page_table.stride(0))
 
     def positions(self) -> Tensor:
         return self._plan.positions
 
-    def linear(self, x: Tensor, linear: Linear) -> Projected:
-        if not self._adapted:
-            return Projected(linear.product(x))
-        if not self._plan.beside:
+    def linear(self, x: Tensor, linear: Linear) -> LinearOutput:
+        if not self._has_lora:
+            return LinearOutput(linear.matmul(x))
+        if not self._plan.overlap:
             low = self._shrink_in_line(x, linear)
-            y = linear.product(x)
+            y = linear.matmul(x)
             self._expand(y, low, linear, add=True)
-            return Projected(y)
+            return LinearOutput(y)
         # Both tensors belong to the main stream, and outlive the join, so the allocator cannot reuse them early.
         low = self._low(x, SHRINK_SPLITS)
-        delta = x.new_empty(len(x), sum(linear.outputs))
-        if self._side is not None:
-            self._side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._side):
+        delta = x.new_empty(len(x), sum(linear.output_sizes))
+        if self._lora_stream is not None:
+            self._lora_stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._lora_stream):
             self._shrink(x, low, linear, ranks=lora.RANK.value)
             self._expand(delta, low, linear, add=False)
-        y = linear.product(x)
-        if self._side is not None:
-            torch.cuda.current_stream().wait_stream(self._side)
-        return Projected(y, delta)
+        y = linear.matmul(x)
+        if self._lora_stream is not None:
+            torch.cuda.current_stream().wait_stream(self._lora_stream)
+        return LinearOutput(y, delta)
 
-    def gated(self, x: Tensor, gate_up: Linear) -> Tensor:
-        if not self._adapted or self._plan.beside:
+    def gated_linear(self, x: Tensor, gate_up: Linear) -> Tensor:
+        if not self._has_lora or self._plan.overlap:
             return self.activate(self.linear(x, gate_up))
-        size = gate_up.outputs[0]
+        size = gate_up.output_sizes[0]
         low = self._shrink_in_line(x, gate_up)
         out = x.new_empty(len(x), size)
         lora.expand_activate[self._columns(size), self._plan.lanes](
-            gate_up.product(x), out, low, gate_up.module, *self._pool, size, self._model.gelu,
+            gate_up.matmul(x), out, low, gate_up.first_module, *self._pool, size, self._model_config.gelu,
             SPLIT=1, **self._sizes(), num_warps=8,
         )  # fmt: skip
         return out
 
-    def activate(self, gate_up: Projected) -> Tensor:
+    def activate(self, gate_up: LinearOutput) -> Tensor:
         tokens = len(gate_up.y)
         size = gate_up.y.shape[1] // 2
         out = gate_up.y.new_empty(tokens, size)
         tile = min(1024, triton.next_power_of_2(size))
-        pointwise.activate[tokens, triton.cdiv(size, tile)](*gate_up, out, size, tile, self._model.gelu)
+        pointwise.activate[tokens, triton.cdiv(size, tile)](*gate_up, out, size, tile, self._model_config.gelu)
         return out
 
-    def adjust(self, projected: Projected, site: int, weight: Tensor | None) -> Tensor:
-        pool = self._memory.pool
+    def apply_affine(self, projected: LinearOutput, affine_id: int, weight: Tensor | None) -> Tensor:
+        pool = self._workspace.pool
         (tokens, size) = projected.y.shape
         layout = pool.layout
         lines = 1024 // pool.layout.width
         pointwise.adjust[tokens, triton.cdiv(layout.columns(size), lines)](
-            *projected, weight, site, self._plan.slots, pool.sites,
+            *projected, weight, affine_id, self._plan.lora_slots, pool.affine_table,
             pool.pages, pool.page_table, pool.page_table.stride(0),
-            size, self._model.sites, lines, layout.width, layout.page_tiles * layout.rank,
+            size, self._model_config.affines, lines, layout.width, layout.page_tiles * layout.rank,
         )  # fmt: skip
         return projected.y
 
-    def attend(self, qkv: Projected, attention: Attention) -> Tensor:
-        model = self._model
+    def attend(self, qkv: LinearOutput, attention: Attention) -> Tensor:
+        model_config = self._model_config
         plan = self._plan
-        heads = model.heads
-        kv_heads = model.kv_heads
-        size = model.head_size
+        heads = model_config.heads
+        kv_heads = model_config.kv_heads
+        size = model_config.head_size
         wide = max(16, triton.next_power_of_2(size))
-        keys, values = self._memory.kv[attention.layer]
+        keys, values = self._workspace.kv[attention.layer]
         qk_norm = attention.qk_norm.weight if attention.qk_norm else None
-        angles = self._memory.angles(attention.window)
-        pairs = (size if angles is None else angles.shape[1]) // 2
+        cos_sin_cache = self._workspace.cos_sin_cache(attention.window)
+        pairs = (size if cos_sin_cache is None else cos_sin_cache.shape[1]) // 2
         q = qkv.y.new_empty(plan.tokens, heads * size)
         pointwise.rope_and_store[plan.tokens, triton.cdiv(heads + 2 * kv_heads, ROPE_HEADS)](
-            *qkv, q, keys, values, qk_norm, angles, plan.positions, plan.places, model.norm_eps,
+            *qkv, q, keys, values, qk_norm, cos_sin_cache, plan.positions, plan.slot_mapping, model_config.norm_eps,
             heads, kv_heads, size, wide, ROPE_HEADS, pairs, num_warps=2,
         )  # fmt: skip
         lists = plan.attention
@@ -110,7 +115,7 @@ class TritonKernels:
         for work, launch in (plan.prefill_work, lists.prefill), (plan.decode_work, lists.decode):
             if launch.items:
                 attend[kv_heads, launch.items](
-                    q, keys, values, partial, work, self._blocks, self._blocks.stride(0), attention.scale,
+                    q, keys, values, partial, work, self._block_table, self._block_table.stride(0), attention.scale,
                     heads, kv_heads, size, wide, BLOCK_TOKENS, attention.window,
                     SOFT_CAP=attention.cap, **launch.tile.options,
                 )  # fmt: skip
@@ -118,12 +123,12 @@ class TritonKernels:
             merge[heads, lists.merge_lanes](q, partial, plan.merges, heads, size, wide, num_warps=max(4, wide // 32))
         return q
 
-    def add_norm(self, residual: Tensor, branch: Projected | None, norm: Norm) -> Tensor:
+    def add_norm(self, residual: Tensor, branch: LinearOutput | None, norm: Norm) -> Tensor:
         out = torch.empty_like(residual)
         size = len(norm.weight)
         wide = triton.next_power_of_2(size)
         pointwise.add_norm[(len(out),)](
-            residual, *(branch or (None, None)), norm.weight, out, self._model.norm_eps, size, wide,
+            residual, *(branch or (None, None)), norm.weight, out, self._model_config.norm_eps, size, wide,
             num_warps=8 if wide > 1024 else 4,
         )  # fmt: skip
         return out
@@ -133,14 +138,14 @@ class TritonKernels:
         return x.new_empty(len(x), 3, splits, MAX_RANK, dtype=torch.float32)
 
     def _shrink(self, x: Tensor, low: Tensor, linear: Linear, ranks: int) -> None:
-        lora.shrink[len(linear.outputs), low.shape[2], self._plan.lanes](
-            x, low, linear.module, *self._pool, x.shape[1], ranks, **self._sizes()
+        lora.shrink[len(linear.output_sizes), low.shape[2], self._plan.lanes](
+            x, low, linear.first_module, *self._pool, x.shape[1], ranks, **self._sizes()
         )
 
     def _shrink_in_line(self, x: Tensor, linear: Linear) -> Tensor:
         """`low`, with one split."""
         plan = self._plan
-        parts = len(linear.outputs)
+        parts = len(linear.output_sizes)
         split_low = self._low(x, min(SHRINK_SPLITS, plan.shrink_splits(parts)))
         self._shrink(x, split_low, linear, ranks=IN_LINE_RANKS)
         splits = split_low.shape[2]
@@ -148,24 +153,31 @@ class TritonKernels:
             return split_low
         low = self._low(x, 1)
         lora.sum_low[parts, plan.lanes](
-            split_low, low, splits, linear.module, plan.spans, self._memory.pool.modules,
-            ROWS=plan.span_rows, MOST_SPLITS=SHRINK_SPLITS, MODULES=self._model.modules, MAX_RANK=MAX_RANK,
+            split_low, low, splits, linear.first_module, plan.spans, self._workspace.pool.module_table,
+            ROWS=plan.span_rows, MOST_SPLITS=SHRINK_SPLITS, MODULES=self._model_config.modules, MAX_RANK=MAX_RANK,
         )  # fmt: skip
         return low
 
     def _expand(self, y: Tensor, low: Tensor, linear: Linear, add: bool) -> None:
-        lora.expand[sum(map(self._columns, linear.outputs)), self._plan.lanes](
-            y, low, linear.module, *self._pool, *(*linear.outputs, 0, 0)[:3], add, SPLIT=low.shape[2], **self._sizes()
+        lora.expand[sum(map(self._columns, linear.output_sizes)), self._plan.lanes](
+            y,
+            low,
+            linear.first_module,
+            *self._pool,
+            *(*linear.output_sizes, 0, 0)[:3],
+            add,
+            SPLIT=low.shape[2],
+            **self._sizes(),
         )
 
     def _sizes(self) -> dict[str, Any]:
-        layout = self._memory.pool.layout
+        layout = self._workspace.pool.layout
         return {
             "ROWS": self._plan.span_rows,
-            "MODULES": self._model.modules,
+            "MODULES": self._model_config.modules,
             "WIDTH": layout.width,
             "PAGE_TILES": layout.page_tiles,
             "MAX_RANK": MAX_RANK,
             # Tiles of float32 are twice the size, and would not fit shared memory three deep.
-            **({"num_stages": 1} if self._memory.device.dtype == torch.float32 else {}),
+            **({"num_stages": 1} if self._workspace.device.dtype == torch.float32 else {}),
         }

@@ -8,7 +8,7 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lorafleet_shard.kernels.sampling import Draws, Picks
+from lorafleet_shard.kernels.sampling import SampledTokens, SamplingMetadata
 from lorafleet_shard.kernels.triton import sampling
 from lorafleet_shard.platform.device import Device
 
@@ -19,57 +19,59 @@ TILES_AT_ONCE = 256
 SAME_ROUNDING = {"enable_fp_fusion": False}
 
 
-class FusedPicker:
+class TritonSamplingKernel:
     def __init__(self, device: Device) -> None:
         self._device = device
         # Left alone, NVIDIA's compiler gives `tally` 140 registers, and a multiprocessor holds 3 programs, not 6.
         self._tally_options = SAME_ROUNDING | ({} if torch.version.hip else {"maxnreg": 80})
 
-    def pick(self, logits: Tensor, draws: Draws) -> Picks:
+    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> SampledTokens:
         logits = logits.contiguous()
         rows, vocab = logits.shape
         tiles = triton.cdiv(vocab, TILE)
         peaks = logits.new_empty(rows, tiles, dtype=torch.float32)
         results = peaks, torch.empty_like(peaks), torch.empty_like(peaks, dtype=torch.int32)
-        picks = Picks(tokens=logits.new_empty(rows, dtype=torch.int64), best=peaks.new_empty(rows))
-        seeds = self._device.upload(draws.seeds)
+        sampled = SampledTokens(tokens=logits.new_empty(rows, dtype=torch.int64), best=peaks.new_empty(rows))
+        seeds = self._device.upload(metadata.seeds)
 
         # A filter needs the row's best logit, so the first pass takes such a row as greedy.
-        filtered = draws.has_top_k | draws.has_top_p | draws.has_min_p | draws.has_typical_p
-        temperatures = self._device.upload(np.where(filtered, np.float32(0), draws.temperature))
+        filtered = metadata.has_top_k | metadata.has_top_p | metadata.has_min_p | metadata.has_typical_p
+        temperatures = self._device.upload(np.where(filtered, np.float32(0), metadata.temperature))
         sampling.draw_tiles[tiles, rows](
             logits, None, temperatures, seeds, None, None, None, *results, vocab, TILE, **SAME_ROUNDING
         )
-        sampling.draw_rows[(rows,)](None, temperatures, *results, *picks, tiles, TILES_AT_ONCE)
+        sampling.draw_rows[(rows,)](None, temperatures, *results, *sampled, tiles, TILES_AT_ONCE)
         if not filtered.any():
-            return picks
+            return sampled
 
-        temperatures = self._device.upload(draws.temperature)
+        temperatures = self._device.upload(metadata.temperature)
         with np.errstate(divide="ignore"):
-            log_min_p = np.log(draws.min_p)
-        filters = self._device.upload(np.array([draws.top_k, draws.top_p, log_min_p, draws.typical_p], np.float32).T)
+            log_min_p = np.log(metadata.min_p)
+        filters = self._device.upload(
+            np.array([metadata.top_k, metadata.top_p, log_min_p, metadata.typical_p], np.float32).T
+        )
         tallies = self._device.zeros(rows, sampling.ROUNDS.value, sampling.DIGITS.value, dtype=torch.int64)
-        for asked, rounds in _searches(draws, logits.dtype):
+        for asked, rounds in _searches(metadata, logits.dtype):
             lines = self._device.upload(np.flatnonzero(asked))
-            search = logits, lines, temperatures, filters, picks.best, peaks, tallies
+            search = logits, lines, temperatures, filters, sampled.best, peaks, tallies
             for number in rounds:
                 sampling.tally[tiles, len(lines)](*search, number, vocab, TILE, **self._tally_options)
         lines = self._device.upload(np.flatnonzero(filtered))
         sampling.draw_tiles[tiles, len(lines)](
-            logits, lines, temperatures, seeds, filters, picks.best, tallies, *results, vocab, TILE, **SAME_ROUNDING
+            logits, lines, temperatures, seeds, filters, sampled.best, tallies, *results, vocab, TILE, **SAME_ROUNDING
         )
-        sampling.draw_rows[(len(lines),)](lines, temperatures, *results, *picks, tiles, TILES_AT_ONCE)
-        return picks
+        sampling.draw_rows[(len(lines),)](lines, temperatures, *results, *sampled, tiles, TILES_AT_ONCE)
+        return sampled
 
 
-def _searches(draws: Draws, dtype: torch.dtype) -> list[tuple[NDArray[np.bool_], range]]:
+def _searches(metadata: SamplingMetadata, dtype: torch.dtype) -> list[tuple[NDArray[np.bool_], range]]:
     """For each filter that needs a search and is asked for: the rows that ask, and its rounds."""
     # As a float32, a logit has a sign, 8 bits of exponent and its own type's fraction. The other bits are zero.
     key_bits = 1 + 8 - math.log2(torch.finfo(dtype).eps)
     digits = math.ceil(key_bits / sampling.DIGIT_BITS.value)
     searches = [
-        (draws.has_top_k, range(sampling.TOP_K_ROUND.value, sampling.TOP_K_ROUND.value + digits)),
-        (draws.has_top_p, range(sampling.TOP_P_ROUND.value, sampling.TOP_P_ROUND.value + digits)),
-        (draws.has_typical_p, range(sampling.MEAN_ROUND.value, sampling.ROUNDS.value)),
+        (metadata.has_top_k, range(sampling.TOP_K_ROUND.value, sampling.TOP_K_ROUND.value + digits)),
+        (metadata.has_top_p, range(sampling.TOP_P_ROUND.value, sampling.TOP_P_ROUND.value + digits)),
+        (metadata.has_typical_p, range(sampling.MEAN_ROUND.value, sampling.ROUNDS.value)),
     ]
     return [(asked, rounds) for asked, rounds in searches if asked.any()]

@@ -11,7 +11,7 @@ from lorafleet_shard.errors import AdapterError
 from lorafleet_shard.loader.sources import CONFIG, FILES, SETTLE_SECONDS, WEIGHTS, Snapshot, is_safe
 
 
-class Tree:
+class FolderSource:
     def __init__(self, root: str) -> None:
         self._root = Path(root)
 
@@ -33,7 +33,7 @@ class Tree:
             yield from self.names(child, above | {inode})
 
 
-class Listed:
+class NamedFolders:
     def __init__(self, folders: Mapping[str, str]) -> None:
         self._folders = folders
 

@@ -18,7 +18,7 @@ ATTEMPTS = 2
 TRUST_SECONDS = 60  # the Hub limits how often it may be asked
 
 
-class Hub:
+class HubSource:
     def __init__(self, scratch: Path) -> None:
         disable_progress_bars()
         self._scratch = scratch

@@ -22,7 +22,7 @@ OPTIONS = Config(
 )
 
 
-class Bucket:
+class S3Source:
     def __init__(self, url: str) -> None:
         self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
         self._prefix = f"{prefix.strip('/')}/".removeprefix("/")
@@ -49,7 +49,7 @@ class Bucket:
     def _list(self, **where: str) -> Iterator[Any]:
         with self._calling() as client:
             for page in client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, **where):
-                yield from page.get("Contents", ())
+                yield from page.get("PackedHeader", ())
 
     def _read(self, key: str, size: int, attempts: int = ATTEMPTS) -> bytes:
         """boto3 tries a request again by itself, but not a body that breaks off."""

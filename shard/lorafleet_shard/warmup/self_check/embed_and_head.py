@@ -1,4 +1,4 @@
-"""Checks the kernels that apply adapters to the embedding and the head. See `LoRAWeights.ends`."""
+"""Checks the kernels that apply adapters to the embedding and the head. See `LoRAWeights.embed_and_head`."""
 
 import math
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lorafleet_proto import BASE_SLOT
 from lorafleet_shard.lora.weights import LoRAWeights
-from lorafleet_shard.models.interface import Network
+from lorafleet_shard.models.interface import Model
 from lorafleet_shard.runner.model_runner import ModelRunner
 from lorafleet_shard.warmup.self_check import synthetic
 from lorafleet_shard.warmup.self_check.tolerance import LEAST_TOLERANCE, require_within, token_errors
@@ -18,41 +18,43 @@ TOKENS = 18  # more than a span. The first is the base's
 REPLACED_ROWS = 70  # more than a tile
 
 
-def check_ends(runner: ModelRunner, network: Network, seed: int) -> None:
+def check_embed_and_head(runner: ModelRunner, model: Model, seed: int) -> None:
     """Nothing is checked if the pool is too small for a LoRA on both tables."""
-    memory = runner.memory
-    model = network.model
-    device = memory.device
+    workspace = runner.workspace
+    model_config = model.config
+    device = workspace.device
     generator = torch.Generator().manual_seed(seed)
     # Only the first shard gets logits, and it can work out the base's for its own part of the vocabulary.
-    columns = len(model.group[0].share.vocab)
+    columns = len(model_config.group[0].share.vocab)
     replaced = torch.randperm(columns, generator=generator)[:REPLACED_ROWS].sort().values
-    tokens = torch.randint(model.vocab, (TOKENS,), generator=generator)
+    tokens = torch.randint(model_config.vocab, (TOKENS,), generator=generator)
     tokens[1::2] = replaced[torch.randint(len(replaced), (TOKENS // 2,), generator=generator)]
-    tokens = tokens.to(device.where)
-    hidden = torch.randn(TOKENS, model.hidden, generator=generator).to(device.where, device.dtype)
-    slots = np.full(TOKENS, synthetic.SLOT)
-    slots[0] = BASE_SLOT
+    tokens = tokens.to(device.torch_device)
+    hidden = torch.randn(TOKENS, model_config.hidden, generator=generator).to(device.torch_device, device.dtype)
+    lora_slots = np.full(TOKENS, synthetic.SLOT)
+    lora_slots[0] = BASE_SLOT
 
-    base = runner.ends.embed(tokens, np.full(TOKENS, BASE_SLOT)).float() / model.embedding_scale
-    embedding = _random_end(model.vocab, model.hidden, replaced, float(base.std()), generator)
-    embedding["gain"] = synthetic.GAIN * torch.randn(model.hidden, 1, generator=generator)
-    head = _random_end(model.vocab, model.hidden, replaced, 1 / math.sqrt(model.hidden), generator)
-    head["gain"], head["shift"] = synthetic.GAIN * torch.randn(2, model.vocab, 1, generator=generator)
+    base = runner.embed_and_head.embed(tokens, np.full(TOKENS, BASE_SLOT)).float() / model_config.embedding_scale
+    embedding = _random_end(model_config.vocab, model_config.hidden, replaced, float(base.std()), generator)
+    embedding["gain"] = synthetic.GAIN * torch.randn(model_config.hidden, 1, generator=generator)
+    head = _random_end(model_config.vocab, model_config.hidden, replaced, 1 / math.sqrt(model_config.hidden), generator)
+    head["gain"], head["shift"] = synthetic.GAIN * torch.randn(2, model_config.vocab, 1, generator=generator)
     ends = {f"embed_tokens.{name}": tensor for name, tensor in embedding.items()}
     ends |= {f"lm_head.{name}": tensor for name, tensor in head.items()}
-    if not synthetic.install(LoRAWeights(model.vocab, ends=ends), memory):
+    if not synthetic.install(LoRAWeights(model_config.vocab, embed_and_head=ends), workspace):
         return
 
     def compare(found: Tensor, expected: Tensor, what: str) -> None:
         error = float(token_errors(found, expected).max())
         require_within(error, LEAST_TOLERANCE[device.dtype], f"with an adapter on the tables, {what}", device)
 
-    expected = torch.cat([base[:1], _plain_embeddings(base[1:], tokens[1:], embedding)])
-    compare(runner.ends.embed(tokens, slots), expected * model.embedding_scale, "the embeddings")
-    if (logits := runner.ends.logits(hidden, slots)) is not None:
-        base = F.pad(network.head(hidden).float(), (0, model.vocab - columns))
-        expected = runner.ends.finish(torch.cat([base[:1], _plain_logits(base[1:], hidden[1:].float(), head)]))
+    expected = torch.cat([base[:1], _reference_embeddings(base[1:], tokens[1:], embedding)])
+    compare(runner.embed_and_head.embed(tokens, lora_slots), expected * model_config.embedding_scale, "the embeddings")
+    if (logits := runner.embed_and_head.logits(hidden, lora_slots)) is not None:
+        base = F.pad(model.lm_head(hidden).float(), (0, model_config.vocab - columns))
+        expected = runner.embed_and_head.postprocess_logits(
+            torch.cat([base[:1], _reference_logits(base[1:], hidden[1:].float(), head)])
+        )
         compare(logits[:, :columns], expected[:, :columns], "the logits")
         compare(logits[:, replaced.tolist()], expected[:, replaced.tolist()], "the logits of its own rows")
 
@@ -67,14 +69,14 @@ def _random_end(vocab: int, hidden: int, ids: Tensor, spread: float, generator: 
     }
 
 
-def _plain_embeddings(base: Tensor, tokens: Tensor, end: dict[str, Tensor]) -> Tensor:
+def _reference_embeddings(base: Tensor, tokens: Tensor, end: dict[str, Tensor]) -> Tensor:
     end = {name: tensor.to(base.device) for name, tensor in end.items()}
     lines, rows = torch.where(tokens[:, None] == end["ids"])
     x = base.index_copy(0, lines, end["rows"][rows])
     return (x + end["tall"][tokens] @ end["wide"]) * (1 + end["gain"].T)
 
 
-def _plain_logits(base: Tensor, hidden: Tensor, end: dict[str, Tensor]) -> Tensor:
+def _reference_logits(base: Tensor, hidden: Tensor, end: dict[str, Tensor]) -> Tensor:
     end = {name: tensor.to(base.device) for name, tensor in end.items()}
     logits = base.index_copy(1, end["ids"].long(), hidden @ end["rows"].T)
     return (logits + hidden @ end["wide"].T @ end["tall"].T) * (1 + end["gain"].T) + end["shift"].T

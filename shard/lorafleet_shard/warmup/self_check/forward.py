@@ -24,12 +24,12 @@ from torch import Tensor
 from lorafleet_proto import BASE_SLOT
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.sizes import BLOCK_TOKENS
-from lorafleet_shard.kernels.workspace import Memory
+from lorafleet_shard.kernels.workspace import Workspace
 from lorafleet_shard.lora.weights import LoRAWeights
-from lorafleet_shard.models.interface import Network
+from lorafleet_shard.models.interface import Model
 from lorafleet_shard.runner.model_runner import ModelRunner
 from lorafleet_shard.warmup.self_check import synthetic
-from lorafleet_shard.warmup.self_check.reference import Plain
+from lorafleet_shard.warmup.self_check.reference import ReferenceKernels
 from lorafleet_shard.warmup.self_check.tolerance import LEAST_TOLERANCE, require_within, token_errors
 
 LENGTH = 300  # of a sequence: several splits of its keys, and several tiles in a split
@@ -41,7 +41,7 @@ EARLY_LAYERS = 2
 OUTLIER_MARGIN = 8
 
 
-class Scene(NamedTuple):
+class Scenario(NamedTuple):
     """A kind of step, made of stretches of one sequence."""
 
     name: str
@@ -53,16 +53,16 @@ class Scene(NamedTuple):
     stride: int = 1  # one token in so many is wanted. Large steps finish their last layer for those alone
 
 
-BASE_SCENE = Scene("a step of the base model", counts=(1, 2))
-LORA_SCENES = [
-    Scene("the decode of a long row", counts=(1,)),
-    Scene("a short prefill over a long cache", counts=(3,)),
-    Scene("a step of many rows", counts=(1,) * 18 + (3,), last=0),  # more than a span of the LoRA kernels
-    Scene("a step without a graph", counts=(1, 34), last=0.25, eager=True, stride=2),
+BASE_SCENARIO = Scenario("a step of the base model", counts=(1, 2))
+LORA_SCENARIOS = [
+    Scenario("the decode of a long row", counts=(1,)),
+    Scenario("a short prefill over a long cache", counts=(3,)),
+    Scenario("a step of many rows", counts=(1,) * 18 + (3,), last=0),  # more than a span of the LoRA kernels
+    Scenario("a step without a graph", counts=(1, 34), last=0.25, eager=True, stride=2),
 ]
 # Graphs of more than 512 tokens have the LoRA kernels in line, and a last layer of their own.
-LARGE_SCENE = Scene("a large step", counts=(75,) * 7, last=0, stride=75)
-EXTENDED_SCENES = [Scene("a step with gains and shifts", counts=(1, 2))]
+LARGE_SCENARIO = Scenario("a large step", counts=(75,) * 7, last=0, stride=75)
+AFFINE_SCENARIOS = [Scenario("a step with gains and shifts", counts=(1, 2))]
 
 
 class Errors(NamedTuple):
@@ -73,7 +73,7 @@ class Errors(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Reference:
+class ReferenceSequence:
     """A sequence whose keys and values lie in the cache, as plain PyTorch has computed them."""
 
     slot: int
@@ -84,14 +84,14 @@ class Reference:
 
 
 class Row(NamedTuple):
-    sequence: Reference
+    sequence: ReferenceSequence
     start: int
     end: int
 
 
-def check_forward(runner: ModelRunner, network: Network, seed: int) -> None:
-    memory = runner.memory
-    capacity = memory.capacity
+def check_forward(runner: ModelRunner, model: Model, seed: int) -> None:
+    workspace = runner.workspace
+    capacity = workspace.capacity
     # The blocks of the base's sequence and of an adapter's alternate. With a single block they take turns.
     lanes = min(2, capacity.blocks)
     length = min(LENGTH, capacity.context, capacity.blocks // lanes * BLOCK_TOKENS)
@@ -100,49 +100,53 @@ def check_forward(runner: ModelRunner, network: Network, seed: int) -> None:
     adapter_blocks = range(1, last_block + 1, lanes)
     generator = torch.Generator().manual_seed(seed)
     # Drawn first, since all shards need the same tokens and their adapters have different sizes.
-    base_tokens, adapter_tokens = torch.randint(memory.model.vocab, (2, length), generator=generator)
+    base_tokens, adapter_tokens = torch.randint(workspace.model_config.vocab, (2, length), generator=generator)
 
-    base = _make_reference(runner, network, None, base_tokens, base_blocks)
-    _judge(memory, _run_scene(runner, BASE_SCENE, base)[base], base, f"in {BASE_SCENE.name}")
+    base = _make_reference(runner, model, None, base_tokens, base_blocks)
+    _judge(workspace, _run_scenario(runner, BASE_SCENARIO, base)[base], base, f"in {BASE_SCENARIO.name}")
 
     # Each further step also decodes a token of the base's sequence. Those are judged together.
     companion = base if lanes == 2 and capacity.rows > 1 else None
     companion_errors = []
-    lora_scenes = list(LORA_SCENES)
-    if capacity.rows > len(LARGE_SCENE.counts) and capacity.rows + capacity.prefill_tokens > sum(LARGE_SCENE.counts):
-        lora_scenes.append(LARGE_SCENE)
-    for scenes, with_sites in (lora_scenes, False), (EXTENDED_SCENES, True):
-        adapter = synthetic.install_lora(memory, generator, with_sites)
-        adapted = _make_reference(runner, network, adapter, adapter_tokens, adapter_blocks)
-        for scene in scenes:
-            errors = _run_scene(runner, scene, adapted, companion)
-            _judge(memory, errors[adapted], adapted, f"in {scene.name}" + (", with an adapter" if adapter else ""))
+    lora_scenarios = list(LORA_SCENARIOS)
+    if capacity.rows > len(LARGE_SCENARIO.counts) and capacity.rows + capacity.prefill_tokens > sum(
+        LARGE_SCENARIO.counts
+    ):
+        lora_scenarios.append(LARGE_SCENARIO)
+    for scenarios, with_affines in (lora_scenarios, False), (AFFINE_SCENARIOS, True):
+        adapter = synthetic.install_lora(workspace, generator, with_affines)
+        adapted = _make_reference(runner, model, adapter, adapter_tokens, adapter_blocks)
+        for scenario in scenarios:
+            errors = _run_scenario(runner, scenario, adapted, companion)
+            _judge(
+                workspace, errors[adapted], adapted, f"in {scenario.name}" + (", with an adapter" if adapter else "")
+            )
             companion_errors += errors[base]
     if companion:
-        _judge(memory, companion_errors, base, "in the base's rows beside an adapter's")
+        _judge(workspace, companion_errors, base, "in the base's rows beside an adapter's")
 
 
 def _make_reference(
-    runner: ModelRunner, network: Network, adapter: LoRAWeights | None, tokens: Tensor, blocks: range
-) -> Reference:
-    memory = runner.memory
-    device = memory.device
+    runner: ModelRunner, model: Model, adapter: LoRAWeights | None, tokens: Tensor, blocks: range
+) -> ReferenceSequence:
+    workspace = runner.workspace
+    device = workspace.device
     length = len(tokens)
     positions = np.arange(length)
-    places = device.upload(np.array(blocks)[positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS)
-    embeddings = runner.ends.embed(tokens.to(device.where), np.full(length, BASE_SLOT))
-    changes = adapter or LoRAWeights(memory.model.vocab)
+    slot_mapping = device.upload(np.array(blocks)[positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS)
+    embeddings = runner.embed_and_head.embed(tokens.to(device.torch_device), np.full(length, BASE_SLOT))
+    changes = adapter or LoRAWeights(workspace.model_config.vocab)
     cache_errors = []
 
     def store(layer: int, keys_and_values: Tensor) -> None:
-        memory.kv[layer][:, places] = keys_and_values.to(device.dtype)
+        workspace.kv[layer][:, slot_mapping] = keys_and_values.to(device.dtype)
 
     def compare(layer: int, keys_and_values: Tensor) -> None:
-        cache_errors.append(token_errors(keys_and_values.flatten(2), memory.kv[layer][:, places].flatten(2)))
+        cache_errors.append(token_errors(keys_and_values.flatten(2), workspace.kv[layer][:, slot_mapping].flatten(2)))
 
-    exact = network.forward(embeddings.clone(), Plain(memory, changes, torch.float32, length, store))
-    rounded = network.forward(embeddings, Plain(memory, changes, device.dtype, length, compare))
-    return Reference(
+    exact = model.forward(embeddings.clone(), ReferenceKernels(workspace, changes, torch.float32, length, store))
+    rounded = model.forward(embeddings, ReferenceKernels(workspace, changes, device.dtype, length, compare))
+    return ReferenceSequence(
         slot=synthetic.SLOT if adapter else BASE_SLOT,
         tokens=tokens.tolist(),
         blocks=blocks,
@@ -151,30 +155,30 @@ def _make_reference(
     )
 
 
-def _run_scene(
-    runner: ModelRunner, scene: Scene, sequence: Reference, companion: Reference | None = None
-) -> defaultdict[Reference, list[Errors]]:
+def _run_scenario(
+    runner: ModelRunner, scenario: Scenario, sequence: ReferenceSequence, companion: ReferenceSequence | None = None
+) -> defaultdict[ReferenceSequence, list[Errors]]:
     """For each sequence, its errors in each step."""
     found = defaultdict(list)
-    for rows in _steps(runner.memory, scene, sequence, spare=1 if companion else 0):
+    for rows in _steps(runner.workspace, scenario, sequence, spare=1 if companion else 0):
         if companion:
             rows.append(Row(companion, rows[0].start, rows[0].start + 1))
-        for own, errors in _run_step(runner, rows, scene).items():
+        for own, errors in _run_step(runner, rows, scenario).items():
             found[own].append(errors)
     return found
 
 
-def _steps(memory: Memory, scene: Scene, sequence: Reference, spare: int) -> Iterator[list[Row]]:
+def _steps(workspace: Workspace, scenario: Scenario, sequence: ReferenceSequence, spare: int) -> Iterator[list[Row]]:
     """One step of the scene, or more if it has too few tokens for a median.
 
     Each is cut to what the capacity allows, less `spare` rows of one token.
     """
-    most_rows = memory.capacity.rows - spare
-    most_tokens = most_rows + memory.capacity.prefill_tokens
+    most_rows = workspace.capacity.rows - spare
+    most_tokens = most_rows + workspace.capacity.prefill_tokens
     length = len(sequence.tokens)
-    counts = [min(count, length, most_tokens) for count in scene.counts[-most_rows:]]
-    repeats = 1 if memory.device.dtype == torch.float32 else math.ceil(MEDIAN_TOKENS / sum(counts))
-    for depths in np.linspace(scene.first, scene.last, repeats * len(counts)).reshape(repeats, -1).tolist():
+    counts = [min(count, length, most_tokens) for count in scenario.counts[-most_rows:]]
+    repeats = 1 if workspace.device.dtype == torch.float32 else math.ceil(MEDIAN_TOKENS / sum(counts))
+    for depths in np.linspace(scenario.first, scenario.last, repeats * len(counts)).reshape(repeats, -1).tolist():
         rows: list[Row] = []
         for count, depth in zip(counts, depths, strict=True):
             if sum(row.end - row.start for row in rows) + count > most_tokens:
@@ -185,33 +189,33 @@ def _steps(memory: Memory, scene: Scene, sequence: Reference, spare: int) -> Ite
         yield rows
 
 
-def _run_step(runner: ModelRunner, rows: list[Row], scene: Scene) -> dict[Reference, Errors]:
+def _run_step(runner: ModelRunner, rows: list[Row], scenario: Scenario) -> dict[ReferenceSequence, Errors]:
     """Leaves the cache as it found it."""
-    memory = runner.memory
-    checked = runner.accept(_message(rows))
-    batch = checked.batch
-    count = len(batch.places)
-    wanted = np.arange(min(scene.stride, count) - 1, count, scene.stride)
+    workspace = runner.workspace
+    forward_batch = runner.accept(_message(rows))
+    batch = forward_batch.batch
+    count = len(batch.slot_mapping)
+    output_indices = np.arange(min(scenario.stride, count) - 1, count, scenario.stride)
 
-    places = memory.device.upload(batch.places)
-    saved = [layer[:, places].cpu() for layer in memory.kv]  # the device's budget has no room for a copy
-    for layer in memory.kv:
-        layer[:, places] = 0
-    hidden = runner.forward(checked, wanted, scene.eager)
+    slot_mapping = workspace.device.upload(batch.slot_mapping)
+    saved = [layer[:, slot_mapping].cpu() for layer in workspace.kv]  # the device's budget has no room for a copy
+    for layer in workspace.kv:
+        layer[:, slot_mapping] = 0
+    hidden = runner.forward(forward_batch, output_indices, scenario.eager)
     layer_errors = []
-    for layer, on_host in zip(memory.kv, saved, strict=True):
-        expected = on_host.to(memory.device.where)
-        layer_errors.append(token_errors(layer[:, places].flatten(2), expected.flatten(2)))
-        layer[:, places] = expected
+    for layer, on_host in zip(workspace.kv, saved, strict=True):
+        expected = on_host.to(workspace.device.torch_device)
+        layer_errors.append(token_errors(layer[:, slot_mapping].flatten(2), expected.flatten(2)))
+        layer[:, slot_mapping] = expected
     cache_errors = torch.stack(layer_errors).cpu()
 
     ordered = [rows[number] for number in batch.rows]
     expected_hidden = torch.cat([row.sequence.hidden[row.start : row.end] for row in ordered])
-    hidden_errors = token_errors(hidden, expected_hidden[wanted.tolist()]).cpu()
+    hidden_errors = token_errors(hidden, expected_hidden[output_indices.tolist()]).cpu()
     errors = {}
     for sequence in dict.fromkeys(row.sequence for row in rows):
-        own = np.repeat([row.sequence is sequence for row in ordered], batch.counts)
-        errors[sequence] = Errors(cache_errors[:, :, own], hidden_errors[own[wanted]])
+        own = np.repeat([row.sequence is sequence for row in ordered], batch.query_lens)
+        errors[sequence] = Errors(cache_errors[:, :, own], hidden_errors[own[output_indices]])
     return errors
 
 
@@ -229,13 +233,13 @@ def _message(rows: list[Row]) -> pb.StepRequest:
     return step
 
 
-def _judge(memory: Memory, steps: list[Errors], sequence: Reference, where: str) -> None:
+def _judge(workspace: Workspace, steps: list[Errors], sequence: ReferenceSequence, where: str) -> None:
     errors = Errors(torch.cat([step.cache for step in steps], 2), torch.cat([step.hidden for step in steps]))
     rounding = sequence.rounding
-    device = memory.device
+    device = workspace.device
     least = LEAST_TOLERANCE[device.dtype]
     # Rounding may send a token to another expert in any layer, so with experts no single token counts.
-    has_experts = bool(memory.model.survey and memory.model.survey.experts)
+    has_experts = bool(workspace.model_config.transformers_info and workspace.model_config.transformers_info.experts)
     every_token_counts = device.dtype == torch.float32 and not has_experts
 
     def judge(found: Tensor, rounded: Tensor, what: str, is_early: bool) -> None:
@@ -246,8 +250,10 @@ def _judge(memory: Memory, steps: list[Errors], sequence: Reference, where: str)
             allowed = OUTLIER_MARGIN * least + float(rounded.max())
             require_within(float(found.max()), allowed, f"{where}, one token's {what}", device)
 
-    for layer in range(memory.model.layers):
+    for layer in range(workspace.model_config.layers):
         for name, found, rounded in zip(("keys", "values"), errors.cache[layer], rounding.cache[layer], strict=True):
             judge(found, rounded, f"{name} in layer {layer}", is_early=layer < EARLY_LAYERS)
     if len(errors.hidden):
-        judge(errors.hidden, rounding.hidden, "final hidden states", is_early=memory.model.layers < EARLY_LAYERS)
+        judge(
+            errors.hidden, rounding.hidden, "final hidden states", is_early=workspace.model_config.layers < EARLY_LAYERS
+        )

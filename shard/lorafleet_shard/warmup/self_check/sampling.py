@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lorafleet_shard.kernels.sampling import Draws, PlainPicker
-from lorafleet_shard.kernels.triton.sampling_launches import TILE, FusedPicker
+from lorafleet_shard.kernels.sampling import SamplingMetadata, TorchSamplingKernel
+from lorafleet_shard.kernels.triton.sampling_launches import TILE, TritonSamplingKernel
 from lorafleet_shard.platform.device import Device
 from lorafleet_shard.segments import Ints
 from lorafleet_shard.warmup.self_check.noise import write_noise
@@ -29,12 +29,12 @@ NOISE_BINS = 8
 NOISE_TOLERANCE = 0.15  # of a bin's share; chance moves it by about 0.02
 
 
-def make_inputs(dtype: torch.dtype) -> tuple[Tensor, Draws]:
+def make_inputs(dtype: torch.dtype) -> tuple[Tensor, SamplingMetadata]:
     """The same for every model. No pick is close to a tie, and each filter changes its row's."""
     logits = torch.randn(len(ROWS), VOCAB, generator=torch.Generator().manual_seed(2)).to(dtype)
     rows = [UNFILTERED | changes for changes in ROWS.values()]
     columns = {name: np.array([row[name] for row in rows], np.float32) for name in UNFILTERED}
-    draws = Draws(
+    metadata = SamplingMetadata(
         seeds=np.arange(len(rows)),
         temperature=columns["temperature"],
         top_k=columns["top_k"].astype(np.int64),
@@ -42,18 +42,20 @@ def make_inputs(dtype: torch.dtype) -> tuple[Tensor, Draws]:
         min_p=columns["min_p"],
         typical_p=columns["typical_p"],
     )
-    return logits, draws
+    return logits, metadata
 
 
 def check_sampling(device: Device) -> None:
-    logits, draws = make_inputs(device.dtype)
-    noise = _noise(draws.seeds, device)
+    logits, metadata = make_inputs(device.dtype)
+    noise = _noise(metadata.seeds, device)
     shares = noise.histc(NOISE_BINS, 0, 1) * NOISE_BINS / noise.numel()
     if not ((shares - 1).abs() < NOISE_TOLERANCE).all() or len(noise.unique()) < 0.99 * noise.numel():
         raise failure("in sampling, the noise is not uniform, or repeats", device)
 
-    found = FusedPicker(device).pick(logits.to(device.where), draws).tokens.tolist()
-    expected = PlainPicker(lambda seeds, vocab: noise[seeds.tolist(), :vocab]).pick(logits, draws).tokens.tolist()
+    found = TritonSamplingKernel(device).sample(logits.to(device.torch_device), metadata).tokens.tolist()
+    expected = (
+        TorchSamplingKernel(lambda seeds, vocab: noise[seeds.tolist(), :vocab]).sample(logits, metadata).tokens.tolist()
+    )
     for name, token, plain in zip(ROWS, found, expected, strict=True):
         if token != plain:
             raise failure(f"in sampling with {name}, the kernels pick token {token} and plain PyTorch {plain}", device)

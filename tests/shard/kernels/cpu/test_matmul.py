@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from lorafleet_shard.config.lora_layout import CPU_VECTOR
-from lorafleet_shard.config.quantization import Scheme
-from lorafleet_shard.kernels.cpu.matmul import multiplier
+from lorafleet_shard.config.quantization import QuantScheme
+from lorafleet_shard.kernels.cpu.matmul import linear_method
 from lorafleet_shard.kernels.cpu.target import TARGETS
 from lorafleet_shard.kernels.cpu.team import Team
-from lorafleet_shard.quantization.formats import Stored, quantise
+from lorafleet_shard.quantization.formats import StoredTensors, quantize
 
 
 @pytest.mark.parametrize("saved", [torch.bfloat16, torch.float16, torch.float32])
@@ -20,7 +20,7 @@ def test_a_packed_product_is_as_exact_as_float32_however_the_weights_were_saved(
     weight = (weight * size).to(saved).float().nan_to_num(posinf=0, neginf=0)
     bias = bias * size
     exact = x.double() @ weight.double().T + bias
-    assert (multiplier(weight, bias)(x) - exact).norm() <= 1e-6 * exact.norm()
+    assert (linear_method(weight, bias)(x) - exact).norm() <= 1e-6 * exact.norm()
 
 
 @pytest.mark.parametrize("line", ["row", "column", "huge"])
@@ -35,19 +35,19 @@ def test_weights_far_from_the_rest_in_size_keep_their_digits(line):
     else:
         weight[-1, 0] = 2.0**70
     exact = x.double() @ weight.double().T
-    assert ((multiplier(weight, None)(x) - exact).norm(dim=0) <= 1e-6 * exact.norm(dim=0)).all()
+    assert ((linear_method(weight, None)(x) - exact).norm(dim=0) <= 1e-6 * exact.norm(dim=0)).all()
 
 
 @pytest.mark.parametrize("saved", [torch.bfloat16, torch.float16])
 def test_weights_that_were_saved_in_16_bits_take_16_bits(saved):
     weight = (0.02 * torch.randn(64, 64, generator=torch.Generator().manual_seed(0))).to(saved).float()
-    assert multiplier(weight, None).panels.weights.nbytes == 2 * weight.numel()
+    assert linear_method(weight, None).panels.weights.nbytes == 2 * weight.numel()
 
 
 def test_one_weight_that_16_bits_cannot_hold_keeps_the_whole_matrix_exact():
     weight = torch.ones(2100, 8)
     weight[-1, -1] = 1 + 2**-23
-    assert torch.equal(multiplier(weight, None)(torch.eye(8)), weight.T)
+    assert torch.equal(linear_method(weight, None)(torch.eye(8)), weight.T)
 
 
 def before_a_forbidden_page(tokens, width):
@@ -66,8 +66,8 @@ def make_weight(kind, outputs, inputs):
         weight[0, 0] *= 2**-60  # too small for any float16
         weight = weight.to(getattr(torch, kind)).float()
         return weight, weight
-    scheme = Scheme("dense", kind, 0 if kind == "fp8" else 64)
-    matrix = quantise(Stored("", {"weight": weight}, weight.shape, torch.device("cpu")), scheme)
+    scheme = QuantScheme("dense", kind, 0 if kind == "fp8" else 64)
+    matrix = quantize(StoredTensors("", {"weight": weight}, weight.shape, torch.device("cpu")), scheme)
     return matrix.packed(range(outputs), range(3, inputs)), matrix.dense(
         range(outputs), range(3, inputs), torch.float32
     )
@@ -78,7 +78,7 @@ def make_weight(kind, outputs, inputs):
 def test_every_height_of_tile_is_right_and_stays_inside_its_buffers(kind):
     weight, plain = make_weight(kind, outputs=101, inputs=1088)
     bias = torch.linspace(-1, 1, len(plain))
-    product = multiplier(weight, bias)
+    product = linear_method(weight, bias)
     for tokens in [*range(1, 18), 97]:
         x = before_a_forbidden_page(tokens, plain.shape[1]).normal_(generator=torch.Generator().manual_seed(tokens))
         exact = x.double() @ plain.double().T + bias
@@ -88,11 +88,11 @@ def test_every_height_of_tile_is_right_and_stays_inside_its_buffers(kind):
 
 def test_an_input_of_the_wrong_width_is_refused_before_a_kernel_reads_it():
     with pytest.raises(ValueError, match="takes 16 inputs, not 15"):
-        multiplier(torch.ones(4, 16), None)(torch.ones(2, 15))
+        linear_method(torch.ones(4, 16), None)(torch.ones(2, 15))
 
 
 def test_a_shard_with_no_share_of_a_layer_gets_no_outputs():
-    assert multiplier(torch.ones(0, 16), torch.ones(0))(torch.ones(2, 16)).shape == (2, 0)
+    assert linear_method(torch.ones(0, 16), torch.ones(0))(torch.ones(2, 16)).shape == (2, 0)
 
 
 def test_a_vector_never_reaches_past_a_tile_of_the_pool():

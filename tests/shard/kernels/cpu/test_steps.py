@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lorafleet_shard.kernels import Projected
+from lorafleet_shard.kernels import LinearOutput
 from lorafleet_shard.kernels.cpu import library
 from lorafleet_shard.kernels.cpu.team import Team
 from tests.support.models import TinyModel, prompt
@@ -44,7 +44,7 @@ def test_odd_sizes_on_several_threads_match_peft(awkward):
 def test_activations_are_as_exact_as_float32_and_keep_nan(tiny, awkward, gelu):
     kernels = Stack(awkward if gelu else tiny, "cpu").runner._backend._kernels
     gate = torch.cat([torch.linspace(-100, 100, 4001), torch.tensor([-1e4, 1e4, torch.nan])])[None]
-    found = kernels.activate(Projected(torch.cat([gate, torch.ones_like(gate)], 1)))
+    found = kernels.activate(LinearOutput(torch.cat([gate, torch.ones_like(gate)], 1)))
     function = torch.nn.GELU("tanh") if gelu else torch.nn.SiLU()
     torch.testing.assert_close(found, function(gate.double()).float(), rtol=3e-7, atol=1e-7, equal_nan=True)
 
