@@ -1,9 +1,9 @@
-"""Paged attention for prefill and decode alike, with long rows split by length (flash-decoding).
+"""Paged attention for prefill and decode alike, with long sequences split along their keys (flash-decoding split-KV).
 
-An item of `work` is (first token, token count, position of the first token, row, splits, first partial, split).
-A count of 0 is padding. Token t of a split item writes partial result number `first partial + t * splits + split`.
-The first line of `merges` holds their number, and each other one is (token, splits, first partial).
-D is the head size, and WIDE the power of two that holds it.
+`attention_plan` cuts a step into work items. An item is a tile of consecutive query tokens of one sequence, with one
+split of the keys that they can see. `attend` computes the items, and `merge` joins the splits of each token.
+
+Triton's tiles have sides that are powers of two, so a head of HEAD_SIZE elements is held in PADDED_HEAD_SIZE.
 """
 
 import triton
@@ -12,113 +12,165 @@ import triton.language as tl
 from lorafleet_shard.config.scratch.triton import PARTIAL_TAIL
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-TAIL = tl.constexpr(PARTIAL_TAIL)
-ITEM_WORDS = tl.constexpr(7)
-MERGE_WORDS = tl.constexpr(3)
 MAX_SPLITS = tl.constexpr(64)  # `merge` holds all of a head's partial results in registers
+
+# The int32 fields of a work item.
+ITEM_FIRST_TOKEN = tl.constexpr(0)  # the first query token's index in the batch
+ITEM_NUM_TOKENS = tl.constexpr(1)  # 0 marks an item that is only padding
+ITEM_POSITION = tl.constexpr(2)  # the first query token's position in its sequence
+ITEM_ROW = tl.constexpr(3)  # the sequence's row of the block table
+ITEM_NUM_SPLITS = tl.constexpr(4)
+ITEM_FIRST_PARTIAL = tl.constexpr(5)  # the item's token t writes partial result first_partial + t * num_splits + split
+ITEM_SPLIT = tl.constexpr(6)
+ITEM_WORDS = tl.constexpr(7)
+
+# The int32 fields of an entry in the merge list, which has one for each token whose keys were split.
+MERGE_TOKEN = tl.constexpr(0)
+MERGE_NUM_SPLITS = tl.constexpr(1)
+MERGE_FIRST_PARTIAL = tl.constexpr(2)
+MERGE_WORDS = tl.constexpr(3)
+
+# A partial result is one head's unnormalised output over one split, followed by a tail with its softmax statistics.
+TAIL_MAX_SCORE = tl.constexpr(0)
+TAIL_EXP_SUM = tl.constexpr(1)
+TAIL = tl.constexpr(PARTIAL_TAIL)
 
 
 @triton.jit
-def _in_head(mask: tl.tensor, D: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
-    mask = mask[:, None]
-    if D != WIDE:
-        mask = mask & (tl.arange(0, WIDE)[None, :] < D)
+def _head_mask(row_mask: tl.tensor, HEAD_SIZE: tl.constexpr, PADDED_HEAD_SIZE: tl.constexpr) -> tl.tensor:
+    """Widens a (rows,) mask to a tile of one head for each row, leaving out the head's padding if it has any."""
+    mask = row_mask[:, None]
+    if HEAD_SIZE != PADDED_HEAD_SIZE:
+        mask = mask & (tl.arange(0, PADDED_HEAD_SIZE)[None, :] < HEAD_SIZE)
     return mask
 
 
 @triton.jit
 def key_range(item: tl.tensor, WINDOW: tl.constexpr, N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The positions that an item reads: an even share, in whole tiles of N, of all that its tokens can see."""
-    position = tl.load(item + 2)
-    splits = tl.load(item + 4)
-    split = tl.load(item + 6)
-    begin = tl.maximum(position + 1 - WINDOW, 0) // N * N if WINDOW > 0 else 0
-    end = position + tl.load(item + 1)
-    tiles = (end - begin + N - 1) // N
-    return begin + tiles * split // splits * N, tl.minimum(begin + tiles * (split + 1) // splits * N, end)
+    """The key positions [begin, end) of an item: an even share, in whole tiles of N, of all that its tokens can see."""
+    position = tl.load(item + ITEM_POSITION)
+    num_splits = tl.load(item + ITEM_NUM_SPLITS)
+    split = tl.load(item + ITEM_SPLIT)
+    visible_begin = tl.maximum(position + 1 - WINDOW, 0) // N * N if WINDOW > 0 else 0
+    visible_end = position + tl.load(item + ITEM_NUM_TOKENS)
+    num_tiles = (visible_end - visible_begin + N - 1) // N
+    begin = visible_begin + num_tiles * split // num_splits * N
+    end = visible_begin + num_tiles * (split + 1) // num_splits * N
+    return begin, tl.minimum(end, visible_end)
 
 
-@triton.jit(do_not_specialize=["row_blocks"])
+@triton.jit(do_not_specialize=["block_table_stride"])
 def attend(
-    q: tl.tensor, keys: tl.tensor, values: tl.tensor, partial: tl.tensor, work: tl.tensor,
-    blocks: tl.tensor, row_blocks: int, scale: float,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, WIDE: tl.constexpr, BLOCK: tl.constexpr,
-    WINDOW: tl.constexpr, M: tl.constexpr, N: tl.constexpr, SOFT_CAP: tl.constexpr,
+    q: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor, partials: tl.tensor, work_items: tl.tensor,
+    block_table: tl.tensor, block_table_stride: int, softmax_scale: float,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, PADDED_HEAD_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, WINDOW: tl.constexpr, M: tl.constexpr, N: tl.constexpr, SOFT_CAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Overwrites each query with its result, or leaves that to `merge` if the item is one of several splits.
+    """Causal attention over the paged KV cache, with an online softmax as in FlashAttention.
 
-    A program's M rows are tokens x the query heads of one KV head.
+    The output overwrites `q`. An item that is one of several splits writes to `partials` instead, for `merge`.
+    A program's M query rows are its item's tokens times the query heads that share one KV head (grouped-query
+    attention), so that they all share each tile of N keys that it loads.
+
+    Grid: (KV_HEADS, work items).
+
+    q:                 (tokens, HEADS, HEAD_SIZE)
+    k_cache, v_cache:  (blocks * BLOCK_SIZE, KV_HEADS, HEAD_SIZE), already holding this step's tokens
+    partials:          (partial results, HEADS, PADDED_HEAD_SIZE + TAIL) float32
+    work_items:        (work items, ITEM_WORDS)
+    block_table:       (rows, block_table_stride), the KV blocks of each sequence
+    WINDOW:            the sliding window in tokens, or 0 for none
+    SOFT_CAP:          the soft cap on scores, as in Gemma 2, or 0 for none
     """
-    GROUP: tl.constexpr = HEADS // KV_HEADS
+    GROUP_SIZE: tl.constexpr = HEADS // KV_HEADS
     kv_head = tl.program_id(0)
-    item = work + ITEM_WORDS * tl.program_id(1)
-    first, count, position = tl.load(item), tl.load(item + 1), tl.load(item + 2)
-    if count == 0:
+    item = work_items + ITEM_WORDS * tl.program_id(1)
+    first_token = tl.load(item + ITEM_FIRST_TOKEN)
+    num_tokens = tl.load(item + ITEM_NUM_TOKENS)
+    first_position = tl.load(item + ITEM_POSITION)
+    if num_tokens == 0:
         return
-    table = blocks + tl.load(item + 3) * row_blocks
-    offset = tl.arange(0, M) // GROUP
-    head = kv_head * GROUP + tl.arange(0, M) % GROUP
-    d = tl.arange(0, WIDE)[None, :]
-    row = (first + offset).to(tl.int64) * HEADS + head
-    live = offset < count
-    own = (position + offset)[:, None]
-    query = tl.load(q + row[:, None] * D + d, _in_head(live, D, WIDE), 0.0)
+    sequence_blocks = block_table + tl.load(item + ITEM_ROW) * block_table_stride
+    token_in_item = tl.arange(0, M) // GROUP_SIZE
+    head = kv_head * GROUP_SIZE + tl.arange(0, M) % GROUP_SIZE
+    dims = tl.arange(0, PADDED_HEAD_SIZE)[None, :]
+    q_row = (first_token + token_in_item).to(tl.int64) * HEADS + head
+    q_mask = token_in_item < num_tokens
+    q_positions = (first_position + token_in_item)[:, None]
+    query = tl.load(q + q_row[:, None] * HEAD_SIZE + dims, _head_mask(q_mask, HEAD_SIZE, PADDED_HEAD_SIZE), 0.0)
     begin, end = key_range(item, WINDOW, N)
 
-    # Online softmax in base 2: each row's top score so far, its sum of weights, and its weighted sum of values.
-    top = tl.full((M,), -1e30, tl.float32)
-    total = tl.full((M,), 0.0, tl.float32)
-    acc = tl.full((M, WIDE), 0.0, tl.float32)
-    for start in range(begin, end, N):
-        n = start + tl.arange(0, N)
-        place = tl.load(table + n // BLOCK, n < end, 0).to(tl.int64) * BLOCK + n % BLOCK
-        at = (place[:, None] * KV_HEADS + kv_head) * D + d
-        stored = _in_head(n < end, D, WIDE)
-        score = tl.dot(query, tl.trans(tl.load(keys + at, stored, 0.0)), input_precision="ieee")
-        if SOFT_CAP > 0:  # cap * tanh(score / cap)
-            score = (2 * tl.sigmoid(score * (2 * scale / SOFT_CAP)) - 1) * (SOFT_CAP * LOG2_E)
+    # The online softmax works in base 2. For each query row it carries the highest score so far, the sum of
+    # exp2(score - max_score), and the sum of the values weighted by the same.
+    max_score = tl.full((M,), -1e30, tl.float32)
+    exp_sum = tl.full((M,), 0.0, tl.float32)
+    acc = tl.full((M, PADDED_HEAD_SIZE), 0.0, tl.float32)
+    for tile_begin in range(begin, end, N):
+        kv_positions = tile_begin + tl.arange(0, N)
+        blocks = tl.load(sequence_blocks + kv_positions // BLOCK_SIZE, kv_positions < end, 0).to(tl.int64)
+        kv_slots = blocks * BLOCK_SIZE + kv_positions % BLOCK_SIZE
+        kv_offsets = (kv_slots[:, None] * KV_HEADS + kv_head) * HEAD_SIZE + dims
+        kv_mask = _head_mask(kv_positions < end, HEAD_SIZE, PADDED_HEAD_SIZE)
+        keys = tl.load(k_cache + kv_offsets, kv_mask, 0.0)
+        scores = tl.dot(query, tl.trans(keys), input_precision="ieee")  # (M, N)
+        if SOFT_CAP > 0:  # SOFT_CAP * tanh(score / SOFT_CAP), where tanh(u) is 2 * sigmoid(2u) - 1
+            scores = (2 * tl.sigmoid(scores * (2 * softmax_scale / SOFT_CAP)) - 1) * (SOFT_CAP * LOG2_E)
         else:
-            score *= scale * LOG2_E
-        seen = n[None, :] <= own
+            scores *= softmax_scale * LOG2_E
+        visible = kv_positions[None, :] <= q_positions
         if WINDOW > 0:
-            seen = seen & (n[None, :] > own - WINDOW)
-        score = tl.where(seen, score, float("-inf"))
-        new_top = tl.maximum(top, tl.max(score, 1))
-        weight, fade = tl.exp2(score - new_top[:, None]), tl.exp2(top - new_top)
-        value = tl.load(values + at, stored, 0.0)
-        acc = tl.dot(weight.to(value.dtype), value, acc * fade[:, None], input_precision="ieee")
-        top, total = new_top, total * fade + tl.sum(weight, 1)
+            visible = visible & (kv_positions[None, :] > q_positions - WINDOW)
+        scores = tl.where(visible, scores, float("-inf"))
+        new_max_score = tl.maximum(max_score, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_max_score[:, None])
+        rescale = tl.exp2(max_score - new_max_score)
+        values = tl.load(v_cache + kv_offsets, kv_mask, 0.0)
+        acc = tl.dot(weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee")
+        exp_sum = exp_sum * rescale + tl.sum(weights, 1)
+        max_score = new_max_score
 
-    # Read again, so that the rows' addresses and masks hold no registers during the loop.
-    row = (tl.load(item, volatile=True) + offset).to(tl.int64) * HEADS + head
-    live = offset < tl.load(item + 1, volatile=True)
-    splits = tl.load(item + 4)
-    if splits == 1:
-        result = acc / tl.where(live, total, 1.0)[:, None]
-        tl.store(q + row[:, None] * D + d, result.to(q.dtype.element_ty), _in_head(live, D, WIDE))
+    # Volatile loads make the compiler work these out again, where it would hold them in registers through the loop.
+    q_row = (tl.load(item + ITEM_FIRST_TOKEN, volatile=True) + token_in_item).to(tl.int64) * HEADS + head
+    q_mask = token_in_item < tl.load(item + ITEM_NUM_TOKENS, volatile=True)
+    num_splits = tl.load(item + ITEM_NUM_SPLITS)
+    if num_splits == 1:
+        output = acc / tl.where(q_mask, exp_sum, 1.0)[:, None]
+        output_ptrs = q + q_row[:, None] * HEAD_SIZE + dims
+        tl.store(output_ptrs, output.to(q.dtype.element_ty), _head_mask(q_mask, HEAD_SIZE, PADDED_HEAD_SIZE))
     else:
-        number = tl.load(item + 5) + offset * splits + tl.load(item + 6)
-        to = partial + (number * HEADS + head) * (WIDE + TAIL)
-        tl.store(to[:, None] + d, acc, live[:, None])
-        tl.store(to + WIDE, top, live)
-        tl.store(to + WIDE + 1, total, live)
+        partial = tl.load(item + ITEM_FIRST_PARTIAL) + token_in_item * num_splits + tl.load(item + ITEM_SPLIT)
+        partial_ptrs = partials + (partial * HEADS + head) * (PADDED_HEAD_SIZE + TAIL)
+        tl.store(partial_ptrs[:, None] + dims, acc, q_mask[:, None])
+        tl.store(partial_ptrs + PADDED_HEAD_SIZE + TAIL_MAX_SCORE, max_score, q_mask)
+        tl.store(partial_ptrs + PADDED_HEAD_SIZE + TAIL_EXP_SUM, exp_sum, q_mask)
 
 
 @triton.jit
 def merge(
-    q: tl.tensor, partial: tl.tensor, merges: tl.tensor, HEADS: tl.constexpr, D: tl.constexpr, WIDE: tl.constexpr
-) -> None:
-    """Joins the splits of one head. The second grid axis is a number of lanes that take the tokens in turn."""
+    out: tl.tensor, partials: tl.tensor, merge_list: tl.tensor,
+    HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, PADDED_HEAD_SIZE: tl.constexpr,
+) -> None:  # fmt: skip
+    """The reduction of flash-decoding: rescales a token's splits to their common maximum, sums and normalises them.
+
+    Grid: (HEADS, lanes). The lanes take the list's entries in turn, so one captured grid serves a list of any length.
+
+    out:         (tokens, HEADS, HEAD_SIZE), the tensor that `attend` knows as `q`
+    partials:    (partial results, HEADS, PADDED_HEAD_SIZE + TAIL) float32
+    merge_list:  (1 + entries, MERGE_WORDS); its first word is the number of entries
+    """
     head = tl.program_id(0)
-    split = tl.arange(0, MAX_SPLITS)
-    d = tl.arange(0, WIDE)
-    for i in range(tl.program_id(1), tl.load(merges), tl.num_programs(1)):
-        line = merges + MERGE_WORDS * (1 + i)
-        live = split < tl.load(line + 1)
-        at = partial + ((tl.load(line + 2) + split) * HEADS + head) * (WIDE + TAIL)
-        top = tl.load(at + WIDE, live, float("-inf"))
-        fade = tl.exp2(top - tl.max(top))
-        total = tl.sum(tl.load(at + WIDE + 1, live, 0.0) * fade)
-        acc = tl.sum(tl.load(at[:, None] + d[None, :], live[:, None], 0.0) * fade[:, None], 0)
-        row = tl.load(line).to(tl.int64) * HEADS + head
-        tl.store(q + row * D + d, (acc / total).to(q.dtype.element_ty), d < D)
+    splits = tl.arange(0, MAX_SPLITS)
+    dims = tl.arange(0, PADDED_HEAD_SIZE)
+    for index in range(tl.program_id(1), tl.load(merge_list), tl.num_programs(1)):
+        entry = merge_list + MERGE_WORDS * (1 + index)
+        split_mask = splits < tl.load(entry + MERGE_NUM_SPLITS)
+        partial = tl.load(entry + MERGE_FIRST_PARTIAL) + splits
+        partial_ptrs = partials + (partial * HEADS + head) * (PADDED_HEAD_SIZE + TAIL)
+        max_scores = tl.load(partial_ptrs + PADDED_HEAD_SIZE + TAIL_MAX_SCORE, split_mask, float("-inf"))
+        rescale = tl.exp2(max_scores - tl.max(max_scores))
+        exp_sums = tl.load(partial_ptrs + PADDED_HEAD_SIZE + TAIL_EXP_SUM, split_mask, 0.0)
+        exp_sum = tl.sum(exp_sums * rescale)
+        split_outputs = tl.load(partial_ptrs[:, None] + dims[None, :], split_mask[:, None], 0.0)
+        acc = tl.sum(split_outputs * rescale[:, None], 0)
+        out_row = tl.load(entry + MERGE_TOKEN).to(tl.int64) * HEADS + head
+        tl.store(out + out_row * HEAD_SIZE + dims, (acc / exp_sum).to(out.dtype.element_ty), dims < HEAD_SIZE)

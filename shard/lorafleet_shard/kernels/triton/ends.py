@@ -1,8 +1,21 @@
-"""All adapters' changes to the embedding and the head at once, read where they lie in the paged pool.
+"""All adapters' changes to the embedding and the LM head at once, read where they lie in the paged adapter pool.
 
-`adapters.reduced.LoRAWeights.ends` says what the tensors mean. Each is stored row by row, across pages.
+An adapter may hold these tensors for either table, each stored row by row across its pages. They apply in this order:
+
+ids:          (replaced rows,) int32, in rising order: the tokens whose rows it replaces, such as added tokens
+rows:         (replaced rows, HIDDEN), their new rows
+tall, wide:   (vocabulary, rank) and (rank, HIDDEN), a LoRA; their product is added to the table
+gain, shift:  one for each output; y becomes y * (1 + gain) + shift
+
 The first grid axis counts spans: up to ROWS consecutive tokens of one adapter. So the spans of one adapter take the
 same tile of its weights at about the same time, and all but the first find it in the L2 cache.
+
+The kernels share these arguments:
+
+spans:       (spans, SPAN_WORDS) int64
+pool:        (pages, PAGE)
+page_table:  (LoRA slots, page_table_stride), each adapter's pages
+COLUMNS:     the columns of the hidden dimension in one tile
 """
 
 import triton
@@ -10,190 +23,233 @@ import triton.language as tl
 
 RANK = tl.constexpr(16)  # a LoRA's rank is padded to a multiple of this
 
-# The fields of a span. Those named after a tensor hold its first element in the adapter, or -1 if there is none.
-FIRST_TOKEN = tl.constexpr(0)
-TOKENS = tl.constexpr(1)
-SLOT = tl.constexpr(2)
-VOCAB = tl.constexpr(3)
-REPLACED_ROWS = tl.constexpr(4)
-PADDED_RANK = tl.constexpr(5)
-IDS = tl.constexpr(6)
-SAVED = tl.constexpr(7)  # the tensor called "rows"
-TALL = tl.constexpr(8)
-WIDE = tl.constexpr(9)
-GAIN = tl.constexpr(10)
-SHIFT = tl.constexpr(11)
-FIELDS = tl.constexpr(12)
+# The fields of a span.
+SPAN_FIRST_TOKEN = tl.constexpr(0)
+SPAN_NUM_TOKENS = tl.constexpr(1)
+SPAN_LORA_SLOT = tl.constexpr(2)
+SPAN_VOCAB = tl.constexpr(3)  # the size of the adapter's vocabulary
+SPAN_REPLACED_ROWS = tl.constexpr(4)
+SPAN_PADDED_RANK = tl.constexpr(5)
+# These hold the offset of a tensor's first element in the adapter, or -1 if it has no such tensor.
+SPAN_IDS = tl.constexpr(6)
+SPAN_ROWS = tl.constexpr(7)
+SPAN_TALL = tl.constexpr(8)
+SPAN_WIDE = tl.constexpr(9)
+SPAN_GAIN = tl.constexpr(10)
+SPAN_SHIFT = tl.constexpr(11)
+SPAN_WORDS = tl.constexpr(12)
 
 
 @triton.jit
-def _span(
-    spans: tl.tensor, page_table: tl.tensor, slot_pages: int, ROWS: tl.constexpr
+def _load_span(
+    spans: tl.tensor, page_table: tl.tensor, page_table_stride: int, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's span, its adapter's pages, its tokens as (ROWS, 1), and which of those are real."""
-    span = spans + tl.program_id(0) * FIELDS
+    """Pointers to this program's span and to its adapter's pages, its tokens as (ROWS, 1), and which of them exist."""
+    span = spans + tl.program_id(0) * SPAN_WORDS
     rows = tl.arange(0, ROWS)[:, None]
-    pages = page_table + tl.load(span + SLOT) * slot_pages
-    return span, pages, tl.load(span + FIRST_TOKEN) + rows, rows < tl.load(span + TOKENS)
+    pages = page_table + tl.load(span + SPAN_LORA_SLOT) * page_table_stride
+    tokens = tl.load(span + SPAN_FIRST_TOKEN) + rows
+    token_mask = rows < tl.load(span + SPAN_NUM_TOKENS)
+    return span, pages, tokens, token_mask
 
 
 @triton.jit
-def _locate(pages: tl.tensor, elements: tl.tensor, live: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
-    """From an adapter's elements to the pool's. PAGE is a power of two, so unsigned division is a shift."""
-    page = tl.load(pages + elements.to(tl.uint64) // PAGE, live, 0)
-    return page.to(tl.int64) * PAGE + (elements & (PAGE - 1))
+def _pool_offsets(pages: tl.tensor, offsets: tl.tensor, mask: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
+    """Translates offsets in an adapter to offsets in the pool. PAGE is a power of two: unsigned division is a shift."""
+    page = tl.load(pages + offsets.to(tl.uint64) // PAGE, mask, 0)
+    return page.to(tl.int64) * PAGE + (offsets & (PAGE - 1))
 
 
 @triton.jit
 def _load_ids(
-    pool: tl.tensor, pages: tl.tensor, span: tl.tensor, indexes: tl.tensor, live: tl.tensor, PAGE: tl.constexpr
+    pool: tl.tensor, pages: tl.tensor, span: tl.tensor, indexes: tl.tensor, mask: tl.tensor, PAGE: tl.constexpr
 ) -> tl.tensor:
-    """Token ids lie in the pool as the bits of an int32, in rising order."""
-    elements = tl.load(span + IDS) + indexes * (32 // pool.dtype.element_ty.primitive_bitwidth)
-    return tl.load((pool + _locate(pages, elements, live, PAGE)).to(tl.pointer_type(tl.int32)), live, 0)
+    """ids[indexes]. The pool has the model's dtype, and each id lies in it as the bits of an int32."""
+    ELEMENTS_PER_ID: tl.constexpr = 32 // pool.dtype.element_ty.primitive_bitwidth
+    offsets = tl.load(span + SPAN_IDS) + indexes * ELEMENTS_PER_ID
+    id_ptrs = (pool + _pool_offsets(pages, offsets, mask, PAGE)).to(tl.pointer_type(tl.int32))
+    return tl.load(id_ptrs, mask, 0)
 
 
 @triton.jit
-def _load_ranks(pool: tl.tensor, pages: tl.tensor, starts: tl.tensor, live: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
-    """RANK elements from each of the (rows, 1) starts in `tall`. Its padding keeps them within one page."""
-    places = tl.multiple_of(_locate(pages, starts, live, PAGE), (RANK, RANK))
-    return tl.load(pool + places + tl.arange(0, RANK)[None, :], live, 0.0)
+def _load_ranks(pool: tl.tensor, pages: tl.tensor, starts: tl.tensor, mask: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
+    """(rows, RANK): the elements of `tall` from each of the (rows, 1) starts. Its padding keeps them in one page."""
+    offsets = tl.multiple_of(_pool_offsets(pages, starts, mask, PAGE), (RANK, RANK))
+    return tl.load(pool + offsets + tl.arange(0, RANK)[None, :], mask, 0.0)
 
 
 @triton.jit
 def _load_columns(
-    pool: tl.tensor, pages: tl.tensor, starts: tl.tensor, live: tl.tensor, column: tl.tensor,
+    pool: tl.tensor, pages: tl.tensor, row_starts: tl.tensor, mask: tl.tensor, first_column: tl.tensor,
     HIDDEN: tl.constexpr, COLUMNS: tl.constexpr, PAGE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """COLUMNS elements, from `column` on, of the rows of HIDDEN elements that begin at the (rows, 1) starts."""
+    """(rows, COLUMNS): a tile of the adapter's rows of HIDDEN elements that begin at the (rows, 1) `row_starts`."""
     columns = tl.arange(0, COLUMNS)[None, :]
-    if HIDDEN % COLUMNS == 0:  # a row's columns then lie in one page, so one look-up serves a wide load
-        places = tl.multiple_of(_locate(pages, starts + column, live, PAGE), (COLUMNS, COLUMNS)) + columns
+    if HIDDEN % COLUMNS == 0:  # a row of the tile then lies in one page, so one look-up serves a vectorised load
+        tile_starts = _pool_offsets(pages, row_starts + first_column, mask, PAGE)
+        offsets = tl.multiple_of(tile_starts, (COLUMNS, COLUMNS)) + columns
     else:
-        live &= column + columns < HIDDEN
-        places = _locate(pages, starts + column + columns, live, PAGE)
-    return tl.load(pool + places, live, 0.0)
+        mask &= first_column + columns < HIDDEN
+        offsets = _pool_offsets(pages, row_starts + first_column + columns, mask, PAGE)
+    return tl.load(pool + offsets, mask, 0.0)
 
 
 @triton.jit
-def _multiply(
-    hidden: tl.tensor, token: tl.tensor, live: tl.tensor, pool: tl.tensor, pages: tl.tensor,
-    starts: tl.tensor, exists: tl.tensor, HIDDEN: tl.constexpr, COLUMNS: tl.constexpr, PAGE: tl.constexpr,
+def _matmul_rows(
+    hidden: tl.tensor, tokens: tl.tensor, token_mask: tl.tensor, pool: tl.tensor, pages: tl.tensor,
+    row_starts: tl.tensor, row_mask: tl.tensor, HIDDEN: tl.constexpr, COLUMNS: tl.constexpr, PAGE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """(tokens, rows): the tokens' hidden states times the adapter's rows that begin at the (rows, 1) starts."""
-    total = tl.zeros((token.shape[0], starts.shape[0]), tl.float32)
-    for column in range(0, HIDDEN, COLUMNS):
-        columns = column + tl.arange(0, COLUMNS)[None, :]
-        x = tl.load(hidden + token * HIDDEN + columns, live & (columns < HIDDEN), 0.0)
-        weights = _load_columns(pool, pages, starts, exists, column, HIDDEN, COLUMNS, PAGE)
-        total = tl.dot(x, tl.trans(weights), total, input_precision="ieee")
-    return total
+    """(tokens, rows): the tokens' hidden states times the adapter's rows that begin at the (rows, 1) `row_starts`."""
+    acc = tl.zeros((tokens.shape[0], row_starts.shape[0]), tl.float32)
+    for first_column in range(0, HIDDEN, COLUMNS):
+        columns = first_column + tl.arange(0, COLUMNS)[None, :]
+        x = tl.load(hidden + tokens * HIDDEN + columns, token_mask & (columns < HIDDEN), 0.0)
+        weights = _load_columns(pool, pages, row_starts, row_mask, first_column, HIDDEN, COLUMNS, PAGE)
+        acc = tl.dot(x, tl.trans(weights), acc, input_precision="ieee")
+    return acc
 
 
 @triton.jit
 def _gain_and_shift(
-    y: tl.tensor, pool: tl.tensor, pages: tl.tensor, span: tl.tensor, columns: tl.tensor, exists: tl.tensor,
+    y: tl.tensor, pool: tl.tensor, pages: tl.tensor, span: tl.tensor, columns: tl.tensor, mask: tl.tensor,
     PAGE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """`columns` and `exists` have one dimension."""
-    gain = tl.load(span + GAIN)
-    if gain >= 0:
-        y += y * tl.load(pool + _locate(pages, gain + columns, exists, PAGE), exists, 0.0)[None, :]
-    shift = tl.load(span + SHIFT)
-    if shift >= 0:
-        y += tl.load(pool + _locate(pages, shift + columns, exists, PAGE), exists, 0.0)[None, :]
+    """y * (1 + gain) + shift, with whichever of the two the adapter has. `columns` and `mask` have one dimension."""
+    gain_start = tl.load(span + SPAN_GAIN)
+    if gain_start >= 0:
+        gain = tl.load(pool + _pool_offsets(pages, gain_start + columns, mask, PAGE), mask, 0.0)
+        y += y * gain[None, :]
+    shift_start = tl.load(span + SPAN_SHIFT)
+    if shift_start >= 0:
+        shift = tl.load(pool + _pool_offsets(pages, shift_start + columns, mask, PAGE), mask, 0.0)
+        y += shift[None, :]
     return y
 
 
-@triton.jit(do_not_specialize=["slot_pages"])
+@triton.jit(do_not_specialize=["page_table_stride"])
 def embed_adapted(
-    x: tl.tensor, token_ids: tl.tensor, spans: tl.tensor, pool: tl.tensor, page_table: tl.tensor, slot_pages: int,
+    embeddings: tl.tensor, token_ids: tl.tensor,
+    spans: tl.tensor, pool: tl.tensor, page_table: tl.tensor, page_table_stride: int,
     HIDDEN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PAGE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Turns some columns of the base's embeddings into the adapter's: replaced rows, then LoRA, then the gain."""
-    span, pages, token, live = _span(spans, page_table, slot_pages, ROWS)
-    column = tl.program_id(1) * COLUMNS
-    columns = column + tl.arange(0, COLUMNS)
-    exists = columns < HIDDEN
-    own = x + token * HIDDEN + columns[None, :]
-    y = tl.load(own, live & exists[None, :], 0.0).to(tl.float32)
-    ids = tl.load(token_ids + token, live, 0)
+    """Turns the base model's embeddings into each token's adapter's, in place: replaced rows, LoRA, gain and shift.
 
-    remaining = tl.load(span + REPLACED_ROWS)
+    The LoRA's shrink is a look-up, so its term is tall[token id] @ wide.
+
+    Grid: (spans, tiles of COLUMNS).
+
+    embeddings:  (tokens, HIDDEN)
+    token_ids:   (tokens,)
+    """
+    span, pages, tokens, token_mask = _load_span(spans, page_table, page_table_stride, ROWS)
+    first_column = tl.program_id(1) * COLUMNS
+    columns = first_column + tl.arange(0, COLUMNS)
+    column_mask = columns < HIDDEN
+    embedding_ptrs = embeddings + tokens * HIDDEN + columns[None, :]
+    y = tl.load(embedding_ptrs, token_mask & column_mask[None, :], 0.0).to(tl.float32)
+    ids = tl.load(token_ids + tokens, token_mask, 0)
+
+    remaining = tl.load(span + SPAN_REPLACED_ROWS)
     if remaining > 0:
-        at = tl.zeros((ROWS, 1), tl.int64)  # by binary search, the last replaced id that is not above the token's
+        # A binary search finds, for each token, the last replaced id that is not above the token's own.
+        index = tl.zeros((ROWS, 1), tl.int64)
         while remaining > 1:
             half = remaining // 2
-            at = tl.where(_load_ids(pool, pages, span, at + half, live, PAGE) <= ids, at + half, at)
+            middle_ids = _load_ids(pool, pages, span, index + half, token_mask, PAGE)
+            index = tl.where(middle_ids <= ids, index + half, index)
             remaining -= half
-        found = live & (_load_ids(pool, pages, span, at, live, PAGE) == ids)
-        saved = _load_columns(pool, pages, tl.load(span + SAVED) + at * HIDDEN, found, column, HIDDEN, COLUMNS, PAGE)
-        y = tl.where(found, saved.to(tl.float32), y)
+        is_replaced = token_mask & (_load_ids(pool, pages, span, index, token_mask, PAGE) == ids)
+        row_starts = tl.load(span + SPAN_ROWS) + index * HIDDEN
+        new_rows = _load_columns(pool, pages, row_starts, is_replaced, first_column, HIDDEN, COLUMNS, PAGE)
+        y = tl.where(is_replaced, new_rows.to(tl.float32), y)
 
-    rank = tl.load(span + PADDED_RANK)
-    known = live & (ids < tl.load(span + VOCAB))
-    for first in range(0, rank, RANK):
-        tall = _load_ranks(pool, pages, tl.load(span + TALL) + ids * rank + first, known, PAGE)
-        ranks = first + tl.arange(0, RANK)[:, None]
-        starts = tl.load(span + WIDE) + ranks * HIDDEN
-        wide = _load_columns(pool, pages, starts, ranks < rank, column, HIDDEN, COLUMNS, PAGE)
+    rank = tl.load(span + SPAN_PADDED_RANK)
+    in_vocab = token_mask & (ids < tl.load(span + SPAN_VOCAB))
+    for first_rank in range(0, rank, RANK):
+        tall_starts = tl.load(span + SPAN_TALL) + ids * rank + first_rank
+        tall = _load_ranks(pool, pages, tall_starts, in_vocab, PAGE)
+        ranks = first_rank + tl.arange(0, RANK)[:, None]
+        wide_starts = tl.load(span + SPAN_WIDE) + ranks * HIDDEN
+        wide = _load_columns(pool, pages, wide_starts, ranks < rank, first_column, HIDDEN, COLUMNS, PAGE)
         y = tl.dot(tall, wide, y, input_precision="ieee")
 
-    y = _gain_and_shift(y, pool, pages, span, columns, exists, PAGE)
-    tl.store(own, y.to(x.dtype.element_ty), live & exists[None, :])
+    y = _gain_and_shift(y, pool, pages, span, columns, column_mask, PAGE)
+    tl.store(embedding_ptrs, y.to(embeddings.dtype.element_ty), token_mask & column_mask[None, :])
 
 
-@triton.jit(do_not_specialize=["width", "slot_pages"])
+@triton.jit(do_not_specialize=["logits_stride", "page_table_stride"])
 def head_replace(
-    logits: tl.tensor, width: int, hidden: tl.tensor,
-    spans: tl.tensor, pool: tl.tensor, page_table: tl.tensor, slot_pages: int,
+    logits: tl.tensor, logits_stride: int, hidden: tl.tensor,
+    spans: tl.tensor, pool: tl.tensor, page_table: tl.tensor, page_table_stride: int,
     HIDDEN: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, COLUMNS: tl.constexpr, PAGE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """logits[token, ids] = hidden[token] @ saved.T, for TILE of the adapter's saved rows."""
-    span, pages, token, live = _span(spans, page_table, slot_pages, ROWS)
-    count = tl.load(span + REPLACED_ROWS)
-    first = tl.program_id(1).to(tl.int64) * TILE
-    if first < count:
-        rows = first + tl.arange(0, TILE)
-        starts = tl.load(span + SAVED) + rows[:, None] * HIDDEN
-        exists = rows < count
-        y = _multiply(hidden, token, live, pool, pages, starts, exists[:, None], HIDDEN, COLUMNS, PAGE)
-        ids = _load_ids(pool, pages, span, rows, exists, PAGE)
-        tl.store(logits + token * width + ids[None, :], y.to(logits.dtype.element_ty), live & exists[None, :])
+    """Overwrites the logits of the LM head's replaced rows: logits[token, ids] = hidden[token] @ rows.T.
+
+    Grid: (spans, tiles of TILE replaced rows), with enough tiles for the adapter that replaces the most.
+
+    logits:  (tokens, logits_stride)
+    hidden:  (tokens, HIDDEN)
+    """
+    span, pages, tokens, token_mask = _load_span(spans, page_table, page_table_stride, ROWS)
+    replaced_rows = tl.load(span + SPAN_REPLACED_ROWS)
+    first_row = tl.program_id(1).to(tl.int64) * TILE
+    if first_row < replaced_rows:
+        rows = first_row + tl.arange(0, TILE)
+        row_starts = tl.load(span + SPAN_ROWS) + rows[:, None] * HIDDEN
+        row_mask = rows < replaced_rows
+        y = _matmul_rows(hidden, tokens, token_mask, pool, pages, row_starts, row_mask[:, None], HIDDEN, COLUMNS, PAGE)
+        ids = _load_ids(pool, pages, span, rows, row_mask, PAGE)
+        logit_ptrs = logits + tokens * logits_stride + ids[None, :]
+        tl.store(logit_ptrs, y.to(logits.dtype.element_ty), token_mask & row_mask[None, :])
 
 
-@triton.jit(do_not_specialize=["slot_pages"])
+@triton.jit(do_not_specialize=["page_table_stride"])
 def head_shrink(
-    low: tl.tensor, hidden: tl.tensor, spans: tl.tensor, pool: tl.tensor, page_table: tl.tensor, slot_pages: int,
+    low_rank: tl.tensor, hidden: tl.tensor,
+    spans: tl.tensor, pool: tl.tensor, page_table: tl.tensor, page_table_stride: int,
     HIDDEN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PAGE: tl.constexpr, MAX_RANK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """low[token] = hidden[token] @ wide.T, for RANK of the ranks."""
-    span, pages, token, live = _span(spans, page_table, slot_pages, ROWS)
-    rank = tl.load(span + PADDED_RANK)
-    first = tl.program_id(1) * RANK
-    if first < rank:
-        ranks = first + tl.arange(0, RANK)
-        starts = tl.load(span + WIDE) + ranks[:, None] * HIDDEN
-        y = _multiply(hidden, token, live, pool, pages, starts, ranks[:, None] < rank, HIDDEN, COLUMNS, PAGE)
-        tl.store(low + token * MAX_RANK + ranks[None, :], y.to(low.dtype.element_ty), live)
+    """SGMV shrink for the LM head's LoRA: low_rank[token] = hidden[token] @ wide.T.
+
+    Grid: (spans, blocks of RANK ranks), with enough blocks for the adapter of the highest rank.
+
+    low_rank:  (tokens, MAX_RANK)
+    hidden:    (tokens, HIDDEN)
+    """
+    span, pages, tokens, token_mask = _load_span(spans, page_table, page_table_stride, ROWS)
+    rank = tl.load(span + SPAN_PADDED_RANK)
+    first_rank = tl.program_id(1) * RANK
+    if first_rank < rank:
+        ranks = first_rank + tl.arange(0, RANK)
+        wide_starts = tl.load(span + SPAN_WIDE) + ranks[:, None] * HIDDEN
+        rank_mask = ranks[:, None] < rank
+        y = _matmul_rows(hidden, tokens, token_mask, pool, pages, wide_starts, rank_mask, HIDDEN, COLUMNS, PAGE)
+        tl.store(low_rank + tokens * MAX_RANK + ranks[None, :], y.to(low_rank.dtype.element_ty), token_mask)
 
 
-@triton.jit(do_not_specialize=["width", "slot_pages"])
+@triton.jit(do_not_specialize=["logits_stride", "page_table_stride"])
 def head_expand(
-    logits: tl.tensor, width: int, low: tl.tensor,
-    spans: tl.tensor, pool: tl.tensor, page_table: tl.tensor, slot_pages: int,
+    logits: tl.tensor, logits_stride: int, low_rank: tl.tensor,
+    spans: tl.tensor, pool: tl.tensor, page_table: tl.tensor, page_table_stride: int,
     ROWS: tl.constexpr, TILE: tl.constexpr, PAGE: tl.constexpr, MAX_RANK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """logits[token] = (logits[token] + low[token] @ tall.T) * (1 + gain) + shift, for TILE of the vocabulary."""
-    span, pages, token, live = _span(spans, page_table, slot_pages, ROWS)
+    """SGMV expand for the LM head's LoRA, in place: logits = (logits + low_rank @ tall.T) * (1 + gain) + shift.
+
+    Grid: (spans, tiles of TILE token ids), with enough tiles for the adapter with the largest vocabulary.
+
+    logits:    (tokens, logits_stride)
+    low_rank:  (tokens, MAX_RANK), from `head_shrink`
+    """
+    span, pages, tokens, token_mask = _load_span(spans, page_table, page_table_stride, ROWS)
     ids = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    exists = ids < tl.load(span + VOCAB)
-    own = logits + token * width + ids[None, :]
-    y = tl.load(own, live & exists[None, :], 0.0).to(tl.float32)
-    rank = tl.load(span + PADDED_RANK)
-    for first in range(0, rank, RANK):
-        x = tl.load(low + token * MAX_RANK + first + tl.arange(0, RANK)[None, :], live, 0.0)
-        tall = _load_ranks(pool, pages, tl.load(span + TALL) + ids[:, None] * rank + first, exists[:, None], PAGE)
-        y = tl.dot(x, tl.trans(tall), y, input_precision="ieee")
-    y = _gain_and_shift(y, pool, pages, span, ids, exists, PAGE)
-    tl.store(own, y.to(logits.dtype.element_ty), live & exists[None, :])
+    in_vocab = ids < tl.load(span + SPAN_VOCAB)
+    logit_ptrs = logits + tokens * logits_stride + ids[None, :]
+    y = tl.load(logit_ptrs, token_mask & in_vocab[None, :], 0.0).to(tl.float32)
+    rank = tl.load(span + SPAN_PADDED_RANK)
+    for first_rank in range(0, rank, RANK):
+        shrunk = tl.load(low_rank + tokens * MAX_RANK + first_rank + tl.arange(0, RANK)[None, :], token_mask, 0.0)
+        tall_starts = tl.load(span + SPAN_TALL) + ids[:, None] * rank + first_rank
+        tall = _load_ranks(pool, pages, tall_starts, in_vocab[:, None], PAGE)
+        y = tl.dot(shrunk, tl.trans(tall), y, input_precision="ieee")
+    y = _gain_and_shift(y, pool, pages, span, ids, in_vocab, PAGE)
+    tl.store(logit_ptrs, y.to(logits.dtype.element_ty), token_mask & in_vocab[None, :])

@@ -1,20 +1,28 @@
-"""The kernels between the matrix products. Each adds the LoRA delta, if there is one, as it reads."""
+"""The fused kernels between the matrix products: gated activation, RMSNorm, RoPE, and an adapter's gain and shift.
+
+Each takes a linear layer's output together with `delta`, the LoRA term, and adds the two as it reads, which saves a
+pass over memory. `delta` has the shape of that output, or is None if there is nothing left to add.
+"""
 
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def _read(y: tl.tensor, delta: tl.tensor, at: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    value = tl.load(y + at, mask, 0.0).to(tl.float32)
+def _load_with_delta(y: tl.tensor, delta: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """y + delta at these offsets, in float32."""
+    value = tl.load(y + offsets, mask, 0.0).to(tl.float32)
     if delta is not None:
-        value += tl.load(delta + at, mask, 0.0)
+        value += tl.load(delta + offsets, mask, 0.0)
     return value
 
 
 @triton.jit
 def activation(x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
-    """SiLU, or GELU in its tanh form: (1 + tanh(u)) / 2 is sigmoid(2u)."""
+    """SiLU, or GELU in its tanh approximation.
+
+    That is x * (1 + tanh(u)) / 2 with u = sqrt(2 / pi) * (x + 0.044715 * x**3), which equals x * sigmoid(2u).
+    """
     return x * tl.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x) if GELU else x)
 
 
@@ -22,89 +30,160 @@ def activation(x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
 def activate(
     gate_up: tl.tensor, delta: tl.tensor, out: tl.tensor, N: tl.constexpr, TILE: tl.constexpr, GELU: tl.constexpr
 ) -> None:
-    token, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    at = token * 2 * N + n
-    gate, up = _read(gate_up, delta, at, n < N), _read(gate_up, delta, at + N, n < N)
-    tl.store(out + token * N + n, (activation(gate, GELU) * up).to(out.dtype.element_ty), n < N)
+    """The MLP's gated activation, SwiGLU or GeGLU: out = activation(gate) * up.
+
+    Grid: (tokens, tiles of TILE columns).
+
+    gate_up:  (tokens, 2 * N), the gate's columns first
+    out:      (tokens, N)
+    """
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    gate_offsets = token * 2 * N + columns
+    mask = columns < N
+    gate = _load_with_delta(gate_up, delta, gate_offsets, mask)
+    up = _load_with_delta(gate_up, delta, gate_offsets + N, mask)
+    tl.store(out + token * N + columns, (activation(gate, GELU) * up).to(out.dtype.element_ty), mask)
 
 
 @triton.jit
 def add_norm(
     residual: tl.tensor, y: tl.tensor, delta: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: float,
-    N: tl.constexpr, WIDE: tl.constexpr,
+    N: tl.constexpr, PADDED_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    n = tl.arange(0, WIDE)
-    at, mask = tl.program_id(0).to(tl.int64) * N + n, n < N
-    h = tl.load(residual + at, mask, 0.0).to(tl.float32)
+    """Fused residual add and RMSNorm: residual += y in place, then out = RMSNorm(residual) * weight.
+
+    Grid: (tokens,).
+
+    residual, out:  (tokens, N)
+    y:              (tokens, N), or None for a plain RMSNorm
+    weight:         (N,)
+    PADDED_N:       the power of two that holds N
+    """
+    columns = tl.arange(0, PADDED_N)
+    offsets = tl.program_id(0).to(tl.int64) * N + columns
+    mask = columns < N
+    hidden = tl.load(residual + offsets, mask, 0.0).to(tl.float32)
     if y is not None:
-        h += _read(y, delta, at, mask)
-        tl.store(residual + at, h.to(residual.dtype.element_ty), mask)
-    h *= tl.rsqrt(tl.sum(h * h) / N + eps) * tl.load(weight + n, mask, 0.0)
-    tl.store(out + at, h.to(out.dtype.element_ty), mask)
+        hidden += _load_with_delta(y, delta, offsets, mask)
+        tl.store(residual + offsets, hidden.to(residual.dtype.element_ty), mask)
+    inverse_rms = tl.rsqrt(tl.sum(hidden * hidden) / N + eps)
+    hidden *= inverse_rms * tl.load(weight + columns, mask, 0.0)
+    tl.store(out + offsets, hidden.to(out.dtype.element_ty), mask)
+
+
+@triton.jit
+def _store_pairs(
+    heads: tl.tensor, dims1: tl.tensor, dims2: tl.tensor, x1: tl.tensor, x2: tl.tensor, mask: tl.tensor
+) -> None:
+    """Stores both elements of each pair. `heads` is (TILE, 1), and points to the start of each head."""
+    tl.store(heads + dims1, x1.to(heads.dtype.element_ty), mask)
+    tl.store(heads + dims2, x2.to(heads.dtype.element_ty), mask)
 
 
 @triton.jit
 def rope_and_store(
-    qkv: tl.tensor, delta: tl.tensor, q: tl.tensor, keys: tl.tensor, values: tl.tensor, qk_norm: tl.tensor,
-    angles: tl.tensor, positions: tl.tensor, places: tl.tensor, eps: float,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, WIDE: tl.constexpr, TILE: tl.constexpr,
-    PAIRS: tl.constexpr,
+    qkv: tl.tensor, delta: tl.tensor, q: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor, qk_norm: tl.tensor,
+    cos_sin_cache: tl.tensor, positions: tl.tensor, slot_mapping: tl.tensor, eps: float,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, PADDED_HEAD_SIZE: tl.constexpr,
+    TILE: tl.constexpr, ROTARY_PAIRS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each program takes TILE heads of one token, counted through the queries, the keys and the values.
+    """Fused QK-norm, RoPE and KV cache write: queries go to `q`, and keys and values to the paged cache.
 
-    A head's first 2 * PAIRS elements turn, each of the first half with its match in the second. The rest stay.
+    RoPE is in the GPT-NeoX style: element i of a head rotates with element i + ROTARY_PAIRS. With a partial rotary
+    factor, the elements from 2 * ROTARY_PAIRS on stay as they are.
+
+    Grid: (tokens, tiles of TILE heads), where heads are counted through the queries, the keys and the values.
+
+    qkv:               (tokens, HEADS + 2 * KV_HEADS, HEAD_SIZE)
+    q:                 (tokens, HEADS, HEAD_SIZE)
+    k_cache, v_cache:  (KV slots, KV_HEADS, HEAD_SIZE)
+    qk_norm:           (2, HEAD_SIZE), the RMSNorm weights of the queries and of the keys, or None
+    cos_sin_cache:     (context, 2 * ROTARY_PAIRS), each position's cosines and then its sines, or None for no RoPE
+    positions:         (tokens,)
+    slot_mapping:      (tokens,), each token's slot in the KV cache
     """
-    HALF: tl.constexpr = D // 2
-    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
-    d = tl.arange(0, WIDE // 2)[None, :]
-    mask, turns = (d < HALF) & (head < HEADS + 2 * KV_HEADS), head < HEADS + KV_HEADS
-    i, j = d, d + HALF
-    if PAIRS != HALF:
-        i, j = tl.where(d < PAIRS, d, d + PAIRS), tl.where(d < PAIRS, d + PAIRS, d + HALF)
-    at = (token * (HEADS + 2 * KV_HEADS) + head) * D
-    a, b = _read(qkv, delta, at + i, mask), _read(qkv, delta, at + j, mask)
-    x, y = a, b
+    HALF: tl.constexpr = HEAD_SIZE // 2
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
+    pair = tl.arange(0, PADDED_HEAD_SIZE // 2)[None, :]
+    mask = (pair < HALF) & (head < HEADS + 2 * KV_HEADS)
+    is_query_or_key = head < HEADS + KV_HEADS
+
+    # A head is held as pairs of elements. Those that do not rotate are paired too, and get a cosine of 1.
+    dims1 = pair
+    dims2 = pair + HALF
+    if ROTARY_PAIRS != HALF:
+        dims1 = tl.where(pair < ROTARY_PAIRS, pair, pair + ROTARY_PAIRS)
+        dims2 = tl.where(pair < ROTARY_PAIRS, pair + ROTARY_PAIRS, pair + HALF)
+    head_offsets = (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_SIZE
+    raw1 = _load_with_delta(qkv, delta, head_offsets + dims1, mask)
+    raw2 = _load_with_delta(qkv, delta, head_offsets + dims2, mask)
+
+    x1 = raw1
+    x2 = raw2
     if qk_norm is not None:
-        gain = tl.rsqrt(tl.sum(a * a + b * b, 1) / D + eps)[:, None]
-        weight = qk_norm + tl.where(head < HEADS, 0, D)
-        x, y = a * gain * tl.load(weight + i, mask, 0.0), b * gain * tl.load(weight + j, mask, 0.0)
-    if angles is not None:
-        angle = angles + tl.load(positions + token).to(tl.int64) * (2 * PAIRS) + d
-        cos, sin = tl.load(angle, d < PAIRS, 1.0), tl.load(angle + PAIRS, d < PAIRS, 0.0)
-        x, y = x * cos - y * sin, y * cos + x * sin
-    cached = (tl.load(places + token).to(tl.int64) * KV_HEADS + head - HEADS) * D
-    _store(q + (token * HEADS + head) * D, i, j, x, y, mask & (head < HEADS))
-    _store(keys + cached, i, j, x, y, mask & (head >= HEADS) & turns)
-    _store(values + (cached - KV_HEADS * D), i, j, a, b, mask & (head >= HEADS + KV_HEADS))
+        inverse_rms = tl.rsqrt(tl.sum(raw1 * raw1 + raw2 * raw2, 1) / HEAD_SIZE + eps)[:, None]
+        weight = qk_norm + tl.where(head < HEADS, 0, HEAD_SIZE)
+        x1 = raw1 * inverse_rms * tl.load(weight + dims1, mask, 0.0)
+        x2 = raw2 * inverse_rms * tl.load(weight + dims2, mask, 0.0)
+    if cos_sin_cache is not None:
+        cos_ptrs = cos_sin_cache + tl.load(positions + token).to(tl.int64) * (2 * ROTARY_PAIRS) + pair
+        cos = tl.load(cos_ptrs, pair < ROTARY_PAIRS, 1.0)
+        sin = tl.load(cos_ptrs + ROTARY_PAIRS, pair < ROTARY_PAIRS, 0.0)
+        rotated1 = x1 * cos - x2 * sin
+        rotated2 = x2 * cos + x1 * sin
+        x1 = rotated1
+        x2 = rotated2
+
+    # Each head passes the mask of just one store. Values are stored raw: they are neither normalised nor rotated.
+    k_offsets = (tl.load(slot_mapping + token).to(tl.int64) * KV_HEADS + head - HEADS) * HEAD_SIZE
+    _store_pairs(q + (token * HEADS + head) * HEAD_SIZE, dims1, dims2, x1, x2, mask & (head < HEADS))
+    _store_pairs(k_cache + k_offsets, dims1, dims2, x1, x2, mask & (head >= HEADS) & is_query_or_key)
+    v_offsets = k_offsets - KV_HEADS * HEAD_SIZE
+    _store_pairs(v_cache + v_offsets, dims1, dims2, raw1, raw2, mask & (head >= HEADS + KV_HEADS))
 
 
 @triton.jit
-def _store(to: tl.tensor, i: tl.tensor, j: tl.tensor, first: tl.tensor, second: tl.tensor, mask: tl.tensor) -> None:
-    tl.store(to + i, first.to(to.dtype.element_ty), mask)
-    tl.store(to + j, second.to(to.dtype.element_ty), mask)
-
-
-@triton.jit
-def _lines(
-    pool: tl.tensor, pages: tl.tensor, line: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, PAGE_LINES: tl.constexpr
+def _load_lines(
+    pool: tl.tensor, pages: tl.tensor, lines: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr, PAGE_LINES: tl.constexpr
 ) -> tl.tensor:
-    page = tl.load(pages + line // PAGE_LINES, live, 0).to(tl.int64)
-    return tl.load(pool + (page * PAGE_LINES + line % PAGE_LINES) * WIDTH + tl.arange(0, WIDTH)[None, :], live, 0.0)
+    """(lines, WIDTH): the lines of an adapter with these (lines, 1) numbers. `pages` is its row of the page table."""
+    page = tl.load(pages + lines // PAGE_LINES, mask, 0).to(tl.int64)
+    return tl.load(pool + (page * PAGE_LINES + lines % PAGE_LINES) * WIDTH + tl.arange(0, WIDTH)[None, :], mask, 0.0)
 
 
-@triton.jit(do_not_specialize=["site", "slot_pages"])
+@triton.jit(do_not_specialize=["site", "page_table_stride"])
 def adjust(
-    y: tl.tensor, delta: tl.tensor, weight: tl.tensor, site: int, slots: tl.tensor, sites: tl.tensor,
-    pool: tl.tensor, pages: tl.tensor, slot_pages: int,
+    y: tl.tensor, delta: tl.tensor, weight: tl.tensor, site: int, lora_slots: tl.tensor, site_table: tl.tensor,
+    pool: tl.tensor, page_table: tl.tensor, page_table_stride: int,
     N: tl.constexpr, SITES: tl.constexpr, LINES: tl.constexpr, WIDTH: tl.constexpr, PAGE_LINES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """y = (y + delta) * (weight + gain) + shift, with the gain and shift of the token's adapter at this site."""
-    COLUMNS: tl.constexpr = (N + WIDTH - 1) // WIDTH
-    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * LINES + tl.arange(0, LINES)[:, None]
-    n, slot = column * WIDTH + tl.arange(0, WIDTH)[None, :], tl.load(slots + token)
-    first, own = tl.load(sites + slot * SITES + site) - 1, pages + slot * slot_pages
-    live = (column < COLUMNS) & (first >= 0)
-    gain = _lines(pool, own, first + column, live, WIDTH, PAGE_LINES).to(tl.float32)
-    gain += 1.0 if weight is None else tl.load(weight + n, n < N, 0.0)
-    shift = _lines(pool, own, first + COLUMNS + column, live, WIDTH, PAGE_LINES)
-    tl.store(y + token * N + n, (_read(y, delta, token * N + n, n < N) * gain + shift).to(y.dtype.element_ty), n < N)
+    """Applies each token's own adapter's gain and shift in place: y = (y + delta) * (weight + gain) + shift.
+
+    This serves DoRA's magnitudes, trained biases and trained norms. A site is a linear layer or a norm whose output an
+    adapter may change in this way. The gain lies in the adapter pool in lines of WIDTH elements, and the shift follows.
+
+    Grid: (tokens, tiles of LINES * WIDTH columns).
+
+    y:           (tokens, N)
+    weight:      (N,), the base model's weight if the site is a norm, or None for ones
+    lora_slots:  (tokens,), each token's adapter
+    site_table:  (LoRA slots, SITES), the gain's first line plus 1, or 0 where the adapter leaves the site alone
+    pool:        (pages, PAGE_LINES, WIDTH)
+    page_table:  (LoRA slots, page_table_stride), each adapter's pages
+    """
+    VECTOR_LINES: tl.constexpr = (N + WIDTH - 1) // WIDTH
+    token = tl.program_id(0).to(tl.int64)
+    lines = tl.program_id(1) * LINES + tl.arange(0, LINES)[:, None]
+    columns = lines * WIDTH + tl.arange(0, WIDTH)[None, :]
+    lora_slot = tl.load(lora_slots + token)
+    first_line = tl.load(site_table + lora_slot * SITES + site) - 1
+    pages = page_table + lora_slot * page_table_stride
+    line_mask = (lines < VECTOR_LINES) & (first_line >= 0)
+    gain = _load_lines(pool, pages, first_line + lines, line_mask, WIDTH, PAGE_LINES).to(tl.float32)
+    gain += 1.0 if weight is None else tl.load(weight + columns, columns < N, 0.0)
+    shift = _load_lines(pool, pages, first_line + VECTOR_LINES + lines, line_mask, WIDTH, PAGE_LINES)
+    y_ptrs = y + token * N + columns
+    adjusted = _load_with_delta(y, delta, token * N + columns, columns < N) * gain + shift
+    tl.store(y_ptrs, adjusted.to(y.dtype.element_ty), columns < N)
