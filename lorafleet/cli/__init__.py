@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from lorafleet.cli.bench.options import add_options
+from lorafleet.cli.commands.bench import add_options
 from lorafleet_router import version
 from lorafleet_router.config import Settings, count, filled, flag
 from lorafleet_router.errors import StartError

@@ -1,0 +1,4 @@
+"""One module for each command: `add_parser` declares its flags, and `run` starts its work.
+
+Every `--help` imports all of these modules, so each `run` imports the code that does the work only when it is called.
+"""
