@@ -1,4 +1,4 @@
-"""`lorafleet adapters`: a running server's admin routes, from the command line."""
+"""The work of `lorafleet adapters`: calls a running server's admin routes, and prints the answer as a table."""
 
 import json
 import urllib.error
@@ -13,34 +13,47 @@ COLUMNS = ("name", "tier", "digest", "rank", "bytes", "pinned", "requests", "las
 
 
 def run(url: str, key: str | None, action: str, name: str | None, path: str | None) -> str:
+    """Returns the text to print."""
     if action == "list":
-        return _table(json.loads(call(url, key, "/v1/adapters"))["data"])
+        answer = call(url, key, "/v1/adapters")
+        return _table(json.loads(answer)["data"])
     if path:
         return call(url, key, "/v1/load_lora_adapter", {"lora_name": name, "lora_path": path, "load_inplace": True})
-    return _table([json.loads(call(url, key, f"/v1/adapters/{action}", {"name": name}))])
+    answer = call(url, key, f"/v1/adapters/{action}", {"name": name})
+    return _table([json.loads(answer)])
 
 
 def call(url: str, key: str | None, route: str, body: dict[str, Any] | None = None) -> str:
+    """A POST of `body`, or a GET if there is none. Returns the answer's text, or raises the server's message."""
     address = server_url(url) + route
-    headers = json_headers(key)
+    data = json.dumps(body).encode() if body else None
     try:
-        request = urllib.request.Request(address, json.dumps(body).encode() if body else None, headers)
+        request = urllib.request.Request(address, data=data, headers=json_headers(key))
         with urllib.request.urlopen(request, timeout=600) as response:
             return str(response.read().decode())
     except urllib.error.HTTPError as error:
-        is_json = error.headers.get_content_type() == "application/json"
-        raise StartError(json.load(error)["error"]["message"] if is_json else f"{address}: {error}") from None
+        if error.headers.get_content_type() == "application/json":
+            raise StartError(json.load(error)["error"]["message"]) from None
+        raise StartError(f"{address}: {error}") from None
     except (OSError, ValueError) as error:
         raise StartError(f"no answer from {address} ({type(error).__name__}); is the server running there?") from None
 
 
 def _table(states: list[dict[str, Any]]) -> str:
-    def cell(state: dict[str, Any], column: str) -> str:
-        if (value := state[column]) is None or value is False:
-            return "-"
-        text = format_size(value) if column == "bytes" else value[:12] if column == "digest" else str(value)
-        return "yes" if value is True else text if text.isprintable() else repr(text)
-
-    rows = [[column.upper() for column in COLUMNS], *([cell(state, column) for column in COLUMNS] for state in states)]
+    rows = [[column.upper() for column in COLUMNS]]
+    rows += [[_cell(column, state[column]) for column in COLUMNS] for state in states]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _cell(column: str, value: Any) -> str:
+    if value is None or value is False:
+        return "-"
+    if value is True:
+        return "yes"
+    if column == "bytes":
+        return format_size(value)
+    text = str(value)
+    if column == "digest":
+        text = text[:12]
+    return text if text.isprintable() else repr(text)  # a name or an error may hold a terminal's control codes

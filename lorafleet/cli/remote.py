@@ -2,8 +2,13 @@
 
 
 def server_url(typed: str) -> str:
-    return (typed if "://" in typed else f"http://{typed}").rstrip("/")
+    """The --url as typed, with a scheme and with no slash at its end."""
+    url = typed if "://" in typed else f"http://{typed}"
+    return url.rstrip("/")
 
 
 def json_headers(key: str | None) -> dict[str, str]:
-    return {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key.strip()}"} if key else {})
+    headers = {"Content-Type": "application/json"}
+    if key:
+        headers["Authorization"] = f"Bearer {key.strip()}"
+    return headers

@@ -21,12 +21,6 @@ WARMUP_PROMPT_TOKENS = 8
 
 
 def bench(flags: argparse.Namespace, key: str | None) -> None:
-    if flags.action == "write-adapters":
-        from lorafleet.cli.bench.random_adapters import write_adapters  # loads torch
-
-        names = write_adapters(flags.model, flags.folder.expanduser(), flags.count, flags.rank, flags.weight_files)
-        print(f"Wrote {names[0]} to {names[-1]} in {flags.folder}")
-        return
     _check_outputs(flags)
     workload = _workload(flags)
     target = Target(flags.url, key, flags.timeout)
