@@ -1,10 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
+# A file's tests share servers, so a worker takes whole files, in the order that tests/conftest.py gives them.
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+INSTALL := $(BIN)/pip install --no-compile -c constraints.txt
+# pip would compile bytecode on one core. A few packages ship files that are not valid Python, which is harmless.
+COMPILE := $(BIN)/python -m compileall -qq -j 0 .venv/lib || true
+
+# With this set, each of the tests' hundreds of processes would compile lorafleet's sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-all lint lint-protos stubs check-stubs check-image simulate docs bench bench-gpu llama-cpp
 
-demo: .venv/ready
+demo: .venv/serving
 	$(BIN)/lorafleet demo
 
 # The quick tests. They need nothing beyond what pip installs.
@@ -69,14 +76,22 @@ llama-cpp: .venv-llama/ready
 docs: .venv/ready
 	$(BIN)/python tests/test_docs.py
 
-.venv/ready: pyproject.toml constraints.txt
+# Only what serving needs.
+.venv/serving: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	$(INSTALL) -e .
+	@$(COMPILE)
+	touch $@
+
+# Adds the development tools to the same environment.
+.venv/ready: .venv/serving
+	$(INSTALL) -e '.[dev]'
 	@# Its own pins conflict with Transformers, and it works without them.
-	$(BIN)/pip install -c constraints.txt --no-deps lorax-client
+	$(INSTALL) --no-deps lorax-client
 	@# They write the tests' quantised checkpoints. They stand apart, since PEFT would import them whole, and fail.
-	$(BIN)/pip install -c constraints.txt --no-deps --upgrade --target .venv/writers \
+	$(INSTALL) --no-deps --upgrade --target .venv/writers \
 		autoawq compressed-tensors device-smi gptqmodel logbar loguru pypcre threadpoolctl
+	@$(COMPILE)
 	touch $@
 
 # Stubs from grpcio-tools 1.62.3 carry no version check, so they load on every supported grpcio and

@@ -1,3 +1,6 @@
+"""Settings for the whole suite, and the model and the server that its tests share."""
+
+import gc
 import os
 from pathlib import Path
 
@@ -16,6 +19,28 @@ if not HAS_GPU:
 settings.register_profile("quick", max_examples=150, derandomize=True, deadline=None, suppress_health_check=HealthCheck)
 settings.register_profile("long", settings.get_profile("quick"), max_examples=20_000, derandomize=False)
 settings.load_profile("quick")
+
+# The folders with the longest files. They run first, so that no worker is left alone with a long file at the end.
+LONGEST_FIRST = ("tests/server/", "tests/test_", "tests/deploy/", "tests/shard/")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collection imports millions of lasting objects, which the garbage collector would walk again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    def place(item):
+        places = (index for index, prefix in enumerate(LONGEST_FIRST) if item.nodeid.startswith(prefix))
+        return next(places, len(LONGEST_FIRST))
+
+    items.sort(key=place)
 
 
 def pytest_runtest_setup(item):
@@ -41,7 +66,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(tiny):
-    """Shared, so tests must leave it working."""
+    """A real server of `tiny`. A worker's tests all share it, so each must leave it working."""
     from tests.support.server import Server
 
     with Server(tiny, "--max-total-tokens", 2048, "--max-batch-prefill-tokens", 48) as running:
@@ -50,6 +75,7 @@ def server(tiny):
 
 @pytest.fixture
 def client(server):
+    """OpenAI's own client, pointed at `server`."""
     import openai
 
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)

@@ -26,9 +26,11 @@ def render(values, release="x", **options):
 @contextlib.contextmanager
 def api_server(folder):
     """Yields the environment for helm and kubectl. There is no controller or kubelet, so no pod runs."""
-    (store, peers) = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    store = f"http://127.0.0.1:{free_port()}"
+    peers = f"http://127.0.0.1:{free_port()}"
     port = free_port()
-    (folder / "tokens.csv").write_text(f"{(token := secrets.token_hex())},admin,1,system:masters\n")
+    token = secrets.token_hex()
+    (folder / "tokens.csv").write_text(f"{token},admin,1,system:masters\n")
     run("openssl", "genrsa", "-out", folder / "sa.key", 2048)
     cluster = {"server": f"https://127.0.0.1:{port}", "certificate-authority": "certs/apiserver.crt"}
     config = {
@@ -64,7 +66,11 @@ def api_server(folder):
 
 
 class Node:
-    """`secrets` and `claims` stand for the cluster's, by name. `addresses` maps what only a cluster could reach."""
+    """Runs a pod's container as a local process, as a kubelet would run it on a node.
+
+    `secrets` and `claims` stand for the cluster's, by name. `addresses` maps what only a cluster could reach to
+    addresses on this machine.
+    """
 
     def __init__(self, folder, secrets, claims, addresses):
         self._folder = folder
@@ -99,7 +105,8 @@ class Node:
                 case _:
                     env[variable["name"]] = local(variable["value"])
         program, *arguments = container.get("command") or ["lorafleet", *container["args"]]
-        return [*{"lorafleet": LORAFLEET, "python": [sys.executable]}[program], *map(local, arguments)], env
+        programs = {"lorafleet": LORAFLEET, "python": [sys.executable]}
+        return [*programs[program], *map(local, arguments)], env
 
     def start(self, name, pod, port, **options):
         command, env = self.prepare(name, pod)
@@ -108,7 +115,8 @@ class Node:
     def _mount(self, pod, volume):
         if claim := volume.get("persistentVolumeClaim"):
             return self._claims[claim["claimName"]]
-        (folder := self._folder / pod / volume["name"]).mkdir(parents=True)
+        folder = self._folder / pod / volume["name"]
+        folder.mkdir(parents=True)
         if volume["name"] == "cache":  # as an earlier pod would leave it, so that this one compiles no kernels
             kernels = Path(os.environ["LORAFLEET_KERNEL_CACHE"]).absolute()
             kernels.mkdir(parents=True, exist_ok=True)

@@ -17,6 +17,7 @@ transformers.utils.logging.disable_progress_bar()
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ALL = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+# Phi-3 keeps these projections fused.
 JOINED = dict.fromkeys(ALL[:3], "qkv_proj") | dict.fromkeys(ALL[4:6], "gate_up_proj")
 VOCAB = 320
 BOS = 0
@@ -41,6 +42,7 @@ SHAPE = {
 
 
 def prompt(length, seed=0, vocab=VOCAB):
+    """Random token ids, none of them special."""
     return random.Random(seed).choices(range(3, vocab), k=length)
 
 
@@ -65,6 +67,8 @@ def byte_level_tokenizer():
 
 
 class Model:
+    """A base model with a folder of adapters, and PEFT's answers for them. `folder` is what a server is given."""
+
     def __init__(self, root, folder, base):
         self.folder = folder
         self.base = base.eval()
@@ -74,12 +78,14 @@ class Model:
         self._vocabs = {}
 
     def add_adapter(self, name, rank=8, targets=ALL, seed=None, strength=0.5, vocab=None, tables=False, **config):
-        """With all that PEFT would train made random, since a fresh adapter changes nothing.
+        """Saves an adapter and returns its folder. Its weights are random, since a fresh adapter changes nothing.
 
         `vocab` resizes the model first. With `tables` or `vocab`, the embedding and head are saved too.
         """
         torch.manual_seed(zlib.crc32(name.encode()) if seed is None else seed)
-        targets, config = list(targets), copy.deepcopy(config)  # PEFT adds to its lists
+        # PEFT adds to the lists that it is given, so it gets copies.
+        targets = list(targets)
+        config = copy.deepcopy(config)
         if self.base.config.model_type == "phi3":
             targets = sorted({JOINED.get(name, name) for name in targets})
         config = LoraConfig(
@@ -113,19 +119,19 @@ class Model:
         return folder
 
     def forget(self, name):
+        """Makes the next comparison read the adapter's files again."""
         self._references.pop(name, None)
 
     @torch.no_grad()
     def logprobs(self, adapter, prompt, tokens):
-        """Unmerged PEFT's float32 distribution before each of `tokens`."""
+        """Unmerged PEFT's float32 distribution before each of `tokens`: (tokens, vocab)."""
         if adapter and adapter not in self._references:
             self._references[adapter] = PeftModel.from_pretrained(
                 self._copy(self._vocabs.get(adapter)), self.adapters / adapter
             ).eval()
         model = self._references[adapter] if adapter else self.base
-        return (
-            model(input_ids=torch.tensor([prompt + tokens[:-1]]), logits_to_keep=len(tokens)).logits[0].log_softmax(1)
-        )
+        logits = model(input_ids=torch.tensor([prompt + tokens[:-1]]), logits_to_keep=len(tokens)).logits[0]
+        return logits.log_softmax(1)
 
     def assert_matches(self, adapter, prompt, tokens, logprobs):
         """These are PEFT's greedy tokens with PEFT's logprobs, and an adapter's are not the base's."""
@@ -145,13 +151,15 @@ class Model:
 
 
 class TinyModel(Model):
+    """A random model of a Transformers family, saved with a tokenizer. `config` overrides fields of SHAPE."""
+
     def __init__(self, root, family="llama", **config):
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(family, **copy.deepcopy(SHAPE | config))
         base = transformers.AutoModelForCausalLM.from_config(config)
         for key, weight in base.named_parameters():
             if weight.ndim == 1:  # norms and biases start as ones and zeros, which would hide mistakes
-                torch.nn.init.normal_(weight, mean=float("norm" in key), std=0.3)
+                torch.nn.init.normal_(weight, mean=1.0 if "norm" in key else 0.0, std=0.3)
         base.save_pretrained(root / "model", max_shard_size="60KB")
         self.tokenizer = byte_level_tokenizer()
         self.tokenizer.save_pretrained(root / "model")

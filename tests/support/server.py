@@ -10,16 +10,18 @@ import ssl
 import subprocess
 import sys
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
+import tenacity
 from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[2]
 LORAFLEET = (sys.executable, "-m", "lorafleet")
 SOURCE = [ROOT, ROOT / "router", ROOT / "shard", ROOT / "proto"]
+INJECTED = Path(__file__).with_name("injected")
+# The gauges that are all zero once every request has ended and returned what it held.
 IDLE = (
     "requests_waiting",
     "requests_running",
@@ -32,22 +34,38 @@ GREEDY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "logpr
 
 
 def wait_for(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
+    """Polls until `condition()` is truthy, and returns that value. A long wait polls less often, to spare the CPU."""
+    polling = tenacity.Retrying(
+        retry=tenacity.retry_if_not_result(bool),
+        wait=tenacity.wait_incrementing(start=0.01, increment=0.005, max=0.1),
+        stop=tenacity.stop_after_delay(seconds),
+        retry_error_callback=lambda _: None,
+    )
+    value = polling(condition)
+    assert value, f"timed out after {seconds} s"
     return value
 
 
 def together(function, items):
+    """Maps `function` over all the items at once, each in a thread of its own."""
     items = list(items)
     with ThreadPoolExecutor(len(items)) as threads:
         return list(threads.map(function, items))
 
 
 def environment(*paths, **variables):
-    base = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    return base | {"PYTHONPATH": os.pathsep.join(map(str, [*paths, *SOURCE])), "OMP_NUM_THREADS": "1"} | variables
+    """The variables for a child process that runs this checkout's code, with `paths` first on its import path."""
+    inherited = dict(os.environ)
+    inherited.pop("TRITON_INTERPRET", None)
+    inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # or every process would compile the sources again
+    own = {"PYTHONPATH": os.pathsep.join(map(str, [*paths, *SOURCE])), "OMP_NUM_THREADS": "1"}
+    return inherited | own | variables
+
+
+def run_lorafleet(*arguments):
+    """Runs a `lorafleet` command to its end, and returns the finished process with its output as text."""
+    command = [*LORAFLEET, *map(str, arguments)]
+    return subprocess.run(command, env=environment(), capture_output=True, text=True, check=False)
 
 
 def free_port():
@@ -56,9 +74,11 @@ def free_port():
 
 
 class Server:
-    """`faults` names those of `injected/sitecustomize.py` that are on from the start; give () to switch them later.
+    """A `lorafleet serve` process on a free port, killed at the end of a `with` block, and an HTTP client for it.
 
-    With `port`, the command is whole, and listens there. `authority` is the certificate of a server with TLS.
+    `faults` names the faults of `injected/` that are on from the start; give () to switch them on later with `fault`.
+    With `port`, `command` is the whole command line, and it listens there. `authority` is the certificate of a
+    server with TLS.
     """
 
     def __init__(
@@ -77,23 +97,28 @@ class Server:
         self.scratch = Path(self._scratch.name)
         self.port = port or free_port()
         self.log_file = self.scratch / "log"
-        self.url = f"{'https' if authority else 'http'}://127.0.0.1:{self.port}"
+        scheme = "https" if authority else "http"
+        self.url = f"{scheme}://127.0.0.1:{self.port}"
         self.authority = authority
         (self.scratch / "cache").mkdir()
         (self.scratch / "cache/tokenizers").symlink_to(TOKENIZERS.name)
         for fault in faults or ():
             self.fault(fault)
-        paths = [] if faults is None else [Path(__file__).with_name("injected")]
-        arguments = [model.folder, "--adapter-dir", model.adapters, "--memory-limit", "200MiB"] if model else []
-        arguments += ["--served-model-name", "base", "--port", self.port, "--grpc-port", 0, "--device", "cpu"]
-        arguments += ["--cache-dir", self.scratch / "cache", *flags]
+        env = env or {}
         if port:
             arguments = []
             env = {"LORAFLEET_CACHE_DIR": str(self.scratch / "cache")} | env
+        else:
+            arguments = [model.folder, "--adapter-dir", model.adapters, "--memory-limit", "200MiB"] if model else []
+            arguments += ["--served-model-name", "base", "--port", self.port, "--grpc-port", 0, "--device", "cpu"]
+            arguments += ["--cache-dir", self.scratch / "cache", *flags]
+        if faults is not None:
+            env = {"FAULTS": str(self.scratch)} | env
+        paths = [INJECTED] if "FAULTS" in env or "TRITON_INTERPRET" in env else []
         with self.log_file.open("wb") as log:
             self.process = subprocess.Popen(
                 [str(part) for part in (*command, *arguments)],
-                env=environment(*paths, FAULTS=str(self.scratch), TMPDIR=str(self.scratch)) | (env or {}),
+                env=environment(*paths, TMPDIR=str(self.scratch)) | env,
                 start_new_session=True,
                 **{"stdout": log, "stderr": log} | popen,
             )
@@ -128,13 +153,17 @@ class Server:
 
     def fault(self, name, on=True):
         path = self.scratch / name
-        path.touch() if on else path.unlink()
+        if on:
+            path.touch()
+        else:
+            path.unlink()
 
     def wait_until_healthy(self):
         wait_for(lambda: self.process.poll() is not None or self.status("/health") == 200, 280)
         assert self.process.poll() is None, self.log
 
     def status(self, path):
+        """None if nothing listens."""
         try:
             return self.call(path)[0]
         except ConnectionError:
@@ -154,13 +183,14 @@ class Server:
         return connection
 
     def call(self, path, body=None, headers=None):
+        """The status and the body of the answer. A request with a body is a POST."""
         connection = self.send(path, body, headers)
         response = connection.getresponse()
         data = response.read()
         connection.close()
-        return response.status, json.loads(data) if "json" in response.headers.get(
-            "Content-Type", ""
-        ) else data.decode()
+        if "json" in response.headers.get("Content-Type", ""):
+            return response.status, json.loads(data)
+        return response.status, data.decode()
 
     def complete(self, model, prompt, max_tokens=8, **fields):
         status, answer = self.call("/v1/completions", body(model, prompt, max_tokens, **fields))
@@ -171,6 +201,7 @@ class Server:
         return self.complete(model, prompt, max_tokens, **fields)["choices"][0]["token_ids"]
 
     def refusal(self, model, prompt="Hello", max_tokens=4, **fields):
+        """The status and the message of a completion that must fail."""
         status, answer = self.call("/v1/completions", body(model, prompt, max_tokens, **fields))
         assert status != 200, answer
         return status, answer["error"]["message"]
@@ -183,6 +214,7 @@ class Server:
         return [sample for family in families for sample in family.samples]
 
     def metrics(self):
+        """Values by name, without labels: of several series with one name, the last wins. `samples` has them all."""
         return {sample.name.removeprefix("lorafleet_"): sample.value for sample in self.samples()}
 
     def wait_until_idle(self):
@@ -190,6 +222,7 @@ class Server:
 
 
 def body(model, prompt, max_tokens, **fields):
+    """A greedy request for /v1/completions that runs to its full length and returns token ids and logprobs."""
     return {"model": model, "prompt": prompt, "max_tokens": max_tokens} | GREEDY | fields
 
 
@@ -199,6 +232,8 @@ def assert_matches_peft(model, adapter, prompt, answer):
 
 
 class Stream:
+    """A streamed completion that is read a few tokens at a time, so that a test can act in the middle of it."""
+
     def __init__(self, connection):
         self.connection = connection
         self.response = connection.getresponse()
@@ -209,7 +244,7 @@ class Stream:
         self.done = False
 
     def read(self, tokens=None):
-        """Until it has this many tokens, or to its end."""
+        """Reads until the stream has given this many tokens in all, or to its end."""
         while not self.done and (tokens is None or len(self.tokens) < tokens):
             line = self.response.readline()
             assert line, "the stream was cut"

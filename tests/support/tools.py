@@ -1,4 +1,4 @@
-"""Programs that some tests need. `.ci/run` installs them, and does not let those tests be skipped."""
+"""Outside programs, for tests that are marked slow. `.ci/run` installs them, and lets no such test be skipped."""
 
 import os
 import shutil
@@ -10,14 +10,18 @@ from tests.support.server import ROOT
 
 
 def tool(name):
+    """The program's path. Without the program, the test is skipped, or fails if REQUIRE_TOOLS is set."""
     path = shutil.which(name, path=os.pathsep.join([os.environ["PATH"], str(ROOT / ".tools/bin")]))
     if not path:
-        (pytest.fail if os.environ.get("REQUIRE_TOOLS") else pytest.skip)(f"{name} is not installed; see .ci/run")
+        reason = f"{name} is not installed; see .ci/run"
+        if os.environ.get("REQUIRE_TOOLS"):
+            pytest.fail(reason)
+        pytest.skip(reason)
     return path
 
 
 def run(name, *arguments, fails=False, **options):
-    """What it printed, or with `fails`, its complaint."""
+    """Runs the program, and returns what it printed. With `fails` it must fail, and its stderr is returned too."""
     done = subprocess.run([tool(name), *map(str, arguments)], capture_output=True, text=True, check=False, **options)
     assert bool(done.returncode) == fails, done.stdout[-4000:] + done.stderr[-4000:]
     return done.stderr + done.stdout if fails else done.stdout

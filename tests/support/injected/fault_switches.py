@@ -1,11 +1,11 @@
-"""A fault is on while a file of its name exists in $FAULTS."""
+"""The switches of planted faults. A fault is on while a file of its name exists in the folder $FAULTS."""
 
 import os
 import time
 from pathlib import Path
 
 FAULTS = Path(os.environ["FAULTS"])
-POISON = 7777  # a seed
+POISON = 7777  # a request with this seed crashes the shard
 
 
 def on(name):
@@ -13,15 +13,22 @@ def on(name):
 
 
 def once(name):
-    return on(name) and not (FAULTS / name).unlink()
+    """Whether the fault is on. If it is, this switches it off."""
+    if not on(name):
+        return False
+    (FAULTS / name).unlink()
+    return True
 
 
 def hold(name):
+    """Blocks for as long as the fault is on."""
     while on(name):
         time.sleep(0.01)
 
 
 def before(owner, name):
+    """A decorator: the function runs before each call of `owner.name`, with the same positional arguments."""
+
     def plant(fault):
         original = getattr(owner, name)
 

@@ -1,13 +1,23 @@
-"""Plants faults in a real server's processes. Python imports this module at its start, if it is on the path."""
+"""Changes a real server's processes for a test. Python imports this module at its start, if it is on the path.
 
+It plants the faults that files in $FAULTS switch on, and it speeds up Triton's interpreter in a shard that uses it.
+"""
+
+import os
 import sys
 
-from router_faults import plant_in_router
-from shard_faults import plant_in_loader, plant_in_shard
+if "FAULTS" in os.environ:
+    from router_faults import plant_in_router
+    from shard_faults import plant_in_loader, plant_in_shard
 
-if "serve" in sys.orig_argv:
-    plant_in_router()
-elif "loader" in sys.orig_argv:
-    plant_in_loader()
-elif "shard" in sys.orig_argv:
-    plant_in_shard()
+    if "serve" in sys.orig_argv:
+        plant_in_router()
+    elif "loader" in sys.orig_argv:
+        plant_in_loader()
+    elif "shard" in sys.orig_argv:
+        plant_in_shard()
+
+if "TRITON_INTERPRET" in os.environ and "shard" in sys.orig_argv:
+    from tests.support.interpreter import speed_up
+
+    speed_up()
