@@ -1,3 +1,5 @@
+"""The benchmarks still run, at tiny sizes. Their figures are not judged here."""
+
 import json
 import subprocess
 import sys
@@ -6,25 +8,17 @@ import pytest
 
 from benchmarks import peers, steps
 from benchmarks.harness import Running
-from tests.support.server import ROOT, environment
+from tests.support.server import INJECTED, ROOT, environment
 
 
 @pytest.mark.interpreter
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_on_a_tiny_shape(tmp_path):
     # The other two parts each start one more server, which takes longer than all of these.
     parts = ("--parts", "throughput", "latency", "gaps", "zipf", "sampled", "long", "steady", "cold", "rank")
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks.gpu",
-        "--rehearse",
-        "--rounds",
-        "1",
-        "--json",
-        tmp_path / "runs",
-        *parts,
-    ]
-    run = subprocess.run(command, cwd=ROOT, env=environment(), capture_output=True, text=True, check=False)
+    flags = ("--rehearse", "--rounds", "1", "--json", tmp_path / "runs")
+    command = [sys.executable, "-m", "benchmarks.gpu", *flags, *parts]
+    run = subprocess.run(command, cwd=ROOT, env=environment(INJECTED), capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stderr
     runs = json.loads((tmp_path / "runs").read_text())
     assert [(figures["adapters"], figures["output_tokens"]) for figures in runs] == [(0, 4), (2, 4)]

@@ -15,6 +15,7 @@ from tests.support.kubernetes import CHART, api_server, render
 from tests.support.server import ROOT
 from tests.support.tools import run
 
+pytestmark = pytest.mark.slow
 EVERYTHING_FILE = Path(__file__).with_name("everything.yaml")
 EVERYTHING = yaml.safe_load(EVERYTHING_FILE.read_text())
 GROUPED = EVERYTHING | {"leaderWorkerSet": {"enabled": True, "size": 3}}
@@ -29,6 +30,7 @@ UNCHECKED = {
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
+    """Runs a command line of helm or kubectl against a real API server."""
     with api_server(tmp_path_factory.mktemp("cluster")) as env:
 
         def call(line, **options):
@@ -41,6 +43,7 @@ def cluster(tmp_path_factory):
 
 
 def stand_in(kind, group):
+    """A custom resource definition that accepts any object of this kind."""
     plural = f"{kind.lower()}s"
     schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
     return {
@@ -86,12 +89,11 @@ def test_the_model_alone_gives_a_deployment_and_a_service_that_can_be_upgraded(c
     admit_pod(cluster, pod)
     admit_pod(cluster, yaml.safe_load(cluster("helm get hooks x")))
     [container] = pod["spec"]["containers"]
-    assert [(port["name"], port["port"]) for port in found["Service"]["spec"]["ports"]] == [
-        ("http", 8000),
-        ("grpc", 50051),
-    ]
+    ports = [(port["name"], port["port"]) for port in found["Service"]["spec"]["ports"]]
+    assert ports == [("http", 8000), ("grpc", 50051)]
     assert (container["resources"]["limits"], container["image"]) == ({"nvidia.com/gpu": "1"}, f"lorafleet:{version()}")
-    assert (pod["spec"]["enableServiceLinks"], container["securityContext"]["readOnlyRootFilesystem"]) == (False, True)
+    assert pod["spec"]["enableServiceLinks"] is False
+    assert container["securityContext"]["readOnlyRootFilesystem"] is True
 
     cluster("helm upgrade x deploy/helm/lorafleet --reuse-values --set gpus=0,replicas=3,drainSeconds=300")
     spec = stored(cluster, ["deployment"], "x")["Deployment"]["spec"]
@@ -109,9 +111,10 @@ def test_a_release_may_start_with_a_digit_though_a_service_may_not(cluster, rele
 
 
 def test_every_option_installs_upgrades_and_rolls_back(cluster):
-    if not (files := list(CRDS.glob("*.yaml*"))):
+    files = list(CRDS.glob("*.yaml*"))
+    if not files:
         pytest.skip("set CRD_DIR to a folder with the definitions of InferencePool, LeaderWorkerSet and ScaledObject")
-    texts = [(gzip.decompress if f.suffix == ".gz" else bytes)(f.read_bytes()).decode() for f in files]
+    texts = [gzip.decompress(f.read_bytes()).decode() if f.suffix == ".gz" else f.read_text() for f in files]
     texts += [yaml.safe_dump(stand_in(*pair)) for pair in UNCHECKED.items()]
     cluster("kubectl apply --server-side -f -", input="\n---\n".join(texts))
     cluster("kubectl wait --for condition=established crd --all")
@@ -133,9 +136,8 @@ def test_every_option_installs_upgrades_and_rolls_back(cluster):
         assert target == {key: found[workload][key] for key in ("apiVersion", "kind")} | {"name": target["name"]}
         cluster(f"kubectl get {workload} {target['name']} --subresource scale")
         group = found[workload]["spec"].get("leaderWorkerTemplate")
-        for pod in (
-            (group["leaderTemplate"], group["workerTemplate"]) if group else [found[workload]["spec"]["template"]]
-        ):
+        pods = [group["leaderTemplate"], group["workerTemplate"]] if group else [found[workload]["spec"]["template"]]
+        for pod in pods:
             admit_pod(cluster, pod)
     cluster(f"helm rollback {release} 1")
     assert stored(cluster, ["deployment", "leaderworkerset"], release).keys() == {"Deployment"}
@@ -167,7 +169,8 @@ def test_traffic_goes_to_leaders_only_and_a_group_may_talk_on_every_port():
     ours, theirs = (cli.parse(args, {})[1] for args in (leader["args"][:-2], worker["args"]))
     delay = int(leader["lifecycle"]["preStop"]["exec"]["command"][1])
     grace = pods[1]["spec"]["terminationGracePeriodSeconds"]
-    assert (theirs.num_shard, delay + ours.drain_timeout < theirs.drain_timeout < grace) == (2, True)
+    assert theirs.num_shard == 2
+    assert delay + ours.drain_timeout < theirs.drain_timeout < grace
     assert worker["resources"]["limits"] == {"amd.com/gpu": 2, "memory": "64Gi"}
     assert "KEY" not in json.dumps(worker["env"])
 

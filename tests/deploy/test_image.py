@@ -18,6 +18,7 @@ COMPOSE = ROOT / "deploy/compose"
 
 
 def instructions(name, stage):
+    """(instruction, arguments) for each line of this stage of the Dockerfile that the pattern `name` matches."""
     stages = re.split(r"(?m)^FROM ", (ROOT / "Dockerfile").read_text().replace("\\\n", " "))[1:]
     return re.findall(rf"(?m)^({name}) (.*)", stages[stage])
 
@@ -37,15 +38,19 @@ def test_the_image_suits_any_user_id_and_a_driver_that_is_only_mounted():
     env = dict(pair.split("=") for pair in variables.split())
     assert setup.endswith("--mode 1777 /cache")
     assert {Path(env[name]).parts[1] for name in env if name.endswith(("HOME", "_DIR"))} == {"cache", "tmp"}
-    assert (env["HOME"], bool(env["USER"]), env["LD_LIBRARY_PATH"]) == ("/tmp", True, "/usr/local/nvidia/lib64")
+    assert env["HOME"] == "/tmp"
+    assert env["USER"]
+    assert env["LD_LIBRARY_PATH"] == "/usr/local/nvidia/lib64"
 
 
 @pytest.mark.skipif(not shutil.which("hadolint"), reason="hadolint is not installed")
+@pytest.mark.slow
 def test_hadolint_accepts_the_dockerfile():
     run("hadolint", ROOT / "Dockerfile")
 
 
 @pytest.mark.parametrize("files", [["compose.yaml"], ["compose.yaml", "nvidia.yaml"]])
+@pytest.mark.slow
 def test_compose_reads_its_files_and_what_they_name_exists(files, tmp_path):
     flags = [f"--file={COMPOSE / name}" for name in files]
     env = {"ADAPTERS": str(tmp_path), "ADAPTERS_UID": "1234"}
@@ -62,10 +67,12 @@ def test_compose_reads_its_files_and_what_they_name_exists(files, tmp_path):
 
 
 @pytest.mark.skipif(not os.environ.get("CHECK_IMAGE"), reason="it takes minutes; `make check-image` runs it")
+@pytest.mark.slow
 def test_the_install_steps_give_a_server_that_answers_as_peft_does(tiny, tmp_path):
     """TORCH_INDEX in the environment stands for the build argument."""
     env = dict(text.split("=") for _, text in instructions("ARG", 0)) | os.environ | {"TORCH": "cpu"}
-    (source := tmp_path / "src").mkdir()
+    source = tmp_path / "src"
+    source.mkdir()
     for kind, text in instructions("COPY|RUN", 0):
         if kind == "RUN":
             subprocess.run(["sh", "-c", text.replace("/opt/", f"{tmp_path}/")], cwd=source, env=env, check=True)
@@ -77,8 +84,7 @@ def test_the_install_steps_give_a_server_that_answers_as_peft_does(tiny, tmp_pat
     shutil.rmtree(source)
     command = (tmp_path / "venv/bin/lorafleet", "serve")
     flags = ("--otlp-endpoint", "http://127.0.0.1:1")
-    with Server(
-        tiny, *flags, command=command, cwd=tmp_path, env={"PYTHONPATH": "", "OTEL_SDK_DISABLED": "true"}
-    ) as server:
+    variables = {"PYTHONPATH": "", "OTEL_SDK_DISABLED": "true"}
+    with Server(tiny, *flags, command=command, cwd=tmp_path, env=variables) as server:
         assert_matches_peft(tiny, "a", prompt(5), server.complete("a", prompt(5)))
         assert "Playground" in server.call("/ui")[1]

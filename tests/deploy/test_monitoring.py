@@ -23,6 +23,17 @@ PANELS = json.loads((CHART / "files/dashboard.json").read_text())["panels"]
 QUERIES = [target["expr"] for panel in PANELS for target in panel["targets"]]
 
 
+@pytest.mark.slow
+def test_promtool_accepts_the_metrics(tiny, server):
+    """Apart from the colon in vLLM's names, which Prometheus takes and its linter does not."""
+    name = 'odd "name" \\ é'
+    tiny.copy_adapter("a", name, lora_alpha=3)
+    server.complete(name, [5], 1)
+    wait_for(lambda: any(name in sample.labels.values() for sample in server.samples()))
+    run("promtool", "check", "metrics", input=server.call("/metrics")[1].replace("vllm:", "vllm_"))
+
+
+@pytest.mark.slow
 def test_each_alert_fires_when_it_should_and_is_explained():
     run("promtool", "test", "rules", CASES)
     checks = [check for case in yaml.safe_load(CASES.read_text())["tests"] for check in case["alert_rule_test"]]
@@ -41,6 +52,7 @@ def test_every_metric_and_cause_that_they_name_exists(server):
     assert causes <= {sample.labels.get("cause") for sample in samples}
 
 
+@pytest.mark.slow
 def test_the_charts_rules_watch_only_their_own_release():
     rules = render({"model": "org/model", "alerts": {"enabled": True}})["PrometheusRule"]["spec"]["groups"][0]["rules"]
     selectors = [found for rule in rules for found in re.findall(r"(?:lorafleet_\w+|\bup)({.*?})?", rule["expr"])]
@@ -73,6 +85,7 @@ def query(server, tmp_path):
         process.kill()
 
 
+@pytest.mark.slow
 def test_every_query_of_the_dashboard_and_of_keda_gives_data(server, query):
     wait_for(lambda: query("lorafleet_healthy"))
     server.complete("a", prompt(40))

@@ -16,6 +16,7 @@ from tests.support.models import prompt
 from tests.support.server import Stream, assert_matches_peft, body, free_port, wait_for
 from tests.support.tools import run
 
+pytestmark = pytest.mark.slow
 KEYS = {
     "api-key": "the-api-key\n",  # as `kubectl create secret --from-file` leaves it
     "admin-key": "the-admin-key",
@@ -57,12 +58,15 @@ def key(who):
     return {"Authorization": f"Bearer the-{who}-key"}
 
 
-def test_f29_the_deployments_pod_starts_passes_its_probes_and_test_and_drains(tiny, values, tmp_path):
+def start_stream(server, tokens):
+    return Stream(server.send("/v1/completions", body("b", [5], tokens, stream=True), key("api"))).read(1)
+
+
+def test_the_deployments_pod_starts_passes_its_probes_and_test_and_drains(tiny, values, tmp_path):
     certificate = tmp_path / "tls.crt"
     subject = ("-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1")
-    private = run(
-        "openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", "-", "-out", certificate, *subject
-    )
+    new_key = ("-newkey", "rsa:2048", "-nodes", "-keyout", "-")
+    private = run("openssl", "req", "-x509", *new_key, "-out", certificate, *subject)
     values["secrets"]["tls"] = {"name": "tls"}
     found = render(values)
     pod = found["Deployment"]["spec"]["template"]["spec"]
@@ -77,18 +81,15 @@ def test_f29_the_deployments_pod_starts_passes_its_probes_and_test_and_drains(ti
             check = health_pb2_grpc.HealthStub(channel).Check
             wait_for(lambda: check(health_pb2.HealthCheckRequest()).status == health_pb2.HealthCheckResponse.SERVING)
 
-        assert_matches_peft(
-            tiny, "a", prompt(9), server.call("/v1/completions", body("a", prompt(9), 8), key("acme"))[1]
-        )
+        _, answer = server.call("/v1/completions", body("a", prompt(9), 8), key("acme"))
+        assert_matches_peft(tiny, "a", prompt(9), answer)
         assert [server.call("/v1/adapters", headers=key(who))[0] for who in ("no", "api", "admin")] == [401, 403, 200]
         command, env = here.prepare("test", found["Pod"]["spec"])
         assert f"Generated 4 tokens with {NAME}" in subprocess.check_output(command, env=env, text=True)
         assert subprocess.run(command, env=env | {"KEY": "wrong"}, capture_output=True, check=False).returncode
 
-        stream, endless = (
-            Stream(server.send("/v1/completions", body("b", [5], tokens, stream=True), key("api"))).read(1)
-            for tokens in (600, 4000)
-        )
+        stream = start_stream(server, 600)
+        endless = start_stream(server, 4000)
         server.process.send_signal(signal.SIGTERM)
         wait_for(lambda: probes(server, pod)[1:] == [503, 200])
         endless.close()
@@ -113,9 +114,8 @@ def test_a_leader_waits_for_its_worker_and_they_answer_as_peft_does_and_drain_to
     leader = group["leaderTemplate"]["spec"]
     worker = group["workerTemplate"]["spec"]
     [container] = worker["containers"]
-    listens = {p["name"]: p["containerPort"] for p in container["ports"]}[
-        container["startupProbe"]["tcpSocket"]["port"]
-    ]
+    ports = {entry["name"]: entry["containerPort"] for entry in container["ports"]}
+    listens = ports[container["startupProbe"]["tcpSocket"]["port"]]
     addresses = {f"{name}-0-1.{name}.prod:{listens}": f"127.0.0.1:{port}", f"--port={listens}": f"--port={port}"}
     here = node(tiny, tmp_path, addresses)
     with here.start(f"{name}-0", leader, values["ports"]["http"]) as server:
@@ -127,7 +127,7 @@ def test_a_leader_waits_for_its_worker_and_they_answer_as_peft_does_and_drain_to
             assert_matches_peft(tiny, "a", prompt(9), answer)
             assert [s.labels["shard"] for s in server.samples() if s.name == "lorafleet_shard_info"] == ["0", "1"]
 
-            stream = Stream(server.send("/v1/completions", body("b", [5], 100, stream=True), key("api"))).read(1)
+            stream = start_stream(server, 100)
             for pod in (shards, server):  # a worker has no delay before its signal
                 pod.process.send_signal(signal.SIGTERM)
             assert (len(stream.read().tokens), stream.error) == (100, None)

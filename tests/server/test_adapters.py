@@ -17,10 +17,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def fingerprint(server, name):
+    """The digest of the version that answers to this name."""
     return server.complete(name, [5], 1)["system_fingerprint"]
 
 
-def test_f16_an_adapters_added_tokens_work_in_its_prompts_answers_and_template(tiny, server):
+def test_an_adapters_added_tokens_work_in_its_prompts_answers_and_template(tiny, server):
     tokenizer = copy.deepcopy(tiny.tokenizer)
     tokenizer.add_tokens(["<call>", tokenizers.AddedToken("<arg>", lstrip=True)])
     tokenizer.add_special_tokens({"eos_token": "<done>"})
@@ -31,9 +32,8 @@ def test_f16_an_adapters_added_tokens_work_in_its_prompts_answers_and_template(t
     assert_matches_peft(tiny, "tools", ids, server.complete("tools", ids))
 
     fields = {"model": "tools", "messages": messages, "return_token_ids": True}
-    answer = server.call(
-        "/v1/chat/completions", fields | {"temperature": 50, "seed": 1, "ignore_eos": True, "max_tokens": 600}
-    )[1]
+    sampling = {"temperature": 50, "seed": 1, "ignore_eos": True, "max_tokens": 600}  # reaches the added tokens too
+    _, answer = server.call("/v1/chat/completions", fields | sampling)
     assert answer["prompt_token_ids"] == ids
     choice = answer["choices"][0]
     assert {VOCAB, VOCAB + 1} & set(choice["token_ids"])
@@ -43,7 +43,7 @@ def test_f16_an_adapters_added_tokens_work_in_its_prompts_answers_and_template(t
     assert max(server.complete("a", "<call>")["choices"][0]["prompt_token_ids"]) < VOCAB
 
 
-def test_f16_added_tokens_may_repeat_or_rename_the_bases_but_not_leave_a_gap(tiny, server):
+def test_added_tokens_may_repeat_or_rename_the_bases_but_not_leave_a_gap(tiny, server):
     def with_tokens(name, tokens):
         (tiny.copy_adapter("a", name) / "added_tokens.json").write_text(json.dumps(tokens))
         return name
@@ -52,7 +52,8 @@ def test_f16_added_tokens_may_repeat_or_rename_the_bases_but_not_leave_a_gap(tin
     renamed = server.complete(with_tokens("renames", {"<tool>": OTHER_END}), "<tool>")
     assert renamed["choices"][0]["prompt_token_ids"][1:] == [OTHER_END]
     status, message = server.refusal(with_tokens("gap", {"<far>": VOCAB + 5}))
-    assert (status, "'<far>' cannot have id 325" in message) == (400, True)
+    assert status == 400
+    assert "'<far>' cannot have id 325" in message
 
 
 def test_a_tokenizer_with_a_larger_vocabulary_of_its_own_is_refused(tiny, server):
@@ -60,16 +61,17 @@ def test_a_tokenizer_with_a_larger_vocabulary_of_its_own_is_refused(tiny, server
     fields["model"]["vocab"]["ZZ"] = VOCAB
     (tiny.add_adapter("language", vocab=VOCAB + 1) / "tokenizer.json").write_text(json.dumps(fields))
     status, message = server.refusal("language")
-    assert (status, "larger vocabulary" in message) == (400, True)
+    assert status == 400
+    assert "larger vocabulary" in message
 
 
-def test_f20_a_stale_base_name_only_warns(tiny, server):
+def test_a_stale_base_name_only_warns(tiny, server):
     tiny.copy_adapter("a", "stale", base_model_name_or_path="gone/model-v0")
     assert server.tokens("stale", prompt(5)) == server.tokens("a", prompt(5))
     wait_for(lambda: "'stale' says that it was trained on 'gone/model-v0'" in server.log)
 
 
-def test_f15_activated_lora_applies_from_the_last_invocation_and_shares_the_bases_prefix(tiny, server):
+def test_activated_lora_applies_from_the_last_invocation_and_shares_the_bases_prefix(tiny, server):
     tiny.add_adapter("activated", alora_invocation_tokens=[3, 4])
     history = prompt(40, seed=15)
     server.complete(None, history + [9] * 30)
@@ -84,10 +86,11 @@ def test_f15_activated_lora_applies_from_the_last_invocation_and_shares_the_base
 
 
 def test_an_invocation_is_matched_on_whole_tokens():
+    """The bytes of the id 1 also occur across the ids 256 and 0."""
     assert [last_occurrence((1,), array("i", ids)) for ids in ([256, 0], [1, 256, 0], [0, 1, 1])] == [-1, 0, 2]
 
 
-def test_f22_a_broken_copy_leaves_the_old_version_and_a_good_one_replaces_it(tiny, server):
+def test_a_broken_copy_leaves_the_old_version_and_a_good_one_replaces_it(tiny, server):
     weights = tiny.add_adapter("trained", seed=1) / "adapter_model.safetensors"
     old = fingerprint(server, "trained")
     expected = server.tokens("trained", prompt(5))
@@ -96,11 +99,14 @@ def test_f22_a_broken_copy_leaves_the_old_version_and_a_good_one_replaces_it(tin
     assert server.tokens("trained", prompt(5)) == expected
 
     tiny.add_adapter("trained", seed=2)
-    new = wait_for(lambda: (found := fingerprint(server, "trained")) != old and found, 5)
+    wait_for(lambda: fingerprint(server, "trained") != old, 5)
+    new = fingerprint(server, "trained")
     assert_matches_peft(tiny, "trained", prompt(5), server.complete(f"trained@{new}", prompt(5)))
-    assert (server.tokens(f"trained@{old}", prompt(5)), fingerprint(server, f"trained@{old}")) == (expected, old)
+    assert server.tokens(f"trained@{old}", prompt(5)) == expected
+    assert fingerprint(server, f"trained@{old}") == old
     status, message = server.refusal(f"trained@{fingerprint(server, 'a')}")
-    assert (status, new in message) == (404, True)
+    assert status == 404
+    assert new in message
 
     shutil.rmtree(weights.parent)
     wait_for(lambda: server.call("/v1/completions", {"model": "trained", "prompt": [5], "max_tokens": 1})[0] == 404, 10)
@@ -108,7 +114,7 @@ def test_f22_a_broken_copy_leaves_the_old_version_and_a_good_one_replaces_it(tin
     server.wait_until_idle()
 
 
-def test_f22_new_weights_are_seen_though_size_and_modification_time_stay(tiny, server):
+def test_new_weights_are_seen_though_size_and_modification_time_stay(tiny, server):
     weights = tiny.add_adapter("same size", seed=1) / "adapter_model.safetensors"
     old = fingerprint(server, "same size")
     before = weights.stat()
@@ -121,7 +127,8 @@ def test_f22_new_weights_are_seen_though_size_and_modification_time_stay(tiny, s
     assert server.metrics()["adapter_loads_total"] == loads
 
 
-def test_f30_another_replica_serves_a_pinned_version_with_no_earlier_call(tiny, server):
+@pytest.mark.slow
+def test_another_replica_serves_a_pinned_version_with_no_earlier_call(tiny, server):
     tiny.add_adapter("shared", use_dora=True)
     pinned = f"shared@{fingerprint(server, 'shared')}"
     with Server(tiny) as other:

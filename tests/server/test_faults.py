@@ -10,7 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tests.support.models import prompt
 from tests.support.server import Server, assert_matches_peft, body, together, wait_for
 
-POISON = 7777
+POISON = 7777  # a request with this seed crashes a shard whose faults are planted
 
 
 @pytest.fixture(scope="module")
@@ -22,6 +22,7 @@ def running(tiny):
 
 @pytest.fixture
 def server(running):
+    """After each test, it must come back to health with nothing held."""
     yield running
     running.wait_until_healthy()
     running.wait_until_idle()
@@ -62,7 +63,8 @@ def test_streams_go_on_with_the_same_tokens_after_the_shard_is_killed(tiny, serv
     assert is_gone(loader)
 
 
-def test_f04_f07_a_frozen_shard_fails_health_and_is_replaced(server):
+@pytest.mark.slow
+def test_a_frozen_shard_fails_health_and_is_replaced(server):
     expected = server.tokens("a", prompt(5), 80)
     stream = server.stream("a", prompt(5), 80).read(2)
     shard = server.shard
@@ -77,7 +79,8 @@ def test_f04_f07_a_frozen_shard_fails_health_and_is_replaced(server):
     assert "silent for 3 s (--step-timeout)" in server.log
 
 
-def test_f04_a_load_that_never_ends_replaces_the_shard(tiny, server):
+@pytest.mark.slow
+def test_a_load_that_never_ends_replaces_the_shard(tiny, server):
     tiny.add_adapter("stuck")
     before = restarts(server)
     server.fault("hung-load")
@@ -88,6 +91,7 @@ def test_f04_a_load_that_never_ends_replaces_the_shard(tiny, server):
     assert len(stream.read().tokens) == 4
 
 
+@pytest.mark.slow
 def test_a_request_that_keeps_crashing_shards_fails_alone(tiny, server):
     expected = server.tokens("a", prompt(5), 100)
     innocent = server.stream("a", prompt(5), 100).read(1)
@@ -96,6 +100,7 @@ def test_a_request_that_keeps_crashing_shards_fails_alone(tiny, server):
     assert innocent.read().tokens == expected
 
 
+@pytest.mark.slow
 def test_an_allocation_that_fails_brings_a_new_probe_and_a_replay(server):
     expected = server.tokens("a", prompt(5), 60)
     stream = server.stream("a", prompt(5), 60).read(2)
@@ -107,19 +112,23 @@ def test_an_allocation_that_fails_brings_a_new_probe_and_a_replay(server):
     assert server.metrics()["adapter_pages"] < pages
 
 
+@pytest.mark.slow
 def test_a_shard_that_cannot_start_fails_waiting_requests_and_liveness_until_it_can(server):
     stream = server.stream("a", prompt(5), 2000).read(1)
     server.fault("cannot-start")
     server.shard.kill()
     assert server.refusal(None)[0] == 503
     assert "cannot start" in stream.read().error["message"]
-    assert (server.status("/live"), server.refusal("b")[0]) == (503, 503)
+    assert server.status("/live") == 503
+    assert server.refusal("b")[0] == 503
     server.fault("cannot-start", on=False)
     server.wait_until_healthy()
-    assert (server.status("/live"), len(server.tokens("a", prompt(5)))) == (200, 8)
+    assert server.status("/live") == 200
+    assert len(server.tokens("a", prompt(5))) == 8
 
 
-def test_f04_f08_a_slow_adapter_is_read_once_pauses_nobody_and_has_a_deadline(tiny, server):
+@pytest.mark.slow
+def test_a_slow_adapter_is_read_once_pauses_nobody_and_has_a_deadline(tiny, server):
     for name in ("slow", "never"):
         tiny.add_adapter(name)
         server.fault(f"hung-read-{name}")
@@ -129,7 +138,7 @@ def test_f04_f08_a_slow_adapter_is_read_once_pauses_nobody_and_has_a_deadline(ti
     never = server.send("/v1/completions", body("never", prompt(5), 2))
     waiters = [server.send("/v1/completions", body("slow", prompt(5), 2)) for _ in range(21)]
     wait_for(lambda: server.metrics()["requests_waiting"] == 22)
-    waiters.pop(0).close()  # F27: the first to ask leaves, and the others carry on
+    waiters.pop(0).close()  # the first to ask leaves, and the others carry on
     tiny.add_adapter("quick")
     assert len(server.stream("quick", prompt(5), 50).read().tokens) == 50
     server.fault("hung-read-slow", on=False)
@@ -137,23 +146,26 @@ def test_f04_f08_a_slow_adapter_is_read_once_pauses_nobody_and_has_a_deadline(ti
     assert (server.scratch / "reads").read_text().split().count("slow") == 1
 
     response = never.getresponse()
-    assert (response.status, b"took over 15 s" in response.read()) == (503, True)
+    assert response.status == 503
+    assert b"took over 15 s" in response.read()
     assert "could not be removed" in server.log
     server.fault("hung-read-never", on=False)
     assert len(server.tokens("never", prompt(5))) == 8
 
 
-def test_f08_a_broken_adapter_fails_alone_and_loads_once_repaired(tiny, server):
+def test_a_broken_adapter_fails_alone_and_loads_once_repaired(tiny, server):
     stream = server.stream("a", prompt(5), 4000)
     path = tiny.add_adapter("repaired") / "adapter_model.safetensors"
     whole = path.read_bytes()
     path.write_bytes(whole[:1000])
     status, message = server.refusal("repaired")
-    assert (status, "cut off" in message) == (400, True)
+    assert status == 400
+    assert "cut off" in message
     path.write_bytes(whole)
-    server.fault("failed-load")  # F03
+    server.fault("failed-load")
     status, message = server.refusal("repaired", n=4)
-    assert (status, "a planted read error" in message) == (500, True)
+    assert status == 500
+    assert "a planted read error" in message
     assert_matches_peft(tiny, "repaired", prompt(5), server.complete("repaired", prompt(5)))
     assert stream.read(len(stream.tokens) + 5).error is None
     stream.close()
@@ -164,17 +176,20 @@ def test_a_killed_loader_is_replaced_without_a_new_shard(tiny, server):
     [loader] = server.shard.children()
     loader.kill()
     tiny.add_adapter("after")
-    assert (len(server.tokens("after", prompt(5))), restarts(server)) == (8, before)
+    assert len(server.tokens("after", prompt(5))) == 8
+    assert restarts(server) == before
 
 
 @pytest.mark.parametrize("n", [1, 4])
 @pytest.mark.parametrize("stream", [False, True])
-def test_f03_f27_work_stops_when_the_client_leaves_at_any_stage(tiny, server, stream, n):
+def test_work_stops_when_the_client_leaves_at_any_stage(tiny, server, stream, n):
     def send(name, length=5, n=n):
-        fields = body(name, prompt(length, seed=stream + n), 4096 - length, stream=stream, n=n)
+        seed = n + 1 if stream else n  # so that no case finds another's prompt in the prefix cache
+        fields = body(name, prompt(length, seed), 4096 - length, stream=stream, n=n)
         return server.send("/v1/completions", fields)
 
-    tiny.add_adapter(name := f"loading-{stream}-{n}")
+    name = f"loading-{stream}-{n}"
+    tiny.add_adapter(name)
     server.fault("hung-load")
     loading = send(name)
     wait_for(lambda: server.metrics()["adapter_pages_in_use"])
@@ -194,12 +209,14 @@ def test_f03_f27_work_stops_when_the_client_leaves_at_any_stage(tiny, server, st
     assert server.call("/v1/adapters/unload", {"name": name})[0] == 200
 
 
-def test_f07_f29_a_broken_scheduler_fails_both_probes_and_no_child_outlives_the_router(running):
+def test_a_broken_scheduler_fails_both_probes_and_no_child_outlives_the_router(running):
     """Last, because it ends the server."""
     stream = running.stream("a", prompt(5), 2000).read(1)
     running.fault("broken-scheduler")
     assert "scheduler failed" in stream.read().error["message"]
-    assert (running.status("/health"), running.status("/live"), running.refusal("a")[0]) == (503, 503, 503)
+    assert running.status("/health") == 503
+    assert running.status("/live") == 503
+    assert running.refusal("a")[0] == 503
 
     children = psutil.Process(running.process.pid).children(recursive=True)
     assert len(children) == 2

@@ -1,3 +1,5 @@
+"""Whole servers on a GPU. The test with random weights also runs on the CPU, at a tiny shape."""
+
 import json
 import re
 
@@ -8,6 +10,7 @@ from lorafleet.cli.bench.random_adapters import write_adapters
 from tests.support.models import prompt
 from tests.support.server import Server, assert_matches_peft, together
 
+pytestmark = pytest.mark.slow
 TINY = LLAMA_3_8B | {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 512}
 
 
@@ -35,6 +38,7 @@ def test_a_gpu_server_matches_peft_while_adapters_come_and_go(tiny):
     flags = ("--device", "cuda", "--dtype", "float32", "--memory-limit", "4GiB", "--adapter-memory-fraction", 0.0002)
     with Server(tiny, *flags) as server:
         requests = [([None, *names][i % 13], prompt(1 + 17 * i, i)) for i in range(52)]
-        for request, answer in zip(requests, together(lambda r: server.complete(*r, 20), requests), strict=True):
+        answers = together(lambda request: server.complete(*request, 20), requests)
+        for request, answer in zip(requests, answers, strict=True):
             assert_matches_peft(tiny, *request, answer)
         assert server.metrics()["adapter_evictions_total"] > 0

@@ -1,4 +1,4 @@
-"""Starting and stopping."""
+"""How a server starts, fails to start, drains and stops."""
 
 import os
 import re
@@ -11,10 +11,11 @@ import psutil
 import pytest
 
 from tests.support.models import prompt
-from tests.support.server import LORAFLEET, Server, assert_matches_peft, environment, wait_for
+from tests.support.server import Server, assert_matches_peft, run_lorafleet, wait_for
 
 
 def failed_start(model, *flags, **options):
+    """The log of a server that must exit with status 1."""
     with Server(model, *flags, wait=False, **options) as server:
         assert server.process.wait(120) == 1
         return server.log
@@ -24,18 +25,22 @@ def budget(text):
     return re.search(r"Memory budget:\n(  .*\n)+", text)[0]
 
 
-def test_f29_live_but_unready_until_warm_then_a_drain_at_sigterm_to_the_group(tiny):
+def test_live_but_unready_until_warm_then_a_drain_at_sigterm_to_the_group(tiny):
     with Server(tiny, "--drain-timeout", 4, faults=["slow-start", "slow-steps"], wait=False) as server:
         wait_for(lambda: "Loading weights: 100%" in server.log)
-        assert (server.status("/live"), server.status("/health"), server.refusal("a")[0]) == (200, 503, 503)
+        assert server.status("/live") == 200
+        assert server.status("/health") == 503
+        assert server.refusal("a")[0] == 503
         server.fault("slow-start", on=False)
         server.wait_until_healthy()
 
-        short, long = (server.stream("a", prompt(5), new).read(1) for new in (60, 9000))
+        short = server.stream("a", prompt(5), 60).read(1)
+        long = server.stream("a", prompt(5), 9000).read(1)
         children = psutil.Process(server.process.pid).children(recursive=True)
         os.killpg(server.process.pid, signal.SIGTERM)
         wait_for(lambda: server.status("/health") == 503, 1)
-        assert (server.status("/live"), server.refusal("a")) == (200, (503, "the server is shutting down"))
+        assert server.status("/live") == 200
+        assert server.refusal("a") == (503, "the server is shutting down")
         assert (len(short.read().tokens), short.error) == (60, None)
         assert "--drain-timeout" in long.read().error["message"]
         assert server.process.wait(30) == 0
@@ -44,6 +49,7 @@ def test_f29_live_but_unready_until_warm_then_a_drain_at_sigterm_to_the_group(ti
         assert not [*server.scratch.glob("lorafleet-*"), *server.scratch.glob("cache/packed-*")]
 
 
+@pytest.mark.slow
 def test_a_drain_waits_for_a_finished_answer_that_is_still_being_read(tiny):
     fields = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, "top_logprobs": 20, "ignore_eos": True}
     with Server(tiny) as server:
@@ -60,16 +66,19 @@ def test_ctrl_c_during_start_up_ends_it_quietly(tiny):
     with Server(tiny, wait=False) as server:
         wait_for(lambda: psutil.Process(server.process.pid).children())
         os.killpg(server.process.pid, signal.SIGINT)
-        assert (server.process.wait(30), "Traceback" in server.log) == (0, False)
+        assert server.process.wait(30) == 0
+        assert "Traceback" not in server.log
 
 
-def test_f09_an_error_in_warm_up_shows_its_real_cause(tiny):
+@pytest.mark.slow
+def test_an_error_in_warm_up_shows_its_real_cause(tiny):
     log = failed_start(tiny, faults=["broken-warm-up"])
     assert "ZeroDivisionError: a planted bug" in log
     assert "memory" not in log.lower()
 
 
-def test_f09_a_pool_that_cannot_fit_stops_the_start_and_the_cure_works_as_planned(tiny):
+@pytest.mark.slow
+def test_a_pool_that_cannot_fit_stops_the_start_and_the_cure_works_as_planned(tiny):
     flags = ["--memory-limit", "12MiB", "--adapter-memory-fraction", "0.95"]
     log = failed_start(tiny, *flags)
     assert "Traceback" not in log
@@ -77,12 +86,13 @@ def test_f09_a_pool_that_cannot_fit_stops_the_start_and_the_cure_works_as_planne
     flags += re.search(r"would work: (--adapter-memory-fraction [\d.]+)", log)[1].split()
     with Server(tiny, *flags) as server:
         assert_matches_peft(tiny, "a", prompt(9), server.complete("a", prompt(9)))
-        command = [*LORAFLEET, "plan", tiny.folder, "--device", "cpu", *flags]
-        planned = subprocess.run(command, env=environment(), capture_output=True, text=True, check=True).stdout
-        assert budget(planned) == budget(server.log)
-        assert "shrank" in planned
+        planned = run_lorafleet("plan", tiny.folder, "--device", "cpu", *flags)
+        assert planned.returncode == 0, planned.stderr
+        assert budget(planned.stdout) == budget(server.log)
+        assert "shrank" in planned.stdout
 
 
+@pytest.mark.slow
 def test_warm_up_that_runs_out_of_memory_tries_again_with_less(tiny):
     with Server(tiny, faults=["warm-up-out-of-memory"]) as server:
         assert "Warm-up ran out of memory" in server.log
@@ -93,7 +103,8 @@ def test_warm_up_that_runs_out_of_memory_tries_again_with_less(tiny):
 def test_a_port_in_use_is_named(tiny, flag):
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
         log = failed_start(tiny, flag, taken.getsockname()[1])
-    assert (flag in log, "Traceback" in log) == (True, False)
+    assert flag in log
+    assert "Traceback" not in log
 
 
 def test_a_wrong_path_is_named(tiny, tmp_path):
@@ -103,6 +114,7 @@ def test_a_wrong_path_is_named(tiny, tmp_path):
     assert "it is an adapter" in failed_start(SimpleNamespace(folder=tiny.adapters / "a", adapters=tmp_path))
 
 
+@pytest.mark.slow
 def test_dummy_weights_need_only_a_config_and_adapters_can_be_named(tiny, tmp_path):
     (tmp_path / "config.json").write_bytes((tiny.folder / "config.json").read_bytes())
     model = SimpleNamespace(folder=tmp_path, adapters=tmp_path)
@@ -113,6 +125,7 @@ def test_dummy_weights_need_only_a_config_and_adapters_can_be_named(tiny, tmp_pa
 
 
 @pytest.mark.interpreter
+@pytest.mark.slow
 def test_a_failed_self_check_stops_the_start_and_with_its_flag_the_gpu_code_path_serves(tiny):
     options = {"env": {"TRITON_INTERPRET": "1"}, "faults": ["failed-self-check"]}
     log = failed_start(tiny, "--max-batch-size", 1, "--max-batch-prefill-tokens", 1, **options)

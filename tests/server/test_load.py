@@ -1,4 +1,4 @@
-"""Crowds: every request ends, and every ledger returns to idle."""
+"""Crowds of clients: every request ends, and gives back its KV blocks, adapter pages, memory and descriptors."""
 
 import asyncio
 import json
@@ -7,6 +7,7 @@ import random
 import resource
 import socket
 from collections import Counter
+from types import SimpleNamespace
 
 import aiohttp
 import psutil
@@ -45,10 +46,13 @@ def server(model):
 
 
 def file_limit(soft, hard):
+    """A `preexec_fn` that sets the child's limit on open files."""
     return lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
 def crowd(server, client, count, at_once):
+    """The results of `client(session, number)` for `count` numbers, of which `at_once` run at a time."""
+
     async def run():
         turns = asyncio.Semaphore(at_once)
 
@@ -56,16 +60,16 @@ def crowd(server, client, count, at_once):
             async with turns:
                 return await client(session, number)
 
-        async with aiohttp.ClientSession(
-            server.url, connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1)
-        ) as session:
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=1)
+        async with aiohttp.ClientSession(server.url, connector=connector) as session:
             return await asyncio.gather(*map(one, range(count)))
 
     raise_file_limit()
     return asyncio.run(run())
 
 
-def test_f01_f05_2000_requests_finish_over_8_adapters_with_room_for_3(model, server):
+@pytest.mark.slow
+def test_2000_requests_finish_over_8_adapters_with_room_for_3(model, server):
     async def client(session, number):
         dice = random.Random(number)
         name = dice.choice([*NAMES, None])
@@ -78,11 +82,13 @@ def test_f01_f05_2000_requests_finish_over_8_adapters_with_room_for_3(model, ser
                 session.post("/v1/completions", json=request) as response,
             ):
                 assert response.status == 200
-                return await response.read() and None if leaves else (name, ids, await response.json())
+                answer = await response.read()
         except TimeoutError:
             assert leaves
+        return None if leaves else (name, ids, json.loads(answer))
 
-    answers = [answer for answer in crowd(server, client, 200, 1) + crowd(server, client, 1800, 100) if answer]
+    results = crowd(server, client, 200, at_once=1) + crowd(server, client, 1800, at_once=100)
+    answers = [result for result in results if result]
     assert [answer["usage"]["completion_tokens"] for _, _, answer in answers] == [4] * 1500
     for name, ids, answer in [*answers[:1], *answers[7::25]]:
         assert_matches_peft(model, name, ids, answer)
@@ -92,7 +98,8 @@ def test_f01_f05_2000_requests_finish_over_8_adapters_with_room_for_3(model, ser
     assert metrics["adapter_evictions_total"] > 100
 
 
-def test_f01_log_lines_that_nobody_reads_are_dropped_and_counted(model, server):
+@pytest.mark.slow
+def test_log_lines_that_nobody_reads_are_dropped_and_counted(model, server):
     model.copy_adapter(NAMES[0], "broken", layer_replication=[[0, 1]])
     for _ in range(MAX_WAITING_BYTES // 1_800_000 + 1):  # which is what each noise writes
         server.fault("noise")
@@ -102,32 +109,38 @@ def test_f01_log_lines_that_nobody_reads_are_dropped_and_counted(model, server):
     assert server.metrics()["log_lines_dropped_total"] > dropped
 
 
-def test_f01_a_shard_can_write_a_megabyte_of_noise_and_restart_while_the_log_is_full(server):
+@pytest.mark.slow
+def test_a_shard_can_write_a_megabyte_of_noise_and_restart_while_the_log_is_full(server):
     server.fault("noise")
-    assert (len(server.tokens(NAMES[0], prompt(5))), server.metrics()["shard_restarts_total"]) == (8, 0)
+    assert len(server.tokens(NAMES[0], prompt(5))) == 8
+    assert server.metrics()["shard_restarts_total"] == 0
     assert not (server.scratch / "noise").exists()
     server.shard.kill()
     assert len(server.tokens(NAMES[0], prompt(5))) == 8
 
 
+@pytest.mark.slow
 def test_4096_requests_at_once_are_all_served_above_a_soft_limit_of_1024_files(model):
-    async def client(session, number):
-        async with session.post("/v1/completions", json=body(None, [5], 1)) as response:
-            return response.status
-
-    async def release_when_all_are_open(session, number):
+    async def release_when_all_are_open():
         while (await asyncio.to_thread(server.metrics))["requests_waiting"] < 4096 - 8:
             assert await asyncio.to_thread(server.status, "/live") == 200
         server.fault("hung-step", on=False)
         return 200
 
+    async def client(session, number):
+        if number == 0:
+            return await release_when_all_are_open()
+        async with session.post("/v1/completions", json=body(None, [5], 1)) as response:
+            return response.status
+
     with Server(model, "--max-batch-size", 8, faults=(), preexec_fn=file_limit(1024, 8192)) as server:
         server.fault("hung-step")
-        statuses = crowd(server, lambda s, n: (client if n else release_when_all_are_open)(s, n), 4097, 4097)
+        statuses = crowd(server, client, 4097, at_once=4097)
         assert Counter(statuses) == {200: 4097}
         server.wait_until_idle()
 
 
+@pytest.mark.slow
 def test_under_a_hard_limit_of_1024_files_every_client_gets_an_answer_or_a_429(model):
     async def client(session, number):
         async with session.post("/v1/completions", json=body(None, [5], 2, stream=number % 2 == 0)) as response:
@@ -140,7 +153,7 @@ def test_under_a_hard_limit_of_1024_files_every_client_gets_an_answer_or_a_429(m
     with Server(model, faults=(), preexec_fn=file_limit(1024, 1024)) as server:
         assert "open-file limit of 1024 leaves room for 864 requests" in server.log
         server.fault("hung-step")
-        assert set(crowd(server, client, 4096, 4096)) == {(200, None), (429, "1")}
+        assert set(crowd(server, client, 4096, at_once=4096)) == {(200, None), (429, "1")}
         silent = [socket.create_connection(("127.0.0.1", server.port)) for _ in range(1100)]
         server.shard.kill()  # the router has kept descriptors for a new one
         assert len(server.tokens(NAMES[0], [5])) == 8
@@ -149,6 +162,7 @@ def test_under_a_hard_limit_of_1024_files_every_client_gets_an_answer_or_a_429(m
             connection.close()
 
 
+@pytest.mark.slow
 def test_a_cold_adapter_starts_before_16_more_of_200_queued_requests_finish(model, server):
     def finished():
         metrics = server.metrics()
@@ -163,7 +177,7 @@ def test_a_cold_adapter_starts_before_16_more_of_200_queued_requests_finish(mode
     before = wait_for(finished)
     cold = server.stream("cold", prompt(5), 2000).read(1)
     assert finished() + 1 - before < 16
-    assert server.status("/health") == 200  # F07: saturated is not unhealthy
+    assert server.status("/health") == 200  # saturated is not unhealthy
     for client in (cold, *queued):
         client.close()
     server.fault("slow-steps", on=False)
@@ -178,15 +192,25 @@ def test_25_requests_that_each_fill_the_context_all_finish(tiny):
             assert answer["usage"]["total_tokens"] == 100
             assert_matches_peft(tiny, *request, answer)
         metrics = server.metrics()
-        assert (metrics["preemptions_total"] > 0, metrics["shard_restarts_total"]) == (True, 0)
+        assert metrics["preemptions_total"] > 0
+        assert metrics["shard_restarts_total"] == 0
 
 
-def test_f10_memory_descriptors_disk_and_series_level_off_over_500_adapters(model, server):
+@pytest.mark.slow
+def test_memory_descriptors_disk_and_series_level_off_over_500_adapters(model, server):
+    def packed_bytes():
+        return sum(file.stat().st_size for file in (server.scratch / "cache").glob("packed-*/*"))
+
     def usage():
         server.wait_until_idle()
-        wait_for(lambda: sum(f.stat().st_size for f in (server.scratch / "cache").glob("packed-*/*")) <= 500 << 10)
-        processes = [router := psutil.Process(server.process.pid), *router.children(recursive=True)]
-        return sum(p.memory_info().rss for p in processes), sum(p.num_fds() for p in processes), len(server.metrics())
+        wait_for(lambda: packed_bytes() <= 500 << 10)
+        router = psutil.Process(server.process.pid)
+        processes = [router, *router.children(recursive=True)]
+        return SimpleNamespace(
+            memory=sum(process.memory_info().rss for process in processes),
+            descriptors=sum(process.num_fds() for process in processes),
+            series=Counter(sample.name for sample in server.samples()),  # one for each set of labels
+        )
 
     def use(numbers):
         for number in numbers:
@@ -195,14 +219,16 @@ def test_f10_memory_descriptors_disk_and_series_level_off_over_500_adapters(mode
             assert server.refusal(f"missing/{number}")[0] == 404
 
     use(range(100))
-    memory, descriptors, series = usage()
+    before = usage()
+    assert before.series["lorafleet_adapter_requests_total"] == 100 + 1  # the default cap, and one for all others
     use(range(100, 500))
     after = usage()
-    assert after[0] - memory < 400 * 50_000 / 2  # half of what keeping each adapter once would take
-    assert after[1] <= descriptors + 2
-    assert after[2] == series
+    assert after.series == before.series
+    assert after.memory - before.memory < 400 * 50_000 / 2  # half of what keeping each adapter once would take
+    assert after.descriptors <= before.descriptors + 2
 
 
+@pytest.mark.slow
 def test_waiting_requests_keep_their_prompts_as_packed_ids_only(server):
     router = psutil.Process(server.process.pid)
     data = json.dumps(body(None, [300] * 10_000, 1)).encode()
@@ -219,7 +245,8 @@ def test_waiting_requests_keep_their_prompts_as_packed_ids_only(server):
     server.wait_until_idle()
 
 
-def test_f27_a_client_that_stops_reading_is_cut_off(server):
+@pytest.mark.slow
+def test_a_client_that_stops_reading_is_cut_off(server):
     with socket.socket() as client:
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         client.connect(("127.0.0.1", server.port))

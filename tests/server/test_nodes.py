@@ -1,14 +1,14 @@
 """Shards that `lorafleet shard` runs, with a router that attaches to them."""
 
-import contextlib
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
+import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import psutil
@@ -21,7 +21,8 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.config import Settings
 from tests.server.test_shards import SMALL, assert_all_match, shard_pids
 from tests.support.models import prompt
-from tests.support.server import LORAFLEET, TOKENIZERS, Server, environment, free_port, wait_for
+from tests.support.server import LORAFLEET, TOKENIZERS, Server, environment, free_port, run_lorafleet, wait_for
+from tests.support.tools import run, tool
 
 SECRET = "sésame ouvre-toi"
 SECRETS = {"LORAFLEET_SHARD_SECRET": SECRET}
@@ -29,6 +30,8 @@ REQUESTS = [(name, prompt(9, seed), 4) for seed, name in enumerate([None, "a", "
 
 
 class Machine:
+    """A `lorafleet shard` process with a cache of its own, killed at the end of a `with` block."""
+
     def __init__(self, folder, *flags, host="127.0.0.1", port=None, command=LORAFLEET):
         self._scratch = tempfile.TemporaryDirectory()
         scratch = Path(self._scratch.name)
@@ -65,6 +68,7 @@ def router(model, *addresses, flags=(), env=SECRETS, **options):
 
 
 def failure(server):
+    """The last line in the log of a router that must exit with status 1."""
     with server:
         assert server.process.wait(90) == 1
         return server.log.strip().rpartition("\n")[2]
@@ -76,11 +80,13 @@ def machine(tiny):
         yield running.wait_until_ready()
 
 
+@pytest.mark.slow
 def test_a_router_waits_for_its_machine_and_loses_nothing_when_that_comes_back_with_an_empty_disk(tiny):
     port = free_port()
     with router(tiny, f"127.0.0.1:{port}", flags=["--step-timeout", 5], wait=False) as server:
         wait_for(lambda: "Waiting for the shard at" in server.log)
-        assert (server.status("/live"), server.status("/health")) == (200, 503)
+        assert server.status("/live") == 200
+        assert server.status("/health") == 503
         with Machine(tiny.folder, "--num-shard", 2, port=port) as first:
             server.wait_until_healthy()
             assert sorted(shard_pids(server)) == sorted(shard.pid for shard in first.shards)
@@ -107,21 +113,21 @@ def test_a_router_waits_for_its_machine_and_loses_nothing_when_that_comes_back_w
             assert second.process.wait(20) == 0
 
 
+@pytest.mark.slow
 def test_only_the_secret_opens_the_machine_and_its_shards_and_only_to_one_router(tiny, machine):
-    assert "another --shard-secret" in failure(
-        router(tiny, machine.address, env={"LORAFLEET_SHARD_SECRET": "guess"}, wait=False)
-    )
+    guess = {"LORAFLEET_SHARD_SECRET": "guess"}
+    assert "another --shard-secret" in failure(router(tiny, machine.address, env=guess, wait=False))
     assert "needs --shard-secret" in failure(router(tiny, machine.address, env={}, wait=False))
     assert not machine.shards
     with router(tiny, machine.address) as server:
         [port] = {c.laddr.port for c in machine.shards[0].net_connections() if c.status == psutil.CONN_LISTEN}
         with grpc.insecure_channel(f"127.0.0.1:{port}") as shard, grpc.insecure_channel(machine.address) as door:
             stub = shard_pb2_grpc.ShardStub(shard)
-            run = shard_pb2_grpc.MachineStub(door).Run
+            machine_stub = shard_pb2_grpc.MachineStub(door)
             for call in (
                 lambda secret: stub.ListAdapters(pb.ListRequest(), metadata=secret, timeout=20),
                 lambda secret: next(stub.Step(iter([pb.StepRequest()]), metadata=secret, timeout=20)),
-                lambda secret: next(run(pb.RunRequest(), metadata=secret, timeout=20)),
+                lambda secret: next(machine_stub.Run(pb.RunRequest(), metadata=secret, timeout=20)),
             ):
                 for secret in ("", "guess"):
                     with pytest.raises(grpc.RpcError) as error:
@@ -137,13 +143,24 @@ def test_only_the_secret_opens_the_machine_and_its_shards_and_only_to_one_router
 
 
 def test_a_shard_without_a_secret_does_not_start(tiny):
-    run = subprocess.run([*LORAFLEET, "shard", tiny.folder], env=environment(), capture_output=True, check=False)
-    assert (run.returncode, b"needs --shard-secret" in run.stderr) == (1, True)
+    refused = run_lorafleet("shard", tiny.folder)
+    assert refused.returncode == 1
+    assert "needs --shard-secret" in refused.stderr
 
 
 def test_a_signal_during_the_download_ends_a_machine_at_once_and_leaves_nothing(tiny):
-    slow = "lambda *_, **__: (print('downloading', flush=True), __import__('time').sleep(300))"
-    program = f"from lorafleet import cli, launcher; launcher.fetch_model = {slow}; cli.main()"
+    program = textwrap.dedent("""
+        import time
+        from lorafleet import cli
+        from lorafleet.launch import launcher
+
+        def download_slowly(*arguments, **options):
+            print("downloading", flush=True)
+            time.sleep(300)
+
+        launcher.fetch_model = download_slowly
+        cli.main()
+    """)
     with Machine(tiny.folder, command=(sys.executable, "-c", program)) as machine:
         wait_for(lambda: "downloading" in machine.log.read_text())
         machine.process.terminate()
@@ -155,9 +172,11 @@ def test_a_router_needs_no_weights_even_where_it_has_their_index(tiny, tmp_path)
     folder = shutil.copytree(tiny.folder, tmp_path / "text", ignore=shutil.ignore_patterns("*.safetensors"))
     assert (folder / "model.safetensors.index.json").exists()
     found = fetch_model(Settings(str(folder)), weights=False, digests=True)
-    assert (bool(found.config_digest), found.weights_digest) == (True, "")
+    assert found.config_digest
+    assert found.weights_digest == ""
 
 
+@pytest.mark.slow
 def test_a_machine_with_another_model_is_refused(tiny, machine, tmp_path):
     other = shutil.copytree(tiny.folder, tmp_path / "other")
     path = min(other.glob("*.safetensors"))
@@ -174,40 +193,47 @@ def test_a_machine_of_another_release_is_refused(tiny):
         assert "speaks protocol '0.0.1-abc'" in failure(router(tiny, machine.address, wait=False))
 
 
-@contextlib.contextmanager
+@pytest.fixture
 def other_network():
-    """(the words that run a command there, its address). Where no namespace may be made, that is loopback."""
+    """A Linux network namespace, joined to this one by a veth pair. Its loopback is not ours, as on another machine.
+
+    `address` is its end of the pair, and `enter` is the start of a command line that runs in it.
+    """
     name = f"lorafleet-{os.getpid()}"
     near = f"lf{os.getpid()}"
-    prefix = f"198.18.{os.getpid() % 256}"  # set aside for tests, so no real network is shadowed
-    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", name], check=False).returncode:
-        yield (), "127.0.0.1"
-        return
+    subnet = f"198.18.{os.getpid() % 256}"  # RFC 2544 sets this range aside for tests
+    made = subprocess.run([tool("ip"), "netns", "add", name], capture_output=True, text=True, check=False)
+    if made.returncode:
+        pytest.skip(f"this user cannot make a network namespace: {made.stderr.strip()}")
     try:
         for line in (
             f"link add {near} type veth peer name far netns {name}",
-            f"addr add {prefix}.1/30 dev {near}",
+            f"addr add {subnet}.1/30 dev {near}",
             f"link set {near} up",
-            f"-n {name} addr add {prefix}.2/30 dev far",
+            f"-n {name} addr add {subnet}.2/30 dev far",
             f"-n {name} link set far up",
             f"-n {name} link set lo up",
         ):
-            subprocess.run(["ip", *line.split()], check=True)
-        yield ("ip", "netns", "exec", name), f"{prefix}.2"
+            run("ip", *line.split())
+        yield SimpleNamespace(address=f"{subnet}.2", enter=(tool("ip"), "netns", "exec", name))
     finally:
-        subprocess.run(["ip", "netns", "delete", name], check=True)
+        run("ip", "netns", "delete", name)
 
 
-def test_a_group_spans_two_networks(tiny):
+@pytest.mark.slow
+def test_a_group_spans_two_networks(tiny, other_network):
+    """Shards that tell each other a loopback address work on one machine, and never meet here."""
     with (
-        other_network() as (there, host),
-        Machine(tiny.folder, host=host, command=(*there, *LORAFLEET)) as machine,
+        Machine(tiny.folder, host=other_network.address, command=(*other_network.enter, *LORAFLEET)) as machine,
         router(tiny, machine.address, flags=["--num-shard", 3]) as server,
     ):
-        assert len(psutil.Process(server.process.pid).children()) == 2
+        near_shards = psutil.Process(server.process.pid).children()
+        [far_shard] = machine.shards
+        assert len(near_shards) == 2
+        assert not Path(f"/proc/{far_shard.pid}/ns/net").samefile("/proc/self/ns/net")
         assert_all_match(server, tiny, REQUESTS)
         expected = server.tokens("b", prompt(5), 200)
         stream = server.stream("b", prompt(5), 200).read(2)
-        machine.shards[0].send_signal(signal.SIGKILL)
+        far_shard.kill()
         assert stream.read().tokens == expected
         assert f"at {machine.address}, shard 0 was killed by SIGKILL" in server.log

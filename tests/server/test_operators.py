@@ -1,14 +1,12 @@
 """Keys, tenants, the admin routes, and the commands that operators run."""
 
-import subprocess
-
 import pytest
 
 from lorafleet_router.admission.tenants import Access
 from lorafleet_router.config import Settings
 from lorafleet_router.errors import RequestError, StartError
 from tests.support.models import VOCAB, TinyModel, prompt
-from tests.support.server import LORAFLEET, Server, assert_matches_peft, body, environment, together, wait_for
+from tests.support.server import Server, assert_matches_peft, body, free_port, run_lorafleet, together, wait_for
 
 TENANTS = """
 [[tenants]]
@@ -60,20 +58,10 @@ def states(server):
     return {state["name"]: state for state in admin(server, "adapters")[1]["data"]}
 
 
-def command(*arguments):
-    return subprocess.run(
-        [*LORAFLEET, *map(str, arguments)], env=environment(), capture_output=True, text=True, check=False
-    )
-
-
 def test_each_route_needs_its_key(server):
     assert [ask(server, who, "spare")[0] for who in ("wrong", "api", "admin")] == [401, 200, 200]
-    assert [server.status(path) for path in ("/v1/models", "/v1/models/spare", "/v1/adapters", "/health")] == [
-        401,
-        401,
-        401,
-        200,
-    ]
+    assert [server.status(path) for path in ("/v1/models", "/v1/models/spare", "/v1/adapters")] == [401] * 3
+    assert server.status("/health") == 200
     assert [server.call("/v1/adapters", None, key(who))[0] for who in ("acme", "api", "admin")] == [403, 403, 200]
     assert server.call("/v1/unload_lora_adapter", {"lora_name": "spare"}, key("acme"))[0] == 403
     assert "api_token is not supported" in ask(server, "api", "spare", api_token="x")[1]["error"]["message"]
@@ -110,11 +98,8 @@ def test_a_bad_tenants_file_is_explained_without_its_keys(tmp_path, text, messag
 def test_a_tenant_cannot_use_list_or_detect_anothers_adapters_or_prefixes(model, server):
     status, answer = ask(server, "zenith", "zenith/one")
     assert status == 200
-    assert [entry["id"] for entry in server.call("/v1/models", None, key("acme"))[1]["data"]] == [
-        "base",
-        "acme/one",
-        "acme/two",
-    ]
+    _, listing = server.call("/v1/models", None, key("acme"))
+    assert [entry["id"] for entry in listing["data"]] == ["base", "acme/one", "acme/two"]
     hidden = ask(server, "acme", "zenith/one")
     missing = ask(server, "acme", "acme/none")
     assert str(hidden).replace("zenith/one", "acme/none") == str(missing)
@@ -126,13 +111,14 @@ def test_a_tenant_cannot_use_list_or_detect_anothers_adapters_or_prefixes(model,
         (None, blended),
     ):
         assert ask(server, "acme", name, **fields)[0] == 404
-    assert (ask(server, "api", smuggled)[0], server.call("/v1/models/zenith/one", None, key("acme"))[0]) == (404, 404)
+    assert ask(server, "api", smuggled)[0] == 404
+    assert server.call("/v1/models/zenith/one", None, key("acme"))[0] == 404
 
     usage = [ask(server, who, None, prompt(40))[1]["usage"] for who in ("acme", "zenith", "acme")]
     assert [one["prompt_tokens_details"]["cached_tokens"] for one in usage] == [0, 0, 32]
 
 
-def test_a_tenants_cap_holds_for_it_alone_and_f03_an_unload_waits_for_nobody(server):
+def test_a_tenants_cap_holds_for_it_alone_and_an_unload_waits_for_nobody(server):
     server.fault("hung-step")
     clients = [server.send("/v1/completions", body("acme/one", [5], 4), key("acme")) for _ in range(2)]
     clients.append(server.send("/v1/completions", body("zenith/one", [5], 4), key("zenith")))
@@ -147,9 +133,9 @@ def test_a_tenants_cap_holds_for_it_alone_and_f03_an_unload_waits_for_nobody(ser
 
 def test_the_list_of_adapters_is_whole_under_traffic(server):
     def call(number):
-        return (
-            admin(server, "adapters") if number % 2 else ask(server, "api", ["spare", "acme/two"][number % 4 // 2])
-        )[0]
+        if number % 2:
+            return admin(server, "adapters")[0]
+        return ask(server, "api", "acme/two" if number % 4 else "spare")[0]
 
     assert together(call, range(40)) == [200] * 40
 
@@ -168,7 +154,8 @@ def test_blends_are_served_and_bad_recipes_are_named(model, server):
         ("acme/one", {"blend": {"acme/two": 1}}, "only one of"),
     ):
         status, answer = ask(server, "acme", name, **fields)
-        assert (status, message in answer["error"]["message"]) == (400, True)
+        assert status == 400
+        assert message in answer["error"]["message"]
 
 
 def test_vllms_routes_give_names_to_adapters_inside_the_sources_only(model, server):
@@ -185,18 +172,17 @@ def test_vllms_routes_give_names_to_adapters_inside_the_sources_only(model, serv
 
     model.add_adapter("twice")
     assert [load(name, "twice", load_inplace=True)[0] for name in ("live", "second")] == [200, 200]
-    assert (admin(server, "unload_lora_adapter", lora_name="second")[0], states(server)["live"]["tier"]) == (
-        200,
-        "device",
-    )
+    assert admin(server, "unload_lora_adapter", lora_name="second")[0] == 200
+    assert states(server)["live"]["tier"] == "device"
     resident = server.metrics()["adapters_resident"]
     assert [admin(server, "unload_lora_adapter", lora_name="live")[0] for _ in range(2)] == [200, 404]
-    assert (ask(server, "api", "live")[0], server.metrics()["adapters_resident"]) == (404, resident - 1)
+    assert ask(server, "api", "live")[0] == 404
+    assert server.metrics()["adapters_resident"] == resident - 1
 
 
 def test_the_adapters_command_pins_and_shows_tier_traffic_and_errors(model, server):
     def adapters(*arguments):
-        return command("adapters", *arguments, "--url", server.url, "--admin-key", "secret-admin")
+        return run_lorafleet("adapters", *arguments, "--url", server.url, "--admin-key", "secret-admin")
 
     model.add_adapter("unused")
     model.copy_adapter("spare", "broken", r=3)
@@ -205,25 +191,30 @@ def test_the_adapters_command_pins_and_shows_tier_traffic_and_errors(model, serv
     for name in ("acme/two", "zenith/one", "broken"):
         ask(server, "api", name)
     found = states(server)
-    assert [found[name]["tier"] for name in ("spare", "acme/one", "acme/two", "unused")] == [
-        "device",
-        "device",
-        "disk",
-        "source",
-    ]
-    assert (found["spare"]["rank"], found["spare"]["pinned"], found["unused"]["requests"]) == (8, True, 0)
-    assert (found["spare"]["bytes"] >= 4 * 8 * 2 * 728, found["acme/two"]["requests"] > 0) == (True, True)
+    tiers = {"spare": "device", "acme/one": "device", "acme/two": "disk", "unused": "source"}
+    assert {name: found[name]["tier"] for name in tiers} == tiers
+    assert found["spare"]["rank"] == 8
+    assert found["spare"]["pinned"] is True
+    assert found["unused"]["requests"] == 0
+    assert found["spare"]["bytes"] >= 4 * 8 * 2 * 728
+    assert found["acme/two"]["requests"] > 0
     assert "rank 3" in found["broken"]["last_error"]
     assert found["spare"]["digest"][:12] in adapters("list").stdout
     assert [adapters(action, "spare").returncode for action in ("unpin", "unload", "unload", "load")] == [0, 0, 1, 0]
-    assert "is the server running" in command("adapters", "list", "--url", server.url + "0000").stderr
+    nowhere = f"http://127.0.0.1:{free_port()}"
+    assert "is the server running" in run_lorafleet("adapters", "list", "--url", nowhere).stderr
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.slow
 def test_check_compares_with_peft_or_says_why_it_cannot_be_served(model):
     flags = ("--device", "cpu", "--memory-limit", "50MiB", "--cache-dir", model.folder.parent / "cache")
     folder = model.add_adapter("checked", use_dora=True, vocab=VOCAB + 2)
-    good = command("check", model.folder, folder, *flags)
-    assert (good.returncode, "rank 8" in good.stdout, "It matches PEFT" in good.stdout) == (0, True, True), good.stderr
-    bad = command("check", model.folder, model.copy_adapter("spare", "pissa", init_lora_weights="pissa"), *flags)
-    assert (bad.returncode, "init_lora_weights" in bad.stderr, "Traceback" in bad.stderr) == (1, True, False)
+    good = run_lorafleet("check", model.folder, folder, *flags)
+    assert good.returncode == 0, good.stderr
+    assert "rank 8" in good.stdout, good.stderr
+    assert "It matches PEFT" in good.stdout, good.stderr
+    bad = run_lorafleet("check", model.folder, model.copy_adapter("spare", "pissa", init_lora_weights="pissa"), *flags)
+    assert bad.returncode == 1
+    assert "init_lora_weights" in bad.stderr
+    assert "Traceback" not in bad.stderr

@@ -1,16 +1,17 @@
 """Quantised bases in a real server, with adapters on top."""
 
-import subprocess
-
 import pytest
 import transformers
 
 from tests.shard.quantization.checkpoints import dequantised, on_bitsandbytes, written
 from tests.support.models import TinyModel, prompt
-from tests.support.server import LORAFLEET, Server, assert_matches_peft, environment, together, wait_for
+from tests.support.server import Server, assert_matches_peft, run_lorafleet, together, wait_for
+
+pytestmark = pytest.mark.slow
 
 
 def assert_serves(model, *flags):
+    """The base, a LoRA and a DoRA all answer as PEFT does. Returns the server's log."""
     model.add_adapter("lora", strength=0.2)
     model.add_adapter("dora", 4, use_dora=True, strength=0.2)
     requests = [(name, prompt(5 + 9 * i, i), 4) for i, name in enumerate([None, "lora", "dora"])]
@@ -38,6 +39,5 @@ def test_qlora_matches_peft_on_three_shards_that_quantise_and_cut_through_blocks
 def test_check_compares_with_peft_on_the_quantised_weights(tmp_path):
     model = dequantised(written(("gptq-act-order",)) / "gptq-act-order", tmp_path)
     flags = ["--device", "cpu", "--memory-limit", "50MiB", "--cache-dir", tmp_path / "cache"]
-    command = [*LORAFLEET, "check", model.folder, model.add_adapter("dora", use_dora=True), *flags]
-    run = subprocess.run(command, env=environment(), capture_output=True, text=True, check=False)
+    run = run_lorafleet("check", model.folder, model.add_adapter("dora", use_dora=True), *flags)
     assert "It matches PEFT" in run.stdout, run.stderr

@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct and GPT-2, by their Hub ids."""
+"""Real models from the Hugging Face Hub, SmolLM2-135M-Instruct and GPT-2, and the demo that trains on the first."""
 
 import signal
 
@@ -13,6 +13,7 @@ from tests.support.server import LORAFLEET, Server, assert_matches_peft, togethe
 SYSTEM = "You answer questions for the visitors of a science museum, in one short and friendly sentence.  12 " * 2
 
 
+@pytest.mark.slow
 def test_twelve_chats_with_shared_prefixes_and_chunked_prefill_match_peft(tmp_path):
     model = Model(tmp_path, SMOL, transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32))
     model.add_three_adapters(strength=0.15)
@@ -23,9 +24,8 @@ def test_twelve_chats_with_shared_prefixes_and_chunked_prefill_match_peft(tmp_pa
     ]
     fields = {"max_tokens": 10, "temperature": 0, "logprobs": True, "return_token_ids": True, "ignore_eos": True}
     with Server(model, "--memory-limit", "1GiB", "--max-batch-prefill-tokens", 32) as server:
-        replies = together(
-            lambda r: server.call("/v1/chat/completions", {"model": r[0], "messages": r[1]} | fields), requests
-        )
+        bodies = [{"model": name, "messages": messages} | fields for name, messages in requests]
+        replies = together(lambda one: server.call("/v1/chat/completions", one), bodies)
         assert server.metrics()["cached_prompt_tokens_total"] > 0
     for (name, messages), (_, answer) in zip(requests, replies, strict=True):
         ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
@@ -36,6 +36,7 @@ def test_twelve_chats_with_shared_prefixes_and_chunked_prefill_match_peft(tmp_pa
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.slow
 def test_gpt_2_in_its_own_class_matches_peft(tmp_path):
     name = "openai-community/gpt2"
     model = Model(tmp_path, name, transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32))
@@ -51,6 +52,7 @@ def test_gpt_2_in_its_own_class_matches_peft(tmp_path):
         assert_matches_peft(model, adapter, tokenizer(text).input_ids, answer)
 
 
+@pytest.mark.slow
 def test_the_demo_trains_what_is_missing_answers_and_keeps_serving(tmp_path):
     """Training takes a while, so only one of the three adapters is left for it."""
     model = Model(tmp_path, SMOL, transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32))

@@ -1,10 +1,9 @@
-"""Tensor parallel, with real processes over gloo."""
+"""Tensor parallelism, with real shard processes that talk over gloo."""
 
 import json
 import os
 import re
 import signal
-import subprocess
 
 import psutil
 import pytest
@@ -14,24 +13,30 @@ from tests.shard.lora.test_variants import NORMS, VARIANTS, make_model, request
 from tests.shard.models import test_transformers_model
 from tests.shard.models.test_parity import FAMILIES
 from tests.support.models import ALL, TinyModel, prompt
-from tests.support.server import LORAFLEET, Server, assert_matches_peft, environment, together, wait_for
+from tests.support.server import Server, assert_matches_peft, run_lorafleet, together, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 SMALL = ("--max-total-tokens", 512, "--max-batch-prefill-tokens", 48, "--max-batch-size", 32)
-F28 = {"rank 1": {"rank": 1}, "rank 6": {"rank": 6}, "bias on o_proj": {"targets": ["o_proj"], "lora_bias": True}}
+# Adapters that are easy to split wrongly: ranks that the shards do not divide, and a bias that must be added once.
+HARD_TO_SPLIT = {
+    "rank 1": {"rank": 1},
+    "rank 6": {"rank": 6},
+    "bias on o_proj": {"targets": ["o_proj"], "lora_bias": True},
+}
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """6 query heads, 2 KV heads, 88 MLP columns and 320 tokens: 3, 4 and 6 shards divide few of them."""
     model = make_model(tmp_path_factory.mktemp("shards"), tied=False)
-    for name, config in (VARIANTS | F28).items():
+    for name, config in (VARIANTS | HARD_TO_SPLIT).items():
         model.add_adapter(name, **config)
     return model
 
 
 @pytest.fixture(scope="module")
 def group(model):
+    """A server with three shards."""
     with Server(model, "--num-shard", 3, "--step-timeout", 6, *SMALL, faults=()) as server:
         yield server
 
@@ -43,28 +48,31 @@ def shard_pids(server):
 
 
 def assert_all_match(server, model, requests):
+    """Sends the requests, each (adapter, prompt, max_tokens), all at once, and compares the answers with PEFT's."""
     answers = together(lambda one: server.complete(one[0] or "base", *one[1:]), requests)
     for (name, tokens, _), answer in zip(requests, answers, strict=True):
         assert_matches_peft(model, name, tokens, answer)
 
 
 def every_variant():
-    configs = VARIANTS | F28 | {None: {}, "plain": {}}
+    configs = VARIANTS | HARD_TO_SPLIT | {None: {}, "plain": {}}
     return [request(name, config) for name, config in configs.items()] + [("plain", prompt(70), 3)]
 
 
-@pytest.mark.parametrize("shards", [1, 2, 4, 6])
-def test_f28_every_variant_matches_peft_at_any_count(model, shards):
+@pytest.mark.parametrize("shards", [2, *(pytest.param(count, marks=pytest.mark.slow) for count in (1, 4, 6))])
+def test_every_variant_matches_peft_at_any_count(model, shards):
     with Server(model, "--num-shard", shards, *SMALL) as server:
         assert len(set(shard_pids(server))) == shards
         assert_all_match(server, model, every_variant())
 
 
-def test_f28_three_shards_match_peft_too(model, group):
+@pytest.mark.slow
+def test_three_shards_match_peft_too(model, group):
     assert_all_match(group, model, every_variant())
 
 
 @pytest.mark.parametrize("family", ["gemma3", "phi3"])
+@pytest.mark.slow
 def test_two_shards_take_three_kv_heads_of_other_families(tmp_path, family):
     model = TinyModel(tmp_path, **FAMILIES[family] | {"num_key_value_heads": 3})
     model.add_adapter("a", use_dora=True, targets=[*ALL, "embed_tokens"], modules_to_save=NORMS)
@@ -73,6 +81,7 @@ def test_two_shards_take_three_kv_heads_of_other_families(tmp_path, family):
 
 
 @pytest.mark.parametrize(("family", "shards"), [("gpt2", 2), ("mixtral", 4)])
+@pytest.mark.slow
 def test_a_transformers_class_is_shared_out_too_even_with_fewer_experts_than_shards(tmp_path, family, shards):
     model = test_transformers_model.make_model(tmp_path, family)
     with Server(model, "--num-shard", shards, "--max-batch-prefill-tokens", 16) as server:
@@ -83,6 +92,7 @@ def test_a_transformers_class_is_shared_out_too_even_with_fewer_experts_than_sha
 @pytest.mark.gpu
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("shards", [2, 3, 4, 6])
+@pytest.mark.slow
 def test_groups_of_gpus_match_peft(model, shards):
     if torch.cuda.device_count() < shards:
         pytest.skip(f"needs {shards} GPUs")
@@ -92,6 +102,7 @@ def test_groups_of_gpus_match_peft(model, shards):
 
 
 @pytest.mark.interpreter
+@pytest.mark.slow
 def test_the_gpu_kernels_serve_in_a_group_and_pass_their_self_check(tmp_path):
     model = TinyModel(tmp_path, **FAMILIES["gemma2"] | {"num_hidden_layers": 1, "num_key_value_heads": 3})
     model.add_adapter("a", 4, lora_bias=True)
@@ -100,6 +111,7 @@ def test_the_gpu_kernels_serve_in_a_group_and_pass_their_self_check(tmp_path):
         assert_all_match(server, model, [("a", prompt(3), 2)])
 
 
+@pytest.mark.slow
 def test_sampling_grammars_and_prompt_scores_work_in_a_group(model, group):
     sampled = {"temperature": 1, "seed": 3, "repetition_penalty": 1.3}
     answer = group.complete("dora", prompt(5), 12, **sampled)["choices"][0]
@@ -116,12 +128,14 @@ def test_sampling_grammars_and_prompt_scores_work_in_a_group(model, group):
     assert group.complete("plain", "Hello", 8, **choices)["choices"][0]["text"] in ("fox", "dog")
 
 
-def test_f28_a_load_that_fails_on_one_shard_fails_on_all_and_harms_nothing(model, group):
+@pytest.mark.slow
+def test_a_load_that_fails_on_one_shard_fails_on_all_and_harms_nothing(model, group):
     model.add_adapter("late")
     resident = group.metrics()["adapters_resident"]
     group.fault("failed-load-2")
     status, message = group.refusal("late")
-    assert (status, "a planted read error" in message) == (500, True)
+    assert status == 500
+    assert "a planted read error" in message
     assert group.metrics()["adapters_resident"] == resident
     assert_all_match(group, model, [("late", prompt(5), 4), ("plain", prompt(5), 4)])
     assert group.metrics()["shard_restarts_total"] == 0
@@ -130,6 +144,7 @@ def test_f28_a_load_that_fails_on_one_shard_fails_on_all_and_harms_nothing(model
 @pytest.mark.parametrize(
     ("blow", "cause"), [(signal.SIGKILL, "shard 1 was killed by SIGKILL"), (signal.SIGSTOP, "a shard was silent")]
 )
+@pytest.mark.slow
 def test_one_dead_or_frozen_shard_restarts_the_group_and_streams_go_on(group, blow, cause):
     expected = group.tokens("plain", prompt(5), 60)
     before = shard_pids(group)
@@ -143,6 +158,7 @@ def test_one_dead_or_frozen_shard_restarts_the_group_and_streams_go_on(group, bl
     assert len(shard_pids(group)) == 3
 
 
+@pytest.mark.slow
 def test_a_frozen_shard_is_found_while_idle_though_it_is_not_the_first(group):
     restarts = group.metrics()["shard_restarts_total"]
     os.kill(shard_pids(group)[2], signal.SIGSTOP)
@@ -150,6 +166,7 @@ def test_a_frozen_shard_is_found_while_idle_though_it_is_not_the_first(group):
     group.wait_until_healthy()
 
 
+@pytest.mark.slow
 def test_each_shards_memory_falls_with_its_share(tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_key_value_heads": 4}
     config = {"model_type": "llama", "num_hidden_layers": 10, "vocab_size": 32000} | sizes
@@ -166,8 +183,7 @@ def test_each_shards_memory_falls_with_its_share(tmp_path):
 
 
 @pytest.mark.parametrize("command", ["serve", "plan"])
-def test_f28_more_shards_than_query_heads_are_refused(model, command):
-    arguments = [*LORAFLEET, command, model.folder, "--num-shard", "7", "--port", "0", "--grpc-port", "0"]
-    run = subprocess.run(arguments, env=environment(), capture_output=True, text=True, timeout=60, check=False)
+def test_more_shards_than_query_heads_are_refused(model, command):
+    run = run_lorafleet(command, model.folder, "--num-shard", 7, "--port", 0, "--grpc-port", 0)
     assert run.returncode == 1
     assert "6 query heads; --num-shard 6 is the most" in run.stderr

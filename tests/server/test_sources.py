@@ -3,13 +3,13 @@
 import contextlib
 import hashlib
 import json
-import os
 import shutil
 import socket
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import islice
 
 import boto3
 import botocore
@@ -18,38 +18,36 @@ import pytest
 
 from tests.support.models import prompt
 from tests.support.server import Server, assert_matches_peft, free_port, together, wait_for
+from tests.support.tools import tool
 
+pytestmark = pytest.mark.slow
 FILES = ("adapter_config.json", "adapter_model.safetensors")
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
 
 
-def free_ports(count):
-    """seaweedfs also opens each port plus 10,000. These are below the range that the kernel hands out."""
+def free_ports():
+    """SeaweedFS also opens each port plus 10,000. These are below the range that the kernel hands out."""
     for port in range(12000, 22000):
         with contextlib.suppress(OSError):
             with socket.create_server(("127.0.0.1", port)), socket.create_server(("127.0.0.1", port + 10000)):
                 pass
             yield port
-            if not (count := count - 1):
-                return
 
 
 @pytest.fixture(scope="module")
 def s3(tmp_path_factory):
-    if not shutil.which("weed"):
-        assert not os.environ.get("CI"), "CI must have seaweedfs"
-        pytest.skip("seaweedfs (weed) is not on the PATH")
+    """A boto3 client of a SeaweedFS server with the bucket `adapters`. Its `process` is that server."""
+    weed = tool("weed")
     folder = tmp_path_factory.mktemp("s3")
-    (master, volume, filer, port) = free_ports(4)
+    master, volume, filer, port = islice(free_ports(), 4)
     identity = {"name": "t", "credentials": [{"accessKey": "test", "secretKey": "testsecret"}], "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     flags = f"-dir={folder} -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.port={master}"
     flags += f" -volume.port={volume} -filer.port={filer}"
-    flags += (
-        f" -master.volumeSizeLimitMB=64 -volume.max=32 -master.telemetry=false -s3 -s3.port={port} -s3.port.iceberg=0"
-    )
+    flags += " -master.volumeSizeLimitMB=64 -volume.max=32 -master.telemetry=false"
+    flags += f" -s3 -s3.port={port} -s3.port.iceberg=0"
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "cwd": folder}
-    with subprocess.Popen(["weed", "server", *flags.split(), "-s3.config=s3.json"], **quiet) as process:
+    with subprocess.Popen([weed, "server", *flags.split(), "-s3.config=s3.json"], **quiet) as process:
         try:
             keys = {"aws_access_key_id": "test", "aws_secret_access_key": "testsecret", "region_name": "us-east-1"}
             client = boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}", **keys)
@@ -70,6 +68,8 @@ def hub(tiny):
     """`org/tuned` is adapter `a` on main and `b` on v2. `org/flaky` is the same once `failures` is 0."""
 
     class Handler(BaseHTTPRequestHandler):
+        """Answers the Hub's routes for a repository's listing and for its files."""
+
         def do_GET(self):
             parts = self.path.partition("?")[0].strip("/").removeprefix("api/models/").split("/")
             revision = parts[3] if len(parts) > 3 else "main"
@@ -79,15 +79,13 @@ def hub(tiny):
                 server.failures -= 1
                 return self.reply(500, b"")
             if parts[1] not in ("tuned", "flaky") or commit not in COMMITS.values():
-                return self.reply(
-                    404, b"", **{"X-Error-Code": "RevisionNotFound" if parts[1] == "tuned" else "RepoNotFound"}
-                )
+                code = "RevisionNotFound" if parts[1] == "tuned" else "RepoNotFound"
+                return self.reply(404, b"", **{"X-Error-Code": code})
             folder = tiny.adapters / commit[0]
             if self.path.startswith("/api"):
                 files = [{"rfilename": name, "size": (folder / name).stat().st_size} for name in FILES]
-                return self.reply(
-                    200, json.dumps({"id": "/".join(parts[:2]), "sha": commit, "siblings": files}).encode()
-                )
+                listing = {"id": "/".join(parts[:2]), "sha": commit, "siblings": files}
+                return self.reply(200, json.dumps(listing).encode())
             data = (folder / parts[4]).read_bytes()
             return self.reply(200, data, ETag=hashlib.sha1(data).hexdigest(), **{"X-Repo-Commit": commit})
 
@@ -98,7 +96,8 @@ def hub(tiny):
             for name, value in (headers | {"Content-Length": len(data)}).items():
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(data * (self.command == "GET"))
+            if self.command == "GET":
+                self.wfile.write(data)
 
         def log_message(self, *_):
             pass
@@ -159,28 +158,26 @@ def test_hub_adapters_by_revision_are_downloaded_once_and_leave_no_second_copy(t
 
 def test_a_failure_of_the_hub_fails_one_adapter_and_is_retried(tiny, hub, server):
     hub.failures = 3
-    assert server.refusal("org/flaky") == (
-        503,
-        "adapter 'org/flaky' could not be prepared: the Hugging Face Hub failed: 500",
-    )
+    status, message = server.refusal("org/flaky")
+    assert status == 503
+    assert message == "adapter 'org/flaky' could not be prepared: the Hugging Face Hub failed: 500"
     assert_serves(tiny, server, "org/flaky", "a")
 
 
 def test_loraxs_launcher_preloads_from_s3_and_the_hub_and_its_requests_name_places(tiny, s3, env):
     upload(s3, tiny.adapters / "b", "old/one")
-    line = f"--model-id {tiny.folder} --adapter-id org/tuned --hostname 127.0.0.1 -p {(port := free_port())}"
+    port = free_port()
+    line = f"--model-id {tiny.folder} --adapter-id org/tuned --hostname 127.0.0.1 -p {port}"
     line += " --preloaded-adapter-ids adapters/old/one --preloaded-adapter-source s3 --max-total-tokens 64"
     command = (sys.executable, "-m", "lorafleet.lorax_launcher", *line.split())
-    with Server(
-        None, command=command, port=port, env=env | {"LORAFLEET_DEVICE": "cpu", "LORAFLEET_MEMORY_LIMIT": "200MiB"}
-    ) as old:
+    variables = env | {"LORAFLEET_DEVICE": "cpu", "LORAFLEET_MEMORY_LIMIT": "200MiB"}
+    with Server(None, command=command, port=port, env=variables) as old:
         tiers = {state["name"]: state["tier"] for state in old.call("/v1/adapters")[1]["data"]}
         assert tiers == {"one": "disk", "org/tuned": "disk"}
         parameters = {"adapter_id": "adapters/old/one", "adapter_source": "s3", "details": True, "max_new_tokens": 4}
         tokens = old.call("/generate", {"inputs": "the", "parameters": parameters})[1]["details"]["tokens"]
-        tiny.assert_matches(
-            "b", tiny.tokenizer.encode("the"), [t["id"] for t in tokens], [t["logprob"] for t in tokens]
-        )
+        ids = tiny.tokenizer.encode("the")
+        tiny.assert_matches("b", ids, [t["id"] for t in tokens], [t["logprob"] for t in tokens])
 
 
 def test_a_name_reaches_nothing_outside_the_sources(tiny, s3, hub, server):
@@ -202,12 +199,16 @@ def test_a_later_source_does_not_stand_in_for_an_adapter_that_is_shadowing_it_or
     upload(s3, tiny.adapters / "b", "live/both")
     folder = tiny.copy_adapter("a", "both")
     status, answer = server.call("/v1/load_lora_adapter", {"lora_name": "x", "lora_path": "s3://adapters/live/both"})
-    assert (status, "another source" in answer["error"]["message"]) == (400, True)
+    assert status == 400
+    assert "another source" in answer["error"]["message"]
     own = server.complete("both", [5])["system_fingerprint"]
     shutil.rmtree(folder)
-    seen = set()
-    wait_for(lambda: seen.add(server.complete("both", [5], 1)["system_fingerprint"]) or "'both' stays at" in server.log)
-    assert seen == {own}
+
+    def has_noticed():
+        assert server.complete("both", [5], 1)["system_fingerprint"] == own
+        return "'both' stays at" in server.log
+
+    wait_for(has_noticed)
 
 
 def test_a_hung_source_does_not_delay_new_adapters_from_an_earlier_one(tiny, s3, server):
@@ -230,9 +231,11 @@ def test_s3_adapters_are_listed_served_replaced_and_outlast_an_outage(tiny, s3, 
 
     s3.process.kill()
     status, message = server.refusal("acme/another")
-    assert (status, "S3 failed" in message) == (503, True)
+    assert status == 503
+    assert "S3 failed" in message
     wait_for(lambda: server.tokens("acme/café bot", [5]) and "bot' stays at its last good" in server.log, 30)
     assert_serves(tiny, server, "acme/café bot", "b")
     assert_serves(tiny, server, "a", "a")
     states = {state["name"]: state for state in server.call("/v1/adapters")[1]["data"]}
-    assert ("customer-2" in states, "S3 failed" in states["acme/café bot"]["last_error"]) == (True, True)
+    assert "customer-2" in states
+    assert "S3 failed" in states["acme/café bot"]["last_error"]

@@ -6,6 +6,7 @@ import re
 import jsonschema
 import openai
 import pytest
+import transformers
 
 from tests.support.models import TEMPLATE, prompt
 from tests.support.server import body
@@ -15,6 +16,7 @@ WORD = {"type": "string", "maxLength": 6}
 
 
 def record(**properties):
+    """The JSON schema of an object with exactly these properties."""
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
@@ -49,6 +51,7 @@ TOOLS = [
     },
     {"type": "function", "function": {"name": "now"}},
 ]
+# For each form of tool call: the marker by which a chat template shows that it uses it, and the text of its calls.
 FORMS = {
     "hermes": ("<tool_call>", r'(<tool_call>\n\{"name": "\w+", "arguments": .*\}\n</tool_call>\n?)+'),
     "llama": ('"parameters"', r'\{"name": "\w+", "parameters": .*\}'),
@@ -62,8 +65,6 @@ def callers(tiny):
 
     Returns biases that keep the answers short.
     """
-    import transformers
-
     for form, (marker, _) in FORMS.items():
         template = f"{{# {marker} #}}{{{{ tools | tojson }}}}{{{{ messages | tojson }}}}{TEMPLATE}"
         if form == "mistral":
@@ -118,6 +119,7 @@ def test_only_the_literals_of_a_schema_must_be_exact(server):
     assert server.complete("a", prompt(5), 1, guided_json=schema)["choices"][0]["text"].startswith("{")
 
 
+# 4,000 definitions, each of which refers to the next.
 CHAIN = {"$defs": {f"d{i}": record(a={"$ref": f"#/$defs/d{i + 1}"}) for i in range(4000)} | {"d4000": WORD}}
 
 
@@ -151,7 +153,8 @@ def test_a_bad_constraint_is_a_400_before_the_stream_and_harms_nothing(server, c
 def test_a_grammar_that_becomes_too_costly_fails_alone(server):
     other = server.stream("a", prompt(5), 200, guided_regex="[a-z]{999}")
     status, message = server.refusal("a", max_tokens=2000, guided_json={"type": "string", "pattern": "^a{1000000000}$"})
-    assert (status, message.startswith("the grammar cannot go on")) == (500, True)
+    assert status == 500
+    assert message.startswith("the grammar cannot go on")
     assert len(other.read().tokens) == 200
 
 

@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-import os
-import shutil
 import subprocess
 import sys
 import time
@@ -14,6 +12,7 @@ import pytest
 import lorafleet
 from tests.support.models import prompt
 from tests.support.server import environment, together
+from tests.support.tools import run
 
 HELLO = [{"role": "user", "content": "Ça va?"}]
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_tokens": 12}
@@ -36,9 +35,8 @@ def test_generate_matches_peft_whole_and_streamed(tiny, server, fleet):
     [choice] = answer.choices
     tiny.assert_matches("a", ids, answer.token_ids, [token.logprob for token in choice.tokens])
     assert [token.alternatives[0].id for token in choice.tokens] == answer.token_ids
-    assert [(token.id, token.logprob is None) for token in choice.prompt_tokens] == [
-        (n, not i) for i, n in enumerate(ids)
-    ]
+    assert [token.id for token in choice.prompt_tokens] == ids
+    assert [index for index, token in enumerate(choice.prompt_tokens) if token.logprob is None] == [0]
     assert (answer.finish_reason, answer.usage) == ("length", lorafleet.Usage(40, 12, 0))
     assert answer.adapter_digest == server.complete("a", ids)["system_fingerprint"]
     *pieces, last = fleet.generate_stream(ids, adapter="a", **GREEDY)
@@ -53,12 +51,11 @@ def test_every_option_means_what_it_does_on_the_openai_route(server, fleet):
     options |= {"stop": "zz", "stop_token_ids": [9], "max_tokens": 30, "blend": {"a": 0.5, "b": 1}}
     expected = server.call("/v1/chat/completions", {"messages": HELLO} | options)[1]["choices"]
     found = fleet.chat(HELLO, **options).choices
-    assert [(c.text, c.finish_reason) for c in found] == [
-        (c["message"]["content"], c["finish_reason"]) for c in expected
-    ]
+    assert [choice.text for choice in found] == [choice["message"]["content"] for choice in expected]
+    assert [choice.finish_reason for choice in found] == [choice["finish_reason"] for choice in expected]
 
 
-def test_constraints_and_tools(fleet):
+def test_answers_keep_to_constraints_and_tool_calls_go_both_ways(fleet):
     assert fleet.generate("Hi", choice=["x y"]).text == fleet.generate("Hi", regex="x y").text == "x y"
     assert json.loads(fleet.generate("Hi", json_schema={"const": {"b": 1, "a": 2}}).text) == {"b": 1, "a": 2}
     tools = [{"name": "f", "parameters": {"const": {"n": 1}}}, {"type": "function", "function": {"name": "g"}}]
@@ -68,10 +65,11 @@ def test_constraints_and_tools(fleet):
     said = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "2", "tool_call_id": call.id}]
     pieces = fleet.chat_stream(HELLO + said, tools=tools[1:], tool_choice="required", parallel_tool_calls=False)
     calls = [call for piece in pieces for call in piece.tool_calls]
-    assert ("".join(call.name for call in calls), json.loads("".join(call.arguments for call in calls))) == ("g", {})
+    assert "".join(call.name for call in calls) == "g"
+    assert json.loads("".join(call.arguments for call in calls)) == {}
 
 
-def test_tokenize_and_list(tiny, fleet):
+def test_the_client_tokenizes_and_lists_adapters(tiny, fleet):
     assert fleet.tokenize("the é", adapter="a") == tiny.tokenizer.encode("the é")
     assert fleet.tokenize("the é", add_special_tokens=False) == tiny.tokenizer.encode("the é")[1:]
     assert {"a", "b", "c"} <= set(fleet.list_adapters())
@@ -129,7 +127,7 @@ def test_the_async_client_gives_the_same_answers(address, fleet):
     assert expected[0].text == fleet.generate("Hi", adapter="a", **GREEDY).text
     assert isinstance(expected[2], lorafleet.NotFoundError)
 
-    async def run():
+    async def compare():
         async with lorafleet.AsyncClient(address) as own:
             found = await own.generate_many(iter(items), concurrency=2, adapter="a", **GREEDY)
             assert [getattr(one, "text", None) for one in found] == [getattr(one, "text", None) for one in expected]
@@ -137,21 +135,19 @@ def test_the_async_client_gives_the_same_answers(address, fleet):
             assert (await own.chat(HELLO, adapter="b", **GREEDY)).text == found[1].text
             assert "".join([p.text async for p in own.generate_stream("Hi", adapter="a", **GREEDY)]) == found[0].text
             assert "".join([p.text async for p in own.chat_stream(HELLO, adapter="b", **GREEDY)]) == found[1].text
-            assert (await own.tokenize("Hi"), await own.list_adapters()) == (
-                fleet.tokenize("Hi"),
-                fleet.list_adapters(),
-            )
+            assert await own.tokenize("Hi") == fleet.tokenize("Hi")
+            assert await own.list_adapters() == fleet.list_adapters()
             with pytest.raises(lorafleet.NotFoundError) as caught:
                 await anext(own.generate_stream("Hi", adapter="nobody"))
             assert (caught.value.code, len(caught.value.request_id)) == ("model_not_found", 32)
 
-    asyncio.run(run())
+    asyncio.run(compare())
 
 
-@pytest.mark.skipif(not (shutil.which("grpcurl") or os.environ.get("CI")), reason="needs grpcurl")
+@pytest.mark.slow
 def test_grpcurl_finds_the_service_by_reflection_and_calls_it(server, address, fleet):
     def grpcurl(*arguments, options=()):
-        return subprocess.check_output(["grpcurl", "-plaintext", *options, address, *arguments], text=True, timeout=60)
+        return run("grpcurl", "-plaintext", *options, address, *arguments, timeout=60)
 
     assert {"lorafleet.v1.Inference", "grpc.health.v1.Health"} <= set(grpcurl("list").split())
     assert "SERVING" in grpcurl("grpc.health.v1.Health/Check", options=["-d", '{"service": "lorafleet.v1.Inference"}'])

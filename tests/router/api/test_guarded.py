@@ -13,7 +13,9 @@ import lorafleet
 from lorafleet_router.api.http.listener import tls_context
 from lorafleet_router.errors import StartError
 from tests.support.server import LORAFLEET, Server, body, environment, wait_for
+from tests.support.tools import run
 
+pytestmark = pytest.mark.slow  # openssl makes the certificate
 KEY = {"Authorization": "Bearer secret"}
 ENDLESS = {"max_tokens": 4000, "ignore_eos": True}
 
@@ -22,13 +24,12 @@ ENDLESS = {"max_tokens": 4000, "ignore_eos": True}
 def running(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("guarded")
     command = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=test -addext"
-    subprocess.run([*command.split(), "subjectAltName=IP:127.0.0.1"], cwd=folder, check=True, capture_output=True)
+    run(*command.split(), "subjectAltName=IP:127.0.0.1", cwd=folder)
     (folder / "tenants").write_text(json.dumps({"tenants": [{"name": "t", "key": "tenant", "adapters": ["b"]}]}))
     flags = ["--tls-cert", folder / "cert.pem", "--tls-key", folder / "key.pem", "--tenants", folder / "tenants"]
     flags += ["--api-key", "secret", "--cors-allow-origin", "https://Example.com/", "--max-concurrent-requests", 4]
-    with Server(
-        tiny, *flags, "--max-total-tokens", 4096, faults=["slow-steps"], authority=folder / "cert.pem"
-    ) as server:
+    flags += ["--max-total-tokens", 4096]
+    with Server(tiny, *flags, faults=["slow-steps"], authority=folder / "cert.pem") as server:
         yield server
 
 
@@ -75,10 +76,8 @@ def test_keys_work_on_every_api(tiny, server):
         assert server.call(path, {"inputs": "Hi"})[0] == 401
     assert [server.call(path)[0] for path in ("/info", "/ping", "/openapi.json")] == [401, 200, 200]
     by_path = {"inputs": "Hi", "parameters": {"adapter_id": str(tiny.adapters / "a"), "max_new_tokens": 1}}
-    assert [server.call("/", by_path, headers)[0] for headers in (KEY, {"Authorization": "Bearer tenant"})] == [
-        200,
-        424,
-    ]
+    assert server.call("/", by_path, KEY)[0] == 200
+    assert server.call("/", by_path, {"Authorization": "Bearer tenant"})[0] == 424
 
 
 def test_a_deadline_or_a_cancel_stops_the_work(server):
@@ -105,7 +104,8 @@ def test_a_deadline_or_a_cancel_stops_the_work(server):
 def test_overload_is_retried_and_a_request_with_too_many_choices_is_not(server):
     with pytest.raises(lorafleet.InvalidRequestError, match="5 choices, and --max-concurrent-requests allows 4"):
         connect(server).generate("Hi", n=5)
-    next(crowd := connect(server).generate_stream("Hi", n=4, **ENDLESS))
+    crowd = connect(server).generate_stream("Hi", n=4, **ENDLESS)
+    next(crowd)
     with pytest.raises(lorafleet.OverloadedError):
         connect(server, retries=1).generate("Hi")
     assert server.call("/", {"inputs": "Hi"}, KEY)[1]["error_type"] == "overloaded"
@@ -150,7 +150,9 @@ def test_a_batch_waits_out_overload_and_resumes_after_a_kill(server, tmp_path):
     command = [*LORAFLEET, "batch", "in", "out", "--url", server.url, "--concurrency", "6"]
     options = {"cwd": tmp_path, "env": environment(SSL_CERT_FILE=str(server.authority), LORAFLEET_API_KEY="secret")}
     refused = subprocess.run([*command, "--api-key", "wrong"], **options, capture_output=True, text=True)
-    assert (refused.returncode, "status 401" in refused.stderr, (tmp_path / "out").read_text()) == (1, True, "")
+    assert refused.returncode == 1
+    assert "status 401" in refused.stderr
+    assert (tmp_path / "out").read_text() == ""
 
     with subprocess.Popen(command, **options) as first:
         wait_for(lambda: (tmp_path / "out").read_bytes().count(b"\n") >= 4)
@@ -163,7 +165,8 @@ def test_a_batch_waits_out_overload_and_resumes_after_a_kill(server, tmp_path):
     assert "24 succeeded and 0 failed" in second.stdout
     assert "24/24" in second.stderr
     output = (tmp_path / "out").read_bytes()
-    assert output.startswith(early) and early.count(b"\n") < 24
+    assert output.startswith(early)
+    assert early.count(b"\n") < 24
     assert sorted(json.loads(line)["custom_id"] for line in output.splitlines()) == sorted(f"é{i}" for i in range(24))
 
 

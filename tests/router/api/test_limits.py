@@ -59,7 +59,7 @@ from tests.support.server import Server, assert_matches_peft, body, wait_for
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_f26_an_invalid_field_is_a_400_that_names_it(server, fields, message):
+def test_an_invalid_field_is_a_400_that_names_it(server, fields, message):
     status, answer = server.call("/v1/completions", body("a", [5, 6, 7], 4) | fields)
     assert (status, answer["error"]["param"]) == (400, next(iter(fields)))
     assert message in answer["error"]["message"]
@@ -96,9 +96,8 @@ def test_a_compressed_body_counts_at_its_full_size(server):
 
 def test_nulls_neutral_values_unknown_fields_and_a_bom_change_nothing(server):
     neutral = {name: values[0] if values else None for name, values in UNSUPPORTED.items()}
-    fields = body(
-        "a", prompt(4), 5, top_p=None, stop=None, top_k=471476112, user="\\" + '"[{,' * 300_000 + "\\", **neutral
-    )
+    brackets = "\\" + '"[{,' * 300_000 + "\\"  # inside a string, they count towards no limit on nesting
+    fields = body("a", prompt(4), 5, top_p=None, stop=None, top_k=471476112, user=brackets, **neutral)
     status, answer = server.call("/v1/completions", json.dumps(fields).encode("utf-8-sig"))
     assert (status, answer["choices"][0]["token_ids"]) == (200, server.tokens("a", prompt(4), 5))
 
@@ -132,6 +131,8 @@ def test_a_huge_text_is_refused_after_tokenising_only_its_start(tiny):
     lengths = []
 
     class Watched:
+        """Notes the length of each text that the real tokenizer is given."""
+
         def encode_batch_fast(self, texts, inner=tokenizer._inner, **options):
             lengths.extend(map(len, texts))
             return inner.encode_batch_fast(texts, **options)
@@ -166,7 +167,7 @@ def small(tmp_path_factory):
         yield server
 
 
-def test_f02_what_can_never_fit_is_refused_at_once_and_holds_nobody_up(small):
+def test_what_can_never_fit_is_refused_at_once_and_holds_nobody_up(small):
     status, message = small.refusal("a", prompt(200))
     assert status == 400
     assert "200 tokens, over the limit of 127; shorten it or raise --max-batch-total-tokens" in message
@@ -176,12 +177,13 @@ def test_f02_what_can_never_fit_is_refused_at_once_and_holds_nobody_up(small):
     assert_matches_peft(small.model, "a", prompt(5), small.complete("a", prompt(5), 123))
 
 
-def test_f25_chat_with_no_template_is_a_clear_400(small):
+def test_chat_with_no_template_is_a_clear_400(small):
     status, answer = small.call("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}]})
-    assert (status, "no chat template" in answer["error"]["message"]) == (400, True)
+    assert status == 400
+    assert "no chat template" in answer["error"]["message"]
 
 
-def test_f03_the_choices_of_a_request_that_waits_too_long_all_leave(small):
+def test_the_choices_of_a_request_that_waits_too_long_all_leave(small):
     small.fault("hung-step")
     running = small.stream(None, prompt(5), 5)
     wait_for(lambda: small.metrics()["requests_running"])
@@ -224,4 +226,4 @@ def test_idle_and_slow_connections_are_closed(small, sent, reply):
         client.sendall(sent)
         received = client.makefile("rb").read()
     assert reply in received
-    assert received.count(b"HTTP/1.1 ") == bool(sent)
+    assert received.count(b"HTTP/1.1 ") == (1 if sent else 0)

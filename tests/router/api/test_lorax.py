@@ -20,16 +20,16 @@ SHORT = {"max_new_tokens": 12, "ignore_eos_token": True}
 
 @pytest.fixture
 def old(server):
+    """LoRAX's own client."""
     return lorax.Client(server.url)
 
 
 def test_the_same_greedy_request_gives_the_same_text_through_all_three_apis(tiny, server, client, old):
     with lorafleet.Client(f"127.0.0.1:{server.grpc_port}") as fleet:
         for name in (None, "a", "b"):
+            completion = client.completions.create(model=name or "base", prompt=TEXT, max_tokens=40, temperature=0)
             texts = {
-                client.completions.create(model=name or "base", prompt=TEXT, max_tokens=40, temperature=0)
-                .choices[0]
-                .text,
+                completion.choices[0].text,
                 fleet.generate(TEXT, adapter=name, max_tokens=40, temperature=0).text,
                 old.generate(TEXT, adapter_id=name, max_new_tokens=40).generated_text,
             }
@@ -61,39 +61,39 @@ def test_details_match_peft_in_every_form_of_the_client(tiny, server, old):
         assert events[-1].details.generated_tokens == 12
 
 
-def test_parameters(tiny, old):
+def test_stops_truncation_schemas_and_best_of_work_as_in_lorax(tiny, old):
     text = old.generate(TEXT, max_new_tokens=80, ignore_eos_token=True).generated_text
     stop = next(text[i : i + 2] for i in range(10, len(text)) if text[i : i + 2].isalpha())
     answer = old.generate(TEXT, stop_sequences=[stop], return_full_text=True, ignore_eos_token=True)
-    assert (answer.generated_text, answer.details.finish_reason) == (
-        TEXT + text[: text.index(stop) + 2],
-        "stop_sequence",
-    )
+    assert answer.generated_text == TEXT + text[: text.index(stop) + 2]
+    assert answer.details.finish_reason == "stop_sequence"
     assert old.generate(TEXT, truncate=3, **SHORT).details.prompt_tokens == 3
     assert old.generate(TEXT, temperature=1.0, **SHORT).details.seed is None
 
     answer = old.generate(TEXT, response_format={"type": "json_object", "schema": {"enum": [{"a": 1}]}})
     last = answer.details.tokens[-1]
     assert (json.loads(answer.generated_text), answer.details.finish_reason) == ({"a": 1}, "eos_token")
-    assert (last.id, last.text, last.special) == (EOS, "</s>", True)
+    assert last.id == EOS
+    assert last.text == "</s>"
+    assert last.special is True
 
     answer = old.generate(TEXT, best_of=3, typical_p=0.9, **SHORT)
-    means = [
-        fmean(token.logprob for token in one.tokens) for one in (answer.details, *answer.details.best_of_sequences)
-    ]
+    sequences = (answer.details, *answer.details.best_of_sequences)
+    means = [fmean(token.logprob for token in one.tokens) for one in sequences]
     assert (len(means), means[0]) == (3, max(means))
     assert old.generate(TEXT, seed=answer.details.seed, typical_p=0.9, **SHORT).generated_text == answer.generated_text
 
 
-def test_adapters_by_path_and_merged(tiny, old):
+def test_an_adapter_answers_alike_by_name_by_path_and_merged_alone(tiny, old):
     def text(**options):
         return old.generate(TEXT, **SHORT, **options).generated_text
 
     path = str(tiny.adapters / "a")
     alone = lorax.MergedAdapters(ids=[path], weights=[1], density=1)
-    assert (
-        text(adapter_id=path, adapter_source="local") == text(merged_adapters=alone) == text(adapter_id="a") != text()
-    )
+    by_name = text(adapter_id="a")
+    assert text(adapter_id=path, adapter_source="local") == by_name
+    assert text(merged_adapters=alone) == by_name
+    assert text() != by_name
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_errors_become_the_clients_exceptions(old, options, kind, message):
         next(old.generate_stream(TEXT, **options))
 
 
-def test_the_other_routes_and_the_headers(tiny, server):
+def test_the_routes_and_headers_that_the_client_does_not_use_are_loraxs_too(tiny, server):
     tiny.copy_adapter("a", "naïve one")
     fields = {"inputs": TEXT, "parameters": {"adapter_id": "naïve one", **SHORT}}
     response = server.send("/generate", fields).getresponse()
@@ -122,13 +122,12 @@ def test_the_other_routes_and_the_headers(tiny, server):
     headers = response.headers
     assert list(result) == ["generated_text"]
     assert server.call("/invocations", fields) == (200, [result])
-    assert (headers["x-adapter-id"], headers["x-model-id"], headers["x-generated-tokens"]) == (
-        "na%C3%AFve%20one",
-        "base",
-        "12",
-    )
+    assert headers["x-adapter-id"] == "na%C3%AFve%20one"
+    assert headers["x-model-id"] == "base"
+    assert headers["x-generated-tokens"] == "12"
     parts = [int(headers[f"x-{name}-time"]) for name in ("validation", "queue", "inference")]
-    assert min(parts) >= 0 and 0 <= int(headers["x-total-time"]) - sum(parts) <= 3
+    assert min(parts) >= 0
+    assert 0 <= int(headers["x-total-time"]) - sum(parts) <= 3
     assert int(headers["x-time-to-first-token"]) < parts[2]
     *_, last = server.call("/generate_stream", fields)[1].strip().split("\n\n")
     assert json.loads(last.removeprefix("data:"))["generated_text"] == result["generated_text"]
@@ -144,6 +143,7 @@ def test_the_other_routes_and_the_headers(tiny, server):
     assert server.call("/tokenize", {"inputs": TEXT}) == (200, tokens)
 
 
+@pytest.mark.slow
 def test_a_lorax_command_line_starts_the_server_unchanged(tmp_path):
     model = TinyModel(tmp_path, max_position_embeddings=32768)
     adapter = str(model.add_adapter("a"))
@@ -151,17 +151,15 @@ def test_a_lorax_command_line_starts_the_server_unchanged(tmp_path):
         f"--model-id {model.folder} --max-batch-prefill-tokens 27000 --max-batch-total-tokens 32000 "
         "--max-input-length 27000 --max-total-tokens 32000 --adapter-memory-fraction 0.2 --json-output"
     )
-    variables = {"PORT": str(port := free_port()), "HOSTNAME": "127.0.0.1", "ADAPTER_SOURCE": "local"}
+    port = free_port()
+    variables = {"PORT": str(port), "HOSTNAME": "127.0.0.1", "ADAPTER_SOURCE": "local"}
     variables |= {"PRELOADED_ADAPTER_IDS": adapter, "LORAFLEET_MEMORY_LIMIT": "300MiB", "LORAFLEET_DEVICE": "cpu"}
     variables["ADAPTER_ID"] = str(model.add_adapter("b"))
     command = (sys.executable, "-m", "lorafleet.lorax_launcher", *line.split())
     with Server(None, command=command, port=port, env=variables) as server:
         info = server.call("/info")[1]
-        assert [info[f"max_{x}"] for x in ("input_length", "total_tokens", "batch_total_tokens")] == [
-            27000,
-            32000,
-            32000,
-        ]
+        assert info["max_input_length"] == 27000
+        assert info["max_total_tokens"] == info["max_batch_total_tokens"] == 32000
         assert json.loads(server.log.splitlines()[-1])["level"] == "info"
         ids = model.tokenizer.encode(TEXT)
         for name, options in (("a", {"adapter_id": adapter, "adapter_source": "local"}), ("b", {})):

@@ -1,4 +1,4 @@
-"""The official client against a real server."""
+"""OpenAI's own client against a real server."""
 
 import json
 import shlex
@@ -19,7 +19,7 @@ def template_ids(tiny, **options):
     return tiny.tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, return_dict=False, **options)
 
 
-def test_f25_chat_gives_pefts_answer_to_the_prompt_that_transformers_builds(tiny, client):
+def test_chat_gives_pefts_answer_to_the_prompt_that_transformers_builds(tiny, client):
     options = {"max_completion_tokens": 12, "temperature": 0, "logprobs": True, "top_logprobs": 3, "extra_body": EXTRA}
     answer = client.chat.completions.create(model="a", messages=MESSAGES, **options)
     [choice] = answer.choices
@@ -50,7 +50,9 @@ def test_completions_take_text_or_ids_and_default_to_16_tokens(tiny, client):
         for form in ("the lazy dog", ["the lazy dog"], ids, [ids])
     ]
     for choice in choices:
-        assert (choice.prompt_token_ids, len(choice.token_ids), len(choice.logprobs.top_logprobs[0])) == (ids, 16, 2)
+        assert choice.prompt_token_ids == ids
+        assert len(choice.token_ids) == 16
+        assert len(choice.logprobs.top_logprobs[0]) == 2
         tiny.assert_matches("b", ids, choice.token_ids, choice.logprobs.token_logprobs)
 
 
@@ -64,7 +66,7 @@ def test_concurrent_requests_share_steps_and_match_peft(tiny, server):
     server.wait_until_idle()
 
 
-def test_f23_a_stop_string_ends_streamed_and_whole_answers_alike(server):
+def test_a_stop_string_ends_streamed_and_whole_answers_alike(server):
     text = server.complete("a", prompt(5), 100)["choices"][0]["text"]
     stop = next(text[i : i + 2] for i in range(20, len(text)) if text[i : i + 2].isalpha())
     whole = server.complete("a", prompt(5), 2000, stop=[stop, "never met"])["choices"][0]
@@ -91,7 +93,7 @@ def test_the_end_token_stops_an_answer_unless_ignored(server):
     assert (choice["token_ids"], choice["finish_reason"]) == (tokens[: tokens.index(EOS) + 1], "stop")
 
 
-def test_f25_an_adapters_own_template_and_end_token_win(tiny, client):
+def test_an_adapters_own_template_and_end_token_win(tiny, client):
     template = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
     folder = tiny.copy_adapter("a", "own/template")
     tiny.tokenizer.save_pretrained(folder)
@@ -106,7 +108,7 @@ def test_f25_an_adapters_own_template_and_end_token_win(tiny, client):
     assert (tokens.index(OTHER_END), answer.choices[0].finish_reason) == (len(tokens) - 1, "stop")
 
 
-def test_f21_the_prefix_cache_never_crosses_adapters_or_versions(tiny, server):
+def test_the_prefix_cache_never_crosses_adapters_or_versions(tiny, server):
     ids = prompt(64, seed=21)
     fingerprints = [None]
 
@@ -132,7 +134,7 @@ def test_f21_the_prefix_cache_never_crosses_adapters_or_versions(tiny, server):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_f11_an_unknown_adapter_is_a_404_and_a_broken_one_a_400(tiny, client, stream):
+def test_an_unknown_adapter_is_a_404_and_a_broken_one_a_400(tiny, client, stream):
     with pytest.raises(openai.NotFoundError, match="'nobody' does not exist") as caught:
         client.chat.completions.create(model="nobody", messages=MESSAGES, stream=stream)
     assert (caught.value.code, caught.value.param) == ("model_not_found", "model")

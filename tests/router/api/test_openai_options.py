@@ -1,4 +1,4 @@
-"""The official client with the options that change what is generated."""
+"""OpenAI's own client with the options that change what is generated."""
 
 import openai
 import pytest
@@ -54,12 +54,12 @@ def test_echo_gives_the_prompt_with_pefts_logprobs(tiny, client, new):
         expected = tiny.logprobs("a", every[:1], every[1:])
         assert (found.tokens[0], found.token_logprobs[0], found.top_logprobs[0]) == ("<s>", None, None)
         assert found.token_logprobs[1:] == pytest.approx(expected[range(len(expected)), every[1:]].tolist(), abs=1e-3)
-        assert [max(top.values()) for top in found.top_logprobs[1:]] == pytest.approx(
-            expected.amax(1).tolist(), abs=1e-3
-        )
+        best = [max(top.values()) for top in found.top_logprobs[1:]]
+        assert best == pytest.approx(expected.amax(1).tolist(), abs=1e-3)
         assert choice.text == text + tiny.tokenizer.decode(choice.token_ids, skip_special_tokens=True)
         assert found.text_offset == sorted(found.text_offset)
-        assert found.text_offset[len(ids) :][:1] == [len(text)][:new]
+        new_offsets = found.text_offset[len(ids) :]
+        assert new_offsets[:1] == ([len(text)] if new else [])
     for form in (text, ids):
         chunks = client.completions.create(**options | {"prompt": form}, stream=True)
         assert "".join(chunk.choices[0].text for chunk in chunks) == choice.text
@@ -86,8 +86,7 @@ def test_biases_penalties_and_min_tokens_reach_the_shard(server):
 
 def test_stop_tokens_and_strings_are_named_and_can_stay_in_the_text(tiny, server):
     letter = tiny.tokenizer.convert_tokens_to_ids("x")
-    options = {"max_tokens": 9}
-    options["logit_bias"] = {str(letter): 100}
+    options = {"max_tokens": 9, "logit_bias": {str(letter): 100}}
     for more, text, reason in [
         ({"stop_token_ids": [letter]}, "", letter),
         ({"stop_token_ids": [letter], "include_stop_str_in_output": True}, "x", letter),

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from lorafleet_router.api.openai.requests import ChatBody
 from tests.support.server import Server, body, wait_for
 
@@ -19,20 +21,18 @@ def test_the_description_has_the_routes_and_the_validating_types(server):
         assert ("requestBody" in operation) == (method == "post")
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_5xx(tiny, tmp_path):
     """On a server of its own, where a request with no length ends soon and the admin routes disturb nobody."""
     with Server(tiny, "--max-total-tokens", 48) as server:
         options = "--checks not_a_server_error --phases fuzzing --max-examples 15 --seed 6 --generation-database none"
-        command = [
-            Path(sys.executable).with_name("schemathesis"),
-            "run",
-            f"{server.url}/openapi.json",
-            *options.split(),
-        ]
+        schemathesis = Path(sys.executable).with_name("schemathesis")
+        command = [schemathesis, "run", f"{server.url}/openapi.json", *options.split()]
         run = subprocess.run([*command, "--suppress-health-check", "all"], cwd=tmp_path, capture_output=True, text=True)
         assert run.returncode == 0, run.stdout[-5000:] + run.stderr[-2000:]
         assert server.metrics()["generated_tokens_total"] > 0
-        assert (server.metrics()["shard_restarts_total"], "Traceback" in server.log) == (0, False)
+        assert server.metrics()["shard_restarts_total"] == 0
+        assert "Traceback" not in server.log
 
 
 def test_request_ids_are_echoed_and_logged(server):

@@ -9,6 +9,7 @@ from tests.support.models import TinyModel, prompt
 from tests.support.server import Server, body
 from tests.support.tools import tool
 
+pytestmark = pytest.mark.slow
 MARKUP = "<img src=x onerror=alert(1)>"
 TENANTS = '[[tenants]]\nname = "acme"\nkey = "acme-key"\nadapters = ["acme/*"]'
 ADMIN = {"Authorization": "Bearer admin-key"}
@@ -28,7 +29,8 @@ def server(browser, tmp_path_factory):
     for name in ("acme/one", "other", "unused", MARKUP):
         model.add_adapter(name)
     model.copy_adapter("other", "wrong", peft_type="<b>BOLD</b>")
-    (tenants := model.folder.parent / "tenants.toml").write_text(TENANTS)
+    tenants = model.folder.parent / "tenants.toml"
+    tenants.write_text(TENANTS)
     with Server(model, "--tenants", tenants, "--admin-key", "admin-key") as server:
         yield server
 
@@ -113,7 +115,8 @@ def test_the_playground_streams_to_several_adapters_side_by_side(page, server):
     fields = {"messages": messages, "max_tokens": 12, "temperature": 0}
     answers = [server.call("/v1/chat/completions", fields | {"model": name}, ADMIN)[1] for name in names[:3]]
     texts = [answer["choices"][0]["message"]["content"] for answer in answers]
-    assert (page.locator(".answer").all_text_contents(), len(set(texts))) == ([*texts, ""], 3)
+    assert page.locator(".answer").all_text_contents() == [*texts, ""]
+    assert len(set(texts)) == 3
 
 
 def test_model_output_stays_text_and_stop_ends_the_work(page, server):
