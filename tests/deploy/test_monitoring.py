@@ -40,7 +40,7 @@ def test_each_alert_fires_when_it_should_and_is_explained():
     names = {rule["alert"] for rule in RULES}
     for fires in (True, False):
         assert {check["alertname"] for check in checks if ("exp_alerts" in check) == fires} == names
-    assert set(re.findall(r"(?m)^\| `(Lorafleet\w+)`", (ROOT / "docs/operations.md").read_text())) == names
+    assert set(re.findall(r"(?m)^\| `(Lorafleet\w+)`", (ROOT / "docs/guides/monitor.md").read_text())) == names
 
 
 def test_every_metric_and_cause_that_they_name_exists(server):

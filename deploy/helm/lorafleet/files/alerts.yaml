@@ -1,4 +1,4 @@
-# docs/operations.md says what to do about each. The chart narrows the job to its own release.
+# docs/guides/monitor.md says what to do about each. The chart narrows the job to its own release.
 groups:
   - name: lorafleet
     rules:
