@@ -74,7 +74,7 @@ llama-cpp: .venv-llama/ready
 	touch $@
 
 docs: .venv/ready
-	$(BIN)/python tests/test_docs.py
+	$(BIN)/python -m tests.generate_docs
 
 # Only what serving needs.
 .venv/serving: pyproject.toml constraints.txt

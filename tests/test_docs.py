@@ -1,88 +1,87 @@
-"""The manual says what the code does. Run as a program, this rewrites the tables of flags."""
+"""The manual says what the code does. tests/test_examples.py runs its commands."""
 
 import re
-from pathlib import Path
 
-from lorafleet.cli import SETTINGS, describe
-from lorafleet.cli.lorax import flags as lorax_flags
-from lorafleet_router.api.openai.requests import UNSUPPORTED, ChatBody, CompletionBody
-from lorafleet_router.config import flag
-from lorafleet_router.telemetry.report import CAUSES
+import pytest
 
-ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+from lorafleet_router.api.openai.requests import UNSUPPORTED
+from tests.generate_docs import GENERATED, PAGES, Generator, keeping_descriptions
+from tests.support.server import ROOT
+
+GENERATED_PAGES = [str(path.relative_to(ROOT)) for path in PAGES if GENERATED.search(path.read_text())]
 
 
-def own_flags():
-    rows = [f"| `{flag(field.name)} {field.metadata['metavar']}` | {describe(field)} |" for field in SETTINGS]
-    return ["| Flag | Meaning |", "|---|---|", *rows]
+@pytest.mark.parametrize("page", GENERATED_PAGES)
+def test_the_generated_parts_are_current(server, page):
+    assert (ROOT / page).read_text() == Generator(server).page(ROOT / page), "run make docs"
 
 
-def launcher_flags():
-    def rows(title, pairs):
-        listed = ((", ".join(f"`--{name}`" for name in flags.split()), text) for flags, text in pairs)
-        return [title, "|---|---|", *(f"| {flags} | {text[0].upper()}{text[1:]} |" for flags, text in listed)]
-
-    return [
-        *rows("| Honoured | How |", lorax_flags.HONOURED.items()),
-        "",
-        *rows("| Reported as not needed | Why |", map(reversed, lorax_flags.NOT_NEEDED.items())),
-        "",
-        *rows("| Refused | Why |", map(reversed, lorax_flags.REFUSED.items())),
-    ]
+def test_every_generated_part_has_its_end():
+    """The generator would pass over a part that lacks one, or swallow the text up to the next part's."""
+    for path in PAGES:
+        text = path.read_text()
+        assert len(re.findall(r"(?m)^<!-- make docs", text)) == len(GENERATED.findall(text)), path
 
 
-TABLES = {ROOT / "docs/configuration.md": own_flags, ROOT / "docs/migrating.md": launcher_flags}
+def test_a_regenerated_table_keeps_what_people_wrote_and_follows_the_code():
+    old = "| `b` | gauge | By hand |\n| `gone` | gauge | By hand too |"
+    rows = [("`a`", "gauge", "From the code"), ("`b`", "counter", "From the code")]
+    new = keeping_descriptions(["Name", "Type", "Meaning"], rows, old)
+    assert new.splitlines()[2:] == ["| `b` | counter | By hand |", "| `a` | gauge | From the code |"]
 
 
-def with_current_flags(path):
-    table = "\n".join(["", "", *TABLES[path](), "", ""])
-    page, found = re.subn(
-        r"(?s)(<!-- Written by `make docs`.*?-->).*(?=<!-- End)", lambda m: m[1] + table, path.read_text()
-    )
-    assert found == 1
-    return page
-
-
-def test_the_tables_of_flags_are_current():
-    for path in TABLES:
-        assert path.read_text() == with_current_flags(path), "run make docs"
-
-
-def test_every_field_of_the_openai_routes_is_documented():
-    page = (ROOT / "docs/api.md").read_text()
-    fields = {*ChatBody.__struct_fields__, *CompletionBody.__struct_fields__, *UNSUPPORTED}
+def test_every_field_of_the_openai_routes_is_documented(server):
+    page = (ROOT / "docs/reference/requests.md").read_text()
+    schemas = server.call("/openapi.json")[1]["components"]["schemas"]
+    fields = {*schemas["ChatBody"]["properties"], *schemas["CompletionBody"]["properties"], *UNSUPPORTED}
     assert [name for name in sorted(fields) if f"`{name}`" not in page] == []
+
+
+def test_every_cause_of_an_error_is_documented(server):
+    section = (ROOT / "docs/reference/metrics.md").read_text().partition("## Errors by cause")[2].partition("##")[0]
+    causes = {sample.labels["cause"] for sample in server.samples() if "cause" in sample.labels}
+    assert set(re.findall(r"(?m)^\| `(\w+)`", section)) == causes
+
+
+def test_the_routes_that_are_called_absent_are_absent(server):
+    section = (ROOT / "docs/reference/routes.md").read_text().partition("## Absent routes")[2].partition("##")[0]
+    routes = set(re.findall(r"`(/[^`]+)`", section)) - {"/openapi.json"}
+    assert {server.status(route) for route in routes} == {404}  # a route that takes only POST would give 405
 
 
 def test_each_promise_names_tests_that_exist():
     tests = " ".join(re.findall(r"def (test_\w+)", "".join(path.read_text() for path in ROOT.glob("tests/**/*.py"))))
-    promises = (ROOT / "docs/reliability.md").read_text().partition("## Promises")[2].partition("##")[0]
-    for row in promises.strip().splitlines()[2:]:
+    section = (ROOT / "docs/reliability.md").read_text().partition("## Promises")[2].partition("\n## ")[0]
+    promises = re.findall(r"(?m)^\| (?!Promise \|).*", section)
+    assert promises
+    for row in promises:
         names = re.findall(r"`(\w+)`", row.split("|")[3])
         assert names, row
         assert [name for name in names if name not in tests] == []
 
 
-def test_every_metric_is_documented(server):
-    page = (ROOT / "docs/operations.md").read_text()
-    names = {re.sub("_(bucket|sum|count)$", "", name) for name in server.metrics() if not name.startswith("process_")}
-    assert [name for name in (*names, *CAUSES) if not re.search(f"`{name}[`{{]", page)] == []
+def links(page):
+    """The page's links to files of this repository, each as a path and an anchor."""
+    for link in re.findall(r"\]\((?!https?:)(.*?)\)", page.read_text()):
+        file, _, anchor = link.partition("#")
+        yield (page.parent / file).resolve() if file else page, anchor
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def test_every_link_leads_somewhere():
-    def leads_somewhere(page, link):
-        file, _, anchor = link.partition("#")
-        if not (target := page.parent / file if file else page).exists() or not anchor:
-            return target.exists()
-        headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
-        return anchor in {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https?:)(.*?)\)", page.read_text())]
-    assert [(page.name, link) for page, link in links if not leads_somewhere(page, link)] == []
-    assert set(ROOT.glob("docs/*.md")) <= {ROOT / link for page, link in links if page.name == "README.md"}
+    broken = [
+        (page.name, target.name, anchor)
+        for page in PAGES
+        for target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert broken == []
 
 
-if __name__ == "__main__":
-    for path in TABLES:
-        path.write_text(with_current_flags(path))
+def test_the_readme_or_the_contributors_page_links_to_every_page():
+    linked = {target for index in ("README.md", "CONTRIBUTING.md") for target, _ in links(ROOT / index)}
+    assert set(ROOT.glob("docs/**/*.md")) - linked == set()

@@ -1,11 +1,8 @@
-"""The manual's commands and snippets, run as they are written but for the ports."""
+"""The manual's commands and snippets, run as they are written but for the ports. See also test_tutorial.py."""
 
 import json
-import os
 import re
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,28 +10,13 @@ import torch
 import transformers
 import yaml
 
+from lorafleet.cli import parse
+from tests.generate_docs import PAGES, write_llama_3_config
 from tests.support.kubernetes import render
+from tests.support.manual import blocks, commands, serving, shell
 from tests.support.models import SMOL, Model
-from tests.support.server import ROOT, Server, environment, free_port
+from tests.support.server import ROOT
 from tests.support.tools import tool
-
-BIN = Path(sys.executable).parent
-
-
-def blocks(page, language):
-    found = re.findall(rf"(?s)```{language}\n(.*?)```", (ROOT / page).read_text())
-    assert found
-    return found
-
-
-def commands(page, program=""):
-    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
-    return [line for line in lines if line.startswith(program)]
-
-
-def shell(line, *folders):
-    path = os.pathsep.join(map(str, [BIN, *folders, os.environ["PATH"]]))
-    return subprocess.check_output(line, shell=True, cwd=ROOT, env=environment(PATH=path), text=True)
 
 
 @pytest.fixture(scope="module")
@@ -45,46 +27,91 @@ def local(tmp_path_factory):
     for name in ("acme/support", "pirate"):
         model.add_adapter(name, 1, ["v_proj"], strength=0.05)
     [line] = commands("README.md", "lorafleet ")
-    port = free_port()
-    env = {"LORAFLEET_PORT": str(port), "LORAFLEET_GRPC_PORT": "0", "LORAFLEET_MEMORY_LIMIT": "1GiB"}
-    with Server(None, command=shlex.split(str(BIN / line)), port=port, env=env, cwd=folder) as server:
-        yield lambda text: text.replace(":8000", f":{port}").replace(":50051", f":{server.grpc_port}")
-        assert "error=" not in server.log
+    with serving(line, folder) as point_at_server:
+        yield point_at_server
+
+
+def test_every_lorafleet_command_in_the_manual_has_valid_flags():
+    pages = [page for page in PAGES if "```sh" in page.read_text()]
+    lines = [line for page in pages for line in commands(page, "lorafleet ")]
+    assert lines
+    for line in lines:
+        parse(shlex.split(line, comments=True)[1:], {})  # exits if it does not know a flag, or refuses its value
+
+
+def test_the_plans_in_the_guide_to_sizing_fit(tmp_path):
+    write_llama_3_config(tmp_path)
+    for line in commands("docs/guides/size-a-gpu.md"):
+        assert "It fits" in shell(line, cwd=tmp_path)
 
 
 def test_the_readme_has_no_command_that_is_not_run_here():
     assert {line.split()[0] for line in commands("README.md")} == {"make", "pip", "lorafleet", "curl", "helm"}
 
 
+@pytest.mark.slow
 def test_the_readmes_setup_commands_resolve():
-    """Only that, since this is `make test` itself. The demo and a real install have tests of their own."""
-    demo, tests = (shell(line.replace("make", "make --dry-run", 1)) for line in commands("README.md", "make"))
-    assert ("lorafleet demo" in demo, "pytest" in tests) == (True, True)
+    """Only that, since this is part of `make test-all` itself. The demo and a real install have tests of their own."""
+    demo, quick, whole = (shell(line.replace("make", "make --dry-run", 1)) for line in commands("README.md", "make"))
+    assert "lorafleet demo" in demo
+    assert "pytest" in quick
+    assert whole.count("bin/pytest") > quick.count("bin/pytest")
     [line] = commands("README.md", "pip")
     assert "Would install lorafleet-" in shell(f"{line} --dry-run --no-index --no-build-isolation")
 
 
+@pytest.mark.slow
 def test_the_readmes_request_and_status_page_work(local):
     [line] = commands("README.md", "curl")
     answer = json.loads(shell(local(line), Path(tool("curl")).parent))
-    assert (answer["model"], bool(answer["choices"][0]["message"]["content"])) == ("acme/support", True)
+    assert answer["model"] == "acme/support"
+    assert answer["choices"][0]["message"]["content"]
     [address] = re.findall("<(http:.*?)>", (ROOT / "README.md").read_text())
     assert "Playground" in shell(local(f"curl {address}"))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/clients.md"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "docs/guides/move-from-lorax.md",
+        "docs/reference/python-client.md",
+        "docs/reference/requests.md",
+    ],
+)
 def test_the_python_snippets_print_an_answer(local, page):
     for snippet in blocks(page, "python"):
         assert shell(f"python -c {shlex.quote(local(snippet))}").strip()
 
 
+@pytest.mark.slow
+def test_the_snippets_for_structured_output_print_json_and_a_tool_call(local):
+    snippets = blocks("docs/guides/structured-output.md", "python")
+    structured, call = (shell(f"python -c {shlex.quote(local(snippet))}") for snippet in snippets)
+    assert list(json.loads(structured)) == ["city"]
+    assert "name='get_weather'" in call
+
+
+@pytest.mark.slow
+def test_the_batch_example_writes_a_result(local, tmp_path):
+    [requests] = blocks("docs/guides/run-a-batch.md", "json")
+    (tmp_path / "requests.jsonl").write_text(requests)
+    [line] = commands("docs/guides/run-a-batch.md")
+    shell(local(line), cwd=tmp_path)
+    assert json.loads((tmp_path / "results.jsonl").read_text())["response"]["status_code"] == 200
+
+
+@pytest.mark.slow
 def test_the_grpcurl_example_gets_an_answer(local):
-    [line] = commands("docs/clients.md", "grpcurl")
+    [line] = commands("docs/reference/python-client.md", "grpcurl")
     assert json.loads(shell(local(line), Path(tool("grpcurl")).parent))["choices"]
 
 
+@pytest.mark.slow
 def test_the_readmes_helm_command_and_the_manuals_values_render():
     [line] = commands("README.md", "helm")
     assert '"REGISTRY/lorafleet:' in shell(line.replace("install", "template"), Path(tool("helm")).parent)
-    kinds = [render({"model": "org/model"} | yaml.safe_load(text)) for text in blocks("docs/deployment.md", "yaml")]
+    examples = blocks("docs/guides/kubernetes.md", "yaml")
+    kinds = [render({"model": "org/model"} | yaml.safe_load(text)) for text in examples]
     assert {"Deployment", "InferencePool", "LeaderWorkerSet", "ScaledObject"} < set().union(*kinds)
