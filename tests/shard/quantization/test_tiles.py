@@ -88,5 +88,5 @@ def launch(target):
 
 def test_the_kernels_fit_each_gpu_and_none_compiles_after_the_check_at_start():
     for target, variants in compile_launches(launch).items():
-        assert {variant.name for variant in variants} == {"packed_vector", "packed_matrix", "sum_splits", "dequantise"}
+        assert {variant.name for variant in variants} == {"packed_vector", "packed_matrix", "sum_splits", "dequantize"}
         assert_fits(target, variants)

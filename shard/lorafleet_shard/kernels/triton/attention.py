@@ -3,7 +3,7 @@
 `attention_plan` cuts a step into work items. An item is a tile of consecutive query tokens of one sequence, with one
 split of the keys that they can see. `attend` computes the items, and `merge` joins the splits of each token.
 
-Triton's tiles have sides that are powers of two, so a head of HEAD_SIZE elements is held in PADDED_HEAD_SIZE.
+Triton's tiles have sides that are powers of two, so a head of HEAD_DIM elements is held in PADDED_HEAD_DIM.
 """
 
 import triton
@@ -37,11 +37,11 @@ TAIL = tl.constexpr(PARTIAL_TAIL)
 
 
 @triton.jit
-def _head_mask(row_mask: tl.tensor, HEAD_SIZE: tl.constexpr, PADDED_HEAD_SIZE: tl.constexpr) -> tl.tensor:
+def _head_mask(row_mask: tl.tensor, HEAD_DIM: tl.constexpr, PADDED_HEAD_DIM: tl.constexpr) -> tl.tensor:
     """Widens a (rows,) mask to a tile of one head for each row, leaving out the head's padding if it has any."""
     mask = row_mask[:, None]
-    if HEAD_SIZE != PADDED_HEAD_SIZE:
-        mask = mask & (tl.arange(0, PADDED_HEAD_SIZE)[None, :] < HEAD_SIZE)
+    if HEAD_DIM != PADDED_HEAD_DIM:
+        mask = mask & (tl.arange(0, PADDED_HEAD_DIM)[None, :] < HEAD_DIM)
     return mask
 
 
@@ -63,7 +63,7 @@ def key_range(item: tl.tensor, WINDOW: tl.constexpr, N: tl.constexpr) -> tuple[t
 def attend(
     q: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor, partials: tl.tensor, work_items: tl.tensor,
     block_table: tl.tensor, block_table_stride: int, softmax_scale: float,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, PADDED_HEAD_SIZE: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED_HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, WINDOW: tl.constexpr, M: tl.constexpr, N: tl.constexpr, SOFT_CAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Causal attention over the paged KV cache, with an online softmax as in FlashAttention.
@@ -74,9 +74,9 @@ def attend(
 
     Grid: (KV_HEADS, work items).
 
-    q:                 (tokens, HEADS, HEAD_SIZE)
-    k_cache, v_cache:  (blocks * BLOCK_SIZE, KV_HEADS, HEAD_SIZE), already holding this step's tokens
-    partials:          (partial results, HEADS, PADDED_HEAD_SIZE + TAIL) float32
+    q:                 (tokens, HEADS, HEAD_DIM)
+    k_cache, v_cache:  (blocks * BLOCK_SIZE, KV_HEADS, HEAD_DIM), already holding this step's tokens
+    partials:          (partial results, HEADS, PADDED_HEAD_DIM + TAIL) float32
     work_items:        (work items, ITEM_WORDS)
     block_table:       (rows, block_table_stride), the KV blocks of each sequence
     WINDOW:            the sliding window in tokens, or 0 for none
@@ -93,24 +93,24 @@ def attend(
     sequence_blocks = block_table + tl.load(item + ITEM_ROW) * block_table_stride
     token_in_item = tl.arange(0, M) // GROUP_SIZE
     head = kv_head * GROUP_SIZE + tl.arange(0, M) % GROUP_SIZE
-    dims = tl.arange(0, PADDED_HEAD_SIZE)[None, :]
+    dims = tl.arange(0, PADDED_HEAD_DIM)[None, :]
     q_row = (first_token + token_in_item).to(tl.int64) * HEADS + head
     q_mask = token_in_item < num_tokens
     q_positions = (first_position + token_in_item)[:, None]
-    query = tl.load(q + q_row[:, None] * HEAD_SIZE + dims, _head_mask(q_mask, HEAD_SIZE, PADDED_HEAD_SIZE), 0.0)
+    query = tl.load(q + q_row[:, None] * HEAD_DIM + dims, _head_mask(q_mask, HEAD_DIM, PADDED_HEAD_DIM), 0.0)
     begin, end = key_range(item, WINDOW, N)
 
     # The online softmax works in base 2. For each query row it carries the highest score so far, the sum of
     # exp2(score - max_score), and the sum of the values weighted by the same.
     max_score = tl.full((M,), -1e30, tl.float32)
     exp_sum = tl.full((M,), 0.0, tl.float32)
-    acc = tl.full((M, PADDED_HEAD_SIZE), 0.0, tl.float32)
+    acc = tl.full((M, PADDED_HEAD_DIM), 0.0, tl.float32)
     for tile_begin in range(begin, end, N):
         kv_positions = tile_begin + tl.arange(0, N)
         blocks = tl.load(sequence_blocks + kv_positions // BLOCK_SIZE, kv_positions < end, 0).to(tl.int64)
         kv_slots = blocks * BLOCK_SIZE + kv_positions % BLOCK_SIZE
-        kv_offsets = (kv_slots[:, None] * KV_HEADS + kv_head) * HEAD_SIZE + dims
-        kv_mask = _head_mask(kv_positions < end, HEAD_SIZE, PADDED_HEAD_SIZE)
+        kv_offsets = (kv_slots[:, None] * KV_HEADS + kv_head) * HEAD_DIM + dims
+        kv_mask = _head_mask(kv_positions < end, HEAD_DIM, PADDED_HEAD_DIM)
         keys = tl.load(k_cache + kv_offsets, kv_mask, 0.0)
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee")  # (M, N)
         if SOFT_CAP > 0:  # SOFT_CAP * tanh(score / SOFT_CAP), where tanh(u) is 2 * sigmoid(2u) - 1
@@ -135,42 +135,42 @@ def attend(
     num_splits = tl.load(item + ITEM_NUM_SPLITS)
     if num_splits == 1:
         output = acc / tl.where(q_mask, exp_sum, 1.0)[:, None]
-        output_ptrs = q + q_row[:, None] * HEAD_SIZE + dims
-        tl.store(output_ptrs, output.to(q.dtype.element_ty), _head_mask(q_mask, HEAD_SIZE, PADDED_HEAD_SIZE))
+        output_ptrs = q + q_row[:, None] * HEAD_DIM + dims
+        tl.store(output_ptrs, output.to(q.dtype.element_ty), _head_mask(q_mask, HEAD_DIM, PADDED_HEAD_DIM))
     else:
         partial = tl.load(item + ITEM_FIRST_PARTIAL) + token_in_item * num_splits + tl.load(item + ITEM_SPLIT)
-        partial_ptrs = partials + (partial * HEADS + head) * (PADDED_HEAD_SIZE + TAIL)
+        partial_ptrs = partials + (partial * HEADS + head) * (PADDED_HEAD_DIM + TAIL)
         tl.store(partial_ptrs[:, None] + dims, acc, q_mask[:, None])
-        tl.store(partial_ptrs + PADDED_HEAD_SIZE + TAIL_MAX_SCORE, max_score, q_mask)
-        tl.store(partial_ptrs + PADDED_HEAD_SIZE + TAIL_EXP_SUM, exp_sum, q_mask)
+        tl.store(partial_ptrs + PADDED_HEAD_DIM + TAIL_MAX_SCORE, max_score, q_mask)
+        tl.store(partial_ptrs + PADDED_HEAD_DIM + TAIL_EXP_SUM, exp_sum, q_mask)
 
 
 @triton.jit
 def merge(
     out: tl.tensor, partials: tl.tensor, merge_list: tl.tensor,
-    HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, PADDED_HEAD_SIZE: tl.constexpr,
+    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED_HEAD_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """The reduction of flash-decoding: rescales a token's splits to their common maximum, sums and normalises them.
 
     Grid: (HEADS, lanes). The lanes take the list's entries in turn, so one captured grid serves a list of any length.
 
-    out:         (tokens, HEADS, HEAD_SIZE), the tensor that `attend` knows as `q`
-    partials:    (partial results, HEADS, PADDED_HEAD_SIZE + TAIL) float32
+    out:         (tokens, HEADS, HEAD_DIM), the tensor that `attend` knows as `q`
+    partials:    (partial results, HEADS, PADDED_HEAD_DIM + TAIL) float32
     merge_list:  (1 + entries, MERGE_WORDS); its first word is the number of entries
     """
     head = tl.program_id(0)
     splits = tl.arange(0, MAX_SPLITS)
-    dims = tl.arange(0, PADDED_HEAD_SIZE)
+    dims = tl.arange(0, PADDED_HEAD_DIM)
     for index in range(tl.program_id(1), tl.load(merge_list), tl.num_programs(1)):
         entry = merge_list + MERGE_WORDS * (1 + index)
         split_mask = splits < tl.load(entry + MERGE_NUM_SPLITS)
         partial = tl.load(entry + MERGE_FIRST_PARTIAL) + splits
-        partial_ptrs = partials + (partial * HEADS + head) * (PADDED_HEAD_SIZE + TAIL)
-        max_scores = tl.load(partial_ptrs + PADDED_HEAD_SIZE + TAIL_MAX_SCORE, split_mask, float("-inf"))
+        partial_ptrs = partials + (partial * HEADS + head) * (PADDED_HEAD_DIM + TAIL)
+        max_scores = tl.load(partial_ptrs + PADDED_HEAD_DIM + TAIL_MAX_SCORE, split_mask, float("-inf"))
         rescale = tl.exp2(max_scores - tl.max(max_scores))
-        exp_sums = tl.load(partial_ptrs + PADDED_HEAD_SIZE + TAIL_EXP_SUM, split_mask, 0.0)
+        exp_sums = tl.load(partial_ptrs + PADDED_HEAD_DIM + TAIL_EXP_SUM, split_mask, 0.0)
         exp_sum = tl.sum(exp_sums * rescale)
         split_outputs = tl.load(partial_ptrs[:, None] + dims[None, :], split_mask[:, None], 0.0)
         acc = tl.sum(split_outputs * rescale[:, None], 0)
         out_row = tl.load(entry + MERGE_TOKEN).to(tl.int64) * HEADS + head
-        tl.store(out + out_row * HEAD_SIZE + dims, (acc / exp_sum).to(out.dtype.element_ty), dims < HEAD_SIZE)
+        tl.store(out + out_row * HEAD_DIM + dims, (acc / exp_sum).to(out.dtype.element_ty), dims < HEAD_DIM)

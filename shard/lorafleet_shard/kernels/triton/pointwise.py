@@ -85,7 +85,7 @@ def _store_pairs(
 def rope_and_store(
     qkv: tl.tensor, delta: tl.tensor, q: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor, qk_norm: tl.tensor,
     cos_sin_cache: tl.tensor, positions: tl.tensor, slot_mapping: tl.tensor, eps: float,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, PADDED_HEAD_SIZE: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED_HEAD_DIM: tl.constexpr,
     TILE: tl.constexpr, ROTARY_PAIRS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fused QK-norm, RoPE and KV cache write: queries go to `q`, and keys and values to the paged cache.
@@ -95,18 +95,18 @@ def rope_and_store(
 
     Grid: (tokens, tiles of TILE heads), where heads are counted through the queries, the keys and the values.
 
-    qkv:               (tokens, HEADS + 2 * KV_HEADS, HEAD_SIZE)
-    q:                 (tokens, HEADS, HEAD_SIZE)
-    k_cache, v_cache:  (KV slots, KV_HEADS, HEAD_SIZE)
-    qk_norm:           (2, HEAD_SIZE), the RMSNorm weights of the queries and of the keys, or None
+    qkv:               (tokens, HEADS + 2 * KV_HEADS, HEAD_DIM)
+    q:                 (tokens, HEADS, HEAD_DIM)
+    k_cache, v_cache:  (KV slots, KV_HEADS, HEAD_DIM)
+    qk_norm:           (2, HEAD_DIM), the RMSNorm weights of the queries and of the keys, or None
     cos_sin_cache:     (context, 2 * ROTARY_PAIRS), each position's cosines and then its sines, or None for no RoPE
     positions:         (tokens,)
     slot_mapping:      (tokens,), each token's slot in the KV cache
     """
-    HALF: tl.constexpr = HEAD_SIZE // 2
+    HALF: tl.constexpr = HEAD_DIM // 2
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
-    pair = tl.arange(0, PADDED_HEAD_SIZE // 2)[None, :]
+    pair = tl.arange(0, PADDED_HEAD_DIM // 2)[None, :]
     mask = (pair < HALF) & (head < HEADS + 2 * KV_HEADS)
     is_query_or_key = head < HEADS + KV_HEADS
 
@@ -116,15 +116,15 @@ def rope_and_store(
     if ROTARY_PAIRS != HALF:
         dims1 = tl.where(pair < ROTARY_PAIRS, pair, pair + ROTARY_PAIRS)
         dims2 = tl.where(pair < ROTARY_PAIRS, pair + ROTARY_PAIRS, pair + HALF)
-    head_offsets = (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_SIZE
+    head_offsets = (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
     raw1 = _load_with_delta(qkv, delta, head_offsets + dims1, mask)
     raw2 = _load_with_delta(qkv, delta, head_offsets + dims2, mask)
 
     x1 = raw1
     x2 = raw2
     if qk_norm is not None:
-        inverse_rms = tl.rsqrt(tl.sum(raw1 * raw1 + raw2 * raw2, 1) / HEAD_SIZE + eps)[:, None]
-        weight = qk_norm + tl.where(head < HEADS, 0, HEAD_SIZE)
+        inverse_rms = tl.rsqrt(tl.sum(raw1 * raw1 + raw2 * raw2, 1) / HEAD_DIM + eps)[:, None]
+        weight = qk_norm + tl.where(head < HEADS, 0, HEAD_DIM)
         x1 = raw1 * inverse_rms * tl.load(weight + dims1, mask, 0.0)
         x2 = raw2 * inverse_rms * tl.load(weight + dims2, mask, 0.0)
     if cos_sin_cache is not None:
@@ -137,10 +137,10 @@ def rope_and_store(
         x2 = rotated2
 
     # Each head passes the mask of just one store. Values are stored raw: they are neither normalised nor rotated.
-    k_offsets = (tl.load(slot_mapping + token).to(tl.int64) * KV_HEADS + head - HEADS) * HEAD_SIZE
-    _store_pairs(q + (token * HEADS + head) * HEAD_SIZE, dims1, dims2, x1, x2, mask & (head < HEADS))
+    k_offsets = (tl.load(slot_mapping + token).to(tl.int64) * KV_HEADS + head - HEADS) * HEAD_DIM
+    _store_pairs(q + (token * HEADS + head) * HEAD_DIM, dims1, dims2, x1, x2, mask & (head < HEADS))
     _store_pairs(k_cache + k_offsets, dims1, dims2, x1, x2, mask & (head >= HEADS) & is_query_or_key)
-    v_offsets = k_offsets - KV_HEADS * HEAD_SIZE
+    v_offsets = k_offsets - KV_HEADS * HEAD_DIM
     _store_pairs(v_cache + v_offsets, dims1, dims2, raw1, raw2, mask & (head >= HEADS + KV_HEADS))
 
 
@@ -153,32 +153,32 @@ def _load_lines(
     return tl.load(pool + (page * PAGE_LINES + lines % PAGE_LINES) * WIDTH + tl.arange(0, WIDTH)[None, :], mask, 0.0)
 
 
-@triton.jit(do_not_specialize=["site", "page_table_stride"])
+@triton.jit(do_not_specialize=["affine_id", "page_table_stride"])
 def adjust(
-    y: tl.tensor, delta: tl.tensor, weight: tl.tensor, site: int, lora_slots: tl.tensor, site_table: tl.tensor,
-    pool: tl.tensor, page_table: tl.tensor, page_table_stride: int,
-    N: tl.constexpr, SITES: tl.constexpr, LINES: tl.constexpr, WIDTH: tl.constexpr, PAGE_LINES: tl.constexpr,
+    y: tl.tensor, delta: tl.tensor, weight: tl.tensor, affine_id: int, lora_slots: tl.tensor,
+    affine_table: tl.tensor, pool: tl.tensor, page_table: tl.tensor, page_table_stride: int,
+    N: tl.constexpr, AFFINES: tl.constexpr, LINES: tl.constexpr, WIDTH: tl.constexpr, PAGE_LINES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Applies each token's own adapter's gain and shift in place: y = (y + delta) * (weight + gain) + shift.
 
-    This serves DoRA's magnitudes, trained biases and trained norms. A site is a linear layer or a norm whose output an
-    adapter may change in this way. The gain lies in the adapter pool in lines of WIDTH elements, and the shift follows.
+    This serves DoRA's magnitudes, trained biases and trained norms. Each linear layer or norm whose output an adapter
+    may change in this way has an affine id. The gain lies in the pool in lines of WIDTH elements, then the shift.
 
     Grid: (tokens, tiles of LINES * WIDTH columns).
 
-    y:           (tokens, N)
-    weight:      (N,), the base model's weight if the site is a norm, or None for ones
-    lora_slots:  (tokens,), each token's adapter
-    site_table:  (LoRA slots, SITES), the gain's first line plus 1, or 0 where the adapter leaves the site alone
-    pool:        (pages, PAGE_LINES, WIDTH)
-    page_table:  (LoRA slots, page_table_stride), each adapter's pages
+    y:             (tokens, N)
+    weight:        (N,), the base model's weight for a norm, or None for ones
+    lora_slots:    (tokens,), each token's adapter
+    affine_table:  (LoRA slots, AFFINES), the gain's first line plus 1, or 0 where the adapter has no such affine
+    pool:          (pages, PAGE_LINES, WIDTH)
+    page_table:    (LoRA slots, page_table_stride), each adapter's pages
     """
     VECTOR_LINES: tl.constexpr = (N + WIDTH - 1) // WIDTH
     token = tl.program_id(0).to(tl.int64)
     lines = tl.program_id(1) * LINES + tl.arange(0, LINES)[:, None]
     columns = lines * WIDTH + tl.arange(0, WIDTH)[None, :]
     lora_slot = tl.load(lora_slots + token)
-    first_line = tl.load(site_table + lora_slot * SITES + site) - 1
+    first_line = tl.load(affine_table + lora_slot * AFFINES + affine_id) - 1
     pages = page_table + lora_slot * page_table_stride
     line_mask = (lines < VECTOR_LINES) & (first_line >= 0)
     gain = _load_lines(pool, pages, first_line + lines, line_mask, WIDTH, PAGE_LINES).to(tl.float32)

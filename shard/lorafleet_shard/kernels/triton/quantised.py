@@ -30,7 +30,7 @@ from lorafleet_shard.quantization.packed import LEVELS, Packed, levels
 
 VECTOR_ROWS = 8  # the rows of the weight in one program of `packed_vector`
 SUMMED_ROWS = 512  # of `sum_splits`
-DEQUANTIZED_ROWS = 16  # of `dequantise`
+DEQUANTIZED_ROWS = 16  # of `dequantize`
 
 
 @triton.jit
@@ -197,7 +197,7 @@ def sum_splits(
 
 
 @triton.jit(do_not_specialize=["first_row", "num_rows"])
-def dequantise(
+def dequantize(
     out: tl.tensor, first_row: int, num_rows: int,
     codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, codebook: tl.tensor, chunk_groups: tl.tensor,
     K: tl.constexpr, GROUPS: tl.constexpr, CODE_BITS: tl.constexpr, CHUNK: tl.constexpr,
@@ -255,7 +255,7 @@ def multiplier(weight: Packed, bias: Tensor | None) -> Matmul:
         for start in range(0, rows, height):
             size = min(height, rows - start)
             programs = (triton.cdiv(size, DEQUANTIZED_ROWS), triton.cdiv(width, columns))
-            dequantise[programs](dense, start, size, *packed, DEQUANTIZED_ROWS, columns)
+            dequantize[programs](dense, start, size, *packed, DEQUANTIZED_ROWS, columns)
             torch.mm(x, dense[:size].T, out=y[:, start : start + size])
         if bias is not None:
             y += bias
