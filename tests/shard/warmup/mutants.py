@@ -55,12 +55,14 @@ MUTANTS = {
     ),
     "expand drops the base product": Mutant("lora", ".to(tl.float32) if ADD", ".to(tl.float32) * 0 if ADD", EAGER),
     "expand_activate takes gate's B for up's": Mutant("lora", "gate_module + MODULE_WORDS", "gate_module", EAGER),
-    "embed_adapted finds no replaced row": Mutant("ends", "middle_ids <= ids", "middle_ids < ids", TABLES),
-    "head_replace stops after a tile": Mutant("ends", "if first_row < replaced_rows:", "if first_row < 1:", TABLES),
-    "head_shrink reads one rank block for all": Mutant(
-        "ends", "WIDE) + ranks[:, None] * HIDDEN", "WIDE) + ranks[:, None] % RANK * HIDDEN", TABLES
+    "embed_adapted finds no replaced row": Mutant("embed_and_head", "middle_ids <= ids", "middle_ids < ids", TABLES),
+    "head_replace stops after a tile": Mutant(
+        "embed_and_head", "if first_row < replaced_rows:", "if first_row < 1:", TABLES
     ),
-    "head_expand drops the shift": Mutant("ends", "y += shift", "y += 0 * shift", TABLES),
+    "head_shrink reads one rank block for all": Mutant(
+        "embed_and_head", "WIDE) + ranks[:, None] * HIDDEN", "WIDE) + ranks[:, None] % RANK * HIDDEN", TABLES
+    ),
+    "head_expand drops the shift": Mutant("embed_and_head", "y += shift", "y += 0 * shift", TABLES),
     "tally counts tokens for top-p": Mutant("sampling", "1.0, tl.exp(scaled))", "1.0, 1.0)", SAMPLING),
     "draw_tiles ignores min-p": Mutant("sampling", " & passes_min_p", "", SAMPLING),
     "draw_tiles takes one logarithm": Mutant("sampling", "- tl.log(-tl.log(u))", "+ tl.log(u)", SAMPLING),

@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from lorafleet_proto import MAX_RANK
-from lorafleet_shard.kernels.triton import ends
+from lorafleet_shard.kernels.triton import embed_and_head
 from lorafleet_shard.lora.pool import LoRAPool
 from lorafleet_shard.platform.device import Device
 from lorafleet_shard.segments import Ints, find_runs
@@ -22,7 +22,7 @@ COLUMNS = 64  # the narrowest line of the pool, on which every tensor starts
 
 
 class Span(NamedTuple):
-    """Consecutive tokens of one adapter, with one of its ends. `ends` reads the fields in this order."""
+    """Consecutive tokens of one adapter, with one of its ends. The kernels read the fields in this order."""
 
     first_token: int = 0
     tokens: int = 0
@@ -67,14 +67,14 @@ class TritonEmbedAndHead:
 
     def _embed(self, x: Tensor, tokens: Tensor, spans: list[Span]) -> None:
         work = self._upload(spans, LORA_ROWS)
-        ends.embed_adapted[len(work), triton.cdiv(self._hidden, COLUMNS)](
+        embed_and_head.embed_adapted[len(work), triton.cdiv(self._hidden, COLUMNS)](
             x, tokens, work, *self._tables, HIDDEN=self._hidden, ROWS=LORA_ROWS, COLUMNS=COLUMNS, PAGE=self._page
         )
 
     def _replace(self, logits: Tensor, hidden: Tensor, spans: list[Span]) -> None:
         work = self._upload(spans, SAVED_ROWS)
         tiles = _tiles(max(span.replaced_rows for span in spans), SAVED_TILE)
-        ends.head_replace[len(work), tiles](
+        embed_and_head.head_replace[len(work), tiles](
             logits, logits.shape[1], hidden, work, *self._tables,
             HIDDEN=self._hidden, ROWS=SAVED_ROWS, TILE=SAVED_TILE, COLUMNS=COLUMNS, PAGE=self._page,
             num_warps=HEAD_WARPS,
@@ -83,11 +83,12 @@ class TritonEmbedAndHead:
     def _add(self, logits: Tensor, hidden: Tensor, spans: list[Span]) -> None:
         work = self._upload(spans, LORA_ROWS)
         low = hidden.new_empty(len(hidden), MAX_RANK)
-        ends.head_shrink[len(work), _tiles(max(span.padded_rank for span in spans), ends.RANK.value)](
+        rank_blocks = _tiles(max(span.padded_rank for span in spans), embed_and_head.RANK.value)
+        embed_and_head.head_shrink[len(work), rank_blocks](
             low, hidden, work, *self._tables,
             HIDDEN=self._hidden, ROWS=LORA_ROWS, COLUMNS=COLUMNS, PAGE=self._page, MAX_RANK=MAX_RANK,
         )  # fmt: skip
-        ends.head_expand[len(work), _tiles(max(span.vocab for span in spans), VOCAB_TILE)](
+        embed_and_head.head_expand[len(work), _tiles(max(span.vocab for span in spans), VOCAB_TILE)](
             logits, logits.shape[1], low, work, *self._tables,
             ROWS=LORA_ROWS, TILE=VOCAB_TILE, PAGE=self._page, MAX_RANK=MAX_RANK, num_warps=HEAD_WARPS,
         )  # fmt: skip
