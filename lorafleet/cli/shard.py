@@ -20,7 +20,7 @@ from lorafleet_proto import MACHINE_OPTIONS, SECRET_VARIABLE, knows_secret, prot
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.config import Settings
 from lorafleet_router.errors import StartError
-from lorafleet_router.executor.processes import Output, Processes
+from lorafleet_router.executor.processes import OutputSink, ShardProcesses
 from lorafleet_router.telemetry import logs
 
 log = logging.getLogger("lorafleet_router.machine")
@@ -70,13 +70,13 @@ async def _serve(machine: "Machine", settings: Settings, own: pb.Launch, cache: 
 
 
 class Machine(shard_pb2_grpc.MachineServicer):
-    def __init__(self, settings: Settings, own: pb.Launch, output: Output) -> None:
+    def __init__(self, settings: Settings, own: pb.Launch, output: OutputSink) -> None:
         """`own` has the paths of this machine, which replace the router's."""
         self._settings = settings
         self._own = own
         self._output = output
         self._router = ""
-        self._processes: Processes | None = None
+        self._processes: ShardProcesses | None = None
         self._turn = asyncio.Lock()
 
     async def Hello(self, request: pb.HelloRequest, context: Any) -> pb.HelloReply:
@@ -109,7 +109,7 @@ class Machine(shard_pb2_grpc.MachineServicer):
                 ports = [stack.enter_context(_reserved_port(settings.host)) for _ in launch.neighbours]
                 addresses = [_address(settings.host, port) for port in ports]
                 secret = {SECRET_VARIABLE: settings.shard_secret or ""}
-                processes = await Processes.spawn(launcher.SHARD_COMMAND, launch, addresses, self._output, secret)
+                processes = await ShardProcesses.spawn(launcher.SHARD_COMMAND, launch, addresses, self._output, secret)
                 self._processes = processes
                 log.info("Started shards %s of %d for %s", launch.neighbours, launch.shards, context.peer())
                 try:

@@ -1,89 +1,104 @@
-"""What every front end translates to, and gets back."""
+"""What every front end translates to (a `Request`, from a `Tenant`), and what it gets back (`Event`s)."""
 
 from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
+
+import msgspec
+
+from lorafleet_router.sampling_params import SamplingParams
 
 Json = dict[str, Any]
 
+# The limits of a request, which admission/limits.py enforces.
+MAX_PROMPTS = 2048
+MAX_MESSAGES = 10_000
+MAX_NAME_LENGTH = 1024  # characters in an adapter's name
+MAX_BLENDED = 8  # adapters in a blend
+MAX_STOPS = 32
+MAX_STOP_LENGTH = 1024
+MAX_LISTED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
+MAX_CHOICE_TEXTS = 10_000
+MAX_TOOLS = 512
+TOOL_NAME = r"[A-Za-z0-9_.:/-]{1,128}"
+
+
+class Tenant(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Who is asking: the owner of a key, with the adapters that it may use and its share of the server."""
+
+    name: Annotated[str, msgspec.Meta(pattern=r"\S")]
+    adapters: tuple[str, ...] = ()  # shell-style patterns; the base model is open to all
+    weight: Annotated[float, msgspec.Meta(ge=0.001, le=1000)] = 1
+    max_concurrent_requests: Annotated[int, msgspec.Meta(ge=1)] | None = None
+
+    def may_use(self, name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in self.adapters)
+
+
+OPERATOR = Tenant("", ("*",))  # whoever brings --api-key or --admin-key; or everyone, on a server without keys
+
 
 class Chat(NamedTuple):
+    """A conversation, which the model's chat template turns into a prompt."""
+
     messages: list[Json]  # as a template reads them
-    variables: Mapping[str, Any] = {}  # more for the template
+    variables: Mapping[str, Any] = {}  # further variables for the template
 
 
-Prompt: TypeAlias = "str | list[int] | array[int] | Chat"  # an array takes a fifth of the memory while it waits
+# Token ids in an array take a fifth of a list's memory while the request waits.
+Prompt: TypeAlias = "str | list[int] | array[int] | Chat"
 
 
 class Blend(NamedTuple):
+    """Several adapters that are merged into one, each with a weight."""
+
     names: tuple[str, ...]
     weights: tuple[float, ...]
-    strategy: str = "sum"  # of the deltas, or one of LoRAX's
+    strategy: str = "sum"  # the sum of their deltas, or one of LoRAX's merge strategies
     density: float = 1
     sign_by_frequency: bool = False
 
 
-class Constraint(NamedTuple):
-    kind: Literal["json", "regex", "choice"]
-    value: Any  # a schema, a pattern or a list of texts
-
-
-ANY_OBJECT = Constraint("json", {"type": "object"})
-
-
 class Tools(NamedTuple):
+    """The functions that the model may call, and whether it must."""
+
     functions: list[Json]  # each with a name, and maybe a description and parameters
     choice: Literal["auto", "none", "required"] = "auto"
     name: str | None = None  # the one that is required
     parallel: bool = True
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
+    """One request, in the same form whichever API it came through."""
+
     model: str | Blend | None  # None is the base
     prompts: tuple[Prompt, ...]
-    n: int = 1  # choices for each prompt
-    max_tokens: int | None = None  # None runs to the limit
-    min_tokens: int = 0
-    temperature: float = 1
-    top_k: int = 0
-    top_p: float = 1
-    min_p: float = 0
-    typical_p: float = 1
-    seed: int | None = None
-    repetition_penalty: float = 1
-    frequency_penalty: float = 0
-    presence_penalty: float = 0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    constraint: Constraint | None = None
+    params: SamplingParams = field(default_factory=SamplingParams)
     tools: Tools | None = None
-    logprobs: int | None = None  # how many alternatives to report beside each token's own; None for no logprobs
-    echo: bool = False  # the prompt gets logprobs too, and max_tokens may be 0
-    stop: tuple[str, ...] = ()
-    stop_token_ids: tuple[int, ...] = ()
-    keep_stop: bool = False  # the text ends after what stopped it
-    ignore_eos: bool = False
     add_special_tokens: bool | None = None  # by default to a text, and not to a chat, whose template writes them
-    truncate: int | None = None  # keep only this many of the prompt's last tokens
     stream: bool = False
-    always_adapted: bool = False  # activated LoRA applies without its invocation
-    wire_names: Mapping[str, str] = field(default_factory=dict)  # where the front end has other names for these
+    always_adapted: bool = False  # an activated LoRA (aLoRA) applies even without its invocation tokens
+    wire_names: Mapping[str, str] = field(default_factory=dict)  # for the fields that the front end names otherwise
 
-    def name(self, field: str) -> str:
-        """For errors."""
-        return self.wire_names.get(field, field)
+    def wire_name(self, name: str) -> str:
+        """The client's own name for a field or an option, which is the one that an error must use."""
+        return self.wire_names.get(name, name)
 
 
 class Token(NamedTuple):
+    """One token of an answer or of an echoed prompt."""
+
     id: int
-    logprob: float | None  # None for a prompt's first
-    top: list[tuple[int, float]]
+    logprob: float | None  # None for a prompt's first token
+    top: list[tuple[int, float]]  # the likeliest alternatives, each an id and a logprob
     offset: int  # how many characters were decoded before it
-    text: str  # what became certain with it
+    text: str  # the text that became certain with it
 
 
-class Call(NamedTuple):
+class ToolCallDelta(NamedTuple):
     """A tool call or a piece of one. Only the first piece has the id and the name."""
 
     number: int
@@ -99,6 +114,6 @@ class Event:
     index: int = 0
     text: str = ""
     tokens: list[Token] = field(default_factory=list)
-    calls: tuple[Call, ...] = ()
+    calls: tuple[ToolCallDelta, ...] = ()
     finish: str | None = None  # "stop", "length" or "tool_calls"
     stop: str | int | None = None  # which of the request's stop strings or tokens ended it

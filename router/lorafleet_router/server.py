@@ -20,8 +20,7 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.adapters.registry import AdapterRegistry
 from lorafleet_router.adapters.resolver import Adapters
 from lorafleet_router.admission.admit import Admission
-from lorafleet_router.admission.grammars import Grammars
-from lorafleet_router.admission.tenants import OPERATOR
+from lorafleet_router.admission.grammars import GrammarCompiler
 from lorafleet_router.api.admin import routes as admin
 from lorafleet_router.api.grpc import service as grpc_service
 from lorafleet_router.api.http import health, metrics, openapi, ui
@@ -33,6 +32,7 @@ from lorafleet_router.api.state import Parts, State
 from lorafleet_router.api.tokenize import routes as tokens
 from lorafleet_router.errors import RequestError, StartError
 from lorafleet_router.executor.supervisor import Supervisor
+from lorafleet_router.request import OPERATOR
 from lorafleet_router.text import chat_config
 from lorafleet_router.text.tokenizer import Tokenizer
 
@@ -166,7 +166,7 @@ async def _warm_up(
     except RequestError as error:
         raise StartError(error.message) from None
     gc.freeze()
-    grammars = Grammars(supervisor, text_folder / "tokenizer.json", base.end_tokens)
+    grammars = GrammarCompiler(supervisor, text_folder / "tokenizer.json", base.end_tokens)
     return Parts(supervisor, catalog, Admission(settings, supervisor, catalog, tokenizer, base, grammars, descriptors))
 
 

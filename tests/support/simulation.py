@@ -107,7 +107,7 @@ class Simulation:
         while step := self.scheduler.next_step():
             assert len(step.rows) <= capacity.rows
             assert sum(count for count in step.counts if count > 1) <= capacity.prefill_tokens
-            self.check_ledgers()
+            self.check_allocators()
             entries = self.scheduler.in_flight[-1].entries
             if any(g.sequence.id in self.poisonous and end >= g.prefill_end + self.poison_delay for g, end in entries):
                 self.finish_step()
@@ -148,33 +148,35 @@ class Simulation:
             if not (scheduler.sequences or scheduler.in_flight or self.shard.loads):
                 break
             self.tick()
-        self.check_ledgers()
+        self.check_allocators()
         assert self.endings.keys() == self.expected.keys(), "a request did not end within the bound"
         assert scheduler.blocks.available == scheduler.blocks.count
         assert not scheduler.queues.tenants.members
 
-    def check_ledgers(self):
+    def check_allocators(self):
         scheduler = self.scheduler
         blocks = scheduler.blocks
         pages = scheduler.pages
-        grants = scheduler.running.values()
-        held = Counter(block for grant in grants for block in grant.blocks)
+        allocations = scheduler.running.values()
+        held = Counter(block for allocation in allocations for block in allocation.blocks)
         assert held == {block: count for block, count in enumerate(blocks._holders) if count}, "block holders"
         assert sorted([*held, *blocks._free, *blocks._idle]) == list(range(1, blocks.count + 1))
-        for grant in grants:
-            for block in grant.blocks[grant.scheduled // BLOCK :]:
+        for allocation in allocations:
+            for block in allocation.blocks[allocation.scheduled // BLOCK :]:
                 assert held[block] == 1 and block not in blocks._keys, "a shared block would be written"
-        assert sorted([grant.row for grant in grants] + scheduler._rows) == list(range(scheduler.capacity.rows))
+        assert sorted([allocation.row for allocation in allocations] + scheduler._rows) == list(
+            range(scheduler.capacity.rows)
+        )
         assert sorted(pages._free + [p for r in pages.resident.values() for p in r.pages]) == list(range(pages.count))
         assert sorted(pages._slots + [r.slot for r in pages.resident.values()]) == list(
             range(scheduler.capacity.slots + 1)
         )
-        users = Counter([BASE.digest, *(grant.sequence.adapter.digest for grant in grants)])
+        users = Counter([BASE.digest, *(allocation.sequence.adapter.digest for allocation in allocations)])
         assert users == {digest: r.holders for digest, r in pages.resident.items() if r.holders}, "adapter holders"
         assert sorted([*users, *pages._idle, *pages.loading]) == sorted(pages.resident)
         assert pages.in_use == sum(len(pages.resident[digest].pages) for digest in {*users, *pages.loading})
         queues = [q for tenant in scheduler.queues.tenants.members.values() for q in tenant.adapters.members.values()]
-        assert sum(queue.running for queue in queues) == len(grants)
+        assert sum(queue.running for queue in queues) == len(allocations)
         assert all(queue.waiting == len(queue.sequences) for queue in queues)
         assert sorted([*scheduler.running, *(n for queue in queues for n in queue.sequences)]) == sorted(
             scheduler.sequences

@@ -13,12 +13,10 @@ from google.protobuf.json_format import MessageToJson
 from lorafleet_proto import BLEND_PREFIX
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.adapters.resolver import Adapters, Named, not_found
-from lorafleet_router.admission.limits import MAX_NAME_LENGTH
-from lorafleet_router.admission.tenants import OPERATOR, Tenant
 from lorafleet_router.config import Settings
 from lorafleet_router.errors import RequestError, quoted
 from lorafleet_router.executor.supervisor import Supervisor
-from lorafleet_router.request import Blend
+from lorafleet_router.request import MAX_NAME_LENGTH, OPERATOR, Blend, Tenant
 
 VERSIONED = re.compile(r"(.+)@([0-9a-f]{64})")
 BLEND = "(blend)"  # what all blends count under
@@ -44,7 +42,7 @@ class AdapterRegistry:
         self._records: OrderedDict[str, Record] = OrderedDict()  # least recently used first
         self._fetching = Counter[str]()  # requests that wait for a look at the source, by name
         self._ready = frozenset[str]()  # kept between scrapes, while the pool's edition and the digests last
-        self._edition: object = None
+        self._revision: object = None
 
     @contextlib.asynccontextmanager
     async def use(self, model: str | Blend, tenant: Tenant) -> AsyncIterator[Named]:
@@ -78,7 +76,7 @@ class AdapterRegistry:
             record.error = named.problem or None
             if not digest and record.digest != named.version.adapter.digest:
                 record.digest = named.version.adapter.digest
-                self._edition = None
+                self._revision = None
             if name in self._pins and not digest:
                 self._set_pins(self._pins | {name: named.version.adapter.digest})
             yield named
@@ -103,9 +101,9 @@ class AdapterRegistry:
     def whereabouts(self) -> tuple[frozenset[str], frozenset[str]]:
         """The names that are ready on the device, and those that requests are waiting to have there."""
         scheduler = self._supervisor.engine.scheduler
-        if (pages := scheduler.pages).edition is not self._edition:
+        if (pages := scheduler.pages).revision is not self._revision:
             loaded = pages.resident.keys() - pages.loading
-            self._edition = pages.edition
+            self._revision = pages.revision
             self._ready = frozenset([name for name, record in self._records.items() if record.digest in loaded])
         due = {digest for digest in scheduler.queues.waiting() if not pages.is_ready(digest)}
         waiting = [name for name, record in self._records.items() if record.digest in due] if due else []
@@ -170,7 +168,7 @@ class AdapterRegistry:
         if not (shared or self.adapters.unload(source or name) or source):
             raise RequestError(404, f"adapter {quoted(name)} is not loaded", "lora_name", "model_not_found")
         self._records.pop(name, None)
-        self._edition = None
+        self._revision = None
 
     async def pin(self, name: str) -> None:
         async with self.adapters.use(self._source(name, OPERATOR), name) as named:
@@ -232,7 +230,7 @@ class AdapterRegistry:
         record = self._records[name] = self._records.pop(name, Record())
         if len(self._records) > MAX_RECORDS:
             self._records.popitem(last=False)
-            self._edition = None
+            self._revision = None
         return record
 
 

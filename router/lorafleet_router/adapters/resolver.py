@@ -30,7 +30,7 @@ PREPARES_AT_ONCE = 8
 @dataclass
 class Named:
     version: Version
-    conventions: ChatConfig
+    chat_config: ChatConfig
     stamp: str
     sources: tuple[int, ...]
     urgent: bool = False  # the next look takes the files as they are, settled or not
@@ -53,14 +53,14 @@ class Adapters:
     def __init__(
         self,
         supervisor: supervision.Supervisor,
-        conventions: Callable[[pb.PrepareReply], ChatConfig],
+        chat_config: Callable[[pb.PrepareReply], ChatConfig],
         cache_bytes: int,
         model: str,
     ) -> None:
         self.cache = DiskCache(supervisor, cache_bytes, self._forget_all)
         self.read_seconds = Histogram()
         self._supervisor = supervisor
-        self._conventions = conventions
+        self._conventions = chat_config
         self._model = model
         self._names: dict[str, Named] = {}  # earlier versions are here too, as "name\ndigest"
         self._lookups: dict[str, Lookup] = {}

@@ -11,14 +11,13 @@ from typing import TypeVar
 
 from lorafleet_router.adapters.registry import AdapterRegistry
 from lorafleet_router.admission import limits, sequences
-from lorafleet_router.admission.grammars import Grammars, unenforceable
-from lorafleet_router.admission.tenants import OPERATOR, Tenant
+from lorafleet_router.admission.grammars import GrammarCompiler, unenforceable
 from lorafleet_router.config import Settings
 from lorafleet_router.engine.output_processor import OutputProcessor
 from lorafleet_router.errors import RequestError
 from lorafleet_router.executor.step_loop import Period
 from lorafleet_router.executor.supervisor import Supervisor
-from lorafleet_router.request import Blend, Prompt, Request
+from lorafleet_router.request import OPERATOR, Blend, Prompt, Request, Tenant
 from lorafleet_router.scheduler.sequence import BASE, Adapter, Sequence
 from lorafleet_router.telemetry.report import Report
 from lorafleet_router.text import lark, prompts
@@ -38,7 +37,7 @@ class Admission:
         catalog: AdapterRegistry,
         tokenizer: Tokenizer,
         base: ChatConfig,
-        grammars: Grammars,
+        grammars: GrammarCompiler,
         descriptors: int,
     ) -> None:
         """`descriptors` is how many requests the open-file limit leaves room for."""
@@ -62,19 +61,28 @@ class Admission:
         limits.check(request)
         loop = asyncio.get_running_loop()
         async with contextlib.AsyncExitStack() as held:
-            one_less = self._count(tenant, len(request.prompts) * request.n, held)
+            one_less = self._count(tenant, len(request.prompts) * request.params.n, held)
             async with self._in_time() as deadline:
-                adapter, conventions, report.read = await self._model(request.model, tenant, held)
-                tokens, tokenizer, text = await loop.run_in_executor(self._threads, self._read, request, conventions)
+                adapter, chat_config, report.read = await self._model(request.model, tenant, held)
+                tokens, tokenizer, text = await loop.run_in_executor(self._threads, self._read, request, chat_config)
                 grammar = await self._grammars.prepare(text, _grammar_field(request)) if text else None
             # No await lies between these checks and the scheduler, so a restart cannot outdate them.
             engine = self._supervisor.engine
             room = [self._room(request, len(ids), adapter) for ids in tokens]
             groups = [
-                sequences.choices(request, ids, new, adapter, conventions, grammar, tenant, self._ids)
+                sequences.make_sequence_group(
+                    request=request,
+                    prompt=ids,
+                    max_new_tokens=new,
+                    adapter=adapter,
+                    chat_config=chat_config,
+                    grammar=grammar,
+                    tenant=tenant,
+                    ids=self._ids,
+                )
                 for ids, new in zip(tokens, room, strict=True)
             ]
-            mailbox = engine.submit(groups, request.stream or bool(request.stop), report.began)
+            queue = engine.submit(groups, request.stream or bool(request.params.stop), report.began)
             for group in groups:
                 for sequence in group:
                     held.callback(engine.cancel, sequence.id)
@@ -84,7 +92,7 @@ class Admission:
                 engine.cancel(sequence_id)
                 one_less()
 
-            report.generation = generation = OutputProcessor(request, groups, mailbox, tokenizer, end, adapter.digest)
+            report.generation = generation = OutputProcessor(request, groups, queue, tokenizer, end, adapter.digest)
             del request, tokens  # a prompt's text or list takes ten times the memory of the sequence's
             yield generation
 
@@ -93,12 +101,12 @@ class Admission:
         limits.check(request)
         async with contextlib.AsyncExitStack() as held, self._in_time():
             self._count(tenant, 1, held)
-            _, conventions, _ = await self._model(request.model, tenant, held)
+            _, chat_config, _ = await self._model(request.model, tenant, held)
             return await asyncio.get_running_loop().run_in_executor(
-                self._threads, lambda: work(conventions, self._tokenizer.with_tokens(conventions.added_tokens))
+                self._threads, lambda: work(chat_config, self._tokenizer.with_tokens(chat_config.added_tokens))
             )
 
-    async def conventions(self, model: str, tenant: Tenant) -> ChatConfig:
+    async def chat_config(self, model: str, tenant: Tenant) -> ChatConfig:
         if model == self._settings.base_name and not self._settings.default_adapter:
             return self.base
         async with contextlib.AsyncExitStack() as held, self._in_time():
@@ -113,7 +121,7 @@ class Admission:
                 return BASE, self.base, (0, 0)
             model, tenant = self._settings.default_adapter, OPERATOR  # like the base, it is everyone's
         named = await held.enter_async_context(self._catalog.use(model, tenant))
-        return named.version.adapter, named.conventions, named.read
+        return named.version.adapter, named.chat_config, named.read
 
     @contextlib.asynccontextmanager
     async def _in_time(self) -> AsyncIterator[float]:
@@ -152,29 +160,29 @@ class Admission:
             if most and used + choices > most:
                 raise RequestError(429, f"{used:,} requests are open, and {limit} allows {most:,}")
 
-    def _read(self, request: Request, conventions: ChatConfig) -> tuple[list["array[int]"], Tokenizer, str | None]:
+    def _read(self, request: Request, chat_config: ChatConfig) -> tuple[list["array[int]"], Tokenizer, str | None]:
         """Each prompt's tokens, their tokenizer, and the grammar."""
-        tokenizer = self._tokenizer.with_tokens(conventions.added_tokens)
-        limits.check_tokens("logit_bias", list(request.logit_bias), conventions.vocab)
-        limits.check_tokens("stop_token_ids", list(request.stop_token_ids), conventions.vocab)
-        tokens = [self._tokenize(request, prompt, conventions, tokenizer) for prompt in request.prompts]
-        echoed = request.echo and request.n * sum(map(len, tokens)) * (1 + (request.logprobs or 0))
+        tokenizer = self._tokenizer.with_tokens(chat_config.added_tokens)
+        limits.check_tokens("logit_bias", list(request.params.logit_bias), chat_config.vocab)
+        limits.check_tokens("stop_token_ids", list(request.params.stop_token_ids), chat_config.vocab)
+        tokens = [self._tokenize(request, prompt, chat_config, tokenizer) for prompt in request.prompts]
+        echoed = request.params.echo and request.params.n * sum(map(len, tokens)) * (1 + (request.params.logprobs or 0))
         if echoed > MAX_ECHOED_LOGPROBS:
-            name = request.name("echo")
+            name = request.wire_name("echo")
             message = f"{name} would give {echoed:,} tokens and alternatives, over the limit of {MAX_ECHOED_LOGPROBS:,}"
             raise RequestError(400, message, name)
-        template = prompts.chat_template(request, conventions)
+        template = prompts.chat_template(request, chat_config)
         try:
-            return tokens, tokenizer, lark.grammar(request.constraint, request.tools, template, tokenizer)
+            return tokens, tokenizer, lark.grammar(request.params.constraint, request.tools, template, tokenizer)
         except ValueError as error:
             raise unenforceable(_grammar_field(request), str(error)) from None
 
     def _tokenize(
-        self, request: Request, prompt: Prompt, conventions: ChatConfig, tokenizer: Tokenizer
+        self, request: Request, prompt: Prompt, chat_config: ChatConfig, tokenizer: Tokenizer
     ) -> "array[int]":
         budget = self._supervisor.budget
-        field = request.name("prompt")
-        ids = prompts.encode(request, prompt, conventions, tokenizer, budget.max_input)
+        field = request.wire_name("prompt")
+        ids = prompts.encode(request, prompt, chat_config, tokenizer, budget.max_input)
         if ids is None or len(ids) > budget.max_input:
             length = "too many" if ids is None else f"{len(ids):,}"
             cure = _cure(
@@ -184,7 +192,7 @@ class Admission:
             raise RequestError(400, message, field, "context_length_exceeded")
         if not ids:
             raise RequestError(400, "prompt has no tokens", field)
-        limits.check_tokens(field, ids, conventions.vocab)
+        limits.check_tokens(field, ids, chat_config.vocab)
         return array("i", ids)
 
     def _room(self, request: Request, prompt: int, adapter: Adapter) -> int:
@@ -192,8 +200,8 @@ class Admission:
         if self._supervisor.dead:
             raise RequestError(503, self._supervisor.dead)
         capacity = self._supervisor.engine.scheduler.capacity
-        field = request.name("max_tokens")
-        new = max(1, capacity.context - prompt if request.max_tokens is None else request.max_tokens)
+        field = request.wire_name("max_tokens")
+        new = max(1, capacity.context - prompt if request.params.max_tokens is None else request.params.max_tokens)
         if prompt + new > capacity.context:
             message = (
                 f"prompt has {prompt:,} tokens and {field} is {new:,}, "
@@ -216,7 +224,7 @@ class Admission:
 
 
 def _grammar_field(request: Request) -> str:
-    return "tools" if request.tools and request.tools.choice == "required" else request.name("constraint")
+    return "tools" if request.tools and request.tools.choice == "required" else request.wire_name("constraint")
 
 
 def _cure(flag: str | None) -> str:

@@ -19,7 +19,7 @@ COMPILES_AT_ONCE = 16  # each takes one of the shard's threads
 REMEMBERED_TRIALS = 4096
 
 
-class Grammars:
+class GrammarCompiler:
     def __init__(self, supervisor: Supervisor, tokenizer_file: Path, end_tokens: frozenset[int]) -> None:
         self._supervisor = supervisor
         self._end_token = min(end_tokens, default=None)

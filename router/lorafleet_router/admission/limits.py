@@ -1,74 +1,88 @@
 """The checks of a request that need neither its adapter nor its tokens."""
 
 import re
+from typing import Any
 
 from lorafleet_proto import MAX_TOP_LOGPROBS
 from lorafleet_router.errors import RequestError, quoted
-from lorafleet_router.request import Blend, Chat, Request, Tools
-
-MAX_TEMPERATURE = 1e6
-MAX_STOPS = 32
-MAX_STOP_LENGTH = 1024
-MAX_MESSAGES = 10_000
-MAX_NAME_LENGTH = 1024
-MAX_BLENDED = 8
-MAX_N = 128
-MAX_PROMPTS = 2048
-MAX_LISTED_TOKENS = 1024
-MAX_TOOLS = 512
-MAX_CHOICE_TEXTS = 10_000
-TOOL_NAME = r"[A-Za-z0-9_.:/-]{1,128}"
+from lorafleet_router.request import (
+    MAX_BLENDED,
+    MAX_CHOICE_TEXTS,
+    MAX_LISTED_TOKENS,
+    MAX_MESSAGES,
+    MAX_NAME_LENGTH,
+    MAX_PROMPTS,
+    MAX_STOP_LENGTH,
+    MAX_STOPS,
+    MAX_TOOLS,
+    TOOL_NAME,
+    Blend,
+    Chat,
+    Request,
+    Tools,
+)
+from lorafleet_router.sampling_params import OPTIONS
 
 
 def check(request: Request) -> None:
-    r = request
-    length = request.max_tokens
-    biases = request.logit_bias.values()
-    bias = next((bias for bias in biases if not -100 <= bias <= 100), None)
-    for field, value, valid, expected in (
-        ("max_tokens", length, length is None or 1 - r.echo <= length < 2**63, "at least 1, and within the context"),
-        ("min_tokens", r.min_tokens, r.min_tokens >= 0, "at least 0"),
-        ("n", r.n, 1 <= r.n <= MAX_N, f"from 1 to {MAX_N}"),
-        ("temperature", r.temperature, 0 <= r.temperature <= MAX_TEMPERATURE, "from 0 to 1,000,000"),
-        ("top_p", r.top_p, 0 < r.top_p <= 1, "above 0 and at most 1"),
-        ("typical_p", r.typical_p, 0 < r.typical_p <= 1, "above 0 and at most 1"),
-        ("min_p", r.min_p, 0 <= r.min_p <= 1, "from 0 to 1"),
-        ("top_k", r.top_k, r.top_k >= -1, "at least 1, or 0 or -1 for no limit"),
-        ("seed", r.seed, -(2**63) <= (r.seed or 0) < 2**64, "a 64-bit integer"),
-        ("repetition_penalty", r.repetition_penalty, 1e-3 <= r.repetition_penalty <= 1e3, "from 0.001 to 1,000"),
-        ("frequency_penalty", r.frequency_penalty, -2 <= r.frequency_penalty <= 2, "from -2 to 2"),
-        ("presence_penalty", r.presence_penalty, -2 <= r.presence_penalty <= 2, "from -2 to 2"),
-        ("logit_bias", bias, bias is None, "from -100 to 100"),
-        ("truncate", r.truncate, r.truncate is None or r.truncate >= 1, "at least 1"),
-    ):
-        if not valid:
-            raise RequestError(400, f"{r.name(field)} is {value}, but must be {expected}", r.name(field))
-    choice = r.constraint.value if r.constraint and r.constraint.kind == "choice" else [""]
-    names = r.model.names if isinstance(r.model, Blend) else (r.model or "",)
-    for field, what, amount, least, most in (
-        ("prompt", "prompts", len(r.prompts), 1, MAX_PROMPTS),
-        *(("prompt", "messages", len(p.messages), 1, MAX_MESSAGES) for p in r.prompts if isinstance(p, Chat)),
-        ("constraint", "texts", len(choice), 1, MAX_CHOICE_TEXTS),
-        ("logprobs", "alternatives", r.logprobs or 0, 0, MAX_TOP_LOGPROBS),
-        ("model", "adapters", len(names), 1, MAX_BLENDED),
-        ("model", "characters", max(map(len, names), default=0), 0, MAX_NAME_LENGTH),
-        ("logit_bias", "tokens", len(biases), 0, MAX_LISTED_TOKENS),
-        ("stop_token_ids", "tokens", len(r.stop_token_ids), 0, MAX_LISTED_TOKENS),
-        ("tools", "tools", len(r.tools.functions) if r.tools else 1, 1, MAX_TOOLS),
-        ("stop", "strings", len(r.stop), 0, MAX_STOPS),
-        *(("stop", "characters in a string", len(stop), 1, MAX_STOP_LENGTH) for stop in r.stop[:MAX_STOPS]),
-    ):
-        if not least <= amount <= most:
-            name = r.name(field)
-            raise RequestError(400, f"{name} has {amount:,} {what}, but must have from {least} to {most:,}", name)
-    if r.tools:
-        _check_tools(r.tools)
+    """Raises a 400 that names the first field that is out of range."""
+    _check_values(request)
+    _check_sizes(request)
+    if request.tools:
+        _check_tools(request.tools)
 
 
 def check_tokens(name: str, ids: list[int], vocab: int) -> None:
-    for extreme in (min(ids), max(ids)) if ids else ():
+    """`name` is the field that holds the ids."""
+    if not ids:
+        return
+    for extreme in (min(ids), max(ids)):
         if not 0 <= extreme < vocab:
             raise RequestError(400, f"{name} has token id {extreme}, outside the vocabulary of {vocab:,}", name)
+
+
+def _check_values(request: Request) -> None:
+    def refusal(field: str, value: Any, expected: str) -> RequestError:
+        name = request.wire_name(field)
+        return RequestError(400, f"{name} is {value}, but must be {expected}", name)
+
+    params = request.params
+    fewest_tokens = 0 if params.echo else 1
+    if params.max_tokens is not None and not fewest_tokens <= params.max_tokens < 2**63:
+        raise refusal("max_tokens", params.max_tokens, "at least 1, and within the context")
+    for name, option in OPTIONS.items():
+        value = getattr(params, name)
+        if option.is_valid and value is not None and not option.is_valid(value):
+            raise refusal(name, value, option.expected)
+    for bias in params.logit_bias.values():
+        if not -100 <= bias <= 100:
+            raise refusal("logit_bias", bias, "from -100 to 100")
+
+
+def _check_sizes(request: Request) -> None:
+    def check_size(field: str, what: str, amount: int, least: int, most: int) -> None:
+        if not least <= amount <= most:
+            name = request.wire_name(field)
+            raise RequestError(400, f"{name} has {amount:,} {what}, but must have from {least} to {most:,}", name)
+
+    params = request.params
+    check_size("prompt", "prompts", len(request.prompts), 1, MAX_PROMPTS)
+    for prompt in request.prompts:
+        if isinstance(prompt, Chat):
+            check_size("prompt", "messages", len(prompt.messages), 1, MAX_MESSAGES)
+    if params.constraint and params.constraint.kind == "choice":
+        check_size("constraint", "texts", len(params.constraint.value), 1, MAX_CHOICE_TEXTS)
+    check_size("logprobs", "alternatives", params.logprobs or 0, 0, MAX_TOP_LOGPROBS)
+    names = request.model.names if isinstance(request.model, Blend) else (request.model or "",)
+    check_size("model", "adapters", len(names), 1, MAX_BLENDED)
+    check_size("model", "characters", max(map(len, names)), 0, MAX_NAME_LENGTH)
+    check_size("logit_bias", "tokens", len(params.logit_bias), 0, MAX_LISTED_TOKENS)
+    check_size("stop_token_ids", "tokens", len(params.stop_token_ids), 0, MAX_LISTED_TOKENS)
+    if request.tools:
+        check_size("tools", "tools", len(request.tools.functions), 1, MAX_TOOLS)
+    check_size("stop", "strings", len(params.stop), 0, MAX_STOPS)
+    for stop in params.stop:
+        check_size("stop", "characters in a string", len(stop), 1, MAX_STOP_LENGTH)
 
 
 def _check_tools(tools: Tools) -> None:

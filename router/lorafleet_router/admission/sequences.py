@@ -1,52 +1,78 @@
-"""From a checked request and its prompts' tokens to the sequences that the scheduler runs."""
+"""From a checked request and its prompts' tokens to the sequences that the scheduler runs.
+
+This is also where `SamplingParams` become the shard's two messages, `Sampling` and `Rules`. An option is copied into
+whichever has a field of its name, so only those that change their form on the way are named here.
+"""
 
 import random
 from array import array
 from collections.abc import Iterator
 
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_router.admission.tenants import Tenant
 from lorafleet_router.errors import RequestError
-from lorafleet_router.request import Request
+from lorafleet_router.request import Request, Tenant
+from lorafleet_router.sampling_params import OPTIONS, SamplingParams
 from lorafleet_router.scheduler.sequence import BASE, Adapter, Sequence
 from lorafleet_router.text.chat_config import ChatConfig
 
-SEED_STRIDE = 0xD1B54A32D192ED03  # between choices; odd and large, so that neighbouring seeds share none
+SEED_STRIDE = 0xD1B54A32D192ED03  # between the seeds of choices; odd and large, so that neighbouring seeds share none
+SAMPLING_OPTIONS = [name for name in OPTIONS if name in pb.Sampling.DESCRIPTOR.fields_by_name]
+RULES_OPTIONS = [name for name in OPTIONS if name in pb.Rules.DESCRIPTOR.fields_by_name]
 
 
-def choices(
+def make_sequence_group(
+    *,
     request: Request,
-    tokens: "array[int]",
-    new: int,
+    prompt: "array[int]",
+    max_new_tokens: int,
     adapter: Adapter,
-    conventions: ChatConfig,
+    chat_config: ChatConfig,
     grammar: pb.Grammar | None,
     tenant: Tenant,
     ids: Iterator[int],
 ) -> list[Sequence]:
-    """The `n` sequences of one prompt, each of up to `new` tokens."""
-    if request.min_tokens > new:
-        raise RequestError(400, f"min_tokens is {request.min_tokens}, but there is room for only {new:,}", "min_tokens")
+    """The `n` sequences of one prompt. Each takes its id from `ids`."""
+    params = request.params
+    if params.min_tokens > max_new_tokens:
+        message = f"min_tokens is {params.min_tokens}, but there is room for only {max_new_tokens:,}"
+        raise RequestError(400, message, "min_tokens")
+
     # A grammar can only end with an end token, so it overrules ignore_eos.
-    own_ends = () if request.ignore_eos and not grammar else conventions.end_tokens
-    ends = frozenset(token for token in (*own_ends, *request.stop_token_ids) if 0 <= token < conventions.vocab)
-    invoked = conventions.invocation and not request.always_adapted
-    if (start := last_occurrence(conventions.invocation, tokens) if invoked else 0) < 0:
-        adapter, start = BASE, 0  # activated LoRA that is never invoked is the base
-    seed = random.getrandbits(64) if request.seed is None else request.seed
-    rules = _rules(request, len(tokens), ends, grammar)
-    samplings = (_sampling(request, (seed + i * SEED_STRIDE) % 2**64, conventions.vocab) for i in range(request.n))
+    eos_tokens = () if params.ignore_eos and not grammar else chat_config.end_tokens
+    end_tokens = frozenset(token for token in (*eos_tokens, *params.stop_token_ids) if 0 <= token < chat_config.vocab)
+
+    # An activated LoRA (aLoRA) applies from its invocation tokens on. Without them, the request runs on the base.
+    adapter_start = 0
+    if chat_config.invocation and not request.always_adapted:
+        adapter_start = last_occurrence(chat_config.invocation, prompt)
+        if adapter_start < 0:
+            adapter = BASE
+            adapter_start = 0
+
+    seed = random.getrandbits(64) if params.seed is None else params.seed
+    rules = to_rules(params, len(prompt), end_tokens, grammar)
     group = [
-        Sequence(next(ids), adapter, tokens[:], len(tokens) + new, s, ends, start, tenant.name, tenant.weight, rules)
-        for s in samplings
+        Sequence(
+            id=next(ids),
+            adapter=adapter,
+            tokens=prompt[:],
+            max_length=len(prompt) + max_new_tokens,
+            sampling=to_sampling(params, (seed + choice * SEED_STRIDE) % 2**64, chat_config.vocab),
+            end_tokens=end_tokens,
+            adapter_start=adapter_start,
+            tenant=tenant.name,
+            weight=tenant.weight,
+            rules=rules,
+        )
+        for choice in range(params.n)
     ]
-    if request.echo and request.logprobs is not None:
+    if params.echo and params.logprobs is not None:
         group[0].scores = pb.Scores()
     return group
 
 
 def last_occurrence(wanted: tuple[int, ...], tokens: "array[int]") -> int:
-    """-1 if there is none. A match of the bytes counts only where a token begins."""
+    """Where `wanted` last begins, or -1. The search is on bytes, so a match counts only where a token begins."""
     pattern = array("i", wanted).tobytes()
     data = tokens.tobytes()
     at = data.rfind(pattern)
@@ -55,31 +81,33 @@ def last_occurrence(wanted: tuple[int, ...], tokens: "array[int]") -> int:
     return at // tokens.itemsize
 
 
-def _sampling(request: Request, seed: int, vocab: int) -> pb.Sampling:
-    return pb.Sampling(
-        temperature=request.temperature,
-        top_k=request.top_k if 0 < request.top_k < vocab else 0,
-        top_p=request.top_p,
-        min_p=request.min_p,
-        typical_p=max(request.typical_p, 1e-30) if request.typical_p < 1 else 0,  # less would round to "off"
-        seed=seed,
-        logprobs=request.logprobs is not None,
-        top_logprobs=request.logprobs,
-    )
+def to_sampling(params: SamplingParams, seed: int, vocab: int) -> pb.Sampling:
+    """The options of the shard's sampler, for one choice."""
+    values = {name: getattr(params, name) for name in SAMPLING_OPTIONS}
+    values["seed"] = seed
+    values["logprobs"] = params.logprobs is not None
+    values["top_logprobs"] = params.logprobs
+    # In the message, 0 turns these two off. A typical_p that is too small for a float32 must not round to that.
+    values["top_k"] = params.top_k if 0 < params.top_k < vocab else 0
+    values["typical_p"] = max(params.typical_p, 1e-30) if params.typical_p < 1 else 0
+    return pb.Sampling(**values)
 
 
-def _rules(request: Request, prompt_tokens: int, ends: frozenset[int], grammar: pb.Grammar | None) -> pb.Rules | None:
-    """None if the request has none, so that its row costs the shard nothing more."""
+def to_rules(
+    params: SamplingParams, prompt_tokens: int, end_tokens: frozenset[int], grammar: pb.Grammar | None
+) -> pb.Rules | None:
+    """The options of the shard's logits processors. One that has its default is left out, and so reads as 0.
+
+    Returns None if all are left out, so that the request's row costs the shard nothing more.
+    """
+    values = {name: getattr(params, name) for name in RULES_OPTIONS}
     rules = pb.Rules(
-        repetition_penalty=0 if request.repetition_penalty == 1 else request.repetition_penalty,
-        frequency_penalty=request.frequency_penalty,
-        presence_penalty=request.presence_penalty,
-        biased_tokens=request.logit_bias.keys(),
-        biases=request.logit_bias.values(),
-        min_tokens=request.min_tokens,
+        biased_tokens=params.logit_bias.keys(),
+        biases=params.logit_bias.values(),
         grammar=grammar,
+        **{name: value for name, value in values.items() if value != OPTIONS[name].default},
     )
     if not rules.ByteSize():
         return None
-    rules.MergeFrom(pb.Rules(prompt_tokens=prompt_tokens, end_tokens=ends))
+    rules.MergeFrom(pb.Rules(prompt_tokens=prompt_tokens, end_tokens=end_tokens))
     return rules

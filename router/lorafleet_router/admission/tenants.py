@@ -3,7 +3,6 @@
 import hashlib
 import json
 import tomllib
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated
 
@@ -11,51 +10,51 @@ import msgspec
 
 from lorafleet_router.config import Settings
 from lorafleet_router.errors import RequestError, StartError
-
-Text = Annotated[str, msgspec.Meta(pattern=r"\S")]
-
-
-class Tenant(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    name: Text
-    adapters: tuple[str, ...] = ()  # patterns; the base is open to all
-    weight: Annotated[float, msgspec.Meta(ge=0.001, le=1000)] = 1
-    max_concurrent_requests: Annotated[int, msgspec.Meta(ge=1)] | None = None
-
-    def may_use(self, name: str) -> bool:
-        return any(fnmatchcase(name, pattern) for pattern in self.adapters)
+from lorafleet_router.request import OPERATOR, Tenant
 
 
 class _Entry(Tenant, frozen=True, kw_only=True):
-    key: Text
+    """A tenant as the --tenants file has it, with its key."""
+
+    key: Annotated[str, msgspec.Meta(pattern=r"\S")]
+
+    def without_key(self) -> Tenant:
+        return Tenant(**{name: getattr(self, name) for name in Tenant.__struct_fields__})
 
 
 class _File(msgspec.Struct, forbid_unknown_fields=True):
+    """The --tenants file."""
+
     tenants: Annotated[list[_Entry], msgspec.Meta(min_length=1)]
 
 
-OPERATOR = Tenant("", ("*",))
-
-
 class Access:
+    """Authenticates keys: --api-key, --admin-key and those of the --tenants file."""
+
     def __init__(self, settings: Settings) -> None:
         entries = _read(Path(settings.tenants).expanduser()) if settings.tenants else []
         self._is_open = not (entries or settings.api_key)
         self._admin = _hash(settings.admin_key) if settings.admin_key else None
-        own = {_hash(key): OPERATOR for key in (settings.api_key, settings.admin_key) if key}
-        self._tenants = own | {_hash(e.key): Tenant(*msgspec.structs.astuple(e)[:-1]) for e in entries}
-        if len(self._tenants) < len(own) + len(entries) or len({entry.name for entry in entries}) < len(entries):
+        operators = {_hash(key): OPERATOR for key in (settings.api_key, settings.admin_key) if key}
+        self._tenants = operators | {_hash(entry.key): entry.without_key() for entry in entries}
+        shares_a_key = len(self._tenants) < len(operators) + len(entries)
+        shares_a_name = len({entry.name for entry in entries}) < len(entries)
+        if shares_a_key or shares_a_name:
             raise StartError("--tenants: each tenant needs a name and a key of its own")
 
     def tenant(self, key: str) -> Tenant:
-        if tenant := OPERATOR if self._is_open else self._tenants.get(_hash(key)):
+        if self._is_open:
+            return OPERATOR
+        if tenant := self._tenants.get(_hash(key)):
             return tenant
         raise RequestError(401, "send a valid key, as 'Authorization: Bearer KEY'", code="invalid_api_key")
 
     def is_operator(self, key: str) -> bool:
-        """Whether it may use every adapter, and so know their names."""
+        """Whether the key may use every adapter, and so may know their names."""
         return self._is_open or self._tenants.get(_hash(key)) is OPERATOR
 
     def check_admin(self, key: str, loopback: bool) -> None:
+        """`loopback` says that only this machine can connect."""
         if not self._admin and not loopback:
             raise RequestError(404, "admin routes exist only with --admin-key, or on a loopback listener")
         if self.tenant(key) is not OPERATOR or self._admin not in (None, _hash(key)):
@@ -74,8 +73,7 @@ def _hash(key: str) -> bytes:
 def _read(path: Path) -> list[_Entry]:
     try:
         text = path.read_text("utf-8-sig")
-        return msgspec.convert(
-            json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text), _File
-        ).tenants
+        fields = json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text)
+        return msgspec.convert(fields, _File).tenants
     except (OSError, ValueError, msgspec.ValidationError) as error:
         raise StartError(f"--tenants: cannot read {path}: {error}") from None

@@ -7,7 +7,8 @@ import msgspec
 
 from lorafleet_router.api.http.bodies import json_object
 from lorafleet_router.errors import RequestError
-from lorafleet_router.request import ANY_OBJECT, Blend, Constraint, Json, Tools
+from lorafleet_router.request import Blend, Json, Tools
+from lorafleet_router.sampling_params import ANY_OBJECT, Constraint
 
 MAX_WEIGHT = 1_000_000
 Weight = Annotated[float, msgspec.Meta(ge=-MAX_WEIGHT, le=MAX_WEIGHT)]

@@ -5,12 +5,12 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.errors import RequestError
 from lorafleet_router.executor.step_loop import OutputQueue
-from lorafleet_router.request import Call, Chat, Event, Request, Token
-from lorafleet_router.scheduler.sequence import Output, Sequence
+from lorafleet_router.request import Chat, Event, Request, Token, ToolCallDelta
+from lorafleet_router.scheduler.sequence import Sequence, SequenceOutput
 from lorafleet_router.text.detokenizer import detokenizer
-from lorafleet_router.text.stops import Stops
+from lorafleet_router.text.stops import StopChecker
 from lorafleet_router.text.tokenizer import Tokenizer
-from lorafleet_router.text.tool_calls import MARKERS, ToolCalls
+from lorafleet_router.text.tool_calls import MARKERS, ToolCallParser
 
 
 class OutputProcessor:
@@ -18,7 +18,7 @@ class OutputProcessor:
         self,
         request: Request,
         groups: list[list[Sequence]],
-        mailbox: OutputQueue,
+        queue: OutputQueue,
         tokenizer: Tokenizer,
         end: Callable[[int], None],
         digest: str = "",
@@ -26,11 +26,11 @@ class OutputProcessor:
         """There is a group of sequences for each prompt. `end` is given the id of each that is over."""
         self.digest = digest  # empty for the base
         self.tokenizer = tokenizer
-        self.mailbox = mailbox
+        self.queue = queue
         self._end = end
         members = [(sequence, group[0].scores) for group in groups for sequence in group]
         self.choices = [Choice(index, request, *member, tokenizer) for index, member in enumerate(members)]
-        self._firsts = self.choices[:: request.n]
+        self._firsts = self.choices[:: request.params.n]
         self._open = {choice.sequence.id: choice for choice in self.choices}
         self.prompt_tokens = sum(choice.prompt_tokens for choice in self._firsts)
 
@@ -41,7 +41,7 @@ class OutputProcessor:
     @property
     def produced_tokens(self) -> int:
         """With those that a request which was cut short never read."""
-        return self.new_tokens + (0 if self.done else sum(isinstance(o, Output) for o in self.mailbox.outputs))
+        return self.new_tokens + (0 if self.done else sum(isinstance(o, SequenceOutput) for o in self.queue.outputs))
 
     @property
     def cached_tokens(self) -> int:
@@ -55,7 +55,7 @@ class OutputProcessor:
         """At most one for each choice at a time. A failure raises RequestError after the tokens before it."""
         while self._open:
             events: dict[int, Event] = {}
-            for output in await self.mailbox.read():
+            for output in await self.queue.read():
                 if isinstance(output, RequestError):
                     if events:
                         yield events.values()
@@ -88,6 +88,7 @@ class Choice:
     def __init__(
         self, index: int, request: Request, sequence: Sequence, scores: pb.Scores | None, tokenizer: Tokenizer
     ) -> None:
+        params = request.params
         self.index = index
         self.sequence = sequence
         self.prompt_tokens = len(sequence.tokens)
@@ -96,14 +97,14 @@ class Choice:
         self._tokenizer = tokenizer
         self._characters = 0
         # A chat's answer loses its first space in some tokenizers, but not one that a constraint asks for.
-        continues = request.constraint is not None or not isinstance(request.prompts[0], Chat)
+        continues = params.constraint is not None or not isinstance(request.prompts[0], Chat)
         self._detokenizer = detokenizer(tokenizer, continues)
-        self._stops = Stops(request.stop, request.keep_stop) if request.stop else None
-        self._stop_tokens = request.stop_token_ids
-        self._keep_stop = request.keep_stop
-        self._least = request.min_tokens
-        self._silent = request.max_tokens == 0
-        self._calls = ToolCalls(request.tools) if request.tools and request.tools.choice != "none" else None
+        self._stops = StopChecker(params.stop, params.include_stop_str_in_output) if params.stop else None
+        self._stop_tokens = params.stop_token_ids
+        self._keep_stop = params.include_stop_str_in_output
+        self._least = params.min_tokens
+        self._silent = params.max_tokens == 0
+        self._calls = ToolCallParser(request.tools) if request.tools and request.tools.choice != "none" else None
         # These are special tokens in some tokenizers, and would have no text.
         self._markers = {tokenizer.token_id(marker): marker for marker in MARKERS} if self._calls else {}
 
@@ -127,7 +128,7 @@ class Choice:
             offset += len(text)
         return tokens
 
-    def add(self, output: Output, event: Event) -> None:
+    def add(self, output: SequenceOutput, event: Event) -> None:
         """One token at a time, so that the answer does not depend on how tokens were grouped."""
         token = output.token
         top = output.top
@@ -165,7 +166,7 @@ class Choice:
         event.finish = finish
 
 
-def _join(calls: tuple[Call, ...], more: Iterable[Call]) -> tuple[Call, ...]:
+def _join(calls: tuple[ToolCallDelta, ...], more: Iterable[ToolCallDelta]) -> tuple[ToolCallDelta, ...]:
     for call in more:
         if calls and calls[-1].number == call.number:
             calls, call = calls[:-1], calls[-1]._replace(arguments=calls[-1].arguments + call.arguments)

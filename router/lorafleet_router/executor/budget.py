@@ -27,7 +27,7 @@ MIB = 1 << 20
 
 
 @dataclass(frozen=True)
-class Budget:
+class MemoryBudget:
     limit: int
     weights: int
     scratch: int
@@ -69,7 +69,7 @@ def tightest(shards: Sequence[pb.InfoReply]) -> pb.InfoReply:
     return info
 
 
-def make_budget(settings: Settings, info: pb.InfoReply, extra_scratch: int = 0) -> Budget:
+def make_budget(settings: Settings, info: pb.InfoReply, extra_scratch: int = 0) -> MemoryBudget:
     """Defaults shrink until they fit. Values that the user set never do: the error says which would work.
 
     `extra_scratch` is what the probe found beyond the formula.
@@ -104,7 +104,7 @@ def _check_lengths(settings: Settings, info: pb.InfoReply) -> None:
         )
 
 
-def _fit(settings: Settings, info: pb.InfoReply, extra_scratch: int) -> Budget:
+def _fit(settings: Settings, info: pb.InfoReply, extra_scratch: int) -> MemoryBudget:
     """The budget of the largest scale that fits, or else of the smallest."""
     sizes = info.sizes
 
@@ -140,7 +140,7 @@ def _step_size(settings: Settings, info: pb.InfoReply, scale: int) -> tuple[int,
     return settings.max_batch_size or rows, settings.max_batch_prefill_tokens or prefill
 
 
-def _divide(settings: Settings, info: pb.InfoReply, extra_scratch: int, scale: int) -> Budget:
+def _divide(settings: Settings, info: pb.InfoReply, extra_scratch: int, scale: int) -> MemoryBudget:
     sizes = info.sizes
     block_tokens = info.block_tokens
     limit = _limit(settings, info)
@@ -188,7 +188,7 @@ def _divide(settings: Settings, info: pb.InfoReply, extra_scratch: int, scale: i
         pages=pages,
         slots=min(pages, MAX_SLOTS),
     )
-    return Budget(
+    return MemoryBudget(
         limit=limit,
         weights=sizes.weights,
         scratch=scratch,

@@ -15,7 +15,7 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.config import Settings
 from lorafleet_router.errors import ShardError, StartError
 from lorafleet_router.executor.group import Group, Machine
-from lorafleet_router.executor.processes import Output, Processes
+from lorafleet_router.executor.processes import OutputSink, ShardProcesses
 
 log = logging.getLogger(__name__)
 HELLO_SECONDS = 10
@@ -26,7 +26,7 @@ ABSENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.S
 
 
 class Nodes:
-    def __init__(self, settings: Settings, command: Iterable[str], launch: pb.Launch, output: Output) -> None:
+    def __init__(self, settings: Settings, command: Iterable[str], launch: pb.Launch, output: OutputSink) -> None:
         self._settings = settings
         self._command = command
         self._launch = launch
@@ -78,7 +78,7 @@ class Nodes:
 
     async def _here(self, launch: pb.Launch) -> Machine:
         addresses = [f"unix:{launch.sockets}/shard-{shard}" for shard in launch.neighbours]
-        return Machine("", addresses, await Processes.spawn(self._command, launch, addresses, self._output))
+        return Machine("", addresses, await ShardProcesses.spawn(self._command, launch, addresses, self._output))
 
     async def _elsewhere(self, address: str, launch: pb.Launch) -> Machine:
         remote = await Remote.run(address, pb.RunRequest(router=self._router, launch=launch), self._credentials)
@@ -118,7 +118,7 @@ class Nodes:
 
 
 class Remote:
-    """Like `Processes`, on another machine. They live as long as the call that started them."""
+    """Like `ShardProcesses`, on another machine. They live as long as the call that started them."""
 
     def __init__(self, address: str, channel: grpc.aio.Channel, call: Any, started: pb.RunReply) -> None:
         self.pids = list(started.pids)

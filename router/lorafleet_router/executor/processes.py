@@ -12,10 +12,10 @@ from google.protobuf.json_format import MessageToJson
 from lorafleet_proto import shard_pb2 as pb
 
 OUTPUT_BYTES = 16384
-Output = Callable[[bytes], None]
+OutputSink = Callable[[bytes], None]
 
 
-class Processes:
+class ShardProcesses:
     def __init__(self) -> None:
         self.pids: list[int] = []
         self.death: asyncio.Future[str] = asyncio.Future()  # of the first to die
@@ -28,7 +28,7 @@ class Processes:
         command: Iterable[str],
         launch: pb.Launch,
         addresses: Sequence[str],
-        output: Output,
+        output: OutputSink,
         variables: Mapping[str, str] | None = None,
     ) -> Self:
         """Their output is always drained, so no write can stall them. Their input closes when this process is gone."""
@@ -75,7 +75,7 @@ class Processes:
             self.death.set_result(f"shard {launch.shard} {how}" if launch.shards > 1 else f"it {how}")
 
 
-def _drain(descriptor: int, output: Output) -> None:
+def _drain(descriptor: int, output: OutputSink) -> None:
     loop = asyncio.get_running_loop()
 
     def read() -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.errors import RequestError
 from lorafleet_router.scheduler.core import Scheduler
-from lorafleet_router.scheduler.sequence import Failure, Output, Sequence
+from lorafleet_router.scheduler.sequence import Failure, Sequence, SequenceOutput
 from lorafleet_router.telemetry.histogram import ROWS, Histogram
 
 # Readers woken in one turn of the event loop. Sending a step takes several turns, so each must be short.
@@ -21,7 +21,7 @@ class OutputQueue:
 
     def __init__(self, every_token: bool, arrived: float = 0) -> None:
         self.every_token = every_token  # or only at the end
-        self.outputs: list[Output | RequestError] = []
+        self.outputs: list[SequenceOutput | RequestError] = []
         self.filled = asyncio.Event()
         self.submitted = time.monotonic()
         self.arrived = arrived or self.submitted
@@ -29,7 +29,7 @@ class OutputQueue:
         self.first_token = 0.0
         self.copy: Period = (0, 0)  # when its adapter came to the device
 
-    async def read(self) -> list[Output | RequestError]:
+    async def read(self) -> list[SequenceOutput | RequestError]:
         await self.filled.wait()
         self.filled.clear()
         outputs = self.outputs
@@ -54,14 +54,14 @@ class StepLoop:
 
     def submit(self, groups: list[list[Sequence]], every_token: bool, arrived: float = 0) -> OutputQueue:
         """A group shares a prompt. Its first sequence goes ahead, so that the others find its blocks cached."""
-        mailbox = OutputQueue(every_token, arrived)
+        queue = OutputQueue(every_token, arrived)
         for group in groups:
-            self._mailboxes |= {sequence.id: mailbox for sequence in group}
+            self._mailboxes |= {sequence.id: queue for sequence in group}
             self.scheduler.submit(group[0])
             if group[1:]:
                 self._groups[group[0].id] = group
         self.work_arrived.set()
-        return mailbox
+        return queue
 
     def cancel(self, sequence_id: int, error: RequestError | None = None) -> None:
         """Harmless if the sequence has ended."""
@@ -92,14 +92,14 @@ class StepLoop:
             self.copy_seconds.observe(ended - began)
         outputs = self.scheduler.adapter_ready(reply.loaded) if loaded else self.scheduler.step_done(reply.result)
         for output in outputs if self._groups else ():
-            if isinstance(output, Output) and (group := self._groups.pop(output.sequence, None)):
+            if isinstance(output, SequenceOutput) and (group := self._groups.pop(output.sequence, None)):
                 for follower in reversed(group[1:]):
-                    follower.keys = group[0].keys[:]
+                    follower.block_hashes = group[0].block_hashes[:]
                     self.scheduler.submit(follower, first=True)
         self.send_steps()
         self.deliver(outputs, 500)
 
-    def deliver(self, outputs: Iterable[Output | Failure], failure_status: int) -> None:
+    def deliver(self, outputs: Iterable[SequenceOutput | Failure], failure_status: int) -> None:
         for output in outputs:
             if isinstance(output, Failure):
                 self._post(output.sequence, RequestError(failure_status, output.reason), last=True)
@@ -113,22 +113,22 @@ class StepLoop:
         for load in step.loads:
             self._copying[load.digest] = load.slot, now
         for start in step.starts:
-            if (mailbox := self._mailboxes.get(start.sequence)) and not mailbox.started:
-                mailbox.started, mailbox.copy = now, self._copies.get(start.slot, mailbox.copy)
-                self.queue_seconds.observe(now - mailbox.submitted)
+            if (queue := self._mailboxes.get(start.sequence)) and not queue.started:
+                queue.started, queue.copy = now, self._copies.get(start.slot, queue.copy)
+                self.queue_seconds.observe(now - queue.submitted)
 
-    def _post(self, sequence_id: int, output: Output | RequestError, last: bool) -> None:
-        mailbox = self._mailboxes.pop(sequence_id, None) if last else self._mailboxes.get(sequence_id)
-        if mailbox is None:
+    def _post(self, sequence_id: int, output: SequenceOutput | RequestError, last: bool) -> None:
+        queue = self._mailboxes.pop(sequence_id, None) if last else self._mailboxes.get(sequence_id)
+        if queue is None:
             return
-        mailbox.outputs.append(output)
-        if not mailbox.first_token and isinstance(output, Output):
-            mailbox.first_token = time.monotonic()
-            self.first_token_seconds.observe(mailbox.first_token - mailbox.arrived)
-        if mailbox.every_token or last:
+        queue.outputs.append(output)
+        if not queue.first_token and isinstance(output, SequenceOutput):
+            queue.first_token = time.monotonic()
+            self.first_token_seconds.observe(queue.first_token - queue.arrived)
+        if queue.every_token or last:
             if not self._due:
                 asyncio.get_running_loop().call_soon(self._wake_some)
-            self._due[mailbox] = None
+            self._due[queue] = None
 
     def _wake_some(self) -> None:
         for _ in range(min(DELIVERY_SLICE, len(self._due))):

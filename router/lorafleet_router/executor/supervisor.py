@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.config import Settings
 from lorafleet_router.errors import RequestError, ShardError, StartError
-from lorafleet_router.executor.budget import Budget, make_budget, tightest
+from lorafleet_router.executor.budget import MemoryBudget, make_budget, tightest
 from lorafleet_router.executor.group import Group
 from lorafleet_router.executor.nodes import Nodes
 from lorafleet_router.executor.step_loop import StepLoop
@@ -35,7 +35,7 @@ LONGEST_DELAY = 10
 
 class Supervisor:
     info: pb.InfoReply
-    budget: Budget
+    budget: MemoryBudget
     engine: StepLoop
 
     def __init__(
@@ -153,7 +153,7 @@ class Supervisor:
                 self.engine.deliver(self.engine.scheduler.resize(self.budget.capacity), 503)
                 self._set_up()
 
-    async def _bring_up(self, budget: Budget | None) -> float:
+    async def _bring_up(self, budget: MemoryBudget | None) -> float:
         """Starts a group within `budget`, or a new one. If memory runs out, fresh processes try a smaller.
 
         Returns the seconds that it took, without the wait for machines.

@@ -25,7 +25,7 @@ class BlockAllocator:
         """Held by sequences, not merely cached."""
         return self.count - self.available
 
-    def grant(self, sequence: Sequence, spare: int) -> tuple[list[int], int] | None:
+    def allocate(self, sequence: Sequence, spare: int) -> tuple[list[int], int] | None:
         """Blocks for all its tokens and how many of them are cache hits, or None if that leaves less than `spare`."""
         length = len(sequence.tokens)
         hits = []
@@ -73,7 +73,7 @@ class BlockAllocator:
 
         A block wholly before the adapter's start has the base's key.
         """
-        keys = sequence.keys
+        keys = sequence.block_hashes
         while len(keys) <= index:
             end = (len(keys) + 1) * self.tokens
             parent = keys[-1] if keys else hashlib.sha256(sequence.tenant.encode()).digest()

@@ -7,7 +7,7 @@ A sequence waits in its adapter's queue or runs under a grant. The rules:
 2. What is freed accumulates for the waiter at the front, which others pass only a bounded number
    of times. If it stalls for PATIENCE steps, the most-served adapter is pre-empted.
 3. A sequence is not pre-empted before it has yielded a token, so every admission makes progress.
-4. `_end` alone ends a sequence, and `_revoke` alone returns what it held.
+4. `_end` alone ends a sequence, and `_free` alone returns what it held.
 5. Only adapters near the head of the order are loaded, and never in place of one ahead of them.
 6. Two steps are in flight. The shard applies them in order, so a row, block or page may be handed
    on while an earlier step still uses it. Only results add tokens or publish blocks.
@@ -24,7 +24,7 @@ from lorafleet_router.scheduler.blocks import BlockAllocator
 from lorafleet_router.scheduler.crash_bisector import CrashBisector
 from lorafleet_router.scheduler.pages import PageAllocator
 from lorafleet_router.scheduler.queues import FairQueues
-from lorafleet_router.scheduler.sequence import BASE, Allocation, Failure, Output, Sequence
+from lorafleet_router.scheduler.sequence import BASE, Allocation, Failure, Sequence, SequenceOutput
 
 STEPS_IN_FLIGHT = 2
 LOOKAHEAD = 16  # queues
@@ -33,7 +33,7 @@ MAX_LEAD = 1024  # tokens
 
 
 @dataclass
-class Totals:
+class SchedulerStats:
     steps: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -43,7 +43,7 @@ class Totals:
     adapter_evictions: int = 0
 
 
-class Sent(NamedTuple):
+class InFlightStep(NamedTuple):
     step: int
     entries: list[tuple[Allocation, int]]  # each with the position after its last token
 
@@ -52,11 +52,11 @@ class Scheduler:
     def __init__(self, capacity: pb.Capacity) -> None:
         self.sequences: dict[int, Sequence] = {}
         self.running: dict[int, Allocation] = {}  # oldest first
-        self.in_flight: deque[Sent] = deque()
+        self.in_flight: deque[InFlightStep] = deque()
         self.queues = FairQueues()
-        self.totals = Totals()
+        self.totals = SchedulerStats()
         self.pinned: set[str] = set()  # digests
-        self._suspects = CrashBisector()
+        self._bisector = CrashBisector()
         self._epoch = self._step = 0
         self.resize(capacity)
 
@@ -77,7 +77,7 @@ class Scheduler:
         doomed = [sequence for queue in queues for sequence in queue.sequences.values()]
         return [self._fail(sequence, f"the adapter could not be loaded: {result.error}") for sequence in doomed]
 
-    def step_done(self, result: pb.StepResult) -> list[Output | Failure]:
+    def step_done(self, result: pb.StepResult) -> list[SequenceOutput | Failure]:
         if result.epoch != self._epoch:
             return []
         sent = self.in_flight.popleft()
@@ -89,13 +89,13 @@ class Scheduler:
         logprobs = dict(zip(ids, result.logprobs[:], strict=True))
         tops = dict(result.top)
         failures = dict(result.failures)
-        outputs = list[Output | Failure]()
+        outputs = list[SequenceOutput | Failure]()
         size = self.blocks.tokens
-        suspects = self._suspects
+        bisector = self._bisector
         confirmed = 0
-        for grant, end in sent.entries:
-            sequence = grant.sequence
-            if self.running.get(number := sequence.id) is not grant:
+        for allocation, end in sent.entries:
+            sequence = allocation.sequence
+            if self.running.get(number := sequence.id) is not allocation:
                 continue
             if number in failures:
                 outputs.append(self._fail(sequence, failures[number]))
@@ -104,18 +104,20 @@ class Scheduler:
                 sequence.scores.MergeFrom(result.scores[number])
                 if end == len(sequence.tokens):
                     sequence.scores = None
-            if grant.published < end // size:
-                self.blocks.publish(sequence, grant.blocks, grant.published, end // size)
-                grant.published = end // size
-                self._charge(grant)
+            if allocation.published < end // size:
+                self.blocks.publish(sequence, allocation.blocks, allocation.published, end // size)
+                allocation.published = end // size
+                self._charge(allocation)
             if end == len(sequence.tokens):
                 sequence.tokens.append(token := tokens[number])
                 full = end + 1 == sequence.max_length
                 if finish := "stop" if token in sequence.end_tokens else "length" if full else None:
                     self._end(sequence)
-                elif sequence.crashes or suspects.groups:
-                    self._acquit(grant)
-                outputs.append(Output(number, token, logprobs[number], tops.get(number) if tops else None, finish))
+                elif sequence.crashes or bisector.groups:
+                    self._acquit(allocation)
+                outputs.append(
+                    SequenceOutput(number, token, logprobs[number], tops.get(number) if tops else None, finish)
+                )
                 confirmed += 1
         self.totals.generated_tokens += confirmed
         return outputs
@@ -124,9 +126,9 @@ class Scheduler:
         """Everything on the device is gone. Running sequences wait again, to replay their confirmed tokens."""
         involved = [g.sequence for sent in self.in_flight for g, _ in sent.entries if g.sequence.id in self.running]
         involved += [queue.first for digest in sorted(self.pages.loading) for queue in self.queues.for_adapter(digest)]
-        culprit = self._suspects.crashed(list(dict.fromkeys(involved)))
-        for grant in reversed(list(self.running.values())):
-            self._put_back(grant)
+        culprit = self._bisector.crashed(list(dict.fromkeys(involved)))
+        for allocation in reversed(list(self.running.values())):
+            self._put_back(allocation)
         self.in_flight.clear()
         self._epoch += 1
         self.resize(self.capacity)
@@ -149,7 +151,7 @@ class Scheduler:
 
     def next_step(self, even_empty: bool = False) -> pb.StepRequest | None:
         # A suspect's step runs alone, so that a crash can be pinned on it.
-        if len(self.in_flight) >= (1 if self._suspects.groups else STEPS_IN_FLIGHT):
+        if len(self.in_flight) >= (1 if self._bisector.groups else STEPS_IN_FLIGHT):
             return None
         step = pb.StepRequest(epoch=self._epoch, step=self._step)
         self._grow()
@@ -161,7 +163,7 @@ class Scheduler:
             self.totals.steps += 1
             if blocked:
                 self.queues.of(blocked).stalled += 1
-        self.in_flight.append(Sent(self._step, entries))
+        self.in_flight.append(InFlightStep(self._step, entries))
         self._step += 1
         return step
 
@@ -169,12 +171,12 @@ class Scheduler:
         """A block for each sequence that is about to pass the end of its last one."""
         size = self.blocks.tokens
         at_edge = [g for g in self.running.values() if not g.scheduled % size]
-        for grant in [g for g in at_edge if g.scheduled == len(g.blocks) * size and g.decodes]:
-            while grant.sequence.id in self.running and not self.blocks.available:
+        for allocation in [g for g in at_edge if g.scheduled == len(g.blocks) * size and g.decodes]:
+            while allocation.sequence.id in self.running and not self.blocks.available:
                 if not self._preempt(list(self.running.values())):
                     return  # a result in flight will allow it
-            if grant.sequence.id in self.running:
-                grant.blocks.append(self.blocks.take())
+            if allocation.sequence.id in self.running:
+                allocation.blocks.append(self.blocks.take())
 
     def _admit(self, step: pb.StepRequest) -> Sequence | None:
         """Admits while the step has room for prompt tokens. Returns the front waiter if it lacks something else."""
@@ -183,9 +185,9 @@ class Scheduler:
         prefilling = [g.prefill_end - g.scheduled for g in self.running.values() if g.scheduled < g.prefill_end]
         room = self.capacity.prefill_tokens - sum(prefilling)
         while (order := self._load_adapters(step)) and room > 0:
-            if grant := next(filter(None, map(self._grant, self._candidates(order))), None):
-                room -= grant.prefill_end - grant.scheduled
-                for waiter in order[: order.index(grant.sequence)]:
+            if allocation := next(filter(None, map(self._allocate, self._candidates(order))), None):
+                room -= allocation.prefill_end - allocation.scheduled
+                for waiter in order[: order.index(allocation.sequence)]:
                     self.queues.of(waiter).passed += 1
             elif not self._make_way(order[0]):
                 return order[0]
@@ -193,8 +195,8 @@ class Scheduler:
 
     def _load_adapters(self, step: pb.StepRequest) -> list[Sequence]:
         """Starts loads for the head of the order, and returns that head without those that are loading."""
-        if self._suspects.groups:
-            near = [sequence for sequence in self._suspects.groups[0] if sequence.id not in self.running]
+        if self._bisector.groups:
+            near = [sequence for sequence in self._bisector.groups[0] if sequence.id not in self.running]
         else:
             near = self.queues.head(LOOKAHEAD)
         ahead: set[str] = set()
@@ -212,7 +214,7 @@ class Scheduler:
 
     def _evicted_adapter_in_flight(self) -> bool:
         """Whether a step in flight reads an adapter that has since lost its slot and pages."""
-        read = {grant.sequence.adapter.digest for sent in self.in_flight for grant, _ in sent.entries}
+        read = {allocation.sequence.adapter.digest for sent in self.in_flight for allocation, _ in sent.entries}
         return not all(map(self.pages.is_ready, read))
 
     def _candidates(self, order: list[Sequence]) -> list[Sequence]:
@@ -228,33 +230,33 @@ class Scheduler:
             candidates += [sequence for sequence in order if sequence.adapter is BASE]
         return candidates
 
-    def _grant(self, sequence: Sequence) -> Allocation | None:
+    def _allocate(self, sequence: Sequence) -> Allocation | None:
         if not self._rows or not self.pages.is_ready(sequence.adapter.digest):
             return None
         # A spare block for each running sequence keeps their next tokens from pre-empting this one at once.
-        if not (granted := self.blocks.grant(sequence, spare=len(self.running))):
+        if not (granted := self.blocks.allocate(sequence, spare=len(self.running))):
             return None
         blocks, hits = granted
         length = len(sequence.tokens)
         cached = hits * self.blocks.tokens
         slot = self.pages.hold(sequence.adapter.digest)
-        grant = Allocation(sequence, self._rows.pop(), slot, blocks, length, cached, hits, charged=cached)
-        self.running[sequence.id] = grant
+        allocation = Allocation(sequence, self._rows.pop(), slot, blocks, length, cached, hits, charged=cached)
+        self.running[sequence.id] = allocation
         if sequence.scores is not None:  # a lost shard may have begun them
             sequence.scores.Clear()
         self.queues.start(sequence)
-        self._charge(grant)
+        self._charge(allocation)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
             self.totals.prompt_tokens += length
             self.totals.cached_tokens += cached
-        return grant
+        return allocation
 
-    def _charge(self, grant: Allocation) -> None:
+    def _charge(self, allocation: Allocation) -> None:
         """At admission, at each full block and at the end. Charging token by token would slow every step."""
-        if owed := len(grant.sequence.tokens) - grant.charged:
-            self.queues.charge(grant.sequence, owed)
-            grant.charged += owed
+        if owed := len(allocation.sequence.tokens) - allocation.charged:
+            self.queues.charge(allocation.sequence, owed)
+            allocation.charged += owed
 
     def _make_way(self, front: Sequence) -> bool:
         """Pre-empts a sequence of a better-served adapter for a waiter that is overdue."""
@@ -262,13 +264,17 @@ class Scheduler:
         needs_pages = not self.pages.is_ready(front.adapter.digest)
         if queue.stalled < PATIENCE:
             return False
-        rivals = [grant for grant in self.running.values() if self.queues.lead(grant.sequence, front) > 0]
-        return self._preempt([grant for grant in rivals if not (needs_pages and grant.sequence.adapter is BASE)])
+        rivals = [
+            allocation for allocation in self.running.values() if self.queues.lead(allocation.sequence, front) > 0
+        ]
+        return self._preempt(
+            [allocation for allocation in rivals if not (needs_pages and allocation.sequence.adapter is BASE)]
+        )
 
-    def _preempt(self, grants: list[Allocation]) -> bool:
+    def _preempt(self, allocations: list[Allocation]) -> bool:
         """Takes the youngest sequence of the most-served adapter."""
-        eligible = (grant for grant in reversed(grants) if grant.has_yielded)
-        if victim := max(eligible, key=lambda grant: self.queues.served(grant.sequence), default=None):
+        eligible = (allocation for allocation in reversed(allocations) if allocation.has_yielded)
+        if victim := max(eligible, key=lambda allocation: self.queues.served(allocation.sequence), default=None):
             self._put_back(victim)
             self.totals.preemptions += 1
         return victim is not None
@@ -280,75 +286,75 @@ class Scheduler:
         entries = []
         tokens = list[int]()
         lines = list[Any]()
-        for grant in self.running.values():
-            sequence = grant.sequence
-            start = grant.scheduled
+        for allocation in self.running.values():
+            sequence = allocation.sequence
+            start = allocation.scheduled
             # This spells out `Allocation.decodes`, to save a call for every row.
-            if grant.prefill_end <= start < sequence.max_length - 1 and start < len(grant.blocks) * size:
+            if allocation.prefill_end <= start < sequence.max_length - 1 and start < len(allocation.blocks) * size:
                 end = start + 1
                 tokens.append(sequence.tokens[start] if start < len(sequence.tokens) else LAST_SAMPLED)
-            elif start < grant.prefill_end and room:
-                end = min(grant.prefill_end, start + room)
+            elif start < allocation.prefill_end and room:
+                end = min(allocation.prefill_end, start + room)
                 room -= end - start
                 tokens += sequence.tokens[start:end]
             else:
                 continue
-            if grant.sent_blocks < len(grant.blocks):
-                _describe(grant, step)
-            grant.scheduled = end
-            entries.append((grant, end))
-            lines += grant.row, start, end - start, end >= grant.prefill_end
+            if allocation.sent_blocks < len(allocation.blocks):
+                _describe(allocation, step)
+            allocation.scheduled = end
+            entries.append((allocation, end))
+            lines += allocation.row, start, end - start, end >= allocation.prefill_end
         rows, positions, counts, samples = (lines[column::4] for column in range(4))
         step.MergeFrom(pb.StepRequest(rows=rows, positions=positions, counts=counts, samples=samples, tokens=tokens))
         return entries
 
     # Endings
 
-    def _acquit(self, grant: Allocation) -> None:
+    def _acquit(self, allocation: Allocation) -> None:
         """If both its prefill and a decode went well."""
-        if len(grant.sequence.tokens) > grant.prefill_end + 1:
-            self._suspects.clear(grant.sequence)
-            if self._suspects.groups:  # it leaves the shard to the others on trial
-                self._put_back(grant)
+        if len(allocation.sequence.tokens) > allocation.prefill_end + 1:
+            self._bisector.clear(allocation.sequence)
+            if self._bisector.groups:  # it leaves the shard to the others on trial
+                self._put_back(allocation)
 
     def _fail(self, sequence: Sequence, reason: str) -> Failure:
         self._end(sequence)
         return Failure(sequence.id, reason)
 
     def _end(self, sequence: Sequence) -> None:
-        if grant := self.running.get(sequence.id):
-            self._revoke(grant)
+        if allocation := self.running.get(sequence.id):
+            self._free(allocation)
         self.queues.remove(sequence)
-        self._suspects.clear(sequence)
+        self._bisector.clear(sequence)
         del self.sequences[sequence.id]
 
-    def _put_back(self, grant: Allocation) -> None:
-        self._revoke(grant)
-        self.queues.put_back(grant.sequence)
+    def _put_back(self, allocation: Allocation) -> None:
+        self._free(allocation)
+        self.queues.put_back(allocation.sequence)
 
-    def _revoke(self, grant: Allocation) -> None:
-        self._charge(grant)
-        del self.running[grant.sequence.id]
-        self._rows.append(grant.row)
-        self.blocks.release(grant.blocks)
-        self.pages.release(grant.sequence.adapter.digest)
+    def _free(self, allocation: Allocation) -> None:
+        self._charge(allocation)
+        del self.running[allocation.sequence.id]
+        self._rows.append(allocation.row)
+        self.blocks.release(allocation.blocks)
+        self.pages.release(allocation.sequence.adapter.digest)
 
 
-def _describe(grant: Allocation, step: pb.StepRequest) -> None:
+def _describe(allocation: Allocation, step: pb.StepRequest) -> None:
     """Tells the shard what it does not yet know of this row."""
-    if not grant.sent_blocks:
-        sequence = grant.sequence
-        scores = grant.sequence.scores is not None
+    if not allocation.sent_blocks:
+        sequence = allocation.sequence
+        scores = allocation.sequence.scores is not None
         step.starts.add(
-            row=grant.row,
+            row=allocation.row,
             sequence=sequence.id,
-            slot=grant.slot,
+            slot=allocation.slot,
             sampling=sequence.sampling,
             adapter_start=sequence.adapter_start,
             rules=sequence.rules,
             scores=scores,
             tokens=sequence.tokens if scores or sequence.rules is not None else None,
         )
-    for index in range(grant.sent_blocks, len(grant.blocks)):
-        step.new_blocks.extend((grant.row, index, grant.blocks[index]))
-    grant.sent_blocks = len(grant.blocks)
+    for index in range(allocation.sent_blocks, len(allocation.blocks)):
+        step.new_blocks.extend((allocation.row, index, allocation.blocks[index]))
+    allocation.sent_blocks = len(allocation.blocks)

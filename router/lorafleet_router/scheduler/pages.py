@@ -9,7 +9,7 @@ from lorafleet_router.scheduler.sequence import BASE, Adapter
 
 
 @dataclass(slots=True)
-class Resident:
+class ResidentAdapter:
     slot: int
     pages: list[int]
     holders: int = 0
@@ -19,10 +19,10 @@ class PageAllocator:
     def __init__(self, count: int, slots: int) -> None:
         self.count = count
         self.in_use = 0  # pages that could not be evicted now
-        self.edition = object()  # replaced when the adapters that are ready change
+        self.revision = object()  # replaced when the adapters that are ready change
         self.loading: set[str] = set()
         # The base takes no page, and its one lasting holder keeps it from ever being idle.
-        self.resident = {BASE.digest: Resident(BASE_SLOT, [], holders=1)}
+        self.resident = {BASE.digest: ResidentAdapter(BASE_SLOT, [], holders=1)}
         self._free = list(range(count - 1, -1, -1))
         self._slots = list(range(slots, 0, -1))
         self._idle: OrderedDict[str, None] = OrderedDict()  # least recently used first
@@ -55,7 +55,7 @@ class PageAllocator:
             pages += len(self.resident[digest].pages)
         for digest in victims:
             self.evict(digest)
-        resident = Resident(self._slots.pop(), sorted(self._free.pop() for _ in range(adapter.pages)))
+        resident = ResidentAdapter(self._slots.pop(), sorted(self._free.pop() for _ in range(adapter.pages)))
         self.resident[adapter.digest] = resident
         self.loading.add(adapter.digest)
         self.in_use += adapter.pages
@@ -69,7 +69,7 @@ class PageAllocator:
 
     def finish_load(self, digest: str, succeeded: bool) -> None:
         self.loading.remove(digest)
-        self.edition = object()
+        self.revision = object()
         self.in_use -= len(self.resident[digest].pages)
         if succeeded:
             self._idle[digest] = None
@@ -91,6 +91,6 @@ class PageAllocator:
 
     def _remove(self, digest: str) -> None:
         resident = self.resident.pop(digest)
-        self.edition = object()
+        self.revision = object()
         self._free += resident.pages
         self._slots.append(resident.slot)

@@ -19,17 +19,17 @@ MAX_DEBT = 4096  # tokens above the level that a waking queue still answers for
 
 
 @dataclass(eq=False)
-class Share:
+class FairShare:
     served: float = 0
     waiting: int = 0
     running: int = 0
     ticket: int = -1  # names its valid heap entry, and breaks ties by age
 
 
-S = TypeVar("S", bound=Share)
+S = TypeVar("S", bound=FairShare)
 
 
-class Order(Generic[S]):
+class FairOrder(Generic[S]):
     """One level: shares that compete with each other."""
 
     def __init__(self, kind: type[S]) -> None:
@@ -83,7 +83,7 @@ class Order(Generic[S]):
 
 
 @dataclass(eq=False)
-class Queue(Share):
+class AdapterQueue(FairShare):
     sequences: OrderedDict[int, Sequence] = field(default_factory=OrderedDict)  # those that wait
     # Since its last admission:
     passed: int = 0  # sequences admitted ahead of its turn
@@ -95,18 +95,18 @@ class Queue(Share):
 
 
 @dataclass(eq=False)
-class TenantQueues(Share):
-    adapters: Order[Queue] = field(default_factory=lambda: Order(Queue))
+class TenantQueues(FairShare):
+    adapters: FairOrder[AdapterQueue] = field(default_factory=lambda: FairOrder(AdapterQueue))
 
 
 class FairQueues:
     def __init__(self) -> None:
-        self.tenants = Order(TenantQueues)
+        self.tenants = FairOrder(TenantQueues)
 
-    def of(self, sequence: Sequence) -> Queue:
+    def of(self, sequence: Sequence) -> AdapterQueue:
         return self.tenants.members[sequence.tenant].adapters.members[sequence.adapter.digest]
 
-    def for_adapter(self, digest: str) -> Iterator[Queue]:
+    def for_adapter(self, digest: str) -> Iterator[AdapterQueue]:
         return filter(None, (tenant.adapters.members.get(digest) for tenant in self.tenants.members.values()))
 
     def waiting(self) -> Counter[str]:

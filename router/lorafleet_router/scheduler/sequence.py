@@ -28,7 +28,7 @@ class Sequence:
     weight: float = 1  # the tenant's share
     rules: pb.Rules | None = None
     scores: pb.Scores | None = None  # if given, this is filled with the prompt's logprobs before the first token
-    keys: list[bytes] = field(default_factory=list)  # of its full blocks, as far as they have been needed
+    block_hashes: list[bytes] = field(default_factory=list)  # of its full blocks, as far as they have been needed
     cached_tokens: int | None = None  # what the prefix cache saved when it first ran
     crashes: int = 0  # shards that died in its steps since its last good decode
 
@@ -58,7 +58,7 @@ class Allocation:
 
 
 @dataclass(slots=True)  # much quicker to make than a named tuple
-class Output:
+class SequenceOutput:
     sequence: int
     token: int
     logprob: float

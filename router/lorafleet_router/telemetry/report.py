@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal
 
-from lorafleet_router.admission.tenants import Tenant
 from lorafleet_router.engine.output_processor import OutputProcessor
 from lorafleet_router.errors import INTERNAL_ERROR, RequestError
 from lorafleet_router.executor.step_loop import Period
-from lorafleet_router.request import Blend
+from lorafleet_router.request import Blend, Tenant
 
 BY_CODE = ("invalid_adapter", "adapter_unavailable", "queue_timeout")
 BY_STATUS = {
@@ -62,11 +61,11 @@ class Report:
         """Those that it reached. One that was cut short ends with the request."""
         if not self.generation:
             return {}
-        times = self.generation.mailbox
+        times = self.generation.queue
         marks = [*filter(None, (times.submitted, times.started, times.first_token)), self.ended]
         return dict(zip(("queue", "prefill", "decode"), pairwise(marks), strict=False))
 
     def loads(self) -> dict[str, Period]:
         """By tier, the part of each load of its adapter that it waited for."""
-        periods = {"source": self.read, "disk": self.generation.mailbox.copy if self.generation else (0, 0)}
+        periods = {"source": self.read, "disk": self.generation.queue.copy if self.generation else (0, 0)}
         return {tier: (max(began, self.began), ended) for tier, (began, ended) in periods.items() if ended > self.began}

@@ -11,7 +11,7 @@ IDLE_SECONDS = 600  # before an adapter gives its series up. Any less, and each 
 
 
 @dataclass(slots=True)
-class Tally:
+class AdapterCounts:
     requests: int = 0
     errors: int = 0
     prompt_tokens: int = 0
@@ -25,12 +25,12 @@ class RequestMetrics:
         self.errors = dict.fromkeys(CAUSES, 0)
         self.request_seconds = Histogram()
         self.token_seconds = Histogram(TOKEN_SECONDS)
-        self._adapters: OrderedDict[str, Tally] = OrderedDict()  # least recently used first
-        self._other = Tally()
+        self._adapters: OrderedDict[str, AdapterCounts] = OrderedDict()  # least recently used first
+        self._other = AdapterCounts()
         self._most = most_adapters
 
     @property
-    def by_adapter(self) -> dict[str, Tally]:
+    def by_adapter(self) -> dict[str, AdapterCounts]:
         return {**self._adapters, OTHER: self._other}
 
     def add(self, report: Report, adapter: str | None) -> None:
@@ -48,15 +48,15 @@ class RequestMetrics:
         if not report.cause:
             self.request_seconds.observe(report.ended - report.began)
             if (gaps := max(choice.new_tokens for choice in generation.choices) - 1) > 0:
-                self.token_seconds.observe((report.ended - generation.mailbox.first_token) / gaps)
+                self.token_seconds.observe((report.ended - generation.queue.first_token) / gaps)
 
-    def _tally(self, adapter: str | None, now: float) -> Tally:
+    def _tally(self, adapter: str | None, now: float) -> AdapterCounts:
         if adapter is None or adapter == OTHER:
             return self._other
         if adapter not in self._adapters and len(self._adapters) >= self._most:
             if not self._adapters or now - next(iter(self._adapters.values())).used < IDLE_SECONDS:
                 return self._other
             self._adapters.popitem(last=False)
-        tally = self._adapters[adapter] = self._adapters.pop(adapter, Tally())
+        tally = self._adapters[adapter] = self._adapters.pop(adapter, AdapterCounts())
         tally.used = now
         return tally

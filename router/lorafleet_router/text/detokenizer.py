@@ -5,7 +5,7 @@ import codecs
 from lorafleet_router.text.tokenizer import Tokenizer
 
 
-class ByteLevel:
+class ByteLevelDetokenizer:
     """Tokens are stretches of one UTF-8 stream. Only an unfinished character waits."""
 
     held = ""
@@ -21,7 +21,7 @@ class ByteLevel:
         return self._decode(b"", True)
 
 
-class ByteFallback:
+class ByteFallbackDetokenizer:
     """Tokens are text, apart from runs of single bytes, as in SentencePiece.
 
     One invalid byte turns its whole run into U+FFFD, so a run waits until it ends or is known to be invalid.
@@ -68,6 +68,6 @@ class ByteFallback:
         return ""
 
 
-def detokenizer(tokenizer: Tokenizer, continues: bool) -> ByteLevel | ByteFallback:
+def detokenizer(tokenizer: Tokenizer, continues: bool) -> ByteLevelDetokenizer | ByteFallbackDetokenizer:
     """With `continues`, the text carries on from a prompt, and keeps a leading space."""
-    return ByteLevel(tokenizer) if tokenizer.byte_level else ByteFallback(tokenizer, continues)
+    return ByteLevelDetokenizer(tokenizer) if tokenizer.byte_level else ByteFallbackDetokenizer(tokenizer, continues)

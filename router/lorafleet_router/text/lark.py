@@ -3,7 +3,8 @@
 import json
 from typing import Any
 
-from lorafleet_router.request import Constraint, Json, Tools
+from lorafleet_router.request import Json, Tools
+from lorafleet_router.sampling_params import Constraint
 from lorafleet_router.text.tokenizer import Tokenizer
 from lorafleet_router.text.tool_calls import HERMES, HERMES_END, MISTRAL
 

@@ -11,40 +11,41 @@ from lorafleet_router.text.tokenizer import Tokenizer
 MAX_TOKENIZED = 1 << 18
 
 
-def tokenize(request: Request, conventions: ChatConfig, tokenizer: Tokenizer) -> list[int]:
+def tokenize(request: Request, chat_config: ChatConfig, tokenizer: Tokenizer) -> list[int]:
     """For those who only want the tokens, which need not fit the context."""
-    ids = encode(request, request.prompts[0], conventions, tokenizer, MAX_TOKENIZED)
-    field = request.name("prompt")
+    ids = encode(request, request.prompts[0], chat_config, tokenizer, MAX_TOKENIZED)
+    field = request.wire_name("prompt")
     if ids is None or len(ids) > MAX_TOKENIZED:
         raise RequestError(400, f"{field} is over the limit of {MAX_TOKENIZED:,} tokens", field)
     return ids
 
 
 def encode(
-    request: Request, prompt: Prompt, conventions: ChatConfig, tokenizer: Tokenizer, limit: int
+    request: Request, prompt: Prompt, chat_config: ChatConfig, tokenizer: Tokenizer, limit: int
 ) -> list[int] | None:
-    """None if it is well over the limit."""
+    """The prompt's token ids, or None if they are well over `limit`, which is found without encoding all of it."""
+    truncate = request.params.truncate_prompt_tokens
     if isinstance(prompt, list | array):
-        return list(prompt[-(request.truncate or 0) :])
+        return list(prompt[-(truncate or 0) :])
     special = isinstance(prompt, str) if request.add_special_tokens is None else request.add_special_tokens
-    text = prompt if isinstance(prompt, str) else _render(request, prompt, conventions)
-    if request.truncate and request.truncate <= limit:
-        return tokenizer.encode_end(text, special, request.truncate)
+    text = prompt if isinstance(prompt, str) else _render(request, prompt, chat_config)
+    if truncate and truncate <= limit:
+        return tokenizer.encode_end(text, special, truncate)
     return tokenizer.encode(text, special, limit)
 
 
-def chat_template(request: Request, conventions: ChatConfig) -> str:
-    return (conventions.tool_template if request.tools else None) or conventions.template or ""
+def chat_template(request: Request, chat_config: ChatConfig) -> str:
+    return (chat_config.tool_template if request.tools else None) or chat_config.template or ""
 
 
-def _render(request: Request, chat: Chat, conventions: ChatConfig) -> str:
-    if not (source := chat_template(request, conventions)):
+def _render(request: Request, chat: Chat, chat_config: ChatConfig) -> str:
+    if not (source := chat_template(request, chat_config)):
         message = "this model has no chat template; use /v1/completions, or put a chat_template.jinja in its folder"
         raise RequestError(400, message, "messages")
     if taken := {"messages", "tools"} & chat.variables.keys():
         raise RequestError(400, f"chat_template_kwargs must not set {min(taken)}", "chat_template_kwargs")
     tools = request.tools and [{"type": "function", "function": function} for function in request.tools.functions]
-    variables = {**conventions.special_tokens, **chat.variables, "tools": tools}
+    variables = {**chat_config.special_tokens, **chat.variables, "tools": tools}
     try:
         return template.render(source, chat.messages, variables).encode().decode()
     except Exception as error:  # a template is a program, and can raise anything

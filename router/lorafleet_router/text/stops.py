@@ -1,7 +1,7 @@
 """Finds stop strings in text that arrives in pieces."""
 
 
-class Stops:
+class StopChecker:
     def __init__(self, stops: tuple[str, ...], keep: bool = False) -> None:
         """With `keep`, the text ends after the first stop string instead of before it, so nothing need be held."""
         self._stops = stops

@@ -91,13 +91,15 @@ class Tokenizer:
     def encode_end(self, text: str, add_special_tokens: bool, count: int) -> list[int]:
         """At most `count` tokens: any that the tokenizer puts first, and then the text's last."""
         size = FIRST_SAMPLE_CHARACTERS * count + 1024
-        while len(encoding := self.pieces(text[-size:], add_special_tokens)) <= count + 64 and size < len(text):
+        while len(encoding := self.encode_with_offsets(text[-size:], add_special_tokens)) <= count + 64 and size < len(
+            text
+        ):
             size *= 2
         ids: list[int] = encoding.ids
         added = min(count, [*encoding.special_tokens_mask, 0].index(0))
         return ids[:added] + ids[max(added, len(ids) - count + added) :]
 
-    def pieces(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
+    def encode_with_offsets(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
         """With each token's vocabulary entry and its offsets, in characters."""
         return self._inner.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 
@@ -109,7 +111,7 @@ class Tokenizer:
     def is_special(self, number: int) -> bool:
         return number in self._special
 
-    def entry(self, number: int) -> str:
+    def id_to_token(self, number: int) -> str:
         """The token as the vocabulary has it."""
         return self._inner.id_to_token(number) or ""
 
@@ -123,13 +125,13 @@ class Tokenizer:
         text: str = self._inner.decode(before + ids, skip_special_tokens=not special)
         return text[len(self._inner.decode(before)) :]
 
-    def spelling(self, number: int) -> bytes:
+    def token_bytes(self, number: int) -> bytes:
         """A token as logprobs show it, special ones included."""
         return self._inner.id_to_token(number).encode() if number in self._special else self.piece(number)[0]
 
-    def spell(self, number: int) -> str:
+    def token_text(self, number: int) -> str:
         """Part of a character is shown as escapes, so that two such tokens stay apart."""
-        return self.spelling(number).decode(errors="backslashreplace")
+        return self.token_bytes(number).decode(errors="backslashreplace")
 
     def _extend(self, added: tuple[AddedToken, ...]) -> "Tokenizer":
         """A token may also take the id of one of the base's added tokens, as with Llama 3's reserved ones."""

@@ -12,8 +12,7 @@ from collections.abc import Generator
 
 import regex
 
-from lorafleet_router.admission.limits import TOOL_NAME
-from lorafleet_router.request import Call, Tools
+from lorafleet_router.request import TOOL_NAME, ToolCallDelta, Tools
 
 HERMES, HERMES_END, LLAMA, MISTRAL, MISTRAL_ARGS = MARKERS = (
     "<tool_call>",
@@ -35,7 +34,7 @@ HEAD = regex.compile(rf'\{{\s*"name"\s*:\s*"({TOOL_NAME})"\s*,\s*"(?:arguments|p
 Reader = Generator[None, str, None]
 
 
-class ToolCalls:
+class ToolCallParser:
     """What turns out not to be a call to one of the tools is text."""
 
     def __init__(self, tools: Tools) -> None:
@@ -44,12 +43,12 @@ class ToolCalls:
         self._parallel = tools.parallel
         self._held = ""
         self._text = ""
-        self._calls = list[Call]()
+        self._calls = list[ToolCallDelta]()
         self._lead = AT_START
         self._reader = self._read()
         next(self._reader)
 
-    def push(self, text: str, last: bool) -> tuple[str, list[Call]]:
+    def push(self, text: str, last: bool) -> tuple[str, list[ToolCallDelta]]:
         for character in text:
             self._reader.send(character)
         if last:
@@ -103,12 +102,14 @@ class ToolCalls:
         nesting = _Nesting()
         while nesting.depth:
             nesting.push(character := (yield))
-            last = self._calls.pop() if self._calls else Call(self.count - 1, "", "", "")
+            last = self._calls.pop() if self._calls else ToolCallDelta(self.count - 1, "", "", "")
             self._calls.append(last._replace(arguments=last.arguments + character))
 
     def _begin(self, name: str, arguments: str) -> None:
         # Mistral's templates refuse any id but nine letters and digits.
-        self._calls.append(Call(self.count, "".join(random.choices(string.ascii_letters, k=9)), name, arguments))
+        self._calls.append(
+            ToolCallDelta(self.count, "".join(random.choices(string.ascii_letters, k=9)), name, arguments)
+        )
         self.count = self.count + 1
         self._held = ""
         self._lead = AFTER_CALL

@@ -32,7 +32,7 @@ def build(folder):
     return asyncio.run(tokenizer_folder(str(folder), folder, folder.parent))
 
 
-def test_f25_ids_are_those_of_transformers_where_the_bare_file_gives_others(tmp_path, monkeypatch):
+def test_ids_are_those_of_transformers_where_the_bare_file_gives_others(tmp_path, monkeypatch):
     folder = save_in_llama_2s_form(tmp_path / "model")
     expected = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(MESSAGES, return_dict=False)
     path = folder / "tokenizer_config.json"

@@ -6,7 +6,7 @@ from unittest.mock import AsyncMock, Mock
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.admission import grammar_trial
-from lorafleet_router.admission.grammars import Grammars
+from lorafleet_router.admission.grammars import GrammarCompiler
 
 
 def test_a_burst_with_one_grammar_is_one_call_to_the_shard_and_survives_its_first_request():
@@ -20,7 +20,7 @@ def test_a_burst_with_one_grammar_is_one_call_to_the_shard_and_survives_its_firs
             return pb.GrammarReply()
 
         supervisor = Mock(call=AsyncMock(side_effect=call))
-        grammars = Grammars(supervisor, Path(__file__), frozenset([2]))
+        grammars = GrammarCompiler(supervisor, Path(__file__), frozenset([2]))
         first, *others = [asyncio.create_task(grammars.prepare('start: "a"', "regex")) for _ in range(50)]
         await asked.wait()
         first.cancel()

@@ -13,8 +13,9 @@ from tokenizers import decoders
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.engine.output_processor import OutputProcessor
 from lorafleet_router.executor.step_loop import OutputQueue
-from lorafleet_router.request import Chat, Constraint, Request
-from lorafleet_router.scheduler.sequence import BASE, Output, Sequence
+from lorafleet_router.request import Chat, Request
+from lorafleet_router.sampling_params import Constraint, SamplingParams
+from lorafleet_router.scheduler.sequence import BASE, Sequence, SequenceOutput
 from lorafleet_router.text.tokenizer import Tokenizer
 
 WORDS = [" the", " end", "ing", "a", "b", "c", "ab", "bcd", " ", "é", "中"]
@@ -53,15 +54,15 @@ def run(kind, ids, stop=(), at_once=1, prompt=Chat([]), finish="length", **more)
     """The events, when the tokens arrive `at_once` at a time."""
 
     async def play():
-        mailbox = OutputQueue(True)
+        queue = OutputQueue(True)
         sequence = Sequence(0, BASE, array("i"), 0, pb.Sampling(), frozenset())
-        request = Request(None, (prompt,), stop=tuple(stop), **more)
-        events = OutputProcessor(request, [[sequence]], mailbox, tokenizer(kind)[1], int).events()
-        outputs = [Output(0, n, 0, None, finish if i == len(ids) - 1 else None) for i, n in enumerate(ids)]
+        request = Request(model=None, prompts=(prompt,), params=SamplingParams(stop=tuple(stop), **more))
+        events = OutputProcessor(request, [[sequence]], queue, tokenizer(kind)[1], int).events()
+        outputs = [SequenceOutput(0, n, 0, None, finish if i == len(ids) - 1 else None) for i, n in enumerate(ids)]
         seen = []
         while not (seen and seen[-1].finish):
-            mailbox.outputs, outputs = outputs[:at_once], outputs[at_once:]
-            mailbox.filled.set()
+            queue.outputs, outputs = outputs[:at_once], outputs[at_once:]
+            queue.filled.set()
             seen.extend(await anext(events))
         return seen
 
@@ -83,7 +84,7 @@ def texts(events):
         ([*words("a"), 10, *words("b")], ["\n"], ["a", ""], "stop"),  # completed by a byte token
     ],
 )
-def test_f23_output_ends_just_before_the_earliest_stop_string(tokens, stop, pieces, finish):
+def test_output_ends_just_before_the_earliest_stop_string(tokens, stop, pieces, finish):
     events = run("byte fallback", tokens, stop)
     assert (texts(events), events[-1].finish) == (pieces, finish)
     [whole] = run("byte fallback", tokens, stop, at_once=99)
@@ -91,7 +92,7 @@ def test_f23_output_ends_just_before_the_earliest_stop_string(tokens, stop, piec
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_f24_split_characters_wait_and_invalid_bytes_do_not(kind):
+def test_split_characters_wait_and_invalid_bytes_do_not(kind):
     events = run(kind, [*"🙂".encode(), *words("ing"), *"中文".encode(), *words("ing"), *"文".encode()[:2]])
     assert "".join(texts(events[:-1])) == "🙂ing中文ing"
     assert set(events[-1].text) == {"\ufffd"}
@@ -122,12 +123,12 @@ scripts = st.lists(pieces, min_size=1, max_size=12).map(lambda lists: [n for som
 
 
 @given(st.sampled_from(KINDS), scripts, st.integers(1, 4))
-def test_f24_the_chunks_join_to_one_decode_of_all_ids(kind, ids, at_once):
+def test_the_chunks_join_to_one_decode_of_all_ids(kind, ids, at_once):
     assert "".join(texts(run(kind, ids, at_once=at_once))) == tokenizer(kind)[0].decode(ids)
 
 
 @given(st.sampled_from(KINDS), scripts, st.lists(st.text("abc \n中", min_size=1, max_size=2), min_size=1, max_size=3))
-def test_f23_the_text_is_the_decode_of_the_counted_tokens_cut_at_the_first_stop(kind, ids, stops):
+def test_the_text_is_the_decode_of_the_counted_tokens_cut_at_the_first_stop(kind, ids, stops):
     events = run(kind, ids, stops)
     decoded = tokenizer(kind)[0].decode(ids[: len(events)])
     cut = min((decoded.find(stop) for stop in stops if stop in decoded), default=None)

@@ -13,7 +13,7 @@ def test_a_heartbeat_is_one_step_and_times_a_request_that_it_starts():
     engine.send = sent.append
     engine.send_steps(even_empty=True)
     assert len(sent) == 1
-    mailbox = engine.submit([[Sequence(0, BASE, array("i", [5]), 4, pb.Sampling(), frozenset())]], every_token=False)
+    queue = engine.submit([[Sequence(0, BASE, array("i", [5]), 4, pb.Sampling(), frozenset())]], every_token=False)
     engine.send_steps(even_empty=True)
     assert [len(step.starts) for step in sent] == [0, 1]
-    assert mailbox.started >= mailbox.submitted
+    assert queue.started >= queue.submitted

@@ -138,7 +138,7 @@ def test_what_the_probe_finds_comes_out_of_the_kv_cache():
     assert (corrected.scratch - usual.scratch, usual.kv - corrected.kv) == (GIB, GIB)
 
 
-def test_f09_a_pool_that_is_too_large_is_blamed_and_the_prefill_limit_is_not():
+def test_a_pool_that_is_too_large_is_blamed_and_the_prefill_limit_is_not():
     with pytest.raises(StartError) as caught:
         budget("--adapter-memory-fraction 0.9 --max-batch-prefill-tokens 1024")
     assert all(part in str(caught.value) for part in ("weights", "scratch", "adapters", "KV cache"))

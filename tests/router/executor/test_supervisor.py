@@ -56,9 +56,9 @@ def test_when_every_request_crashes_the_shard_restarts_back_off_and_then_livenes
     async def scenario():
         running = supervisor.Supervisor(Settings(""), [], pb.Launch(), print)
         await running.start()
-        mailbox = running.engine.submit([[Sequence(0, BASE, array("i", [5]), 9, pb.Sampling(), frozenset())]], True)
+        queue = running.engine.submit([[Sequence(0, BASE, array("i", [5]), 9, pb.Sampling(), frozenset())]], True)
         await running.run()
-        [error] = await mailbox.read()
+        [error] = await queue.read()
         assert error.message.endswith("ran alone: RuntimeError: planted")
         assert "every shard fails" in running.dead
 

@@ -59,7 +59,7 @@ def test_busy_adapters_share_tokens_evenly_whatever_their_request_size():
 
 
 @pytest.mark.parametrize(("new", "bound"), [(10, 40), (400, PATIENCE + 10)])
-def test_f06_endless_traffic_on_the_resident_adapters_does_not_starve_a_third(new, bound):
+def test_endless_traffic_on_the_resident_adapters_does_not_starve_a_third(new, bound):
     simulation = Simulation(rows=6, blocks=700)
 
     def traffic():
@@ -73,7 +73,7 @@ def test_f06_endless_traffic_on_the_resident_adapters_does_not_starve_a_third(ne
 
 
 @pytest.mark.parametrize("adapter", [A, B])
-def test_f06_endless_short_prompts_do_not_starve_a_long_one(adapter):
+def test_endless_short_prompts_do_not_starve_a_long_one(adapter):
     simulation = Simulation()
 
     def traffic():
@@ -117,14 +117,14 @@ def test_a_tenant_gets_its_weight_and_gains_nothing_from_many_adapters(weight):
     simulation = Simulation(blocks=64, pages=20, slots=20)
     spread = [simulation.submit(Adapter(str(i % 10), 1), [1], 30, tenant="spread") for i in range(700)]
     single = [simulation.submit(A, [1], 30, tenant="single", weight=weight) for _ in range(700)]
-    simulation.check_ledgers = lambda: None  # slow with so many waiting
+    simulation.check_allocators = lambda: None  # slow with so many waiting
     for _ in range(4000):
         simulation.tick()
     served = [sum(len(simulation.tokens[number]) for number in numbers) for numbers in (spread, single)]
     assert abs(served[0] - served[1] / weight) <= MAX_LEAD + 4 * 31 < served[0] / 3
 
 
-def test_f05_a_pinned_adapter_gives_way_only_to_one_that_could_never_run_beside_it():
+def test_a_pinned_adapter_gives_way_only_to_one_that_could_never_run_beside_it():
     simulation = Simulation()
     simulation.scheduler.pinned.add("a")
     for adapter, resident in ((A, "a"), (B, "ab"), (C, "ac"), (B, "ab"), (Adapter("d", 2), "d")):

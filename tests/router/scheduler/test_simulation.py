@@ -62,12 +62,12 @@ def play(capacity, patience, length, random):
     with mock.patch.object(core, "PATIENCE", patience):
         for action in random.choices(list(ACTIONS), list(ACTIONS.values()), k=length):
             actions[action]()
-            simulation.check_ledgers()
+            simulation.check_allocators()
         simulation.drain()
 
 
 @histories
-def test_f03_f05_ledgers_balance_and_every_request_ends_once_with_its_own_tokens(capacity, patience, length, random):
+def test_ledgers_balance_and_every_request_ends_once_with_its_own_tokens(capacity, patience, length, random):
     play(capacity, patience, length, random)
 
 

@@ -25,7 +25,7 @@ MESSAGES = [{"role": "system", "content": " Be <b>brief</b> "}, {"role": "user",
         "{{ ns.n }}{{ bos_token }}",
     ],
 )
-def test_f25_templates_render_as_in_transformers(tiny, text):
+def test_templates_render_as_in_transformers(tiny, text):
     expected = tiny.tokenizer.apply_chat_template(
         MESSAGES, chat_template=text, add_generation_prompt=True, tokenize=False
     )

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from lorafleet_router.engine.output_processor import _join
 from lorafleet_router.request import Tools
-from lorafleet_router.text.tool_calls import MARKERS, ToolCalls
+from lorafleet_router.text.tool_calls import MARKERS, ToolCallParser
 
 TOOLS = Tools([{"name": "f"}, {"name": "get.time"}])
 ARGUMENTS = {"q": 'a "}" \\', "n": {"m": [1, {}]}}
@@ -17,7 +17,7 @@ BOTH = [("f", ARGUMENTS), ("get.time", {})]
 
 
 def parse(pieces, tools=TOOLS):
-    parser = ToolCalls(tools)
+    parser = ToolCallParser(tools)
     text = ""
     calls = ()
     for i, piece in enumerate(pieces, 1):
@@ -69,7 +69,7 @@ def test_what_is_no_call_stays_text(answer):
 
 
 def test_text_and_arguments_are_passed_on_as_they_come():
-    parser = ToolCalls(TOOLS)
+    parser = ToolCallParser(TOOLS)
     assert parser.push("Well <tool", last=False) == ("Well", [])
     _, [call] = parser.push('_call>{"name": "f", "arguments": {"q": "Ro', last=False)
     assert (call.name, call.arguments) == ("f", '{"q": "Ro')

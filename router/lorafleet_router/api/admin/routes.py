@@ -6,11 +6,10 @@ import msgspec
 from aiohttp import web
 
 from lorafleet_router.adapters.registry import AdapterRegistry
-from lorafleet_router.admission.limits import MAX_NAME_LENGTH
-from lorafleet_router.admission.tenants import OPERATOR
 from lorafleet_router.api.http.bodies import read_body, takes
 from lorafleet_router.api.http.middleware import REPORT, STATE, bearer_key, json_response
-from lorafleet_router.request import Request
+from lorafleet_router.request import MAX_NAME_LENGTH, OPERATOR, Request
+from lorafleet_router.sampling_params import SamplingParams
 
 routes = web.RouteTableDef()
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
@@ -83,6 +82,6 @@ def _catalog(http: web.Request) -> AdapterRegistry:
 
 async def _bring_to_device(http: web.Request, name: str) -> None:
     """By generating one token, which takes its fair turn and proves that the adapter runs."""
-    request = Request(name, ([0],), max_tokens=1, always_adapted=True)
+    request = Request(model=name, prompts=([0],), params=SamplingParams(max_tokens=1), always_adapted=True)
     async with http.app[STATE].ready().admission.admit(request, OPERATOR, http[REPORT]) as generation:
         await generation.whole()

@@ -1,16 +1,27 @@
 """Between the messages of inference.proto, and requests and events."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, MutableSequence
 from typing import Any
 
 from lorafleet_proto import inference_pb2 as api
-from lorafleet_router.admission.limits import MAX_BLENDED, MAX_MESSAGES, MAX_TOOLS
 from lorafleet_router.api import fields
 from lorafleet_router.api.http.bodies import json_object
 from lorafleet_router.engine.output_processor import OutputProcessor
 from lorafleet_router.errors import RequestError
-from lorafleet_router.request import Blend, Chat, Constraint, Event, Request, Token
+from lorafleet_router.request import (
+    MAX_BLENDED,
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Blend,
+    Chat,
+    Event,
+    Prompt,
+    Request,
+    Token,
+    Tools,
+)
+from lorafleet_router.sampling_params import OPTIONS, Constraint, SamplingParams
 
 TOOL_CHOICES = {
     api.TOOL_CHOICE_UNSPECIFIED: "auto",
@@ -28,38 +39,61 @@ MAX_CALLS = 10 * MAX_MESSAGES
 
 
 def to_request(message: api.GenerateRequest | api.ChatRequest, stream: bool) -> Request:
-    p = message.parameters
-    # The other parameters have the same names as the fields of a Request.
-    values: dict[str, Any] = {field.name: value for field, value in p.ListFields()}
-    values |= {"stop": tuple(p.stop), "stop_token_ids": tuple(p.stop_token_ids), "logit_bias": dict(p.logit_bias)}
-    model: str | Blend = message.adapter
-    if blend := values.pop("blend", None):
-        if model:
-            raise RequestError(400, "give only one of adapter and blend", "blend")
-        weights = tuple(part.weight for part in blend[: MAX_BLENDED + 1])
-        if len(blend) > MAX_BLENDED or not all(abs(weight) <= fields.MAX_WEIGHT for weight in weights):
-            limits = f"{MAX_BLENDED} adapters, with weights of up to {fields.MAX_WEIGHT:,} either way"
-            raise RequestError(400, f"blend may have {limits}", "blend")
-        model = Blend(tuple(part.name for part in blend), weights)
-    if kind := p.WhichOneof("constraint"):
-        values["constraint"] = _constraint(kind, values.pop(kind))
-    names = {"model": "adapter", "constraint": kind or "tools"}
+    parameters = message.parameters
+    model = _model(message.adapter, parameters)
+    constraint = _constraint(parameters)
+    wire_names = {"model": "adapter", "constraint": parameters.WhichOneof("constraint") or "tools"}
+    prompt: Prompt
     if isinstance(message, api.ChatRequest):
-        values = values | _chat(message)
-        names = names | {"prompt": "messages"}
+        prompt, tools = _chat(message)
+        echo = False
+        wire_names["prompt"] = "messages"
     else:
         prompt = array("q", message.prompt_token_ids.ids[:]) if message.HasField("prompt_token_ids") else message.prompt
-        values |= {"prompts": (prompt,), "echo": message.echo}
-    return Request(model, stream=stream, wire_names=names, **values)
+        tools = None
+        echo = message.echo
+    params = SamplingParams(constraint=constraint, echo=echo, **_options(parameters))
+    return Request(model=model, prompts=(prompt,), params=params, tools=tools, stream=stream, wire_names=wire_names)
 
 
-def _constraint(kind: str, value: Any) -> Constraint:
-    if kind == "json_schema":
-        return Constraint("json", json_object(value, kind))
-    return Constraint("regex", value) if kind == "regex" else Constraint("choice", value.texts[:])
+def _options(parameters: api.Parameters) -> dict[str, Any]:
+    """The fields that are set and have the name of an option of `SamplingParams`."""
+    options: dict[str, Any] = {}
+    for field, value in parameters.ListFields():
+        if field.name not in OPTIONS:
+            continue
+        if isinstance(value, Mapping):
+            value = dict(value)
+        elif isinstance(value, MutableSequence):
+            value = tuple(value)
+        options[field.name] = value
+    return options
 
 
-def _chat(chat: api.ChatRequest) -> dict[str, Any]:
+def _model(adapter: str, parameters: api.Parameters) -> str | Blend:
+    blend = parameters.blend
+    if not blend:
+        return adapter
+    if adapter:
+        raise RequestError(400, "give only one of adapter and blend", "blend")
+    if len(blend) > MAX_BLENDED or not all(abs(part.weight) <= fields.MAX_WEIGHT for part in blend):
+        limits = f"{MAX_BLENDED} adapters, with weights of up to {fields.MAX_WEIGHT:,} either way"
+        raise RequestError(400, f"blend may have {limits}", "blend")
+    return Blend(names=tuple(part.name for part in blend), weights=tuple(part.weight for part in blend))
+
+
+def _constraint(parameters: api.Parameters) -> Constraint | None:
+    match parameters.WhichOneof("constraint"):
+        case "json_schema":
+            return Constraint("json", json_object(parameters.json_schema, "json_schema"))
+        case "regex":
+            return Constraint("regex", parameters.regex)
+        case "choice":
+            return Constraint("choice", parameters.choice.texts[:])
+    return None
+
+
+def _chat(chat: api.ChatRequest) -> tuple[Chat, Tools | None]:
     if chat.tool_choice not in TOOL_CHOICES:
         raise RequestError(400, f"tool_choice is {chat.tool_choice}, which is not a ToolChoice", "tool_choice")
     # Millions of small messages fit into one call, and translating them would stop the event loop.
@@ -79,14 +113,16 @@ def _chat(chat: api.ChatRequest) -> dict[str, Any]:
     parallel = chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls")
     choice = TOOL_CHOICES[chat.tool_choice] if name is None else "required"
     variables = json_object(chat.chat_template_kwargs or "{}", "chat_template_kwargs")
-    return {"prompts": (Chat(messages, variables),), "tools": fields.tools(functions, choice, name, parallel)}
+    return Chat(messages, variables), fields.tools(functions, choice, name, parallel)
 
 
-class Answer:
+class ResponseBuilder:
+    """Writes one request's events as `Completion` messages: one for all, or one for each piece of a stream."""
+
     def __init__(self, request: Request, generation: OutputProcessor) -> None:
         self._generation = generation
-        self._logprobs = request.logprobs is not None
-        self._unechoed = set(range(len(generation.choices) * request.echo))
+        self._logprobs = request.params.logprobs is not None
+        self._unechoed = set(range(len(generation.choices))) if request.params.echo else set()
 
     def completion(self, events: Iterable[Event]) -> api.Completion:
         generation = self._generation
@@ -103,14 +139,12 @@ class Answer:
                 self._unechoed.remove(event.index)
                 choice.prompt_tokens.extend(map(self._token, generation.choices[event.index].prompt()))
         if generation.done:
-            message.usage.prompt_tokens, message.usage.cached_tokens = (
-                generation.prompt_tokens,
-                generation.cached_tokens,
-            )
+            message.usage.prompt_tokens = generation.prompt_tokens
+            message.usage.cached_tokens = generation.cached_tokens
             message.usage.completion_tokens = generation.new_tokens
         return message
 
     def _token(self, token: Token) -> api.Token:
-        spell = self._generation.tokenizer.spell
-        others = [api.Token(id=other, text=spell(other), logprob=logprob) for other, logprob in token.top]
-        return api.Token(id=token.id, text=spell(token.id), logprob=token.logprob, alternatives=others)
+        token_text = self._generation.tokenizer.token_text
+        others = [api.Token(id=other, text=token_text(other), logprob=logprob) for other, logprob in token.top]
+        return api.Token(id=token.id, text=token_text(token.id), logprob=token.logprob, alternatives=others)

@@ -14,13 +14,13 @@ from grpc_reflection.v1alpha import reflection
 
 from lorafleet_proto import inference_pb2 as api
 from lorafleet_proto import inference_pb2_grpc
-from lorafleet_router.admission.tenants import Tenant, bearer
+from lorafleet_router.admission.tenants import bearer
 from lorafleet_router.api import reports
-from lorafleet_router.api.grpc.messages import Answer, to_request
+from lorafleet_router.api.grpc.messages import ResponseBuilder, to_request
 from lorafleet_router.api.http.bodies import MAX_BODY_BYTES
 from lorafleet_router.api.state import State
 from lorafleet_router.errors import INTERNAL_ERROR, RequestError, StartError
-from lorafleet_router.request import Request
+from lorafleet_router.request import Request, Tenant
 from lorafleet_router.telemetry.report import Operation, Report
 from lorafleet_router.text import prompts
 
@@ -69,7 +69,12 @@ class Inference(inference_pb2_grpc.InferenceServicer):
     async def Tokenize(self, request: api.TokenizeRequest, context: Context) -> api.TokenizeResponse:
         async with self._call("Tokenize", context) as (tenant, _):
             special = request.add_special_tokens or not request.HasField("add_special_tokens")
-            asked = Request(request.adapter, (request.text,), add_special_tokens=special, wire_names={"prompt": "text"})
+            asked = Request(
+                model=request.adapter,
+                prompts=(request.text,),
+                add_special_tokens=special,
+                wire_names={"prompt": "text"},
+            )
             ids = await self._state.ready().admission.with_tokenizer(asked, tenant, partial(prompts.tokenize, asked))
             return api.TokenizeResponse(token_ids=ids)
 
@@ -83,14 +88,14 @@ class Inference(inference_pb2_grpc.InferenceServicer):
             self._call(method, context, _operation(message)) as (tenant, report),
             self._state.ready().admission.admit(request := to_request(message, False), tenant, report) as generation,
         ):
-            return Answer(request, generation).completion(await generation.whole())
+            return ResponseBuilder(request, generation).completion(await generation.whole())
 
     async def _stream(self, method: str, message: Generating, context: Context) -> None:
         async with (
             self._call(method, context, _operation(message)) as (tenant, report),
             self._state.ready().admission.admit(request := to_request(message, True), tenant, report) as generation,
         ):
-            answer = Answer(request, generation)
+            answer = ResponseBuilder(request, generation)
             seconds = self._state.settings.client_timeout
             async for events in generation.events():
                 try:

@@ -1,14 +1,19 @@
-"""LoRAX's request body, and its translation to a `Request`. Its client sends null for whatever is unset."""
+"""LoRAX's request body, and its translation to a `Request`. Its client sends null for whatever is unset.
 
-from typing import Annotated, Any
+The classes have comments for docstrings, since msgspec would publish a docstring in /openapi.json.
+"""
+
+from typing import Annotated
 
 import msgspec
 
 from lorafleet_router.api import fields
+from lorafleet_router.api.sampling_fields import sampling_fields, sampling_params
 from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Request
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
+# LoRAX's names for the fields of a `Request`, and for sampling options.
 WIRE_NAMES = {
     "model": "adapter_id",
     "prompt": "inputs",
@@ -17,11 +22,15 @@ WIRE_NAMES = {
     "logprobs": "return_k_alternatives",
     "echo": "decoder_input_details",
     "constraint": "response_format",
+    "ignore_eos": "ignore_eos_token",
+    "truncate_prompt_tokens": "truncate",
 }
-AS_THEY_ARE = "temperature top_k top_p typical_p seed repetition_penalty frequency_penalty presence_penalty truncate"
+NOT_IN_LORAX = {"min_tokens", "min_p", "logit_bias", "stop_token_ids", "include_stop_str_in_output"}
+SamplingFields = sampling_fields(without={*WIRE_NAMES, *NOT_IN_LORAX}, nullable=True)
 
 
-class Parameters(msgspec.Struct):
+# The `parameters` of a body.
+class Parameters(SamplingFields):  # type: ignore[misc, valid-type]
     adapter_id: str | None = None
     adapter_source: fields.AdapterSource | None = None
     merged_adapters: fields.MergedAdapters | None = None
@@ -29,15 +38,8 @@ class Parameters(msgspec.Struct):
     max_new_tokens: Positive | None = None
     best_of: Positive | None = None
     do_sample: bool | None = None
-    temperature: float | None = None
     top_k: Positive | None = None
-    top_p: float | None = None
-    typical_p: float | None = None
     seed: Annotated[int, msgspec.Meta(ge=0)] | None = None
-    repetition_penalty: float | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    stop: list[str] | None = None
     ignore_eos_token: bool | None = None
     return_full_text: bool | None = None
     watermark: bool | None = None
@@ -49,45 +51,49 @@ class Parameters(msgspec.Struct):
 
     @property
     def samples(self) -> bool:
-        shaped = any(value not in (None, 1) for value in (self.temperature, self.top_p, self.typical_p))
-        return self.temperature != 0 and bool(self.do_sample or shaped or self.top_k)
+        """LoRAX is greedy unless `do_sample` is set, or an option that only makes sense with sampling."""
+        reshaped = any(value not in (None, 1) for value in (self.temperature, self.top_p, self.typical_p))
+        return self.temperature != 0 and bool(self.do_sample or reshaped or self.top_k)
 
 
+# POST /generate, /generate_stream, /invocations and /.
 class GenerateBody(msgspec.Struct):
     inputs: Annotated[str, msgspec.Meta(min_length=1)]
     parameters: Parameters = msgspec.field(default_factory=Parameters)
     stream: bool = False
 
     def request(self, stream: bool) -> Request:
-        p = self.parameters
-        best_of = self.parameters.best_of or 1
+        given = self.parameters
+        best_of = given.best_of or 1
         for name in ("api_token", "watermark"):
-            if getattr(p, name):
+            if getattr(given, name):
                 raise fields.unsupported(name)
-        for wrong, message in (
-            (p.adapter_id and p.merged_adapters, "give only one of adapter_id and merged_adapters"),
-            (best_of > 1 and (stream or not p.samples), "best_of above 1 needs sampling, and cannot be streamed"),
-            (p.decoder_input_details and stream, "decoder_input_details cannot be streamed"),
-        ):
-            if wrong:
-                raise RequestError(400, message)
-        given: dict[str, Any] = {name: value for name in AS_THEY_ARE.split() if (value := getattr(p, name)) is not None}
-        if not p.samples:
-            given["temperature"] = 0
-        blend = p.merged_adapters and p.merged_adapters.blend(p.adapter_source)
-        reports = stream or p.details or p.decoder_input_details or best_of > 1
-        return Request(
-            model=blend or fields.adapter_name(p.adapter_id or "", p.adapter_source),
-            prompts=(self.inputs,),
+        if given.adapter_id and given.merged_adapters:
+            raise RequestError(400, "give only one of adapter_id and merged_adapters")
+        if best_of > 1 and (stream or not given.samples):
+            raise RequestError(400, "best_of above 1 needs sampling, and cannot be streamed")
+        if given.decoder_input_details and stream:
+            raise RequestError(400, "decoder_input_details cannot be streamed")
+
+        blend = given.merged_adapters.blend(given.adapter_source) if given.merged_adapters else None
+        needs_logprobs = stream or given.details or given.decoder_input_details or best_of > 1
+        params = sampling_params(
+            given,
+            SamplingFields,
             n=best_of,
-            max_tokens=p.max_new_tokens,
-            constraint=p.response_format.constraint() if p.response_format else None,
-            logprobs=(p.return_k_alternatives or 0) if reports else None,
-            echo=bool(p.decoder_input_details),
-            stop=tuple(p.stop or ()),
-            keep_stop=True,
-            ignore_eos=bool(p.ignore_eos_token),
+            max_tokens=given.max_new_tokens,
+            temperature=given.temperature if given.samples else 0,
+            constraint=given.response_format.constraint() if given.response_format else None,
+            logprobs=(given.return_k_alternatives or 0) if needs_logprobs else None,
+            echo=given.decoder_input_details,
+            include_stop_str_in_output=True,
+            ignore_eos=given.ignore_eos_token,
+            truncate_prompt_tokens=given.truncate,
+        )
+        return Request(
+            model=blend or fields.adapter_name(given.adapter_id or "", given.adapter_source),
+            prompts=(self.inputs,),
+            params=params,
             stream=stream,
             wire_names=WIRE_NAMES | ({"model": "merged_adapters"} if blend else {}),
-            **given,
         )

@@ -7,7 +7,6 @@ from urllib.parse import quote
 from aiohttp import web
 
 from lorafleet_router import version
-from lorafleet_router.admission import limits
 from lorafleet_router.admission.admit import TOKENIZING_THREADS
 from lorafleet_router.api.http.bodies import read_body, takes
 from lorafleet_router.api.http.middleware import ERROR_SHAPE, REPORT, STATE, EventStream, bearer_key, json_response
@@ -15,7 +14,8 @@ from lorafleet_router.api.lorax.requests import GenerateBody
 from lorafleet_router.config import Settings
 from lorafleet_router.engine.output_processor import OutputProcessor
 from lorafleet_router.errors import RequestError
-from lorafleet_router.request import Event, Json, Token
+from lorafleet_router.request import MAX_STOPS, Event, Json, Token
+from lorafleet_router.sampling_params import MAX_N
 
 routes = web.RouteTableDef()
 
@@ -66,8 +66,8 @@ async def info(http: web.Request) -> web.Response:
         "model_device_type": supervisor.info.device,
         "model_pipeline_tag": "text-generation",
         "max_concurrent_requests": state.settings.max_concurrent_requests,
-        "max_best_of": limits.MAX_N,
-        "max_stop_sequences": limits.MAX_STOPS,
+        "max_best_of": MAX_N,
+        "max_stop_sequences": MAX_STOPS,
         "max_input_length": supervisor.budget.max_input,
         "max_total_tokens": capacity.context,
         "max_batch_total_tokens": capacity.blocks * capacity.block_tokens,
@@ -106,7 +106,7 @@ async def _generate(http: web.Request, streams: bool | None) -> web.StreamRespon
     listed = streams is None
     streams = body.stream if streams is None else streams
     async with state.ready().admission.admit(body.request(streams), tenant, report) as generation:
-        answer = Answer(body, generation)
+        answer = ResponseBuilder(body, generation)
         headers = _headers(body, state.settings)
         del body
         if not streams:
@@ -127,7 +127,7 @@ async def _generate(http: web.Request, streams: bool | None) -> web.StreamRespon
         return stream.response
 
 
-class Answer:
+class ResponseBuilder:
     def __init__(self, body: GenerateBody, generation: OutputProcessor) -> None:
         self._parameters = body.parameters
         self._generation = generation
@@ -170,12 +170,12 @@ class Answer:
         tokenizer = self._generation.tokenizer
         # Clients leave special tokens out, so one that releases text that was held back must not look special.
         special = tokenizer.is_special(token.id) and not token.text
-        text = tokenizer.spell(token.id) if special else token.text
+        text = tokenizer.token_text(token.id) if special else token.text
         others = {"alternative_tokens": [self._plain(*top) for top in token.top]} if token.top else {}
         return {"id": token.id, "text": text, "logprob": token.logprob, "special": special, "skipped": False} | others
 
     def _plain(self, token: int, logprob: float | None) -> Json:
-        return {"id": token, "text": self._generation.tokenizer.spell(token), "logprob": logprob}
+        return {"id": token, "text": self._generation.tokenizer.token_text(token), "logprob": logprob}
 
 
 def _headers(body: GenerateBody, settings: Settings) -> dict[str, str]:
@@ -191,7 +191,7 @@ def _headers(body: GenerateBody, settings: Settings) -> dict[str, str]:
 
 
 def _measures(generation: OutputProcessor, new: int, began: float) -> dict[str, str]:
-    times = generation.mailbox
+    times = generation.queue
     now = time.monotonic()
     prompt = generation.prompt_tokens
     counts = {"prompt": prompt, "generated": new, "skipped": 0, "total": prompt + new}

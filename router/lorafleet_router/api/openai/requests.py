@@ -1,4 +1,7 @@
-"""OpenAI's request bodies, with vLLM's and LoRAX's additions, and their translation to a `Request`."""
+"""OpenAI's request bodies, with vLLM's and LoRAX's additions, and their translation to a `Request`.
+
+The classes have comments for docstrings, since msgspec would publish a docstring in /openapi.json.
+"""
 
 from array import array
 from typing import Annotated, Any, Literal, TypeVar
@@ -7,8 +10,10 @@ import msgspec
 
 from lorafleet_router.api import fields
 from lorafleet_router.api.http.bodies import json_object, validate
+from lorafleet_router.api.sampling_fields import sampling_fields, sampling_params
 from lorafleet_router.errors import RequestError
-from lorafleet_router.request import ANY_OBJECT, Blend, Chat, Constraint, Json, Prompt, Request
+from lorafleet_router.request import Blend, Chat, Json, Prompt, Request, Tools
+from lorafleet_router.sampling_params import ANY_OBJECT, Constraint
 
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 
@@ -52,6 +57,7 @@ class StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
+# vLLM's field for a constraint on the answer.
 class StructuredOutputs(msgspec.Struct):
     json: Json | str | None = None
     json_object: bool | None = None
@@ -61,27 +67,17 @@ class StructuredOutputs(msgspec.Struct):
     structural_tag: str | None = None
 
 
-class Body(msgspec.Struct, kw_only=True):
+# Only LoRAX's routes have typical_p. The bodies below have the others in OpenAI's own form.
+SamplingFields = sampling_fields(without={"typical_p", "logit_bias", "stop", "constraint", "logprobs", "echo"})
+
+
+# What a completion and a chat completion have in common.
+class Body(SamplingFields, kw_only=True):  # type: ignore[misc, valid-type, call-arg]
     model: str | None = None
-    n: int = 1
-    max_tokens: int | None = None
-    min_tokens: int = 0
-    temperature: float = 1
-    top_p: float = 1
-    top_k: int = 0
-    min_p: float = 0
-    seed: int | None = None
-    repetition_penalty: float = 1
-    frequency_penalty: float = 0
-    presence_penalty: float = 0
-    logit_bias: dict[TokenId, float] = {}
-    stop: str | list[str] = []
-    stop_token_ids: list[int] = []
-    include_stop_str_in_output: bool = False
-    ignore_eos: bool = False
-    ignore_eos_token: bool = False
+    logit_bias: dict[TokenId, float] = msgspec.field(default_factory=dict)
+    stop: str | list[str] = msgspec.field(default_factory=list)
+    ignore_eos_token: bool = False  # LoRAX's name for ignore_eos
     add_special_tokens: bool | None = None
-    truncate_prompt_tokens: int | None = None
     response_format: fields.ResponseFormat | None = None
     structured_outputs: StructuredOutputs = msgspec.field(default_factory=StructuredOutputs)
     guided_json: Json | str | None = None
@@ -94,31 +90,33 @@ class Body(msgspec.Struct, kw_only=True):
     merged_adapters: fields.MergedAdapters | None = None
     adapter_source: fields.AdapterSource | None = None
 
-    def _request(self, base: str, names: dict[str, str], **own: Any) -> Request:
-        field, constraint = self._constraint()
+    def _request(
+        self,
+        base: str,
+        prompts: tuple[Prompt, ...],
+        wire_names: dict[str, str],
+        tools: Tools | None = None,
+        **route_options: Any,
+    ) -> Request:
+        """`base` is the base model's name. `route_options` are the sampling options in which the two routes differ."""
+        constraint_field, constraint = self._constraint()
+        params = sampling_params(
+            self,
+            SamplingFields,
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+            stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop),
+            ignore_eos=self.ignore_eos or self.ignore_eos_token,
+            constraint=constraint,
+            **route_options,
+        )
         return Request(
             model=self._model(base),
-            n=self.n,
-            min_tokens=self.min_tokens,
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            seed=self.seed,
-            repetition_penalty=self.repetition_penalty,
-            frequency_penalty=self.frequency_penalty,
-            presence_penalty=self.presence_penalty,
-            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
-            constraint=constraint,
-            stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop),
-            stop_token_ids=tuple(self.stop_token_ids),
-            keep_stop=self.include_stop_str_in_output,
-            ignore_eos=self.ignore_eos or self.ignore_eos_token,
+            prompts=prompts,
+            params=params,
+            tools=tools,
             add_special_tokens=self.add_special_tokens,
-            truncate=self.truncate_prompt_tokens,
             stream=self.stream,
-            wire_names=names | {"constraint": field, "truncate": "truncate_prompt_tokens"},
-            **own,
+            wire_names=wire_names | {"constraint": constraint_field},
         )
 
     def _model(self, base: str) -> str | Blend | None:
@@ -132,21 +130,21 @@ class Body(msgspec.Struct, kw_only=True):
         return Blend(tuple(self.blend or ()), tuple((self.blend or {}).values()))
 
     def _constraint(self) -> tuple[str, Constraint | None]:
-        """With the field that gave it."""
+        """The name of the field that constrains the answer, and its constraint."""
         nested = self.structured_outputs
         for name in ("grammar", "structural_tag"):
             if getattr(nested, name) is not None:
                 message = f"structured_outputs.{name} is not supported; give json, regex or choice"
                 raise RequestError(400, message, "structured_outputs", "unsupported_parameter")
-        given: list[tuple[str, Any, Any]] = [
-            *(("structured_outputs", kind, getattr(nested, kind)) for kind in ("json", "regex", "choice")),
-            *((f"guided_{kind}", kind, getattr(self, f"guided_{kind}")) for kind in ("json", "regex", "choice")),
-        ]
-        found = [
-            (field, Constraint(kind, json_object(value, field) if kind == "json" and isinstance(value, str) else value))
-            for field, kind, value in given
-            if value is not None
-        ]
+        kinds = ("json", "regex", "choice")
+        given: list[tuple[str, Any, Any]] = [("structured_outputs", kind, getattr(nested, kind)) for kind in kinds]
+        given += [(f"guided_{kind}", kind, getattr(self, f"guided_{kind}")) for kind in kinds]
+        found = []
+        for field, kind, value in given:
+            if kind == "json" and isinstance(value, str):
+                value = json_object(value, field)
+            if value is not None:
+                found.append((field, Constraint(kind, value)))
         if nested.json_object:
             found.append(("structured_outputs", ANY_OBJECT))
         if self.response_format and (constraint := self.response_format.constraint()):
@@ -156,15 +154,20 @@ class Body(msgspec.Struct, kw_only=True):
         return found[0] if found else ("response_format", None)
 
 
-class CompletionBody(Body, kw_only=True):
+# POST /v1/completions.
+class CompletionBody(Body, kw_only=True):  # type: ignore[call-arg]
     prompt: str | list[str | int | list[int]]
     logprobs: int | None = None
     echo: bool = False
 
     def request(self, base: str) -> Request:
-        length = COMPLETION_TOKENS if self.max_tokens is None else self.max_tokens
         return self._request(
-            base, {}, prompts=self._take_prompts(), max_tokens=length, logprobs=self.logprobs, echo=self.echo
+            base,
+            prompts=self._take_prompts(),
+            wire_names={},
+            max_tokens=COMPLETION_TOKENS if self.max_tokens is None else self.max_tokens,
+            logprobs=self.logprobs,
+            echo=self.echo,
         )
 
     def _take_prompts(self) -> tuple[Prompt, ...]:
@@ -186,38 +189,45 @@ class Tool(msgspec.Struct):
     type: Literal["function"] = "function"
 
 
-class ChatBody(Body, kw_only=True):
+# POST /v1/chat/completions.
+class ChatBody(Body, kw_only=True):  # type: ignore[call-arg]
     messages: list[fields.Message]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: list[Tool] = []
+    tools: list[Tool] = msgspec.field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = True
-    chat_template_kwargs: Json = {}
+    chat_template_kwargs: Json = msgspec.field(default_factory=dict)
 
     def request(self, base: str) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise RequestError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         variables = {"add_generation_prompt": self.add_generation_prompt} | self.chat_template_kwargs
-        length = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
-        wanted = self.tool_choice
-        choice, name = ("required", wanted.function.name) if isinstance(wanted, Tool) else (wanted, None)
+        chat = Chat([message.for_template() for message in self.messages], variables)
+        length_field = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         return self._request(
             base,
-            {"prompt": "messages", "logprobs": "top_logprobs", "max_tokens": length},
-            prompts=(Chat([message.for_template() for message in self.messages], variables),),
-            max_tokens=getattr(self, length),
+            prompts=(chat,),
+            wire_names={"prompt": "messages", "logprobs": "top_logprobs", "max_tokens": length_field},
+            tools=self._tools(),
+            max_tokens=getattr(self, length_field),
             logprobs=self.top_logprobs if self.logprobs else None,
-            tools=fields.tools([tool.function for tool in self.tools], choice, name, self.parallel_tool_calls),
         )
+
+    def _tools(self) -> Tools | None:
+        functions = [tool.function for tool in self.tools]
+        if isinstance(self.tool_choice, Tool):
+            return fields.tools(functions, "required", self.tool_choice.function.name, self.parallel_tool_calls)
+        return fields.tools(functions, self.tool_choice, None, self.parallel_tool_calls)
 
 
 B = TypeVar("B", bound=Body)
 
 
 def parse(given: Json, kind: type[B]) -> B:
+    """Validates a body, and refuses a field that would change the answer but is not supported."""
     for name in sorted(given.keys() & UNSUPPORTED.keys()):
         if name not in kind.__struct_fields__ and given[name] not in UNSUPPORTED[name]:
             raise fields.unsupported(name, *UNSUPPORTED[name])

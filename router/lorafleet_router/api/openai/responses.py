@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 
 from lorafleet_router.api.openai.requests import ChatBody, CompletionBody
 from lorafleet_router.engine.output_processor import OutputProcessor
-from lorafleet_router.request import Call, Event, Json, Request, Token
+from lorafleet_router.request import Event, Json, Request, Token, ToolCallDelta
 
 
-class Answer:
+class ResponseBuilder:
     def __init__(
         self, body: ChatBody | CompletionBody, request: Request, generation: OutputProcessor, model: str
     ) -> None:
@@ -18,10 +18,10 @@ class Answer:
         self._chat = isinstance(body, ChatBody)
         self._options = body.stream_options
         self._token_ids = body.return_token_ids
-        self._logprobs = request.logprobs is not None
-        self._echo = request.echo
-        self._n = request.n
-        self._prompts = request.prompts if request.echo and not request.truncate else ()
+        self._logprobs = request.params.logprobs is not None
+        self._echo = request.params.echo
+        self._n = request.params.n
+        self._prompts = request.prompts if request.params.echo and not request.params.truncate_prompt_tokens else ()
         self._offsets: dict[int, int] = {}  # for each choice that has begun, the length of its echo
         chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
         self._head = {
@@ -88,10 +88,10 @@ class Answer:
         shift = 0
         for token in tokens:
             yield token._replace(offset=(at := token.offset + shift))
-            if tokenizer.is_special(token.id) and prompt.startswith(name := tokenizer.spell(token.id), at):
+            if tokenizer.is_special(token.id) and prompt.startswith(name := tokenizer.token_text(token.id), at):
                 shift += len(name)
 
-    def _call(self, call: Call) -> Json:
+    def _call(self, call: ToolCallDelta) -> Json:
         place = {"index": call.number} if self.streams else {}
         if not call.id:
             return {**place, "function": {"arguments": call.arguments}}
@@ -120,12 +120,14 @@ class Answer:
     def _text_logprobs(self, echoed: list[Token], event: Event) -> Json:
         tokens = echoed + event.tokens
         offset = self._offsets[event.index]
-        spell = self._generation.tokenizer.spell
+        token_text = self._generation.tokenizer.token_text
         return {
-            "tokens": [spell(token.id) for token in tokens],
+            "tokens": [token_text(token.id) for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
             "top_logprobs": [
-                None if token.logprob is None else {spell(t): p for t, p in [*token.top, (token.id, token.logprob)]}
+                None
+                if token.logprob is None
+                else {token_text(t): p for t, p in [*token.top, (token.id, token.logprob)]}
                 for token in tokens
             ],
             "text_offset": [token.offset for token in echoed] + [offset + token.offset for token in event.tokens],
@@ -133,4 +135,4 @@ class Answer:
 
     def _entry(self, token: int, logprob: float | None) -> Json:
         tokenizer = self._generation.tokenizer
-        return {"token": tokenizer.spell(token), "logprob": logprob, "bytes": list(tokenizer.spelling(token))}
+        return {"token": tokenizer.token_text(token), "logprob": logprob, "bytes": list(tokenizer.token_bytes(token))}

@@ -7,7 +7,7 @@ from aiohttp import web
 from lorafleet_router.api.http.bodies import read_object, takes
 from lorafleet_router.api.http.middleware import REPORT, STATE, EventStream, bearer_key, json_response
 from lorafleet_router.api.openai.requests import ChatBody, CompletionBody, parse
-from lorafleet_router.api.openai.responses import Answer
+from lorafleet_router.api.openai.responses import ResponseBuilder
 from lorafleet_router.api.state import State
 from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Json
@@ -45,8 +45,8 @@ async def model(http: web.Request) -> web.Response:
     state = http.app[STATE]
     name = http.match_info["name"]
     tenant = state.access.tenant(bearer_key(http))
-    conventions = await state.ready().admission.conventions(name, tenant)
-    return json_response(_describe(state, name) | {"vocab_size": conventions.vocab})
+    chat_config = await state.ready().admission.chat_config(name, tenant)
+    return json_response(_describe(state, name) | {"vocab_size": chat_config.vocab})
 
 
 def _describe(state: State, name: str) -> Json:
@@ -64,7 +64,7 @@ async def _generate(http: web.Request, kind: type[ChatBody] | type[CompletionBod
     body: ChatBody | CompletionBody = parse(await read_object(http), kind)
     request = body.request(state.settings.base_name)
     async with state.ready().admission.admit(request, tenant, report) as generation:
-        answer = Answer(body, request, generation, body.model or state.settings.base_name)
+        answer = ResponseBuilder(body, request, generation, body.model or state.settings.base_name)
         del body, request  # the prompt's text or list is the largest thing that a waiting request would hold
         if not answer.streams:
             return json_response(answer.whole(await generation.whole()))

@@ -41,7 +41,13 @@ class TokenizeBody(msgspec.Struct):
         chat = Chat([message.for_template() for message in self.messages or ()], variables)
         tools = fields.tools([tool.function for tool in self.tools], "auto", None, True)
         prompt, names = (chat, {"prompt": "messages"}) if self.prompt is None else (self.prompt, {})
-        return Request(self.model, (prompt,), tools=tools, add_special_tokens=self.add_special_tokens, wire_names=names)
+        return Request(
+            model=self.model,
+            prompts=(prompt,),
+            tools=tools,
+            add_special_tokens=self.add_special_tokens,
+            wire_names=names,
+        )
 
 
 class DetokenizeBody(msgspec.Struct):
@@ -59,21 +65,25 @@ async def tokenize(http: web.Request) -> web.Response:
     supervisor, _, admission = state.ready()
     if "inputs" in given:
         text = validate(given, LoraxTokenizeBody)
-        request = Request(None, (text.inputs,), add_special_tokens=text.add_special_tokens, wire_names=WIRE_NAMES)
+        request = Request(
+            model=None, prompts=(text.inputs,), add_special_tokens=text.add_special_tokens, wire_names=WIRE_NAMES
+        )
 
-        def with_offsets(conventions: ChatConfig, tokenizer: Tokenizer) -> list[Json]:
-            prompts.tokenize(request, conventions, tokenizer)  # refuses what is too long, and quickly
-            found = tokenizer.pieces(text.inputs, text.add_special_tokens)
+        def with_offsets(chat_config: ChatConfig, tokenizer: Tokenizer) -> list[Json]:
+            prompts.tokenize(request, chat_config, tokenizer)  # refuses what is too long, and quickly
+            found = tokenizer.encode_with_offsets(text.inputs, text.add_special_tokens)
             parts = zip(found.ids, found.offsets, strict=True)
-            return [{"id": n, "text": tokenizer.entry(n), "start": start, "stop": stop} for n, (start, stop) in parts]
+            return [
+                {"id": n, "text": tokenizer.id_to_token(n), "start": start, "stop": stop} for n, (start, stop) in parts
+            ]
 
         return json_response(await admission.with_tokenizer(request, tenant, with_offsets))
     body = validate(given, TokenizeBody)
     request = body.request()
 
-    def listed(conventions: ChatConfig, tokenizer: Tokenizer) -> Json:
-        ids = prompts.tokenize(request, conventions, tokenizer)
-        entries = list(map(tokenizer.entry, ids)) if body.return_token_strs else None
+    def listed(chat_config: ChatConfig, tokenizer: Tokenizer) -> Json:
+        ids = prompts.tokenize(request, chat_config, tokenizer)
+        entries = list(map(tokenizer.id_to_token, ids)) if body.return_token_strs else None
         context = supervisor.budget.capacity.context
         return {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": entries}
 
@@ -86,10 +96,10 @@ async def detokenize(http: web.Request) -> web.Response:
     """vLLM: the text of these tokens, special ones included."""
     state = http.app[STATE]
     tenant, body = state.access.tenant(bearer_key(http)), await read_body(http, DetokenizeBody)
-    request = Request(body.model, (body.tokens,), wire_names={"prompt": "tokens"})
+    request = Request(model=body.model, prompts=(body.tokens,), wire_names={"prompt": "tokens"})
 
-    def decode(conventions: ChatConfig, tokenizer: Tokenizer) -> Json:
-        limits.check_tokens("tokens", ids := prompts.tokenize(request, conventions, tokenizer), conventions.vocab)
+    def decode(chat_config: ChatConfig, tokenizer: Tokenizer) -> Json:
+        limits.check_tokens("tokens", ids := prompts.tokenize(request, chat_config, tokenizer), chat_config.vocab)
         return {"prompt": tokenizer.decode(ids, continues=False, special=True)}
 
     return json_response(await state.ready().admission.with_tokenizer(request, tenant, decode))

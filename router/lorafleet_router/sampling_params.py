@@ -1,0 +1,102 @@
+"""Every option that shapes an answer, declared once, with its default and its valid values.
+
+To add an option, add a field to `SamplingParams`. It is then a field of OpenAI's two request bodies (and so of
+`lorafleet batch`), of LoRAX's `parameters` and of /openapi.json, and admission checks its value. Protobuf and the
+Python client cannot read this file, so these need a line each, under the same name:
+
+- `Parameters` in proto/lorafleet_proto/inference.proto, and `Options` in lorafleet/client/requests.py;
+- in proto/lorafleet_proto/shard.proto, `Sampling` for an option of the sampler, or `Rules` for one of a logits
+  processor. The router copies the value there by its name.
+
+Then run `make stubs`, and apply the option in the shard. tests/router/test_sampling_params.py names any line that is
+missing.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple
+
+MAX_N = 128
+NO_BIAS: Mapping[int, float] = MappingProxyType({})  # a bias is given by token id
+
+
+class Constraint(NamedTuple):
+    """The form that an answer must have (structured output). Admission turns it into a grammar."""
+
+    kind: Literal["json", "regex", "choice"]
+    value: Any  # a schema, a pattern or a list of texts
+
+
+ANY_OBJECT = Constraint("json", {"type": "object"})
+
+
+def option(
+    default: Any,
+    expected: str = "",
+    is_valid: Callable[[Any], bool] | None = None,
+    applied_by: Literal["shard", "router"] = "shard",
+) -> Any:
+    """Declares an option. Its default must leave the answer as it would be without the option.
+
+    A value that fails `is_valid` is refused with "NAME is VALUE, but must be EXPECTED". None is never checked.
+    An option that is applied by the router needs no line in shard.proto.
+    """
+    metadata = {"expected": expected, "is_valid": is_valid, "applied_by": applied_by}
+    if isinstance(default, Mapping):  # a dataclass takes no mapping as a plain default
+        return field(default_factory=lambda: default, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SamplingParams:
+    """How a request's tokens are picked, when its answer ends, and which logprobs it reports. Names are vLLM's."""
+
+    # How much to generate. Without max_tokens, the answer may fill the context. Its range depends on `echo`.
+    max_tokens: int | None = option(None, applied_by="router")
+    min_tokens: int = option(0, "at least 0", lambda tokens: tokens >= 0)
+    n: int = option(1, f"from 1 to {MAX_N}", lambda n: 1 <= n <= MAX_N, applied_by="router")  # choices per prompt
+
+    # The sampler. A temperature of 0 is greedy.
+    temperature: float = option(1, "from 0 to 1,000,000", lambda temperature: 0 <= temperature <= 1e6)
+    top_p: float = option(1, "above 0 and at most 1", lambda p: 0 < p <= 1)
+    typical_p: float = option(1, "above 0 and at most 1", lambda p: 0 < p <= 1)
+    min_p: float = option(0, "from 0 to 1", lambda p: 0 <= p <= 1)
+    top_k: int = option(0, "at least 1, or 0 or -1 for no limit", lambda k: k >= -1)
+    seed: int | None = option(None, "a 64-bit integer", lambda seed: -(2**63) <= seed < 2**64)
+
+    # The logits processors, which change the logits before the sampler sees them.
+    repetition_penalty: float = option(1, "from 0.001 to 1,000", lambda penalty: 1e-3 <= penalty <= 1e3)
+    frequency_penalty: float = option(0, "from -2 to 2", lambda penalty: -2 <= penalty <= 2)
+    presence_penalty: float = option(0, "from -2 to 2", lambda penalty: -2 <= penalty <= 2)
+    logit_bias: Mapping[int, float] = option(NO_BIAS)  # noqa: RUF009 (`option` makes a field)
+    constraint: Constraint | None = option(None)
+
+    # When to stop.
+    stop: tuple[str, ...] = option((), applied_by="router")
+    stop_token_ids: tuple[int, ...] = option((), applied_by="router")
+    include_stop_str_in_output: bool = option(False, applied_by="router")
+    ignore_eos: bool = option(False, applied_by="router")
+
+    # How many alternatives to report beside each token's own logprob. None reports no logprobs.
+    logprobs: int | None = option(None)
+    # Reports the prompt's tokens too, with their logprobs if those are asked for. max_tokens may then be 0.
+    echo: bool = option(False, applied_by="router")
+    # Keeps only this many of the prompt's last tokens.
+    truncate_prompt_tokens: int | None = option(None, "at least 1", lambda tokens: tokens >= 1, applied_by="router")
+
+
+class Option(NamedTuple):
+    """The declaration of one field of `SamplingParams`, for the code that treats all options alike."""
+
+    type: Any
+    default: Any
+    expected: str
+    is_valid: Callable[[Any], bool] | None
+    applied_by: str
+
+
+OPTIONS = {
+    declared.name: Option(declared.type, getattr(SamplingParams(), declared.name), **declared.metadata)
+    for declared in fields(SamplingParams)
+}

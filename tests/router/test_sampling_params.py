@@ -1,0 +1,93 @@
+"""Every option of `SamplingParams` reaches every front end and the shard. A failure names the line that is missing."""
+
+import pytest
+
+from lorafleet.client import requests as client_requests
+from lorafleet_proto import inference_pb2 as api
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.admission import limits
+from lorafleet_router.admission.sequences import to_rules, to_sampling
+from lorafleet_router.api.grpc.messages import to_request
+from lorafleet_router.api.http.bodies import validate
+from lorafleet_router.api.lorax.requests import GenerateBody
+from lorafleet_router.api.openai.requests import ChatBody, CompletionBody, parse
+from lorafleet_router.errors import RequestError
+from lorafleet_router.sampling_params import OPTIONS, SamplingParams
+from lorafleet_shard.runner.input_batch import ROW
+
+# The gRPC API has `constraint` as a oneof and `echo` beside its parameters, and lacks the other three.
+NOT_GRPC_PARAMETERS = {"constraint", "echo", "typical_p", "include_stop_str_in_output", "truncate_prompt_tokens"}
+# The shard gets these as `grammar`, and as `biased_tokens` and `biases`.
+TRANSLATED_FOR_THE_SHARD = {"constraint", "logit_bias"}
+GRPC_PARAMETERS = set(api.Parameters.DESCRIPTOR.fields_by_name)
+
+
+def from_completion(options):
+    return parse({"prompt": "Hi", "max_tokens": 5, **options}, CompletionBody).request("base")
+
+
+def from_chat(options):
+    return parse({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5, **options}, ChatBody).request(
+        "base"
+    )
+
+
+def from_lorax(options):
+    body = {"inputs": "Hi", "parameters": {"max_new_tokens": 5, **options}}
+    return validate(body, GenerateBody).request(stream=False)
+
+
+def from_python_client(options):
+    return to_request(client_requests.generate("Hi", {"max_tokens": 5, **options}), stream=False)
+
+
+FRONT_ENDS = [from_completion, from_chat, from_lorax, from_python_client]
+
+
+def test_every_option_is_in_the_grpc_api():
+    missing = OPTIONS.keys() - NOT_GRPC_PARAMETERS - GRPC_PARAMETERS
+    assert not missing, f"add {missing} to Parameters in proto/lorafleet_proto/inference.proto, and run `make stubs`"
+
+
+def test_every_grpc_parameter_is_an_option():
+    unread = GRPC_PARAMETERS - OPTIONS.keys() - {"json_schema", "regex", "choice", "blend"}
+    assert not unread, f"add {unread} to SamplingParams in router/lorafleet_router/sampling_params.py"
+
+
+def test_every_option_is_in_the_python_client():
+    missing = OPTIONS.keys() - NOT_GRPC_PARAMETERS - client_requests.Options.__optional_keys__
+    assert not missing, f"add {missing} to Options in lorafleet/client/requests.py"
+
+
+def test_every_option_that_the_shard_applies_is_sent_to_it():
+    applied = {name for name, option in OPTIONS.items() if option.applied_by == "shard"}
+    sent = {*pb.Sampling.DESCRIPTOR.fields_by_name, *pb.Rules.DESCRIPTOR.fields_by_name, *TRANSLATED_FOR_THE_SHARD}
+    assert not applied - sent, (
+        f"add {applied - sent} to Sampling or Rules in proto/lorafleet_proto/shard.proto, and run `make stubs`; "
+        'or declare it with applied_by="router"'
+    )
+
+
+def test_the_shard_keeps_every_option_of_its_sampler():
+    missing = set(pb.Sampling.DESCRIPTOR.fields_by_name) - set(ROW.names)
+    assert not missing, f"add {missing} to ROW in shard/lorafleet_shard/runner/input_batch.py"
+
+
+@pytest.mark.parametrize("front_end", FRONT_ENDS)
+def test_options_travel_from_each_front_end_to_the_shards_messages(front_end):
+    sampler = {"temperature": 0.5, "top_p": 0.75, "top_k": 7}
+    processors = {"repetition_penalty": 1.5, "frequency_penalty": 0.25, "presence_penalty": -0.5}
+    params = front_end({**sampler, **processors, "seed": 3, "stop": ["x", "y"]}).params
+    assert (params.max_tokens, params.seed, params.stop) == (5, 3, ("x", "y"))
+    assert to_sampling(params, seed=3, vocab=100) == pb.Sampling(seed=3, **sampler)
+    assert to_rules(params, 2, frozenset([9]), None) == pb.Rules(prompt_tokens=2, end_tokens=[9], **processors)
+
+
+@pytest.mark.parametrize("front_end", FRONT_ENDS)
+def test_each_front_end_refuses_a_value_out_of_range_in_the_same_words(front_end):
+    with pytest.raises(RequestError, match=r"^presence_penalty is 2\.5, but must be from -2 to 2$"):
+        limits.check(front_end({"presence_penalty": 2.5}))
+
+
+def test_the_defaults_need_no_logits_processor():
+    assert to_rules(SamplingParams(), 2, frozenset([9]), None) is None
