@@ -13,7 +13,7 @@ from lorafleet.launch.launcher import launch
 from lorafleet_router.config import Settings, format_size
 from lorafleet_router.errors import StartError
 from lorafleet_shard.config.files import read_config
-from lorafleet_shard.config.model import VISION_PREFIXES, strip_wrappers
+from lorafleet_shard.config.modules import VISION_PREFIXES, strip_wrappers
 
 NAME = "adapter"
 PROMPTS = ("Hello! Who are you?", "def fibonacci(n):", "Die Hauptstadt von Frankreich ist", "1, 1, 2, 3, 5, 8,")
@@ -57,14 +57,14 @@ def _load_base(settings: Settings) -> Any:
 
     transformers.utils.logging.disable_progress_bar()
     folder = hub.model_folder(settings.model, hub.EVERYTHING)
-    model = hub.read_model_config(settings.model, settings.quantize)
-    if not model.quant_config:
+    model_config = hub.read_model_config(settings.model, settings.quantize)
+    if not model_config.quant_config:
         return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     base = transformers.AutoModelForCausalLM.from_config(transformers_config(read_config(folder)), dtype=torch.float32)
-    weights = Checkpoint(folder, model, torch.device("cpu"), torch.float32)
+    weights = Checkpoint(folder, model_config, torch.device("cpu"), torch.float32)
     for name, weight in base.named_parameters():
         if not strip_wrappers(name).startswith(VISION_PREFIXES):
-            weight.data = weights.tensor(model.path(strip_wrappers(name)), exact=True)
+            weight.data = weights.tensor(model_config.module_path(strip_wrappers(name)), exact=True)
     return base
 
 

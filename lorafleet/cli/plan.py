@@ -16,37 +16,39 @@ from lorafleet_shard.errors import ModelError
 def plan(settings: Settings, rank: int) -> str:
     if rank > MAX_RANK:
         raise StartError(f"--rank is {rank}; ranks from 1 to {MAX_RANK} are supported")
-    model = hub.read_model_config(settings.model, settings.quantize)
+    model_config = hub.read_model_config(settings.model, settings.quantize)
     kind = settings.device
     free = sys.maxsize
     try:
-        parts = model.split(settings.num_shard or 1)
+        shards = model_config.split(settings.num_shard or 1)
     except ModelError as error:
         raise StartError(str(error)) from None
     if kind == "auto" or not settings.memory_limit:
         from lorafleet_shard.platform.device import Device  # loads torch
 
         try:
-            device = Device(kind, settings.dtype, model)
+            device = Device(kind, settings.dtype, model_config)
         except ModelError as error:
             raise StartError(f"{error}, or plan for another machine with --device and --memory-limit") from None
         kind = device.kind
-        free = free if settings.memory_limit else device.free_memory()
-        free //= len(parts) if kind == "cpu" else 1
+        if not settings.memory_limit:
+            free = device.free_memory()
+        if kind == "cpu":  # the shards share its memory
+            free //= len(shards)
     triton = kind == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
-    dtype = sizes.auto_dtype(model, kind) if settings.dtype == "auto" else settings.dtype
+    dtype = sizes.auto_dtype(model_config, kind) if settings.dtype == "auto" else settings.dtype
     try:
-        infos = [sizes.shard_info(part, dtype, kind, triton, free) for part in parts]
+        infos = [sizes.shard_info(shard, dtype, kind, triton, free) for shard in shards]
     except ModelError as error:
         raise StartError(str(error)) from None
-    infos[0].summary += f" on {kind}, {model.runs_in}"
+    infos[0].summary += f" on {kind}, {model_config.runs_in}"
     info = tightest(infos)
     try:
         budget = make_budget(settings, info)
     except StartError as error:
-        guessed = settings.device == "auto" and kind == "cpu"
-        raise StartError(str(error) + "\nTo plan for a GPU, add --device cuda." * guessed) from None
-    pages = max(choose_lora_layout(part, triton).pages(part, rank) for part in parts)
+        hint = "\nTo plan for a GPU, add --device cuda." if settings.device == "auto" and kind == "cpu" else ""
+        raise StartError(f"{error}{hint}") from None
+    pages = max(choose_lora_layout(shard, triton).pages(shard, rank) for shard in shards)
     capacity = budget.capacity
     lines = [
         f"Model: {settings.model} ({info.summary})",
@@ -55,7 +57,7 @@ def plan(settings: Settings, rank: int) -> str:
         f"{min(capacity.pages // pages, capacity.slots):,} adapters of rank {rank} on all projections "
         f"({format_size(pages * info.sizes.page)} each) in the pool.",
     ]
-    if len(parts) > 1:
+    if len(shards) > 1:
         lines.append("These sizes are those of each shard, and fit the one with the largest part.")
     if kind == "cuda":
         lines.append("On a GPU, warm-up measures the scratch, and makes the budget again if it finds more.")

@@ -1,4 +1,4 @@
-"""From MODEL, as typed, to a folder and a description."""
+"""From MODEL, as typed, to a folder and a `ModelConfig`."""
 
 import glob
 import re

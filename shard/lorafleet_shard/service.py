@@ -88,7 +88,7 @@ class Shard(shard_pb2_grpc.ShardServicer):
     def PrepareGrammar(self, request: pb.Grammar, context: grpc.ServicerContext) -> pb.GrammarReply:
         with _reported(context):
             return pb.GrammarReply(
-                error=grammars.compile_grammar(self._localised(request), self._model_config.vocab).get_error()
+                error=grammars.compile_grammar(self._localised(request), self._model_config.vocab_size).get_error()
             )
 
     def Step(self, requests: Iterator[pb.StepRequest], context: grpc.ServicerContext) -> Iterator[pb.StepReply]:

@@ -19,7 +19,7 @@ class RoundingBackend:
         self._model_config = workspace.model_config
         self._dtype = workspace.device.dtype
         self._blocks = np.zeros((workspace.capacity.rows, workspace.max_blocks_per_row), np.int64)
-        self._adapter = LoRAWeights(workspace.model_config.vocab)
+        self._adapter = LoRAWeights(workspace.model_config.vocab_size)
 
         def remember(adapter, workspace, install=synthetic.install):
             self._adapter = adapter
@@ -56,28 +56,26 @@ class RoundingBackend:
     def add_norm(self, residual, branch, norm):
         total = residual.float() + (0 if branch is None else _sum(branch))
         residual.copy_(total)
-        normed = F.rms_norm(total, norm.weight.shape, None, self._model_config.norm_eps)
+        normed = F.rms_norm(total, norm.weight.shape, None, self._model_config.rms_norm_eps)
         if norm.affine_id not in self._adapter.affines:
             return (normed * norm.weight).to(self._dtype)
         return self._adjust(self._round(normed), norm.affine_id, norm.weight)
 
     def attend(self, qkv, attention):
-        model_config = self._model_config
+        num_heads, num_kv_heads, head_dim = attention.shape
         batch = self._batch
-        heads = _sum(qkv).view(len(qkv.y), -1, model_config.head_size)
-        qk, v = heads.split([model_config.heads + model_config.kv_heads, model_config.kv_heads], 1)
-        cos, sin = self._workspace.cos_sin_cache(attention.window)[batch.positions, None].chunk(2, 2)
+        heads = _sum(qkv).view(len(qkv.y), -1, head_dim)
+        qk, v = heads.split([num_heads + num_kv_heads, num_kv_heads], 1)
+        cos, sin = self._workspace.cos_sin_caches[attention.layer][batch.positions, None].chunk(2, 2)
         a, b = qk.chunk(2, 2)
-        q, k = self._round(torch.cat([a * cos - b * sin, b * cos + a * sin], 2)).split(
-            [model_config.heads, model_config.kv_heads], 1
-        )
-        cache = self._workspace.kv[attention.layer]
+        q, k = self._round(torch.cat([a * cos - b * sin, b * cos + a * sin], 2)).split([num_heads, num_kv_heads], 1)
+        cache = self._workspace.kv_caches[attention.layer]
         cache[:, batch.slot_mapping] = torch.stack([k, v]).to(self._dtype)
 
         past = np.arange(batch.positions.max() + 1)
         slot_mapping = self._blocks[batch.rows.repeat(batch.query_lens)][:, past // BLOCK_TOKENS] * BLOCK_TOKENS
         keys, values = cache[:, slot_mapping + past % BLOCK_TOKENS].float()  # (tokens, past, KV heads, head size)
-        scores = torch.einsum("tkgd,tpkd->tkgp", q.unflatten(1, (model_config.kv_heads, -1)), keys) * attention.scale
+        scores = torch.einsum("tkgd,tpkd->tkgp", q.unflatten(1, (num_kv_heads, -1)), keys) * attention.scale
         ages = torch.from_numpy(batch.positions[:, None] - past)[:, None, None]
         scores.masked_fill_((ages < 0) | (ages >= (self.visible_keys or len(past))), -torch.inf)
         weights = (scores - scores.amax(3, keepdim=True)).exp()

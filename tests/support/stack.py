@@ -2,7 +2,7 @@
 
 import queue
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 import pytest
@@ -40,6 +40,11 @@ def make_device(backend, model, dtype="float32"):
     return device
 
 
+def with_layers(model_config, **changes):
+    """The config with these changes to every layer."""
+    return replace(model_config, layers=tuple(replace(layer, **changes) for layer in model_config.layers))
+
+
 @dataclass
 class Answer:
     adapter: str | None
@@ -53,9 +58,9 @@ class Stack:
     def __init__(self, model, backend, dtype="float32", quantize="", **capacity):
         self.model = model
         self.capacity = pb.Capacity(**CAPACITY | capacity)
-        description = load_model_config(model.folder, quantize)
-        self.device = device = make_device(backend, description, dtype)
-        self.decoder = load_model(description, model.folder, device, choose_backend(device)[0], Collectives())
+        model_config = load_model_config(model.folder, quantize)
+        self.device = device = make_device(backend, model_config, dtype)
+        self.decoder = load_model(model_config, model.folder, device, choose_backend(device)[0], Collectives())
         self.runner = ModelRunner(self.decoder, self.capacity, device)
         probe.check_transformers_model(self.runner, self.decoder)
         self.scheduler = Scheduler(self.capacity)

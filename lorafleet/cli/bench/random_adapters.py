@@ -23,20 +23,20 @@ def write_adapters(model: str, folder: Path, count: int, rank: int = 16, weight_
     """Returns their names. Nothing is overwritten."""
     if rank > MAX_RANK:
         raise StartError(f"--rank is {rank}; ranks from 1 to {MAX_RANK} are supported")
-    description = hub.read_model_config(model)
+    model_config = hub.read_model_config(model)
     files = min(weight_files or count, count)
     names = [f"random-{number:0{max(4, len(str(count - 1)))}}" for number in range(count)]
     if taken := next((name for name in names if (folder / name).exists()), None):
         raise StartError(f"{folder / taken} exists already; name another folder")
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": model, "r": rank}
-    config["target_modules"] = sorted({path.rpartition(".")[2] for path in _linears(description)})
+    config["target_modules"] = sorted({path.rpartition(".")[2] for path in _linears(model_config)})
 
     def write(first: int) -> None:
         weights = folder / names[first] / WEIGHTS[0]
         for number in range(first, count, files):
             (own := folder / names[number]).mkdir(parents=True)
             if number == first:
-                save_file(_tensors(description, rank, seed=first), weights)
+                save_file(_tensors(model_config, rank, seed=first), weights)
             else:
                 (own / WEIGHTS[0]).symlink_to(Path("..", names[first], WEIGHTS[0]))
             alpha = rank if number == first else rank * (1 + number / count)
@@ -52,18 +52,23 @@ def write_adapters(model: str, folder: Path, count: int, rank: int = 16, weight_
     return names
 
 
-def _tensors(model: ModelConfig, rank: int, seed: int) -> dict[str, torch.Tensor]:
+def _tensors(model_config: ModelConfig, rank: int, seed: int) -> dict[str, torch.Tensor]:
     generator = torch.Generator().manual_seed(seed)
     tensors = {}
-    for path, (inputs, outputs) in _linears(model).items():
+    for path, (inputs, outputs) in _linears(model_config).items():
         for half, shape, gain in ("A", (rank, inputs), 1), ("B", (outputs, rank), STRENGTH):
             values = torch.empty(shape).normal_(std=gain * shape[1] ** -0.5, generator=generator)
             tensors[f"base_model.model.{path}.lora_{half}.weight"] = values.bfloat16()
     return tensors
 
 
-def _linears(model: ModelConfig) -> dict[str, tuple[int, int]]:
-    """(inputs, outputs) by path. Of a joined matrix, the last part gives the size."""
-    cuts = [model.cut(layer, part) for layer in range(model.layers) for part in range(len(model.projections))]
-    stored = model.tensors()
-    return {path: (columns.stop, rows.stop) for path, rows, columns in cuts if f"{path}.weight" in stored}
+def _linears(model_config: ModelConfig) -> dict[str, tuple[int, int]]:
+    """(inputs, outputs) of each target module, by its path."""
+    stored = model_config.tensor_shapes()
+    linears = {}
+    for layer in range(model_config.num_hidden_layers):
+        for part in range(len(model_config.projections)):
+            path, rows, columns = model_config.weight_slice(layer, part)
+            if f"{path}.weight" in stored:
+                linears[path] = columns.stop, rows.stop  # in a stacked matrix, the last part's end gives the size
+    return linears

@@ -158,7 +158,7 @@ def _with_lengths_that_fit(settings: Settings, report: Report) -> Settings:
         settings = replace(settings, max_batch_prefill_tokens=None)
     if not (settings.max_total_tokens or settings.max_input_length):
         return settings
-    context = hub.read_model_config(settings.model).context
+    context = hub.read_model_config(settings.model).max_model_len
     if (settings.max_total_tokens or 0) > context:
         report(f"--max-total-tokens is lowered to {context:,}, the model's context")
         settings = replace(settings, max_total_tokens=None)

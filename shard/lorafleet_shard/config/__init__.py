@@ -1,1 +1,1 @@
-"""What is known of a model without its weights: its family, shapes, shares and sizes. It loads no torch."""
+"""What is known of a model without its weights: its family, layers, partitions and sizes. It loads no torch."""

@@ -1,11 +1,11 @@
-"""How an adapter lies in the pool.
+"""How an adapter's weights lie in the paged LoRA pool.
 
-An adapter is a run of tiles, each `rank` x `width` elements, spread over equal pages. For each
-module that it changes come the tiles of A, then those of B with the scale multiplied in, both
-ordered by (rank block, column). As in PEFT's files, a tile of A is (rank, width) and one of B is
-(width, rank), so packing transposes nothing. Its table has a line for each module of the model:
-(first tile of A, first tile of B, rank blocks). No blocks means that it leaves that module alone.
-Whatever else it changes follows the tiles; see `packed.PackedHeader`.
+An adapter is a sequence of tiles, each of `rank` x `width` elements, which is spread over pages of equal size. For each
+target module come the tiles of A, then those of B with the scaling multiplied in, both ordered by (rank block, column).
+As in PEFT's files, a tile of A is (rank, width) and one of B is (width, rank), so packing transposes nothing.
+
+An adapter's module table has an entry for each module of the model: (first tile of A, first tile of B, rank blocks).
+With no rank blocks, it leaves that module alone. Whatever else it changes follows the tiles; see `PackedHeader`.
 """
 
 import math
@@ -19,6 +19,8 @@ CPU_VECTOR = 32  # a multiple of each CPU target's panel, which is what the kern
 
 @dataclass(frozen=True)
 class LoRALayout:
+    """The sizes of the pool's tiles and pages. One layout serves every layer, whatever its shapes."""
+
     rank: int
     width: int
     page_tiles: int
@@ -28,31 +30,40 @@ class LoRALayout:
         return self.page_tiles * self.rank * self.width
 
     def columns(self, size: int) -> int:
+        """How many tiles side by side cover `size` inputs or outputs."""
         return math.ceil(size / self.width)
 
     def pages(self, model_config: ModelConfig, rank: int) -> int:
-        """For an adapter of this rank on every module."""
-        columns = sum(self.columns(size) for shape in model_config.shapes for size in shape)
-        return math.ceil(model_config.layers * columns * math.ceil(rank / self.rank) / self.page_tiles)
+        """The pages of an adapter with this rank on every module."""
+        columns = sum(map(self.columns, _projection_sizes(model_config)))
+        return math.ceil(columns * math.ceil(rank / self.rank) / self.page_tiles)
 
     def max_pages(self, model_config: ModelConfig) -> int:
-        """The highest rank everywhere, every site, and both tables replaced."""
-        end = (model_config.vocab + MAX_ADDED_TOKENS + MAX_RANK) * (model_config.hidden + MAX_RANK + 4) + 6 * self.width
-        return self.pages(model_config, MAX_RANK + 16) + math.ceil(2 * end / self.page_elements)
+        """The pages of the largest adapter: the highest rank everywhere, every affine, and a new embedding and head."""
+        rows = model_config.vocab_size + MAX_ADDED_TOKENS + MAX_RANK
+        table_elements = rows * (model_config.hidden_size + MAX_RANK + 4) + 6 * self.width
+        return self.pages(model_config, MAX_RANK + 16) + math.ceil(2 * table_elements / self.page_elements)
 
 
 def choose_lora_layout(model_config: ModelConfig, triton: bool) -> LoRALayout:
-    """The same for all shards of a group, since the router keeps one ledger of pages."""
-    parts = model_config.group
-    sizes = [size for part in parts for shape in part.shapes for size in shape]
-    if triton:  # the widest tile that pads by a quarter at most; tl.dot needs a rank of 16
-        fitting = (w for w in (256, 128) if sum(-size % w for size in sizes) <= sum(sizes) / 4)
-        rank = 16
+    """The layout is the same for all shards, since the router allocates each page for all of them at once."""
+    shards = model_config.all_shards
+    sizes = [size for shard in shards for size in _projection_sizes(shard)]
+    if triton:
+        rank = 16  # the least that tl.dot takes
+        # The widest tile whose padding adds a quarter at most.
+        fitting = (width for width in (256, 128) if sum(-size % width for size in sizes) <= sum(sizes) / 4)
         width = next(fitting, 64)
-    else:  # whole vectors, with no padding unless the model has odd sizes
-        common = math.gcd(*sizes)
+    else:
         rank = 1
-        width = common if common % CPU_VECTOR == 0 else CPU_VECTOR
+        # Whole vectors, with no padding unless the model has odd sizes.
+        divisor = math.gcd(*sizes)
+        width = divisor if divisor % CPU_VECTOR == 0 else CPU_VECTOR
     # A rank-16 adapter takes 32 to 64 pages: little is lost in the last one, and page tables stay short.
-    tiles = max(LoRALayout(rank, width, 1).pages(part, 16) for part in parts)
-    return LoRALayout(rank, width, 1 << max(0, tiles.bit_length() - 6))
+    tiles = max(LoRALayout(rank, width, page_tiles=1).pages(shard, rank=16) for shard in shards)
+    return LoRALayout(rank, width, page_tiles=1 << max(0, tiles.bit_length() - 6))
+
+
+def _projection_sizes(model_config: ModelConfig) -> list[int]:
+    """The inputs and the outputs of every projection in every layer."""
+    return [size for layer in model_config.projection_shapes for shape in layer for size in shape]

@@ -1,36 +1,43 @@
-"""What the decoder needs to know of a model: its dimensions, which optional parts it has, and each shard's share."""
+"""`ModelConfig`: a model's layers, its optional parts and the names of its tensors, whole or as one shard holds it."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from lorafleet_shard.config.quantization import QuantizationConfig, parse_quantization
-from lorafleet_shard.config.tensor_parallel import Share, divide, in_runs, share_out
-
-# The projections of a layer. One's place here, plus 7 for each earlier layer, is its module number.
-PROJECTIONS = (
-    "self_attn.q_proj",
-    "self_attn.k_proj",
-    "self_attn.v_proj",
-    "self_attn.o_proj",
-    "mlp.gate_proj",
-    "mlp.up_proj",
-    "mlp.down_proj",
+from lorafleet_shard.config.layer import AttentionShape, LayerConfig
+from lorafleet_shard.config.modules import (
+    DOWN,
+    EMBEDDING,
+    FUSED_LINEARS,
+    HEAD,
+    O_PROJ,
+    PROJECTIONS,
+    QK_NORMS,
+    STACKED_MODULES,
+    NormKind,
 )
-# Projections that read the same input run as one matrix product.
-QKV, OUT, GATE_UP, DOWN = FUSED = (range(0, 3), range(3, 4), range(4, 6), range(6, 7))
-JOINED = {"self_attn.qkv_proj": QKV, "mlp.gate_up_proj": GATE_UP}  # as some models and trainers store them
-EMBEDDING = "embed_tokens"
-HEAD = "lm_head"
-# Checkpoints and trainers wrap the model in these names.
-WRAPPERS = re.compile(r"(?:(?:base_model|language_model|model|module|_orig_mod|transformer|gpt_neox|decoder)\.)*")
-VISION_PREFIXES = ("vision_tower.", "multi_modal_projector.")  # the parts of Gemma 3 that text never passes through
+from lorafleet_shard.config.quantization import QuantizationConfig, parse_quantization
+from lorafleet_shard.config.tensor_parallel import LayerPartition, divide, divide_aligned, partition_layer
+from lorafleet_shard.errors import ModelError
+
+
+class ProjectionShape(NamedTuple):
+    """The sizes of a linear projection, whose weight is (outputs, inputs)."""
+
+    inputs: int
+    outputs: int
+
+
+class ProjectionRanges(NamedTuple):
+    """Which of a whole projection's inputs and outputs one shard holds."""
+
+    inputs: range
+    outputs: range
 
 
 class WeightSlice(NamedTuple):
-    """A part of a stored matrix."""
+    """A part of a matrix in the checkpoint."""
 
     module: str
     rows: range  # outputs
@@ -39,197 +46,280 @@ class WeightSlice(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """What a look at a Transformers class has found. Such a model runs in that class, not in the fused decoder."""
+    """What inspecting a Transformers class has found. Such a model runs in that class, not in the fused decoder."""
 
-    name: str
-    paths: Mapping[str, str]  # of EMBEDDING, HEAD and "layers"
-    linears: Mapping[str, tuple[int, int]]  # (inputs, outputs) of those in a layer that adapters may change
-    transposed: bool  # they are stored as (inputs, outputs)
-    experts: Mapping[str, int]  # how many each module of this path holds, stacked in its tensors
-    config: Mapping[str, Any]
-    tensors: Mapping[str, tuple[int, ...]]
+    name: str  # of the class
+    paths: Mapping[str, str]  # the class's own paths for EMBEDDING, HEAD and "layers"
+    linears: Mapping[str, tuple[int, int]]  # (inputs, outputs) of a layer's linear layers that adapters may change
+    transposed: bool  # whether their weights are stored as (inputs, outputs), as in GPT-2
+    experts: Mapping[str, int]  # for each module whose tensors stack experts, how many it holds
+    config: Mapping[str, Any]  # config.json
+    tensors: Mapping[str, tuple[int, ...]]  # the shape of each parameter
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """Of a whole model, or of one shard's part: then `heads`, `kv_heads` and `ffn` count what that shard has."""
+    """Describes a whole model, or, after `split`, the part of it that one shard holds.
 
-    family: str
-    layers: int
-    hidden: int
-    ffn: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    vocab: int
-    context: int
-    norm_eps: float
-    rope: Mapping[str, Any]
-    tied: bool
-    saved_dtype: str
-    windows: tuple[int, ...]  # for each layer, how many positions a token sees; 0 for all
-    biased: tuple[range, ...] = ()  # which of `fused` have a bias
-    qk_norm: bool = False
-    joined: bool = False  # the checkpoint has the matrices of JOINED
-    gelu: bool = False  # in its tanh form, in place of SiLU
-    norm_offset: int = 0  # added to every norm's weight
-    branch_norms: bool = False  # the outputs of attention and MLP are normed too
-    window_rope: Mapping[str, Any] | None = None  # for layers with a window, if theirs differs
+    Whatever may differ between layers is in `layers`, and what follows from it is indexed by layer too.
+    """
+
+    model_type: str
+    layers: tuple[LayerConfig, ...]
+    hidden_size: int
+    vocab_size: int
+    max_model_len: int
+    rms_norm_eps: float
+    tie_word_embeddings: bool
+    checkpoint_dtype: str
+
+    # How a family departs from Llama:
+    biased_linears: tuple[range, ...] = ()  # which of `fused_linears` have a bias
+    use_qk_norm: bool = False  # each head of the queries and keys has an RMS norm before RoPE
+    use_gelu: bool = False  # the MLP has GELU, in its tanh form, in place of SiLU
+    stacked_checkpoint: bool = False  # the checkpoint holds the matrices of STACKED_MODULES
+    norm_weight_offset: int = 0  # added to every norm's weight
+    sandwich_norms: bool = False  # the outputs of attention and of the MLP have norms too
     embedding_scale: float = 1
-    attention_scale: float = 0  # 0 for the usual one
-    attention_cap: float = 0  # a cap makes x into cap * tanh(x / cap); 0 for none
+    attention_scale: float = 0  # multiplies the scores; 0 for the usual 1 / sqrt(head_dim)
     logit_scale: float = 1
-    logit_cap: float = 0
-    quantization_config: Mapping[str, Any] = field(default_factory=dict)  # of the checkpoint
-    quantize: str = ""  # the flag
+    # A soft cap turns x into cap * tanh(x / cap); 0 for none.
+    attn_logit_softcapping: float = 0
+    final_logit_softcapping: float = 0
+
+    quantization_config: Mapping[str, Any] = field(default_factory=dict)  # from config.json
+    quantize: str = ""  # the value of --quantize
     transformers_info: ModelInfo | None = None
+
+    # Set by `split`:
     shard: int = 0
-    shards: int = 1
+    num_shards: int = 1
     split_from: "ModelConfig | None" = None
 
-    def split(self, shards: int) -> list[Self]:
-        if shards == 1:
-            return [self]
-        return [
-            replace(
-                self,
-                heads=len(share.heads),
-                kv_heads=len(share.kv_heads),
-                ffn=self.ffn if self.transformers_info else len(share.ffn),
-                shard=shard,
-                shards=shards,
-                split_from=self,
-            )
-            for shard, share in enumerate(share_out(self.heads, self.kv_heads, self.ffn, self.vocab, shards))
-        ]
+    @property
+    def num_hidden_layers(self) -> int:
+        return len(self.layers)
 
     @property
-    def whole(self) -> "ModelConfig":
-        return self.split_from or self
+    def has_experts(self) -> bool:
+        return bool(self.transformers_info and self.transformers_info.experts)
 
     @property
     def runs_in(self) -> str:
         return f"in Transformers' {self.transformers_info.name}" if self.transformers_info else "in the fused decoder"
 
-    @property
-    def group(self) -> "list[ModelConfig]":
-        return self.whole.split(self.shards)
-
-    @cached_property
-    def share(self) -> Share:
-        whole = self.whole
-        return share_out(whole.heads, whole.kv_heads, whole.ffn, whole.vocab, self.shards)[self.shard]
-
     @cached_property
     def quant_config(self) -> QuantizationConfig | None:
-        found = parse_quantization(self.quantization_config, self.quantize)
-        return found and replace(found, wrapped=self.family == "gemma3")
+        parsed = parse_quantization(self.quantization_config, self.quantize)
+        return parsed and replace(parsed, wrapped=self.model_type == "gemma3")
+
+    @cached_property
+    def attention_windows(self) -> Mapping[AttentionShape, set[int]]:
+        """Each shape of attention in the model, with the sliding windows of the layers that have it."""
+        windows: dict[AttentionShape, set[int]] = {}
+        for layer in self.layers:
+            windows.setdefault(layer.attention_shape, set()).add(layer.kv_cache_spec.sliding_window)
+        return windows
+
+    # Tensor parallelism
+
+    def split(self, num_shards: int) -> list[Self]:
+        """The config of each shard."""
+        if num_shards == 1:
+            return [self]
+        heads = min(layer.num_attention_heads for layer in self.layers)
+        most = min(heads, self.vocab_size, *(layer.intermediate_size for layer in self.layers))
+        if num_shards > most:
+            raise ModelError(
+                f"{num_shards} shards are too many for a model with {heads} query heads; --num-shard {most} is the most"
+            )
+        return [self._for_shard(shard, num_shards) for shard in range(num_shards)]
+
+    def _for_shard(self, shard: int, num_shards: int) -> Self:
+        layers = []
+        for whole in self.layers:
+            own = _partition(whole, shard, num_shards)
+            layer = replace(whole, num_attention_heads=len(own.heads), num_key_value_heads=len(own.kv_heads))
+            if not self.transformers_info:  # there, every shard gathers all the outputs of each linear layer
+                layer = replace(layer, intermediate_size=len(own.intermediate))
+            layers.append(layer)
+        return replace(self, layers=tuple(layers), shard=shard, num_shards=num_shards, split_from=self)
 
     @property
+    def unsharded(self) -> "ModelConfig":
+        return self.split_from or self
+
+    @property
+    def all_shards(self) -> "list[ModelConfig]":
+        return self.unsharded.split(self.num_shards)
+
+    @cached_property
+    def partitions(self) -> tuple[LayerPartition, ...]:
+        """What this shard holds of each layer."""
+        return tuple(_partition(layer, self.shard, self.num_shards) for layer in self.unsharded.layers)
+
+    @cached_property
+    def vocab_range(self) -> range:
+        """The rows of the embedding and of the head that this shard holds."""
+        return divide(range(self.vocab_size), self.num_shards)[self.shard]
+
+    def adds_bias(self, parts: range) -> bool:
+        """Whether this shard adds a linear layer's bias. Where the shards' outputs are summed, only the first does."""
+        is_summed = parts in (O_PROJ, DOWN) and not self.transformers_info
+        return self.shard == 0 or not is_summed
+
+    # The projections, which adapters may target
+
+    @cached_property
     def projections(self) -> tuple[str, ...]:
+        """Their names within a layer."""
         return tuple(self.transformers_info.linears) if self.transformers_info else PROJECTIONS
 
     @property
-    def fused(self) -> tuple[range, ...]:
-        return tuple(range(i, i + 1) for i in range(len(self.projections))) if self.transformers_info else FUSED
-
-    @cached_property
-    def spans(self) -> tuple[tuple[range, range], ...]:
-        """Which of the whole model's (inputs, outputs) each projection has here."""
+    def fused_linears(self) -> tuple[range, ...]:
+        """The ranges of `projections` that each run as one matmul."""
         if self.transformers_info:
-            shapes = self.transformers_info.linears.values()
-            return tuple((range(inputs), in_runs(outputs, self.shards)[self.shard]) for inputs, outputs in shapes)
-        hidden = range(self.hidden)
-        ffn = self.share.ffn
-        size = self.head_size
-        q, kv = (range(heads.start * size, heads.stop * size) for heads in (self.share.heads, self.share.kv_heads))
-        return (hidden, q), (hidden, kv), (hidden, kv), (q, hidden), (hidden, ffn), (hidden, ffn), (ffn, hidden)
+            return tuple(range(part, part + 1) for part in range(len(self.projections)))
+        return FUSED_LINEARS
 
     @cached_property
-    def shapes(self) -> tuple[tuple[int, int], ...]:
-        """(inputs, outputs) of each projection."""
-        return tuple((len(inputs), len(outputs)) for inputs, outputs in self.spans)
+    def projection_ranges(self) -> tuple[tuple[ProjectionRanges, ...], ...]:
+        """By layer and then by part."""
+        return tuple(self._projection_ranges(layer) for layer in range(self.num_hidden_layers))
 
-    def adds_bias(self, parts: range) -> bool:
-        """The shards' outputs of OUT and DOWN are summed, so only the first adds what does not depend on the input."""
-        return self.shard == 0 or parts not in (OUT, DOWN) or self.transformers_info is not None
+    def _projection_ranges(self, layer: int) -> tuple[ProjectionRanges, ...]:
+        if self.transformers_info:
+            return tuple(
+                ProjectionRanges(range(inputs), divide_aligned(outputs, self.num_shards)[self.shard])
+                for inputs, outputs in self.transformers_info.linears.values()
+            )
+        heads, kv_heads, intermediate = self.partitions[layer]
+        head_dim = self.layers[layer].head_dim
+        hidden = range(self.hidden_size)
+        queries = range(heads.start * head_dim, heads.stop * head_dim)
+        keys = range(kv_heads.start * head_dim, kv_heads.stop * head_dim)
+        return (
+            ProjectionRanges(hidden, queries),  # q_proj
+            ProjectionRanges(hidden, keys),  # k_proj
+            ProjectionRanges(hidden, keys),  # v_proj
+            ProjectionRanges(queries, hidden),  # o_proj
+            ProjectionRanges(hidden, intermediate),  # gate_proj
+            ProjectionRanges(hidden, intermediate),  # up_proj
+            ProjectionRanges(intermediate, hidden),  # down_proj
+        )
+
+    @cached_property
+    def projection_shapes(self) -> tuple[tuple[ProjectionShape, ...], ...]:
+        """By layer and then by part."""
+        return tuple(
+            tuple(ProjectionShape(len(inputs), len(outputs)) for inputs, outputs in layer)
+            for layer in self.projection_ranges
+        )
+
+    def output_size(self, layer: int, parts: range) -> int:
+        """The outputs of these projections together."""
+        return sum(self.projection_shapes[layer][part].outputs for part in parts)
+
+    # The ids under which the LoRA pool's tables hold an adapter's changes
+
+    def module_id(self, layer: int, part: int) -> int:
+        return layer * len(self.projections) + part
+
+    @cached_property
+    def num_modules(self) -> int:
+        return self.num_hidden_layers * len(self.projections)
+
+    def norm_affine_id(self, layer: int, kind: NormKind) -> int:
+        """An affine is a gain and a shift for each output of a linear layer or norm; see `LoRAWeights`.
+
+        A linear layer's has the id of its first module. Those of the norms follow all of these, layer by layer.
+        """
+        norms_in_layer = len(NormKind) if self.sandwich_norms else NormKind.QK + 1
+        return self.num_modules + norms_in_layer * layer + kind
 
     @property
-    def modules(self) -> int:
-        return self.layers * len(self.projections)
+    def final_norm_affine_id(self) -> int:
+        return self.norm_affine_id(self.num_hidden_layers, NormKind.BEFORE_ATTENTION)
+
+    @cached_property
+    def num_affines(self) -> int:
+        return self.final_norm_affine_id + 1
+
+    # The checkpoint
 
     @property
-    def layer_norms(self) -> dict[int, str]:
-        """Those as wide as the hidden state, by their number for `norm_affine_id`."""
+    def layer_norms(self) -> dict[NormKind, str]:
+        """The names of a layer's norms that are as wide as the hidden state."""
         if self.transformers_info:
             return {}
-        if not self.branch_norms:
-            return {0: "input_layernorm", 1: "post_attention_layernorm"}
-        after = {3: "post_attention_layernorm", 4: "post_feedforward_layernorm"}
-        return {0: "input_layernorm", 1: "pre_feedforward_layernorm"} | after
+        if not self.sandwich_norms:
+            return {NormKind.BEFORE_ATTENTION: "input_layernorm", NormKind.BEFORE_MLP: "post_attention_layernorm"}
+        return {
+            NormKind.BEFORE_ATTENTION: "input_layernorm",
+            NormKind.BEFORE_MLP: "pre_feedforward_layernorm",
+            NormKind.AFTER_ATTENTION: "post_attention_layernorm",
+            NormKind.AFTER_MLP: "post_feedforward_layernorm",
+        }
 
-    def norm_affine_id(self, layer: int, which: int) -> int:
-        """A site is a place where an adapter may scale and shift. A fused linear layer's is its first module's number.
-
-        After those come each layer's norms: 0 before attention, 1 before the MLP, 2 for queries and keys, and with
-        `branch_norms` 3 after attention and 4 after the MLP. The final norm is 0 of the layer after the last.
-        """
-        return self.modules + (5 if self.branch_norms else 3) * layer + which
-
-    @property
-    def affines(self) -> int:
-        return self.norm_affine_id(self.layers, 0) + 1
-
-    def path(self, module: str) -> str:
+    def module_path(self, module: str) -> str:
         """Transformers' name for a module such as EMBEDDING or "layers.0.mlp.up_proj"."""
         first, dot, rest = module.partition(".")
         paths = self.transformers_info.paths if self.transformers_info else {HEAD: HEAD}
         return paths.get(first, f"model.{first}") + dot + rest
 
-    def cut(self, layer: int, part: int) -> WeightSlice:
+    def weight_slice(self, layer: int, part: int) -> WeightSlice:
         """Where this shard's part of a projection lies in the checkpoint."""
-        (inputs, outputs) = self.spans[part]
+        inputs, outputs = self.projection_ranges[layer][part]
         name = self.projections[part]
-        before = 0
-        for joined, parts in JOINED.items() if self.joined else ():
-            if part in parts:
-                name = joined
-                before = sum(size for _, size in self.whole.shapes[parts.start : part])
-        return WeightSlice(
-            self.path(f"layers.{layer}.{name}"), range(before + outputs.start, before + outputs.stop), inputs
-        )
+        first_row = 0
+        if self.stacked_checkpoint:
+            for stacked_name, parts in STACKED_MODULES.items():
+                if part in parts:
+                    name = stacked_name
+                    first_row = self.unsharded.output_size(layer, range(parts.start, part))
+        rows = range(first_row + outputs.start, first_row + outputs.stop)
+        return WeightSlice(self.module_path(f"layers.{layer}.{name}"), rows, inputs)
 
     def sharded_tensors(self) -> dict[str, tuple[int, range]]:
-        """For a surveyed model: the tensors that are shared out, each with the dimension and this shard's stretch."""
-        assert self.transformers_info
-        kept = {f"{self.path(end)}.weight": (0, self.share.vocab) for end in (EMBEDDING, HEAD)}
-        for module in range(self.modules):
-            path, rows, _ = self.cut(*divmod(module, len(self.projections)))
-            kept |= {f"{path}.weight": (int(self.transformers_info.transposed), rows), f"{path}.bias": (0, rows)}
-        for name in self.transformers_info.tensors:
-            if count := self.transformers_info.experts.get(name.rpartition(".")[0]):
-                kept[name] = 0, divide(range(count), self.shards)[self.shard]
-        return {name: part for name, part in kept.items() if name in self.transformers_info.tensors}
+        """For a Transformers class: each tensor that shards divide, with the dimension and this shard's range."""
+        info = self.transformers_info
+        assert info
+        output_dimension = 1 if info.transposed else 0
+        sharded = {f"{self.module_path(module)}.weight": (0, self.vocab_range) for module in (EMBEDDING, HEAD)}
+        for layer in range(self.num_hidden_layers):
+            for part in range(len(self.projections)):
+                path, rows, _ = self.weight_slice(layer, part)
+                sharded[f"{path}.weight"] = output_dimension, rows
+                sharded[f"{path}.bias"] = 0, rows
+        for name in info.tensors:
+            if num_experts := info.experts.get(name.rpartition(".")[0]):
+                sharded[name] = 0, divide(range(num_experts), self.num_shards)[self.shard]
+        return {name: held for name, held in sharded.items() if name in info.tensors}
 
-    def tensors(self) -> Mapping[str, tuple[int, ...]]:
+    def tensor_shapes(self) -> Mapping[str, tuple[int, ...]]:
         """The name and shape of every tensor in the whole checkpoint, were it not quantised."""
         if self.transformers_info:
             return self.transformers_info.tensors
-        shapes = {"model.embed_tokens.weight": (self.vocab, self.hidden), "model.norm.weight": (self.hidden,)}
-        if not self.tied:
-            shapes["lm_head.weight"] = (self.vocab, self.hidden)
-        for layer in range(self.layers):
+        table = (self.vocab_size, self.hidden_size)
+        shapes = {"model.embed_tokens.weight": table, "model.norm.weight": (self.hidden_size,)}
+        if not self.tie_word_embeddings:
+            shapes["lm_head.weight"] = table
+        for index, layer in enumerate(self.layers):
             for norm in self.layer_norms.values():
-                shapes[f"model.layers.{layer}.{norm}.weight"] = (self.hidden,)
-            for norm in ("q_norm", "k_norm") if self.qk_norm else ():
-                shapes[f"model.layers.{layer}.self_attn.{norm}.weight"] = (self.head_size,)
-            for part in range(len(PROJECTIONS)):  # of a joined matrix, the last part gives the size
-                module, rows, columns = self.whole.cut(layer, part)
+                shapes[f"model.layers.{index}.{norm}.weight"] = (self.hidden_size,)
+            if self.use_qk_norm:
+                for norm in QK_NORMS:
+                    shapes[f"model.layers.{index}.{norm}.weight"] = (layer.head_dim,)
+            for part in range(len(PROJECTIONS)):  # in a stacked matrix, the last part's end gives the size
+                module, rows, columns = self.unsharded.weight_slice(index, part)
                 shapes[f"{module}.weight"] = (rows.stop, columns.stop)
-                if any(part in fused for fused in self.biased):
+                if any(part in parts for parts in self.biased_linears):
                     shapes[f"{module}.bias"] = (rows.stop,)
         return shapes
 
 
-def strip_wrappers(name: str) -> str:
-    return WRAPPERS.sub("", name, count=1)
+def _partition(layer: LayerConfig, shard: int, num_shards: int) -> LayerPartition:
+    partitions = partition_layer(
+        layer.num_attention_heads, layer.num_key_value_heads, layer.intermediate_size, num_shards
+    )
+    return partitions[shard]

@@ -1,8 +1,9 @@
-"""The bytes that a model needs, from its description alone. On a GPU, the probe corrects the scratch."""
+"""The bytes that a model needs, from its config alone. On a GPU, warm-up measures the scratch and corrects it."""
 
 import math
 from collections.abc import Iterator
 from itertools import product
+from typing import NamedTuple
 
 from lorafleet_proto import MAX_ADDED_TOKENS, MAX_TOP_LOGPROBS
 from lorafleet_proto import shard_pb2 as pb
@@ -16,33 +17,48 @@ from lorafleet_shard.config.scratch import triton as triton_scratch
 BLOCK_TOKENS = 16
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
-# Work whose temporaries would otherwise grow with the batch is done in slices of these sizes.
-SAMPLING_ELEMENTS = {"cpu": 1 << 16, "cuda": 1 << 24}  # logits
-TORCH_SAMPLING_BYTES = 48  # for each logit of a slice, at worst: typical-p sorts them, with indices
+# The sampler takes this many logits at a time, so that its temporaries do not grow with the batch.
+SAMPLING_ELEMENTS = {"cpu": 1 << 16, "cuda": 1 << 24}
+# The bytes of those temporaries for each logit, at worst.
+TORCH_SAMPLING_BYTES = 48  # typical-p sorts the logits, with their indices
 TRITON_SAMPLING_BYTES = 16  # only penalties and logprobs copy the logits
-SCORE_BYTES = 12 + 12 * MAX_TOP_LOGPROBS  # of a prompt token whose logprobs are asked for
+SCORE_BYTES = 12 + 12 * MAX_TOP_LOGPROBS  # for each prompt token whose logprobs are asked for
+PENALTY_BYTES = 48  # for each position of the one row whose penalties are being applied
 
+# The default memory limit is this fraction of the free memory.
 GPU_SHARE = 0.92
 CPU_SHARE = 0.8
 CPU_HEADROOM = 2 << 30
 
 
+class _Projection(NamedTuple):
+    """One projection of one layer, as a shard loads it."""
+
+    weight_slice: WeightSlice
+    scheme: QuantScheme | None  # None unless it is quantised
+    whole_inputs: int  # the inputs of the matrix before it is divided among shards
+    fused_outputs: int  # the outputs of the matmul that it is a part of
+
+
 def shard_info(model_config: ModelConfig, dtype: str, device: str, triton: bool, free_memory: int) -> pb.InfoReply:
-    """All that the router needs to make a budget."""
-    packed = f" with {model_config.quant_config.default_scheme.kind} weights" if model_config.quant_config else ""
+    """All that the router needs to make a memory budget for this shard."""
+    summary = f"{model_config.model_type}, {model_config.num_hidden_layers} layers, {dtype}"
+    if model_config.quant_config:
+        summary += f" with {model_config.quant_config.default_scheme.kind} weights"
     needs = sizes(model_config, dtype, device, triton)
     if device == "cuda":
         rows = 256
         prefill_tokens = 8192
         limit = int(GPU_SHARE * free_memory)
     else:
-        rows, prefill_tokens = (8, 32) if triton else (64, 512)
+        rows = 8 if triton else 64
+        prefill_tokens = 32 if triton else 512
         # A CPU's memory is shared with everything else, so take only what a model of this size can use.
         limit = min(int(CPU_SHARE * free_memory), needs.weights * 3 // 2 + CPU_HEADROOM)
     return pb.InfoReply(
-        summary=f"{model_config.family}, {model_config.layers} layers, {dtype}{packed}",
-        vocab_size=model_config.vocab,
-        context=model_config.context,
+        summary=summary,
+        vocab_size=model_config.vocab_size,
+        context=model_config.max_model_len,
         block_tokens=BLOCK_TOKENS,
         default_rows=rows,
         default_prefill_tokens=prefill_tokens,
@@ -55,46 +71,44 @@ def shard_info(model_config: ModelConfig, dtype: str, device: str, triton: bool,
 
 
 def auto_dtype(model_config: ModelConfig, device: str) -> str:
-    """bfloat16 is several times slower than float32 on the many CPUs that lack it. Gemma overflows float16."""
-    if device == "cpu":
+    """What `--dtype auto` stands for."""
+    if device == "cpu":  # bfloat16 is several times slower than float32 on the many CPUs that lack it
         return "float32"
-    return (
-        "float16"
-        if model_config.saved_dtype == "float16" and not model_config.family.startswith("gemma")
-        else "bfloat16"
-    )
+    overflows_float16 = model_config.model_type.startswith("gemma")
+    return "float16" if model_config.checkpoint_dtype == "float16" and not overflows_float16 else "bfloat16"
 
 
 def sizes(model_config: ModelConfig, dtype: str, device: str, triton: bool) -> pb.Sizes:
+    """The bytes of the weights, of a KV block and of a LoRA page, and the terms of the formula for scratch memory."""
     item = ITEM_BYTES[dtype]
+    layers = model_config.layers
     layout = choose_lora_layout(model_config, triton)
-    kv = 2 * model_config.kv_heads * model_config.head_size
-    qkv = kv + model_config.heads * model_config.head_size
-    cos_sin_cache = 4 * model_config.head_size * (2 if model_config.window_rope else 1)
+    block_elements = sum(math.prod(layer.kv_cache_spec.shape(BLOCK_TOKENS)) for layer in layers)
+    rope_widths = {layer.rope_key: layer.head_dim for layer in layers}  # of the float32 tables that layers share
     sampling_bytes = TRITON_SAMPLING_BYTES if triton else TORCH_SAMPLING_BYTES
     result = pb.Sizes(
-        weights=_weights(model_config, dtype, triton),
-        block=model_config.layers * BLOCK_TOKENS * kv * item,
+        weights=_weight_bytes(model_config, dtype, triton),
+        block=block_elements * item,
         page=layout.page_elements * item,
-        scratch_fixed=sampling_bytes * max(SAMPLING_ELEMENTS[device], model_config.vocab),
-        scratch_per_token=item * (6 * model_config.hidden + 3 * qkv + 4 * model_config.ffn) + SCORE_BYTES,
-        scratch_per_row=(item + 4) * (model_config.vocab + MAX_ADDED_TOKENS),
-        scratch_per_position=cos_sin_cache + 48,  # the rest is for penalties over one row's tokens
-        scratch_per_row_block=4 + 4 * BLOCK_TOKENS,  # the block table; tokens for penalties
+        scratch_fixed=sampling_bytes * max(SAMPLING_ELEMENTS[device], model_config.vocab_size),
+        scratch_per_token=item * _activation_elements(model_config, triton) + SCORE_BYTES,
+        scratch_per_row=(item + 4) * (model_config.vocab_size + MAX_ADDED_TOKENS),
+        scratch_per_position=4 * sum(rope_widths.values()) + PENALTY_BYTES,
+        scratch_per_row_block=4 + 4 * BLOCK_TOKENS,  # an entry of the block table, and the token ids for penalties
     )
-    products = {
-        matmul_scratch(scheme, sum(model_config.shapes[part][1] for part in parts), cut.columns, inputs, item, triton)
-        for parts, cut, inputs, scheme in _projections(model_config)
+    quantized_matmuls = {
+        matmul_scratch(scheme, fused_outputs, weight_slice.columns, whole_inputs, item, triton)
+        for weight_slice, scheme, whole_inputs, fused_outputs in _projections(model_config)
         if scheme
     }
-    result.scratch_fixed += max((fixed for fixed, _ in products), default=0)
-    result.scratch_per_token += max((per_token for _, per_token in products), default=0)
-    if model_config.shards > 1:  # the logits as they arrive, before they are put side by side
-        result.scratch_per_row += 2 * item * model_config.vocab
-    if (
-        model_config.transformers_info
-    ):  # the class's own operators leave more temporaries, some in float32, and none shared out
-        result.scratch_per_token += 4 * (4 * model_config.hidden + 2 * model_config.ffn)
+    result.scratch_fixed += max((fixed for fixed, _ in quantized_matmuls), default=0)
+    result.scratch_per_token += max((per_token for _, per_token in quantized_matmuls), default=0)
+    if model_config.num_shards > 1:  # the shards' logits as they arrive, before they are concatenated
+        result.scratch_per_row += 2 * item * model_config.vocab_size
+    if model_config.transformers_info:
+        # The class's own operators leave more temporaries. Some are float32, and none is divided among shards.
+        widest_mlp = max(layer.intermediate_size for layer in layers)
+        result.scratch_per_token += 4 * (4 * model_config.hidden_size + 2 * widest_mlp)
     if triton:
         triton_scratch.add_scratch(result, model_config, layout, item, device)
     else:
@@ -102,31 +116,48 @@ def sizes(model_config: ModelConfig, dtype: str, device: str, triton: bool) -> p
     return result
 
 
-def _weights(model_config: ModelConfig, dtype: str, triton: bool) -> int:
-    """A shard has its part of the projections and tables, and the whole of the rest."""
+def _activation_elements(model_config: ModelConfig, triton: bool) -> int:
+    """The activations that a forward pass holds at once, for each token."""
+    attention = [3 * shape.qkv_size for shape in model_config.attention_windows]
+    mlp = [4 * size for size in {layer.intermediate_size for layer in model_config.layers}]
+    if triton:  # PyTorch's allocator gives one layer's memory to the next
+        return 6 * model_config.hidden_size + max(attention) + max(mlp)
+    return 6 * model_config.hidden_size + sum(attention) + sum(mlp)  # the CPU back end keeps buffers of each width
+
+
+def _weight_bytes(model_config: ModelConfig, dtype: str, triton: bool) -> int:
+    """A shard holds its part of the projections, the embedding and the head, and the whole of everything else."""
     item = ITEM_BYTES[dtype]
-    table = len(model_config.share.vocab) * model_config.hidden
-    # A CPU's packed head cannot double as the embedding.
-    tables = 1 if model_config.tied and triton else 2
+    table = len(model_config.vocab_range) * model_config.hidden_size
+    # The CPU's kernels repack the head, so there it cannot share the embedding's memory even if they are tied.
+    tied_head = table if model_config.tie_word_embeddings and not triton else 0
     if model_config.transformers_info:
-        shapes = {name: list(shape) for name, shape in model_config.tensors().items()}
-        for name, (dimension, part) in model_config.sharded_tensors().items():
-            shapes[name][dimension] = len(part)
-        return item * (sum(map(math.prod, shapes.values())) + (tables - 1) * table * model_config.tied)
-    projections = sum(
-        packed_bytes(scheme, len(rows), columns, inputs) if scheme else item * len(rows) * len(columns)
-        for _, (_, rows, columns), inputs, scheme in _projections(model_config)
+        shapes = {name: list(shape) for name, shape in model_config.tensor_shapes().items()}
+        for name, (dimension, held) in model_config.sharded_tensors().items():
+            shapes[name][dimension] = len(held)
+        return item * (sum(map(math.prod, shapes.values())) + tied_head)
+
+    tables = table + tied_head if model_config.tie_word_embeddings else 2 * table
+    norms = sum(shape[0] for name, shape in model_config.tensor_shapes().items() if name.endswith("norm.weight"))
+    biases = sum(
+        model_config.output_size(layer, parts)
+        for layer, parts in product(range(model_config.num_hidden_layers), model_config.biased_linears)
+        if model_config.adds_bias(parts)
     )
-    biased = [part for parts in model_config.biased if model_config.adds_bias(parts) for part in parts]
-    biases = model_config.layers * sum(model_config.shapes[part][1] for part in biased)
-    norms = sum(shape[0] for name, shape in model_config.tensors().items() if name.endswith("norm.weight"))
-    return item * (tables * table + biases + norms) + projections
+    total = item * (tables + norms + biases)
+    for (_, rows, columns), scheme, whole_inputs, _ in _projections(model_config):
+        total += packed_bytes(scheme, len(rows), columns, whole_inputs) if scheme else item * len(rows) * len(columns)
+    return total
 
 
-def _projections(model_config: ModelConfig) -> Iterator[tuple[range, WeightSlice, int, QuantScheme | None]]:
-    """Each one's fused group, its cut, the whole matrix's inputs, and how it is packed."""
-    found = model_config.quant_config
-    for layer, parts in product(range(model_config.layers), model_config.fused):
+def _projections(model_config: ModelConfig) -> Iterator[_Projection]:
+    quant_config = model_config.quant_config
+    for layer, parts in product(range(model_config.num_hidden_layers), model_config.fused_linears):
         for part in parts:
-            cut = model_config.cut(layer, part)
-            yield parts, cut, model_config.whole.shapes[part][0], found.scheme(cut.module) if found else None
+            weight_slice = model_config.weight_slice(layer, part)
+            yield _Projection(
+                weight_slice=weight_slice,
+                scheme=quant_config.scheme(weight_slice.module) if quant_config else None,
+                whole_inputs=model_config.unsharded.projection_shapes[layer][part].inputs,
+                fused_outputs=model_config.output_size(layer, parts),
+            )

@@ -1,51 +1,58 @@
-"""Which heads, MLP columns and vocabulary rows each shard of a group has. Nothing needs to divide evenly.
+"""Tensor parallelism: which heads and MLP columns of a layer each shard holds. Nothing needs to divide evenly.
 
-The kernels want the same number of query heads for each KV head of a shard. So a shard has either several KV heads
-with all their query heads, or a copy of one KV head with some of them.
+The kernels need the same number of query heads for each KV head of a shard. So a shard holds either several KV heads
+with all their query heads, or a copy of one KV head with some of its query heads.
 """
 
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from lorafleet_shard.errors import ModelError
+# Columns are dealt out in multiples of the first of these that leaves each shard MIN_UNITS of them. That keeps the
+# kernels' tiles and the quantisation groups whole.
+ALIGNMENTS = (128, 64, 32, 16, 8, 1)
+MIN_UNITS = 4
 
-# Columns go in runs of the first of these that gives each shard several: whole tiles and quantisation groups.
-RUNS = (128, 64, 32, 16, 8, 1)
-LEAST_RUNS = 4
 
+class LayerPartition(NamedTuple):
+    """What one shard holds of a layer, by the numbers that these have in the whole model."""
 
-class Share(NamedTuple):
     heads: range
     kv_heads: range
-    ffn: range
-    vocab: range
+    intermediate: range  # the MLP's columns
 
 
-def share_out(heads: int, kv_heads: int, ffn: int, vocab: int, shards: int) -> list[Share]:
-    if shards > (most := min(heads, ffn, vocab)):
-        raise ModelError(
-            f"{shards} shards are too many for a model with {heads} query heads; --num-shard {most} is the most"
-        )
-    group = heads // kv_heads
-    if shards <= kv_heads:
-        attention = [(range(kv.start * group, kv.stop * group), kv) for kv in divide(range(kv_heads), shards)]
+@cache
+def partition_layer(
+    num_heads: int, num_kv_heads: int, intermediate_size: int, num_shards: int
+) -> tuple[LayerPartition, ...]:
+    """Each shard's partition, for a layer with at least one query head and one MLP column for each shard."""
+    queries_per_kv = num_heads // num_kv_heads
+
+    def query_heads(kv_heads: range) -> range:
+        return range(kv_heads.start * queries_per_kv, kv_heads.stop * queries_per_kv)
+
+    attention = []  # each shard's query heads and KV heads
+    if num_shards <= num_kv_heads:
+        for kv_heads in divide(range(num_kv_heads), num_shards):
+            attention.append((query_heads(kv_heads), kv_heads))
     else:
-        attention = [
-            (queries, range(kv, kv + 1))
-            for kv, owners in enumerate(divide(range(shards), kv_heads))
-            for queries in divide(range(kv * group, (kv + 1) * group), len(owners))
-        ]
-    columns = in_runs(ffn, shards)
-    rows = divide(range(vocab), shards)
-    return [Share(*both, own, words) for both, own, words in zip(attention, columns, rows, strict=True)]
+        for kv_head, owners in enumerate(divide(range(num_shards), num_kv_heads)):
+            kv_heads = range(kv_head, kv_head + 1)
+            attention += [(heads, kv_heads) for heads in divide(query_heads(kv_heads), len(owners))]
+    columns = divide_aligned(intermediate_size, num_shards)
+    return tuple(LayerPartition(*heads, own) for heads, own in zip(attention, columns, strict=True))
 
 
-def in_runs(size: int, shards: int) -> list[range]:
-    run = next((run for run in RUNS if size % run == 0 and size // run >= LEAST_RUNS * shards), 1)
-    return [range(runs.start * run, runs.stop * run) for runs in divide(range(size // run), shards)]
+def divide_aligned(size: int, num_shards: int) -> list[range]:
+    """Divides `size` columns among the shards, with edges as well aligned as `ALIGNMENTS` allows."""
+    fitting = (unit for unit in ALIGNMENTS if size % unit == 0 and size // unit >= MIN_UNITS * num_shards)
+    unit = next(fitting, 1)
+    return [range(units.start * unit, units.stop * unit) for units in divide(range(size // unit), num_shards)]
 
 
 def divide(items: range, parts: int) -> list[range]:
-    """The first ones take what is left over."""
-    size, more = divmod(len(items), parts)
-    return [items[start:stop] for start, stop in pairwise(size * i + min(i, more) for i in range(parts + 1))]
+    """Divides the items into consecutive parts. The first parts each take one of those that are left over."""
+    size, left_over = divmod(len(items), parts)
+    edges = (size * part + min(part, left_over) for part in range(parts + 1))
+    return [items[start:stop] for start, stop in pairwise(edges)]

@@ -1,4 +1,7 @@
-"""A forward pass in which some adapter has gains or shifts. Other passes never come here, and pay nothing for it."""
+"""The forward pass for a step in which some adapter has affines: gains and shifts from DoRA, biases or trained norms.
+
+Other steps never come here, and so pay nothing for them.
+"""
 
 from typing import Protocol
 
@@ -11,17 +14,21 @@ from lorafleet_shard.kernels import Attention, Kernels, Linear, LinearOutput, No
 
 
 class SupportsAffine(Kernels, Protocol):
+    """The two further operations that `AffineKernels` needs of a back end."""
+
     def activate(self, gate_up: LinearOutput) -> Tensor:
         """activation(gate) * up."""
 
     def apply_affine(self, projected: LinearOutput, affine_id: int, weight: Tensor | None) -> Tensor:
-        """In place, y * (weight + gain) + shift, each token with its own adapter's. No weight means 1."""
+        """In place, y * (weight + gain) + shift, with each token's own gain and shift. No weight stands for 1."""
 
 
 class AffineKernels:
+    """Wraps a back end's kernels, and applies each token's affine after every linear layer and norm."""
+
     def __init__(self, inner: SupportsAffine, model_config: ModelConfig) -> None:
         self._inner = inner
-        self._model_config = model_config
+        self._rms_norm_eps = model_config.rms_norm_eps
         self._ones: Tensor | None = None
 
     def positions(self) -> Tensor:
@@ -35,12 +42,11 @@ class AffineKernels:
 
     def attend(self, qkv: LinearOutput, attention: Attention) -> Tensor:
         if attention.qk_norm is not None:
-            model_config = self._model_config
-            qk = qkv.y.view(len(qkv.y), -1, model_config.head_size)[:, : model_config.heads + model_config.kv_heads]
-            qk.copy_(F.rms_norm(qk, (model_config.head_size,), None, model_config.norm_eps))
-            self._inner.apply_affine(
-                qkv, attention.qk_norm.affine_id, expand_to_qkv(attention.qk_norm.weight, model_config, value=1)
-            )
+            num_heads, num_kv_heads, head_dim = attention.shape
+            qk = qkv.y.view(len(qkv.y), -1, head_dim)[:, : num_heads + num_kv_heads]
+            qk.copy_(F.rms_norm(qk, (head_dim,), None, self._rms_norm_eps))
+            weight = expand_to_qkv(attention.qk_norm.weight, attention.shape, value=1)
+            self._inner.apply_affine(qkv, attention.qk_norm.affine_id, weight)
         return self._inner.attend(qkv, attention._replace(qk_norm=None))
 
     def add_norm(self, residual: Tensor, branch: LinearOutput | None, norm: Norm) -> Tensor:

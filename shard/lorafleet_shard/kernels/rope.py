@@ -1,4 +1,4 @@
-"""Rotary position angles, in float32 as Transformers computes them."""
+"""Rotary position embeddings (RoPE): the tables of cosines and sines, in float32 as Transformers computes them."""
 
 import math
 from collections.abc import Mapping
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 
-def cos_sin_cache(rope: Mapping[str, Any], head_size: int, positions: int) -> Tensor:
-    """Each position's cosines, then its sines: together as many as the leading elements of a head that turn."""
-    size = int(head_size * (rope.get("partial_rotary_factor") or 1))
+def cos_sin_cache(rope: Mapping[str, Any], head_dim: int, positions: int) -> Tensor:
+    """(positions, rotary_dim): each position's cosines, then its sines. A head's first `rotary_dim` elements rotate."""
+    size = int(head_dim * (rope.get("partial_rotary_factor") or 1))
     slowness = rope["rope_theta"] ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
     frequency = 1.0 / slowness
     gain = 1.0

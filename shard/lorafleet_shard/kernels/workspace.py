@@ -1,4 +1,4 @@
-"""The device memory that both back ends work on, all reserved at start."""
+"""The device memory that the kernels keep between steps: the KV cache, the LoRA pool and the RoPE tables."""
 
 import math
 
@@ -14,21 +14,35 @@ from lorafleet_shard.platform.device import Device
 
 
 class Workspace:
+    """All of it is allocated at start, in the sizes that the router's budget gives as `capacity`."""
+
     def __init__(self, model_config: ModelConfig, capacity: pb.Capacity, device: Device) -> None:
         self.model_config = model_config
         self.capacity = capacity
         self.device = device
         self.max_blocks_per_row = math.ceil(capacity.context / BLOCK_TOKENS)
-        num_slots = (capacity.blocks + 1) * BLOCK_TOKENS
-        # The CPU's kernels order a layer's elements in another way; see `cpu.source.attention`.
-        self.kv = device.zeros(model_config.layers, 2, num_slots, model_config.kv_heads, model_config.head_size)
+        self.kv_caches = _allocate_kv_caches(model_config, capacity.blocks, device)
         self.pool = LoRAPool(model_config, choose_lora_layout(model_config, device.triton), capacity, device)
-        self._cos_sin_caches = [
-            rope.cos_sin_cache(parameters, model_config.head_size, capacity.context).to(device.torch_device)
-            for parameters in (model_config.rope, model_config.window_rope)
-            if parameters
-        ]
+        self.cos_sin_caches = _make_cos_sin_caches(model_config, capacity.context, device)
 
-    def cos_sin_cache(self, window: int) -> Tensor | None:
-        """For a layer with this window. None where the model's own class deals with positions."""
-        return self._cos_sin_caches[-1 if window else 0] if self._cos_sin_caches else None
+
+def _allocate_kv_caches(model_config: ModelConfig, num_blocks: int, device: Device) -> list[Tensor]:
+    """Each layer's paged KV cache, in the shape of its `KVCacheSpec`. A block has the same number in all layers.
+
+    The CPU's kernels order the elements within a block in another way; see `cpu.source.attention`.
+    """
+    num_slots = (num_blocks + 1) * BLOCK_TOKENS  # block 0 is reserved for padding
+    shapes = [layer.kv_cache_spec.shape(num_slots) for layer in model_config.layers]
+    lengths = [math.prod(shape) for shape in shapes]
+    storage = device.zeros(sum(lengths))  # a single allocation, because the allocator rounds each one up
+    return [cache.view(shape) for cache, shape in zip(storage.split(lengths), shapes, strict=True)]
+
+
+def _make_cos_sin_caches(model_config: ModelConfig, num_positions: int, device: Device) -> list[Tensor | None]:
+    """Each layer's RoPE table, or None if the kernels apply no RoPE in it. Layers with the same RoPE share one."""
+    tables = {}
+    for layer in model_config.layers:
+        if layer.rope_parameters and layer.rope_key not in tables:
+            table = rope.cos_sin_cache(layer.rope_parameters, layer.head_dim, num_positions)
+            tables[layer.rope_key] = table.to(device.torch_device)
+    return [tables.get(layer.rope_key) for layer in model_config.layers]

@@ -19,7 +19,7 @@ def blend(recipe: pb.Blend, parts: Sequence[PeftAdapter], vocab: int, seed: int)
             part.lora_weights.affines
             or part.lora_weights.embed_and_head
             or part.invocation
-            or part.lora_weights.vocab != vocab
+            or part.lora_weights.vocab_size != vocab
         ):
             raise AdapterError(f"{name!r} is more than LoRA on the projections, and only that can be blended")
     result = LoRAWeights(vocab)

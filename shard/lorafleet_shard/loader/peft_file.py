@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from lorafleet_shard.config.model import VISION_PREFIXES, strip_wrappers
+from lorafleet_shard.config.modules import VISION_PREFIXES, strip_wrappers
 from lorafleet_shard.errors import AdapterError
 from lorafleet_shard.loader.sources import WEIGHTS
 from lorafleet_shard.lora.packed import raw_bytes

@@ -78,7 +78,7 @@ class Loader(shard_pb2_grpc.ShardServicer):
         names = recipe.names if recipe else [request.name]
         # Even float64 weights that fill the pool, saved with both of the base's tables, are smaller than this.
         pool = request.max_pages * self._layout.page_elements * self._launch.shards
-        elements = pool + 4 * self._model_config.vocab * self._model_config.hidden
+        elements = pool + 4 * self._model_config.vocab_size * self._model_config.hidden_size
         lasts = request.sources or [len(self._sources)] * len(names)
 
         def look() -> tuple[list[Snapshot], pb.PrepareReply]:
@@ -140,7 +140,7 @@ class Loader(shard_pb2_grpc.ShardServicer):
                 parts[0].default_scaling(4),
             )
             reply.digest = hashlib.sha256(repr(([part.digest(text) for part in parts], how)).encode()).hexdigest()
-            lora_weights = blend(recipe, parts, self._model_config.vocab, seed=int(reply.digest[:8], 16))
+            lora_weights = blend(recipe, parts, self._model_config.vocab_size, seed=int(reply.digest[:8], 16))
         reply.invocation.extend(parts[0].invocation)
         # All are packed before any is written, so that a refusal leaves nothing behind.
         packs = [
@@ -151,7 +151,7 @@ class Loader(shard_pb2_grpc.ShardServicer):
         reply.pages, reply.rank, reply.vocab_size = (
             max(len(pages) for _, pages in packs),
             lora_weights.rank,
-            lora_weights.vocab,
+            lora_weights.vocab_size,
         )
         for part, (header, pages) in zip(self._parts, packs, strict=True):
             reply.file_bytes += packed.write(packed.packed_path(self._cache, reply.digest, part.shard), header, pages)

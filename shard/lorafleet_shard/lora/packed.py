@@ -21,7 +21,7 @@ from lorafleet_shard.lora.weights import LoRAWeights
 class PackedHeader(msgspec.Struct):
     """After the tiles come the sites and the ends, each starting on a line of `LoRALayout.width` elements."""
 
-    vocab: int
+    vocab_size: int = msgspec.field(name="vocab")
     table: list[tuple[int, int, int]]
     # For each affine, the first line of its gain. The shift starts on the line after the gain's last.
     affines: dict[int, int] = msgspec.field(default_factory=dict, name="sites")
@@ -45,7 +45,7 @@ def pack(
     max_pages: int = sys.maxsize,
 ) -> tuple[PackedHeader, Tensor]:
     """The contents, and the elements as (pages, elements of a page). Each element is copied once."""
-    header = PackedHeader(adapter.vocab, [(0, 0, 0)] * model_config.modules)
+    header = PackedHeader(adapter.vocab_size, [(0, 0, 0)] * model_config.num_modules)
     pieces = list[Piece]()
     lines = 0
 

@@ -29,17 +29,17 @@ class LoRAPool:
         slots = capacity.slots + 1
         most = min(len(self.pages), layout.max_pages(model_config))
         self.page_table = device.zeros(slots, most, dtype=torch.int32)
-        self.module_table = device.zeros(slots, model_config.modules, 3, dtype=torch.int32)
+        self.module_table = device.zeros(slots, model_config.num_modules, 3, dtype=torch.int32)
         self.affine_table = device.zeros(
-            slots, model_config.affines, dtype=torch.int32
+            slots, model_config.num_affines, dtype=torch.int32
         )  # each one's first line plus 1, or 0 for none
         # On the host:
-        self.headers = [PackedHeader(model_config.vocab, [])] * slots
-        self.vocab_sizes = np.full(slots, model_config.vocab)
+        self.headers = [PackedHeader(model_config.vocab_size, [])] * slots
+        self.vocab_sizes = np.full(slots, model_config.vocab_size)
         self.has_affines, self.has_embed_and_head = np.zeros((2, slots), np.bool_)
         self.loads = 0  # lets a back end see that what it derived from the tables is out of date
         self._device = device
-        self._base_vocab = model_config.vocab
+        self._base_vocab = model_config.vocab_size
         self._shard = model_config.shard
         self._thread = ThreadPoolExecutor(1, "adapter-copy", device.set_current)
         self._stream = device.new_stream()
@@ -72,9 +72,9 @@ class LoRAPool:
         self.affine_table[slot].copy_(torch.from_numpy(affines))
         self.module_table[slot].copy_(torch.tensor(header.table, dtype=torch.int32))
         self.page_table[slot, : len(pages)].copy_(torch.tensor(pages, dtype=torch.int32))
-        self.headers[slot], self.vocab_sizes[slot] = header, header.vocab
+        self.headers[slot], self.vocab_sizes[slot] = header, header.vocab_size
         self.has_affines[slot] = bool(header.affines)
-        self.has_embed_and_head[slot] = bool(header.embed_and_head) or header.vocab != self._base_vocab
+        self.has_embed_and_head[slot] = bool(header.embed_and_head) or header.vocab_size != self._base_vocab
 
     def lines(self, slot: int, first: int, count: int) -> Tensor:
         """A copy of a stretch of an adapter, flat."""

@@ -1,68 +1,85 @@
-"""An adapter as the few things that kernels know, and a shard's part of it."""
+"""An adapter's weights in the few forms that the kernels know, and the part of them that one shard needs."""
 
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from lorafleet_shard.config.model import QKV, ModelConfig
+from lorafleet_shard.config.model import ModelConfig
+from lorafleet_shard.config.modules import QKV, NormKind
 
 
 @dataclass(frozen=True)
 class LoRALayerWeights:
+    """The LoRA of one target module, which adds `scaling * x @ lora_a.T @ lora_b.T` to its output."""
+
     lora_a: Tensor  # (rank, inputs)
     lora_b: Tensor  # (outputs, rank)
     scaling: float
 
     def widened(self) -> "LoRALayerWeights":
-        """The matrices are as saved, which packing copies fastest. Arithmetic on them needs float32."""
+        """In float32, for arithmetic. Otherwise the matrices keep their saved dtype, which packing copies fastest."""
         return LoRALayerWeights(self.lora_a.float(), self.lora_b.float(), self.scaling)
 
 
 @dataclass
 class LoRAWeights:
-    """`loras` adds scale * B A x to projections, by module number.
+    """All that an adapter changes. The loader reduces every PEFT variant to these three things.
 
-    `affines` holds (gain, shift) by site number. A linear layer's output y becomes y * (1 + gain) + shift, and a
-    norm's weight w becomes w + gain. The gain is stored as a difference so that half precision keeps its digits.
+    `loras` holds the LoRA of each target module, by `ModelConfig.module_id`.
+
+    `affines` holds a gain and a shift as (2, outputs), by affine id; see `ModelConfig.norm_affine_id`. They come from
+    DoRA, trained biases and trained norms. A linear layer's output y becomes y * (1 + gain) + shift, and a norm's
+    weight w becomes w + gain. The gain is stored as a difference so that half precision keeps its digits.
 
     `embed_and_head` changes the embedding and the head, under names such as "lm_head.ids". In this order: the rows
-    `ids`, which rise, are replaced by `rows`; `tall` (vocabulary, rank) times `wide` (rank, hidden) is added; and
-    `gain` and `shift` act as in an affine.
+    `ids`, which rise, are replaced by `rows`; a LoRA of `tall` (vocabulary, rank) times `wide` (rank, hidden size) is
+    added; and `gain` and `shift` act as in an affine.
     """
 
-    vocab: int
+    vocab_size: int
     loras: dict[int, LoRALayerWeights] = field(default_factory=dict)
     affines: dict[int, Tensor] = field(default_factory=dict)
     embed_and_head: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def rank(self) -> int:
-        wide = [tensor for name, tensor in self.embed_and_head.items() if name.endswith("wide")]
-        return max(map(len, [*(update.lora_a for update in self.loras.values()), *wide]), default=0)
+        """The highest rank of any of its modules."""
+        ranks = [len(lora.lora_a) for lora in self.loras.values()]
+        ranks += [len(tensor) for name, tensor in self.embed_and_head.items() if name.endswith("wide")]
+        return max(ranks, default=0)
 
     def for_shard(self, model_config: ModelConfig) -> "LoRAWeights":
-        """Cut like the base: B where outputs are shared out, and A where inputs are. The ends stay whole."""
-        if model_config.shards == 1:
+        """Sliced like the base weights: B where outputs are divided among shards, and A where inputs are.
+
+        Every shard keeps all of `embed_and_head`.
+        """
+        if model_config.num_shards == 1:
             return self
-        own = LoRAWeights(self.vocab, affines=dict(self.affines), embed_and_head=self.embed_and_head)
-        for module, update in self.loras.items():
-            inputs, outputs = model_config.spans[module % len(model_config.projections)]
-            a = update.lora_a[:, inputs.start : inputs.stop]
-            b = update.lora_b[outputs.start : outputs.stop]
-            own.loras[module] = LoRALayerWeights(a, b, update.scaling)
-        for layer in range(model_config.layers):
-            linear = {layer * len(model_config.projections) + parts.start: parts for parts in model_config.fused}
-            for affine_id, parts in (linear | {model_config.norm_affine_id(layer, 2): QKV}).items():
+        own = LoRAWeights(self.vocab_size, affines=dict(self.affines), embed_and_head=self.embed_and_head)
+        for module, lora in self.loras.items():
+            layer, part = divmod(module, len(model_config.projections))
+            inputs, outputs = model_config.projection_ranges[layer][part]
+            own.loras[module] = LoRALayerWeights(
+                lora_a=lora.lora_a[:, inputs.start : inputs.stop],
+                lora_b=lora.lora_b[outputs.start : outputs.stop],
+                scaling=lora.scaling,
+            )
+        for layer in range(model_config.num_hidden_layers):
+            # The affines that lie on projections' outputs. Those of the other norms stay whole.
+            divided = {model_config.module_id(layer, parts.start): parts for parts in model_config.fused_linears}
+            divided[model_config.norm_affine_id(layer, NormKind.QK)] = QKV
+            for affine_id, parts in divided.items():
                 if affine_id in self.affines:
-                    own.affines[affine_id] = _shard_affine(self.affines[affine_id], model_config, parts)
+                    own.affines[affine_id] = _shard_affine(self.affines[affine_id], model_config, layer, parts)
         return own
 
 
-def _shard_affine(pair: Tensor, model_config: ModelConfig, parts: range) -> Tensor:
-    pieces = pair.split([model_config.whole.shapes[part][1] for part in parts], 1)
-    outputs = [model_config.spans[part][1] for part in parts]
-    own = torch.cat([piece[:, span.start : span.stop] for piece, span in zip(pieces, outputs, strict=True)], 1)
+def _shard_affine(affine: Tensor, model_config: ModelConfig, layer: int, parts: range) -> Tensor:
+    """From (2, all outputs of these projections) to (2, this shard's outputs of them)."""
+    pieces = affine.split([model_config.unsharded.projection_shapes[layer][part].outputs for part in parts], 1)
+    ranges = [model_config.projection_ranges[layer][part].outputs for part in parts]
+    own = torch.cat([piece[:, held.start : held.stop] for piece, held in zip(pieces, ranges, strict=True)], 1)
     if not model_config.adds_bias(parts):
-        own[1] = 0
+        own[1] = 0  # the shift
     return own

@@ -11,21 +11,22 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lorafleet_shard.config.files import weight_files
-from lorafleet_shard.config.model import VISION_PREFIXES, ModelConfig, WeightSlice, strip_wrappers
+from lorafleet_shard.config.model import ModelConfig, WeightSlice
+from lorafleet_shard.config.modules import VISION_PREFIXES, strip_wrappers
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels import LinearMethod, Matmul
 from lorafleet_shard.models.linear import fused_matmul
 from lorafleet_shard.quantization.formats import QuantizedReader, StoredTensors, open_matrix, quantize
 from lorafleet_shard.quantization.packed import Packed
 
-HEAD = "lm_head.weight"
-EMBEDDING = "model.embed_tokens.weight"
+HEAD_WEIGHT = "lm_head.weight"
+EMBEDDING_WEIGHT = "model.embed_tokens.weight"
 # For rounding activations and the KV cache, which stay in the model's dtype here.
 ACTIVATION_SCALES = re.compile(r".*\.((input|output|activation|q|k|v|kv|prob)_(scale|zero_point)|input_scale_ub)")
 
 
 class Checkpoint:
-    """Tensors go by the names of `ModelConfig.tensors`, however the files wrap them."""
+    """Tensors go by the names of `ModelConfig.tensor_shapes`, however the files wrap them."""
 
     def __init__(
         self,
@@ -44,9 +45,9 @@ class Checkpoint:
         self._device = device
         self._dtype = dtype
         self._self_check = self_check
-        self._expected = model_config.tensors()
+        self._expected = model_config.tensor_shapes()
         self._quant_config = model_config.quant_config
-        self._places: dict[str, tuple[Path, str]] = {}
+        self._locations: dict[str, tuple[Path, str]] = {}
         if folder is not None:
             shapes = self._index(folder)
             if (
@@ -65,18 +66,18 @@ class Checkpoint:
         stored = self._stored(name, *parts) if self._folder else self._random(name)[_slices(parts)]
         return stored.to(self._device, self._dtype, copy=True, memory_format=torch.contiguous_format)
 
-    def matmul(self, cuts: Sequence[WeightSlice], bias: Tensor | None, linear_method: LinearMethod) -> Matmul:
-        """With the cuts one below the other."""
+    def matmul(self, slices: Sequence[WeightSlice], bias: Tensor | None, linear_method: LinearMethod) -> Matmul:
+        """One matmul whose outputs are those of each slice in turn."""
 
         def read(name: str, rows: range, columns: range) -> Packed | Tensor:
             matrix = self._matrix(name)
             return matrix.packed(rows, columns) if matrix else self.tensor(name, rows, columns)
 
-        matrices = [read(f"{module}.weight", *parts) for module, *parts in cuts]
+        matrices = [read(f"{module}.weight", *parts) for module, *parts in slices]
         return fused_matmul(matrices, bias, linear_method, self._dtype, checked=self._self_check)
 
     def __contains__(self, name: str) -> bool:
-        return strip_wrappers(name) in self._places
+        return strip_wrappers(name) in self._locations
 
     def _matrix(self, name: str, used: set[str] | None = None) -> QuantizedReader | None:
         """None unless the tensor is quantised, or is to be. The names of what it is made of are added to `used`."""
@@ -90,14 +91,14 @@ class Checkpoint:
             random = StoredTensors(module, {"weight": self._random(name)}, shape, self._device)
             return quantize(random, scheme)
         start = f"{strip_wrappers(module)}."
-        tensors = {key.removeprefix(start): self._stored(key) for key in self._places if key.startswith(start)}
+        tensors = {key.removeprefix(start): self._stored(key) for key in self._locations if key.startswith(start)}
         matrix = open_matrix(stored := StoredTensors(module, tensors, shape, self._device), self._quant_config)
         if used is not None:
             used.update(f"{module}.{key}" for key in stored.used)
         return matrix
 
     def _stored(self, name: str, *parts: range) -> Tensor:
-        path, key = self._places[strip_wrappers(name)]
+        path, key = self._locations[strip_wrappers(name)]
         # Opened for each tensor, so that the pages of the mapping do not pile up in this process.
         with safe_open(path, "pt") as file:
             tensor: Tensor = file.get_tensor(key)
@@ -106,7 +107,7 @@ class Checkpoint:
     def _random(self, name: str) -> Tensor:
         tensor = torch.empty(self._expected[name], device=self._device, dtype=self._dtype)
         if name.endswith("norm.weight"):
-            return tensor.fill_(1 - self._model_config.norm_offset)
+            return tensor.fill_(1 - self._model_config.norm_weight_offset)
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         return tensor.normal_(std=tensor.shape[-1] ** -0.5, generator=generator)
 
@@ -117,17 +118,17 @@ class Checkpoint:
                 with safe_open(path, "pt") as file:
                     for key in file.keys():  # noqa: SIM118 (not a dict)
                         if not (name := strip_wrappers(key)).startswith(VISION_PREFIXES):
-                            self._places[name] = path, key
-                            shapes[self._model_config.path(name)] = tuple(file.get_slice(key).get_shape())
+                            self._locations[name] = path, key
+                            shapes[self._model_config.module_path(name)] = tuple(file.get_slice(key).get_shape())
             except (OSError, SafetensorError) as error:
                 raise ModelError(f"cannot read {path}: {error}") from None
-        table = self._model_config.path(strip_wrappers(EMBEDDING))
+        table = self._model_config.module_path(strip_wrappers(EMBEDDING_WEIGHT))
         if (
-            self._model_config.tied and table not in self and HEAD in self
+            self._model_config.tie_word_embeddings and table not in self and HEAD_WEIGHT in self
         ):  # a tied table may be stored under either name
-            self._places[strip_wrappers(table)], shapes[table] = (
-                self._places[HEAD],
-                shapes[self._model_config.path(HEAD)],
+            self._locations[strip_wrappers(table)], shapes[table] = (
+                self._locations[HEAD_WEIGHT],
+                shapes[self._model_config.module_path(HEAD_WEIGHT)],
             )
         return shapes
 
@@ -142,10 +143,10 @@ class Checkpoint:
         if self._model_config.quantization_config:  # AutoGPTQ gives every layer a bias, if only of zeros
             unused -= {name for name in unused if name.endswith(".bias") and not self._stored(name).any()}
             unused -= {name for name in unused if ACTIVATION_SCALES.fullmatch(name)}
-        if HEAD in unused and not torch.equal(self._stored(HEAD), self._stored(EMBEDDING)):
-            raise ModelError(f"{HEAD} differs from the embedding in {folder}; set tie_word_embeddings to false")
-        if unused := unused - {HEAD}:
-            family = self._model_config.family
+        if HEAD_WEIGHT in unused and not torch.equal(self._stored(HEAD_WEIGHT), self._stored(EMBEDDING_WEIGHT)):
+            raise ModelError(f"{HEAD_WEIGHT} differs from the embedding in {folder}; set tie_word_embeddings to false")
+        if unused := unused - {HEAD_WEIGHT}:
+            family = self._model_config.model_type
             raise ModelError(f"{folder} has {len(unused)} tensors that {family} does not use, such as {min(unused)}")
 
 

@@ -1,4 +1,4 @@
-"""The one decoder: a shard's fused weights, and the order in which a back end's kernels run over them."""
+"""The fused decoder, which runs every family in `config.families`: a shard's weights, and the order of the kernels."""
 
 from dataclasses import dataclass
 
@@ -6,92 +6,143 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from lorafleet_shard.config.model import FUSED, PROJECTIONS, ModelConfig
-from lorafleet_shard.kernels import Attention, Kernels, Linear, LinearMethod, LinearOutput, Norm, OutputSelection
-from lorafleet_shard.models.checkpoint import EMBEDDING, HEAD, Checkpoint
+from lorafleet_shard.config.model import ModelConfig
+from lorafleet_shard.config.modules import DOWN, GATE_UP, O_PROJ, QK_NORMS, QKV, NormKind
+from lorafleet_shard.kernels import (
+    Attention,
+    Kernels,
+    Linear,
+    LinearMethod,
+    LinearOutput,
+    Matmul,
+    Norm,
+    OutputSelection,
+)
+from lorafleet_shard.models.checkpoint import EMBEDDING_WEIGHT, HEAD_WEIGHT, Checkpoint
+from lorafleet_shard.models.linear import ConcatenatedMatmul
 from lorafleet_shard.platform.collectives import Collectives
 
 
 @dataclass(frozen=True)
 class DecoderLayer:
-    attention: Attention
+    """This shard's weights of one layer, in the order in which they are used."""
+
     attention_norm: Norm
+    qkv_proj: Linear
+    attention: Attention
+    o_proj: Linear
+    attention_output_norm: Norm | None
     mlp_norm: Norm
-    qkv: Linear
-    out: Linear
-    gate_up: Linear
-    down: Linear
-    out_norm: Norm | None
-    down_norm: Norm | None
+    gate_up_proj: Linear
+    down_proj: Linear
+    mlp_output_norm: Norm | None
+
+    @property
+    def linears(self) -> tuple[Linear, ...]:
+        return self.qkv_proj, self.o_proj, self.gate_up_proj, self.down_proj
 
 
 class Decoder:
+    """A `Model` of pre-norm layers with attention and a gated MLP, each built from its own `LayerConfig`."""
+
     def __init__(
         self, model_config: ModelConfig, weights: Checkpoint, linear_method: LinearMethod, collectives: Collectives
     ) -> None:
         self.config = model_config
         self.collectives = collectives
         self._weights = weights
-        self.embedding = weights.tensor(EMBEDDING, model_config.share.vocab)
-        self.lm_head = linear_method(
-            self.embedding if model_config.tied else weights.tensor(HEAD, model_config.share.vocab), None
-        )
+        self._linear_method = linear_method
+        self.embedding = weights.tensor(EMBEDDING_WEIGHT, model_config.vocab_range)
+        self.lm_head = self._load_head()
         self.head_bias: Tensor | None = None
-        self.norm = self._read_norm("model.norm", model_config.norm_affine_id(model_config.layers, 0))
-        progress = tqdm(
-            range(model_config.layers), "Loading weights", unit="layer", mininterval=0.5, disable=model_config.shard > 0
+        self.norm = self._load_norm("model.norm", model_config.final_norm_affine_id)
+        indexes = range(model_config.num_hidden_layers)
+        progress = tqdm(indexes, "Loading weights", unit="layer", mininterval=0.5, disable=model_config.shard > 0)
+        self.layers = [self._load_layer(index) for index in progress]
+        mixes_formats = any(
+            isinstance(linear.matmul, ConcatenatedMatmul) for layer in self.layers for linear in layer.linears
         )
-        self.layers = [self._read_layer(index, linear_method) for index in progress]
+        self.uses_torch_ops = mixes_formats or model_config.num_shards > 1
 
     def forward(self, residual: Tensor, kernels: Kernels, selection: OutputSelection | None = None) -> Tensor:
-        """From embeddings, which it overwrites, to hidden states. It never waits for the device."""
+        """From embeddings, which it overwrites, to hidden states. It never waits for the device.
+
+        A branch is the output of attention or of the MLP. The norm that follows adds it to the residual.
+        """
         branch = None
         for layer in self.layers:
             x = kernels.add_norm(residual, branch, layer.attention_norm)
-            x = kernels.attend(kernels.linear(x, layer.qkv), layer.attention)
+            x = kernels.attend(kernels.linear(x, layer.qkv_proj), layer.attention)
             if selection and layer is self.layers[-1]:  # of the other tokens, only the keys and values were needed
                 tokens, kernels = selection
                 x = x.index_select(0, tokens)
                 residual = residual.index_select(0, tokens)
-            branch = self._whole(kernels.linear(x, layer.out), kernels, layer.out_norm)
-            x = kernels.gated_linear(kernels.add_norm(residual, branch, layer.mlp_norm), layer.gate_up)
-            branch = self._whole(kernels.linear(x, layer.down), kernels, layer.down_norm)
+            branch = self._finish_branch(kernels.linear(x, layer.o_proj), kernels, layer.attention_output_norm)
+
+            x = kernels.add_norm(residual, branch, layer.mlp_norm)
+            x = kernels.gated_linear(x, layer.gate_up_proj)
+            branch = self._finish_branch(kernels.linear(x, layer.down_proj), kernels, layer.mlp_output_norm)
         return kernels.add_norm(residual, branch, self.norm)
 
-    def _whole(self, branch: LinearOutput, kernels: Kernels, norm: Norm | None) -> LinearOutput:
-        """Each shard has one term of the branch, its adapters' included."""
-        y, delta = branch
-        if self.collectives.shards > 1:
-            y, delta = branch = LinearOutput(self.collectives.all_reduce(y if delta is None else y.add_(delta)))
-        return (
-            LinearOutput(kernels.add_norm(y, None if delta is None else LinearOutput(delta), norm)) if norm else branch
+    def _finish_branch(self, branch: LinearOutput, kernels: Kernels, norm: Norm | None) -> LinearOutput:
+        """Sums the shards' partial outputs, LoRA deltas included, and applies the branch's own norm if it has one."""
+        if self.collectives.num_shards > 1:
+            partial = branch.y if branch.delta is None else branch.y.add_(branch.delta)
+            branch = LinearOutput(self.collectives.all_reduce(partial))
+        if norm is None:
+            return branch
+        delta = None if branch.delta is None else LinearOutput(branch.delta)
+        return LinearOutput(kernels.add_norm(branch.y, delta, norm))
+
+    def _load_head(self) -> Matmul:
+        if self.config.tie_word_embeddings:
+            return self._linear_method(self.embedding, None)
+        return self._linear_method(self._weights.tensor(HEAD_WEIGHT, self.config.vocab_range), None)
+
+    def _load_layer(self, index: int) -> DecoderLayer:
+        norms = {
+            kind: self._load_norm(f"model.layers.{index}.{name}", self.config.norm_affine_id(index, kind))
+            for kind, name in self.config.layer_norms.items()
+        }
+        return DecoderLayer(
+            attention_norm=norms[NormKind.BEFORE_ATTENTION],
+            qkv_proj=self._load_linear(index, QKV),
+            attention=self._load_attention(index),
+            o_proj=self._load_linear(index, O_PROJ),
+            attention_output_norm=norms.get(NormKind.AFTER_ATTENTION),
+            mlp_norm=norms[NormKind.BEFORE_MLP],
+            gate_up_proj=self._load_linear(index, GATE_UP),
+            down_proj=self._load_linear(index, DOWN),
+            mlp_output_norm=norms.get(NormKind.AFTER_MLP),
         )
 
-    def _read_layer(self, index: int, linear_method: LinearMethod) -> DecoderLayer:
-        model_config = self.config
-        weights = self._weights
-        at = f"model.layers.{index}"
+    def _load_linear(self, layer: int, parts: range) -> Linear:
+        config = self.config
+        slices = [config.weight_slice(layer, part) for part in parts]
+        bias = None
+        if parts in config.biased_linears and config.adds_bias(parts):
+            bias = torch.cat([self._weights.tensor(f"{module}.bias", rows) for module, rows, _ in slices])
+        return Linear(
+            matmul=self._weights.matmul(slices, bias, self._linear_method),
+            first_module=config.module_id(layer, parts.start),
+            output_sizes=tuple(len(weight_slice.rows) for weight_slice in slices),
+        )
 
-        def linear(parts: range) -> Linear:
-            cuts = [model_config.cut(index, part) for part in parts]
-            bias = None
-            if parts in model_config.biased and model_config.adds_bias(parts):
-                bias = torch.cat([weights.tensor(f"{cut.module}.bias", cut.rows) for cut in cuts])
-            outputs = tuple(len(cut.rows) for cut in cuts)
-            return Linear(weights.matmul(cuts, bias, linear_method), index * len(PROJECTIONS) + parts.start, outputs)
-
-        qkv, out, gate_up, down = map(linear, FUSED)
-        norms = {
-            n: self._read_norm(f"{at}.{name}", model_config.norm_affine_id(index, n))
-            for n, name in model_config.layer_norms.items()
-        }
+    def _load_attention(self, index: int) -> Attention:
+        config = self.config
+        layer = config.layers[index]
         qk_norm = None
-        if model_config.qk_norm:
-            both = torch.stack([weights.tensor(f"{at}.self_attn.{x}_norm.weight") for x in "qk"])
-            qk_norm = Norm(both + model_config.norm_offset, model_config.norm_affine_id(index, 2))
-        scale = model_config.attention_scale or model_config.head_size**-0.5
-        attention = Attention(index, model_config.windows[index], scale, model_config.attention_cap, qk_norm)
-        return DecoderLayer(attention, norms[0], norms[1], qkv, out, gate_up, down, norms.get(3), norms.get(4))
+        if config.use_qk_norm:
+            weight = torch.stack([self._weights.tensor(f"model.layers.{index}.{name}.weight") for name in QK_NORMS])
+            qk_norm = Norm(weight + config.norm_weight_offset, config.norm_affine_id(index, NormKind.QK))
+        return Attention(
+            layer=index,
+            shape=layer.attention_shape,
+            sliding_window=layer.sliding_window,
+            scale=config.attention_scale or layer.head_dim**-0.5,
+            softcap=config.attn_logit_softcapping,
+            qk_norm=qk_norm,
+        )
 
-    def _read_norm(self, module: str, affine_id: int) -> Norm:
-        return Norm(self._weights.tensor(f"{module}.weight") + self.config.norm_offset, affine_id)
+    def _load_norm(self, module: str, affine_id: int) -> Norm:
+        return Norm(self._weights.tensor(f"{module}.weight") + self.config.norm_weight_offset, affine_id)

@@ -1,6 +1,6 @@
 """The embedding and the head, with each adapter's own rows and LoRA. See `LoRAWeights.embed_and_head`.
 
-The base's tables are shared out among the shards by rows, and each shard has all of an adapter's ends.
+The base model's two tables are divided among the shards by rows. Each shard has all of an adapter's changes to them.
 They run outside the graphs, and never wait for the device.
 """
 
@@ -26,18 +26,20 @@ def _choose_kernels(pool: LoRAPool, hidden: int, device: Device) -> EmbedAndHead
 
 
 class EmbedAndHead:
+    """Turns token ids into embeddings, and hidden states into logits, each token with its own adapter."""
+
     def __init__(self, model: Model, pool: LoRAPool, device: Device) -> None:
         self._model = model
         self._pool = pool
         self._device = device
-        self._kernels = _choose_kernels(pool, model.config.hidden, device)
-        self._widths = [len(shard.share.vocab) for shard in model.config.group]
+        self._kernels = _choose_kernels(pool, model.config.hidden_size, device)
+        self._widths = [len(shard.vocab_range) for shard in model.config.all_shards]
 
     def embed(self, tokens: Tensor, lora_slots: Ints) -> Tensor:
         model = self._model
         adapted = self._pool.has_embed_and_head[lora_slots].any()
-        if adapted or model.collectives.shards > 1:  # a token outside this shard's rows gets zeros
-            rows = tokens - model.config.share.vocab.start
+        if adapted or model.collectives.num_shards > 1:  # a token outside this shard's rows gets zeros
+            rows = tokens - model.config.vocab_range.start
             held = rows.clamp(0, len(model.embedding) - 1)
             x = model.collectives.all_reduce(
                 model.embedding.index_select(0, held).masked_fill_((rows != held)[:, None], 0)
@@ -69,14 +71,12 @@ class EmbedAndHead:
         return logits
 
     def postprocess_logits(self, logits: Tensor) -> Tensor:
-        """What the model does after the head's product, in place."""
+        """What the model does after the head's matmul, in place."""
         model_config = self._model.config
         if (bias := self._model.head_bias) is not None:
             logits[:, : len(bias)] += bias
         if model_config.logit_scale != 1:
             logits *= model_config.logit_scale
-        return (
-            logits.div_(model_config.logit_cap).tanh_().mul_(model_config.logit_cap)
-            if model_config.logit_cap
-            else logits
-        )
+        if cap := model_config.final_logit_softcapping:
+            logits.div_(cap).tanh_().mul_(cap)
+        return logits

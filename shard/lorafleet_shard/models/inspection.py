@@ -9,7 +9,9 @@ import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from lorafleet_shard.config.model import EMBEDDING, HEAD, ModelConfig, ModelInfo
+from lorafleet_shard.config.layer import LayerConfig
+from lorafleet_shard.config.model import ModelConfig, ModelInfo
+from lorafleet_shard.config.modules import EMBEDDING, HEAD
 from lorafleet_shard.errors import ModelError
 
 ATTENTION_KINDS = {"full_attention", "sliding_attention"}
@@ -61,24 +63,25 @@ def _describe(hf_model: Any, fields: dict[str, Any]) -> ModelConfig:
     routed = max((sum(p.shape[1:]) for m in experts.values() for p in m.parameters()), default=0)
     rope = getattr(config, "rope_parameters", None) or {}
     context = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+    # Each layer names its own sliding window as it runs, and the class applies RoPE and the norms itself.
+    layer = LayerConfig(
+        num_attention_heads=heads,
+        num_key_value_heads=getattr(config, "num_key_value_heads", None) or heads,
+        head_dim=getattr(config, "head_dim", None) or hidden // heads,
+        intermediate_size=max(map(max, linears.values())) + routed * getattr(config, "num_experts_per_tok", 8) // 2,
+    )
     return ModelConfig(
-        family=config.model_type,
-        layers=count,
-        hidden=hidden,
-        ffn=max(map(max, linears.values())) + routed * getattr(config, "num_experts_per_tok", 8) // 2,
-        heads=heads,
-        kv_heads=getattr(config, "num_key_value_heads", None) or heads,
-        head_size=getattr(config, "head_dim", None) or hidden // heads,
-        vocab=vocab,
-        context=context or config.max_position_embeddings,
-        norm_eps=0,
-        rope={},
-        tied=head.weight is embedding.weight,
-        saved_dtype=str(config.dtype).removeprefix("torch."),
-        windows=(0, getattr(config, "sliding_window", None) or 0),  # the kinds; each layer names its own as it runs
+        model_type=config.model_type,
+        layers=(layer,) * count,
+        hidden_size=hidden,
+        vocab_size=vocab,
+        max_model_len=context or config.max_position_embeddings,
+        rms_norm_eps=0,
+        tie_word_embeddings=head.weight is embedding.weight,
+        checkpoint_dtype=str(config.dtype).removeprefix("torch."),
         embedding_scale=getattr(embedding, "scalar_embed_scale", 1),
         logit_scale=(getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1),
-        logit_cap=getattr(config, "final_logit_softcapping", None) or 0,
+        final_logit_softcapping=getattr(config, "final_logit_softcapping", None) or 0,
         transformers_info=ModelInfo(
             name=type(hf_model).__name__,
             paths={EMBEDDING: names[embedding], HEAD: names[head], "layers": names[layers]},

@@ -1,4 +1,4 @@
-"""What a runner needs of a loaded model: the fused `Decoder`, or a `TransformersModel` Transformers class."""
+"""What the runner needs of a loaded model, which is the fused `Decoder` or a `TransformersModel`."""
 
 from pathlib import Path
 from typing import Protocol
@@ -6,22 +6,21 @@ from typing import Protocol
 from torch import Tensor
 
 from lorafleet_shard.config.model import ModelConfig
-from lorafleet_shard.kernels import Kernels, LinearMethod, Matmul, OutputSelection
+from lorafleet_shard.kernels import ForwardModel, LinearMethod, Matmul
 from lorafleet_shard.models.checkpoint import Checkpoint
 from lorafleet_shard.models.decoder import Decoder
 from lorafleet_shard.platform.collectives import Collectives
 from lorafleet_shard.platform.device import Device
 
 
-class Model(Protocol):
+class Model(ForwardModel, Protocol):
+    """One shard's part of a model. `EmbedAndHead` applies its embedding and head, and `forward` all that is between."""
+
     config: ModelConfig
     collectives: Collectives
-    embedding: Tensor  # this shard's rows, as are the head's
-    lm_head: Matmul
-    head_bias: Tensor | None  # whole
-
-    def forward(self, residual: Tensor, kernels: Kernels, selection: OutputSelection | None = None) -> Tensor:
-        """From embeddings, which it may overwrite, to hidden states."""
+    embedding: Tensor  # the rows in `config.vocab_range`
+    lm_head: Matmul  # for the same rows
+    head_bias: Tensor | None  # for the whole vocabulary
 
 
 def load_model(

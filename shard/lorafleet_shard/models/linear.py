@@ -1,7 +1,7 @@
-"""One product from the matrices of fused projections, which may each be packed in another way, or plain."""
+"""Makes one matmul from the weights of fused projections, each of which may be quantised in another way, or not."""
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass
 from typing import cast
 
 import torch
@@ -17,6 +17,16 @@ from lorafleet_shard.quantization.packed import Packed, join
 CHECKED_TOKENS = (1, 2, 20, 50, 100, 200, 300)
 CHECKED_ROWS = 64
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.004, torch.bfloat16: 0.02}
+
+
+@dataclass(frozen=True)
+class ConcatenatedMatmul:
+    """For fused projections that are stored in different formats: it runs a matmul for each, and joins the outputs."""
+
+    matmuls: Sequence[Matmul]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.cat([matmul(x) for matmul in self.matmuls], 1)
 
 
 def fused_matmul(
@@ -35,7 +45,7 @@ def fused_matmul(
             runs.append([part])
     biases = [None] * len(runs) if bias is None else bias.split([sum(map(len, run)) for run in runs])
     matmuls = [_make_matmul(run, own, linear_method, dtype, checked) for run, own in zip(runs, biases, strict=True)]
-    return matmuls[0] if len(matmuls) == 1 else partial(_side_by_side, matmuls)
+    return matmuls[0] if len(matmuls) == 1 else ConcatenatedMatmul(matmuls)
 
 
 def check(matmul: Matmul, weight: Packed, bias: Tensor | None, dtype: torch.dtype, strict: bool = True) -> None:
@@ -73,7 +83,3 @@ def _alike(first: Packed | Tensor, second: Packed | Tensor) -> bool:
     if isinstance(first, Packed) and isinstance(second, Packed):
         return first.joins(second)
     return isinstance(first, Tensor) and isinstance(second, Tensor)
-
-
-def _side_by_side(matmuls: Sequence[Matmul], x: Tensor) -> Tensor:
-    return torch.cat([matmul(x) for matmul in matmuls], 1)

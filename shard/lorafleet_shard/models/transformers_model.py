@@ -8,13 +8,15 @@ are put together at once. That takes more collectives than the fused decoder nee
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor, nn
 
-from lorafleet_shard.config.model import HEAD, ModelConfig
+from lorafleet_shard.config.model import ModelConfig
+from lorafleet_shard.config.modules import HEAD
 from lorafleet_shard.config.tensor_parallel import divide
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels import Attention, Kernels, Linear, LinearMethod, LinearOutput, OutputSelection
@@ -25,6 +27,8 @@ ATTN_IMPLEMENTATION = "lorafleet"
 
 @dataclass
 class ForwardContext:
+    """The forward pass in progress. The modules that are plugged into the class find their kernels here."""
+
     model: "TransformersModel"
     kernels: Kernels
     layers: Iterator[int]  # those whose attention is still to come
@@ -36,75 +40,80 @@ class Window(NamedTuple):
     size: int
 
 
-FORWARD_CONTEXT: ContextVar[ForwardContext | None] = ContextVar("running", default=None)
+FORWARD_CONTEXT: ContextVar[ForwardContext | None] = ContextVar("forward_context", default=None)
 
 
 class TransformersModel:
+    """A `Model` that runs in its Transformers class, for the families that the fused decoder does not know."""
+
     def __init__(
         self, model_config: ModelConfig, hf_model: Any, linear_method: LinearMethod, collectives: Collectives
     ) -> None:
         """`hf_model` holds only this shard's parts of the weights."""
-        assert model_config.transformers_info
+        info = model_config.transformers_info
+        assert info
         self.config = model_config
         self.collectives = collectives
         self.hf_model = hf_model
-        self._group = model_config.group
+        self.uses_torch_ops = True
+        shards = model_config.all_shards
+        # For each layer, how many outputs of attention each shard computes.
+        self._attention_widths = [
+            [layer.num_attention_heads * layer.head_dim for layer in layer_of_each_shard]
+            for layer_of_each_shard in zip(*(shard.layers for shard in shards), strict=True)
+        ]
         head = hf_model.get_output_embeddings()
         self.embedding: Tensor = hf_model.get_input_embeddings().weight.data
         self.lm_head = linear_method(head.weight.data, None)
         self.head_bias: Tensor | None = None if head.bias is None else head.bias.data
-        hf_model.set_submodule(
-            model_config.path(HEAD), nn.Identity()
-        )  # lets go of the weight, which may have been packed
-        for module in range(model_config.modules):
-            layer, part = divmod(module, len(model_config.projections))
-            if (
-                f"{(path := model_config.cut(layer, part).module)}.weight" in model_config.transformers_info.tensors
-            ):  # layers may differ
-                own = hf_model.get_submodule(path)
-                weight = (
-                    own.weight.data.T.contiguous() if model_config.transformers_info.transposed else own.weight.data
-                )
-                matmul = linear_method(weight, None if own.bias is None else own.bias.data)
-                widths = [shard.shapes[part][1] for shard in self._group]
-                hf_model.set_submodule(
-                    path, ParallelLinear(Linear(matmul, module, (len(weight),)), collectives, widths)
-                )
-        for path, count in model_config.transformers_info.experts.items() if model_config.shards > 1 else ():
-            own = ParallelExperts(
-                hf_model.get_submodule(path), divide(range(count), model_config.shards)[model_config.shard], collectives
-            )
-            hf_model.set_submodule(path, own)
+        # This lets go of the head's weight, of which `linear_method` may have made a copy.
+        hf_model.set_submodule(model_config.module_path(HEAD), nn.Identity())
+
+        for layer, part in product(range(model_config.num_hidden_layers), range(len(model_config.projections))):
+            path = model_config.weight_slice(layer, part).module
+            if f"{path}.weight" not in info.tensors:  # not every layer has every projection
+                continue
+            original = hf_model.get_submodule(path)
+            weight = original.weight.data.T.contiguous() if info.transposed else original.weight.data
+            bias = None if original.bias is None else original.bias.data
+            linear = Linear(linear_method(weight, bias), model_config.module_id(layer, part), (len(weight),))
+            widths = [shard.projection_shapes[layer][part].outputs for shard in shards]
+            hf_model.set_submodule(path, ParallelLinear(linear, collectives, widths))
+        if model_config.num_shards > 1:
+            for path, num_experts in info.experts.items():
+                held = divide(range(num_experts), model_config.num_shards)[model_config.shard]
+                hf_model.set_submodule(path, ParallelExperts(hf_model.get_submodule(path), held, collectives))
         hf_model.set_attn_implementation(ATTN_IMPLEMENTATION)
 
     @torch.no_grad()
     def forward(self, residual: Tensor, kernels: Kernels, selection: OutputSelection | None = None) -> Tensor:
-        running = ForwardContext(self, kernels, iter(range(self.config.layers)))
-        token = FORWARD_CONTEXT.set(running)
+        context = ForwardContext(self, kernels, iter(range(self.config.num_hidden_layers)))
+        token = FORWARD_CONTEXT.set(context)
         try:
             inputs = {"inputs_embeds": residual[None], "position_ids": kernels.positions()[None].long()}
             hidden: Tensor = self.hf_model.base_model(**inputs, use_cache=False)[0][0]
         finally:
             FORWARD_CONTEXT.reset(token)
-        if next(running.layers, None) is not None:
+        if next(context.layers, None) is not None:
             raise ModelError("some of its layers have no attention of the usual kind")
         return hidden.index_select(0, selection.tokens) if selection else hidden
 
     def attend(self, qkv: list[Tensor], kernels: Kernels, attention: Attention) -> Tensor:
-        """Queries, keys and values are (heads, tokens, head size), and have all heads."""
-        model_config = self.config
-        whole = self.config.whole
+        """Paged attention. The queries, keys and values are each (heads, tokens, head_dim), with all shards' heads."""
+        num_heads, num_kv_heads, head_dim = self.config.unsharded.layers[attention.layer].attention_shape
         tokens = len(kernels.positions())
-        counts = (whole.heads, whole.kv_heads, whole.kv_heads)
-        if [x.shape for x in qkv] != [(count, tokens, model_config.head_size) for count in counts]:
+        if [x.shape for x in qkv] != [(heads, tokens, head_dim) for heads in (num_heads, num_kv_heads, num_kv_heads)]:
             raise ModelError("its heads are not those that its config describes")
-        spans = (model_config.share.heads, model_config.share.kv_heads, model_config.share.kv_heads)
-        own = torch.cat([x[span.start : span.stop].transpose(0, 1) for x, span in zip(qkv, spans, strict=True)], 1)
+        partition = self.config.partitions[attention.layer]
+        ranges = (partition.heads, partition.kv_heads, partition.kv_heads)
+        own = torch.cat([x[held.start : held.stop].transpose(0, 1) for x, held in zip(qkv, ranges, strict=True)], 1)
         out = kernels.attend(LinearOutput(own.flatten(1).to(self.embedding.dtype).contiguous()), attention)
-        return self.collectives.all_gather(out, [shard.heads * model_config.head_size for shard in self._group])
+        return self.collectives.all_gather(out, self._attention_widths[attention.layer])
 
 
 class ParallelLinear(nn.Module):
+    """Replaces one of the class's linear layers. It applies LoRA, and gathers the outputs of all shards."""
+
     def __init__(self, linear: Linear, collectives: Collectives, widths: list[int]) -> None:
         super().__init__()
         self._linear = linear
@@ -113,15 +122,17 @@ class ParallelLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         flat = x.reshape(-1, x.shape[-1]).contiguous()
-        running = FORWARD_CONTEXT.get()
-        if running and len(flat) != len(running.kernels.positions()):
+        context = FORWARD_CONTEXT.get()
+        if context and len(flat) != len(context.kernels.positions()):
             raise ModelError("one of its linear layers does not take one vector for each token")
-        y, delta = running.kernels.linear(flat, self._linear) if running else (self._linear.matmul(flat), None)
+        y, delta = context.kernels.linear(flat, self._linear) if context else (self._linear.matmul(flat), None)
         y = self._collectives.all_gather(y if delta is None else y.add_(delta), self._widths)
         return y.to(x.dtype).view(*x.shape[:-1], -1)
 
 
 class ParallelExperts(nn.Module):
+    """Expert parallelism: wraps the experts that this shard holds, and sums the outputs of all shards."""
+
     def __init__(self, experts: Any, own: range, collectives: Collectives) -> None:
         super().__init__()
         self._experts = experts
@@ -140,14 +151,19 @@ class ParallelExperts(nn.Module):
 
 
 def _attention(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any) -> Any:
-    running = FORWARD_CONTEXT.get()
-    assert running
-    layer = next(running.layers, None)
+    context = FORWARD_CONTEXT.get()
+    assert context
+    layer = next(context.layers, None)
     if layer is None or not isinstance(attention_mask, Window) or options.get("s_aux") is not None:
         raise ModelError("its attention has sinks, a mask of its own, or several runs in a layer")
-    scale = options.get("scaling") or q.shape[-1] ** -0.5
-    attention = Attention(layer, attention_mask.size, scale, options.get("softcap") or 0)
-    out = running.model.attend([q[0], k[0], v[0]], running.kernels, attention)
+    attention = Attention(
+        layer=layer,
+        shape=context.model.config.layers[layer].attention_shape,
+        sliding_window=attention_mask.size,
+        scale=options.get("scaling") or q.shape[-1] ** -0.5,
+        softcap=options.get("softcap") or 0,
+    )
+    out = context.model.attend([q[0], k[0], v[0]], context.kernels, attention)
     return out.to(q.dtype).view(1, len(out), -1, q.shape[-1]), None
 
 

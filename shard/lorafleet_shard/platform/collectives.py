@@ -20,9 +20,9 @@ PATIENCE = timedelta(hours=2)
 
 
 class Collectives:
-    def __init__(self, shard: int = 0, shards: int = 1) -> None:
+    def __init__(self, shard: int = 0, num_shards: int = 1) -> None:
         self.shard = shard
-        self.shards = shards
+        self.num_shards = num_shards
         self._store: Store | None = None
 
     def open_rendezvous(self, address: str) -> int:
@@ -47,7 +47,7 @@ class Collectives:
         store: Store
         if meeting.startswith("/"):
             host = "127.0.0.1"
-            store = FileStore(meeting, self.shards)
+            store = FileStore(meeting, self.num_shards)
         else:
             # Where it can, it goes by the router: a machine's own name often stands for its loopback address.
             host = _host(router if router and not ipaddress.ip_address(_host(router)).is_loopback else meeting)
@@ -57,39 +57,39 @@ class Collectives:
             os.environ[variable] = os.environ.get(variable) or _interface_towards(host)
         backend, own = ("nccl", device) if device.type == "cuda" else ("gloo", None)
         dist.init_process_group(
-            backend, store=store, rank=self.shard, world_size=self.shards, timeout=PATIENCE, device_id=own
+            backend, store=store, rank=self.shard, world_size=self.num_shards, timeout=PATIENCE, device_id=own
         )
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """In place."""
-        if self.shards > 1:
+        if self.num_shards > 1:
             dist.all_reduce(x)
         return x
 
     def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         """Every shard's columns, given how many each has."""
-        if self.shards == 1:
+        if self.num_shards == 1:
             return x
         padded = F.pad(x, (0, max(widths) - x.shape[1]))
-        parts = padded.new_empty(self.shards, *padded.shape)
+        parts = padded.new_empty(self.num_shards, *padded.shape)
         dist.all_gather(list(parts), padded)
         return _join(parts, widths)
 
     def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor | None:
         """As `all_gather`, but the other shards only send theirs, and get None."""
-        if self.shards == 1:
+        if self.num_shards == 1:
             return x
         padded = F.pad(x, (0, max(widths) - x.shape[1])) if x.shape[1] < max(widths) else x.contiguous()
         if self.shard != 0:
             dist.gather(padded, dst=0)
             return None
-        parts = padded.new_empty(self.shards, *padded.shape)
+        parts = padded.new_empty(self.num_shards, *padded.shape)
         dist.gather(padded, list(parts), dst=0)
         return _join(parts, widths)
 
     def broadcast(self, x: Tensor) -> Tensor:
         """In place."""
-        if self.shards > 1:
+        if self.num_shards > 1:
             dist.broadcast(x, 0)
         return x
 

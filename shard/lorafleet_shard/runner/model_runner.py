@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lorafleet_proto import LAST_SAMPLED
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_shard.kernels import Backend, Forward, LinearMethod
+from lorafleet_shard.kernels import Backend, ForwardModel, LinearMethod
 from lorafleet_shard.kernels.workspace import Workspace
 from lorafleet_shard.models.embed_and_head import EmbedAndHead
 from lorafleet_shard.models.interface import Model
@@ -23,7 +23,7 @@ from lorafleet_shard.segments import Ints
 NOT_FINITE = "the model's logits are NaN or infinite; a wider --dtype may cure an overflow"
 
 
-def choose_backend(device: Device) -> tuple[LinearMethod, Callable[[Forward, Workspace], Backend]]:
+def choose_backend(device: Device) -> tuple[LinearMethod, Callable[[ForwardModel, Workspace], Backend]]:
     """Imported late, because a CPU installation has no Triton."""
     if device.triton:
         from lorafleet_shard.kernels.triton import backend as triton
@@ -41,11 +41,11 @@ class ModelRunner:
         self._collectives = model.collectives
         self.samples = model.config.shard == 0  # the others take its tokens, so rounding cannot make them disagree
         self.workspace = Workspace(model.config, capacity, device)
-        self._backend = choose_backend(device)[1](model.forward, self.workspace)
+        self._backend = choose_backend(device)[1](model, self.workspace)
         self._input_batch = InputBatch(capacity, self.workspace.max_blocks_per_row, self.workspace.pool.vocab_sizes)
         self.embed_and_head = EmbedAndHead(model, self.workspace.pool, device)
         self.sampler = Sampler(device, choose_sampling_kernel(device))
-        self._logits_processors = LogitsProcessors(capacity, model.config.vocab, device)
+        self._logits_processors = LogitsProcessors(capacity, model.config.vocab_size, device)
         self._prompt_logprobs = PromptLogprobs(self.embed_and_head, self.sampler, capacity.rows, device)
         self._last_sampled = device.zeros(capacity.rows, dtype=torch.int64)
         self.graphs = self._backend.capture()

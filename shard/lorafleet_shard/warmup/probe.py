@@ -7,8 +7,9 @@ import time
 import numpy as np
 import torch
 
-from lorafleet_proto import MAX_RANK, MAX_TOP_LOGPROBS
+from lorafleet_proto import BASE_SLOT, MAX_RANK, MAX_TOP_LOGPROBS
 from lorafleet_proto import shard_pb2 as pb
+from lorafleet_shard.config.modules import NormKind
 from lorafleet_shard.config.sizes import BLOCK_TOKENS
 from lorafleet_shard.kernels.workspace import Workspace
 from lorafleet_shard.lora.packed import PackedHeader
@@ -29,17 +30,17 @@ def check_transformers_model(runner: ModelRunner, model: Model) -> None:
 
 
 def warm_up(runner: ModelRunner) -> float:
-    """Returns the seconds that the slowest step took."""
+    """Runs the worst step of each kind, and returns the seconds that the slowest took."""
     capacity = runner.workspace.capacity
     slowest = 0.0
-    # Triton has kernels of its own for a large step of each variant, and they must be compiled now too.
-    for variant, prefill in [("affine", True), ("lora", False)] + [
-        ("lora", True),
-        ("base", True),
-    ] * runner.workspace.device.triton:
-        slot = 0 if variant == "base" else _occupy_pool(runner.workspace, has_affines=variant == "affine")
+    steps = [("affine", True), ("lora", False)]  # what the adapter has, and whether the step has prompt tokens
+    if runner.workspace.device.triton:  # it has other kernels for a large step of each variant, which must compile too
+        steps += [("lora", True), ("base", True)]
+    for variant, prefill in steps:
+        has_affines = variant == "affine"
+        slot = BASE_SLOT if variant == "base" else _occupy_pool(runner.workspace, has_affines)
         began = time.monotonic()
-        result = runner.launch(worst_step(capacity, slot, prefill, variant == "affine"))()
+        result = runner.launch(worst_step(capacity, slot, prefill, rules=has_affines))()
         slowest = max(slowest, time.monotonic() - began)
         if runner.samples and len(result.tokens) != capacity.rows:
             raise RuntimeError(f"the warm-up step failed: {dict(result.failures)}")
@@ -50,14 +51,15 @@ def measure_scratch(model: Model, capacity: pb.Capacity, device: Device, weights
     """What the GPU loses to the worst step, beyond the weights, with next to no KV cache or pool."""
     small = pb.Capacity()
     small.CopyFrom(capacity)
-    small.blocks, small.pages = 1, min(capacity.pages, 64)
+    small.blocks = 1
+    small.pages = min(capacity.pages, 64)
     device.release()
     torch.cuda.reset_peak_memory_stats()
     runner = ModelRunner(model, small, device)
     check_transformers_model(runner, model)
     warm_up(runner)
     used = torch.cuda.max_memory_reserved() + device.taken_outside_pytorch()
-    used -= weights + runner.workspace.kv.nbytes + runner.workspace.pool.pages.nbytes
+    used -= weights + runner.workspace.pool.pages.nbytes + sum(cache.nbytes for cache in runner.workspace.kv_caches)
     del runner
     gc.collect()
     device.release()
@@ -90,17 +92,17 @@ def worst_step(capacity: pb.Capacity, slot: int, prefill: bool, rules: bool = Fa
 def _occupy_pool(workspace: Workspace, has_affines: bool) -> int:
     """Makes slot 1 an adapter of zeros on the first layer, at the highest rank that fits. Returns the slot to use."""
     if not workspace.capacity.slots:
-        return 0
+        return BASE_SLOT
     pool = workspace.pool
     model_config = workspace.model_config
     layout = pool.layout
     pages = pool.page_table.shape[1]
-    columns = np.array([[layout.columns(size) for size in shape] for shape in model_config.shapes])
+    columns = np.array([[layout.columns(size) for size in shape] for shape in model_config.projection_shapes[0]])
     blocks = min(MAX_RANK // layout.rank, pages * layout.page_tiles // int(columns.sum()))
     firsts = (np.cumsum(columns) - columns.ravel()).reshape(-1, 2) * blocks
-    header = PackedHeader(model_config.vocab, [(a, b, blocks) for a, b in firsts.tolist()])
-    header.table += [(0, 0, 0)] * (model_config.modules - len(firsts))
-    if has_affines and 2 * layout.columns(model_config.hidden) <= pages * layout.page_tiles * layout.rank:
-        header.affines = {model_config.norm_affine_id(0, 0): 0}
+    header = PackedHeader(model_config.vocab_size, [(a, b, blocks) for a, b in firsts.tolist()])
+    header.table += [(0, 0, 0)] * (model_config.num_modules - len(firsts))
+    if has_affines and 2 * layout.columns(model_config.hidden_size) <= pages * layout.page_tiles * layout.rank:
+        header.affines = {model_config.norm_affine_id(0, NormKind.BEFORE_ATTENTION): 0}
     pool.set_slot(1, header, range(pages))
     return 1

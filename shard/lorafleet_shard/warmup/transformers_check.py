@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from lorafleet_proto import BASE_SLOT
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_shard.config.model import EMBEDDING, HEAD, ModelConfig
+from lorafleet_shard.config.model import ModelConfig
+from lorafleet_shard.config.modules import EMBEDDING, HEAD
 from lorafleet_shard.config.sizes import BLOCK_TOKENS
 from lorafleet_shard.kernels.workspace import Workspace
 from lorafleet_shard.models.inspection import refusal
@@ -44,9 +45,9 @@ def run(runner: ModelRunner, model: Model) -> None:
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        raise refusal(model.config.family, error) from None
+        raise refusal(model.config.model_type, error) from None
     if reason:
-        raise refusal(model.config.family, reason)
+        raise refusal(model.config.model_type, reason)
 
 
 def _compare(runner: ModelRunner, model: TransformersModel) -> str | None:
@@ -64,7 +65,7 @@ def _compare(runner: ModelRunner, model: TransformersModel) -> str | None:
     if not torch.allclose(own_embedding(first), model.embedding[first] * model_config.embedding_scale, rtol=0.02):
         return "its embedding does more than look a row up"
 
-    ramp = torch.linspace(-LOGITS, LOGITS, model_config.vocab).to(model.embedding)
+    ramp = torch.linspace(-LOGITS, LOGITS, model_config.vocab_size).to(model.embedding)
     hidden = list[Tensor]()
 
     def embed(ids: Tensor) -> Tensor:
@@ -74,14 +75,14 @@ def _compare(runner: ModelRunner, model: TransformersModel) -> str | None:
         hidden.append(x)
         return (ramp if model.head_bias is None else ramp + model.head_bias)[None, None].clone()
 
-    hf_model.set_submodule(model_config.path(EMBEDDING), StandIn(embed, model.embedding))
-    hf_model.set_submodule(model_config.path(HEAD), StandIn(head, model.embedding))
+    hf_model.set_submodule(model_config.module_path(EMBEDDING), StandIn(embed, model.embedding))
+    hf_model.set_submodule(model_config.module_path(HEAD), StandIn(head, model.embedding))
     hf_model.set_attn_implementation("eager")
     try:
         logits = hf_model(input_ids=tokens.to(where), use_cache=False).logits
     finally:
         hf_model.set_attn_implementation(ATTN_IMPLEMENTATION)
-        hf_model.set_submodule(model_config.path(EMBEDDING), own_embedding)
+        hf_model.set_submodule(model_config.module_path(EMBEDDING), own_embedding)
 
     allowed = TOLERANCE[found.dtype]
     if not (distance := _distance(found, hidden[0].float(), model_config)) <= allowed:
@@ -99,7 +100,7 @@ def _draw_tokens(workspace: Workspace) -> Tensor:
     capacity = workspace.capacity
     rows = min(2, capacity.rows, capacity.blocks)
     length = min(TOKENS, capacity.context, capacity.blocks // rows * BLOCK_TOKENS, capacity.prefill_tokens // rows + 2)
-    return torch.randint(workspace.model_config.vocab, (rows, length), generator=torch.Generator().manual_seed(0))
+    return torch.randint(workspace.model_config.vocab_size, (rows, length), generator=torch.Generator().manual_seed(0))
 
 
 def _through_engine(runner: ModelRunner, tokens: Tensor, edges: list[int]) -> Tensor:
@@ -124,5 +125,5 @@ def _distance(found: Tensor, expected: Tensor, model_config: ModelConfig) -> flo
     It can in half precision, and wherever it may send a token to other experts.
     """
     errors = token_errors(found, expected)
-    has_experts = model_config.transformers_info and model_config.transformers_info.experts
-    return float(errors.max() if found.dtype == torch.float32 and not has_experts else errors.median())
+    every_token_counts = found.dtype == torch.float32 and not model_config.has_experts
+    return float(errors.max() if every_token_counts else errors.median())

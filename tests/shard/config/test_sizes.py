@@ -44,7 +44,7 @@ def test_the_scratch_formula_covers_the_worst_steps_and_is_not_far_above_them(tm
     workspace = stack.runner.workspace
     assert budget.weights == sum(weight.nbytes for weight in tiny.base.parameters())
     assert budget.adapters == workspace.pool.pages.nbytes
-    assert budget.kv == workspace.kv[:, :, 16:].nbytes
+    assert budget.kv == sum(cache[:, 16:].nbytes for cache in workspace.kv_caches)
     assert choose_lora_layout(model, triton=False).pages(model, 16) == stack.prepare("16").pages
 
     warm_up = peak_bytes(lambda: probe.warm_up(stack.runner))

@@ -20,7 +20,7 @@ from lorafleet_shard.kernels.triton.launches import TritonKernels
 from lorafleet_shard.kernels.triton.plan import Plan
 from lorafleet_shard.kernels.workspace import Workspace
 from lorafleet_shard.segments import segment_offsets
-from tests.support.stack import TRITON, make_device
+from tests.support.stack import TRITON, make_device, with_layers
 
 CONTEXT = 1 << 15
 H100_MULTIPROCESSORS = 132
@@ -34,8 +34,8 @@ def llama_8b():
 
 
 @cache
-def memory_of_8b(window=0, kv_heads=8, multiprocessors=H100_MULTIPROCESSORS):
-    model = replace(llama_8b(), windows=(window,), kv_heads=kv_heads, rope={})
+def workspace_of_8b(window=0, kv_heads=8, multiprocessors=H100_MULTIPROCESSORS):
+    model = with_layers(llama_8b(), sliding_window=window, num_key_value_heads=kv_heads, rope_parameters={})
     device = make_device("interpreter", model, "float16")
     device.multiprocessors = multiprocessors
     return Workspace(model, pb.Capacity(rows=256, context=CONTEXT, blocks=1), device)
@@ -51,11 +51,13 @@ def batch_of(rows):
     )
 
 
-def plan_for(rows, workspace):
+def work_for(rows, workspace):
+    """The attention work of the model's one layer."""
     batch = batch_of(rows)
     plan = Plan(workspace, len(batch.lora_slots), overlap=True)
     plan.fill(batch)
-    return plan
+    [work] = plan.attention.values()
+    return work
 
 
 def items_of(work):
@@ -91,8 +93,8 @@ def turns(work, launch, window=0):
     ],
 )
 def test_a_row_of_32000_tokens_takes_hardly_more_turns_than_a_short_one(others, most_turns):
-    plan = plan_for([(31_999, 1), *others], memory_of_8b())
-    found = turns(plan.decode_work, plan.attention.decode)
+    work = work_for([(31_999, 1), *others], workspace_of_8b())
+    found = turns(work.decodes, work.plan.decode)
     assert found.max() <= most_turns  # a short row takes 10, and the long one alone would take 500
     assert found.sum() == 500 + 10 * sum(count == 1 for _, count in others), "keys were skipped, or read twice"
 
@@ -100,23 +102,23 @@ def test_a_row_of_32000_tokens_takes_hardly_more_turns_than_a_short_one(others, 
 @pytest.mark.interpreter
 @pytest.mark.parametrize(("new", "most_turns"), [(2, 29), (30, 29), (128, 120)])
 def test_a_short_prefill_over_a_long_cache_fills_the_gpu(new, most_turns):
-    plan = plan_for([(30_000, new), *SHORT_DECODES], memory_of_8b())
-    found = turns(plan.prefill_work, plan.attention.prefill)
+    work = work_for([(30_000, new), *SHORT_DECODES], workspace_of_8b())
+    found = turns(work.prefills, work.plan.prefill)
     assert found.max() <= most_turns + 1  # of about 940
     assert 8 * len(found) >= H100_MULTIPROCESSORS
 
 
 @pytest.mark.interpreter
 def test_only_the_keys_inside_a_window_are_shared_out():
-    plan = plan_for([(31_999, 1), *SHORT_DECODES], memory_of_8b(window=4096))
-    found = turns(plan.decode_work, plan.attention.decode, window=4096)
+    work = work_for([(31_999, 1), *SHORT_DECODES], workspace_of_8b(window=4096))
+    found = turns(work.decodes, work.plan.decode, window=4096)
     assert found.max() <= 11
     assert found.sum() == 4096 // 64 + 10 * len(SHORT_DECODES)
 
 
 @pytest.mark.parametrize("rows", [[*SHORT_DECODES, (640, 1)], [(0, 512)] * 16, [(0, 8192)]])
 def test_even_steps_that_fill_the_gpu_are_not_split(rows):
-    assert plan_for(rows, memory_of_8b()).merges[0] == 0
+    assert work_for(rows, workspace_of_8b()).merges[0] == 0
 
 
 @settings(max_examples=40)
@@ -126,20 +128,20 @@ def test_even_steps_that_fill_the_gpu_are_not_split(rows):
     multiprocessors=st.sampled_from([8, 304]),
 )
 def test_any_step_fits_the_buffers_and_each_partial_result_is_written_and_merged_once(rows, kv_heads, multiprocessors):
-    workspace = memory_of_8b(0, kv_heads, multiprocessors)
-    plan = plan_for(rows, workspace)
-    items = torch.cat([items_of(plan.decode_work), items_of(plan.prefill_work)]).numpy()
+    workspace = workspace_of_8b(0, kv_heads, multiprocessors)
+    work = work_for(rows, workspace)
+    items = torch.cat([items_of(work.decodes), items_of(work.prefills)]).numpy()
     first, _, _, _, splits, partial, split = items.repeat(items[:, 1], 0).T  # for each token of each item
     offset = segment_offsets(items[:, 1])
-    assert sorted((first + offset)[split == 0]) == list(range(plan.tokens))
+    assert sorted((first + offset)[split == 0]) == list(range(sum(count for _, count in rows)))
 
     numbers = (partial + offset * splits + split)[splits > 1]
     written = sorted(zip(numbers.tolist(), (first + offset)[splits > 1].tolist(), strict=True))
-    lines = plan.merges.view(-1, MERGE_WORDS.value)[1 : 1 + plan.merges[0]].tolist()
+    lines = work.merges.view(-1, MERGE_WORDS.value)[1 : 1 + work.merges[0]].tolist()
     assert written == sorted((start + i, token) for token, parts, start in lines for i in range(parts))
     assert len(set(numbers)) == len(numbers)
-    assert (numbers < plan.attention.partials).all()
-    assert 4 * plan.attention.partials * 32 * (128 + TAIL.value) <= partial_bytes(workspace.model_config)
+    assert (numbers < work.plan.partials).all()
+    assert 4 * work.plan.partials * 32 * (128 + TAIL.value) <= partial_bytes(workspace.model_config)
 
 
 @pytest.mark.parametrize("backend", TRITON)
@@ -149,13 +151,16 @@ def test_split_and_whole_rows_equal_plain_attention(backend, window, dtype):
     heads = 6
     kv_heads = 2
     size = 12
-    model = replace(llama_8b(), heads=heads, kv_heads=kv_heads, head_size=size, rope={})
+    model = with_layers(
+        llama_8b(), num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=size, rope_parameters={}
+    )
     device = make_device(backend, model, dtype)
     device.multiprocessors = 16
     rows = [(500, 1), (3, 1), (330, 3), (200, 1), (0, 2), (395, 5)]
     workspace = Workspace(model, pb.Capacity(rows=len(rows), context=512, blocks=32 * len(rows)), device)
     generator = torch.Generator().manual_seed(0)
-    workspace.kv.copy_(torch.randn(workspace.kv.shape, generator=generator))
+    [kv_cache] = workspace.kv_caches
+    kv_cache.copy_(torch.randn(kv_cache.shape, generator=generator))
     blocks = 1 + torch.randperm(workspace.capacity.blocks, generator=generator).view(len(rows), -1)
     places = (16 * blocks[:, :, None] + torch.arange(16)).flatten(1)  # of each row's positions
 
@@ -163,15 +168,18 @@ def test_split_and_whole_rows_equal_plain_attention(backend, window, dtype):
     owners = batch.rows.repeat(batch.query_lens)
     plan = Plan(workspace, len(owners) + 3, overlap=True)  # with padding, as in a graph
     plan.fill(replace(batch, slot_mapping=places[owners, batch.positions].numpy()))
-    for work in (plan.decode_work, plan.prefill_work):
-        splits = items_of(work)[:, 4]
+    [(shape, work)] = plan.attention.items()
+    for items in (work.decodes, work.prefills):
+        splits = items_of(items)[:, 4]
         assert splits.min() == 1
         assert splits.max() > 4
 
-    qkv = torch.randn(plan.tokens, heads + 2 * kv_heads, size, generator=generator).to(workspace.kv)
+    qkv = torch.randn(plan.tokens, heads + 2 * kv_heads, size, generator=generator).to(kv_cache)
     kernels = TritonKernels(workspace, blocks.to(device.torch_device, torch.int32), None, plan, has_lora=False)
-    found = kernels.attend(LinearOutput(qkv.flatten(1)), Attention(0, window, scale=0.5, cap=0)).cpu().float()
-    cache = workspace.kv[0].cpu().float().repeat_interleave(heads // kv_heads, 2)
+    found = (
+        kernels.attend(LinearOutput(qkv.flatten(1)), Attention(0, shape, window, scale=0.5, softcap=0)).cpu().float()
+    )
+    cache = kv_cache.cpu().float().repeat_interleave(heads // kv_heads, 2)
     for token, (row, position) in enumerate(zip(owners, batch.positions, strict=True)):
         keys, values = cache[:, places[row, : position + 1][-window:]]
         weights = (0.5 * torch.einsum("hd,nhd->hn", qkv[token, :heads].cpu().float(), keys)).softmax(1)

@@ -21,31 +21,29 @@ from lorafleet_shard.platform.device import Device
 from lorafleet_shard.runner.model_runner import ModelRunner
 from lorafleet_shard.warmup import probe
 from tests.support.compiling import TARGETS, assert_fits, compile_launches, end_warm_up
+from tests.support.stack import with_layers
 
 SIZES = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 # Two layers, since large steps take a way of their own through the last one.
 LLAMA = llama({"model_type": "llama", "num_hidden_layers": 2, "vocab_size": 128_256} | SIZES)
 # Qwen2-7B's groups of seven, with every optional part
-QWEN = replace(
-    LLAMA,
-    hidden=3584,
-    ffn=18944,
-    heads=28,
-    kv_heads=4,
-    windows=(4096, 4096),
-    qk_norm=True,
-    gelu=True,
-    branch_norms=True,
-    attention_cap=50.0,
-    rope=LLAMA.rope | {"partial_rotary_factor": 0.75},
+QWEN = with_layers(
+    replace(LLAMA, hidden_size=3584, use_qk_norm=True, use_gelu=True, sandwich_norms=True, attn_logit_softcapping=50.0),
+    intermediate_size=18944,
+    num_attention_heads=28,
+    num_key_value_heads=4,
+    sliding_window=4096,
+    rope_parameters=LLAMA.layers[0].rope_parameters | {"partial_rotary_factor": 0.75},
 )
-GEMMA = replace(LLAMA, heads=16, head_size=256, windows=(4096, 4096), attention_cap=50.0)
+GEMMA = with_layers(
+    replace(LLAMA, attn_logit_softcapping=50.0), num_attention_heads=16, head_dim=256, sliding_window=4096
+)
 SERVED = {
     "sm_80": (QWEN, "float16"),
     "sm_89": (LLAMA, "bfloat16"),
     "sm_90": (LLAMA, "bfloat16"),
     "sm_120": (QWEN, "bfloat16"),
-    "gfx942": (replace(LLAMA, head_size=256).split(6)[0], "bfloat16"),
+    "gfx942": (with_layers(LLAMA, head_dim=256).split(6)[0], "bfloat16"),
 }
 CAPACITY = pb.Capacity(rows=32, prefill_tokens=640, context=2048, block_tokens=16, blocks=8, pages=64, slots=4)
 
@@ -66,8 +64,12 @@ def launch_attention(target, model, dtype):
     workspace = Workspace(model, CAPACITY, make_device(target, model, dtype))
     blocks = workspace.device.zeros(CAPACITY.rows, workspace.max_blocks_per_row, dtype=torch.int32)
     kernels = TritonKernels(workspace, blocks, None, Plan(workspace, 64, overlap=True), has_lora=False)
-    qkv = workspace.device.zeros(64, (model.heads + 2 * model.kv_heads) * model.head_size)
-    kernels.attend(LinearOutput(qkv), Attention(0, model.windows[0], 0.1, model.attention_cap))
+    layer = model.layers[0]
+    qkv = workspace.device.zeros(64, layer.attention_shape.qkv_size)
+    attention = Attention(
+        0, layer.attention_shape, layer.sliding_window, scale=0.1, softcap=model.attn_logit_softcapping
+    )
+    kernels.attend(LinearOutput(qkv), attention)
 
 
 def serve(target):
@@ -78,7 +80,7 @@ def serve(target):
 
     model, dtype = SERVED[target]
     device = make_device(target, model, dtype)
-    shapes = model.tensors()
+    shapes = model.tensor_shapes()
     weights = Checkpoint(None, model, device.torch_device, device.dtype)
     weights._random = lambda name: device.zeros(*shapes[name])
     decoder = Decoder(model, weights, lambda weight, bias: lambda x: x.new_empty(len(x), len(weight)), Collectives())

@@ -73,7 +73,7 @@ def install(pool, model_config, adapters):
 def merged(adapter, end, table):
     """The whole table, the gain plus 1, and the shift."""
     tensors = {name.removeprefix(f"{end}."): tensor for name, tensor in adapter.embed_and_head.items()}
-    table = F.pad(table, (0, 0, 0, adapter.vocab - len(table))).clone()
+    table = F.pad(table, (0, 0, 0, adapter.vocab_size - len(table))).clone()
     if "ids" in tensors:
         table[tensors["ids"]] = tensors["rows"]
     if "tall" in tensors:
@@ -150,17 +150,17 @@ def test_more_adapters_on_the_ends_add_no_operator_and_no_table_is_copied(monkey
     device.torch_device = torch.device("meta")  # its tensors have no values, so any wait for one raises
     seen = Operators(monkeypatch)
     ends, pool = make_ends(
-        model_config, device, device.zeros(model_config.vocab, model_config.hidden), pages=8, slots=32
+        model_config, device, device.zeros(model_config.vocab_size, model_config.hidden_size), pages=8, slots=32
     )
-    vocab = model_config.vocab + 3
+    vocab = model_config.vocab_size + 3
     shapes = {"ids": (vocab, 2), "rows": (vocab, 4096), "tall": (vocab, 16), "wide": (16, 4096), "gain": (4096, 1)}
     everything = {f"{end}.{name}": (0, *shape) for end in ENDS for name, shape in shapes.items()}
     for slot in range(1, 33):
         pool.set_slot(
-            slot, PackedHeader(vocab + slot, [(0, 0, 0)] * model_config.modules, embed_and_head=everything), [0]
+            slot, PackedHeader(vocab + slot, [(0, 0, 0)] * model_config.num_modules, embed_and_head=everything), [0]
         )
     tokens = device.zeros(33, dtype=torch.int64)
-    states = device.zeros(33, model_config.hidden)
+    states = device.zeros(33, model_config.hidden_size)
 
     def step(adapters):
         slots = np.minimum(np.arange(33), adapters)

@@ -26,14 +26,14 @@ def make_runner(layers, where, **widths):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "vocab_size": 64}
     model = llama({"model_type": "llama", "num_hidden_layers": layers} | sizes | widths)
     device = Device("cuda" if where == "cuda" else "cpu", "float16", model)
-    shapes = model.tensors()
+    shapes = model.tensor_shapes()
     if where == "meta":  # its tensors have no values, so any reading of one raises
         device.triton, device.torch_device, device.download = True, torch.device("meta"), lambda tensor: tensor
     weights = Checkpoint(None, model, device.torch_device, device.dtype)
     weights._random = lambda name: device.zeros(*shapes[name])
     decoder = Decoder(model, weights, choose_backend(device)[0], Collectives())
     runner = ModelRunner(decoder, pb.Capacity(rows=32, **CAPACITY), device)
-    runner.workspace.pool.set_slot(1, PackedHeader(model.vocab, [(0, 0, 1)] * model.modules), range(8))
+    runner.workspace.pool.set_slot(1, PackedHeader(model.vocab_size, [(0, 0, 1)] * model.num_modules), range(8))
     return runner
 
 

@@ -1,6 +1,5 @@
 """The in-line LoRA kernels: enough programs for a step of middling size, and right at any split and rank."""
 
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,7 +7,7 @@ import torch
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.families import llama
-from lorafleet_shard.config.model import FUSED
+from lorafleet_shard.config.modules import FUSED_LINEARS
 from lorafleet_shard.config.scratch.triton import SHRINK_BYTES, split_shrink_bytes
 from lorafleet_shard.kernels import BatchMetadata, Linear
 from lorafleet_shard.kernels.triton import lora
@@ -17,14 +16,14 @@ from lorafleet_shard.kernels.triton.plan import Plan
 from lorafleet_shard.kernels.workspace import Workspace
 from lorafleet_shard.lora.packed import pack
 from lorafleet_shard.lora.weights import LoRALayerWeights, LoRAWeights
-from tests.support.stack import TRITON, make_device
+from tests.support.stack import TRITON, make_device, with_layers
 
-DOWN = FUSED[-1].start
+DOWN = FUSED_LINEARS[-1].start
 
 
-def make_memory(backend, hidden, ffn, multiprocessors, pages=0):
+def make_workspace(backend, hidden, ffn, multiprocessors, pages=0):
     sizes = {"hidden_size": hidden, "intermediate_size": ffn, "num_attention_heads": 2, "vocab_size": 64}
-    model = replace(llama({"model_type": "llama", "num_hidden_layers": 1} | sizes), rope={})
+    model = with_layers(llama({"model_type": "llama", "num_hidden_layers": 1} | sizes), rope_parameters={})
     device = make_device(backend, model, "float16")
     device.multiprocessors = multiprocessors
     return Workspace(model, pb.Capacity(rows=128, context=16, blocks=1, pages=pages, slots=4), device)
@@ -44,7 +43,7 @@ def test_the_down_projections_shrink_has_a_program_for_each_multiprocessor(monke
     monkeypatch.setattr(
         type(lora.shrink), "run", lambda kernel, *args, grid, **_: launches.update({kernel: (grid, args)})
     )
-    workspace = make_memory("interpreter", hidden=4096, ffn=14336, multiprocessors=132)
+    workspace = make_workspace("interpreter", hidden=4096, ffn=14336, multiprocessors=132)
     kernels, plan = in_line_kernels(workspace, [1] * tokens)
     kernels.linear(torch.empty(tokens, 14336, dtype=torch.float16), Linear(lambda x: x, DOWN, (4096,)))
 
@@ -57,7 +56,7 @@ def test_the_down_projections_shrink_has_a_program_for_each_multiprocessor(monke
 @pytest.mark.parametrize("backend", TRITON)
 @pytest.mark.parametrize("multiprocessors", [1, 3, 132])  # for no split, an uneven one, and one for each tile
 def test_ranks_below_at_and_above_one_pass_equal_plain_products(backend, multiprocessors):
-    workspace = make_memory(backend, hidden=64, ffn=300, multiprocessors=multiprocessors, pages=256)
+    workspace = make_workspace(backend, hidden=64, ffn=300, multiprocessors=multiprocessors, pages=256)
     pool = workspace.pool
     assert pool.layout.columns(300) == 5
     generator = torch.Generator().manual_seed(0)

@@ -10,6 +10,8 @@ def test_longrope_rounds_as_transformers_does_since_a_position_multiplies_any_di
     factors = {"short_factor": [1 + i / 30 for i in range(48)], "long_factor": [9.0] * 48}
     config = transformers.Phi3Config(max_position_embeddings=131072, rope_scaling={"type": "longrope"} | factors)
     model = phi3(config.to_dict())
-    cos, sin = Phi3RotaryEmbedding(config)(torch.zeros(1), torch.arange(model.context)[None])
+    cos, sin = Phi3RotaryEmbedding(config)(torch.zeros(1), torch.arange(model.max_model_len)[None])
     expected = torch.cat([cos[0, :, :48], sin[0, :, :48]], 1)
-    torch.testing.assert_close(cos_sin_cache(model.rope, model.head_size, model.context), expected, atol=1e-6, rtol=0)
+    layer = model.layers[0]
+    found = cos_sin_cache(layer.rope_parameters, layer.head_dim, model.max_model_len)
+    torch.testing.assert_close(found, expected, atol=1e-6, rtol=0)

@@ -14,7 +14,7 @@ from lorafleet_shard.quantization.packed import Packed
 from tests.support.compiling import assert_fits, compile_launches, end_warm_up
 
 LLAMA_3_8B = {"qkv": (6144, 4096), "o": (4096, 4096), "gate and up": (28672, 4096), "down": (4096, 14336)}
-FUSED = range(2, FUSED_TOKENS + 1)
+FUSED_LINEARS = range(2, FUSED_TOKENS + 1)
 # The kind, the columns in a group, and whether the groups are uneven, as act-order on several shards leaves them.
 FORMS = {
     "int4": ("int4", 128, False),
@@ -29,12 +29,12 @@ USUAL_FORM = {"sm_80": "int4-uneven", "sm_89": "fp8", "sm_90": "int4", "sm_120":
 
 @pytest.mark.parametrize("projection", LLAMA_3_8B)
 def test_every_projection_has_a_program_for_nearly_each_multiprocessor_of_an_h100(projection):
-    programs = [math.prod(grid(choose_tile(tokens, 2), tokens, *LLAMA_3_8B[projection])) for tokens in FUSED]
+    programs = [math.prod(grid(choose_tile(tokens, 2), tokens, *LLAMA_3_8B[projection])) for tokens in FUSED_LINEARS]
     assert min(programs) >= 128
 
 
 def test_a_weight_is_dequantised_once_for_up_to_128_tokens_and_twice_for_up_to_256():
-    for tokens in FUSED:
+    for tokens in FUSED_LINEARS:
         tile = choose_tile(tokens, 2)
         passes, _, _ = grid(tile, tokens, *LLAMA_3_8B["down"])
         assert passes == (1 if tokens <= 128 else 2)
@@ -45,7 +45,7 @@ def test_a_weight_is_dequantised_once_for_up_to_128_tokens_and_twice_for_up_to_2
 @pytest.mark.parametrize(("rows", "width"), [*LLAMA_3_8B.values(), (1, 1024), (576, 1536), (8192, 28672)])
 def test_the_partial_sums_fit_the_scratch_that_is_set_aside(rows, width, item):
     fixed, _ = matmul_scratch(QuantScheme("dense", "int4", 128), rows, range(width), width, item, True)
-    for tokens in FUSED:
+    for tokens in FUSED_LINEARS:
         _, _, splits = grid(choose_tile(tokens, item), tokens, rows, width)
         if splits > 1:
             assert 2 * (4 * splits * tokens * rows) <= fixed  # once in the graphs' memory, and once outside it

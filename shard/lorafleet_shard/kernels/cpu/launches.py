@@ -17,7 +17,10 @@ JOB_TOKENS = 16  # the most in one job of a pointwise kernel
 
 
 class CpuKernels:
-    """Activations are float32, whatever the model's dtype. That is the type of the KV cache, the pool and the norms."""
+    """The `Kernels` for a CPU, bound to whichever batch its `plan` was last filled with.
+
+    Activations are always float32. The KV cache, the LoRA pool and the norms' weights have the model's dtype.
+    """
 
     def __init__(self, workspace: Workspace, block_table: Tensor, team: Team, buffers: Buffers) -> None:
         self.plan = Plan(workspace)
@@ -26,7 +29,7 @@ class CpuKernels:
         self._block_table = block_table
         self._team = team
         self._buffers = buffers
-        self._layers = [tuple(layer) for layer in workspace.kv]  # (keys, values)
+        self._kv_caches = [tuple(cache) for cache in workspace.kv_caches]  # each layer's (keys, values)
         pool = workspace.pool
         page_shift = pool.layout.page_tiles.bit_length() - 1
         self._pool = (pool.pages, pool.page_table, pool.page_table.stride(0), page_shift, pool.layout.width)
@@ -47,8 +50,7 @@ class CpuKernels:
         x = _float32(x)
         if isinstance(linear.matmul, PanelMatmul):
             y = linear.matmul.launch(self._team, x, self._buffers.empty)
-        else:  # projections in different formats, which PyTorch joins
-            self._team.note_other_work()
+        else:  # a `ConcatenatedMatmul`
             y = linear.matmul(x)
         if self.plan.span_count:
             self._add_lora(x, y, linear)
@@ -61,28 +63,27 @@ class CpuKernels:
         tokens = len(gate_up.y)
         size = gate_up.y.shape[1] // 2
         out = self._buffers.empty(tokens, size)
-        self._team.launch(self._activate, self._jobs(tokens), gate_up.y, out, tokens, size, self._model_config.gelu)
+        self._team.launch(self._activate, self._jobs(tokens), gate_up.y, out, tokens, size, self._model_config.use_gelu)
         return out
 
     def attend(self, qkv: LinearOutput, attention: Attention) -> Tensor:
-        model_config = self._model_config
         plan = self.plan
-        keys, values = self._layers[attention.layer]
-        heads = (model_config.heads, model_config.kv_heads, model_config.head_size)
+        shape = attention.shape
+        keys, values = self._kv_caches[attention.layer]
         qk_norm = attention.qk_norm.weight if attention.qk_norm else None
-        cos_sin_cache = self._workspace.cos_sin_cache(attention.window)
-        pairs = 0 if cos_sin_cache is None else cos_sin_cache.shape[1] // 2
-        queries = self._buffers.empty(plan.tokens, model_config.heads * model_config.head_size)
-        out = self._buffers.empty(plan.tokens, model_config.heads * model_config.head_size)
+        cos_sin_cache = self._workspace.cos_sin_caches[attention.layer]
+        rotary_pairs = 0 if cos_sin_cache is None else cos_sin_cache.shape[1] // 2
+        queries = self._buffers.empty(plan.tokens, shape.num_heads * shape.head_dim)
+        out = self._buffers.empty(plan.tokens, shape.num_heads * shape.head_dim)
         self._team.launch(
             self._rope_and_store, self._jobs(plan.tokens), _float32(qkv.y), queries, keys, values, plan.tokens,
-            plan.positions, plan.slot_mapping, *heads, qk_norm, model_config.norm_eps,
-            cos_sin_cache, pairs, attention.scale,
+            plan.positions, plan.slot_mapping, *shape, qk_norm, self._model_config.rms_norm_eps,
+            cos_sin_cache, rotary_pairs, attention.scale,
         )  # fmt: skip
         self._team.launch(
-            self._attend, plan.item_count * model_config.kv_heads, queries, out, keys, values, plan.tokens,
-            plan.items, self._block_table, self._block_table.stride(0), *heads,
-            attention.window, attention.cap,
+            self._attend, plan.item_count * shape.num_kv_heads, queries, out, keys, values, plan.tokens,
+            plan.items, self._block_table, self._block_table.stride(0), *shape,
+            attention.sliding_window, attention.softcap,
         )  # fmt: skip
         return out
 
@@ -91,7 +92,7 @@ class CpuKernels:
         out = self._buffers.empty(tokens, size)
         self._team.launch(
             self._add_norm, self._jobs(tokens), residual, branch.y if branch else None, out, tokens, size,
-            norm.weight, self._model_config.norm_eps,
+            norm.weight, self._model_config.rms_norm_eps,
         )  # fmt: skip
         return out
 
@@ -99,7 +100,7 @@ class CpuKernels:
         tokens, size = projected.y.shape
         self._team.launch(
             self._adjust, self._jobs(tokens), projected.y, tokens, size, weight, affine_id,
-            self.plan.lora_slots, *self._pool, self._workspace.pool.affine_table, self._model_config.affines,
+            self.plan.lora_slots, *self._pool, self._workspace.pool.affine_table, self._model_config.num_affines,
         )  # fmt: skip
         return projected.y
 
@@ -112,7 +113,7 @@ class CpuKernels:
         span_jobs = 1 if plan.span_count >= 4 * self._team.threads else projections
         self._team.launch(
             self._lora, plan.span_count * span_jobs, x, y, x.shape[1], *outputs, linear.first_module, projections,
-            plan.spans, span_jobs, *self._pool, self._workspace.pool.module_table, self._model_config.modules,
+            plan.spans, span_jobs, *self._pool, self._workspace.pool.module_table, self._model_config.num_modules,
         )  # fmt: skip
 
     def _jobs(self, tokens: int) -> int:

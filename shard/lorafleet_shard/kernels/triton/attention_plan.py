@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from lorafleet_shard.config.layer import AttentionShape
 from lorafleet_shard.config.scratch.triton import DECODE_PROGRAMS, MAX_MULTIPROCESSORS, PREFILL_PROGRAMS
 from lorafleet_shard.kernels import BatchMetadata
 from lorafleet_shard.kernels.triton.attention import ITEM_WORDS, MAX_SPLITS, MERGE_WORDS
@@ -32,22 +33,24 @@ class Launch:
 
 
 class AttentionPlan:
-    def __init__(self, workspace: Workspace, tokens: int, prefills: bool) -> None:
-        model_config = workspace.model_config
+    """Makes the work lists for all layers with one shape of attention, in steps of up to `tokens` tokens."""
+
+    def __init__(self, workspace: Workspace, shape: AttentionShape, tokens: int, prefills: bool) -> None:
         rows = min(tokens, workspace.capacity.rows)
         multiprocessors = min(workspace.device.multiprocessors, MAX_MULTIPROCESSORS)
-        self._group = model_config.heads // model_config.kv_heads
-        # One work list serves all layers, so it follows the layer that looks furthest back.
-        self._reach = max(window or workspace.capacity.context for window in model_config.windows)
+        self._group = shape.queries_per_kv
+        # The layers share the lists, so these follow the layer that looks furthest back.
+        windows = workspace.model_config.attention_windows[shape]
+        self._reach = max(window or workspace.capacity.context for window in windows)
         self._most_splits = min(max(self._reach // SPLIT_KEYS, 1), MAX_SPLITS.value)
 
         def launch(tile: Tile, tile_tokens: int, tiles: int, programs: int) -> Launch:
-            fair_items = max(1, multiprocessors * programs // model_config.kv_heads)
+            fair_items = max(1, multiprocessors * programs // shape.num_kv_heads)
             items = min(tiles + fair_items, tiles * self._most_splits)
             partials = min(fair_items * tile_tokens, tokens * self._most_splits) if tiles else 0
             return Launch(tile, tile_tokens, fair_items, items, partials)
 
-        decode_tile, prefill_tile = attention_tiles(model_config, workspace.device)
+        decode_tile, prefill_tile = attention_tiles(shape, workspace.device)
         prefill_tokens = prefill_tile.M // self._group
         prefill_tiles = min(tokens // 2, rows) + tokens // prefill_tokens if prefills else 0
         self.decode = launch(decode_tile, tile_tokens=1, tiles=rows, programs=DECODE_PROGRAMS)
@@ -55,7 +58,7 @@ class AttentionPlan:
         self.partials = self.decode.partials + self.prefill.partials
 
         merges = min(tokens, self.partials // 2) if self._most_splits > 1 else 0
-        self.merge_lanes = min(merges, max(1, multiprocessors * DECODE_PROGRAMS // model_config.heads))
+        self.merge_lanes = min(merges, max(1, multiprocessors * DECODE_PROGRAMS // shape.num_heads))
         # The lengths of the three lists that `write` fills.
         self.words = (
             ITEM_WORDS.value * self.decode.items,

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import triton
 
-from lorafleet_shard.config.model import ModelConfig
+from lorafleet_shard.config.layer import AttentionShape
 from lorafleet_shard.platform.device import Device
 
 # Their matrix units read operands from shared memory. Other NVIDIA GPUs must hold those in registers.
@@ -27,20 +27,20 @@ class Tile:
         return {name: value for name, value in vars(self).items() if value}
 
 
-def attention_tiles(model_config: ModelConfig, device: Device) -> tuple[Tile, Tile]:
+def attention_tiles(shape: AttentionShape, device: Device) -> tuple[Tile, Tile]:
     """For decode and for prefill. Each holds at least one token's query heads for a KV head."""
-    group = triton.next_power_of_2(model_config.heads // model_config.kv_heads)
-    decode, prefill = _tiles(device.architecture, model_config.head_size, device.dtype.itemsize)
+    group = triton.next_power_of_2(shape.queries_per_kv)
+    decode, prefill = _tiles(device.architecture, shape.head_dim, device.dtype.itemsize)
     return replace(decode, M=max(decode.M, group)), replace(prefill, M=max(prefill.M, group))
 
 
-def _tiles(architecture: str, head_size: int, item_bytes: int) -> tuple[Tile, Tile]:
+def _tiles(architecture: str, head_dim: int, item_bytes: int) -> tuple[Tile, Tile]:
     if not architecture.startswith("sm_"):  # AMD's have 64 KiB of shared memory, and no `maxnreg`
         return Tile(16, 32, 4, 1), Tile(32, 32, 4, 1)
-    if item_bytes == 4 or head_size > 256:
-        prefill_rows = 32 if head_size <= 128 else 16
+    if item_bytes == 4 or head_dim > 256:
+        prefill_rows = 32 if head_dim <= 128 else 16
         return Tile(16, 32, 8, 1, ALL_REGISTERS), Tile(prefill_rows, 32, 8, 1, ALL_REGISTERS)
-    if head_size > 128:
+    if head_dim > 128:
         prefill_warps = 4 if architecture == "sm_90" else 8
         return Tile(16, 32, 4, 3, ALL_REGISTERS), Tile(64, 32, prefill_warps, 2, ALL_REGISTERS)
     if architecture in SHARED_OPERANDS:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lorafleet_shard.config.scratch.triton import GRAPH_TOKENS, OVERLAP_TOKENS
-from lorafleet_shard.kernels import BatchMetadata, Forward, Kernels, Matmul, OutputSelection
+from lorafleet_shard.kernels import BatchMetadata, ForwardModel, Kernels, Matmul, OutputSelection
 from lorafleet_shard.kernels.affine import AffineKernels
 from lorafleet_shard.kernels.triton import quantised
 from lorafleet_shard.kernels.triton.launches import TritonKernels
@@ -50,8 +50,10 @@ def linear_method(weight: Tensor | Packed, bias: Tensor | None) -> Matmul:
 
 
 class TritonBackend:
-    def __init__(self, forward: Forward, workspace: Workspace) -> None:
-        self._forward = forward
+    """The `Backend` for a GPU. It captures a CUDA graph for each `Shape` and `Variant` at start."""
+
+    def __init__(self, model: ForwardModel, workspace: Workspace) -> None:
+        self._model = model
         self._workspace = workspace
         device = workspace.device
         capacity = workspace.capacity
@@ -66,7 +68,7 @@ class TritonBackend:
         self._selection_plan = self._plans[shapes[-1]]
         self._selection_tokens = device.zeros(self._selection_plan.tokens, dtype=torch.int64)
         self._block_table = device.zeros(capacity.rows, workspace.max_blocks_per_row, dtype=torch.int32)
-        self._hidden = device.zeros(self._sizes[-1], workspace.model_config.hidden)
+        self._hidden = device.zeros(self._sizes[-1], workspace.model_config.hidden_size)
         self._lora_stream = device.new_stream(priority=-1)
         self._graphs: dict[tuple[Shape, Variant], Callable[[], None]] = {}
 
@@ -107,11 +109,13 @@ class TritonBackend:
         return size > max(OVERLAP_TOKENS, self._selection_plan.tokens)
 
     def _padded(self, shape: Shape, variant: Variant) -> None:
-        """What a graph does: from embeddings in `_hidden` to hidden states there, of all tokens or of the tail's."""
+        """What a graph does: from embeddings in `_hidden` to hidden states there, of all tokens or of a selection."""
         selection = None
         if self._has_selection(shape.tokens):
             selection = OutputSelection(self._selection_tokens, self._kernels(self._selection_plan, variant))
-        hidden = self._forward(self._hidden[: shape.tokens], self._kernels(self._plans[shape], variant), selection)
+        hidden = self._model.forward(
+            self._hidden[: shape.tokens], self._kernels(self._plans[shape], variant), selection
+        )
         self._hidden[: len(hidden)].copy_(hidden)
 
     def _replay(self, x: Tensor, batch: BatchMetadata, output_indices: Ints, shape: Shape, variant: Variant) -> Tensor:
@@ -137,7 +141,7 @@ class TritonBackend:
                 self._workspace.device.upload(output_indices),
                 self._eager_kernels(_selection_batch(batch, output_indices), variant),
             )
-        return self._forward(x, self._eager_kernels(batch, variant), selection)[: len(output_indices)]
+        return self._model.forward(x, self._eager_kernels(batch, variant), selection)[: len(output_indices)]
 
     def _eager_kernels(self, batch: BatchMetadata, variant: Variant) -> Kernels:
         plan = Plan(self._workspace, len(batch.lora_slots), overlap=False)

@@ -118,7 +118,7 @@ class TritonEmbedAndHead:
                         first_token=first,
                         tokens=count,
                         slot=slot,
-                        vocab=header.vocab,
+                        vocab=header.vocab_size,
                         replaced_rows=heights.get("rows", 0),
                         padded_rank=heights.get("wide", 0),
                         **starts,

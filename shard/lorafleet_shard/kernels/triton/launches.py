@@ -20,6 +20,8 @@ IN_LINE_RANKS = 64  # that `shrink` takes in one pass, where reading the activat
 
 
 class TritonKernels:
+    """The `Kernels` for a GPU, bound to a `Plan`. Without `has_lora`, it launches no LoRA kernels at all."""
+
     def __init__(
         self,
         workspace: Workspace,
@@ -69,7 +71,7 @@ class TritonKernels:
         low = self._shrink_in_line(x, gate_up)
         out = x.new_empty(len(x), size)
         lora.expand_activate[self._columns(size), self._plan.lanes](
-            gate_up.matmul(x), out, low, gate_up.first_module, *self._pool, size, self._model_config.gelu,
+            gate_up.matmul(x), out, low, gate_up.first_module, *self._pool, size, self._model_config.use_gelu,
             SPLIT=1, **self._sizes(), num_warps=8,
         )  # fmt: skip
         return out
@@ -79,7 +81,7 @@ class TritonKernels:
         size = gate_up.y.shape[1] // 2
         out = gate_up.y.new_empty(tokens, size)
         tile = min(1024, triton.next_power_of_2(size))
-        pointwise.activate[tokens, triton.cdiv(size, tile)](*gate_up, out, size, tile, self._model_config.gelu)
+        pointwise.activate[tokens, triton.cdiv(size, tile)](*gate_up, out, size, tile, self._model_config.use_gelu)
         return out
 
     def apply_affine(self, projected: LinearOutput, affine_id: int, weight: Tensor | None) -> Tensor:
@@ -90,37 +92,37 @@ class TritonKernels:
         pointwise.adjust[tokens, triton.cdiv(layout.columns(size), lines)](
             *projected, weight, affine_id, self._plan.lora_slots, pool.affine_table,
             pool.pages, pool.page_table, pool.page_table.stride(0),
-            size, self._model_config.affines, lines, layout.width, layout.page_tiles * layout.rank,
+            size, self._model_config.num_affines, lines, layout.width, layout.page_tiles * layout.rank,
         )  # fmt: skip
         return projected.y
 
     def attend(self, qkv: LinearOutput, attention: Attention) -> Tensor:
-        model_config = self._model_config
         plan = self._plan
-        heads = model_config.heads
-        kv_heads = model_config.kv_heads
-        size = model_config.head_size
-        wide = max(16, triton.next_power_of_2(size))
-        keys, values = self._workspace.kv[attention.layer]
+        num_heads, num_kv_heads, head_dim = attention.shape
+        padded_dim = max(16, triton.next_power_of_2(head_dim))
+        keys, values = self._workspace.kv_caches[attention.layer]
         qk_norm = attention.qk_norm.weight if attention.qk_norm else None
-        cos_sin_cache = self._workspace.cos_sin_cache(attention.window)
-        pairs = (size if cos_sin_cache is None else cos_sin_cache.shape[1]) // 2
-        q = qkv.y.new_empty(plan.tokens, heads * size)
-        pointwise.rope_and_store[plan.tokens, triton.cdiv(heads + 2 * kv_heads, ROPE_HEADS)](
-            *qkv, q, keys, values, qk_norm, cos_sin_cache, plan.positions, plan.slot_mapping, model_config.norm_eps,
-            heads, kv_heads, size, wide, ROPE_HEADS, pairs, num_warps=2,
+        cos_sin_cache = self._workspace.cos_sin_caches[attention.layer]
+        rotary_pairs = (head_dim if cos_sin_cache is None else cos_sin_cache.shape[1]) // 2
+        q = qkv.y.new_empty(plan.tokens, num_heads * head_dim)  # attention overwrites the queries with its output
+        pointwise.rope_and_store[plan.tokens, triton.cdiv(num_heads + 2 * num_kv_heads, ROPE_HEADS)](
+            *qkv, q, keys, values, qk_norm, cos_sin_cache, plan.positions, plan.slot_mapping,
+            self._model_config.rms_norm_eps, num_heads, num_kv_heads, head_dim, padded_dim, ROPE_HEADS, rotary_pairs,
+            num_warps=2,
         )  # fmt: skip
-        lists = plan.attention
-        partial = q.new_empty(lists.partials, heads, wide + TAIL.value, dtype=torch.float32)
-        for work, launch in (plan.prefill_work, lists.prefill), (plan.decode_work, lists.decode):
+        bounds, decodes, prefills, merges = plan.attention[attention.shape]
+        partial = q.new_empty(bounds.partials, num_heads, padded_dim + TAIL.value, dtype=torch.float32)
+        for work, launch in (prefills, bounds.prefill), (decodes, bounds.decode):
             if launch.items:
-                attend[kv_heads, launch.items](
+                attend[num_kv_heads, launch.items](
                     q, keys, values, partial, work, self._block_table, self._block_table.stride(0), attention.scale,
-                    heads, kv_heads, size, wide, BLOCK_TOKENS, attention.window,
-                    SOFT_CAP=attention.cap, **launch.tile.options,
+                    num_heads, num_kv_heads, head_dim, padded_dim, BLOCK_TOKENS, attention.sliding_window,
+                    SOFT_CAP=attention.softcap, **launch.tile.options,
                 )  # fmt: skip
-        if lists.merge_lanes:
-            merge[heads, lists.merge_lanes](q, partial, plan.merges, heads, size, wide, num_warps=max(4, wide // 32))
+        if bounds.merge_lanes:
+            merge[num_heads, bounds.merge_lanes](
+                q, partial, merges, num_heads, head_dim, padded_dim, num_warps=max(4, padded_dim // 32)
+            )
         return q
 
     def add_norm(self, residual: Tensor, branch: LinearOutput | None, norm: Norm) -> Tensor:
@@ -128,7 +130,7 @@ class TritonKernels:
         size = len(norm.weight)
         wide = triton.next_power_of_2(size)
         pointwise.add_norm[(len(out),)](
-            residual, *(branch or (None, None)), norm.weight, out, self._model_config.norm_eps, size, wide,
+            residual, *(branch or (None, None)), norm.weight, out, self._model_config.rms_norm_eps, size, wide,
             num_warps=8 if wide > 1024 else 4,
         )  # fmt: skip
         return out
@@ -154,27 +156,21 @@ class TritonKernels:
         low = self._low(x, 1)
         lora.sum_low[parts, plan.lanes](
             split_low, low, splits, linear.first_module, plan.spans, self._workspace.pool.module_table,
-            ROWS=plan.span_rows, MOST_SPLITS=SHRINK_SPLITS, MODULES=self._model_config.modules, MAX_RANK=MAX_RANK,
+            ROWS=plan.span_rows, MOST_SPLITS=SHRINK_SPLITS, MODULES=self._model_config.num_modules, MAX_RANK=MAX_RANK,
         )  # fmt: skip
         return low
 
     def _expand(self, y: Tensor, low: Tensor, linear: Linear, add: bool) -> None:
+        three_outputs = (*linear.output_sizes, 0, 0)[:3]
         lora.expand[sum(map(self._columns, linear.output_sizes)), self._plan.lanes](
-            y,
-            low,
-            linear.first_module,
-            *self._pool,
-            *(*linear.output_sizes, 0, 0)[:3],
-            add,
-            SPLIT=low.shape[2],
-            **self._sizes(),
+            y, low, linear.first_module, *self._pool, *three_outputs, add, SPLIT=low.shape[2], **self._sizes()
         )
 
     def _sizes(self) -> dict[str, Any]:
         layout = self._workspace.pool.layout
         return {
             "ROWS": self._plan.span_rows,
-            "MODULES": self._model_config.modules,
+            "MODULES": self._model_config.num_modules,
             "WIDTH": layout.width,
             "PAGE_TILES": layout.page_tiles,
             "MAX_RANK": MAX_RANK,

@@ -25,23 +25,25 @@ def check_embed_and_head(runner: ModelRunner, model: Model, seed: int) -> None:
     device = workspace.device
     generator = torch.Generator().manual_seed(seed)
     # Only the first shard gets logits, and it can work out the base's for its own part of the vocabulary.
-    columns = len(model_config.group[0].share.vocab)
+    columns = len(model_config.all_shards[0].vocab_range)
     replaced = torch.randperm(columns, generator=generator)[:REPLACED_ROWS].sort().values
-    tokens = torch.randint(model_config.vocab, (TOKENS,), generator=generator)
+    tokens = torch.randint(model_config.vocab_size, (TOKENS,), generator=generator)
     tokens[1::2] = replaced[torch.randint(len(replaced), (TOKENS // 2,), generator=generator)]
     tokens = tokens.to(device.torch_device)
-    hidden = torch.randn(TOKENS, model_config.hidden, generator=generator).to(device.torch_device, device.dtype)
+    hidden = torch.randn(TOKENS, model_config.hidden_size, generator=generator).to(device.torch_device, device.dtype)
     lora_slots = np.full(TOKENS, synthetic.SLOT)
     lora_slots[0] = BASE_SLOT
 
     base = runner.embed_and_head.embed(tokens, np.full(TOKENS, BASE_SLOT)).float() / model_config.embedding_scale
-    embedding = _random_end(model_config.vocab, model_config.hidden, replaced, float(base.std()), generator)
-    embedding["gain"] = synthetic.GAIN * torch.randn(model_config.hidden, 1, generator=generator)
-    head = _random_end(model_config.vocab, model_config.hidden, replaced, 1 / math.sqrt(model_config.hidden), generator)
-    head["gain"], head["shift"] = synthetic.GAIN * torch.randn(2, model_config.vocab, 1, generator=generator)
+    embedding = _random_end(model_config.vocab_size, model_config.hidden_size, replaced, float(base.std()), generator)
+    embedding["gain"] = synthetic.GAIN * torch.randn(model_config.hidden_size, 1, generator=generator)
+    head = _random_end(
+        model_config.vocab_size, model_config.hidden_size, replaced, 1 / math.sqrt(model_config.hidden_size), generator
+    )
+    head["gain"], head["shift"] = synthetic.GAIN * torch.randn(2, model_config.vocab_size, 1, generator=generator)
     ends = {f"embed_tokens.{name}": tensor for name, tensor in embedding.items()}
     ends |= {f"lm_head.{name}": tensor for name, tensor in head.items()}
-    if not synthetic.install(LoRAWeights(model_config.vocab, embed_and_head=ends), workspace):
+    if not synthetic.install(LoRAWeights(model_config.vocab_size, embed_and_head=ends), workspace):
         return
 
     def compare(found: Tensor, expected: Tensor, what: str) -> None:
@@ -51,7 +53,7 @@ def check_embed_and_head(runner: ModelRunner, model: Model, seed: int) -> None:
     expected = torch.cat([base[:1], _reference_embeddings(base[1:], tokens[1:], embedding)])
     compare(runner.embed_and_head.embed(tokens, lora_slots), expected * model_config.embedding_scale, "the embeddings")
     if (logits := runner.embed_and_head.logits(hidden, lora_slots)) is not None:
-        base = F.pad(model.lm_head(hidden).float(), (0, model_config.vocab - columns))
+        base = F.pad(model.lm_head(hidden).float(), (0, model_config.vocab_size - columns))
         expected = runner.embed_and_head.postprocess_logits(
             torch.cat([base[:1], _reference_logits(base[1:], hidden[1:].float(), head)])
         )

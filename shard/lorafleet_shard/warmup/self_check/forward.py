@@ -100,7 +100,7 @@ def check_forward(runner: ModelRunner, model: Model, seed: int) -> None:
     adapter_blocks = range(1, last_block + 1, lanes)
     generator = torch.Generator().manual_seed(seed)
     # Drawn first, since all shards need the same tokens and their adapters have different sizes.
-    base_tokens, adapter_tokens = torch.randint(workspace.model_config.vocab, (2, length), generator=generator)
+    base_tokens, adapter_tokens = torch.randint(workspace.model_config.vocab_size, (2, length), generator=generator)
 
     base = _make_reference(runner, model, None, base_tokens, base_blocks)
     _judge(workspace, _run_scenario(runner, BASE_SCENARIO, base)[base], base, f"in {BASE_SCENARIO.name}")
@@ -135,14 +135,16 @@ def _make_reference(
     positions = np.arange(length)
     slot_mapping = device.upload(np.array(blocks)[positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS)
     embeddings = runner.embed_and_head.embed(tokens.to(device.torch_device), np.full(length, BASE_SLOT))
-    changes = adapter or LoRAWeights(workspace.model_config.vocab)
+    changes = adapter or LoRAWeights(workspace.model_config.vocab_size)
     cache_errors = []
 
     def store(layer: int, keys_and_values: Tensor) -> None:
-        workspace.kv[layer][:, slot_mapping] = keys_and_values.to(device.dtype)
+        workspace.kv_caches[layer][:, slot_mapping] = keys_and_values.to(device.dtype)
 
     def compare(layer: int, keys_and_values: Tensor) -> None:
-        cache_errors.append(token_errors(keys_and_values.flatten(2), workspace.kv[layer][:, slot_mapping].flatten(2)))
+        cache_errors.append(
+            token_errors(keys_and_values.flatten(2), workspace.kv_caches[layer][:, slot_mapping].flatten(2))
+        )
 
     exact = model.forward(embeddings.clone(), ReferenceKernels(workspace, changes, torch.float32, length, store))
     rounded = model.forward(embeddings, ReferenceKernels(workspace, changes, device.dtype, length, compare))
@@ -198,12 +200,14 @@ def _run_step(runner: ModelRunner, rows: list[Row], scenario: Scenario) -> dict[
     output_indices = np.arange(min(scenario.stride, count) - 1, count, scenario.stride)
 
     slot_mapping = workspace.device.upload(batch.slot_mapping)
-    saved = [layer[:, slot_mapping].cpu() for layer in workspace.kv]  # the device's budget has no room for a copy
-    for layer in workspace.kv:
+    saved = [
+        layer[:, slot_mapping].cpu() for layer in workspace.kv_caches
+    ]  # the device's budget has no room for a copy
+    for layer in workspace.kv_caches:
         layer[:, slot_mapping] = 0
     hidden = runner.forward(forward_batch, output_indices, scenario.eager)
     layer_errors = []
-    for layer, on_host in zip(workspace.kv, saved, strict=True):
+    for layer, on_host in zip(workspace.kv_caches, saved, strict=True):
         expected = on_host.to(workspace.device.torch_device)
         layer_errors.append(token_errors(layer[:, slot_mapping].flatten(2), expected.flatten(2)))
         layer[:, slot_mapping] = expected
@@ -239,7 +243,7 @@ def _judge(workspace: Workspace, steps: list[Errors], sequence: ReferenceSequenc
     device = workspace.device
     least = LEAST_TOLERANCE[device.dtype]
     # Rounding may send a token to another expert in any layer, so with experts no single token counts.
-    has_experts = bool(workspace.model_config.transformers_info and workspace.model_config.transformers_info.experts)
+    has_experts = workspace.model_config.has_experts
     every_token_counts = device.dtype == torch.float32 and not has_experts
 
     def judge(found: Tensor, rounded: Tensor, what: str, is_early: bool) -> None:
@@ -250,10 +254,13 @@ def _judge(workspace: Workspace, steps: list[Errors], sequence: ReferenceSequenc
             allowed = OUTLIER_MARGIN * least + float(rounded.max())
             require_within(float(found.max()), allowed, f"{where}, one token's {what}", device)
 
-    for layer in range(workspace.model_config.layers):
+    for layer in range(workspace.model_config.num_hidden_layers):
         for name, found, rounded in zip(("keys", "values"), errors.cache[layer], rounding.cache[layer], strict=True):
             judge(found, rounded, f"{name} in layer {layer}", is_early=layer < EARLY_LAYERS)
     if len(errors.hidden):
         judge(
-            errors.hidden, rounding.hidden, "final hidden states", is_early=workspace.model_config.layers < EARLY_LAYERS
+            errors.hidden,
+            rounding.hidden,
+            "final hidden states",
+            is_early=workspace.model_config.num_hidden_layers < EARLY_LAYERS,
         )

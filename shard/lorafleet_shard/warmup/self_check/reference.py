@@ -14,6 +14,8 @@ ObserveKeysAndValues = Callable[[int, Tensor], None]  # gets a layer's number, a
 
 
 class ReferenceKernels:
+    """The `Kernels` in ordinary PyTorch, with which the self-check computes what the real ones should give."""
+
     def __init__(
         self, workspace: Workspace, adapter: LoRAWeights, dtype: torch.dtype, length: int, observe: ObserveKeysAndValues
     ) -> None:
@@ -40,26 +42,26 @@ class ReferenceKernels:
 
     def gated_linear(self, x: Tensor, gate_up: Linear) -> Tensor:
         gate, up = self.linear(x, gate_up).y.chunk(2, 1)
-        return (F.gelu(gate, approximate="tanh") if self._model_config.gelu else F.silu(gate)) * up
+        return (F.gelu(gate, approximate="tanh") if self._model_config.use_gelu else F.silu(gate)) * up
 
     def attend(self, qkv: LinearOutput, attention: Attention) -> Tensor:
-        model_config = self._model_config
+        num_heads, num_kv_heads, head_dim = attention.shape
         length = len(qkv.y)
-        heads = qkv.y.to(self._dtype).view(length, -1, model_config.head_size).transpose(0, 1)
-        q, k, v = heads.split([model_config.heads, model_config.kv_heads, model_config.kv_heads])
+        heads = qkv.y.to(self._dtype).view(length, -1, head_dim).transpose(0, 1)
+        q, k, v = heads.split([num_heads, num_kv_heads, num_kv_heads])
         if attention.qk_norm is not None:
             q = self._norm(q, attention.qk_norm.weight[0])
             k = self._norm(k, attention.qk_norm.weight[1])
-        if (cos_sin_cache := self._workspace.cos_sin_cache(attention.window)) is not None:
+        if (cos_sin_cache := self._workspace.cos_sin_caches[attention.layer]) is not None:
             cos, sin = cos_sin_cache[:length].to(q).chunk(2, 1)
             pieces = (x.tensor_split([cos.shape[1], cos_sin_cache.shape[1]], 2) for x in (q, k))
             q, k = (torch.cat([a * cos - b * sin, b * cos + a * sin, rest], 2) for a, b, rest in pieces)
         self._observe(attention.layer, torch.stack([k, v]).transpose(1, 2))
         k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
-        seen = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - (attention.window or length))
+        seen = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - (attention.sliding_window or length))
         scores = q * attention.scale @ k.mT
-        if attention.cap:
-            scores = attention.cap * (scores / attention.cap).tanh()
+        if attention.softcap:
+            scores = attention.softcap * (scores / attention.softcap).tanh()
         return torch.matmul(scores.masked_fill(~seen, -torch.inf).softmax(2), v).transpose(0, 1).flatten(1)
 
     def add_norm(self, residual: Tensor, branch: LinearOutput | None, norm: Norm) -> Tensor:
@@ -72,4 +74,4 @@ class ReferenceKernels:
         return self._norm(x, norm.weight + gain).add(shift)
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        return F.rms_norm(x, weight.shape, weight.to(x), self._model_config.norm_eps)
+        return F.rms_norm(x, weight.shape, weight.to(x), self._model_config.rms_norm_eps)

@@ -29,25 +29,31 @@ def install(adapter: LoRAWeights, workspace: Workspace) -> bool:
 
 
 def install_lora(workspace: Workspace, generator: torch.Generator, with_affines: bool) -> LoRAWeights | None:
-    """LoRA on the first and the last layer, or on as many of their projections as fit. None if there is no pool."""
+    """Installs LoRA on a few layers, or on as many of their projections as fit. Returns None if there is no pool.
+
+    The layers are the first with each set of shapes, since each has kernels of its own, and the last of all.
+    """
     model_config = workspace.model_config
+    shapes = model_config.projection_shapes
+    layers = {shapes.index(distinct) for distinct in set(shapes)} | {len(shapes) - 1}
     loras = []
-    for layer in sorted({0, model_config.layers - 1}):
-        for module, (inputs, outputs) in enumerate(model_config.shapes, layer * len(model_config.shapes)):
+    for layer in sorted(layers):
+        for part, (inputs, outputs) in enumerate(shapes[layer]):
+            module = model_config.module_id(layer, part)
             rank = LOW_RANK if module % 2 else RANK
             a = torch.randn(rank, inputs, generator=generator) / math.sqrt(inputs)
             b = torch.randn(outputs, rank, generator=generator) / math.sqrt(rank)
             loras.append((module, LoRALayerWeights(a, b, scaling=0.5)))
     affines = _first_layer_affines(model_config, generator) if with_affines else {}
     for count in range(len(loras), -1, -1):
-        if install(adapter := LoRAWeights(model_config.vocab, dict(loras[:count]), affines), workspace):
+        if install(adapter := LoRAWeights(model_config.vocab_size, dict(loras[:count]), affines), workspace):
             return adapter
     return None
 
 
 def _first_layer_affines(model_config: ModelConfig, generator: torch.Generator) -> dict[int, torch.Tensor]:
     """A gain and a shift, as (2, outputs), after each linear layer and norm."""
-    widths = {parts.start: sum(model_config.shapes[part][1] for part in parts) for parts in model_config.fused}
-    widths |= {model_config.norm_affine_id(0, which): model_config.hidden for which in model_config.layer_norms}
+    widths = {parts.start: model_config.output_size(0, parts) for parts in model_config.fused_linears}
+    widths |= {model_config.norm_affine_id(0, kind): model_config.hidden_size for kind in model_config.layer_norms}
     spread = torch.tensor([[GAIN], [SHIFT]])
     return {affine_id: spread * torch.randn(2, width, generator=generator) for affine_id, width in widths.items()}

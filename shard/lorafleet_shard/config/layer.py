@@ -1,0 +1,63 @@
+"""One decoder layer's dimensions, and the KV cache that it needs. The layers of a model may all differ."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+
+class AttentionShape(NamedTuple):
+    """The heads of an attention layer. Layers of one shape share their compiled kernels and a step's work lists."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+
+    @property
+    def queries_per_kv(self) -> int:
+        """The query heads that share one KV head (grouped-query attention)."""
+        return self.num_heads // self.num_kv_heads
+
+    @property
+    def qkv_size(self) -> int:
+        """The outputs of the fused projection to queries, keys and values."""
+        return (self.num_heads + 2 * self.num_kv_heads) * self.head_dim
+
+
+@dataclass(frozen=True)
+class KVCacheSpec:
+    """What one layer keeps of a sequence between steps. Both the memory budget and the allocation follow it."""
+
+    num_kv_heads: int
+    head_dim: int
+    sliding_window: int  # how many of the latest positions are read; 0 for all
+
+    def shape(self, num_slots: int) -> tuple[int, ...]:
+        """Of the layer's cache, with one slot for each token: the keys, then the values."""
+        return 2, num_slots, self.num_kv_heads, self.head_dim
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    """The dimensions of one decoder layer, under Transformers' names. In a shard's config they count what it holds."""
+
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    intermediate_size: int  # the MLP's width
+    sliding_window: int = 0  # how many of the latest positions a token attends to; 0 for all
+    # Empty if the kernels apply no RoPE, as when a Transformers class deals with positions itself.
+    rope_parameters: Mapping[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def attention_shape(self) -> AttentionShape:
+        return AttentionShape(self.num_attention_heads, self.num_key_value_heads, self.head_dim)
+
+    @property
+    def kv_cache_spec(self) -> KVCacheSpec:
+        return KVCacheSpec(self.num_key_value_heads, self.head_dim, self.sliding_window)
+
+    @property
+    def rope_key(self) -> tuple[int, str]:
+        """Layers with the same key share one table of cosines and sines."""
+        return self.head_dim, repr(sorted(self.rope_parameters.items()))

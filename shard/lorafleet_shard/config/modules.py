@@ -1,0 +1,44 @@
+"""The names and numbers of a decoder's modules, as checkpoints, adapters and kernels know them."""
+
+import re
+from enum import IntEnum
+
+# The projections of a layer: PEFT's usual target modules. Code calls an index into this tuple a `part`.
+PROJECTIONS = (
+    "self_attn.q_proj",
+    "self_attn.k_proj",
+    "self_attn.v_proj",
+    "self_attn.o_proj",
+    "mlp.gate_proj",
+    "mlp.up_proj",
+    "mlp.down_proj",
+)
+# Projections that read the same input run as one matmul. Each such linear layer is a range of parts.
+QKV = range(0, 3)
+O_PROJ = range(3, 4)
+GATE_UP = range(4, 6)
+DOWN = range(6, 7)
+FUSED_LINEARS = (QKV, O_PROJ, GATE_UP, DOWN)
+# Some checkpoints and trainers store several projections as one matrix, under these names.
+STACKED_MODULES = {"self_attn.qkv_proj": QKV, "mlp.gate_up_proj": GATE_UP}
+
+EMBEDDING = "embed_tokens"
+HEAD = "lm_head"
+QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
+VISION_PREFIXES = ("vision_tower.", "multi_modal_projector.")  # the parts of Gemma 3 that text never passes through
+WRAPPERS = re.compile(r"(?:(?:base_model|language_model|model|module|_orig_mod|transformer|gpt_neox|decoder)\.)*")
+
+
+class NormKind(IntEnum):
+    """The norms of a layer. Packed adapter files hold ids that are made from these numbers."""
+
+    BEFORE_ATTENTION = 0
+    BEFORE_MLP = 1
+    QK = 2  # of the queries and the keys together
+    AFTER_ATTENTION = 3  # this and the next exist only with `ModelConfig.sandwich_norms`
+    AFTER_MLP = 4
+
+
+def strip_wrappers(name: str) -> str:
+    """A tensor's name without the prefixes in which checkpoints and trainers wrap the model."""
+    return WRAPPERS.sub("", name, count=1)
