@@ -77,13 +77,13 @@ class Shard(shard_pb2_grpc.ShardServicer):
             return self._thread.submit(self._allocate, request).result()
 
     def PrepareAdapter(self, request: pb.PrepareRequest, context: grpc.ServicerContext) -> Any:
-        return self._loader.forward("PrepareAdapter", request, context)
+        return self._loader.prepare(request, context)
 
     def ReleaseAdapter(self, request: pb.ReleaseRequest, context: grpc.ServicerContext) -> Any:
-        return self._loader.forward("ReleaseAdapter", request, context)
+        return self._loader.release(request, context)
 
     def ListAdapters(self, request: pb.ListRequest, context: grpc.ServicerContext) -> Any:
-        return self._loader.forward("ListAdapters", request, context)
+        return self._loader.list_adapters(request, context)
 
     def PrepareGrammar(self, request: pb.Grammar, context: grpc.ServicerContext) -> pb.GrammarReply:
         with _reported(context):

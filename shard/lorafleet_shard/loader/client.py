@@ -1,26 +1,34 @@
-"""The way to the machine's loader process. The first shard there starts it, and replaces it when it dies or hangs."""
+"""A shard's client for its machine's loader process. The first shard there starts it, and restarts it if it dies."""
 
 import contextlib
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import grpc
 from google.protobuf.json_format import MessageToJson
 from google.protobuf.message import Message
+from tenacity import retry, retry_if_exception, stop_after_attempt, wait_fixed
 
 from lorafleet_proto import CHANNEL_OPTIONS, shard_pb2_grpc
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.errors import AdapterError
 
-RESTART_DELAY = 0.2
+RESTART_DELAY = 0.2  # seconds
 RESTORE_SECONDS = 50  # under the router's limit for a load
 REPORT_SECONDS = 1  # the loader's deadline comes this much before the router's, so that the router hears the cause
 
 
+def _loader_died(error: BaseException) -> bool:
+    return isinstance(error, grpc.RpcError) and error.code() == grpc.StatusCode.UNAVAILABLE
+
+
 class LoaderClient:
+    """Passes the router's calls about adapters on to the loader, and kills a loader that hangs."""
+
     def __init__(self, launch: pb.Launch) -> None:
         own = pb.Launch()
         own.CopyFrom(launch)
@@ -42,23 +50,40 @@ class LoaderClient:
         if digest != load.digest:
             raise AdapterError("its packed file is gone, and its source has another version by now")
 
-    def forward(self, method: str, request: Message, context: grpc.ServicerContext, retry: bool = True) -> Any:
-        """A call during which the loader dies is tried once more: it may not have been the cause."""
-        process = self._process
-        seconds = context.time_remaining() - REPORT_SECONDS
+    def prepare(self, request: pb.PrepareRequest, context: grpc.ServicerContext) -> Any:
+        return self._forward(self._stub.PrepareAdapter, request, context)
+
+    def release(self, request: pb.ReleaseRequest, context: grpc.ServicerContext) -> Any:
+        return self._forward(self._stub.ReleaseAdapter, request, context)
+
+    def list_adapters(self, request: pb.ListRequest, context: grpc.ServicerContext) -> Any:
+        return self._forward(self._stub.ListAdapters, request, context)
+
+    def _forward(self, method: Callable[..., Any], request: Message, context: grpc.ServicerContext) -> Any:
+        """Returns the loader's reply, or ends the router's call with the loader's error."""
         try:
-            return getattr(self._stub, method)(request, timeout=seconds, wait_for_ready=True)
+            return self._call(method, request, context)
         except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.UNAVAILABLE:
-                if retry:
-                    time.sleep(RESTART_DELAY)  # or the call could go out on the dead connection again
-                    return self.forward(method, request, context, retry=False)
+            if _loader_died(error):
                 context.abort(grpc.StatusCode.INTERNAL, "the loader process died twice")
-            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED and process:
-                process.kill()  # the only way to take back a thread that hangs in a read
             context.abort(error.code(), error.details() or "")
 
+    # A call during which the loader dies is tried once more, since it may not have been the cause. Without the wait,
+    # it could go out on the dead connection again.
+    @retry(
+        retry=retry_if_exception(_loader_died), stop=stop_after_attempt(2), wait=wait_fixed(RESTART_DELAY), reraise=True
+    )
+    def _call(self, method: Callable[..., Any], request: Message, context: grpc.ServicerContext) -> Any:
+        process = self._process
+        try:
+            return method(request, timeout=context.time_remaining() - REPORT_SECONDS, wait_for_ready=True)
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED and process:
+                process.kill()  # the only way to take back a thread that hangs in a read
+            raise
+
     def _keep_running(self, command: list[str]) -> None:
+        """Starts a new loader whenever the last one ends, for as long as this process lives."""
         while True:
             with contextlib.suppress(OSError), subprocess.Popen(command, stdin=subprocess.PIPE) as self._process:
                 self._process.wait()

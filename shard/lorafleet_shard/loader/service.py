@@ -16,6 +16,7 @@ from pathlib import Path
 import grpc
 import torch
 from google.protobuf.json_format import Parse
+from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from lorafleet_proto import BLEND_PREFIX, shard_pb2_grpc
 from lorafleet_proto import shard_pb2 as pb
@@ -31,11 +32,17 @@ from lorafleet_shard.models.checkpoint import Checkpoint
 
 READ_ATTEMPTS = 3
 REMEMBERED_REFUSALS = 4096
-LARGE_BYTES = 512 << 20  # reducing takes up to seven times the size of the files, so these go one at a time
+LARGE_BYTES = 512 << 20  # reading takes up to seven times the files' size, so larger ones go one at a time
 FILE_SLACK_BYTES = 16 << 20
 
 
+class _FilesChangedError(AdapterError):
+    """An adapter's files changed while they were being read."""
+
+
 class Loader(shard_pb2_grpc.ShardServicer):
+    """Answers the calls about adapters, for all the shards of one machine."""
+
     def __init__(self, launch: pb.Launch) -> None:
         torch.set_num_threads(max(1, min(4, (os.cpu_count() or 1) // 4)))
         self._model_config = load_model_config(Path(launch.model_dir), launch.quantize)
@@ -72,7 +79,9 @@ class Loader(shard_pb2_grpc.ShardServicer):
         reply.names.extend(sorted(set(names)))
         return reply
 
+    @retry(retry=retry_if_exception_type(_FilesChangedError), stop=stop_after_attempt(READ_ATTEMPTS), reraise=True)
     def prepare(self, request: pb.PrepareRequest) -> pb.PrepareReply:
+        """Finds an adapter, and writes a packed file for each shard unless those in the cache are up to date."""
         self._cache.mkdir(parents=True, exist_ok=True)
         recipe = Parse(request.name[1:], pb.Blend()) if request.name.startswith(BLEND_PREFIX) else None
         names = recipe.names if recipe else [request.name]
@@ -87,28 +96,28 @@ class Loader(shard_pb2_grpc.ShardServicer):
             trust = min(one.trust_seconds for one in found)
             return list(found), pb.PrepareReply(stamp=stamp, trust_seconds=trust, sources=sources)
 
-        for _ in range(READ_ATTEMPTS):
-            found, reply = look()
-            known = request.digest and self._has(request.digest)
-            if request.find_only or (known and (reply.stamp == request.stamp or not all(one.settled for one in found))):
-                reply.unchanged = True
-                return reply
-            if reason := self._refused.get(key := (request.name, reply.stamp, request.max_pages)):
-                raise AdapterError(reason)
-            large = sum(size for one in found for size in one.sizes.values()) > LARGE_BYTES
-            with self._one_large if large else nullcontext():
-                files = [one.read_all(8 * elements + FILE_SLACK_BYTES) for one in found]
-                if look()[1].stamp != reply.stamp:
-                    continue
-                try:
-                    return self._pack(files, recipe, request.max_pages, reply)
-                except AdapterError as error:
-                    if len(self._refused) >= REMEMBERED_REFUSALS:
-                        self._refused.clear()
-                    if all(one.settled for one in found):  # or a quick repair might keep the stamp
-                        self._refused[key] = str(error)
-                    raise
-        raise AdapterError("its files keep changing; try again when they are written")
+        found, reply = look()
+        settled = all(snapshot.settled for snapshot in found)
+        is_cached = request.digest and self._has(request.digest)
+        if request.find_only or (is_cached and (reply.stamp == request.stamp or not settled)):
+            reply.unchanged = True
+            return reply
+        key = (request.name, reply.stamp, request.max_pages)
+        if reason := self._refused.get(key):
+            raise AdapterError(reason)
+        is_large = sum(size for snapshot in found for size in snapshot.sizes.values()) > LARGE_BYTES
+        with self._one_large if is_large else nullcontext():
+            files = [snapshot.read_all(8 * elements + FILE_SLACK_BYTES) for snapshot in found]
+            if look()[1].stamp != reply.stamp:
+                raise _FilesChangedError("its files keep changing; try again when they are written")
+            try:
+                return self._pack(files, recipe, request.max_pages, reply)
+            except AdapterError as error:
+                if len(self._refused) >= REMEMBERED_REFUSALS:
+                    self._refused.clear()
+                if settled:  # otherwise a quick repair might leave the stamp as it is
+                    self._refused[key] = str(error)
+                raise
 
     def _has(self, digest: str) -> bool:
         return all(packed.packed_path(self._cache, digest, part.shard).is_file() for part in self._parts)

@@ -5,44 +5,44 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from huggingface_hub import HfApi, errors, hf_hub_download
+from huggingface_hub import HfApi, ModelInfo, errors, hf_hub_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
+from tenacity import retry, stop_after_attempt
 
 from lorafleet_shard.errors import SourceError
 from lorafleet_shard.loader.sources import FILES, Snapshot
 
 PART = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}"
 NAME = re.compile(rf"(?P<repo>{PART}/{PART})(?:@(?P<revision>{PART}(?:/{PART}){{0,3}}))?")
-TIMEOUT = 10
+TIMEOUT = 10  # seconds
 ATTEMPTS = 2
 TRUST_SECONDS = 60  # the Hub limits how often it may be asked
 
 
 class HubSource:
+    """The `Source` for the Hub. It cannot list names."""
+
     def __init__(self, scratch: Path) -> None:
         disable_progress_bars()
         self._scratch = scratch
 
-    def look(self, name: str, attempts: int = ATTEMPTS) -> Snapshot | None:
+    def look(self, name: str) -> Snapshot | None:
         if not (match := NAME.fullmatch(name)):
             return None
         repo = match["repo"]
         try:
-            info = HfApi().model_info(repo, revision=match["revision"], files_metadata=True, timeout=TIMEOUT)
-        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
-            return None
-        except Exception as error:  # its own errors and its HTTP library's have no common type
-            if attempts > 1:
-                return self.look(name, attempts - 1)
+            info = _model_info(repo, match["revision"])
+        except Exception as error:  # the Hub's own errors and its HTTP library's have no common type
             raise _failure(error) from None
+        if info is None:
+            return None
 
         def read(file: str) -> bytes:
             """Through a folder that is removed again: the packed file is the only copy that is kept."""
             try:
                 with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
-                    return Path(
-                        hf_hub_download(repo, file, revision=info.sha, cache_dir=folder, etag_timeout=TIMEOUT)
-                    ).read_bytes()
+                    path = hf_hub_download(repo, file, revision=info.sha, cache_dir=folder, etag_timeout=TIMEOUT)
+                    return Path(path).read_bytes()
             except Exception as error:
                 raise _failure(error) from None
 
@@ -51,6 +51,15 @@ class HubSource:
 
     def names(self) -> Iterator[str]:
         return iter(())
+
+
+@retry(stop=stop_after_attempt(ATTEMPTS), reraise=True)
+def _model_info(repo: str, revision: str | None) -> ModelInfo | None:
+    """None if the Hub has no such repository or revision."""
+    try:
+        return HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=TIMEOUT)
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
+        return None
 
 
 def _failure(error: Exception) -> SourceError:

@@ -8,6 +8,7 @@ from typing import Any
 import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
+from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from lorafleet_shard.errors import SourceError
 from lorafleet_shard.loader.sources import CONFIG, FILES, SETTLE_SECONDS, Snapshot, is_safe
@@ -22,7 +23,13 @@ OPTIONS = Config(
 )
 
 
+class _BrokenDownloadError(SourceError):
+    """An object's body ended early. boto3 retries a failed request by itself, but not this."""
+
+
 class S3Source:
+    """The `Source` for an `s3://bucket/prefix`. An adapter's name is the rest of its folder's key."""
+
     def __init__(self, url: str) -> None:
         self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
         self._prefix = f"{prefix.strip('/')}/".removeprefix("/")
@@ -51,16 +58,14 @@ class S3Source:
             for page in client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, **where):
                 yield from page.get("PackedHeader", ())
 
-    def _read(self, key: str, size: int, attempts: int = ATTEMPTS) -> bytes:
-        """boto3 tries a request again by itself, but not a body that breaks off."""
+    @retry(retry=retry_if_exception_type(_BrokenDownloadError), stop=stop_after_attempt(ATTEMPTS), reraise=True)
+    def _read(self, key: str, size: int) -> bytes:
         with self._calling() as client:
             body = client.get_object(Bucket=self._bucket, Key=key)["Body"]
         with contextlib.suppress(BotoCoreError), contextlib.closing(body):
             if len(data := bytes(body.read(size + 1))) >= size:
                 return data
-        if attempts == 1:
-            raise SourceError(f"S3 failed: the download of {key.rpartition('/')[2]} broke off")
-        return self._read(key, size, attempts - 1)
+        raise _BrokenDownloadError(f"S3 failed: the download of {key.rpartition('/')[2]} broke off")
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[Any]:
