@@ -8,6 +8,8 @@ from lorafleet_proto import knows_secret
 
 
 class SecretInterceptor(grpc.ServerInterceptor):
+    """Guards a shard that listens on TCP. One on a Unix socket needs no secret."""
+
     def __init__(self, secret: str) -> None:
         self._secret = secret
 

@@ -7,7 +7,7 @@ Ints = NDArray[np.int64]
 
 
 def segment_offsets(counts: Ints) -> Ints:
-    """0 to count - 1 for each count, joined."""
+    """Each element's index within its segment. For segments of [2, 3] elements, that is [0, 1, 0, 1, 2]."""
     firsts: Ints = counts.cumsum() - counts
     return np.arange(counts.sum()) - firsts.repeat(counts)
 
@@ -21,7 +21,7 @@ def find_runs(values: NDArray[np.integer]) -> tuple[Ints, Ints]:
 
 
 def split_segments(lengths: Ints, size: int) -> tuple[Ints, Ints, Ints]:
-    """Cuts each length into pieces of at most `size`: whose each piece is, where it begins, and its length."""
+    """Cuts segments into pieces of at most `size`. Returns each piece's segment, its offset there, and its length."""
     pieces = (lengths + (size - 1)) // size
     owner = np.arange(len(lengths)).repeat(pieces)
     skipped = segment_offsets(pieces) * size

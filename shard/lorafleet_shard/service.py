@@ -41,16 +41,16 @@ class Shard(shard_pb2_grpc.ShardServicer):
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoReply:
         with _reported(context):
             launch = self._launch
-            self._model_config = model_config = load_model_config(Path(launch.model_dir), launch.quantize).split(
-                launch.shards
-            )[launch.shard]
-            self._device = device = Device(
-                launch.device, launch.dtype, model_config, launch.shard - launch.neighbours[0], len(launch.neighbours)
-            )
+            model_config = load_model_config(Path(launch.model_dir), launch.quantize).split(launch.shards)[launch.shard]
+            local_rank = launch.shard - launch.neighbours[0]
+            device = Device(launch.device, launch.dtype, model_config, local_rank, local_shards=len(launch.neighbours))
+            self._model_config = model_config
+            self._device = device
             # One thread loads, warms up and steps. Each thread that computes keeps its own OpenMP team, and with
             # more threads in teams than cores, libgomp lets them sleep between operators.
             self._thread = ThreadPoolExecutor(1, "step", device.set_current)
-            launch.dtype, launch.triton = device.dtype_name, device.triton
+            launch.dtype = device.dtype_name
+            launch.triton = device.triton
             self._loader = LoaderClient(launch)
             self._info = shard_info(model_config, device.dtype_name, device.kind, device.triton, device.free_memory())
             self._info.summary += f" on {device.name}, {model_config.runs_in}"
@@ -87,9 +87,8 @@ class Shard(shard_pb2_grpc.ShardServicer):
 
     def PrepareGrammar(self, request: pb.Grammar, context: grpc.ServicerContext) -> pb.GrammarReply:
         with _reported(context):
-            return pb.GrammarReply(
-                error=grammars.compile_grammar(self._localised(request), self._model_config.vocab_size).get_error()
-            )
+            matcher = grammars.compile_grammar(self._use_local_tokenizer(request), self._model_config.vocab_size)
+            return pb.GrammarReply(error=matcher.get_error())
 
     def Step(self, requests: Iterator[pb.StepRequest], context: grpc.ServicerContext) -> Iterator[pb.StepReply]:
         """This thread never waits for the device, so a load's result does not queue behind steps that still run."""
@@ -125,16 +124,15 @@ class Shard(shard_pb2_grpc.ShardServicer):
         reply = pb.AllocateReply(slowest_step_seconds=probe.warm_up(runner), graphs=runner.graphs)
         if self._device.triton and not self._launch.skip_self_check:
             self_check.run(runner, self._model)
-        self._device.wait_event(
-            self._device.record_event()
-        )  # warm-up uses the pool, and the first load waits for nothing
+        # Warm-up uses the LoRA pool, and the first load of an adapter waits for nothing.
+        self._device.wait_event(self._device.record_event())
         self._runner = runner
         gc.collect()
         gc.freeze()  # a full collection over torch's many objects would pause a step
         return reply
 
-    def _localised(self, grammar: pb.Grammar) -> pb.Grammar:
-        """In place."""
+    def _use_local_tokenizer(self, grammar: pb.Grammar) -> pb.Grammar:
+        """In place. A shard on another machine than the router has its own copy of the tokenizer."""
         grammar.tokenizer_file = self._launch.tokenizer_file or grammar.tokenizer_file
         return grammar
 
@@ -160,7 +158,7 @@ class Shard(shard_pb2_grpc.ShardServicer):
                     pool.load(one, cache, partial(loaded, one.digest), self._loader.restore)
                 for start in step.starts:
                     if start.rules.grammar.lark:
-                        self._localised(start.rules.grammar)
+                        self._use_local_tokenizer(start.rules.grammar)
                 results.submit(report, self._runner.launch(step))
                 if cores:
                     cores.adjust()

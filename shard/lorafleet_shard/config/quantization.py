@@ -15,6 +15,8 @@ RUN = 8  # in memory, the columns that share a scale come in runs of this many
 
 @dataclass(frozen=True)
 class QuantScheme:
+    """How one module's weights are quantised, and how the checkpoint stores them."""
+
     format: str  # a key of `formats.FORMATS`, or "dense" for a matrix that is quantised while it loads
     kind: str  # a key of BITS
     group: int = 0  # the columns that share a scale; 0 for a whole row
@@ -32,6 +34,8 @@ Rule = tuple[str, QuantScheme | None]  # a pattern for the start of a module's n
 
 @dataclass(frozen=True)
 class QuantizationConfig:
+    """Says which `QuantScheme` each module of a model has, if any."""
+
     default_scheme: QuantScheme
     rules: tuple[Rule, ...]  # the first that matches decides
     wrapped: bool = False  # in a model for images too, where Transformers has had two names for each module

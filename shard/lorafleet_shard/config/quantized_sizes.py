@@ -1,10 +1,10 @@
-"""The bytes that packed matrices and their products take, from the scheme alone."""
+"""The bytes that quantised weights and their matmuls take, from the scheme alone."""
 
 import math
 
 from lorafleet_shard.config.quantization import BITS, RUN, QuantScheme
 
-TRITON_TILE = 1 << 26  # how many weights a large product dequantises at a time: enough to keep a GPU's GEMM busy
+TRITON_TILE = 1 << 26  # how many weights a large matmul dequantises at a time: enough to keep a GPU's GEMM busy
 CPU_CALL_BYTES = 8 << 10  # the Python objects of one call
 
 
@@ -19,7 +19,7 @@ def packed_bytes(scheme: QuantScheme, rows: int, columns: range, inputs: int) ->
 def matmul_scratch(
     scheme: QuantScheme, rows: int, columns: range, inputs: int, item: int, triton: bool
 ) -> tuple[int, int]:
-    """What their product needs beyond a plain one: in any case, and for each token."""
+    """The bytes that their matmul needs beyond an unquantised one's: in any case, and for each token."""
     width = _arranged(scheme, columns, inputs)[1]
     if triton:  # graphs keep a dequantised tile of their own
         return 2 * item * min(TRITON_TILE, rows * width), item * (width + rows)

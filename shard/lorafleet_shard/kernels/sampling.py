@@ -1,9 +1,9 @@
-"""Picks a token from each line of logits: what a picker is asked, and the picker in plain PyTorch that a CPU uses.
+"""Draws a token from each row of logits: the interface of a sampling kernel, and the one in PyTorch that a CPU uses.
 
-A random pick is the largest of the logits plus Gumbel noise, and the noise depends on the seed,
-the position and the token alone. So a seed gives the same answer in any batch and after a replay:
-rounding changes a pick only if the best two nearly tie. A search in the cumulative distribution
-would be moved by the rounding of every token before it.
+Sampling uses the Gumbel-max trick: the token is the largest of the logits plus Gumbel noise. The noise depends on the
+seed, the position and the token alone. So a seed gives the same answer in any batch and after a replay, since rounding
+changes a token only if the best two nearly tie. A search in the cumulative distribution would be moved by the rounding
+of every token before it.
 """
 
 from collections.abc import Callable, Iterator
@@ -24,7 +24,7 @@ Noise = Callable[[Ints, int], Tensor]  # (seeds, vocab) numbers in [0, 1) that d
 
 
 class SamplingMetadata(NamedTuple):
-    """How each line's token is drawn. The filters apply in this order, and a greedy line has none."""
+    """The sampling options, with one element for each row of logits. Filters apply in this order, unless greedy."""
 
     seeds: Ints  # the request's seed and the position, mixed
     temperature: Floats  # 0 is greedy
@@ -35,7 +35,7 @@ class SamplingMetadata(NamedTuple):
 
     @classmethod
     def of(cls, rows: NDArray[np.void], positions: Ints, vocab: int) -> "SamplingMetadata":
-        """`rows` holds a `rows.ROW` for each line."""
+        """`rows` holds a `input_batch.ROW` for each row of logits."""
         random = rows["temperature"] >= GREEDY_BELOW
         return cls(
             seeds=(rows["seed"] * GOLDEN_RATIO + positions.astype(np.uint64)).view(np.int64),
@@ -67,11 +67,15 @@ class SamplingMetadata(NamedTuple):
 
 
 class SampledTokens(NamedTuple):
+    """What a `SamplingKernel` returns, with one element for each row of logits."""
+
     tokens: Tensor  # always within the vocabulary
     best: Tensor  # each line's best logit in float32, which is not finite if the line has NaN or no token at all
 
 
 class SamplingKernel(Protocol):
+    """Draws one token from each row of logits, which are (rows, vocabulary)."""
+
     def sample(self, logits: Tensor, metadata: SamplingMetadata) -> SampledTokens:
         """Leaves the logits as they are, and does not wait for the device."""
 
@@ -91,7 +95,7 @@ def cpu_noise(seeds: Ints, vocab: int) -> Tensor:
 
 
 class TorchSamplingKernel:
-    """For logits on the CPU."""
+    """The `SamplingKernel` for logits on the CPU. The self-check also judges the Triton one by it."""
 
     def __init__(self, noise: Noise = cpu_noise) -> None:
         self._noise = noise

@@ -12,6 +12,8 @@ from lorafleet_shard.errors import AdapterError
 
 
 class _Token(msgspec.Struct):
+    """An added token, as the tokenizer's files record it."""
+
     content: str
     id: int = -1
     special: bool = False
@@ -22,10 +24,14 @@ class _Token(msgspec.Struct):
 
 
 class _Model(msgspec.Struct):
+    """The part of tokenizer.json that holds the ordinary vocabulary."""
+
     vocab: dict[str, int] | list[Any] = []
 
 
 class _TokenLists(msgspec.Struct):
+    """The fields of tokenizer.json and tokenizer_config.json that list tokens."""
+
     added_tokens: list[_Token] = []
     added_tokens_decoder: dict[int, _Token] = {}
     model: _Model | str | None = None

@@ -38,6 +38,8 @@ PATTERN_SECONDS = 0.1  # patterns come from whoever made the adapter, and one ca
 
 
 class LoraConfig(msgspec.Struct):
+    """The fields of PEFT's class of this name that matter for serving, with its rules for matching modules."""
+
     peft_type: str = "LORA"
     task_type: str = "CAUSAL_LM"
     base_model_name_or_path: Any = ""

@@ -29,6 +29,8 @@ HASHERS = ThreadPoolExecutor(thread_name_prefix="hash")
 
 
 class PeftFile:
+    """An adapter's weights file. A tensor's role is the rest of its key after the module, such as "lora_A.weight"."""
+
     def __init__(self, files: Mapping[str, bytes], modules: Mapping[str, str]) -> None:
         """`modules` has the name by which to ask for each module, under its unwrapped path."""
         self._tensors = _read_tensors(files)

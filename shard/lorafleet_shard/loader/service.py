@@ -157,11 +157,9 @@ class Loader(shard_pb2_grpc.ShardServicer):
             for part in self._parts
         ]
         reply.digest = reply.digest or parts[0].digest(text)
-        reply.pages, reply.rank, reply.vocab_size = (
-            max(len(pages) for _, pages in packs),
-            lora_weights.rank,
-            lora_weights.vocab_size,
-        )
+        reply.pages = max(len(pages) for _, pages in packs)
+        reply.rank = lora_weights.rank
+        reply.vocab_size = lora_weights.vocab_size
         for part, (header, pages) in zip(self._parts, packs, strict=True):
             reply.file_bytes += packed.write(packed.packed_path(self._cache, reply.digest, part.shard), header, pages)
         return reply

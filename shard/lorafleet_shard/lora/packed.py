@@ -19,7 +19,11 @@ from lorafleet_shard.lora.weights import LoRAWeights
 
 
 class PackedHeader(msgspec.Struct):
-    """After the tiles come the sites and the ends, each starting on a line of `LoRALayout.width` elements."""
+    """Says where an adapter's tensors lie in its pages.
+
+    After the LoRA tiles come the affines, and then the tensors of the embedding and the head. Each of those starts on
+    a line, which is `LoRALayout.width` elements. A field's `name` is its key in the file.
+    """
 
     vocab_size: int = msgspec.field(name="vocab")
     table: list[tuple[int, int, int]]
@@ -31,6 +35,8 @@ class PackedHeader(msgspec.Struct):
 
 
 class Piece(NamedTuple):
+    """A tensor that is to be copied into an adapter's pages, times `scale`, from element `start` on."""
+
     start: int
     tensor: Tensor
     scale: float
@@ -44,7 +50,7 @@ def pack(
     dtype: torch.dtype,
     max_pages: int = sys.maxsize,
 ) -> tuple[PackedHeader, Tensor]:
-    """The contents, and the elements as (pages, elements of a page). Each element is copied once."""
+    """The header, and the elements as (pages, elements of a page). Each element is copied once."""
     header = PackedHeader(adapter.vocab_size, [(0, 0, 0)] * model_config.num_modules)
     pieces = list[Piece]()
     lines = 0
@@ -100,7 +106,7 @@ def _tiles(matrix: Tensor, layout: LoRALayout) -> Tensor:
 
 
 def _pad_rank(name: str, tensor: Tensor, layout: LoRALayout) -> Tensor:
-    """A LoRA on one of the ends takes whole rank blocks, as one on a projection does."""
+    """A LoRA on the embedding or the head takes whole rank blocks, as one on a projection does."""
     if name.endswith(".tall") and (padding := -tensor.shape[1] % layout.rank):
         return F.pad(tensor, (0, padding))
     if name.endswith(".wide") and (padding := -len(tensor) % layout.rank):

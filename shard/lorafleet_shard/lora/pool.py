@@ -21,23 +21,27 @@ STAGING_BYTES = 16 << 20
 
 
 class LoRAPool:
-    """Kernels reach a tile as `pages[page_table[slot, tile // page_tiles]]`; see `layout`."""
+    """The paged memory that holds the weights of every loaded adapter, and the tables by which kernels find them.
+
+    The router gives each adapter a slot and pages. A tile lies in `pages[page_table[slot, tile // page_tiles]]`; see
+    `config.lora_layout`. Slot 0 stands for the base model, and stays empty.
+    """
 
     def __init__(self, model_config: ModelConfig, layout: LoRALayout, capacity: pb.Capacity, device: Device) -> None:
         self.layout = layout
         self.pages = device.zeros(max(1, capacity.pages), layout.page_elements)
         slots = capacity.slots + 1
-        most = min(len(self.pages), layout.max_pages(model_config))
-        self.page_table = device.zeros(slots, most, dtype=torch.int32)
+        max_pages = min(len(self.pages), layout.max_pages(model_config))
+        self.page_table = device.zeros(slots, max_pages, dtype=torch.int32)
+        # For each module: (first tile of A, first tile of B, rank blocks).
         self.module_table = device.zeros(slots, model_config.num_modules, 3, dtype=torch.int32)
-        self.affine_table = device.zeros(
-            slots, model_config.num_affines, dtype=torch.int32
-        )  # each one's first line plus 1, or 0 for none
-        # On the host:
+        # For each affine: its first line plus 1, or 0 if the adapter has none there.
+        self.affine_table = device.zeros(slots, model_config.num_affines, dtype=torch.int32)
+        # On the host, for each slot:
         self.headers = [PackedHeader(model_config.vocab_size, [])] * slots
         self.vocab_sizes = np.full(slots, model_config.vocab_size)
-        self.has_affines, self.has_embed_and_head = np.zeros((2, slots), np.bool_)
-        self.loads = 0  # lets a back end see that what it derived from the tables is out of date
+        self.has_affines = np.zeros(slots, np.bool_)
+        self.has_embed_and_head = np.zeros(slots, np.bool_)
         self._device = device
         self._base_vocab = model_config.vocab_size
         self._shard = model_config.shard
@@ -62,38 +66,33 @@ class LoRAPool:
             with torch.cuda.stream(self._stream):
                 self._copy(load, path)
                 self._device.wait_event(self._device.record_event())
-            self.loads += 1
 
         self._thread.submit(copy).add_done_callback(lambda future: done(future.exception()))
 
     def set_slot(self, slot: int, header: PackedHeader, pages: Sequence[int]) -> None:
+        """Points a slot's tables at an adapter that lies in these pages."""
         affines = np.zeros(self.affine_table.shape[1], np.int32)
         affines[list(header.affines)] = [line + 1 for line in header.affines.values()]
         self.affine_table[slot].copy_(torch.from_numpy(affines))
         self.module_table[slot].copy_(torch.tensor(header.table, dtype=torch.int32))
         self.page_table[slot, : len(pages)].copy_(torch.tensor(pages, dtype=torch.int32))
-        self.headers[slot], self.vocab_sizes[slot] = header, header.vocab_size
+        self.headers[slot] = header
+        self.vocab_sizes[slot] = header.vocab_size
         self.has_affines[slot] = bool(header.affines)
         self.has_embed_and_head[slot] = bool(header.embed_and_head) or header.vocab_size != self._base_vocab
 
-    def lines(self, slot: int, first: int, count: int) -> Tensor:
-        """A copy of a stretch of an adapter, flat."""
-        return self._gather(slot, torch.arange(first, first + count, device=self.pages.device), self.layout.width).view(
-            -1
-        )
-
     def read_rows(self, slot: int, name: str, part: slice = slice(None)) -> Tensor:
-        """Consecutive rows of one of an adapter's ends."""
+        """A copy of consecutive rows of one of an adapter's `embed_and_head` tensors."""
         first, rows, size = self.headers[slot].embed_and_head[name]
         start, stop, _ = part.indices(rows)
         skipped, within = divmod(start * size, self.layout.width)
         count = (stop - start) * size
-        return self.lines(slot, first + skipped, self.layout.columns(within + count))[within : within + count].view(
-            -1, size
-        )
+        first_line = first + skipped
+        lines = torch.arange(first_line, first_line + self.layout.columns(within + count), device=self.pages.device)
+        return self._gather(slot, lines, self.layout.width).view(-1)[within : within + count].view(-1, size)
 
     def row_views(self, slot: int, name: str) -> Iterator[tuple[slice, Tensor]]:
-        """All rows of one of an adapter's ends, as views of a pool on the CPU, each with the rows that it holds.
+        """All of an `embed_and_head` tensor, as views of a pool on the CPU, each with the rows that it holds.
 
         A view runs on while the adapter's pages are neighbours in the pool. Only a row across a gap is copied.
         """
@@ -114,13 +113,13 @@ class LoRAPool:
                 done = stop
 
     def gather_rows(self, slot: int, name: str, rows: Tensor) -> Tensor:
-        """Any rows of one of an adapter's ends."""
+        """A copy of any rows of one of an adapter's `embed_and_head` tensors."""
         first, _, size = self.headers[slot].embed_and_head[name]
         elements = (first * self.layout.width + rows * size)[:, None] + torch.arange(size, device=rows.device)
         return self._gather(slot, elements.view(-1), 1).view(-1, size)
 
     def _gather(self, slot: int, pieces: Tensor, size: int) -> Tensor:
-        """Counts in pieces of `size` elements."""
+        """Takes the adapter as a row of pieces of `size` elements each, and copies those with these numbers."""
         per_page = self.layout.page_elements // size
         places = self.page_table[slot].long().index_select(0, pieces // per_page).mul_(per_page).add_(pieces % per_page)
         return self.pages.view(-1, size).index_select(0, places)

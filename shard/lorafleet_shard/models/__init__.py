@@ -1,4 +1,4 @@
-"""One decoder, and the torch-free descriptions that turn it into each family. Other models run in their own class."""
+"""The models: one fused decoder for the families in `config.families`, and Transformers' own classes for the rest."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -10,19 +10,20 @@ from lorafleet_shard.errors import ModelError
 
 
 def load_model_config(folder: Path, quantize: str = "") -> ModelConfig:
+    """From the folder's config.json. It loads torch only for a family that the fused decoder does not know."""
     config = read_config(folder)
-    family = config["model_type"]
+    model_type = config["model_type"]
     text = config.get("text_config") or config
     for name, value in ("use_bidirectional_attention", True), ("is_causal", False):
         if text.get(name) is value:
             raise ModelError(f"{name} in config.json makes it an encoder, which cannot generate")
     if text.get("per_layer_config"):
         raise ModelError("per_layer_config in config.json gives layers settings of their own, which is not supported")
-    quantised = config.get("quantization_config") or text.get("quantization_config") or {}
-    if family in FAMILIES:
-        return replace(FAMILIES[family](config), quantization_config=quantised, quantize=quantize)
-    if quantised or quantize:
-        raise ModelError(f"model_type {family!r} cannot be served quantised; these can: {', '.join(FAMILIES)}")
+    quantization_config = config.get("quantization_config") or text.get("quantization_config") or {}
+    if model_type in FAMILIES:
+        return replace(FAMILIES[model_type](config), quantization_config=quantization_config, quantize=quantize)
+    if quantization_config or quantize:
+        raise ModelError(f"model_type {model_type!r} cannot be served quantised; these can: {', '.join(FAMILIES)}")
     from lorafleet_shard.models.inspection import inspect_model  # loads torch and Transformers
 
     return inspect_model(config)

@@ -50,9 +50,8 @@ class Checkpoint:
         self._locations: dict[str, tuple[Path, str]] = {}
         if folder is not None:
             shapes = self._index(folder)
-            if (
-                not model_config.transformers_info
-            ):  # Transformers renames and joins some tensors as it loads, and checks them itself
+            # Transformers renames and joins some tensors as it loads, and checks them itself.
+            if not model_config.transformers_info:
                 self._check(shapes)
 
     def tensor(self, name: str, *parts: range, exact: bool = False) -> Tensor:
@@ -61,7 +60,8 @@ class Checkpoint:
         A quantised matrix gives what its codes stand for: `exact`, or rounded as PEFT gets it for DoRA's norms.
         """
         if matrix := self._matrix(name):
-            rows, columns = (*parts, *map(range, self._expected[name][len(parts) :]))
+            whole = [range(size) for size in self._expected[name]]
+            rows, columns = [*parts, *whole[len(parts) :]]
             return (replace(matrix, rounding=torch.float32) if exact else matrix).dense(rows, columns, self._dtype)
         stored = self._stored(name, *parts) if self._folder else self._random(name)[_slices(parts)]
         return stored.to(self._device, self._dtype, copy=True, memory_format=torch.contiguous_format)
@@ -123,13 +123,10 @@ class Checkpoint:
             except (OSError, SafetensorError) as error:
                 raise ModelError(f"cannot read {path}: {error}") from None
         table = self._model_config.module_path(strip_wrappers(EMBEDDING_WEIGHT))
-        if (
-            self._model_config.tie_word_embeddings and table not in self and HEAD_WEIGHT in self
-        ):  # a tied table may be stored under either name
-            self._locations[strip_wrappers(table)], shapes[table] = (
-                self._locations[HEAD_WEIGHT],
-                shapes[self._model_config.module_path(HEAD_WEIGHT)],
-            )
+        # A tied embedding may be stored under the head's name.
+        if self._model_config.tie_word_embeddings and table not in self and HEAD_WEIGHT in self:
+            self._locations[strip_wrappers(table)] = self._locations[HEAD_WEIGHT]
+            shapes[table] = shapes[self._model_config.module_path(HEAD_WEIGHT)]
         return shapes
 
     def _check(self, shapes: dict[str, tuple[int, ...]]) -> None:

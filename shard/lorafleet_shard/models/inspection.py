@@ -95,7 +95,7 @@ def _describe(hf_model: Any, fields: dict[str, Any]) -> ModelConfig:
 
 
 def _obstacle(hf_model: Any) -> str | None:
-    """What a short trial at start could miss, or would find only after the download."""
+    """Why the class cannot be served, of the reasons that the check at start could miss or would find only late."""
     config = hf_model.config
     if not hf_model.is_backend_compatible():
         return "its class does not let an engine replace its attention"

@@ -20,6 +20,8 @@ PATIENCE = timedelta(hours=2)
 
 
 class Collectives:
+    """One shard's side of the operations that all shards of a tensor-parallel group do together."""
+
     def __init__(self, shard: int = 0, num_shards: int = 1) -> None:
         self.shard = shard
         self.num_shards = num_shards

@@ -24,6 +24,8 @@ INTERPRETED_MULTIPROCESSORS = 8
 
 
 class Device:
+    """A shard's GPU or its share of the CPU, with the dtype and the back end that it computes with."""
+
     def __init__(
         self, kind: str, dtype: str, model_config: ModelConfig, local_rank: int = 0, local_shards: int = 1
     ) -> None:

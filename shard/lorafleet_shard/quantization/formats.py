@@ -66,6 +66,8 @@ class StoredTensors:
 
 @dataclass(frozen=True)
 class QuantizedReader:
+    """Reads any rows and columns of one quantised matrix, a few rows at a time, whatever its format."""
+
     kind: str
     device: torch.device
     groups: Tensor  # of each column

@@ -11,6 +11,7 @@ from lorafleet_shard.config.sizes import BLOCK_TOKENS
 from lorafleet_shard.kernels import BatchMetadata
 from lorafleet_shard.segments import Ints, segment_offsets
 
+# What the shard knows of the sequence in one row of the batch.
 ROW = np.dtype(
     [
         ("sequence", np.int64),
@@ -24,7 +25,7 @@ ROW = np.dtype(
         ("logprobs", np.bool_),
         ("top_logprobs", np.int64),
         ("typical_p", np.float32),
-        ("has_processors", np.bool_),  # it has rules
+        ("has_processors", np.bool_),  # it has penalties, biases, a least length or a grammar
         ("blocks", np.int64),  # how many of the row's blocks are known
         ("valid", np.bool_),
     ]
@@ -33,21 +34,23 @@ ROW = np.dtype(
 
 @dataclass(frozen=True)
 class ForwardBatch:
-    """A step without the entries that failed a check."""
+    """The input of one forward pass: a step without the entries that failed a check."""
 
     batch: BatchMetadata
-    tokens: Ints
-    samples: NDArray[np.bool_]
-    failures: dict[int, str]
+    tokens: Ints  # the token ids, with LAST_SAMPLED where the router does not know one yet
+    samples: NDArray[np.bool_]  # for each entry, whether a token is sampled after its last
+    failures: dict[int, str]  # why each sequence that was left out has failed
 
 
 class InputBatch:
-    def __init__(self, capacity: pb.Capacity, max_blocks_per_row: int, vocab: Ints) -> None:
-        """`vocab` has each slot's size, and is kept up to date by the pool."""
+    """The state that lasts between steps: for each row, its sequence's adapter, sampling options and KV blocks."""
+
+    def __init__(self, capacity: pb.Capacity, max_blocks_per_row: int, vocab_sizes: Ints) -> None:
+        """`vocab_sizes` has each slot's size, and is kept up to date by the pool."""
         self._capacity = capacity
-        self._vocab = vocab
+        self._vocab_sizes = vocab_sizes
         self.state = np.zeros(capacity.rows, ROW)
-        self._blocks = np.zeros((capacity.rows, max_blocks_per_row), np.int32)
+        self._block_table = np.zeros((capacity.rows, max_blocks_per_row), np.int32)
 
     def update(self, step: pb.StepRequest) -> Ints:
         """Applies the step's starts and new blocks, and returns the (row, index, block) lines that are sound."""
@@ -71,9 +74,11 @@ class InputBatch:
         changes = np.array(step.new_blocks[:], np.int64).reshape(-1, 3)
         rows, indexes, blocks = changes.T
         self._known(rows)
-        sound = (indexes >= 0) & (indexes < self._blocks.shape[1]) & (blocks > 0) & (blocks <= self._capacity.blocks)
+        sound = (
+            (indexes >= 0) & (indexes < self._block_table.shape[1]) & (blocks > 0) & (blocks <= self._capacity.blocks)
+        )
         self.state["valid"][rows[~sound]] = False
-        self._blocks[rows[sound], indexes[sound]] = blocks[sound]
+        self._block_table[rows[sound], indexes[sound]] = blocks[sound]
         np.maximum.at(self.state["blocks"], rows[sound], indexes[sound] + 1)
         return changes[sound]
 
@@ -90,7 +95,7 @@ class InputBatch:
             raise ValueError(f"a step's counts must add up to its {len(tokens)} tokens, and to {most} at most")
         firsts = counts.cumsum() - counts
         room = np.minimum(state["blocks"] * BLOCK_TOKENS, self._capacity.context)
-        strange = np.flatnonzero((tokens < LAST_SAMPLED) | (tokens >= self._vocab[state["slot"]].repeat(counts)))
+        strange = np.flatnonzero((tokens < LAST_SAMPLED) | (tokens >= self._vocab_sizes[state["slot"]].repeat(counts)))
         faults = {
             "a position is past its blocks or the context": np.flatnonzero((starts < 0) | (starts + counts > room)),
             "a token id is outside the vocabulary": np.searchsorted(firsts, strange, "right") - 1,
@@ -108,11 +113,19 @@ class InputBatch:
         counts = counts[order]
         within = segment_offsets(counts)
         positions = starts.repeat(counts) + within
-        blocks = self._blocks[rows.repeat(counts), positions // BLOCK_TOKENS].astype(np.int64)
+        blocks = self._block_table[rows.repeat(counts), positions // BLOCK_TOKENS].astype(np.int64)
         slot_mapping = blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS
         lora_slots = state["slot"][order].repeat(counts)
         lora_slots[positions < state["adapter_start"][order].repeat(counts)] = BASE_SLOT
-        batch = BatchMetadata(rows, starts, counts, counts.cumsum() - counts, lora_slots, positions, slot_mapping)
+        batch = BatchMetadata(
+            rows=rows,
+            start_positions=starts,
+            query_lens=counts,
+            query_start_loc=counts.cumsum() - counts,
+            lora_slots=lora_slots,
+            positions=positions,
+            slot_mapping=slot_mapping,
+        )
         samples = np.array(step.samples[:], np.bool_)[order]
         return ForwardBatch(batch, tokens[firsts[order].repeat(counts) + within], samples, failures)
 
@@ -120,7 +133,7 @@ class InputBatch:
         rules = start.rules
         tokens = np.concatenate([np.array(x, np.int64) for x in (start.tokens, rules.biased_tokens, rules.end_tokens)])
         fits = 0 < len(start.tokens) <= self._capacity.context and len(rules.biased_tokens) == len(rules.biases)
-        return fits and bool(((tokens >= 0) & (tokens < self._vocab[start.slot])).all())
+        return fits and bool(((tokens >= 0) & (tokens < self._vocab_sizes[start.slot])).all())
 
     def _known(self, rows: Ints) -> Ints:
         if ((rows < 0) | (rows >= len(self.state))).any():

@@ -36,12 +36,15 @@ def choose_backend(device: Device) -> tuple[LinearMethod, Callable[[ForwardModel
 
 
 class ModelRunner:
+    """Runs the router's steps on one shard. It owns the workspace, the back end, the input batch and the sampler."""
+
     def __init__(self, model: Model, capacity: pb.Capacity, device: Device) -> None:
         self._device = device
         self._collectives = model.collectives
         self.samples = model.config.shard == 0  # the others take its tokens, so rounding cannot make them disagree
         self.workspace = Workspace(model.config, capacity, device)
-        self._backend = choose_backend(device)[1](model, self.workspace)
+        _, make_backend = choose_backend(device)
+        self._backend = make_backend(model, self.workspace)
         self._input_batch = InputBatch(capacity, self.workspace.max_blocks_per_row, self.workspace.pool.vocab_sizes)
         self.embed_and_head = EmbedAndHead(model, self.workspace.pool, device)
         self.sampler = Sampler(device, choose_sampling_kernel(device))
@@ -105,11 +108,11 @@ class ModelRunner:
         return self._input_batch.check(step)
 
     def forward(self, forward_batch: ForwardBatch, output_indices: Ints | None = None, eager: bool = False) -> Tensor:
-        """The hidden states of the wanted tokens, or of all."""
+        """The hidden states of the tokens at `output_indices`, or of all."""
         x = self.embed_and_head.embed(self._feed(forward_batch), forward_batch.batch.lora_slots)
-        return self._backend.run(
-            x, forward_batch.batch, np.arange(len(x)) if output_indices is None else output_indices, eager
-        )
+        if output_indices is None:
+            output_indices = np.arange(len(x))
+        return self._backend.run(x, forward_batch.batch, output_indices, eager)
 
     def _sample(
         self, logits: Tensor, state: NDArray[np.void], forward_batch: ForwardBatch, result: pb.StepResult

@@ -20,6 +20,8 @@ TOO_EARLY = -1e30  # for an end token. It is finite, so that a grammar that allo
 
 
 class RowProcessors(NamedTuple):
+    """What one row's logits processors keep between steps."""
+
     sequence: int
     rules: pb.Rules
     biased: Ints
@@ -28,6 +30,8 @@ class RowProcessors(NamedTuple):
 
 
 class LogitsProcessors:
+    """Applies each row's rules to its logits. A row is `start`ed once, and each token then has `apply` and `record`."""
+
     def __init__(self, capacity: pb.Capacity, vocab: int, device: Device) -> None:
         self._vocab = vocab
         self._device = device

@@ -14,6 +14,8 @@ from lorafleet_shard.segments import Ints
 
 
 class PromptLogprobs:
+    """Scores each chunk of a prompt in the step that prefills it."""
+
     def __init__(self, embed_and_head: EmbedAndHead, sampler: Sampler, rows: int, device: Device) -> None:
         self._embed_and_head = embed_and_head
         self._sampler = sampler

@@ -17,6 +17,8 @@ ProcessLogits = Callable[[Tensor, Ints], None]  # changes a copy of these lines 
 
 @dataclass(frozen=True)
 class SamplerOutput:
+    """A step's sampled tokens and logprobs, on the device, with one row for each row of logits."""
+
     tokens: Tensor
     logprobs: Tensor  # the model's own; 0 where not asked for, and NaN for a row whose logits were not finite
     top_tokens: Tensor  # (rows, the most that any row asked for)
@@ -33,6 +35,8 @@ def choose_sampling_kernel(device: Device) -> SamplingKernel:
 
 
 class Sampler:
+    """Applies the logits processors, has a `SamplingKernel` draw the tokens, and computes the logprobs."""
+
     def __init__(self, device: Device, kernel: SamplingKernel) -> None:
         self._device = device
         self._kernel = kernel

@@ -1,1 +1,1 @@
-"""What runs before a shard serves: the memory probe, the kernels' self-check and the trial of a Transformers class."""
+"""What runs before a shard serves: the memory probe, the kernels' self-check and the check of a Transformers class."""

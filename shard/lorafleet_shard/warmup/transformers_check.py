@@ -29,7 +29,7 @@ LOGITS = 60  # far enough from zero to show any cap
 
 
 class StandIn(nn.Module):
-    """Stands in for one of the model's ends."""
+    """Stands in for the embedding or the head while the class runs by itself."""
 
     def __init__(self, function: Callable[[Tensor], Tensor], weight: Tensor) -> None:
         super().__init__()

@@ -31,7 +31,7 @@ GRAPH_SIZES = (
 
 
 class Variant(Enum):
-    """The most that any token of a step needs."""
+    """Which kernels a step needs for its adapters: none, LoRA's, or LoRA's and those for affines."""
 
     BASE = auto()
     LORA = auto()
@@ -39,7 +39,7 @@ class Variant(Enum):
 
 
 class Shape(NamedTuple):
-    """Of the steps that a graph serves. One for decode alone saves an empty prefill launch in each layer."""
+    """The steps that a graph serves. A graph for decode alone saves an empty prefill launch in each layer."""
 
     tokens: int
     prefills: bool
@@ -74,10 +74,9 @@ class TritonBackend:
 
     def set_blocks(self, changes: Ints) -> None:
         rows, indexes, blocks = changes.T
-        lines = self._workspace.device.upload(
-            np.array([rows * self._workspace.max_blocks_per_row + indexes, blocks], np.int32)
-        )
-        self._block_table.view(-1).index_put_((lines[0],), lines[1])
+        flat_indexes = rows * self._workspace.max_blocks_per_row + indexes
+        uploaded = self._workspace.device.upload(np.array([flat_indexes, blocks], np.int32))
+        self._block_table.view(-1).index_put_((uploaded[0],), uploaded[1])
 
     def run(self, x: Tensor, batch: BatchMetadata, output_indices: Ints, eager: bool) -> Tensor:
         variant = Variant.LORA if batch.lora_slots.any() else Variant.BASE
@@ -86,18 +85,16 @@ class TritonBackend:
         if eager or len(x) > self._sizes[-1] or not self._graphs:
             return self._run_eagerly(x, batch, output_indices, variant)
         size = self._sizes[bisect_left(self._sizes, len(x))]
-        if self._has_selection(size) and len(output_indices) > len(
-            self._selection_tokens
-        ):  # as for a prompt's logprobs
+        # A large graph gives the hidden states of only one token in each row, and a prompt's logprobs need more.
+        if self._has_selection(size) and len(output_indices) > len(self._selection_tokens):
             return self._run_eagerly(x, batch, output_indices, variant)
         shape = Shape(size, prefills=len(x) > len(batch.rows) or variant == Variant.AFFINE)
         return self._replay(x, batch, output_indices, shape, variant)
 
     def capture(self) -> int:
         """Largest first, so that the smaller ones fit into its memory. The plans hold nothing but padding yet."""
-        if (
-            self._workspace.model_config.transformers_info
-        ):  # a Transformers class waits for the device as it goes, which a graph cannot
+        # A Transformers class waits for the device as it goes, which a graph cannot do.
+        if self._workspace.model_config.transformers_info:
             return 0
         for shape in sorted(self._plans, reverse=True):
             for variant in reversed(Variant):
@@ -124,10 +121,8 @@ class TritonBackend:
         self._plans[shape].fill(batch)
         if has_selection:
             self._selection_plan.fill(_selection_batch(batch, output_indices))
-            device.upload(
-                np.pad(output_indices, (0, len(self._selection_tokens) - len(output_indices))),
-                into=self._selection_tokens,
-            )
+            padding = len(self._selection_tokens) - len(output_indices)
+            device.upload(np.pad(output_indices, (0, padding)), into=self._selection_tokens)
         self._hidden[: len(x)].copy_(x)
         self._graphs[shape, variant]()
         if has_selection or len(output_indices) == len(x):
@@ -157,7 +152,7 @@ class TritonBackend:
 
 
 def _sizes_up_to(tokens: int) -> tuple[int, ...]:
-    """With the first that holds so many, if one does."""
+    """The graph sizes up to and including the first that holds so many tokens, or all if none does."""
     return GRAPH_SIZES[: bisect_left(GRAPH_SIZES, tokens) + 1]
 
 

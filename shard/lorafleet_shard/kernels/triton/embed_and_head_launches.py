@@ -1,4 +1,4 @@
-"""Launches the kernels of the two ends: one for the embedding and up to three for the head, for any mix of adapters."""
+"""Launches the kernels that apply any mix of adapters to the embedding (one kernel) and to the head (up to three)."""
 
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ COLUMNS = 64  # the narrowest line of the pool, on which every tensor starts
 
 
 class Span(NamedTuple):
-    """Consecutive tokens of one adapter, with one of its ends. The kernels read the fields in this order."""
+    """Consecutive tokens of one adapter, with its changes to one table. The kernels read the fields in this order."""
 
     first_token: int = 0
     tokens: int = 0
@@ -40,6 +40,8 @@ class Span(NamedTuple):
 
 
 class TritonEmbedAndHead:
+    """The `EmbedAndHeadKernels` for a GPU."""
+
     def __init__(self, pool: LoRAPool, hidden: int, device: Device) -> None:
         self._pool = pool
         self._hidden = hidden

@@ -20,6 +20,8 @@ SAME_ROUNDING = {"enable_fp_fusion": False}
 
 
 class TritonSamplingKernel:
+    """The `SamplingKernel` for a GPU. It finds each filter's cut-off by a radix search, with no sort."""
+
     def __init__(self, device: Device) -> None:
         self._device = device
         # Left alone, NVIDIA's compiler gives `tally` 140 registers, and a multiprocessor holds 3 programs, not 6.

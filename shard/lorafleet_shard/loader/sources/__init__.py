@@ -46,6 +46,8 @@ class Snapshot:
 
 
 class Source(Protocol):
+    """A place that holds adapters. `look` finds one's files without reading them, and `names` lists them all."""
+
     def look(self, name: str) -> Snapshot | None: ...
 
     def names(self) -> Iterator[str]: ...

@@ -12,6 +12,8 @@ from lorafleet_shard.loader.sources import CONFIG, FILES, SETTLE_SECONDS, WEIGHT
 
 
 class FolderSource:
+    """The `Source` for a folder of adapters. An adapter's name is its path below that folder."""
+
     def __init__(self, root: str) -> None:
         self._root = Path(root)
 
@@ -34,6 +36,8 @@ class FolderSource:
 
 
 class NamedFolders:
+    """The `Source` for adapters whose names and folders were given one by one."""
+
     def __init__(self, folders: Mapping[str, str]) -> None:
         self._folders = folders
 

@@ -35,15 +35,17 @@ def check_embed_and_head(runner: ModelRunner, model: Model, seed: int) -> None:
     lora_slots[0] = BASE_SLOT
 
     base = runner.embed_and_head.embed(tokens, np.full(TOKENS, BASE_SLOT)).float() / model_config.embedding_scale
-    embedding = _random_end(model_config.vocab_size, model_config.hidden_size, replaced, float(base.std()), generator)
+    embedding = _random_changes(
+        model_config.vocab_size, model_config.hidden_size, replaced, float(base.std()), generator
+    )
     embedding["gain"] = synthetic.GAIN * torch.randn(model_config.hidden_size, 1, generator=generator)
-    head = _random_end(
+    head = _random_changes(
         model_config.vocab_size, model_config.hidden_size, replaced, 1 / math.sqrt(model_config.hidden_size), generator
     )
     head["gain"], head["shift"] = synthetic.GAIN * torch.randn(2, model_config.vocab_size, 1, generator=generator)
-    ends = {f"embed_tokens.{name}": tensor for name, tensor in embedding.items()}
-    ends |= {f"lm_head.{name}": tensor for name, tensor in head.items()}
-    if not synthetic.install(LoRAWeights(model_config.vocab_size, embed_and_head=ends), workspace):
+    changes = {f"embed_tokens.{name}": tensor for name, tensor in embedding.items()}
+    changes |= {f"lm_head.{name}": tensor for name, tensor in head.items()}
+    if not synthetic.install(LoRAWeights(model_config.vocab_size, embed_and_head=changes), workspace):
         return
 
     def compare(found: Tensor, expected: Tensor, what: str) -> None:
@@ -61,7 +63,9 @@ def check_embed_and_head(runner: ModelRunner, model: Model, seed: int) -> None:
         compare(logits[:, replaced.tolist()], expected[:, replaced.tolist()], "the logits of its own rows")
 
 
-def _random_end(vocab: int, hidden: int, ids: Tensor, spread: float, generator: torch.Generator) -> dict[str, Tensor]:
+def _random_changes(
+    vocab: int, hidden: int, ids: Tensor, spread: float, generator: torch.Generator
+) -> dict[str, Tensor]:
     """Replaced rows and a LoRA, whose elements each have `spread` as their standard deviation."""
     return {
         "ids": ids.int(),
@@ -71,14 +75,14 @@ def _random_end(vocab: int, hidden: int, ids: Tensor, spread: float, generator: 
     }
 
 
-def _reference_embeddings(base: Tensor, tokens: Tensor, end: dict[str, Tensor]) -> Tensor:
-    end = {name: tensor.to(base.device) for name, tensor in end.items()}
-    lines, rows = torch.where(tokens[:, None] == end["ids"])
-    x = base.index_copy(0, lines, end["rows"][rows])
-    return (x + end["tall"][tokens] @ end["wide"]) * (1 + end["gain"].T)
+def _reference_embeddings(base: Tensor, tokens: Tensor, changes: dict[str, Tensor]) -> Tensor:
+    changes = {name: tensor.to(base.device) for name, tensor in changes.items()}
+    lines, rows = torch.where(tokens[:, None] == changes["ids"])
+    x = base.index_copy(0, lines, changes["rows"][rows])
+    return (x + changes["tall"][tokens] @ changes["wide"]) * (1 + changes["gain"].T)
 
 
-def _reference_logits(base: Tensor, hidden: Tensor, end: dict[str, Tensor]) -> Tensor:
-    end = {name: tensor.to(base.device) for name, tensor in end.items()}
-    logits = base.index_copy(1, end["ids"].long(), hidden @ end["rows"].T)
-    return (logits + hidden @ end["wide"].T @ end["tall"].T) * (1 + end["gain"].T) + end["shift"].T
+def _reference_logits(base: Tensor, hidden: Tensor, changes: dict[str, Tensor]) -> Tensor:
+    changes = {name: tensor.to(base.device) for name, tensor in changes.items()}
+    logits = base.index_copy(1, changes["ids"].long(), hidden @ changes["rows"].T)
+    return (logits + hidden @ changes["wide"].T @ changes["tall"].T) * (1 + changes["gain"].T) + changes["shift"].T

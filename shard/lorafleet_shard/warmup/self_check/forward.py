@@ -84,6 +84,8 @@ class ReferenceSequence:
 
 
 class Row(NamedTuple):
+    """One entry of a step: the tokens of a reference sequence from `start` up to `end`."""
+
     sequence: ReferenceSequence
     start: int
     end: int
@@ -109,9 +111,8 @@ def check_forward(runner: ModelRunner, model: Model, seed: int) -> None:
     companion = base if lanes == 2 and capacity.rows > 1 else None
     companion_errors = []
     lora_scenarios = list(LORA_SCENARIOS)
-    if capacity.rows > len(LARGE_SCENARIO.counts) and capacity.rows + capacity.prefill_tokens > sum(
-        LARGE_SCENARIO.counts
-    ):
+    max_tokens = capacity.rows + capacity.prefill_tokens
+    if capacity.rows > len(LARGE_SCENARIO.counts) and max_tokens > sum(LARGE_SCENARIO.counts):
         lora_scenarios.append(LARGE_SCENARIO)
     for scenarios, with_affines in (lora_scenarios, False), (AFFINE_SCENARIOS, True):
         adapter = synthetic.install_lora(workspace, generator, with_affines)
@@ -171,7 +172,7 @@ def _run_scenario(
 
 
 def _steps(workspace: Workspace, scenario: Scenario, sequence: ReferenceSequence, spare: int) -> Iterator[list[Row]]:
-    """One step of the scene, or more if it has too few tokens for a median.
+    """One step of the scenario, or more if it has too few tokens for a median.
 
     Each is cut to what the capacity allows, less `spare` rows of one token.
     """
@@ -200,9 +201,8 @@ def _run_step(runner: ModelRunner, rows: list[Row], scenario: Scenario) -> dict[
     output_indices = np.arange(min(scenario.stride, count) - 1, count, scenario.stride)
 
     slot_mapping = workspace.device.upload(batch.slot_mapping)
-    saved = [
-        layer[:, slot_mapping].cpu() for layer in workspace.kv_caches
-    ]  # the device's budget has no room for a copy
+    # The copy is on the host, since the device's budget has no room for it.
+    saved = [layer[:, slot_mapping].cpu() for layer in workspace.kv_caches]
     for layer in workspace.kv_caches:
         layer[:, slot_mapping] = 0
     hidden = runner.forward(forward_batch, output_indices, scenario.eager)
