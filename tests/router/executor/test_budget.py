@@ -46,7 +46,7 @@ MODELS = {
     ],
 }
 FREE_GIB = {"RTX 4080": 15.3, "L4": 21.8, "RTX 4090": 23.1, "A100": 39, "L40S": 44, "H100": 78.6, "H200": 139}
-LLAMA_8B = replace(MODELS["Llama-3-8B"], context=131072)
+LLAMA_8B = replace(MODELS["Llama-3-8B"], max_model_len=131072)
 
 
 def budget(flags, free_gib=80, extra_scratch=0):

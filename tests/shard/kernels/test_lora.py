@@ -1,6 +1,5 @@
 """The in-line LoRA kernels: enough programs for a step of middling size, and right at any split and rank."""
 
-
 import numpy as np
 import pytest
 import torch

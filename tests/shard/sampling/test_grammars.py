@@ -9,7 +9,7 @@ import transformers
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.text.tokenizer import Tokenizer
-from lorafleet_shard.sampling.grammars import GrammarState, compiled, token_bitmasks
+from lorafleet_shard.sampling.grammars import GrammarState, compile_grammar, token_bitmasks
 from tests.support.server import together
 
 
@@ -42,5 +42,5 @@ def test_grammars_that_arrive_together_build_one_tokenizer(tiny, tmp_path, monke
     slow = Mock(side_effect=lambda *given, **more: time.sleep(0.1) or build(*given, **more))
     monkeypatch.setattr(llguidance, "LLTokenizer", slow)
     grammars = [pb.Grammar(lark=f'start: "{n}"', tokenizer_file=str(file), end_token=2) for n in range(8)]
-    assert together(lambda grammar: compiled(grammar, len(tiny.tokenizer)).get_error(), grammars) == [""] * 8
+    assert together(lambda grammar: compile_grammar(grammar, len(tiny.tokenizer)).get_error(), grammars) == [""] * 8
     assert slow.call_count == 1
