@@ -13,7 +13,7 @@ from tests.support.server import Server, assert_matches_peft, environment
 
 TWO_THREADS_ON_ONE_CORE = """
 import os, torch
-from lorafleet_shard import cores
+from lorafleet_shard.platform import threads as tuning
 
 def step_until(threads):
     while torch.get_num_threads() != threads:
@@ -23,9 +23,9 @@ def step_until(threads):
 
 os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 torch.set_num_threads(2)
-x, own = torch.ones(1 << 22), cores.Cores()
+x, own = torch.ones(1 << 22), tuning.ThreadTuner()
 step_until(1)
-cores.RETRY_SECONDS = 0
+tuning.RETRY_SECONDS = 0
 step_until(2)
 """
 
