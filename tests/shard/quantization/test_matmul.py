@@ -9,7 +9,7 @@ from lorafleet_shard.config.quantization import QuantScheme
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels.cpu import matmul as cpu
 from lorafleet_shard.kernels.triton.quantised_tiles import choose_tile, grid
-from lorafleet_shard.models.linear import CHECKED_TOKENS, check, fuse
+from lorafleet_shard.models.linear import CHECKED_TOKENS, check, fused_matmul
 from lorafleet_shard.quantization.formats import StoredTensors, quantize
 from tests.support.stack import TRITON
 
@@ -46,16 +46,16 @@ def make(form, backend, rows=37, seed=0):
     return packed, matrix.dense(range(rows), columns, torch.float32)
 
 
-def multiplier_of(backend):
+def linear_method_of(backend):
     from lorafleet_shard.kernels.triton.backend import linear_method
 
     return cpu.linear_method if backend == "cpu" else linear_method
 
 
-def assert_multiplies(product, weight, bias, dtype, counts):
+def assert_multiplies(matmul, weight, bias, dtype, counts):
     for tokens in counts:
         x = torch.randn(tokens, weight.shape[1], generator=torch.Generator().manual_seed(1)).to(weight.device, dtype)
-        found = product(x)
+        found = matmul(x)
         exact = x.double() @ weight.double().T + (0 if bias is None else bias)
         assert found.dtype == dtype
         assert (found - exact).norm() <= max(1e-6, torch.finfo(dtype).eps) * exact.norm(), tokens
@@ -67,7 +67,9 @@ def test_a_product_loses_no_more_than_its_dtypes_rounding(form, backend, dtype, 
     packed, weight = make(form, backend)
     monkeypatch.setattr("lorafleet_shard.kernels.triton.quantised.TRITON_TILE", 20 * packed.width)
     bias = torch.linspace(-1, 1, len(weight)).to(weight.device, dtype) if "cut" in form else None
-    assert_multiplies(fuse([packed], bias, multiplier_of(backend), dtype), weight, bias, dtype, (1, 17, 70, 257))
+    assert_multiplies(
+        fused_matmul([packed], bias, linear_method_of(backend), dtype), weight, bias, dtype, (1, 17, 70, 257)
+    )
 
 
 @pytest.mark.parametrize(("backend", "dtype"), CASES[2:])
@@ -81,9 +83,9 @@ def test_each_tile_gives_the_product_whether_its_columns_are_split_or_not(tokens
     matrix = quantize(StoredTensors("", {"weight": plain}, plain.shape, where), QuantScheme("dense", "int4", 32))
     rows, columns = map(range, plain.shape)
     bias = torch.linspace(-1, 1, len(rows)).to(where, dtype)
-    product = fuse([matrix.packed(rows, columns)], bias, multiplier_of(backend), dtype)
+    matmul = fused_matmul([matrix.packed(rows, columns)], bias, linear_method_of(backend), dtype)
     assert grid(choose_tile(tokens, dtype.itemsize), tokens, *plain.shape)[2] == splits
-    assert_multiplies(product, matrix.dense(rows, columns, torch.float32), bias, dtype, [tokens])
+    assert_multiplies(matmul, matrix.dense(rows, columns, torch.float32), bias, dtype, [tokens])
 
 
 @pytest.mark.parametrize("backend", ["cpu", *TRITON])
@@ -91,8 +93,8 @@ def test_projections_that_are_packed_differently_or_not_at_all_are_fused(backend
     forms = [("int4", 0), ("int4", 1), ("int4-act-order", 2), ("int4-act-order", 3), ("int4", 4)]
     packed, weights = zip(*(make(form, backend, 8 + seed, seed) for form, seed in forms), strict=True)
     bias = torch.linspace(-1, 1, 50, device=weights[0].device)
-    product = fuse([*packed[:4], weights[4]], bias, multiplier_of(backend), torch.float32)
-    assert_multiplies(product, torch.cat(weights), bias, torch.float32, (1, 3))
+    matmul = fused_matmul([*packed[:4], weights[4]], bias, linear_method_of(backend), torch.float32)
+    assert_multiplies(matmul, torch.cat(weights), bias, torch.float32, (1, 3))
 
 
 def test_the_check_at_start_passes_a_right_product_and_stops_a_wrong_one():
@@ -134,8 +136,8 @@ def test_a_product_reads_no_value_from_the_device(tokens, monkeypatch):
     monkeypatch.setattr(InterpretedFunction, "run", lambda kernel, *_, **__: launches.append(kernel))
     packed, weight = make("int4-act-order-cut", "cpu")
     packed = replace(packed, **{name: value.to("meta") for name, value in vars(packed).items() if name != "kind"})
-    product = fuse([packed], None, multiplier_of("gpu"), torch.float32)
-    assert product(torch.empty(tokens, weight.shape[1], device="meta")).shape == (tokens, len(weight))
+    matmul = fused_matmul([packed], None, linear_method_of("gpu"), torch.float32)
+    assert matmul(torch.empty(tokens, weight.shape[1], device="meta")).shape == (tokens, len(weight))
     assert len(launches) == 1
 
 
@@ -144,11 +146,11 @@ def test_a_product_reads_no_value_from_the_device(tokens, monkeypatch):
 @pytest.mark.parametrize("form", FORMS)
 def test_a_product_replays_in_a_graph(form, tokens):
     packed, weight = make(form, "gpu")
-    product = fuse([packed], None, multiplier_of("gpu"), torch.float16)
+    matmul = fused_matmul([packed], None, linear_method_of("gpu"), torch.float16)
     x = weight.new_zeros(tokens, weight.shape[1], dtype=torch.float16)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        y = product(x)
+        y = matmul(x)
 
     def replayed(inputs):
         x.copy_(inputs)

@@ -9,7 +9,7 @@ import torch
 from lorafleet_shard import KERNEL_CACHE_VARIABLE
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels.cpu import library, target
-from lorafleet_shard.kernels.cpu.matmul import multiplier
+from lorafleet_shard.kernels.cpu.matmul import linear_method
 from tests.support.server import environment
 
 SMALLEST = ("matmul.gather", "float32")
@@ -64,14 +64,14 @@ def test_a_target_that_cannot_run_here_is_refused_by_name(name, monkeypatch):
 
 
 def test_cached_kernels_need_no_numba_and_no_threads_beside_pytorchs():
-    multiplier(torch.ones(64, 64), None)
+    linear_method(torch.ones(64, 64), None)
     script = """if True:
         import sys, psutil, torch
-        from lorafleet_shard.kernels.cpu.matmul import multiplier
+        from lorafleet_shard.kernels.cpu.matmul import linear_method
         torch.set_num_threads(3)
         torch.ones(1 << 20).exp()
         before = {thread.id for thread in psutil.Process().threads()}
-        assert multiplier(torch.ones(64, 64), None)(torch.ones(5, 64)).eq(64).all()
+        assert linear_method(torch.ones(64, 64), None)(torch.ones(5, 64)).eq(64).all()
         assert {thread.id for thread in psutil.Process().threads()} == before
         assert "numba" not in sys.modules
     """
