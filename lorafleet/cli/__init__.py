@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from lorafleet.cli.commands import adapters, batch, bench, check, demo, plan, serve, shard
+from lorafleet.cli.commands import COMMANDS
 from lorafleet.cli.commands.demo import DEMO_MODEL
 from lorafleet.cli.exit import run_and_exit
 from lorafleet.cli.flags import SETTINGS, describe, read_settings
@@ -14,8 +14,6 @@ from lorafleet_router import version
 from lorafleet_router.config import Settings
 
 __all__ = ["DEMO_MODEL", "SETTINGS", "describe", "main", "parse", "run_and_exit"]
-
-COMMANDS = (serve, shard, plan, check, demo, adapters, batch, bench)  # in the order of `--help`
 
 
 def main() -> NoReturn:

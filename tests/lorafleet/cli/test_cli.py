@@ -1,3 +1,5 @@
+"""The `lorafleet` command: its flags and variables, and what it imports."""
+
 import json
 import subprocess
 import sys
@@ -9,11 +11,12 @@ from lorafleet.cli.plan import plan
 from lorafleet.launch.launcher import _run_folder
 from lorafleet_router.errors import StartError
 from tests.server.test_gpu import LLAMA_3_8B
-from tests.support.server import environment
+from tests.support.server import LORAFLEET, body, environment
 
 
 def settings(line, **variables):
-    return parse(line.split(), variables)[1]
+    _, found, _ = parse(line.split(), variables)
+    return found
 
 
 def test_a_flag_wins_over_its_variable_and_lists_repeat():
@@ -48,6 +51,24 @@ def test_imports_stay_light(module, heavy):
     assert subprocess.check_output([sys.executable, "-c", code], env=environment(), text=True) == "[]\n"
 
 
+def test_the_commands_that_call_a_server_run_as_programs(server, tmp_path):
+    def output(*arguments):
+        return subprocess.check_output([*LORAFLEET, *arguments, "--url", server.url], env=environment(), text=True)
+
+    request = {"custom_id": "one", "url": "/v1/completions", "body": body("a", "Hi", 1)}
+    (tmp_path / "in").write_text(json.dumps(request))
+    assert output("batch", tmp_path / "in", tmp_path / "out").startswith("1 succeeded and 0 failed")
+    assert output("adapters", "list").split()[:2] == ["NAME", "TIER"]
+
+
+def test_only_the_shard_command_has_a_port_of_its_own_and_ignores_the_routers_variables():
+    variables = {"LORAFLEET_MAX_BATCH_SIZE": "3"}
+    shard = settings("shard m", **variables)
+    router = settings("serve m", **variables)
+    assert (shard.port, shard.max_batch_size) == (9000, settings("serve m").max_batch_size)
+    assert (router.port, router.max_batch_size) == (8000, 3)
+
+
 def test_plan_needs_no_weights_and_no_gpu_and_ignores_this_machines_memory(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_8B))
     text = plan(settings(f"plan {tmp_path} --device cuda --memory-limit 800GiB --adapter-memory-fraction 0.1"), 16)
@@ -58,7 +79,8 @@ def test_plan_needs_no_weights_and_no_gpu_and_ignores_this_machines_memory(tmp_p
 
 
 def test_a_killed_servers_packed_files_are_removed_and_a_live_ones_are_not(tmp_path):
-    (killed := tmp_path / "packed-killed").mkdir()
+    killed = tmp_path / "packed-killed"
+    killed.mkdir()
     (killed / "lock").touch()
     with _run_folder(tmp_path) as first, _run_folder(tmp_path) as second:
         assert (killed.exists(), first.exists(), second.exists()) == (False, True, True)
