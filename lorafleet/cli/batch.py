@@ -1,36 +1,59 @@
-"""`lorafleet batch`: runs a file in OpenAI's batch format against a server. The output is the record of progress."""
+"""The work of `lorafleet batch`: sends a file in OpenAI's batch format to a server, and writes each line's result.
+
+The output file is also the record of progress. A later run reads it, and skips the lines that have a result.
+"""
 
 import asyncio
-import codecs
 import fcntl
 import json
 import random
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import aiohttp
+import tenacity
 from tqdm import tqdm
 
 from lorafleet.cli.remote import json_headers, server_url
 from lorafleet_router.errors import StartError
 
 ROUTES = ("/v1/chat/completions", "/v1/completions")
-PATIENCE = 60  # seconds in which no request gets through, before the run stops
-FIRST_DELAY = 0.25
-LONGEST_DELAY = 8
+MAX_OUTAGE = 60  # seconds for which a request is retried while the server is away, before the run stops
+BACKOFF = tenacity.wait_exponential(multiplier=0.25, max=8)  # seconds, before jitter
+RESULT_PREFIX = b'{"id": "batch_req_'  # how each line of the output begins
+
 Json = dict[str, Any]
+ResumeKey = tuple[str, str | None]
 
 
-class Job(NamedTuple):
-    id: str  # from its line number
+@dataclass(frozen=True)
+class BatchRequest:
+    """One line of the input."""
+
+    id: str  # made from the line's number
     custom_id: str | None
     fields: Json
-    problem: str | None
+    problem: str | None  # why the line cannot be sent
+
+    @property
+    def resume_key(self) -> ResumeKey:
+        """A valid line is known by its custom_id alone, so that lines may be added or mended between runs."""
+        return (self.id if self.problem else "", self.custom_id)
+
+
+class NoResultError(StartError):
+    """A request failed through no fault of its line. Nothing is recorded for it, so a later run sends it again."""
+
+    def __init__(self, url: str, status: int | None, cause: str) -> None:
+        super().__init__(f"{url} gave no answer ({cause}); the same command goes on from here")
+        self.status = status  # None if no response arrived
 
 
 def run(source: Path, target: Path, url: str, key: str | None, concurrency: int) -> str:
+    """Returns a summary of all the results, those of earlier runs included."""
     try:
         if not source.is_file():
             raise StartError(f"IN {str(source)!r} is not a file")
@@ -41,23 +64,29 @@ def run(source: Path, target: Path, url: str, key: str | None, concurrency: int)
                 fcntl.flock(output, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise StartError(f"another run is writing to {target}") from None
-            done = _finished(output)
-            earlier = Counter(done.get(_key(job)) for job in _jobs(source))
-            with tqdm(total=earlier.total(), initial=earlier.total() - earlier[None], unit="request") as progress:
-                batch = Batch((job for job in _jobs(source) if _key(job) not in done), output, progress)
-                asyncio.run(batch.run(url, key, concurrency))
+            finished = _read_results(output)
+            # The input may be larger than memory, so it is read twice: once to count, and once to send.
+            earlier = Counter(finished.get(request.resume_key) for request in read_requests(source))
+            pending = (request for request in read_requests(source) if request.resume_key not in finished)
+            with tqdm(total=earlier.total(), initial=earlier[True] + earlier[False], unit="request") as progress:
+                runner = BatchRunner(pending, output, progress)
+                asyncio.run(runner.run(url, key, concurrency))
     except OSError as error:
         raise StartError(str(error)) from None
     except UnicodeDecodeError as error:
         raise StartError(f"IN begins as UTF-16, but is not: {error.reason}") from None
-    outcomes = earlier + batch.outcomes
-    return f"{outcomes[True]:,} succeeded and {outcomes[False]:,} failed; the results are in {target}"
+    succeeded = earlier[True] + runner.succeeded
+    failed = earlier[False] + runner.failed
+    return f"{succeeded:,} succeeded and {failed:,} failed; the results are in {target}"
 
 
-class Batch:
-    def __init__(self, jobs: Iterator[Job], output: BinaryIO, progress: "tqdm[Any]") -> None:
-        self.outcomes = Counter[bool | None]()
-        self._jobs = jobs
+class BatchRunner:
+    """Keeps a number of requests in flight, and appends each result to the output as soon as it arrives."""
+
+    def __init__(self, requests: Iterator[BatchRequest], output: BinaryIO, progress: "tqdm[Any]") -> None:
+        self.succeeded = 0
+        self.failed = 0
+        self._requests = requests  # one iterator, from which every worker takes its next request
         self._output = output
         self._progress = progress
 
@@ -65,8 +94,7 @@ class Batch:
         connector = aiohttp.TCPConnector(limit=0)
         timeout = aiohttp.ClientTimeout(total=None, sock_connect=30)
         base = server_url(url).removesuffix("/v1")
-        headers = json_headers(key)
-        async with aiohttp.ClientSession(connector=connector, timeout=timeout, headers=headers) as session:
+        async with aiohttp.ClientSession(connector=connector, timeout=timeout, headers=json_headers(key)) as session:
             workers = [asyncio.create_task(self._work(session, base)) for _ in range(concurrency)]
             try:
                 await asyncio.gather(*workers)
@@ -76,101 +104,151 @@ class Batch:
                 await asyncio.wait(workers)
 
     async def _work(self, session: aiohttp.ClientSession, url: str) -> None:
-        for job in self._jobs:
-            result: Json = {"id": job.id, "custom_id": job.custom_id, "response": None, "error": None}
-            if job.problem:
-                result["error"] = {"code": "invalid_line", "message": job.problem}
+        for request in self._requests:
+            if request.problem:
+                error = {"code": "invalid_line", "message": request.problem}
+                self._record(request, response=None, error=error)
             else:
-                result["response"] = response = await self._send(session, url, job.fields)
-                if response["status_code"] != 200:
-                    error = response["body"]["error"]
-                    result["error"] = {"code": error.get("code") or error.get("type"), "message": error.get("message")}
-            self._output.write(json.dumps(result, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
-            self._output.flush()
-            self.outcomes[result["error"] is None] += 1
-            self._progress.update()
+                response = await self._send(session, url, request.fields)
+                self._record(request, response=response, error=_error_of(response))
+
+    def _record(self, request: BatchRequest, response: Json | None, error: Json | None) -> None:
+        result = {"id": request.id, "custom_id": request.custom_id, "response": response, "error": error}
+        # UTF-8 cannot hold a lone surrogate. Its backslash form is also its escape in JSON.
+        self._output.write(json.dumps(result, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+        self._output.flush()
+        if error is None:
+            self.succeeded += 1
+        else:
+            self.failed += 1
+        self._progress.update()
 
     async def _send(self, session: aiohttp.ClientSession, url: str, fields: Json) -> Json:
-        """What is not the line's fault is not recorded as its result, so that a later run tries it again."""
-        delay = FIRST_DELAY
-        waited = 0.0
-        while True:
-            status = 0
-            body = None
-            try:
-                async with session.post(url + fields["url"], json=fields["body"] | {"stream": False}) as response:
-                    status = response.status
-                    request_id = response.headers.get("x-request-id")
-                    body = await response.json(content_type=None)
-                error = None if status == 200 else body["error"]
-                trouble = f"status {status}: {error and error['message']}"
-            except (aiohttp.ClientError, TimeoutError, ValueError, TypeError, KeyError) as failure:
-                trouble = f"status {status}" if status else str(failure) or repr(failure)
-                body = None
-            # A 404 or 503 that names a field is about this line's adapter, not about the server.
-            its_own = status in (200, 400, 413, 500) or (_param(body) and (status != 503 or waited > PATIENCE / 4))
-            if body is not None and its_own:
-                return {"status_code": status, "request_id": request_id, "body": body}
-            passing = status in (429, 502, 503, 504) or (status in (0, 200) and self.outcomes)
-            if not passing or waited > PATIENCE:
-                raise StartError(f"{url} gave no answer ({trouble}); the same command goes on from here")
-            await asyncio.sleep(delay * random.uniform(0.5, 1.5))
-            delay, waited = min(LONGEST_DELAY, 2 * delay), 0 if status == 429 else waited + delay
+        """Retries for as long as the server is overloaded, and for MAX_OUTAGE seconds while it is away."""
+        outage = 0.0  # the seconds of back-off since the last 429, which showed that the server was there
+
+        def extend_outage(state: tenacity.RetryCallState) -> None:
+            nonlocal outage
+            error = state.outcome.exception() if state.outcome else None
+            if isinstance(error, NoResultError) and error.status == 429:
+                outage = 0
+            else:
+                outage += BACKOFF(state)
+
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception(self._is_transient),
+            wait=lambda state: BACKOFF(state) * random.uniform(0.5, 1.5),
+            before_sleep=extend_outage,
+            stop=lambda _: outage > MAX_OUTAGE,
+            reraise=True,
+        )
+        async for attempt in retrying:
+            with attempt:
+                response = await _post(session, url, fields, outage)
+        return response
+
+    def _is_transient(self, error: BaseException) -> bool:
+        if not isinstance(error, NoResultError):
+            return False
+        if error.status in (None, 200):
+            # There was no connection, or the answer was cut short. Before the first result, that suggests a wrong URL.
+            return self.succeeded + self.failed > 0
+        return error.status in (429, 502, 503, 504)
 
 
-def _param(body: Json | None) -> Any:
-    return body and body["error"].get("param")
+async def _post(session: aiohttp.ClientSession, url: str, fields: Json, outage: float) -> Json:
+    """One attempt. Returns the `response` of the line's result, or raises NoResultError."""
+    status = None
+    try:
+        async with session.post(url + fields["url"], json=fields["body"] | {"stream": False}) as response:
+            status = response.status
+            body = await response.json(content_type=None)
+        error = None if status == 200 else body["error"]
+        cause = f"status {status}: {error and error['message']}"
+    except (aiohttp.ClientError, TimeoutError, ValueError, TypeError, KeyError) as failure:
+        cause = f"status {status}" if status else str(failure) or repr(failure)
+        raise NoResultError(url, status, cause) from None
+    if body is None or not _is_result(status, error, outage):
+        raise NoResultError(url, status, cause)
+    return {"status_code": status, "request_id": response.headers.get("x-request-id"), "body": body}
 
 
-def _key(job: Job) -> tuple[str, str | None]:
-    """A sound line is known by its custom_id, so that lines may be added or mended between runs."""
-    return (job.id, job.custom_id) if job.problem else ("", job.custom_id)
+def _is_result(status: int, error: Json | None, outage: float) -> bool:
+    """Whether a response is about its own line, and not about the server or the key."""
+    if status in (200, 400, 413, 500):
+        return True
+    # A 404 or a 503 that names a field is about this line's adapter. That of a 503 may yet load, so it gets some time.
+    if not (error and error.get("param")):
+        return False
+    return status != 503 or outage > MAX_OUTAGE / 4
 
 
-def _finished(output: BinaryIO) -> dict[tuple[str, str | None], bool]:
+def _error_of(response: Json) -> Json | None:
+    if response["status_code"] == 200:
+        return None
+    error = response["body"]["error"]
+    return {"code": error.get("code") or error.get("type"), "message": error.get("message")}
+
+
+def _read_results(output: BinaryIO) -> dict[ResumeKey, bool]:
     """Whether each result so far is a success. A last line that an interruption cut short is removed."""
-    done = {}
-    end = output.seek(0)
+    finished = {}
+    output.seek(0)
+    end = 0  # of the last whole line
     for number, line in enumerate(output, 1):
-        if not line.endswith(b"\n") and b'{"id": "batch_req_'.startswith(line[:18]):
+        if not line.endswith(b"\n") and RESULT_PREFIX.startswith(line[: len(RESULT_PREFIX)]):
             output.truncate(end)
             break
         end += len(line)
+        if not line.strip():
+            continue
         try:
-            if line.strip():
-                result = json.loads(line)
-                done["" if result["response"] else result["id"], result["custom_id"]] = result["error"] is None
+            result = json.loads(line)
+            resume_key = ("" if result["response"] else result["id"], result["custom_id"])
+            finished[resume_key] = result["error"] is None
         except (ValueError, TypeError, KeyError):
             raise StartError(f"line {number} of {output.name} is not a batch's result; name another OUT") from None
-    return done
+    return finished
 
 
-def _jobs(source: Path) -> Iterator[Job]:
+def read_requests(source: Path) -> Iterator[BatchRequest]:
+    """One for each line that is not blank. A line that cannot be sent has a `problem`, and spoils no other."""
     with source.open("rb") as file:
-        encoding = "utf-16" if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-    seen: set[str | None] = set()
+        # Three bytes hold a byte order mark. Given more, `json` would also guess from zero bytes, and so one damaged
+        # line at the top could make it misread the whole file.
+        encoding = json.detect_encoding(file.read(3))
+    custom_ids: set[str | None] = set()
+    # Bytes that are not UTF-8 pass as surrogates, and fail only when their own line is encoded again.
     with source.open(encoding=encoding, errors="surrogateescape") as lines:
         for number, line in enumerate(lines, 1):
             if not line.strip():
                 continue
             try:
                 fields = json.loads(line.encode())
-                problem = _problem(fields, seen)
+                problem = _find_problem(fields, custom_ids)
             except (ValueError, RecursionError) as error:
                 fields = {}
                 problem = f"it is not valid JSON: {error}"
-            name = fields.get("custom_id") if isinstance(fields, dict) else None
-            name = name if isinstance(name, str) else None
-            if not problem:
-                seen.add(name)
-            yield Job(f"batch_req_{number}", name, fields, problem and f"line {number}: {problem}")
+            custom_id = _custom_id(fields)
+            if problem:
+                problem = f"line {number}: {problem}"
+            else:
+                custom_ids.add(custom_id)
+            yield BatchRequest(id=f"batch_req_{number}", custom_id=custom_id, fields=fields, problem=problem)
 
 
-def _problem(fields: Any, seen: set[str | None]) -> str | None:
-    if not isinstance(fields, dict) or not isinstance(fields.get("custom_id"), str):
+def _custom_id(fields: Any) -> str | None:
+    custom_id = fields.get("custom_id") if isinstance(fields, dict) else None
+    return custom_id if isinstance(custom_id, str) else None
+
+
+def _find_problem(fields: Any, earlier_ids: set[str | None]) -> str | None:
+    if _custom_id(fields) is None:
         return "it must be an object with a text as custom_id"
-    if fields["custom_id"] in seen:
+    if fields["custom_id"] in earlier_ids:
         return "an earlier line has the same custom_id"
     if str(fields.get("method", "POST")).upper() != "POST" or fields.get("url") not in ROUTES:
         return f"method must be POST, and url {' or '.join(ROUTES)}"
-    return None if isinstance(fields.get("body"), dict) else "body must be an object"
+    if not isinstance(fields.get("body"), dict):
+        return "body must be an object"
+    return None

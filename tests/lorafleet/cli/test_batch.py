@@ -1,10 +1,21 @@
+"""`lorafleet batch`: the files that it reads, the results that it writes, and when it retries."""
+
+import asyncio
 import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 from lorafleet.cli import batch
 from lorafleet_router.errors import StartError
 from tests.support.server import body, free_port
+
+OK = (200, {"choices": []})
+OVERLOADED = (429, {"error": {"message": "busy"}})
+AWAY = (503, {"error": {"message": "starting"}})
+ADAPTER_AWAY = (503, {"error": {"message": "its bucket is away", "param": "model", "code": "no_adapter"}})
+DROPPED = (None, None)
 
 
 def line(name, fields, url="/v1/completions"):
@@ -15,17 +26,66 @@ def results(path):
     return {result["id"]: result for result in map(json.loads, path.read_bytes().splitlines())}
 
 
+class ScriptedHandler(BaseHTTPRequestHandler):
+    """Answers with the next status and body of its server's `script`, and with OK once that has run out."""
+
+    def do_POST(self):
+        self.server.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        status, answer = self.server.script.pop(0) if self.server.script else OK
+        if status:
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(answer).encode())
+
+
+@pytest.fixture
+def scripted():
+    with HTTPServer(("127.0.0.1", 0), ScriptedHandler) as server:
+        server.script = []
+        server.bodies = []
+        server.url = f"127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def delays(monkeypatch):
+    """Notes each wait between attempts, and skips it."""
+    noted = []
+
+    async def note(seconds):
+        noted.append(seconds)
+
+    monkeypatch.setattr(asyncio, "sleep", note)
+    return noted
+
+
+def run_bytes(scripted, folder, data):
+    (folder / "in").write_bytes(data)
+    return batch.run(folder / "in", folder / "out", scripted.url, None, 1)
+
+
+def run_lines(scripted, folder, count):
+    return run_bytes(scripted, folder, "\n".join(line(str(number), {}) for number in range(count)).encode())
+
+
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
 def test_each_line_gets_one_result_and_a_bad_one_stops_nothing(server, tmp_path, encoding, newline):
     chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2, "stream": True}
-    lines = [line("é\u2028", body("a", "Ça", 5)), "", line("chat", chat, "/v1/chat/completions"), "{cut", "[1]"]
-    lines += [
+    lines = [
+        line("é\u2028", body("a", "Ça", 5)),
+        "",
+        line("chat", chat, "/v1/chat/completions"),
+        "{cut",
+        "[1]",
         line("chat", chat),
         line("gone", body("nobody", "Hi", 1)),
         line("x", {}, "/v1/adapters/unload"),
         line("y", 3),
     ]
-    (source := tmp_path / "in").write_text("\n".join(lines), encoding, newline=newline)
+    source = tmp_path / "in"
+    source.write_text("\n".join(lines), encoding, newline=newline)
     for _ in range(2):  # the second run finds nothing to do
         assert batch.run(source, tmp_path / "out", f"{server.url}/v1/", None, 3).startswith("2 succeeded and 6 failed")
         assert len((tmp_path / "out").read_bytes().splitlines()) == 8
@@ -39,9 +99,13 @@ def test_each_line_gets_one_result_and_a_bad_one_stops_nothing(server, tmp_path,
 
 
 def test_what_is_not_a_lines_fault_stops_the_run_and_records_nothing(server, tmp_path):
-    (source := tmp_path / "in").write_text(text := line("a", body("a", "Hi", 1)))
-    (notes := tmp_path / "notes").write_text("my notes")
-    (cut := tmp_path / "cut").write_bytes("é".encode("utf-16") + b"x")
+    text = line("a", body("a", "Hi", 1))
+    source = tmp_path / "in"
+    source.write_text(text)
+    notes = tmp_path / "notes"
+    notes.write_text("my notes")
+    cut = tmp_path / "cut"
+    cut.write_bytes("é".encode("utf-16") + b"x")
     for arguments, message in [
         ((cut, tmp_path / "out", server.url), "begins as UTF-16"),
         ((source, tmp_path / "out", f"127.0.0.1:{free_port()}"), "gave no answer"),
@@ -53,3 +117,59 @@ def test_what_is_not_a_lines_fault_stops_the_run_and_records_nothing(server, tmp
         with pytest.raises(StartError, match=message):
             batch.run(*arguments, None, 2)
     assert (source.read_text(), notes.read_text(), (tmp_path / "out").read_text()) == (text, "my notes", "")
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("mark", "encoding"), [("", "utf-8"), ("\ufeff", "utf-8"), ("\ufeff", "utf-16-le"), ("\ufeff", "utf-16-be")]
+)
+def test_a_file_reads_however_it_was_saved(scripted, tmp_path, mark, encoding, newline):
+    prompts = ["Ça 上 \u2028 😀", "Hi"]  # in UTF-16, one of the bytes of 上 is that of a line feed
+    lines = ["", line("a", {"prompt": prompts[0]}), " ", line("b", {"prompt": prompts[1]}), ""]
+    summary = run_bytes(scripted, tmp_path, (mark + newline.join(lines)).encode(encoding))
+    assert summary.startswith("2 succeeded and 0 failed")
+    assert [sent["prompt"] for sent in scripted.bodies] == prompts
+    assert list(results(tmp_path / "out")) == ["batch_req_2", "batch_req_4"]
+
+
+def test_files_with_byte_order_marks_may_be_joined(scripted, tmp_path):
+    data = b"".join(f"{line(name, {})}\n".encode("utf-8-sig") for name in "ab")
+    assert run_bytes(scripted, tmp_path, data).startswith("2 succeeded and 0 failed")
+
+
+@pytest.mark.parametrize("damaged", [line("a", {"prompt": "é"}).encode("latin-1"), b"\0\0\0\0", b"{\0}\0x", b"\xff"])
+def test_a_damaged_first_line_spoils_no_other(scripted, tmp_path, damaged):
+    summary = run_bytes(scripted, tmp_path, damaged + b"\n" + line("b", {"prompt": "é"}).encode())
+    assert summary.startswith("1 succeeded and 1 failed")
+    assert results(tmp_path / "out")["batch_req_1"]["error"]["code"] == "invalid_line"
+    assert [sent["prompt"] for sent in scripted.bodies] == ["é"]
+
+
+def test_a_server_that_stays_away_for_a_minute_stops_the_run(scripted, delays, tmp_path):
+    scripted.script = [AWAY] * 20
+    with pytest.raises(StartError, match=r"gave no answer \(status 503: starting\)"):
+        run_lines(scripted, tmp_path, 1)
+    for delay, middle in zip(delays, [0.25, 0.5, 1, 2, 4, *[8] * 7], strict=True):
+        assert 0.5 * middle <= delay <= 1.5 * middle
+    assert results(tmp_path / "out") == {}
+
+
+def test_an_overloaded_server_is_retried_for_as_long_as_it_lasts(scripted, delays, tmp_path):
+    scripted.script = [*[AWAY] * 10, *[OVERLOADED] * 30, *[AWAY] * 7]  # each absence is under a minute
+    assert run_lines(scripted, tmp_path, 1).startswith("1 succeeded and 0 failed")
+    assert len(delays) == 47
+
+
+def test_an_adapter_that_stays_away_fails_only_its_own_line(scripted, delays, tmp_path):
+    scripted.script = [ADAPTER_AWAY] * 7
+    assert run_lines(scripted, tmp_path, 2).startswith("1 succeeded and 1 failed")
+    assert results(tmp_path / "out")["batch_req_1"]["error"] == {"code": "no_adapter", "message": "its bucket is away"}
+    assert len(delays) == 6
+
+
+def test_a_lost_connection_is_retried_only_once_there_is_a_result(scripted, delays, tmp_path):
+    scripted.script = [DROPPED, OK, DROPPED, DROPPED]
+    with pytest.raises(StartError, match="gave no answer"):
+        run_lines(scripted, tmp_path, 2)
+    assert run_lines(scripted, tmp_path, 2).startswith("2 succeeded and 0 failed")
+    assert len(delays) == 2
