@@ -81,7 +81,7 @@ async def memory_while_waiting(server):
             return next(float(line.split()[1]) for line in response if line.startswith(b"lorafleet_requests_waiting"))
 
     workload = Workload(STREAMS + WAITING, STREAMS + WAITING, prompt_tokens=2048, output_tokens=6000)
-    load = asyncio.create_task(server.target.send(workload.calls(ADAPTERS), workload.concurrency))
+    load = asyncio.create_task(server.target.send(workload.make_requests(ADAPTERS), workload.concurrency))
     async with asyncio.timeout(120):
         while await asyncio.to_thread(waiting) < WAITING:
             await asyncio.sleep(0.2)

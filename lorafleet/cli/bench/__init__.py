@@ -1,1 +1,1 @@
-"""`lorafleet bench`: a load generator for any OpenAI-compatible server."""
+"""The work of `lorafleet bench`: a load generator for any OpenAI-compatible server."""

@@ -1,4 +1,4 @@
-"""Runs `lorafleet bench` as its flags say."""
+"""Runs `lorafleet bench`: checks its flags, measures one run for each number of adapters, and writes the report."""
 
 import argparse
 import importlib.util
@@ -12,7 +12,8 @@ from tqdm import tqdm
 
 from lorafleet.cli.bench import report
 from lorafleet.cli.bench.client import Target
-from lorafleet.cli.bench.workload import Workload, read_exchanges
+from lorafleet.cli.bench.dataset import Sample, read_dataset
+from lorafleet.cli.bench.workload import Workload
 from lorafleet_router.api.http.listener import raise_file_limit
 from lorafleet_router.errors import StartError
 
@@ -25,13 +26,11 @@ def bench(flags: argparse.Namespace, key: str | None) -> None:
     workload = _workload(flags)
     target = Target(flags.url, key, flags.timeout)
     raise_file_limit()  # each open request takes a descriptor
-    runs = uvloop.run(_run(flags, target, workload))
+    runs = uvloop.run(_sweep(flags, target, workload))
     print(report.table(runs))
     try:
         if flags.json:
-            shown = {name: value for name, value in vars(workload).items() if name != "exchanges"}
-            shown["dataset"] = flags.dataset and str(flags.dataset)
-            flags.json.write_bytes(msgspec.json.format(msgspec.json.encode({"workload": shown, "runs": runs})) + b"\n")
+            _write_json(flags, workload, runs)
         if flags.plot:
             report.plot({flags.url: runs}, flags.plot)
     except OSError as error:
@@ -40,28 +39,41 @@ def bench(flags: argparse.Namespace, key: str | None) -> None:
         raise StartError("every request of a run failed")
 
 
-async def measure(target: Target, workload: Workload, models: Sequence[str], adapters: int) -> report.Figures:
-    calls = workload.calls(models)
-    with tqdm(total=len(calls), desc=f"{adapters:,} adapters", unit="request", leave=False, disable=None) as progress:
-        return report.summarise(await target.send(calls, workload.concurrency, progress.update), adapters)
+async def measure(target: Target, workload: Workload, models: Sequence[str], adapters: int) -> report.BenchMetrics:
+    """One run, whose requests are spread over `models`. `adapters` is the number that labels it in the report."""
+    requests = workload.make_requests(models)
+    label = f"{adapters:,} adapters"
+    with tqdm(total=len(requests), desc=label, unit="request", leave=False, disable=None) as progress:
+        results = await target.send(requests, workload.concurrency, progress.update)
+    return report.summarize(results, adapters)
 
 
 async def warm_up(target: Target, workload: Workload, models: Sequence[str], requests: int) -> None:
-    """By the workload's own route and kind of prompt, since a server may take no other."""
-    concurrency = min(workload.concurrency, DEFAULT_CONCURRENCY)
-    text = [("Hello", 1)] if workload.exchanges else []
-    brief = Workload(requests, concurrency, WARMUP_PROMPT_TOKENS, 1, workload.vocab, exchanges=text, chat=workload.chat)
+    """Sends one-token requests, by the workload's own route and kind of prompt, since a server may take no other."""
+    brief = Workload(
+        requests=requests,
+        concurrency=min(workload.concurrency, DEFAULT_CONCURRENCY),
+        prompt_tokens=WARMUP_PROMPT_TOKENS,
+        output_tokens=1,
+        vocab=workload.vocab,
+        samples=[Sample("Hello", 1)] if workload.samples else [],
+        chat=workload.chat,
+    )
     with tqdm(total=requests, desc="Warming up", unit="request", leave=False, disable=None) as progress:
-        outcomes = await target.send(brief.calls(models), concurrency, progress.update)
-    if failed := [one for one in outcomes if one.cause]:
+        results = await target.send(brief.make_requests(models), brief.concurrency, progress.update)
+    if failed := [result for result in results if result.cause]:
         example = f"{failed[0].cause}, {failed[0].detail!r}"
         print(f"{len(failed):,} of {requests:,} warm-up requests failed, such as {example}", file=sys.stderr)
 
 
-async def _run(flags: argparse.Namespace, target: Target, workload: Workload) -> list[report.Figures]:
+async def _sweep(flags: argparse.Namespace, target: Target, workload: Workload) -> list[report.BenchMetrics]:
+    """One run for each number in --adapters."""
     base = flags.base
     names = flags.names
-    if (not names and flags.adapters != [0]) or (not base and (not names or 0 in (flags.adapters or ()))):
+    # The server is asked only for what the flags leave out, since not every server lists its models.
+    needs_names = not names and flags.adapters != [0]
+    needs_base = not base and (not names or 0 in (flags.adapters or ()))
+    if needs_names or needs_base:
         listed = await target.models()
         base = base or next((model.id for model in listed if not model.parent), None)
         names = names or [model.id for model in listed if model.parent]
@@ -79,10 +91,21 @@ async def _run(flags: argparse.Namespace, target: Target, workload: Workload) ->
 
 
 def _workload(flags: argparse.Namespace) -> Workload:
-    same = ("prompt_tokens", "output_tokens", "vocab", "rate", "choice", "zipf_exponent", "chat", "seed")
-    sampling = ("temperature", "top_p")
-    concurrency = flags.concurrency or (flags.requests if flags.rate else DEFAULT_CONCURRENCY)
-    workload = Workload(flags.requests, concurrency, **{name: getattr(flags, name) for name in (*same, *sampling)})
+    default_concurrency = flags.requests if flags.rate else DEFAULT_CONCURRENCY
+    workload = Workload(
+        requests=flags.requests,
+        concurrency=flags.concurrency or default_concurrency,
+        prompt_tokens=flags.prompt_tokens,
+        output_tokens=flags.output_tokens,
+        vocab=flags.vocab,
+        rate=flags.rate,
+        choice=flags.choice,
+        zipf_exponent=flags.zipf_exponent,
+        chat=flags.chat,
+        seed=flags.seed,
+        temperature=flags.temperature,
+        top_p=flags.top_p,
+    )
     if workload.top_p < 1 and not workload.temperature:
         raise StartError("--top-p needs a --temperature above 0, because greedy requests do not sample")
     if workload.choice != "zipf" and workload.zipf_exponent != Workload.zipf_exponent:
@@ -93,16 +116,23 @@ def _workload(flags: argparse.Namespace) -> Workload:
         if flags.chat:
             raise StartError("--chat needs --dataset, because random prompts are token ids")
         return workload
-    exchanges, unusable = read_exchanges(flags.dataset.expanduser())
+    samples, unusable = read_dataset(flags.dataset.expanduser())
     if unusable:
         print(f"Left out {unusable:,} conversations that have no question with an answer", file=sys.stderr)
-    if len(exchanges) < flags.requests:
-        print(f"The {len(exchanges):,} conversations repeat, so the server may have them cached", file=sys.stderr)
-    return replace(workload, exchanges=exchanges)
+    if len(samples) < flags.requests:
+        print(f"The {len(samples):,} conversations repeat, so the server may have them cached", file=sys.stderr)
+    return replace(workload, samples=samples)
+
+
+def _write_json(flags: argparse.Namespace, workload: Workload, runs: Sequence[report.BenchMetrics]) -> None:
+    shown = {name: value for name, value in vars(workload).items() if name != "samples"}
+    shown["dataset"] = str(flags.dataset) if flags.dataset else None
+    encoded = msgspec.json.encode({"workload": shown, "runs": runs})
+    flags.json.write_bytes(msgspec.json.format(encoded) + b"\n")
 
 
 def _check_outputs(flags: argparse.Namespace) -> None:
-    """Before the run, which may take long."""
+    """Refuses a report that could not be written, before a run that may take long."""
     for flag, path in ("--json", flags.json), ("--plot", flags.plot):
         if path and (path.is_dir() or not path.parent.is_dir()):
             raise StartError(f"{flag}: {path} must be a file in a folder that exists")

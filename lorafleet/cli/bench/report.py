@@ -1,18 +1,22 @@
-"""From the outcomes of a run to its figures, and from figures to a table or a plot."""
+"""Works out a run's throughput and latencies from its results, and shows runs as a table or a plot."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lorafleet.cli.bench.client import Outcome
+from lorafleet.cli.bench.client import RequestResult
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 @dataclass(frozen=True)
-class Spread:
-    """In milliseconds."""
+class Percentiles:
+    """The median and the 99th percentile of a latency, in milliseconds."""
 
     p50: float
     p99: float
@@ -20,13 +24,18 @@ class Spread:
 
 @dataclass
 class Failures:
+    """How many requests failed for one cause, and the message of the first."""
+
     count: int
     example: str
 
 
 @dataclass(frozen=True)
-class Figures:
-    """Rates and latencies count the requests that succeeded, over the time that all of them took."""
+class BenchMetrics:
+    """The figures of one run, under the names that --json gives them.
+
+    Rates and latencies count the requests that succeeded, over the time that all of them took.
+    """
 
     adapters: int
     requests: int
@@ -36,10 +45,10 @@ class Figures:
     output_tokens: int
     output_tokens_per_second: float
     requests_per_second: float
-    first_token_ms: Spread | None
-    per_token_ms: Spread | None  # each request's mean, after its first token
-    gap_ms: Spread | None  # between any two chunks of an answer
-    failures: dict[str, Failures]
+    first_token_ms: Percentiles | None  # time to first token (TTFT)
+    per_token_ms: Percentiles | None  # time per output token (TPOT): each request's mean, after its first token
+    gap_ms: Percentiles | None  # inter-token latency (ITL): between one chunk of an answer and the next
+    failures: dict[str, Failures]  # by cause
     ended_early: int = 0  # answers that stopped before their length, so that the server did less than it was asked
     without_usage: int = 0  # answers in which each chunk had to count as one token
 
@@ -48,87 +57,121 @@ class Figures:
         return sum(failures.count for failures in self.failures.values())
 
 
-def summarise(outcomes: Sequence[Outcome], adapters: int) -> Figures:
-    good = [one for one in outcomes if not one.cause]
-    failures = dict[str, Failures]()
-    for one in outcomes:
-        if one.cause:
-            failures.setdefault(one.cause, Failures(0, one.detail)).count += 1
-    seconds = max(one.ended for one in outcomes) - min(one.began for one in outcomes)
-    usages = [one.usage for one in good if one.usage]
-    tokens = sum(one.tokens for one in good)
-    return Figures(
+def summarize(results: Sequence[RequestResult], adapters: int) -> BenchMetrics:
+    succeeded = [result for result in results if not result.cause]
+    failures: dict[str, Failures] = {}
+    for result in results:
+        if result.cause:
+            failures.setdefault(result.cause, Failures(count=0, example=result.detail)).count += 1
+    seconds = max(result.ended for result in results) - min(result.began for result in results)
+    usages = [result.usage for result in succeeded if result.usage]
+    details = [usage.prompt_tokens_details for usage in usages if usage.prompt_tokens_details]
+    output_tokens = sum(result.tokens for result in succeeded)
+    gaps = [later - earlier for result in succeeded for earlier, later in pairwise(result.chunks)]
+    return BenchMetrics(
         adapters=adapters,
-        requests=len(outcomes),
+        requests=len(results),
         seconds=seconds,
         prompt_tokens=sum(usage.prompt_tokens or 0 for usage in usages),
-        cached_prompt_tokens=sum(d.cached_tokens or 0 for usage in usages if (d := usage.prompt_tokens_details)),
-        output_tokens=tokens,
-        output_tokens_per_second=tokens / seconds,
-        requests_per_second=len(good) / seconds,
-        first_token_ms=_spread([one.chunks[0] - one.began for one in good]),
-        per_token_ms=_spread([(one.chunks[-1] - one.chunks[0]) / (one.tokens - 1) for one in good if one.tokens > 1]),
-        gap_ms=_spread([later - earlier for one in good for earlier, later in pairwise(one.chunks)]),
+        cached_prompt_tokens=sum(detail.cached_tokens or 0 for detail in details),
+        output_tokens=output_tokens,
+        output_tokens_per_second=output_tokens / seconds,
+        requests_per_second=len(succeeded) / seconds,
+        first_token_ms=_percentiles([result.chunks[0] - result.began for result in succeeded]),
+        per_token_ms=_percentiles([_seconds_per_token(result) for result in succeeded if result.tokens > 1]),
+        gap_ms=_percentiles(gaps),
         failures=failures,
-        ended_early=sum(one.finish != "length" for one in good),
-        without_usage=sum(not one.reported_tokens for one in good),
+        ended_early=len([result for result in succeeded if result.finish_reason != "length"]),
+        without_usage=len([result for result in succeeded if not result.reported_tokens]),
     )
 
 
-def table(runs: Sequence[Figures]) -> str:
+def _seconds_per_token(result: RequestResult) -> float:
+    return (result.chunks[-1] - result.chunks[0]) / (result.tokens - 1)
+
+
+def _percentiles(seconds: Sequence[float]) -> Percentiles | None:
+    if not seconds:
+        return None
+    p50, p99 = np.percentile(seconds, (50, 99)).tolist()
+    return Percentiles(p50=1000 * p50, p99=1000 * p99)
+
+
+def table(runs: Sequence[BenchMetrics]) -> str:
+    """A row for each run, followed by notes on whatever makes a run's figures less than they seem."""
     rows = [
         ["", "", "", "Output", "Requests", "First token, ms", "Per token, ms", "Gap, ms"],
-        ["Adapters", "Requests", "Failed", "tokens/s", "a second", *["p50 / p99"] * 3],
+        ["Adapters", "Requests", "Failed", "tokens/s", "a second", "p50 / p99", "p50 / p99", "p50 / p99"],
+        *(_row(run) for run in runs),
     ]
-    notes = []
-    for run in runs:
-        counts = [f"{count:,}" for count in (run.adapters, run.requests, run.failed)]
-        spreads = (run.first_token_ms, run.per_token_ms, run.gap_ms)
-        rates = [f"{run.output_tokens_per_second:,.1f}", f"{run.requests_per_second:,.2f}"]
-        rows.append([*counts, *rates, *(f"{s.p50:,.1f} / {s.p99:,.1f}" if s else "-" for s in spreads)])
-        where = f"With {run.adapters:,} adapters"
-        notes += [f"{where}, {f.count:,} failed: {cause}, such as {f.example!r}" for cause, f in run.failures.items()]
-        if run.cached_prompt_tokens:
-            notes.append(f"{where}, {run.cached_prompt_tokens:,} of {run.prompt_tokens:,} prompt tokens were cached")
-        if run.ended_early:
-            notes.append(f"{where}, {run.ended_early:,} answers ended early; the server may not know ignore_eos")
-        if run.without_usage:
-            notes.append(f"{where}, {run.without_usage:,} answers had no usage, so each chunk counts as one token")
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join([*("   ".join(map(str.rjust, row, widths)) for row in rows), *notes])
+    lines = ["   ".join(map(str.rjust, row, widths)) for row in rows]
+    lines += [f"With {run.adapters:,} adapters, {note}" for run in runs for note in _notes(run)]
+    return "\n".join(lines)
 
 
-def plot(series: Mapping[str, Sequence[Figures]], path: Path, title: str = "") -> None:
-    """Throughput and the two latencies against the number of adapters, with a colour for each server."""
+def _row(run: BenchMetrics) -> list[str]:
+    row = [f"{count:,}" for count in (run.adapters, run.requests, run.failed)]
+    row += [f"{run.output_tokens_per_second:,.1f}", f"{run.requests_per_second:,.2f}"]
+    for latency in (run.first_token_ms, run.per_token_ms, run.gap_ms):
+        row.append(f"{latency.p50:,.1f} / {latency.p99:,.1f}" if latency else "-")
+    return row
+
+
+def _notes(run: BenchMetrics) -> Iterator[str]:
+    for cause, failures in run.failures.items():
+        yield f"{failures.count:,} failed: {cause}, such as {failures.example!r}"
+    if run.cached_prompt_tokens:
+        yield f"{run.cached_prompt_tokens:,} of {run.prompt_tokens:,} prompt tokens were cached"
+    if run.ended_early:
+        yield f"{run.ended_early:,} answers ended early; the server may not know ignore_eos"
+    if run.without_usage:
+        yield f"{run.without_usage:,} answers had no usage, so each chunk counts as one token"
+
+
+def plot(series: Mapping[str, Sequence[BenchMetrics]], path: Path, title: str = "") -> None:
+    """Draws throughput and two latencies against the number of adapters, with a colour for each server."""
     import matplotlib
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 3.4), layout="constrained")
-    rate, first, later = panels = figure.subplots(1, 3, width_ratios=(3, 2, 2))
+    panels = figure.subplots(1, 3, width_ratios=(3, 2, 2))
+    throughput, first_token, per_token = panels
     counts = sorted({run.adapters for runs in series.values() for run in runs})
     for number, (name, unordered) in enumerate(series.items()):
         runs = sorted(unordered, key=lambda run: run.adapters)
-        colour = f"C{number}"
-        places = [counts.index(run.adapters) for run in runs]
-        rate.plot(places, [run.output_tokens_per_second for run in runs], "o-", color=colour, label=name)
-        for place, run in zip(places, runs, strict=True):
-            text = f"{run.output_tokens_per_second:,.0f}" + f"\n{run.failed:,} failed" * bool(run.failed)
-            at = (place, run.output_tokens_per_second)
-            rate.annotate(text, at, (0, -7), textcoords="offset points", ha="center", va="top", color=colour)
-        for panel, spreads in (first, [r.first_token_ms for r in runs]), (later, [r.per_token_ms for r in runs]):
-            for which, style in ("p50", "o-"), ("p99", ".:"):
-                values = [getattr(spread, which, np.nan) for spread in spreads]
-                panel.plot(places, values, style, color=colour, label=None if number else which)
+        xs = [counts.index(run.adapters) for run in runs]  # evenly spaced, whatever the counts
+        color = f"C{number}"
+        in_legend = number == 0  # the line styles are the same for every server
+        _plot_throughput(throughput, xs, runs, color, name)
+        _plot_latency(first_token, xs, [run.first_token_ms for run in runs], color, in_legend)
+        _plot_latency(per_token, xs, [run.per_token_ms for run in runs], color, in_legend)
     for panel, label in zip(panels, ("Output tokens/s", "First token, ms", "Per token, ms"), strict=True):
-        panel.set(title=label, xlabel="Adapters", ylim=(0, 1.05 * panel.get_ylim()[1]), xlim=(-0.4, len(counts) - 0.6))
+        _, top = panel.get_ylim()
+        panel.set(title=label, xlabel="Adapters", ylim=(0, 1.05 * top), xlim=(-0.4, len(counts) - 0.6))
         panel.set_xticks(range(len(counts)), [f"{count:,}" for count in counts])
         panel.grid(axis="y", alpha=0.3)
-        for text_box in panel.legend(loc="lower right").get_texts():
-            text_box.set_parse_math(False)
+        for text in panel.legend(loc="lower right").get_texts():
+            text.set_parse_math(False)  # a "$" in a URL does not begin a formula
     figure.suptitle(title)
-    with matplotlib.rc_context({"svg.fonttype": "none"}):
+    with matplotlib.rc_context({"svg.fonttype": "none"}):  # keeps an SVG's text as text
         figure.savefig(path)
 
 
-def _spread(seconds: Sequence[float]) -> Spread | None:
-    return Spread(*(1000 * np.percentile(seconds, (50, 99))).tolist()) if seconds else None
+def _plot_throughput(panel: "Axes", xs: Sequence[int], runs: Sequence[BenchMetrics], color: str, name: str) -> None:
+    panel.plot(xs, [run.output_tokens_per_second for run in runs], "o-", color=color, label=name)
+    for x, run in zip(xs, runs, strict=True):
+        text = f"{run.output_tokens_per_second:,.0f}"
+        if run.failed:
+            text += f"\n{run.failed:,} failed"
+        point = (x, run.output_tokens_per_second)
+        panel.annotate(text, point, xytext=(0, -7), textcoords="offset points", ha="center", va="top", color=color)
+
+
+def _plot_latency(
+    panel: "Axes", xs: Sequence[int], latencies: Sequence[Percentiles | None], color: str, in_legend: bool
+) -> None:
+    medians = [latency.p50 if latency else np.nan for latency in latencies]
+    tails = [latency.p99 if latency else np.nan for latency in latencies]
+    panel.plot(xs, medians, "o-", color=color, label="p50" if in_legend else None)
+    panel.plot(xs, tails, ".:", color=color, label="p99" if in_legend else None)

@@ -1,6 +1,9 @@
+"""`lorafleet bench`: the requests that it sends, and how it counts and times the answers."""
+
 import asyncio
-import gzip
+import contextlib
 import json
+import re
 import resource
 import subprocess
 from collections import Counter
@@ -14,11 +17,12 @@ from aiohttp.test_utils import TestServer as LocalServer
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+from lorafleet import cli
 from lorafleet.cli.bench import report
-from lorafleet.cli.bench.client import Outcome, Target, Usage
+from lorafleet.cli.bench.client import RequestResult, Target, Usage
 from lorafleet.cli.bench.command import warm_up
 from lorafleet.cli.bench.random_adapters import write_adapters
-from lorafleet.cli.bench.workload import Workload, read_exchanges
+from lorafleet.cli.bench.workload import Workload
 from lorafleet_router.errors import StartError
 from tests.support.server import LORAFLEET, environment, free_port
 
@@ -32,7 +36,24 @@ def bench(*flags):
 
 
 def bodies(workload, models):
-    return [json.loads(call.body) for call in workload.calls(models)]
+    return [json.loads(request.body) for request in workload.make_requests(models)]
+
+
+def text(piece, finish=None):
+    return {"choices": [{"text": piece, "finish_reason": finish}]}
+
+
+def delta(finish=None, **fields):
+    return {"choices": [{"delta": fields, "finish_reason": finish}]}
+
+
+@contextlib.asynccontextmanager
+async def serving(route, handler):
+    """Yields the URL of a server that has only this route."""
+    app = web.Application()
+    app.router.add_post(route, handler)
+    async with LocalServer(app) as local:
+        yield str(local.make_url(""))
 
 
 def test_a_sweep_reports_what_the_server_counted(server, tmp_path):
@@ -73,11 +94,11 @@ def test_a_dataset_runs_as_chats_and_a_missing_adapter_is_counted(server, tmp_pa
 
 
 def test_a_second_run_of_a_dataset_is_not_answered_from_the_prefix_cache(server):
-    workload = Workload(1, 1, exchanges=[("Tell me a long story. " * 3, 1)])
+    workload = Workload(1, 1, samples=[("Tell me a long story. " * 3, 1)])
     for _ in range(2):
-        [outcome] = asyncio.run(Target(server.url).send(workload.calls(["base"]), 1))
-        assert outcome.usage.prompt_tokens > 16
-        assert outcome.usage.prompt_tokens_details.cached_tokens == 0
+        [result] = asyncio.run(Target(server.url).send(workload.make_requests(["base"]), 1))
+        assert result.usage.prompt_tokens > 16
+        assert result.usage.prompt_tokens_details.cached_tokens == 0
 
 
 def test_a_server_that_takes_only_chats_is_warmed_up_too():
@@ -88,10 +109,8 @@ def test_a_server_that_takes_only_chats_is_warmed_up_too():
         return web.Response(text=f"data: {json.dumps(delta('length', content='a'))}\n\n")
 
     async def run():
-        app = web.Application()
-        app.router.add_post("/v1/chat/completions", answer)
-        async with LocalServer(app) as local:
-            await warm_up(Target(str(local.make_url(""))), Workload(9, 1, exchanges=[("Hi", 9)], chat=True), "ab", 2)
+        async with serving("/v1/chat/completions", answer) as url:
+            await warm_up(Target(url), Workload(9, 1, samples=[("Hi", 9)], chat=True), "ab", 2)
 
     asyncio.run(run())
     assert seen == ["a", "b"]
@@ -108,12 +127,21 @@ def test_a_server_that_takes_only_chats_is_warmed_up_too():
         (("--dataset", "talks.json"), "--prompt-tokens and --vocab are for random prompts"),
         (("--plot", "runs.txt"), "must end in .svg"),
         (("--json", "/absent/runs.json"), "a folder that exists"),
-        (("--rate", "nan"), "expected a number above 0"),
         (("--url", "127.0.0.1:{closed}"), "no list of models from"),
     ],
 )
 def test_a_mistake_is_named(server, flags, message):
-    run = bench("--url", server.url, *SMALL, *(str(flag).format(closed=free_port()) for flag in flags))
+    line = [str(flag).format(closed=free_port()) for flag in ("bench", "--url", server.url, *SMALL, *flags)]
+    _, settings, arguments = cli.parse(line, {})
+    with pytest.raises(StartError, match=re.escape(message)):
+        arguments.run(settings, arguments)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"), [(("--rate", "nan"), "expected a number above 0"), (("--chat",), "--chat needs --dataset")]
+)
+def test_a_mistake_ends_the_command_with_no_traceback(server, flags, message):
+    run = bench("--url", server.url, *SMALL, *flags)
     assert run.returncode != 0
     assert message in run.stderr
     assert "Traceback" not in run.stderr
@@ -135,10 +163,12 @@ def test_every_way_to_fail_is_counted_by_its_cause():
     }
 
     async def answer(request):
-        if (model := (await request.json())["model"]) == "busy":
+        model = (await request.json())["model"]
+        if model == "busy":
             return web.Response(status=429, text="slow down")
         if model != "dropped":
-            await (response := web.StreamResponse()).prepare(request)
+            response = web.StreamResponse()
+            await response.prepare(request)
             for data in streams[model]:
                 await response.write(data)
         if model in ("broken", "dropped"):
@@ -148,25 +178,15 @@ def test_every_way_to_fail_is_counted_by_its_cause():
         return response
 
     async def run():
-        app = web.Application()
-        app.router.add_post("/v1/completions", answer)
-        async with LocalServer(app) as local:
-            calls = Workload(20, 20, prompt_tokens=2).calls([*streams, "busy", "dropped"])
-            return await Target(str(local.make_url("")), timeout=2).send(calls, 20)
+        async with serving("/v1/completions", answer) as url:
+            requests = Workload(20, 20, prompt_tokens=2).make_requests([*streams, "busy", "dropped"])
+            return await Target(url, timeout=2).send(requests, 20)
 
-    figures = report.summarise(asyncio.run(run()), 0)
+    figures = report.summarize(asyncio.run(run()), 0)
     causes = {"cut off": 6, "error in stream": 4, "bad chunk": 2, "timeout": 2, "HTTP 429": 2, "connection": 2}
     assert {cause: failures.count for cause, failures in figures.failures.items()} == causes
     assert (figures.requests, figures.output_tokens) == (20, 4)
     assert figures.failures["error in stream"].example == "shard lost"
-
-
-def text(piece, finish=None):
-    return {"choices": [{"text": piece, "finish_reason": finish}]}
-
-
-def delta(finish=None, **fields):
-    return {"choices": [{"delta": fields, "finish_reason": finish}]}
 
 
 USAGE = {"usage": {"prompt_tokens": None, "completion_tokens": 2}}
@@ -189,43 +209,42 @@ def test_two_tokens_have_two_times_however_a_server_frames_them(chunks, note):
         return web.Response(text="".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks))
 
     async def run():
-        app = web.Application()
-        app.router.add_post("/v1/completions", answer)
-        async with LocalServer(app) as local:
-            return await Target(str(local.make_url(""))).send(Workload(1, 1).calls(["a"]), 1)
+        async with serving("/v1/completions", answer) as url:
+            return await Target(url).send(Workload(1, 1).make_requests(["a"]), 1)
 
-    [outcome] = asyncio.run(run())
-    assert (outcome.cause, outcome.tokens, len(outcome.chunks)) == (None, 2, 2)
-    notes = report.table([report.summarise([outcome], 0)]).splitlines()[3:]
-    assert [note in line for line in notes] == [True] * bool(note)
+    [result] = asyncio.run(run())
+    assert (result.cause, result.tokens, len(result.chunks)) == (None, 2, 2)
+    notes = report.table([report.summarize([result], 0)]).splitlines()[3:]
+    assert [note in line for line in notes] == ([True] if note else [])
 
 
 def test_a_key_that_cannot_be_sent_fails_the_request_and_not_the_run(server):
-    [outcome] = asyncio.run(Target(server.url, key="two\nlines").send(Workload(1, 1).calls(["base"]), 1))
-    assert outcome.cause == "connection"
+    [result] = asyncio.run(Target(server.url, key="two\nlines").send(Workload(1, 1).make_requests(["base"]), 1))
+    assert result.cause == "connection"
 
 
 def test_figures_follow_from_the_arrival_times():
-    outcomes = [
-        Outcome(10, 10.5, [10.1, 10.2, 10.5], Usage(7, completion_tokens=5)),  # its last chunk holds three tokens
-        Outcome(11, 11.3, [11.3], Usage(7, completion_tokens=1)),
-        Outcome(10, 12, [10.001], cause="timeout"),
+    results = [
+        # The last chunk of the first holds three tokens.
+        RequestResult(began=10, ended=10.5, chunks=[10.1, 10.2, 10.5], usage=Usage(7, completion_tokens=5)),
+        RequestResult(began=11, ended=11.3, chunks=[11.3], usage=Usage(7, completion_tokens=1)),
+        RequestResult(began=10, ended=12, chunks=[10.001], cause="timeout"),
     ]
-    figures = report.summarise(outcomes, 1)
+    figures = report.summarize(results, 1)
     assert (figures.output_tokens_per_second, figures.requests_per_second, figures.failed) == (3, 1, 1)
     assert (figures.first_token_ms.p50, figures.first_token_ms.p99) == pytest.approx((200, 298))
     assert (figures.per_token_ms.p50, figures.gap_ms.p50) == pytest.approx((100, 200))
 
 
 def test_a_wait_for_a_turn_counts_from_when_the_request_was_due(server):
-    calls = Workload(4, 1, prompt_tokens=4, output_tokens=4, vocab=200, rate=1e6).calls(["base"])
-    outcomes = asyncio.run(Target(server.url).send(calls, 1))
-    assert all(later.began < earlier.ended < later.chunks[0] for earlier, later in pairwise(outcomes))
+    requests = Workload(4, 1, prompt_tokens=4, output_tokens=4, vocab=200, rate=1e6).make_requests(["base"])
+    results = asyncio.run(Target(server.url).send(requests, 1))
+    assert all(later.began < earlier.ended < later.chunks[0] for earlier, later in pairwise(results))
 
 
 def test_arrivals_and_choices_follow_their_laws_and_the_seed_but_prompts_are_fresh():
     zipf = Workload(6000, 1, prompt_tokens=4, rate=50, choice="zipf")
-    gaps = [later.due - earlier.due for earlier, later in pairwise(zipf.calls(["a"]))]
+    gaps = [later.due - earlier.due for earlier, later in pairwise(zipf.make_requests(["a"]))]
     assert (mean(gaps), pstdev(gaps)) == pytest.approx((0.02, 0.02), rel=0.06)
     first, second = (bodies(zipf, "abc") for _ in range(2))
     assert Counter(b["model"] for b in first) == pytest.approx({"a": 3273, "b": 1636, "c": 1091}, rel=0.06)
@@ -235,49 +254,10 @@ def test_arrivals_and_choices_follow_their_laws_and_the_seed_but_prompts_are_fre
     assert uniform == pytest.approx(dict.fromkeys("abc", 2000), rel=0.06)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("lines", [False, True])
-def test_a_dataset_reads_however_it_was_saved(tmp_path, encoding, lines):
-    roles = zip(("System", "Assistant", "User", "Assistant"), ("Be brief", "Hi", "Why?", "Because"), strict=True)
-    records = [TALK, {"messages": [{"role": role, "content": text} for role, text in roles]}, {"id": 3}]
-    text = "\n\n".join(json.dumps(r, ensure_ascii=False) for r in records) if lines else json.dumps(records, indent=1)
-    (tmp_path / "talks").write_text(text + "\n", encoding, newline="\r\n")
-    assert read_exchanges(tmp_path / "talks") == ([("Héllo there", 6), ("Why?", 2)], 1)
-
-
-TURNS = [{"role": "user", "content": "Why\tnot?"}, {"role": "assistant", "content": "Because"}]
-IN_PARTS = [turn | {"content": [{"type": "image_url"}, {"type": "text", "text": turn["content"]}]} for turn in TURNS]
-
-
-@pytest.mark.parametrize("record", [TURNS, {"conversation": TURNS}, {"items": TURNS}, {"messages": IN_PARTS}])
-def test_a_dataset_reads_in_each_usual_shape(tmp_path, record):
-    lines = (json.dumps(record) + "\n") * 2
-    whole = json.dumps([record] * 2)
-    for data in lines.encode(), whole.replace("\\t", "\t").encode(), gzip.compress(lines.encode()):
-        (tmp_path / "talks").write_bytes(data)
-        assert read_exchanges(tmp_path / "talks") == ([("Why\tnot?", 2)] * 2, 0)
-
-
-@pytest.mark.parametrize(
-    ("data", "message"),
-    [
-        (b"", "no question"),
-        (b'[{"a"', "neither JSON"),
-        (b"\x80", "cannot read"),
-        (b"7", "no question"),
-        (b"PAR1\x15\x80", "is Parquet"),
-        (gzip.compress(b"[]", mtime=0)[:-4], "cannot read"),
-    ],
-)
-def test_a_useless_dataset_is_refused(tmp_path, data, message):
-    (tmp_path / "talks").write_bytes(data)
-    with pytest.raises(StartError, match=message):
-        read_exchanges(tmp_path / "talks")
-
-
 def test_random_adapters_load_in_peft_and_all_differ(tiny, tmp_path):
     names = write_adapters(str(tiny.folder), tmp_path, 4, rank=3, weight_files=2)
-    assert [(tmp_path / name / "adapter_model.safetensors").is_symlink() for name in names] == [0, 0, 1, 1]
+    linked = [(tmp_path / name / "adapter_model.safetensors").is_symlink() for name in names]
+    assert linked == [False, False, True, True]
     assert len({file.stat().st_mode for file in tmp_path.glob("*/*")}) == 1
     ids = torch.arange(5, 15)[None]
     logits = set()
