@@ -174,7 +174,7 @@ def launcher_flags():
         return f"### {title}\n\n{table(['Flags', heading], rows)}"
 
     sections = [
-        section("Honoured", "What they do", lorax_flags.HONOURED.items()),
+        section("Honoured", "What they do", lorax_flags.HONORED.items()),
         section("Not needed", "Why", map(reversed, lorax_flags.NOT_NEEDED.items())),
         section("Refused", "Why", map(reversed, lorax_flags.REFUSED.items())),
     ]

@@ -1,4 +1,7 @@
-"""Installed outside the checkout. The dependencies come from the test's own environment, to save their download."""
+"""lorafleet works when it is installed outside the checkout.
+
+Its dependencies come from the test's own environment, to save their download.
+"""
 
 import subprocess
 import sys
@@ -11,6 +14,7 @@ from tests.support.models import prompt
 from tests.support.server import ROOT, Server, assert_matches_peft
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_lorafleet_answers_with_an_adapter(tiny, tmp_path, source):
     pip = [sys.executable, "-m", "pip", "-q"]
@@ -19,7 +23,8 @@ def test_an_installed_lorafleet_answers_with_an_adapter(tiny, tmp_path, source):
     if source == "wheel":
         subprocess.run([*pip, "wheel", *options, "-w", tmp_path, ROOT], check=True)
         [target] = tmp_path.glob("*.whl")
-    venv.create(home := tmp_path / "venv", symlinks=True)
+    home = tmp_path / "venv"
+    venv.create(home, symlinks=True)
     [packages] = home.glob("lib/*/site-packages")
     # A plain path is not searched for further .pth files, so the editable checkout stays out of sight.
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))

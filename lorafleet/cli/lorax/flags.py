@@ -1,6 +1,7 @@
 """LoRAX's launcher flags, and what becomes of each here. Each also reads the variable of its name, such as MODEL_ID."""
 
-HONOURED = {
+# Each flag that has its effect here, and how. These texts appear in `--help` and in the manual.
+HONORED = {
     "model-id": "the model; `id@revision` works too",
     "revision": "the model's revision on the Hub",
     "dtype": "as `--dtype`",
@@ -28,7 +29,7 @@ HONOURED = {
     "otlp-endpoint": "as the flag of the same name",
 }
 
-# By reason.
+# Flags that are accepted with a note. Each reason leads to its flags, which are separated by spaces.
 NOT_NEEDED = {
     "no model code is ever run": "trust-remote-code",
     "`--adapter-id` gives the same answers unmerged, up to rounding": "merge-adapter-weights",
@@ -52,6 +53,7 @@ NOT_NEEDED = {
     "buckets are named in `LORAFLEET_ADAPTER_DIR`": "predibase-model-bucket predibase-model-folder",
 }
 
+# Flags that stop the start, in the same form.
 REFUSED = {
     "the model must be a folder or on the Hub, and `--model-id` names it": "source weights-cache-override",
     "the tokenizer's files must be in the model's folder": "tokenizer-config-path",
@@ -62,13 +64,14 @@ REFUSED = {
     "keys travel in a header, and cookies are not used": "cors-allow-credentials",
     "there is no tunnel; run ngrok beside the server": "ngrok ngrok-authtoken ngrok-edge",
 }
-# Values of refused flags that ask for nothing.
+# A refused flag is let through with one of these values, which ask for nothing that is missing here.
 HARMLESS = {
     "source": ("hub", "local"),
     "cuda-memory-fraction": ("1", "1.0"),
     "cors-allow-credentials": ("false",),
 }
 
+# Flags that take no value.
 SWITCHES = frozenset(
     {
         "trust-remote-code",
@@ -83,10 +86,12 @@ SWITCHES = frozenset(
         "env",
     }
 )
+# Flags that take several values. In a variable, commas separate them.
 LISTS = frozenset(
     {"preloaded-adapter-ids", "cors-allow-origin", "cors-allow-header", "cors-allow-method", "cors-expose-header"}
 )
 
 
 def by_flag(reasons: dict[str, str]) -> dict[str, str]:
+    """Turns NOT_NEEDED or REFUSED around, so that each flag leads to its reason."""
     return {flag: reason for reason, flags in reasons.items() for flag in flags.split()}

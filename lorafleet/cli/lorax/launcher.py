@@ -10,57 +10,114 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from lorafleet import cli
-from lorafleet.cli.lorax.flags import HARMLESS, HONOURED, LISTS, NOT_NEEDED, REFUSED, SWITCHES, by_flag
+from lorafleet.cli.lorax.flags import HARMLESS, HONORED, LISTS, NOT_NEEDED, REFUSED, SWITCHES, by_flag
 from lorafleet.launch import hub
 from lorafleet_router.config import Settings
 from lorafleet_router.errors import StartError
 
 DEFAULT_MODEL = "mistralai/Mistral-7B-Instruct-v0.1"
-SAME = (
-    "dtype port adapter-memory-fraction max-concurrent-requests max-total-tokens max-input-length "
-    "max-batch-prefill-tokens max-batch-total-tokens num-shard otlp-endpoint"
+# The flags that `lorafleet serve` has under the same name.
+SAME_FLAGS = (
+    "dtype",
+    "port",
+    "adapter-memory-fraction",
+    "max-concurrent-requests",
+    "max-total-tokens",
+    "max-input-length",
+    "max-batch-prefill-tokens",
+    "max-batch-total-tokens",
+    "num-shard",
+    "otlp-endpoint",
 )
-CHUNK_TOKENS = 8192  # no device's default step is larger
-Report = Callable[[str], None]
+CHUNK_TOKENS = 8192  # no device has a larger default for --max-batch-prefill-tokens
+
+Given = dict[str, Any]  # the value of each of LoRAX's flags that is set, by its name without the leading dashes
+Report = Callable[[str], None]  # shows a note to the user
 
 
 def main() -> NoReturn:
-    def start() -> None:
-        given = read(sys.argv[1:], os.environ)
-        settings = translate(given, os.environ, lambda note: print(f"Note: {note.replace('`', '')}", file=sys.stderr))
-        if "download-only" in given:
-            print(hub.model_folder(settings.model, hub.EVERYTHING))
-        else:
-            from lorafleet.launch.launcher import launch
-
-            launch(settings)
-
-    cli.run_and_exit(start)
+    cli.run_and_exit(_start)
 
 
-def read(argv: Sequence[str], environment: Mapping[str, str]) -> dict[str, Any]:
+def _start() -> None:
+    given = read(sys.argv[1:], os.environ)
+    settings = translate(given, os.environ, _print_note)
+    if "download-only" in given:
+        print(hub.model_folder(settings.model, hub.EVERYTHING))
+    else:
+        from lorafleet.launch.launcher import launch
+
+        launch(settings)
+
+
+def _print_note(note: str) -> None:
+    print(f"Note: {note.replace('`', '')}", file=sys.stderr)
+
+
+def read(argv: Sequence[str], environment: Mapping[str, str]) -> Given:
     """The flags that are set, each on the command line or else by its variable."""
-    text = "Starts lorafleet from LoRAX's flags. Each also reads the variable of its name, such as MODEL_ID."
-    parser = argparse.ArgumentParser("lorax-launcher", description=text, allow_abbrev=False)
-    fates = dict(HONOURED)
-    for word, reasons in (("not needed", NOT_NEEDED), ("refused", REFUSED)):
-        fates |= {flag: f"{word}: {reason}" for flag, reason in by_flag(reasons).items()}
-    for flag, fate in fates.items():
-        kind: dict[str, Any] = {"action": "store_true"} if flag in SWITCHES else {"metavar": "VALUE"}
-        kind |= {"action": "extend", "nargs": "+"} if flag in LISTS else {}
-        parser.add_argument(*["-p"] * (flag == "port"), f"--{flag}", dest=flag, help=fate.replace("`", ""), **kind)
     given = {}
-    for flag, value in vars(parser.parse_args(argv)).items():
-        text = "" if flag == "env" else environment.get(flag.upper().replace("-", "_"), "").strip()
-        if not value and text and not (flag in SWITCHES and text.lower() in ("false", "0")):
-            value = [item.strip() for item in text.split(",")] if flag in LISTS else text
-        if value:
+    for flag, typed in vars(_parser().parse_args(argv)).items():
+        if value := typed or _read_variable(flag, environment):
             given[flag] = value
     return given
 
 
-def translate(given: dict[str, Any], environment: MutableMapping[str, str], report: Report) -> Settings:
-    """What LoRAX leaves unsaid comes from LORAFLEET_ variables, and then from the defaults."""
+def _parser() -> argparse.ArgumentParser:
+    description = "Starts lorafleet from LoRAX's flags. Each also reads the variable of its name, such as MODEL_ID."
+    parser = argparse.ArgumentParser("lorax-launcher", description=description, allow_abbrev=False)
+    helps = dict(HONORED)
+    helps |= {flag: f"not needed: {reason}" for flag, reason in by_flag(NOT_NEEDED).items()}
+    helps |= {flag: f"refused: {reason}" for flag, reason in by_flag(REFUSED).items()}
+    for flag, text in helps.items():
+        spellings = ["-p", "--port"] if flag == "port" else [f"--{flag}"]
+        options: dict[str, Any] = {"action": "store_true"} if flag in SWITCHES else {"metavar": "VALUE"}
+        if flag in LISTS:
+            options |= {"action": "extend", "nargs": "+"}
+        parser.add_argument(*spellings, dest=flag, help=text.replace("`", ""), **options)
+    return parser
+
+
+def _read_variable(flag: str, environment: Mapping[str, str]) -> str | list[str] | None:
+    if flag == "env":  # ENV is often set for other programs
+        return None
+    text = environment.get(flag.upper().replace("-", "_"), "").strip()
+    switched_off = flag in SWITCHES and text.lower() in ("false", "0")
+    if not text or switched_off:
+        return None
+    return [item.strip() for item in text.split(",")] if flag in LISTS else text
+
+
+def translate(given: Given, environment: MutableMapping[str, str], report: Report) -> Settings:
+    """Makes a server's settings of LoRAX's flags. What they leave unsaid comes from LORAFLEET_ variables."""
+    _check_flags(given, report)
+    _pass_on_variables(given, environment)
+
+    name, model = _name_and_model(given)
+    argv = ["serve", *_serve_flags(given, report), "--", model]
+    source = _source(given, "default-adapter-source")
+    lorax_defaults = {
+        "LORAFLEET_HOST": "0.0.0.0",
+        "LORAFLEET_PORT": "3000",
+        # Any free port. LoRAX has no gRPC port, so two of its servers on one machine must not fight over one here.
+        "LORAFLEET_GRPC_PORT": "0",
+        "LORAFLEET_SERVED_MODEL_NAME": name,
+        "LORAFLEET_ADAPTER_SOURCE": "hub" if source == "hub" else "local",
+    }
+    _, settings, _ = cli.parse(argv, lorax_defaults | dict(environment))
+    settings = _with_adapters(settings, given)
+
+    if source != "hub" and not settings.adapter_dir:
+        report("requests can use only the adapters inside the folders or buckets listed in LORAFLEET_ADAPTER_DIR")
+    lorax_shares_token = environment.get("LORAX_USE_GLOBAL_HF_TOKEN") == "1"
+    if settings.adapter_source == "hub" and environment.get("HF_TOKEN") and not lorax_shares_token:
+        report("unlike in LoRAX, every request can use the adapters that the server's Hub token can read")
+    settings = _with_shards(settings, given, environment)
+    return _with_lengths_that_fit(settings, report)
+
+
+def _check_flags(given: Given, report: Report) -> None:
+    """Raises one error for all the refused flags, or else reports those that are not needed."""
     refusals = [
         f"--{flag}: {reason.replace('`', '')}"
         for flag, reason in by_flag(REFUSED).items()
@@ -71,37 +128,36 @@ def translate(given: dict[str, Any], environment: MutableMapping[str, str], repo
     for flag, reason in by_flag(NOT_NEEDED).items():
         if flag in given:
             report(f"--{flag} is not needed: {reason}")
-    _pass_on_variables(given, environment)
 
-    name = model = given.get("model-id", DEFAULT_MODEL)
-    if not Path(model).is_dir():
-        name, _, revision = model.partition("@")
-        model = "@".join(filter(None, (name, given.get("revision", revision))))
-    line = [f"--{flag}={given[flag]}" for flag in SAME.split() if flag in given]
-    line += [f"--cors-allow-origin={origin}" for origin in given.get("cors-allow-origin", ())]
-    line += [f"--host={given['hostname']}"] if _is_address(given.get("hostname", "")) else []
-    line += ["--log-format=json"] if "json-output" in given else []
-    if (quantize := given.get("quantize", "").lower()) in ("awq", "gptq"):
+
+def _name_and_model(given: Given) -> tuple[str, str]:
+    """The name by which requests know the base model, and MODEL for `lorafleet serve`, which has the revision."""
+    model_id = given.get("model-id", DEFAULT_MODEL)
+    if Path(model_id).is_dir():
+        return model_id, model_id
+    name, _, revision = model_id.partition("@")
+    revision = given.get("revision", revision)
+    return name, "@".join(part for part in (name, revision) if part)
+
+
+def _serve_flags(given: Given, report: Report) -> list[str]:
+    """The flags that need no more than another spelling for `lorafleet serve`, whose parser checks their values."""
+    argv = [f"--{flag}={given[flag]}" for flag in SAME_FLAGS if flag in given]
+    argv += [f"--cors-allow-origin={origin}" for origin in given.get("cors-allow-origin", ())]
+    if _is_address(given.get("hostname", "")):
+        argv.append(f"--host={given['hostname']}")
+    if "json-output" in given:
+        argv.append("--log-format=json")
+    quantize = given.get("quantize", "").lower()
+    if quantize in ("awq", "gptq"):
         report(f"--quantize {quantize} is not needed: the checkpoint says how it is quantised")
     elif quantize:
-        line.append(f"--quantize={quantize}")
-    source = _source(given, "default-adapter-source")
-    # LoRAX has no gRPC port, so two of its servers on one machine must not fight over one here.
-    usual = {"HOST": "0.0.0.0", "PORT": "3000", "GRPC_PORT": "0", "SERVED_MODEL_NAME": name}
-    usual["ADAPTER_SOURCE"] = "hub" if source == "hub" else "local"
-    variables = {f"LORAFLEET_{variable}": value for variable, value in usual.items()} | dict(environment)
-    settings = _with_adapters(cli.parse(["serve", *line, "--", model], variables)[1], given)
-
-    if source != "hub" and not settings.adapter_dir:
-        report("requests can use only the adapters inside the folders or buckets listed in LORAFLEET_ADAPTER_DIR")
-    shared = environment.get("LORAX_USE_GLOBAL_HF_TOKEN") == "1"
-    if settings.adapter_source == "hub" and environment.get("HF_TOKEN") and not shared:
-        report("unlike in LoRAX, every request can use the adapters that the server's Hub token can read")
-    return _with_lengths_that_fit(_with_shards(settings, given, environment), report)
+        argv.append(f"--quantize={quantize}")
+    return argv
 
 
-def _pass_on_variables(given: dict[str, Any], environment: MutableMapping[str, str]) -> None:
-    """To those that the Hub's and S3's libraries read."""
+def _pass_on_variables(given: Given, environment: MutableMapping[str, str]) -> None:
+    """Copies LoRAX's variables to those that huggingface_hub and boto3 read. Of two for one, the later wins."""
     account = environment.get("R2_ACCOUNT_ID")
     for variable, value in (
         ("HF_HUB_CACHE", given.get("huggingface-hub-cache")),
@@ -113,23 +169,29 @@ def _pass_on_variables(given: dict[str, Any], environment: MutableMapping[str, s
             environment[variable] = value
 
 
-def _source(given: dict[str, Any], flag: str) -> str:
-    flag = flag if flag in given else "adapter-source"
-    if (source := str(given.get(flag, "hub")).lower()) not in ("hub", "local", "s3"):
+def _source(given: Given, flag: str) -> str:
+    """The source of adapters that `flag` names, or else --adapter-source."""
+    if flag not in given:
+        flag = "adapter-source"
+    source = str(given.get(flag, "hub")).lower()
+    if source not in ("hub", "local", "s3"):
         raise StartError(f"--{flag} is {source!r}, but the only sources are hub, local and s3")
     return source
 
 
-def _with_adapters(settings: Settings, given: dict[str, Any]) -> Settings:
-    """Those to fetch at start keep the names that LoRAX's clients have for them."""
-    wanted = dict.fromkeys(given.get("preloaded-adapter-ids", ()), "preloaded-adapter-source")
-    wanted |= {given["adapter-id"]: "adapter-source"} if "adapter-id" in given else {}
-    for name, flag in wanted.items():
-        if (source := _source(given, flag)) == "hub":
+def _with_adapters(settings: Settings, given: Given) -> Settings:
+    """Adds the adapters to fetch at start, under the names that LoRAX's clients have for them."""
+    source_flags = dict.fromkeys(given.get("preloaded-adapter-ids", ()), "preloaded-adapter-source")
+    if "adapter-id" in given:
+        source_flags[given["adapter-id"]] = "adapter-source"
+    for name, flag in source_flags.items():
+        source = _source(given, flag)
+        if source == "hub":
             settings = replace(settings, adapter_source="hub")
         elif source == "s3":
             name = f"s3://{name.removeprefix('s3://').rstrip('/')}"
-            folders = dict.fromkeys((*settings.adapter_dir, name.rpartition("/")[0]))
+            parent, _, _ = name.rpartition("/")
+            folders = dict.fromkeys((*settings.adapter_dir, parent))  # in order, and each only once
             settings = replace(settings, adapter_dir=tuple(folders))
         if source == "local":
             settings = replace(settings, lora_modules=(*settings.lora_modules, (name, name)))
@@ -140,11 +202,13 @@ def _with_adapters(settings: Settings, given: dict[str, Any]) -> Settings:
     return settings
 
 
-def _with_shards(settings: Settings, given: dict[str, Any], environment: Mapping[str, str]) -> Settings:
-    if (sharded := given.get("sharded", "").lower()) not in ("", "true", "false"):
+def _with_shards(settings: Settings, given: Given, environment: Mapping[str, str]) -> Settings:
+    """As in LoRAX, there is a shard for each visible GPU unless a flag says otherwise."""
+    sharded = given.get("sharded", "").lower()
+    if sharded not in ("", "true", "false"):
         raise StartError(f"--sharded is {sharded!r}, but must be true or false")
     if not (settings.num_shard or settings.shard_address or sharded == "false" or settings.device == "cpu"):
-        devices = list(filter(str.strip, environment.get("CUDA_VISIBLE_DEVICES", "").split(",")))
+        devices = [device for device in environment.get("CUDA_VISIBLE_DEVICES", "").split(",") if device.strip()]
         settings = replace(settings, num_shard=len(devices) or None)
     if sharded == "true" and (settings.num_shard or 1) < 2 and not settings.shard_address:
         raise StartError("--sharded true needs a --num-shard above 1, or several devices in CUDA_VISIBLE_DEVICES")
@@ -152,7 +216,11 @@ def _with_shards(settings: Settings, given: dict[str, Any], environment: Mapping
 
 
 def _with_lengths_that_fit(settings: Settings, report: Report) -> Settings:
-    """LoRAX starts with lengths past the model's context, and needs a step that holds the longest prompt."""
+    """Drops the limits that suit only LoRAX, so that the defaults apply.
+
+    LoRAX accepts lengths past the model's context. It also needs a prefill step that holds the longest prompt whole,
+    whereas chunked prefill here does better with a smaller one.
+    """
     if (settings.max_batch_prefill_tokens or 0) >= CHUNK_TOKENS:
         report("--max-batch-prefill-tokens is not needed: a prompt of any length runs in smaller chunks")
         settings = replace(settings, max_batch_prefill_tokens=None)
@@ -162,14 +230,15 @@ def _with_lengths_that_fit(settings: Settings, report: Report) -> Settings:
     if (settings.max_total_tokens or 0) > context:
         report(f"--max-total-tokens is lowered to {context:,}, the model's context")
         settings = replace(settings, max_total_tokens=None)
-    if (settings.max_input_length or 0) >= (total := settings.max_total_tokens or context):
+    total = settings.max_total_tokens or context
+    if (settings.max_input_length or 0) >= total:
         report(f"--max-input-length is lowered to {total - 1:,}, which leaves one new token")
         settings = replace(settings, max_input_length=None)
     return settings
 
 
 def _is_address(text: str) -> bool:
-    """A container sets HOSTNAME to its own name, which LoRAX passes over in the same way."""
+    """A container sets HOSTNAME to its own name, which is no address to listen on. LoRAX ignores it too."""
     try:
         return bool(ipaddress.ip_address(text))
     except ValueError:

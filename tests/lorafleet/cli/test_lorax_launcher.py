@@ -1,3 +1,5 @@
+"""How `lorax-launcher` turns LoRAX's flags and variables into a server's settings."""
+
 import pytest
 
 from lorafleet.cli.lorax.launcher import read, translate
@@ -5,8 +7,10 @@ from lorafleet_router.errors import StartError
 
 
 def start(line, **variables):
+    """Returns the settings, the notes for the user, and the environment as the launcher leaves it."""
     notes = []
-    return translate(read(line.split(), variables), variables, notes.append), "\n".join(notes), variables
+    settings = translate(read(line.split(), variables), variables, notes.append)
+    return settings, "\n".join(notes), variables
 
 
 def test_the_defaults_are_loraxs_and_a_flag_wins_over_its_variable():
@@ -53,12 +57,13 @@ def test_there_is_a_shard_for_each_visible_device_unless_a_flag_says_otherwise()
         start("--sharded true", CUDA_VISIBLE_DEVICES="0")
 
 
-def test_quantisation_logs_and_traces_are_passed_on(capsys):
+def test_quantization_logs_and_traces_are_passed_on(capsys):
     settings, _, _ = start("--quantize bitsandbytes-nf4 --json-output", OTLP_ENDPOINT="http://127.0.0.1:9")
     assert (settings.quantize, settings.log_format) == ("bitsandbytes-nf4", "json")
     assert settings.otlp_endpoint == "http://127.0.0.1:9"
     settings, notes, _ = start("", QUANTIZE="awq")
-    assert (settings.quantize, "--quantize awq is not needed" in notes) == (None, True)
+    assert settings.quantize is None
+    assert "--quantize awq is not needed" in notes
     with pytest.raises(SystemExit):
         start("--quantize eetq")
     assert "--quantize: expected one of bitsandbytes-nf4, bitsandbytes, fp8, not 'eetq'" in capsys.readouterr().err
