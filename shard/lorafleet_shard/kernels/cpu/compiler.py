@@ -1,7 +1,7 @@
-"""From a kernel's Numba source to an object file for the target. Only a start with a cold cache imports this.
+"""Compiles a kernel's Numba source ahead of time. It is imported only when a kernel is missing from the cache.
 
-Numba infers the types and writes LLVM IR. LLVM then optimises it for the target rather than for the host, and the
-result needs neither Numba nor Python to run.
+Numba infers the types and writes LLVM IR. LLVM then optimises that for the target, rather than for the exact model of
+this processor, and the result needs neither Numba nor Python to run.
 """
 
 import importlib
@@ -17,51 +17,58 @@ from numba import cfunc, types
 from lorafleet_shard.kernels.cpu import target
 from lorafleet_shard.kernels.cpu.source import jit, pointers, worker
 
-ENTRY = "entry"
-# Loops over a tile's rows and over a run of weights must be unrolled whole, or the tile would leave its registers.
+ENTRY = "entry"  # the one symbol that an object file exports
+# Loops over a tile's rows and over a run of weights must be unrolled whole, or the tile would spill to the stack.
 llvm.set_option("", "-unroll-threshold=4000")
-# The source's order keeps few values alive at once. LLVM's scheduler would hoist loads, and spill.
+# The source's order keeps few values in registers at once. LLVM's instruction scheduler would hoist loads, and spill.
 llvm.set_option("", "-enable-misched=false")
 
 
-def compile_kernel(name: str, element: str) -> tuple[llvm.ModuleRef, str]:
-    """The optimised module of a kernel such as "lora.shrink", and the `struct` format of its arguments.
+def compile_kernel(name: str, dtype: str) -> tuple[llvm.ModuleRef, str]:
+    """Returns the optimised module of a kernel such as "lora.add_lora", and the `struct` format of its arguments.
 
-    `element` is what its `Stored` pointers point to. The module's entry takes (job, jobs, the packed arguments).
+    `dtype` is what its `Stored` pointers point to. Every kernel's entry has the same C signature, (job, jobs, a pointer
+    to the other arguments), so that the worker loop can call any of them.
     """
-    module, _, function = name.partition(".")
-    kernel = getattr(importlib.import_module(f"{jit.__package__}.{module}"), function)
+    module_name, _, function_name = name.partition(".")
+    kernel = getattr(importlib.import_module(f"{jit.__package__}.{module_name}"), function_name)
     hints = get_type_hints(kernel.py_func, include_extras=True)
-    kinds = [_numba_type(hint, element) for key, hint in hints.items() if key not in ("job", "jobs", "return")]
-    unpack = pointers.unpacker(kinds)
+    argument_types = [_numba_type(hint, dtype) for key, hint in hints.items() if key not in ("job", "jobs", "return")]
+    unpack = pointers.unpacker(argument_types)
 
     def entry(job: int, jobs: int, arguments: Any) -> None:
         kernel(job, jobs, *unpack(arguments))
 
-    layout = "".join("d" if kind == types.float32 else "q" for kind in kinds)
-    return _optimise(entry, [types.int64, types.int64, pointers.Pointer("int64")]), layout
+    module = _optimize(entry, [types.int64, types.int64, pointers.Pointer("int64")])
+    struct_format = "".join("d" if argument_type == types.float32 else "q" for argument_type in argument_types)
+    return module, struct_format
 
 
 def compile_worker() -> llvm.ModuleRef:
-    """Its entry takes the address of a list of launches."""
+    """Returns the optimised module of `source.worker`. Its entry takes the address of a list of launch records."""
     work = worker.work
 
     def entry(launches: Any) -> None:
         work(launches)
 
-    return _optimise(entry, [pointers.Pointer("int64")])
+    return _optimize(entry, [pointers.Pointer("int64")])
 
 
-def _numba_type(hint: Any, element: str) -> Any:
+def _numba_type(hint: Any, dtype: str) -> Any:
+    """The type of a kernel's argument, from its annotation."""
     if hint is int:
         return types.int64
     if hint is float:
         return types.float32
-    return pointers.Pointer(element if hint == pointers.Stored else get_args(hint)[1])
+    if hint == pointers.Stored:
+        return pointers.Pointer(dtype)
+    _, annotated_dtype = get_args(hint)
+    return pointers.Pointer(annotated_dtype)
 
 
-def _optimise(entry: Any, arguments: Sequence[Any]) -> llvm.ModuleRef:
-    compiled = cfunc(types.void(*arguments), **jit.OPTIONS)(entry)
+def _optimize(entry: Any, argument_types: Sequence[Any]) -> llvm.ModuleRef:
+    """Has Numba write the function's IR, makes that stand alone, and runs LLVM's -O3 pipeline on it for the target."""
+    compiled = cfunc(types.void(*argument_types), **jit.OPTIONS)(entry)
     machine = target.current().machine()
     module = llvm.parse_assembly(compiled.inspect_llvm())
     module.triple = machine.triple
@@ -71,7 +78,8 @@ def _optimise(entry: Any, arguments: Sequence[Any]) -> llvm.ModuleRef:
             value.name = ENTRY
         elif not value.is_declaration:
             value.linkage = llvm.Linkage.internal
-    # To report an exception, the entry would first take the GIL. A kernel raises only through a bug, so it aborts.
+    # To report an exception, the entry would first take the GIL. A kernel raises only through a bug, so that call
+    # becomes one to `abort`, and the optimiser drops the calls into Python that follow it.
     on_exception = module.get_function("numba_gil_ensure")
     on_exception.name = "abort"
     on_exception.add_function_attribute("noreturn")

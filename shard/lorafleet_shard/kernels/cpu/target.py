@@ -1,4 +1,4 @@
-"""The families of processors that the kernels are compiled for, and the register tile that suits each."""
+"""The instruction sets that the kernels are compiled for, and the register tile that suits each."""
 
 import os
 from dataclasses import dataclass
@@ -8,25 +8,30 @@ import llvmlite.binding as llvm
 
 from lorafleet_shard.errors import ModelError
 
-VARIABLE = "LORAFLEET_CPU_TARGET"
+VARIABLE = "LORAFLEET_CPU_TARGET"  # names a target to use in place of the best one
 X86 = "x86_64-unknown-linux-gnu"
 ARM = "aarch64-unknown-linux-gnu"
 
 
 @dataclass(frozen=True)
 class Target:
-    """A product keeps `rows` x `panel` sums in registers, and needs a few more for the weights and one input."""
+    """An instruction set, and the shape of the GEMM micro-kernel for it.
+
+    The micro-kernel keeps `rows` x `panel` accumulators in registers, which is `rows * panel / lanes` of them. It needs
+    a few more for the weights and for one input.
+    """
 
     name: str
-    triple: str
+    triple: str  # LLVM's name for the architecture and the operating system
     cpu: str  # LLVM's name for the instruction set
     needs: tuple[str, ...]  # the features that a processor must report
     lanes: int  # float32 values in a register
-    rows: int
-    panel: int
-    converts_float16: bool = True  # in one instruction
+    rows: int  # the tokens in a register tile
+    panel: int  # the outputs in a register tile, and so in a packed panel of weights
+    converts_float16: bool = True  # whether one instruction converts between float16 and float32
 
     def machine(self) -> llvm.TargetMachine:
+        """LLVM's code generator for this target, which works on any host."""
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         return llvm.Target.from_triple(self.triple).create_target_machine(self.cpu, opt=3, reloc="pic", jit=True)
@@ -53,7 +58,7 @@ def runnable() -> list[Target]:
 
 @cache
 def current() -> Target:
-    """The best one that runs here, or the one that the environment names."""
+    """The target that the environment names, or else the best one that this processor can run."""
     targets = {target.name: target for target in runnable()}
     if not targets:
         raise ModelError(f"the CPU kernels need an x86-64 or 64-bit Arm processor; this is {llvm.get_process_triple()}")

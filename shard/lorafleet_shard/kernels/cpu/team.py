@@ -1,4 +1,8 @@
-"""Runs kernels on PyTorch's own OpenMP threads, so that a shard has one team of them. See `source.worker`."""
+"""Launches kernels on a pool of threads, and records launches as graphs.
+
+The threads are PyTorch's own OpenMP team, so that no second pool competes with it for the cores. Each of them runs the
+loop in `source.worker`.
+"""
 
 import ctypes
 from collections.abc import Iterator
@@ -19,8 +23,9 @@ from lorafleet_shard.segments import Ints
 
 @dataclass
 class Graph:
-    """Recorded launches, which run again with no Python between them. Like a CUDA graph, it holds bare addresses."""
+    """Recorded launches, which run again with no Python between them. Like a CUDA graph, it holds raw addresses."""
 
+    # (launches + 1, LAUNCH_WORDS): the launch records, and a row of zeros that ends them.
     launches: Ints = field(default_factory=lambda: np.zeros((1, LAUNCH_WORDS), np.int64))
     is_whole: bool = True  # false if PyTorch did some of the work, which a replay would leave out
 
@@ -30,35 +35,42 @@ class Graph:
 
 
 class Team:
+    """Runs each launch of a kernel on all threads, and can record launches for replay."""
+
     def __init__(self) -> None:
-        self.threads = torch.get_num_threads()  # the most that there will be; work is cut up for this many
-        self._launches = np.zeros((2, LAUNCH_WORDS), np.int64)  # one, and the zeros that end a list
+        self.threads = torch.get_num_threads()  # work is cut up for this many; later there may be fewer, but not more
+        self._launches = np.zeros((2, LAUNCH_WORDS), np.int64)  # one launch record, and the zeros that end a list
         self._address = self._launches.ctypes.data
         self._graph: Graph | None = None
         self._recorded: list[Ints] = []
         library.load(library.WORKER)
 
     def launch(self, kernel: Kernel, jobs: int, *arguments: Tensor | float | None) -> None:
-        """Calls the kernel once for each job, and returns when all are done. Tensors must be contiguous."""
+        """Calls the kernel once for each job, and returns when all are done.
+
+        A tensor is passed as its address, so it must be contiguous. `None` is passed as a null pointer.
+        """
         words = [value.data_ptr() if isinstance(value, Tensor) else value or 0 for value in arguments]
         launch = self._launches[0]
         launch[FUNCTION] = kernel.address
         launch[JOBS] = jobs
-        launch[TAKEN] = launch[DONE] = 0
+        launch[TAKEN] = 0
+        launch[DONE] = 0
         kernel.arguments.pack_into(launch.data, ARGUMENTS * launch.itemsize, *words)
         if self._graph:
             self._recorded.append(launch.copy())
         _run(self._address)
 
     def note_other_work(self) -> None:
-        """Says that PyTorch is about to do a part of the pass."""
+        """Marks the graph being recorded as unfit for replay, because PyTorch is about to do a part of the pass."""
         if self._graph:
             self._graph.is_whole = False
 
     @contextmanager
     def recording(self) -> Iterator[Graph]:
-        """The launches run as usual, and are in the graph afterwards."""
-        self._graph = graph = Graph()
+        """Records the launches made inside the block, which also run as usual. The graph is filled when it ends."""
+        graph = Graph()
+        self._graph = graph
         try:
             yield graph
             graph.launches = np.vstack([*self._recorded, graph.launches])
@@ -68,14 +80,15 @@ class Team:
 
 
 def _run(launches: int) -> None:
-    """ctypes lets go of the GIL meanwhile."""
-    _parallel()(library.load(library.WORKER).address, launches, torch.get_num_threads(), 0)
+    """Runs the list of launch records at this address in one parallel region. ctypes releases the GIL meanwhile."""
+    worker = library.load(library.WORKER)
+    _gomp_parallel()(worker.address, launches, torch.get_num_threads(), 0)
 
 
 @cache
-def _parallel() -> Any:
-    """What `#pragma omp parallel` compiles to: it calls a function on each of the team's threads."""
-    # The name finds the library that PyTorch has loaded, and the symbol is found in the OpenMP that it is linked to.
+def _gomp_parallel() -> Any:
+    """GOMP_parallel(function, argument, threads, flags), which is what `#pragma omp parallel` compiles to."""
+    # PyTorch has loaded this library already. Looking the symbol up through it finds the OpenMP that PyTorch uses.
     function = ctypes.CDLL("libtorch_cpu.so").GOMP_parallel
     function.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
     function.restype = None

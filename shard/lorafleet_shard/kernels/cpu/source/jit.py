@@ -1,4 +1,8 @@
-"""The two ways to write a kernel's functions: in Numba's Python, or as LLVM instructions."""
+"""The two ways to write a part of a kernel.
+
+An `@inline` function is ordinary Numba: Python whose types are inferred. An `@instruction` function is an intrinsic.
+It runs at compile time and emits LLVM IR, for what Numba cannot express, such as a SIMD operation or an atomic.
+"""
 
 from collections.abc import Callable
 from functools import wraps
@@ -9,7 +13,8 @@ from numba import njit
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-# No fast-math flag here lets LLVM assume that a value is finite: NaN must reach the logits, where it is reported.
+# The fast-math flags allow fused multiply-adds and reordered sums. They leave out "nnan" and "ninf", because a NaN must
+# reach the logits, where it is reported.
 # Everything is inlined into its kernel, so that tiles stay in registers and constants fold.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract", "reassoc", "nsz"}, "forceinline": True}
 INT32 = ir.IntType(32)
@@ -20,14 +25,17 @@ inline = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
 
 
 class Value(NamedTuple):
-    ir: Any  # LLVM's
-    type: Any  # Numba's
+    """An argument of an `instruction`, at compile time."""
+
+    ir: Any  # the LLVM value
+    type: Any  # its Numba type
 
 
-def instruction(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
-    """Makes a function that emits LLVM IR callable from a kernel. It gets the builder, and a `Value` for each argument.
+def instruction(result_type: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Makes a function that emits LLVM IR callable from a kernel.
 
-    `result` takes the arguments' Numba types, and gives that of the result.
+    A kernel calls it as `f(a, b)`, and it runs as `f(builder, Value(a), Value(b))` with llvmlite's IR builder.
+    `result_type` is its signature: a function from the Numba types of the arguments to that of the result.
     """
 
     def decorate(emit: Callable[..., Any]) -> Any:
@@ -37,33 +45,37 @@ def instruction(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], An
 
         @wraps(emit)
         def infer(_: Any, *types: Any) -> Any:
-            return result(*types)(*types), lower
+            signature = result_type(*types)(*types)
+            return signature, lower
 
         return intrinsic(prefer_literal=True)(infer)
 
     return decorate
 
 
-def call(builder: Any, name: str, result: Any, *arguments: Any, **flags: Any) -> Any:
-    """Calls one of LLVM's own functions, or one of the C library's."""
-    kind = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments, **flags)
+def call(builder: Any, name: str, result_type: Any, *arguments: Any, **flags: Any) -> Any:
+    """Emits a call to an LLVM intrinsic or to a function of the C library."""
+    signature = ir.FunctionType(result_type, [argument.type for argument in arguments])
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    return builder.call(function, arguments, **flags)
 
 
 def shaped(like: Any, element: Any) -> Any:
-    """The LLVM type with as many lanes as this value has, if it is a vector."""
+    """The LLVM type `element` in the shape of the value `like`: a scalar, or a vector with as many lanes."""
     return ir.VectorType(element, like.type.count) if isinstance(like.type, ir.VectorType) else element
 
 
 def constant(like: Any, value: float) -> Any:
-    """The value in every lane."""
-    return like.type([value] * like.type.count if isinstance(like.type, ir.VectorType) else value)
+    """A constant with the same LLVM type as `like`. A vector has the value in every lane."""
+    if isinstance(like.type, ir.VectorType):
+        return like.type([value] * like.type.count)
+    return like.type(value)
 
 
 @inline
-def share(job: int, jobs: int, total: int) -> tuple[int, int]:
-    """The start and the stop of one job's even share of `total` things."""
-    return job * total // jobs, (job + 1) * total // jobs
+def split_evenly(part: int, parts: int, total: int) -> tuple[int, int]:
+    """Cuts `range(total)` into `parts` ranges of nearly equal length, and returns the start and the stop of one."""
+    return part * total // parts, (part + 1) * total // parts
 
 
 @inline

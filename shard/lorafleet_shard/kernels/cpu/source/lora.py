@@ -1,10 +1,16 @@
-"""LoRA straight from the paged pool, for any mix of adapters and ranks, in decode and in prefill.
+"""Punica's SGMV (segmented gather matrix-vector multiplication), for any mix of adapters and ranks in one batch.
 
-On a CPU, a tile of the pool is `width` elements of one row of A, or of B transposed; see `adapters.layout`. An
-adapter's rows follow each other, so a decode step reads it as one stream, four rows at a time.
+Shrink computes low = x @ A.T, and expand computes y += low @ B.T. Both read straight from the paged LoRA pool, in
+decode and in prefill. B has the adapter's scale multiplied in.
+
+The pool stores A as (rank, inputs) and B transposed, as (rank, outputs), both cut into pool tiles; see
+`config.lora_layout`. On a CPU a pool tile is `width` consecutive elements of one row. An adapter's rows follow each
+other, so a decode step reads it as one stream, four rows at a time.
 """
 
-from lorafleet_shard.kernels.cpu.source.jit import ceil_div, inline, share
+from typing import NamedTuple
+
+from lorafleet_shard.kernels.cpu.source.jit import ceil_div, inline, split_evenly
 from lorafleet_shard.kernels.cpu.source.pointers import (
     Floats,
     Ints,
@@ -15,189 +21,239 @@ from lorafleet_shard.kernels.cpu.source.pointers import (
     stack_floats,
     stack_longs,
 )
-from lorafleet_shard.kernels.cpu.source.tiles import PANEL, ROWS, Tile, add_outer, add_products, count_tiles, with_tile
+from lorafleet_shard.kernels.cpu.source.tiles import (
+    PANEL,
+    ROWS,
+    Tile,
+    add_four_products,
+    add_outer,
+    count_tiles,
+    with_tile,
+)
 from lorafleet_shard.kernels.cpu.source.vectors import (
     LANES,
     Vector,
-    join_four,
+    concat_four,
     load,
-    load_some,
+    load_masked,
+    reduce_quarters,
     store,
-    store_some,
-    total_quarters,
+    store_masked,
 )
 
-# The dot products of this many tokens and rows of A stay in registers.
-DOT_TOKENS = 2
-DOT_RANKS = 4
-DOT_LANES = DOT_RANKS * LANES
-LINE = 16  # float32 values in a cache line
-FEW_TOKENS = 4  # up to this, reading the adapter takes longer than multiplying by it
+# Shrink keeps the dot products of this many tokens with this many rows of A in registers.
+SHRINK_TOKENS = 2
+RANKS_AT_ONCE = 4
+SHRINK_LANES = RANKS_AT_ONCE * LANES
+LINE_FLOATS = 16  # the float32 values in a cache line
+FEW_TOKENS = 4  # up to this many, expand is bound by memory: reading B takes longer than multiplying by it
 
-Adapter = tuple[Stored, Ints, int, int]  # the pool, one adapter's page table, log2 of a page's tiles, a tile's width
-Matrix = tuple[int, int, int]  # A, or B transposed: its first tile, its rows, and the elements in each
+
+class PagedAdapter(NamedTuple):
+    """What it takes to find one adapter's tiles in the pool."""
+
+    pool: Stored
+    pages: Ints  # the adapter's row of the page table
+    page_shift: int  # log2 of the tiles in a page
+    width: int  # the elements in a tile
+
+
+class PagedMatrix(NamedTuple):
+    """A, or B transposed, within an adapter. Each row takes ceil(size / width) consecutive tiles."""
+
+    first_tile: int
+    rank: int  # the number of rows
+    size: int  # the elements in each row
 
 
 @inline
 def add_lora(
     job: int, jobs: int, x: Floats, y: Floats, inputs: int, outputs0: int, outputs1: int, outputs2: int,
-    module: int, projections: int, spans: Ints, span_jobs: int,
-    pool: Stored, page_table: Ints, slot_pages: int, page_shift: int, width: int, tables: Ints, modules: int,
+    first_module: int, projections: int, spans: Ints, jobs_per_span: int,
+    pool: Stored, page_table: Ints, max_pages: int, page_shift: int, width: int, module_table: Ints, modules: int,
 ) -> None:  # fmt: skip
-    """y += x @ A.T @ B.T, for up to three projections of the same input, whose outputs lie side by side in y.
+    """Shrink and expand, fused: y += x @ A.T @ B.T, for up to three projections of one input, such as q, k and v.
 
-    A span is (first token, token count, slot), of tokens that share an adapter. `span_jobs` share its projections.
+    A span is SGMV's segment: consecutive tokens with the same adapter. A job has some of one span's projections.
+
+    x             (tokens, inputs)
+    y             (tokens, outputs0 + outputs1 + outputs2): the projections' outputs, side by side
+    first_module  the first projection's index in `module_table`; the others follow it
+    spans         (spans, 3): the first token, the number of tokens, and the adapter's slot
+    pool          (pages, 2 ** page_shift, width)
+    page_table    (slots, max_pages): each adapter's pages of the pool, in order
+    module_table  (slots, modules, 3): the first tile of A, the first tile of B, and the rank, which is 0 for no LoRA
     """
-    span = spans + 3 * (job // span_jobs)
-    first = span[0]
-    count = span[1]
+    span = spans + 3 * (job // jobs_per_span)
+    first_token = span[0]
+    token_count = span[1]
     slot = span[2]
-    adapter = (pool, page_table + slot * slot_pages, page_shift, width)
-    entries = tables + 3 * (slot * modules + module)
-    stride = outputs0 + outputs1 + outputs2
-    start, stop = share(job % span_jobs, span_jobs, projections)
-    most = 0
+    adapter = PagedAdapter(pool, page_table + slot * max_pages, page_shift, width)
+    entries = module_table + 3 * (slot * modules + first_module)
+    y_stride = outputs0 + outputs1 + outputs2
+    start, stop = split_evenly(job % jobs_per_span, jobs_per_span, projections)
+    max_rank = 0
     for projection in range(start, stop):
-        most = max(most, entries[3 * projection + 2])
-    low_stride = ceil_div(most, DOT_RANKS) * DOT_RANKS
-    low = stack_floats(count * low_stride)  # x @ A.T
-    rows = stack_longs(most)
+        max_rank = max(max_rank, entries[3 * projection + 2])
+    low_stride = ceil_div(max_rank, RANKS_AT_ONCE) * RANKS_AT_ONCE
+    low = stack_floats(token_count * low_stride)
+    row_starts = stack_longs(max_rank)
     for projection in range(start, stop):
         entry = entries + 3 * projection
-        a = entry[0]
-        b = entry[1]
+        a_tile = entry[0]
+        b_tile = entry[1]
         rank = entry[2]
         outputs = (outputs0, outputs1, outputs2)[projection]
-        own_y = y + (first * stride + (0, outputs0, outputs0 + outputs1)[projection])
-        _shrink(x + first * inputs, count, adapter, (a, rank, inputs), low, low_stride)
-        _expand(low, low_stride, count, adapter, (b, rank, outputs), own_y, stride, rows)
+        first_output = (0, outputs0, outputs0 + outputs1)[projection]
+        span_y = y + (first_token * y_stride + first_output)
+        span_x = x + first_token * inputs
+        _shrink(span_x, token_count, adapter, PagedMatrix(a_tile, rank, inputs), low, low_stride)
+        _expand(low, low_stride, token_count, adapter, PagedMatrix(b_tile, rank, outputs), span_y, y_stride, row_starts)
 
 
 @inline
-def _locate(adapter: Adapter, tile: int) -> int:
-    """Where one of the adapter's tiles starts in the pool."""
+def _locate(adapter: PagedAdapter, tile: int) -> int:
+    """Translates the number of one of the adapter's tiles, through its page table, to an offset in the pool."""
     _, pages, page_shift, width = adapter
     page: int = pages[tile >> page_shift]
-    within = tile & ((1 << page_shift) - 1)
-    return ((page << page_shift) + within) * width
+    tile_in_page = tile & ((1 << page_shift) - 1)
+    return ((page << page_shift) + tile_in_page) * width
 
 
 @inline
-def _shrink(x: Floats, tokens: int, adapter: Adapter, a: Matrix, low: Floats, low_stride: int) -> None:
-    """low = x @ A.T."""
+def _shrink(x: Floats, tokens: int, adapter: PagedAdapter, a: PagedMatrix, low: Floats, low_stride: int) -> None:
+    """low (tokens, rank) = x (tokens, inputs) @ A.T."""
     _, rank, inputs = a
-    for first_rank in range(0, rank, DOT_RANKS):
-        for token in range(0, tokens, DOT_TOKENS):
+    for first_rank in range(0, rank, RANKS_AT_ONCE):
+        for token in range(0, tokens, SHRINK_TOKENS):
             arguments = (x + token * inputs, adapter, a, first_rank, low + token * low_stride, low_stride)
-            with_tile(_dot_products, min(DOT_TOKENS, tokens - token), DOT_TOKENS, DOT_LANES, arguments)
+            height = min(SHRINK_TOKENS, tokens - token)
+            with_tile(_shrink_micro_kernel, height, SHRINK_TOKENS, SHRINK_LANES, arguments)
 
 
 @inline
-def _dot_products(
-    sums: Tile, x: Floats, adapter: Adapter, a: Matrix, first_rank: int, low: Floats, low_stride: int
+def _shrink_micro_kernel(
+    sums: Tile, x: Floats, adapter: PagedAdapter, a: PagedMatrix, first_rank: int, low: Floats, low_stride: int
 ) -> None:
-    """With four rows of A. Past the last row, that one stands in, and its results are never read."""
+    """The dot products of one or two tokens with the four rows of A from `first_rank` on.
+
+    If fewer rows are left, the last is repeated. Those results land in the padding of `low`, which is never read.
+    """
     pool, _, _, width = adapter
     first_tile, rank, inputs = a
-    columns = ceil_div(inputs, width)
-    ahead = DOT_RANKS * columns * width  # the next four rows
-    for column in range(columns):
-        row0 = pool + _locate(adapter, first_tile + first_rank * columns + column)
-        row1 = pool + _locate(adapter, first_tile + min(first_rank + 1, rank - 1) * columns + column)
-        row2 = pool + _locate(adapter, first_tile + min(first_rank + 2, rank - 1) * columns + column)
-        row3 = pool + _locate(adapter, first_tile + min(first_rank + 3, rank - 1) * columns + column)
-        own = x + column * width
+    row_tiles = ceil_div(inputs, width)
+    ahead = RANKS_AT_ONCE * row_tiles * width  # the distance to the next four rows, which are prefetched
+    for column in range(row_tiles):
+        row0 = pool + _locate(adapter, first_tile + first_rank * row_tiles + column)
+        row1 = pool + _locate(adapter, first_tile + min(first_rank + 1, rank - 1) * row_tiles + column)
+        row2 = pool + _locate(adapter, first_tile + min(first_rank + 2, rank - 1) * row_tiles + column)
+        row3 = pool + _locate(adapter, first_tile + min(first_rank + 3, rank - 1) * row_tiles + column)
+        x_part = x + column * width
         size = min(width, inputs - column * width)
-        whole = size // LINE * LINE
-        for line in range(0, whole, LINE):
+        whole_lines = size // LINE_FLOATS * LINE_FLOATS
+        for line in range(0, whole_lines, LINE_FLOATS):
             prefetch(row0 + (line + ahead))
             prefetch(row1 + (line + ahead))
             prefetch(row2 + (line + ahead))
             prefetch(row3 + (line + ahead))
-            for within in range(0, LINE, LANES):
-                at = line + within
-                sums = add_products(sums, own + at, inputs, LANES, _load_four(row0, row1, row2, row3, at))
-        for at in range(whole, size, LANES):
-            sums = add_products(sums, own + at, inputs, size - at, _load_four(row0, row1, row2, row3, at))
+            for offset in range(0, LINE_FLOATS, LANES):
+                i = line + offset
+                sums = add_four_products(sums, x_part + i, inputs, LANES, _load_four(row0, row1, row2, row3, i))
+        for i in range(whole_lines, size, LANES):
+            sums = add_four_products(sums, x_part + i, inputs, size - i, _load_four(row0, row1, row2, row3, i))
     for token in range(len(sums)):
-        store(low + (token * low_stride + first_rank), total_quarters(sums[token]))
+        store(low + (token * low_stride + first_rank), reduce_quarters(sums[token]))
 
 
 @inline
-def _load_four(row0: Stored, row1: Stored, row2: Stored, row3: Stored, at: int) -> Vector:
-    return join_four(load(row0 + at, LANES), load(row1 + at, LANES), load(row2 + at, LANES), load(row3 + at, LANES))
+def _load_four(row0: Stored, row1: Stored, row2: Stored, row3: Stored, i: int) -> Vector:
+    """One register from each of four rows, end to end."""
+    return concat_four(load(row0 + i, LANES), load(row1 + i, LANES), load(row2 + i, LANES), load(row3 + i, LANES))
 
 
 @inline
 def _expand(
-    low: Floats, low_stride: int, tokens: int, adapter: Adapter, b: Matrix, y: Floats, stride: int, rows: Longs
-) -> None:
-    """y += low @ B.T. `rows` is scratch, for where one column's tiles lie.
+    low: Floats, low_stride: int, tokens: int, adapter: PagedAdapter, b: PagedMatrix,
+    y: Floats, y_stride: int, row_starts: Longs,
+) -> None:  # fmt: skip
+    """y (tokens, outputs) += low (tokens, rank) @ B.T. `row_starts` is scratch, with room for `rank` offsets.
 
-    A few tokens take four rows at a time, in the order of memory. Many take all at once, to pass over y only once.
+    For a few tokens, it takes four rows of B.T at a time, and so reads the pool in the order of memory. For more, it
+    takes all rows at once, and so passes over y only once.
     """
     pool, _, _, width = adapter
     first_tile, rank, outputs = b
-    columns = ceil_div(outputs, width)
-    tiles = count_tiles(tokens)
-    at_once = DOT_RANKS if tokens <= FEW_TOKENS else max(1, rank)
-    ahead = DOT_RANKS * columns * width if tokens <= FEW_TOKENS else width
-    for first_rank in range(0, rank, at_once):
-        count = min(at_once, rank - first_rank)
-        for column in range(columns):
-            for r in range(count):
-                rows[r] = _locate(adapter, first_tile + (first_rank + r) * columns + column)
+    row_tiles = ceil_div(outputs, width)
+    token_tiles = count_tiles(tokens)
+    ranks_at_once = RANKS_AT_ONCE if tokens <= FEW_TOKENS else max(1, rank)
+    # How far ahead to prefetch: to the next four rows, or to the next pool tile of the same row.
+    ahead = RANKS_AT_ONCE * row_tiles * width if tokens <= FEW_TOKENS else width
+    for first_rank in range(0, rank, ranks_at_once):
+        ranks = min(ranks_at_once, rank - first_rank)
+        for column in range(row_tiles):
+            for row in range(ranks):
+                row_starts[row] = _locate(adapter, first_tile + (first_rank + row) * row_tiles + column)
             size = min(width, outputs - column * width)
-            for tile in range(tiles):
-                start, stop = share(tile, tiles, tokens)
-                own_low = low + (start * low_stride + first_rank)
-                own_y = y + (start * stride + column * width)
-                arguments = (own_low, low_stride, pool, rows, count, ahead, own_y, stride, size)
-                with_tile(_add_delta, stop - start, ROWS, PANEL, arguments)
+            for token_tile in range(token_tiles):
+                start, stop = split_evenly(token_tile, token_tiles, tokens)
+                low_part = low + (start * low_stride + first_rank)
+                y_part = y + (start * y_stride + column * width)
+                arguments = (low_part, low_stride, pool, row_starts, ranks, ahead, y_part, y_stride, size)
+                with_tile(_expand_micro_kernel, stop - start, ROWS, PANEL, arguments)
 
 
 @inline
-def _add_delta(
-    zeros: Tile, low: Floats, low_stride: int, pool: Stored, rows: Longs, count: int, ahead: int,
-    y: Floats, stride: int, size: int,
+def _expand_micro_kernel(
+    zeros: Tile, low: Floats, low_stride: int, pool: Stored, row_starts: Longs, ranks: int, ahead: int,
+    y: Floats, y_stride: int, size: int,
 ) -> None:  # fmt: skip
-    for at in range(0, size, PANEL):
+    """y (tokens, size) += low (tokens, ranks) @ the pool tiles at `row_starts`, for one register tile of tokens."""
+    for column in range(0, size, PANEL):
         sums = zeros
-        for r in range(count):
-            weights = pool + (rows[r] + at)
-            for line in range(0, PANEL, LINE):
+        for row in range(ranks):
+            weights = pool + (row_starts[row] + column)
+            for line in range(0, PANEL, LINE_FLOATS):
                 prefetch(weights + (ahead + line))
-            sums = add_outer(sums, low + r, low_stride, load(weights, PANEL))
+            sums = add_outer(sums, low + row, low_stride, load(weights, PANEL))
         for token in range(len(sums)):
-            own = y + (token * stride + at)
+            out = y + (token * y_stride + column)
             if len(sums) > FEW_TOKENS:
-                prefetch(own + len(sums) * stride)  # for the next tile
-            store_some(own, load_some(own, PANEL, size - at) + sums[token], size - at)
+                prefetch(out + len(sums) * y_stride)  # for the next tile of tokens
+            store_masked(out, load_masked(out, PANEL, size - column) + sums[token], size - column)
 
 
 @inline
 def adjust(
-    job: int, jobs: int, y: Floats, tokens: int, size: int, weight: Stored, site: int,
-    slots: Ints, pool: Stored, page_table: Ints, slot_pages: int, page_shift: int, width: int,
-    site_tables: Ints, sites: int,
+    job: int, jobs: int, y: Floats, tokens: int, size: int, weight: Stored, affine_id: int,
+    lora_slots: Ints, pool: Stored, page_table: Ints, max_pages: int, page_shift: int, width: int,
+    affine_table: Ints, affines: int,
 ) -> None:  # fmt: skip
-    """y = y * (weight + gain) + shift, with the gain and shift of the token's adapter at this site. No weight is 1."""
-    columns = ceil_div(size, width)
-    start, stop = share(job, jobs, tokens)
+    """y = y * (weight + gain) + shift, with the gain and shift of each token's adapter. A job has some tokens.
+
+    This serves DoRA's magnitudes, and an adapter's own biases and norm weights. The pool is as for `add_lora`.
+
+    y             (tokens, size)
+    weight        (size,): the base model's norm weight, or null for ones
+    affine_id     the column of `affine_table` for this place in the model
+    lora_slots    (tokens,): the slot of each token's adapter
+    affine_table  (slots, affines): the gain's first tile plus 1, or 0 for none; the shift's tiles follow the gain's
+    """
+    row_tiles = ceil_div(size, width)
+    start, stop = split_evenly(job, jobs, tokens)
     for token in range(start, stop):
-        slot = slots[token]
-        first = site_tables[slot * sites + site] - 1
-        own = y + token * size
-        if first < 0:
+        slot = lora_slots[token]
+        first_tile = affine_table[slot * affines + affine_id] - 1
+        row = y + token * size
+        if first_tile < 0:
             if is_given(weight):
                 for i in range(size):
-                    own[i] *= weight[i]
+                    row[i] *= weight[i]
             continue
-        adapter = (pool, page_table + slot * slot_pages, page_shift, width)
-        for column in range(columns):
-            gain = pool + _locate(adapter, first + column)
-            shift = pool + _locate(adapter, first + columns + column)
+        adapter = PagedAdapter(pool, page_table + slot * max_pages, page_shift, width)
+        for column in range(row_tiles):
+            gain = pool + _locate(adapter, first_tile + column)
+            shift = pool + _locate(adapter, first_tile + row_tiles + column)
             for i in range(min(width, size - column * width)):
-                at = column * width + i
-                weighted = own[at] * weight[at] if is_given(weight) else own[at]
-                own[at] = weighted + own[at] * gain[i] + shift[i]
+                index = column * width + i
+                weighted = row[index] * weight[index] if is_given(weight) else row[index]
+                row[index] = weighted + row[index] * gain[i] + shift[i]

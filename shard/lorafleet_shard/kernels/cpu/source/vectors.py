@@ -1,6 +1,6 @@
-"""SIMD vectors of float32, of any width. LLVM spreads each over as many of the target's registers as it needs.
+"""SIMD vectors of float32, as a Numba type. One may have any number of lanes: LLVM splits it over enough registers.
 
-The operators + - * / work lane by lane, and a scalar on the right stands for itself in every lane.
+The operators + - * / work lane by lane, and broadcast a scalar on their right.
 """
 
 import math
@@ -26,19 +26,22 @@ from lorafleet_shard.kernels.cpu.source.jit import (
     shaped,
 )
 
-LANES = target.current().lanes
+LANES = target.current().lanes  # the float32 values in one register
 Vector = Any  # for annotations
 
+# The constants of `exp`.
 LOG2_E = math.log2(math.e)
-LN2_HIGH = 0.693359375  # has so few bits that its multiples are exact
+LN2_HIGH = 0.693359375  # ln(2), cut to so few bits that its multiples are exact
 LN2_LOW = math.log(2) - LN2_HIGH
 ROUNDER = 1.5 * 2**23  # a float32 this large has no fraction, so adding it rounds to a whole number
 ROUNDER_BITS = 0x4B400000
-LEAST_EXPONENT = -87.0  # of e, within the normal float32 numbers
-MOST_EXPONENT = 88.0
+MIN_EXPONENT = -87.0  # between these two, e^x is a normal float32
+MAX_EXPONENT = 88.0
 
 
 class VectorType(types.Type):
+    """The Numba type of a vector of float32."""
+
     def __init__(self, lanes: int) -> None:
         self.lanes = lanes
         super().__init__(f"Vector({lanes})")
@@ -46,26 +49,28 @@ class VectorType(types.Type):
 
 @register_model(VectorType)
 class _VectorModel(models.PrimitiveModel):
+    """Tells Numba that a `VectorType` is a plain LLVM vector."""
+
     def __init__(self, manager: Any, kind: VectorType) -> None:
         super().__init__(manager, kind, ir.VectorType(FLOAT, kind.lanes))
 
 
-# What instructions are built from.
+# These emit IR from LLVM values. Instructions call them, and kernels cannot.
 
 
 def shuffle(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
-    """Picks lanes, counted through both vectors."""
+    """LLVM's `shufflevector`: picks these lanes out of the two vectors laid end to end."""
     indexes = list(lanes)
     return builder.shuffle_vector(first, second, ir.VectorType(INT32, len(indexes))(indexes))
 
 
-def join(builder: Any, *vectors: Any) -> Any:
-    """A power of two of vectors, end to end."""
+def concat(builder: Any, *vectors: Any) -> Any:
+    """Lays vectors of equal width end to end. Their number must be a power of two."""
     if len(vectors) == 1:
         return vectors[0]
     half = len(vectors) // 2
-    first = join(builder, *vectors[:half])
-    second = join(builder, *vectors[half:])
+    first = concat(builder, *vectors[:half])
+    second = concat(builder, *vectors[half:])
     return shuffle(builder, first, second, range(2 * first.type.count))
 
 
@@ -75,15 +80,17 @@ def broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
 
 
 def multiply_add(builder: Any, first: Any, second: Any, addend: Any) -> Any:
+    """first * second + addend, as a fused multiply-add (FMA) where the target has one."""
     return call(builder, f"llvm.fmuladd.v{first.type.count}f32", first.type, first, second, addend)
 
 
 def read(builder: Any, address: Any, element: Any, lanes: int) -> Any:
+    """An unaligned load of a vector whose elements have this LLVM type."""
     return builder.load(builder.bitcast(address, ir.VectorType(element, lanes).as_pointer()), align=1)
 
 
-def read_some(builder: Any, address: Any, lanes: int, count: Any) -> Any:
-    """The first `count` float32 values, and zeros after them. A whole vector costs one branch more than `read`."""
+def read_masked(builder: Any, address: Any, lanes: int, count: Any) -> Any:
+    """A masked load of `count` float32 values, with zeros after them. A whole vector takes a branch to a plain load."""
     kind = ir.VectorType(FLOAT, lanes)
     with builder.if_else(builder.icmp_signed(">=", count, INT64(lanes)), likely=True) as (whole, part):
         with whole:
@@ -100,33 +107,38 @@ def read_some(builder: Any, address: Any, lanes: int, count: Any) -> Any:
 
 
 def _lanes_below(builder: Any, count: Any, lanes: int) -> Any:
+    """A mask that is true in the first `count` lanes."""
     numbers = ir.VectorType(INT32, lanes)(list(range(lanes)))
     return builder.icmp_signed("<", numbers, broadcast(builder, builder.trunc(count, INT32), lanes))
 
 
-def _spread(builder: Any, value: Value, lanes: int) -> Any:
-    return value.ir if isinstance(value.type, VectorType) else broadcast(builder, as_float32(builder, value), lanes)
+def _as_vector(builder: Any, value: Value, lanes: int) -> Any:
+    """Broadcasts a scalar, and leaves a vector as it is."""
+    if isinstance(value.type, VectorType):
+        return value.ir
+    return broadcast(builder, as_float32(builder, value), lanes)
 
 
-# What kernels call. A number of lanes must be a constant.
+# Kernels call these. An argument named `lanes` must be a compile-time constant.
 
 
 @instruction(lambda value, lanes: VectorType(lanes.literal_value))
 def splat(builder: Any, value: Value, lanes: Value) -> Any:
-    return _spread(builder, value, lanes.type.literal_value)
+    """A vector with the scalar in every lane."""
+    return _as_vector(builder, value, lanes.type.literal_value)
 
 
 @instruction(lambda pointer, lanes: VectorType(lanes.literal_value))
 def load(builder: Any, pointer: Value, lanes: Value) -> Any:
-    """From floats of any width."""
+    """Loads float32, float16 or bfloat16 values, and converts them to float32."""
     stored = read(builder, pointer.ir, pointer.type.stored_as, lanes.type.literal_value)
-    return widen(builder, stored, pointer.type.element)
+    return widen(builder, stored, pointer.type.dtype)
 
 
 @instruction(lambda pointer, lanes, count: VectorType(lanes.literal_value))
-def load_some(builder: Any, pointer: Value, lanes: Value, count: Value) -> Any:
-    """From float32. No more than `count` values are read, and the other lanes are zero."""
-    return read_some(builder, pointer.ir, lanes.type.literal_value, count.ir)
+def load_masked(builder: Any, pointer: Value, lanes: Value, count: Value) -> Any:
+    """Loads float32 at the end of a row: it reads at most `count` values, and the other lanes are zero."""
+    return read_masked(builder, pointer.ir, lanes.type.literal_value, count.ir)
 
 
 @instruction(lambda pointer, vector: types.none)
@@ -135,8 +147,8 @@ def store(builder: Any, pointer: Value, vector: Value) -> None:
 
 
 @instruction(lambda pointer, vector, count: types.none)
-def store_some(builder: Any, pointer: Value, vector: Value, count: Value) -> None:
-    """No more than `count` values are written. Masked stores are slow on some processors, hence the branch."""
+def store_masked(builder: Any, pointer: Value, vector: Value, count: Value) -> None:
+    """Writes at most `count` values. A whole vector branches to a plain store, as masked ones are slow on some CPUs."""
     lanes = vector.type.lanes
     with builder.if_else(builder.icmp_signed(">=", count.ir, INT64(lanes)), likely=True) as (whole, part):
         with whole:
@@ -147,57 +159,62 @@ def store_some(builder: Any, pointer: Value, vector: Value, count: Value) -> Non
 
 
 @instruction(lambda a, b, c, d: VectorType(4 * a.lanes))
-def join_four(builder: Any, a: Value, b: Value, c: Value, d: Value) -> Any:
-    return join(builder, a.ir, b.ir, c.ir, d.ir)
+def concat_four(builder: Any, a: Value, b: Value, c: Value, d: Value) -> Any:
+    return concat(builder, a.ir, b.ir, c.ir, d.ir)
 
 
 @instruction(lambda vector: VectorType(4))
-def total_quarters(builder: Any, vector: Value) -> Any:
-    """The sum of each of the four vectors that were joined. Neighbours are added until four lanes are left."""
+def reduce_quarters(builder: Any, vector: Value) -> Any:
+    """The horizontal sum of each quarter of the vector. It adds neighbouring lanes until four are left."""
     sums = vector.ir
-    while (lanes := sums.type.count) > 4:
-        even, odd = (shuffle(builder, sums, sums, range(first, lanes, 2)) for first in (0, 1))
+    while sums.type.count > 4:
+        even = shuffle(builder, sums, sums, range(0, sums.type.count, 2))
+        odd = shuffle(builder, sums, sums, range(1, sums.type.count, 2))
         sums = builder.fadd(even, odd)
     return sums
 
 
 @instruction(lambda vector: types.float32)
-def total(builder: Any, vector: Value) -> Any:
+def reduce_sum(builder: Any, vector: Value) -> Any:
+    """The sum of all lanes."""
     name = f"llvm.vector.reduce.fadd.v{vector.type.lanes}f32"
     return call(builder, name, FLOAT, FLOAT(0), vector.ir, fastmath=("reassoc", "nsz"))
 
 
 @instruction(lambda first, second: first)
 def maximum(builder: Any, first: Value, second: Value) -> Any:
-    """NaN in the first is passed over."""
+    """The larger value in each lane. Where `first` is NaN, the result is `second`."""
     return builder.select(builder.fcmp_ordered(">", first.ir, second.ir), first.ir, second.ir)
 
 
 @instruction(lambda vector: types.float32)
-def largest(builder: Any, vector: Value) -> Any:
-    """Of a vector that holds no NaN."""
+def reduce_max(builder: Any, vector: Value) -> Any:
+    """The largest of all lanes, none of which may be NaN."""
     return call(builder, f"llvm.vector.reduce.fmax.v{vector.type.lanes}f32", FLOAT, vector.ir, fastmath=("nnan",))
 
 
 @instruction(lambda vector, start, stop, other: vector)
 def keep_lanes(builder: Any, vector: Value, start: Value, stop: Value, other: Value) -> Any:
-    """Lanes outside of start to stop become `other`."""
+    """Keeps the lanes in `range(start, stop)`, and fills the rest with `other`."""
     lanes = vector.type.lanes
-    inside = builder.and_(builder.not_(_lanes_below(builder, start.ir, lanes)), _lanes_below(builder, stop.ir, lanes))
-    return builder.select(inside, vector.ir, _spread(builder, other, lanes))
+    from_start = builder.not_(_lanes_below(builder, start.ir, lanes))
+    before_stop = _lanes_below(builder, stop.ir, lanes)
+    inside = builder.and_(from_start, before_stop)
+    return builder.select(inside, vector.ir, _as_vector(builder, other, lanes))
 
 
 @instruction(lambda vector: vector)
 def exp(builder: Any, vector: Value) -> Any:
-    """e^x = 2^n * e^r, with n whole and r within ln(2) / 2, where Taylor's series to r^7 is exact to float32.
+    """e^x in each lane, by Cody-Waite range reduction and a polynomial.
 
-    It is 0 below LEAST_EXPONENT, stays finite above MOST_EXPONENT, and keeps NaN.
+    e^x = 2^n * e^r, where n is whole and |r| <= ln(2) / 2. For such r, Taylor's series up to r^7 is exact to float32.
+    The result is 0 below MIN_EXPONENT, stays finite above MAX_EXPONENT, and is NaN for NaN.
     """
     x = vector.ir
-    too_large = builder.fcmp_ordered(">", x, constant(x, MOST_EXPONENT))
-    x = builder.select(too_large, constant(x, MOST_EXPONENT), x)
+    too_large = builder.fcmp_ordered(">", x, constant(x, MAX_EXPONENT))
+    x = builder.select(too_large, constant(x, MAX_EXPONENT), x)
     rounded = multiply_add(builder, x, constant(x, LOG2_E), constant(x, ROUNDER))  # its low bits are n
-    # Taken away as an integer. As a float, LLVM may cancel it against the addition, and so undo the rounding.
+    # ROUNDER is subtracted as an integer. LLVM could cancel a float subtraction against the addition, and not round.
     bits = builder.bitcast(rounded, shaped(x, INT32))
     whole = builder.sub(bits, constant(bits, ROUNDER_BITS))
     n = builder.sitofp(whole, x.type)
@@ -206,15 +223,19 @@ def exp(builder: Any, vector: Value) -> Any:
     series = constant(x, 1 / math.factorial(7))
     for power in reversed(range(7)):
         series = multiply_add(builder, series, r, constant(x, 1 / math.factorial(power)))
-    two_to_n = builder.bitcast(builder.shl(builder.add(whole, constant(bits, 127)), constant(bits, 23)), x.type)
-    too_small = builder.fcmp_ordered("<", x, constant(x, LEAST_EXPONENT))
+    biased_exponent = builder.add(whole, constant(bits, 127))
+    two_to_n = builder.bitcast(builder.shl(biased_exponent, constant(bits, 23)), x.type)
+    too_small = builder.fcmp_ordered("<", x, constant(x, MIN_EXPONENT))
     return builder.select(too_small, constant(x, 0.0), builder.fmul(series, two_to_n))
 
 
 def _vector_operator(operation: Any, opcode: str) -> None:
+    """Overloads a Python operator with an LLVM opcode, for the case that its left operand is a vector."""
+
     @instruction(lambda left, right: left)
     def apply(builder: Any, left: Value, right: Value) -> Any:
-        return getattr(builder, opcode)(left.ir, _spread(builder, right, left.type.lanes), flags=("contract",))
+        emit = getattr(builder, opcode)
+        return emit(left.ir, _as_vector(builder, right, left.type.lanes), flags=("contract",))
 
     def choose(left: Any, right: Any) -> Any:
         return (lambda left, right: apply(left, right)) if isinstance(left, VectorType) else None
