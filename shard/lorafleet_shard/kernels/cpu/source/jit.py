@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba import njit
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic, overload
 
 # The fast-math flags allow fused multiply-adds and reordered sums. They leave out "nnan" and "ninf", because a NaN must
 # reach the logits, where it is reported.
@@ -51,6 +51,15 @@ def instruction(result_type: Callable[..., Any]) -> Callable[[Callable[..., Any]
         return intrinsic(prefer_literal=True)(infer)
 
     return decorate
+
+
+def overload_for(kind: type, operation: Any, implementation: Callable[..., Any]) -> None:
+    """Defines a Python operator or built-in in kernels, for the case that its first operand has this Numba type."""
+
+    def choose(*operand_types: Any) -> Any:
+        return implementation if isinstance(operand_types[0], kind) else None
+
+    overload(operation, jit_options={"forceinline": True}, strict=False)(choose)
 
 
 def call(builder: Any, name: str, result_type: Any, *arguments: Any, **flags: Any) -> Any:

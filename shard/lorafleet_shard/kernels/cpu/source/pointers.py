@@ -10,10 +10,10 @@ from typing import Annotated, Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import models, overload, register_model
+from numba.extending import models, register_model
 
 from lorafleet_shard.kernels.cpu.source.floats import SHORT, as_float32, narrow, widen
-from lorafleet_shard.kernels.cpu.source.jit import FLOAT, INT32, INT64, Value, call, instruction
+from lorafleet_shard.kernels.cpu.source.jit import FLOAT, INT32, INT64, Value, call, instruction, overload_for
 
 # The compiler reads a kernel's signature from these annotations.
 Floats = Annotated[Any, "float32"]
@@ -67,18 +67,9 @@ def _write(builder: Any, pointer: Value, value: Value) -> None:
     builder.store(stored, pointer.ir)
 
 
-def _pointer_operator(operation: Any, implementation: Any) -> None:
-    """Overloads a Python operator for the case that its first operand is a pointer."""
-
-    def choose(*kinds: Any) -> Any:
-        return implementation if isinstance(kinds[0], Pointer) else None
-
-    overload(operation, jit_options={"forceinline": True}, strict=False)(choose)
-
-
-_pointer_operator(operator.add, lambda pointer, count: _advance(pointer, count))
-_pointer_operator(operator.getitem, lambda pointer, index: _read(_advance(pointer, index)))
-_pointer_operator(operator.setitem, lambda pointer, index, value: _write(_advance(pointer, index), value))
+overload_for(Pointer, operator.add, lambda pointer, count: _advance(pointer, count))
+overload_for(Pointer, operator.getitem, lambda pointer, index: _read(_advance(pointer, index)))
+overload_for(Pointer, operator.setitem, lambda pointer, index, value: _write(_advance(pointer, index), value))
 
 
 @instruction(lambda pointer: types.boolean)

@@ -6,6 +6,8 @@ scale. A group is a range of inputs. The codes are packed into panels as in `mat
 
 from typing import NamedTuple
 
+import numpy as np
+
 from lorafleet_shard.config.quantization import RUN
 from lorafleet_shard.kernels.cpu.source.codes import add_run, dequantize_run, load_zero_points, run_bytes, run_factors
 from lorafleet_shard.kernels.cpu.source.jit import inline
@@ -24,6 +26,7 @@ from lorafleet_shard.kernels.cpu.source.vectors import load, reduce_sum, splat, 
 
 SLICE_INPUTS = 1024  # the rows of a panel that are dequantised at a time, few enough to stay in a core's own cache
 PREFETCH_GROUPS = 16  # how far ahead scales are prefetched
+UNSCALED = np.float32(1)  # as a float64, it would make Numba compile the float32 micro-kernel a second time
 
 
 class QuantizedPanel(NamedTuple):
@@ -79,7 +82,7 @@ def matmul(
             slice_inputs = min(SLICE_INPUTS, inputs - first)
             _dequantize_slice(panel, first, first + slice_inputs, scratch)
             x_slice = Matrix(x_block.data + first, inputs)
-            multiply_panel(x_slice, y_block, addend, token_count, outputs - column, scratch, slice_inputs, 1.0)
+            multiply_panel(x_slice, y_block, addend, token_count, outputs - column, scratch, slice_inputs, UNSCALED)
             addend = y_block  # later slices add to what this one wrote
 
 

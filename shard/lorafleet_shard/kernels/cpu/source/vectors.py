@@ -10,7 +10,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import models, overload, register_model
+from numba.extending import models, register_model
 
 from lorafleet_shard.kernels.cpu import target
 from lorafleet_shard.kernels.cpu.source.floats import as_float32, widen
@@ -23,6 +23,7 @@ from lorafleet_shard.kernels.cpu.source.jit import (
     constant,
     inline,
     instruction,
+    overload_for,
     shaped,
 )
 
@@ -237,10 +238,7 @@ def _vector_operator(operation: Any, opcode: str) -> None:
         emit = getattr(builder, opcode)
         return emit(left.ir, _as_vector(builder, right, left.type.lanes), flags=("contract",))
 
-    def choose(left: Any, right: Any) -> Any:
-        return (lambda left, right: apply(left, right)) if isinstance(left, VectorType) else None
-
-    overload(operation, jit_options={"forceinline": True}, strict=False)(choose)
+    overload_for(VectorType, operation, lambda left, right: apply(left, right))
 
 
 _vector_operator(operator.add, "fadd")
