@@ -10,7 +10,7 @@ from lorafleet_shard.kernels import BatchMetadata, ForwardModel, Kernels, Output
 from lorafleet_shard.kernels.affine import AffineKernels
 from lorafleet_shard.kernels.cpu.buffers import Buffers
 from lorafleet_shard.kernels.cpu.launches import CpuKernels
-from lorafleet_shard.kernels.cpu.team import Graph, Team
+from lorafleet_shard.kernels.cpu.thread_pool import Graph, Team
 from lorafleet_shard.kernels.workspace import Workspace
 from lorafleet_shard.segments import Ints
 

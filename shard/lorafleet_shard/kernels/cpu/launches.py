@@ -10,7 +10,7 @@ from lorafleet_shard.kernels.cpu import library
 from lorafleet_shard.kernels.cpu.buffers import Buffers
 from lorafleet_shard.kernels.cpu.matmul import PanelMatmul
 from lorafleet_shard.kernels.cpu.plan import Plan
-from lorafleet_shard.kernels.cpu.team import Team
+from lorafleet_shard.kernels.cpu.thread_pool import Team
 from lorafleet_shard.kernels.workspace import Workspace
 
 JOB_TOKENS = 16  # the most in one job of a pointwise kernel

@@ -1,4 +1,4 @@
-"""The base model's weights, packed into the panels that `source.matmul` and `source.quantised` stream."""
+"""The base model's weights, packed into the panels that `source.matmul` and `source.quantized` stream."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from torch import Tensor
 from lorafleet_shard.config.quantization import BITS, RUN
 from lorafleet_shard.kernels.cpu import library, target
 from lorafleet_shard.kernels.cpu.library import Kernel
-from lorafleet_shard.kernels.cpu.team import Team
+from lorafleet_shard.kernels.cpu.thread_pool import Team
 from lorafleet_shard.quantization.packed import LEVELS, Packed
 
 PACKED_ROWS = 2048  # at a time, since copies of a whole head would be outside the memory budget
@@ -101,7 +101,7 @@ def _pack_quantised(weight: Packed) -> Panels:
     runs = torch.full([groups], weight.width // groups // RUN) if weight.groups is None else weight.groups.bincount()
     group_ends = (RUN * runs.cumsum(0)).int()
     return Panels(
-        kernel=library.load("quantised.matmul", weight.kind if table is None else "levels"),
+        kernel=library.load("quantized.matmul", weight.kind if table is None else "levels"),
         weights=_panels(codes),
         width=weight.width,
         order=weight.order,

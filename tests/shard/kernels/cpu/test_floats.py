@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lorafleet_shard.kernels.cpu import library
-from lorafleet_shard.kernels.cpu.team import Team
+from lorafleet_shard.kernels.cpu.thread_pool import Team
 
 
 def assert_same(found, expected):

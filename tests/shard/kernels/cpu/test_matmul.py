@@ -8,7 +8,7 @@ from lorafleet_shard.config.lora_layout import CPU_VECTOR
 from lorafleet_shard.config.quantization import QuantScheme
 from lorafleet_shard.kernels.cpu.matmul import linear_method
 from lorafleet_shard.kernels.cpu.target import TARGETS
-from lorafleet_shard.kernels.cpu.team import Team
+from lorafleet_shard.kernels.cpu.thread_pool import Team
 from lorafleet_shard.quantization.formats import StoredTensors, quantize
 
 

@@ -5,7 +5,7 @@ import torch
 
 from lorafleet_shard.kernels import LinearOutput
 from lorafleet_shard.kernels.cpu import library
-from lorafleet_shard.kernels.cpu.team import Team
+from lorafleet_shard.kernels.cpu.thread_pool import Team
 from tests.support.models import TinyModel, prompt
 from tests.support.stack import Stack
 

@@ -3,7 +3,7 @@
 The kernels:
 
     matmul       the base model's GEMM, on weights packed into panels
-    quantised    the same on int8, FP8, int4, NF4 and FP4 weights
+    quantized    the same on int8, FP8, int4, NF4 and FP4 weights
     lora         SGMV shrink and expand from the paged LoRA pool, and an adapter's scale and shift
     attention    RoPE, writing to the KV cache, and paged attention
     pointwise    RMSNorm and the gated activations
