@@ -8,9 +8,9 @@ from torch import Tensor
 from lorafleet_shard.config.scratch.cpu import GRAPH_TOKENS, KEPT_GRAPHS
 from lorafleet_shard.kernels import BatchMetadata, ForwardModel, Kernels, OutputSelection
 from lorafleet_shard.kernels.affine import AffineKernels
-from lorafleet_shard.kernels.cpu.buffers import Buffers
+from lorafleet_shard.kernels.cpu.buffers import ActivationBuffers
 from lorafleet_shard.kernels.cpu.launches import CpuKernels
-from lorafleet_shard.kernels.cpu.thread_pool import Graph, Team
+from lorafleet_shard.kernels.cpu.thread_pool import Graph, ThreadPool
 from lorafleet_shard.kernels.workspace import Workspace
 from lorafleet_shard.segments import Ints
 
@@ -23,11 +23,11 @@ class CpuBackend:
         model_config = workspace.model_config
         self._model = model
         self._workspace = workspace
-        self._team = Team()
+        self._thread_pool = ThreadPool()
         self._block_table = torch.zeros(capacity.rows, workspace.max_blocks_per_row, dtype=torch.int32)
-        self._buffers = Buffers(capacity.rows + capacity.prefill_tokens)
-        self._kernels = CpuKernels(workspace, self._block_table, self._team, self._buffers)
-        self._selection_kernels = CpuKernels(workspace, self._block_table, self._team, self._buffers)
+        self._buffers = ActivationBuffers(capacity.rows + capacity.prefill_tokens)
+        self._kernels = CpuKernels(workspace, self._block_table, self._thread_pool, self._buffers)
+        self._selection_kernels = CpuKernels(workspace, self._block_table, self._thread_pool, self._buffers)
         self._affine_kernels = {
             kernels: AffineKernels(kernels, model_config) for kernels in (self._kernels, self._selection_kernels)
         }
@@ -75,7 +75,7 @@ class CpuBackend:
             graph, result = self._graphs[key]
             graph.replay()
             return result
-        with self._team.recording() as graph:
+        with self._thread_pool.recording() as graph:
             result = self._model.forward(residual, self._choose(self._kernels, has_affines), None)
         self._graphs[key] = graph, self._buffers.alias(result)
         if len(self._graphs) > KEPT_GRAPHS:

@@ -16,7 +16,7 @@ Buffer = NDArray[np.float32]
 HEADROOM = 1.125
 
 
-class Buffers:
+class ActivationBuffers:
     """Gives out float32 tensors. Each buffer has room for the largest step, and is reused once no tensor views it."""
 
     def __init__(self, max_tokens: int) -> None:

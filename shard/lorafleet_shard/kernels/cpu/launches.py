@@ -7,10 +7,10 @@ from torch import Tensor
 
 from lorafleet_shard.kernels import Attention, Linear, LinearOutput, Norm
 from lorafleet_shard.kernels.cpu import library
-from lorafleet_shard.kernels.cpu.buffers import Buffers
+from lorafleet_shard.kernels.cpu.buffers import ActivationBuffers
 from lorafleet_shard.kernels.cpu.matmul import PanelMatmul
 from lorafleet_shard.kernels.cpu.plan import Plan
-from lorafleet_shard.kernels.cpu.thread_pool import Team
+from lorafleet_shard.kernels.cpu.thread_pool import ThreadPool
 from lorafleet_shard.kernels.workspace import Workspace
 
 JOB_TOKENS = 16  # the most in one job of a pointwise kernel
@@ -22,12 +22,14 @@ class CpuKernels:
     Activations are always float32. The KV cache, the LoRA pool and the norms' weights have the model's dtype.
     """
 
-    def __init__(self, workspace: Workspace, block_table: Tensor, team: Team, buffers: Buffers) -> None:
+    def __init__(
+        self, workspace: Workspace, block_table: Tensor, thread_pool: ThreadPool, buffers: ActivationBuffers
+    ) -> None:
         self.plan = Plan(workspace)
         self._workspace = workspace
         self._model_config = workspace.model_config
         self._block_table = block_table
-        self._team = team
+        self._thread_pool = thread_pool
         self._buffers = buffers
         self._kv_caches = [tuple(cache) for cache in workspace.kv_caches]  # each layer's (keys, values)
         pool = workspace.pool
@@ -49,7 +51,7 @@ class CpuKernels:
     def linear(self, x: Tensor, linear: Linear) -> LinearOutput:
         x = _float32(x)
         if isinstance(linear.matmul, PanelMatmul):
-            y = linear.matmul.launch(self._team, x, self._buffers.empty)
+            y = linear.matmul.launch(self._thread_pool, x, self._buffers.empty)
         else:  # a `ConcatenatedMatmul`
             y = linear.matmul(x)
         if self.plan.span_count:
@@ -63,7 +65,9 @@ class CpuKernels:
         tokens = len(gate_up.y)
         size = gate_up.y.shape[1] // 2
         out = self._buffers.empty(tokens, size)
-        self._team.launch(self._activate, self._jobs(tokens), gate_up.y, out, tokens, size, self._model_config.use_gelu)
+        self._thread_pool.launch(
+            self._activate, self._jobs(tokens), gate_up.y, out, tokens, size, self._model_config.use_gelu
+        )
         return out
 
     def attend(self, qkv: LinearOutput, attention: Attention) -> Tensor:
@@ -75,12 +79,12 @@ class CpuKernels:
         rotary_pairs = 0 if cos_sin_cache is None else cos_sin_cache.shape[1] // 2
         queries = self._buffers.empty(plan.tokens, shape.num_heads * shape.head_dim)
         out = self._buffers.empty(plan.tokens, shape.num_heads * shape.head_dim)
-        self._team.launch(
+        self._thread_pool.launch(
             self._rope_and_store, self._jobs(plan.tokens), _float32(qkv.y), queries, keys, values, plan.tokens,
             plan.positions, plan.slot_mapping, *shape, qk_norm, self._model_config.rms_norm_eps,
             cos_sin_cache, rotary_pairs, attention.scale,
         )  # fmt: skip
-        self._team.launch(
+        self._thread_pool.launch(
             self._attend, plan.item_count * shape.num_kv_heads, queries, out, keys, values, plan.tokens,
             plan.items, self._block_table, self._block_table.stride(0), *shape,
             attention.sliding_window, attention.softcap,
@@ -90,7 +94,7 @@ class CpuKernels:
     def add_norm(self, residual: Tensor, branch: LinearOutput | None, norm: Norm) -> Tensor:
         tokens, size = residual.shape
         out = self._buffers.empty(tokens, size)
-        self._team.launch(
+        self._thread_pool.launch(
             self._add_norm, self._jobs(tokens), residual, branch.y if branch else None, out, tokens, size,
             norm.weight, self._model_config.rms_norm_eps,
         )  # fmt: skip
@@ -98,7 +102,7 @@ class CpuKernels:
 
     def apply_affine(self, projected: LinearOutput, affine_id: int, weight: Tensor | None) -> Tensor:
         tokens, size = projected.y.shape
-        self._team.launch(
+        self._thread_pool.launch(
             self._adjust, self._jobs(tokens), projected.y, tokens, size, weight, affine_id,
             self.plan.lora_slots, *self._pool, self._workspace.pool.affine_table, self._model_config.num_affines,
         )  # fmt: skip
@@ -110,14 +114,14 @@ class CpuKernels:
         projections = len(linear.output_sizes)
         outputs = (*linear.output_sizes, 0, 0)[:3]
         # Where spans are plenty, one job takes all of a span's projections, which follow each other in the pool.
-        span_jobs = 1 if plan.span_count >= 4 * self._team.threads else projections
-        self._team.launch(
+        span_jobs = 1 if plan.span_count >= 4 * self._thread_pool.size else projections
+        self._thread_pool.launch(
             self._lora, plan.span_count * span_jobs, x, y, x.shape[1], *outputs, linear.first_module, projections,
             plan.spans, span_jobs, *self._pool, self._workspace.pool.module_table, self._model_config.num_modules,
         )  # fmt: skip
 
     def _jobs(self, tokens: int) -> int:
-        return max(min(tokens, self._team.threads), math.ceil(tokens / JOB_TOKENS))
+        return max(min(tokens, self._thread_pool.size), math.ceil(tokens / JOB_TOKENS))
 
 
 def _float32(x: Tensor) -> Tensor:

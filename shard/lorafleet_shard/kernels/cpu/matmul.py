@@ -11,7 +11,7 @@ from torch import Tensor
 from lorafleet_shard.config.quantization import BITS, RUN
 from lorafleet_shard.kernels.cpu import library, target
 from lorafleet_shard.kernels.cpu.library import Kernel
-from lorafleet_shard.kernels.cpu.thread_pool import Team
+from lorafleet_shard.kernels.cpu.thread_pool import ThreadPool
 from lorafleet_shard.quantization.packed import LEVELS, Packed
 
 PACKED_ROWS = 2048  # at a time, since copies of a whole head would be outside the memory budget
@@ -42,13 +42,15 @@ class PanelMatmul:
         self._outputs = len(weight)
         self._bias = None if bias is None else bias.float().contiguous()
         self._gather = None if panels.order is None else library.load("matmul.gather")
-        self._team = Team()
+        self._thread_pool = ThreadPool()
 
     def __call__(self, x: Tensor) -> Tensor:
-        y = self.launch(self._team, x.float().contiguous(), lambda *shape: torch.empty(shape, dtype=torch.float32))
+        y = self.launch(
+            self._thread_pool, x.float().contiguous(), lambda *shape: torch.empty(shape, dtype=torch.float32)
+        )
         return y.to(x.dtype)
 
-    def launch(self, team: Team, x: Tensor, empty: Callable[[int, int], Tensor]) -> Tensor:
+    def launch(self, thread_pool: ThreadPool, x: Tensor, empty: Callable[[int, int], Tensor]) -> Tensor:
         """`x` is contiguous float32, and `empty` gives memory of that kind."""
         tokens, inputs = x.shape
         if inputs != self._inputs:
@@ -58,11 +60,13 @@ class PanelMatmul:
         y = empty(tokens, self._outputs)
         if self._gather:
             arranged = empty(tokens, width)
-            team.launch(self._gather, min(tokens, team.threads), x, arranged, tokens, inputs, panels.order, width)
+            thread_pool.launch(
+                self._gather, min(tokens, thread_pool.size), x, arranged, tokens, inputs, panels.order, width
+            )
             x = arranged
         blocks = math.ceil(tokens / max(LEAST_BLOCK_TOKENS, BLOCK_BYTES // (x.itemsize * width)))
-        shares = min(len(panels.weights), team.threads * JOBS_PER_THREAD)
-        team.launch(
+        shares = min(len(panels.weights), thread_pool.size * JOBS_PER_THREAD)
+        thread_pool.launch(
             panels.kernel, blocks * shares, x, y, tokens, width, self._outputs, blocks,
             panels.weights, self._bias, *panels.decoding,
         )  # fmt: skip

@@ -34,11 +34,11 @@ class Graph:
         _run(self.launches.ctypes.data)
 
 
-class Team:
+class ThreadPool:
     """Runs each launch of a kernel on all threads, and can record launches for replay."""
 
     def __init__(self) -> None:
-        self.threads = torch.get_num_threads()  # work is cut up for this many; later there may be fewer, but not more
+        self.size = torch.get_num_threads()  # work is cut up for this many; later there may be fewer, but not more
         self._launches = np.zeros((2, LAUNCH_WORDS), np.int64)  # one launch record, and the zeros that end a list
         self._address = self._launches.ctypes.data
         self._graph: Graph | None = None

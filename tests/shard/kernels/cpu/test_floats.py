@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lorafleet_shard.kernels.cpu import library
-from lorafleet_shard.kernels.cpu.thread_pool import Team
+from lorafleet_shard.kernels.cpu.thread_pool import ThreadPool
 
 
 def assert_same(found, expected):
@@ -14,10 +14,10 @@ def assert_same(found, expected):
 @pytest.mark.parametrize("name", ["float16", "bfloat16"])
 def test_every_value_is_widened_exactly_and_rounded_like_pytorch(name):
     dtype = getattr(torch, name)
-    team = Team()
+    thread_pool = ThreadPool()
     every = torch.arange(1 << 16, dtype=torch.int32).short().view(dtype)
     ones, widened = torch.ones(2, len(every))
-    team.launch(library.load("pointwise.add_norm", name), 1, ones, None, widened, 1, len(every), every, 0)
+    thread_pool.launch(library.load("pointwise.add_norm", name), 1, ones, None, widened, 1, len(every), every, 0)
     assert_same(widened, every.float())
 
     # Each value, the tie with its neighbour, and the float32 values on either side of that tie.
@@ -28,7 +28,7 @@ def test_every_value_is_widened_exactly_and_rounded_like_pytorch(name):
     qkv = torch.cat([torch.zeros(tokens, 128), values], 1)
     cache = torch.zeros(2, tokens + 16, 64, dtype=dtype)
     places = torch.arange(tokens, dtype=torch.int32)
-    team.launch(
+    thread_pool.launch(
         library.load("attention.rope_and_store", name), 1, qkv, torch.empty(tokens, 64), *cache, tokens,
         places, places, 1, 1, 64, None, 0, None, 0, 1,
     )  # fmt: skip

@@ -8,7 +8,7 @@ from lorafleet_shard.config.lora_layout import CPU_VECTOR
 from lorafleet_shard.config.quantization import QuantScheme
 from lorafleet_shard.kernels.cpu.matmul import linear_method
 from lorafleet_shard.kernels.cpu.target import TARGETS
-from lorafleet_shard.kernels.cpu.thread_pool import Team
+from lorafleet_shard.kernels.cpu.thread_pool import ThreadPool
 from lorafleet_shard.quantization.formats import StoredTensors, quantize
 
 
@@ -82,7 +82,7 @@ def test_every_height_of_tile_is_right_and_stays_inside_its_buffers(kind):
     for tokens in [*range(1, 18), 97]:
         x = before_a_forbidden_page(tokens, plain.shape[1]).normal_(generator=torch.Generator().manual_seed(tokens))
         exact = x.double() @ plain.double().T + bias
-        errors = (product.launch(Team(), x, before_a_forbidden_page) - exact).norm(dim=1)
+        errors = (product.launch(ThreadPool(), x, before_a_forbidden_page) - exact).norm(dim=1)
         assert (errors <= 1e-6 * exact.norm(dim=1)).all(), tokens
 
 

@@ -5,7 +5,7 @@ import torch
 
 from lorafleet_shard.kernels import LinearOutput
 from lorafleet_shard.kernels.cpu import library
-from lorafleet_shard.kernels.cpu.thread_pool import Team
+from lorafleet_shard.kernels.cpu.thread_pool import ThreadPool
 from tests.support.models import TinyModel, prompt
 from tests.support.stack import Stack
 
@@ -54,8 +54,10 @@ def test_a_decode_step_of_a_known_shape_launches_only_the_head_from_python(tiny,
     stack.generate([("a", prompt(5), 3), ("b", prompt(6), 3)])
     stack.generate([("c", prompt(2), 1)])
     launched = []
-    launch = Team.launch
-    monkeypatch.setattr(Team, "launch", lambda team, *rest: launched.append(rest[0].name) or launch(team, *rest))
+    launch = ThreadPool.launch
+    monkeypatch.setattr(
+        ThreadPool, "launch", lambda thread_pool, *rest: launched.append(rest[0].name) or launch(thread_pool, *rest)
+    )
     stack.steps.clear()
     # Other adapters, tokens and blocks, in the same shapes.
     stack.assert_matches_peft([("c", prompt(5, 1), 20), ("a", prompt(6, 2), 20)])
