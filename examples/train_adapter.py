@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq
 BASE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 data_file, output_folder = sys.argv[1:]
 tokenizer = AutoTokenizer.from_pretrained(BASE_MODEL)
+tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token  # some base models have no token for padding
 
 
 def tokenize(example):
