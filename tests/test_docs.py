@@ -60,6 +60,15 @@ def test_each_promise_names_tests_that_exist():
         assert [name for name in names if name not in tests] == []
 
 
+def test_the_tests_and_benchmarks_that_the_manual_runs_exist():
+    text = "".join(path.read_text() for path in PAGES)
+    tests = re.findall(r"pytest .*?(tests/[\w/.]+)", text)
+    benchmarks = [f"benchmarks/{name}.py" for name in re.findall(r"-m benchmarks\.(\w+)", text)]
+    assert tests
+    assert benchmarks
+    assert [path for path in tests + benchmarks if not (ROOT / path).exists()] == []
+
+
 def links(page):
     """The page's links to files of this repository, each as a path and an anchor."""
     for link in re.findall(r"\]\((?!https?:)(.*?)\)", page.read_text()):
