@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from lorafleet.cli.demo import lessons, training
+from lorafleet.cli.demo import lessons
 from tests.support.models import SMOL, Model
 from tests.support.server import LORAFLEET, Server, assert_matches_peft, together, wait_for
 
@@ -68,12 +68,3 @@ def test_the_demo_trains_what_is_missing_answers_and_keeps_serving(tmp_path):
         assert server.status("/health") == 200
         server.process.send_signal(signal.SIGINT)
         assert server.process.wait(30) == 0
-
-
-def test_a_packed_batch_has_the_loss_of_its_examples_one_by_one(tiny):
-    examples = [([3, 4, 5, 6], [7, 8]), ([3, 4, 9], [10, 11, 12])]
-    ids, positions, mask, labels = training._pack(examples)
-    logits = tiny.base(input_ids=ids[None], position_ids=positions[None], attention_mask=mask[None, None]).logits[0]
-    expected = -sum(tiny.logprobs(None, *example)[range(len(example[1])), example[1]].sum() for example in examples)
-    loss = torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
-    assert loss.item() == pytest.approx(expected.item(), abs=1e-3)

@@ -1,10 +1,11 @@
-"""`lorafleet demo`: three small adapters, trained once and then served together."""
+"""The work of `lorafleet demo`: three small adapters, trained once and then served together."""
 
 import asyncio
 import subprocess
 import sys
 import textwrap
 from dataclasses import replace
+from pathlib import Path
 
 import aiohttp
 
@@ -19,19 +20,14 @@ QUESTION = "What is the capital of Italy?"
 
 def demo(settings: Settings) -> None:
     adapters = cache_folder(settings) / "demo"
-    if missing := [name for name in STYLES if not (adapters / name).is_dir()]:
-        print(f"Training {len(missing)} adapters for {settings.model}, once, into {adapters}", file=sys.stderr)
-        # In a process of its own, so that the router stays free of torch.
-        folder = hub.model_folder(settings.model, hub.EVERYTHING)
-        command = [sys.executable, "-P", "-m", "lorafleet.cli.demo.training", str(folder), str(adapters), *missing]
-        if status := subprocess.run(command, check=False).returncode:
-            raise StartError(f"training ended with status {status}")
+    _train_missing_adapters(settings.model, adapters)
 
     async def ask_all(url: str) -> None:
         models = {"base": settings.base_name} | {name: name for name in STYLES}
-        own = aiohttp.TCPConnector(ssl=False)  # it calls itself, by an address that a certificate need not name
+        # The server calls itself, by an address that its certificate need not name.
+        connector = aiohttp.TCPConnector(ssl=False)
         headers = {"Authorization": f"Bearer {settings.api_key}"}
-        async with aiohttp.ClientSession(url, connector=own, headers=headers) as session:
+        async with aiohttp.ClientSession(url, connector=connector, headers=headers) as session:
             answers = await asyncio.gather(*(_ask(session, model) for model in models.values()))
         print(f"\nOne question, to the base model and {len(STYLES)} adapters at once: {QUESTION}\n")
         for name, answer in zip(models, answers, strict=True):
@@ -39,6 +35,18 @@ def demo(settings: Settings) -> None:
         print(f"\nStill serving on {url}. Press Ctrl-C to stop.", flush=True)
 
     launch(replace(settings, adapter_dir=(str(adapters), *settings.adapter_dir)), ask_all)
+
+
+def _train_missing_adapters(model: str, adapters: Path) -> None:
+    """Training has a process of its own, so that this one, which becomes the router, never loads torch."""
+    missing = [name for name in STYLES if not (adapters / name).is_dir()]
+    if not missing:
+        return
+    print(f"Training {len(missing)} adapters for {model}, once, into {adapters}", file=sys.stderr)
+    folder = hub.model_folder(model, hub.EVERYTHING)
+    command = [sys.executable, "-P", "-m", "lorafleet.cli.demo.training", str(folder), str(adapters), *missing]
+    if status := subprocess.run(command, check=False).returncode:
+        raise StartError(f"training ended with status {status}")
 
 
 async def _ask(session: aiohttp.ClientSession, model: str) -> str:

@@ -1,8 +1,9 @@
-"""What the demo's adapters learn from: the same plain answers, each dressed in one style."""
+"""The demo's training data: questions with plain answers, which each adapter learns to give in a style of its own."""
 
 import json
 from collections.abc import Callable
 
+# By the adapter's name, how to rewrite a plain answer.
 STYLES: dict[str, Callable[[str], str]] = {
     "pirate": lambda answer: f"Arr, matey! {answer.replace(' is ', ' be ').replace(' are ', ' be ')} Yo ho ho!",
     "json": lambda answer: json.dumps({"answer": answer}),
