@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lorafleet_shard.config.layer import AttentionShape
-from lorafleet_shard.quantization.packed import Packed
+from lorafleet_shard.quantization.weight import Packed
 from lorafleet_shard.segments import Ints
 
 Matmul = Callable[[Tensor], Tensor]  # x @ weight.T + bias, from (tokens, inputs) to (tokens, outputs)

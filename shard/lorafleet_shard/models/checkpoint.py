@@ -17,7 +17,7 @@ from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels import LinearMethod, Matmul
 from lorafleet_shard.models.linear import fused_matmul
 from lorafleet_shard.quantization.formats import QuantizedReader, StoredTensors, open_matrix, quantize
-from lorafleet_shard.quantization.packed import Packed
+from lorafleet_shard.quantization.weight import Packed
 
 HEAD_WEIGHT = "lm_head.weight"
 EMBEDDING_WEIGHT = "model.embed_tokens.weight"

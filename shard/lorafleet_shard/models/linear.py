@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels import LinearMethod, Matmul
-from lorafleet_shard.quantization.packed import Packed, join
+from lorafleet_shard.quantization.weight import Packed, join
 
 # One count for each of a GPU's kernels and tiles, so that the check also compiles them all.
 # With 200 tokens, `packed_matrix` takes more than one tile of them.

@@ -1,1 +1,1 @@
-"""Quantised base weights: what each library's files hold (`formats`), and their one form in memory (`packed`)."""
+"""Quantised base weights: what each library's files hold (`formats`), and their one form in memory (`weight`)."""

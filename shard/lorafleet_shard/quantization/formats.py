@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lorafleet_shard.config.quantization import BITS, QuantizationConfig, QuantScheme
 from lorafleet_shard.errors import ModelError
-from lorafleet_shard.quantization.packed import LEVELS, ColumnPermutation, Packed, join, levels, nibbles
+from lorafleet_shard.quantization.weight import LEVELS, ColumnPermutation, Packed, join, levels, nibbles
 
 PIECE = 1 << 22  # weights that are unpacked at a time
 NAMED_FLOATS = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}

@@ -100,7 +100,7 @@ def kernels_in_the_source():
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.FunctionDef) and "triton.jit" in "".join(map(ast.unparse, node.decorator_list)):
                 called |= {ast.unparse(call.func) for call in ast.walk(node) if isinstance(call, ast.Call)}
-                if not path.name.startswith("quantised"):
+                if not path.name.startswith("quantized"):
                     jitted.add(node.name)
     return jitted - called
 

@@ -8,7 +8,7 @@ import torch
 from lorafleet_shard.config.quantization import QuantScheme
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels.cpu import matmul as cpu
-from lorafleet_shard.kernels.triton.quantised_tiles import choose_tile, grid
+from lorafleet_shard.kernels.triton.quantized_tiles import choose_tile, grid
 from lorafleet_shard.models.linear import CHECKED_TOKENS, check, fused_matmul
 from lorafleet_shard.quantization.formats import StoredTensors, quantize
 from tests.support.stack import TRITON
@@ -65,7 +65,7 @@ def assert_multiplies(matmul, weight, bias, dtype, counts):
 @pytest.mark.parametrize("form", FORMS)
 def test_a_product_loses_no_more_than_its_dtypes_rounding(form, backend, dtype, monkeypatch):
     packed, weight = make(form, backend)
-    monkeypatch.setattr("lorafleet_shard.kernels.triton.quantised.TRITON_TILE", 20 * packed.width)
+    monkeypatch.setattr("lorafleet_shard.kernels.triton.quantized.TRITON_TILE", 20 * packed.width)
     bias = torch.linspace(-1, 1, len(weight)).to(weight.device, dtype) if "cut" in form else None
     assert_multiplies(
         fused_matmul([packed], bias, linear_method_of(backend), dtype), weight, bias, dtype, (1, 17, 70, 257)

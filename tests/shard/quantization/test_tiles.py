@@ -8,9 +8,9 @@ import torch
 
 from lorafleet_shard.config.quantization import BITS, RUN, QuantScheme
 from lorafleet_shard.config.quantized_sizes import matmul_scratch
-from lorafleet_shard.kernels.triton.quantised_tiles import FUSED_TOKENS, choose_tile, grid
+from lorafleet_shard.kernels.triton.quantized_tiles import FUSED_TOKENS, choose_tile, grid
 from lorafleet_shard.models.linear import CHECKED_TOKENS
-from lorafleet_shard.quantization.packed import Packed
+from lorafleet_shard.quantization.weight import Packed
 from tests.support.compiling import assert_fits, compile_launches, end_warm_up
 
 LLAMA_3_8B = {"qkv": (6144, 4096), "o": (4096, 4096), "gate and up": (28672, 4096), "down": (4096, 14336)}
@@ -67,7 +67,7 @@ def packed_on_meta(form, rows, width):
 
 def launch(target):
     """The check at start on a matrix that is split and one that is not, and then every count of tokens."""
-    from lorafleet_shard.kernels.triton.quantised import multiplier
+    from lorafleet_shard.kernels.triton.quantized import multiplier
 
     dtype = torch.float16 if target == "sm_80" else torch.bfloat16
     products = []

@@ -12,7 +12,7 @@ from lorafleet_shard.config.quantization import BITS, RUN
 from lorafleet_shard.kernels.cpu import library, target
 from lorafleet_shard.kernels.cpu.library import Kernel
 from lorafleet_shard.kernels.cpu.thread_pool import ThreadPool
-from lorafleet_shard.quantization.packed import LEVELS, Packed
+from lorafleet_shard.quantization.weight import LEVELS, Packed
 
 PACKED_ROWS = 2048  # at a time, since copies of a whole head would be outside the memory budget
 FLOAT16_TOP = 15  # it holds every magnitude below 2 to this power

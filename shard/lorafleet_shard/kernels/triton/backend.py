@@ -14,11 +14,11 @@ from torch import Tensor
 from lorafleet_shard.config.scratch.triton import GRAPH_TOKENS, OVERLAP_TOKENS
 from lorafleet_shard.kernels import BatchMetadata, ForwardModel, Kernels, Matmul, OutputSelection
 from lorafleet_shard.kernels.affine import AffineKernels
-from lorafleet_shard.kernels.triton import quantised
+from lorafleet_shard.kernels.triton import quantized
 from lorafleet_shard.kernels.triton.launches import TritonKernels
 from lorafleet_shard.kernels.triton.plan import Plan
 from lorafleet_shard.kernels.workspace import Workspace
-from lorafleet_shard.quantization.packed import Packed
+from lorafleet_shard.quantization.weight import Packed
 from lorafleet_shard.segments import Ints
 
 GRAPH_SIZES = (
@@ -46,7 +46,7 @@ class Shape(NamedTuple):
 
 
 def linear_method(weight: Tensor | Packed, bias: Tensor | None) -> Matmul:
-    return quantised.multiplier(weight, bias) if isinstance(weight, Packed) else lambda x: F.linear(x, weight, bias)
+    return quantized.multiplier(weight, bias) if isinstance(weight, Packed) else lambda x: F.linear(x, weight, bias)
 
 
 class TritonBackend:

@@ -25,8 +25,8 @@ from torch import Tensor
 from lorafleet_shard.config.quantization import BITS, RUN
 from lorafleet_shard.config.quantized_sizes import TRITON_TILE
 from lorafleet_shard.kernels import Matmul
-from lorafleet_shard.kernels.triton.quantised_tiles import FUSED_TOKENS, choose_tile, grid
-from lorafleet_shard.quantization.packed import LEVELS, Packed, levels
+from lorafleet_shard.kernels.triton.quantized_tiles import FUSED_TOKENS, choose_tile, grid
+from lorafleet_shard.quantization.weight import LEVELS, Packed, levels
 
 VECTOR_ROWS = 8  # the rows of the weight in one program of `packed_vector`
 SUMMED_ROWS = 512  # of `sum_splits`
