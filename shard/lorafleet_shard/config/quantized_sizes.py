@@ -8,7 +8,7 @@ TRITON_TILE = 1 << 26  # how many weights a large matmul dequantises at a time: 
 CPU_CALL_BYTES = 8 << 10  # the Python objects of one call
 
 
-def packed_bytes(scheme: QuantScheme, rows: int, columns: range, inputs: int) -> int:
+def quantized_bytes(scheme: QuantScheme, rows: int, columns: range, inputs: int) -> int:
     """Of some rows and columns of a matrix that is `inputs` wide. With act-order, it is the most that they can take."""
     groups, width, even = _arranged(scheme, columns, inputs)
     order = 4 * width * (scheme.act_order or width != len(columns))

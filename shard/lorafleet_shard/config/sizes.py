@@ -10,7 +10,7 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.lora_layout import choose_lora_layout
 from lorafleet_shard.config.model import ModelConfig, WeightSlice
 from lorafleet_shard.config.quantization import QuantScheme
-from lorafleet_shard.config.quantized_sizes import matmul_scratch, packed_bytes
+from lorafleet_shard.config.quantized_sizes import matmul_scratch, quantized_bytes
 from lorafleet_shard.config.scratch import cpu as cpu_scratch
 from lorafleet_shard.config.scratch import triton as triton_scratch
 
@@ -146,7 +146,9 @@ def _weight_bytes(model_config: ModelConfig, dtype: str, triton: bool) -> int:
     )
     total = item * (tables + norms + biases)
     for (_, rows, columns), scheme, whole_inputs, _ in _projections(model_config):
-        total += packed_bytes(scheme, len(rows), columns, whole_inputs) if scheme else item * len(rows) * len(columns)
+        total += (
+            quantized_bytes(scheme, len(rows), columns, whole_inputs) if scheme else item * len(rows) * len(columns)
+        )
     return total
 
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from lorafleet_shard.config.layer import AttentionShape
-from lorafleet_shard.quantization.weight import Packed
+from lorafleet_shard.quantization.weight import QuantizedWeight
 from lorafleet_shard.segments import Ints
 
 Matmul = Callable[[Tensor], Tensor]  # x @ weight.T + bias, from (tokens, inputs) to (tokens, outputs)
 # Makes a `Matmul` from a weight and a bias, and lays the weight out as its back end reads it fastest.
-LinearMethod = Callable[[Tensor | Packed, Tensor | None], Matmul]
+LinearMethod = Callable[[Tensor | QuantizedWeight, Tensor | None], Matmul]
 
 
 @dataclass(frozen=True)

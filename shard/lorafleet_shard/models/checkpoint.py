@@ -17,7 +17,7 @@ from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels import LinearMethod, Matmul
 from lorafleet_shard.models.linear import fused_matmul
 from lorafleet_shard.quantization.formats import QuantizedReader, StoredTensors, open_matrix, quantize
-from lorafleet_shard.quantization.weight import Packed
+from lorafleet_shard.quantization.weight import QuantizedWeight
 
 HEAD_WEIGHT = "lm_head.weight"
 EMBEDDING_WEIGHT = "model.embed_tokens.weight"
@@ -69,9 +69,9 @@ class Checkpoint:
     def matmul(self, slices: Sequence[WeightSlice], bias: Tensor | None, linear_method: LinearMethod) -> Matmul:
         """One matmul whose outputs are those of each slice in turn."""
 
-        def read(name: str, rows: range, columns: range) -> Packed | Tensor:
+        def read(name: str, rows: range, columns: range) -> QuantizedWeight | Tensor:
             matrix = self._matrix(name)
-            return matrix.packed(rows, columns) if matrix else self.tensor(name, rows, columns)
+            return matrix.quantized(rows, columns) if matrix else self.tensor(name, rows, columns)
 
         matrices = [read(f"{module}.weight", *parts) for module, *parts in slices]
         return fused_matmul(matrices, bias, linear_method, self._dtype, checked=self._self_check)

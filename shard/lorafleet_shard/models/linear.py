@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels import LinearMethod, Matmul
-from lorafleet_shard.quantization.weight import Packed, join
+from lorafleet_shard.quantization.weight import QuantizedWeight, concatenate
 
 # One count for each of a GPU's kernels and tiles, so that the check also compiles them all.
 # With 200 tokens, `packed_matrix` takes more than one tile of them.
@@ -30,14 +30,14 @@ class ConcatenatedMatmul:
 
 
 def fused_matmul(
-    parts: Sequence[Packed | Tensor],
+    parts: Sequence[QuantizedWeight | Tensor],
     bias: Tensor | None,
     linear_method: LinearMethod,
     dtype: torch.dtype,
     checked: bool = True,
 ) -> Matmul:
-    """With the parts one below the other. Unless `checked`, a GPU's packed products are compiled but not judged."""
-    runs: list[list[Packed | Tensor]] = []
+    """The outputs are each part's in turn. Unless `checked`, a GPU's quantised matmuls are compiled but not judged."""
+    runs: list[list[QuantizedWeight | Tensor]] = []
     for part in parts:
         if runs and _alike(runs[-1][0], part):
             runs[-1].append(part)
@@ -48,17 +48,19 @@ def fused_matmul(
     return matmuls[0] if len(matmuls) == 1 else ConcatenatedMatmul(matmuls)
 
 
-def check(matmul: Matmul, weight: Packed, bias: Tensor | None, dtype: torch.dtype, strict: bool = True) -> None:
-    """Against plain PyTorch. The shard's self-check cannot do this, since both of its sides use the product."""
-    inputs = weight.width if weight.order is None else int(weight.order.max()) + 1
+def check_matmul(
+    matmul: Matmul, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype, strict: bool = True
+) -> None:
+    """Compares a quantised matmul with PyTorch's. The self-check cannot, since both of its sides use this matmul."""
+    inputs = weight.width if weight.input_order is None else int(weight.input_order.max()) + 1
     device = weight.codes.device
     step = max(1, len(weight) // CHECKED_ROWS)
     generator = torch.Generator(device).manual_seed(0)
     rows = slice((len(weight) - 1) % step, None, step)  # of every part and tile, up to the last
-    values = weight[rows].values()
+    values = weight[rows].dequantize()
     for tokens in CHECKED_TOKENS:
         x = torch.randn(tokens, inputs, dtype=dtype, device=device, generator=generator)
-        expected = F.linear(weight.arrange(x).float(), values) + (0 if bias is None else bias[rows])
+        expected = F.linear(weight.order_inputs(x).float(), values) + (0 if bias is None else bias[rows])
         error = (matmul(x)[:, rows] - expected).norm()
         if strict and not error <= TOLERANCE[dtype] * expected.norm():
             raise ModelError(
@@ -69,17 +71,21 @@ def check(matmul: Matmul, weight: Packed, bias: Tensor | None, dtype: torch.dtyp
 
 
 def _make_matmul(
-    run: list[Packed | Tensor], bias: Tensor | None, linear_method: LinearMethod, dtype: torch.dtype, checked: bool
+    run: list[QuantizedWeight | Tensor],
+    bias: Tensor | None,
+    linear_method: LinearMethod,
+    dtype: torch.dtype,
+    checked: bool,
 ) -> Matmul:
     if isinstance(run[0], Tensor):
         return linear_method(torch.cat(cast(list[Tensor], run)), bias)
-    matmul = linear_method(weight := join(cast(list[Packed], run)), bias)
+    matmul = linear_method(weight := concatenate(cast(list[QuantizedWeight], run)), bias)
     if weight.codes.is_cuda:
-        check(matmul, weight, bias, dtype, strict=checked)
+        check_matmul(matmul, weight, bias, dtype, strict=checked)
     return matmul
 
 
-def _alike(first: Packed | Tensor, second: Packed | Tensor) -> bool:
-    if isinstance(first, Packed) and isinstance(second, Packed):
-        return first.joins(second)
+def _alike(first: QuantizedWeight | Tensor, second: QuantizedWeight | Tensor) -> bool:
+    if isinstance(first, QuantizedWeight) and isinstance(second, QuantizedWeight):
+        return first.can_concatenate(second)
     return isinstance(first, Tensor) and isinstance(second, Tensor)

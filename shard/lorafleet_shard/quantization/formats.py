@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lorafleet_shard.config.quantization import BITS, QuantizationConfig, QuantScheme
 from lorafleet_shard.errors import ModelError
-from lorafleet_shard.quantization.weight import LEVELS, ColumnPermutation, Packed, join, levels, nibbles
+from lorafleet_shard.quantization.weight import LEVELS, ColumnPermutation, QuantizedWeight, concatenate, levels, nibbles
 
 PIECE = 1 << 22  # weights that are unpacked at a time
 NAMED_FLOATS = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
@@ -74,18 +74,18 @@ class QuantizedReader:
     read: Callable[[slice, slice], Piece]
     rounding: torch.dtype = torch.float32  # of `dense` alone
 
-    def packed(self, rows: range, columns: range) -> Packed:
-        return join(list(self._pieces(rows, columns)))
+    def quantized(self, rows: range, columns: range) -> QuantizedWeight:
+        return concatenate(list(self._pieces(rows, columns)))
 
     def dense(self, rows: range, columns: range, dtype: torch.dtype) -> Tensor:
-        def restored(piece: Packed) -> Tensor:
-            if piece.order is None:
-                return piece.values()
-            return piece.scales.new_zeros(len(piece), len(columns)).index_add_(1, piece.order, piece.values())
+        def restored(piece: QuantizedWeight) -> Tensor:
+            if piece.input_order is None:
+                return piece.dequantize()
+            return piece.scales.new_zeros(len(piece), len(columns)).index_add_(1, piece.input_order, piece.dequantize())
 
         return torch.cat([restored(piece).to(self.rounding).to(dtype) for piece in self._pieces(rows, columns)])
 
-    def _pieces(self, rows: range, columns: range) -> Iterator[Packed]:
+    def _pieces(self, rows: range, columns: range) -> Iterator[QuantizedWeight]:
         across = slice(columns.start, columns.stop)
         height = max(1, PIECE // len(self.groups))
         arrangement = ColumnPermutation(self.groups[across].to(self.device))
@@ -212,7 +212,7 @@ def _bitsandbytes4(stored: StoredTensors, scheme: QuantScheme) -> QuantizedReade
         scale = table[scales[at].int()] * outer[at // nested] + offset if nested else scales[at]
         return own.view(-1, inputs)[:, columns], scale.to(stored.device), None
 
-    return QuantizedReader(scheme.kind, stored.device, stored.groups(size), read, rounding)
+    return QuantizedReader(scheme.kind, stored.device, stored.groups(size), read, rounding=rounding)
 
 
 def _bitsandbytes8(stored: StoredTensors, scheme: QuantScheme) -> QuantizedReader:

@@ -22,20 +22,24 @@ LEVELS = {
 
 
 @dataclass(frozen=True)
-class Packed:
-    """Columns are sorted by group, and each group is filled up to whole runs with weights of zero."""
+class QuantizedWeight:
+    """A quantised (outputs, inputs) matrix, as the kernels of both back ends take it.
+
+    A group is the columns that share a scale. Columns are sorted by group, which undoes act-order, and each group is
+    padded with weights of zero to a multiple of RUN columns.
+    """
 
     kind: str
     codes: Tensor  # (rows, width * bits / 8) uint8; of two 4-bit codes, the first is the low half
     scales: Tensor  # (rows, groups) float32, which holds every format's scales exactly
     zeros: Tensor | None  # (rows, groups) uint8: the code of zero, for the integer kinds
-    order: Tensor | None  # (width,) int32: the input that each column meets, unless that is its own number
+    input_order: Tensor | None  # (width,) int32: the input that each column multiplies; None if in order
     groups: Tensor | None  # (width / RUN,) int32: each run's group, unless all groups are equally wide
 
     def __len__(self) -> int:
         return len(self.codes)
 
-    def __getitem__(self, rows: slice) -> "Packed":
+    def __getitem__(self, rows: slice) -> "QuantizedWeight":
         zeros = None if self.zeros is None else self.zeros[rows]
         return replace(self, codes=self.codes[rows], scales=self.scales[rows], zeros=zeros)
 
@@ -43,12 +47,12 @@ class Packed:
     def width(self) -> int:
         return self.codes.shape[1] * 8 // BITS[self.kind]
 
-    def arrange(self, x: Tensor) -> Tensor:
-        """The inputs in the order of the columns."""
-        return x.contiguous() if self.order is None else x.index_select(1, self.order)
+    def order_inputs(self, x: Tensor) -> Tensor:
+        """From (tokens, inputs) to (tokens, width), in the order of the columns."""
+        return x.contiguous() if self.input_order is None else x.index_select(1, self.input_order)
 
-    def values(self) -> Tensor:
-        """(rows, width) float32."""
+    def dequantize(self) -> Tensor:
+        """The weights that the codes stand for, as (rows, width) float32. The columns are in `input_order`."""
         codes = self.codes
         scales = self.scales
         zeros = self.zeros
@@ -67,15 +71,15 @@ class Packed:
             values -= zeros.float()[:, :, None]
         return values.mul_(scales[:, :, None]).flatten(1)
 
-    def joins(self, other: "Packed") -> bool:
+    def can_concatenate(self, other: "QuantizedWeight") -> bool:
         """Whether the rows of both can be one matrix."""
-        indexes = ((self.order, other.order), (self.groups, other.groups))
+        indexes = ((self.input_order, other.input_order), (self.groups, other.groups))
         alike = (self.kind, self.width, self.scales.shape[1]) == (other.kind, other.width, other.scales.shape[1])
         return alike and all(a is b if a is None or b is None else torch.equal(a, b) for a, b in indexes)
 
 
 class ColumnPermutation:
-    """Where some columns of a matrix go when packed, from the group that each is in."""
+    """Sorts some columns of a matrix by their groups, and pads the groups, as a `QuantizedWeight` has them."""
 
     def __init__(self, groups: Tensor) -> None:
         self._kept, counts = groups.unique(return_counts=True)
@@ -86,24 +90,31 @@ class ColumnPermutation:
             torch.arange(len(self._of_column), device=groups.device) - RUN * (runs.cumsum(0) - runs)[self._of_column]
         )
         self._filler = place >= counts[self._of_column]
-        order = torch.zeros_like(place).masked_scatter_(~self._filler, groups.argsort(stable=True))
-        self._order = order.int() if self._filler.any() or (order.diff() != 1).any() else None
+        input_order = torch.zeros_like(place).masked_scatter_(~self._filler, groups.argsort(stable=True))
+        self._input_order = input_order.int() if self._filler.any() or (input_order.diff() != 1).any() else None
         self._groups = of_run.int() if (runs != runs[0]).any() else None
 
-    def pack(self, kind: str, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> Packed:
+    def pack(self, kind: str, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> QuantizedWeight:
         """From a byte for each of those columns, and the scales and zero points of all the matrix's groups."""
         scales = scales[:, self._kept].float()
         zeros = None if zeros is None else zeros[:, self._kept]
-        if self._order is not None:
+        if self._input_order is not None:
             zero = LEVELS.get(kind, [0]).index(0) if zeros is None else zeros[:, self._of_column]
-            codes = torch.where(self._filler, zero, codes[:, self._order])
+            codes = torch.where(self._filler, zero, codes[:, self._input_order])
         if BITS[kind] == 4:
             codes = codes[:, ::2] | codes[:, 1::2] << 4
-        return Packed(kind, codes.contiguous(), scales, zeros, self._order, self._groups)
+        return QuantizedWeight(
+            kind=kind,
+            codes=codes.contiguous(),
+            scales=scales,
+            zeros=zeros,
+            input_order=self._input_order,
+            groups=self._groups,
+        )
 
 
-def join(parts: Sequence[Packed]) -> Packed:
-    """Copies, so that nothing larger stays alive behind a view."""
+def concatenate(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
+    """The rows of all parts, as one matrix. It copies them, so that nothing larger stays alive behind a view."""
 
     def rows(field: str) -> Tensor:
         return torch.cat([getattr(part, field) for part in parts]).contiguous()

@@ -45,7 +45,7 @@ class LogitsProcessors:
         rules = pb.Rules()
         grammar = None
         rules.CopyFrom(start.rules)  # or it would keep the whole step's message alive
-        if _penalises(rules):
+        if _penalizes(rules):
             self._device.upload(np.array(start.tokens, np.int32), into=self._tokens[start.row, : len(start.tokens)])
         if rules.grammar.lark:
             grammar = GrammarState(rules, self._vocab)
@@ -57,8 +57,8 @@ class LogitsProcessors:
     def apply(self, logits: Tensor, rows: Ints, lengths: Ints) -> None:
         """In place, on float32. `lengths` says how many tokens each row has."""
         own = [self._rows[row] for row in rows.tolist()]
-        if any(_penalises(one.rules) for one in own):
-            self._penalise(logits, rows, lengths, [one.rules for one in own])
+        if any(_penalizes(one.rules) for one in own):
+            self._penalize(logits, rows, lengths, [one.rules for one in own])
         places = []
         amounts = []
         for line, (one, length) in enumerate(zip(own, lengths.tolist(), strict=True)):
@@ -88,9 +88,9 @@ class LogitsProcessors:
             if error
         }
 
-    def _penalise(self, logits: Tensor, rows: Ints, lengths: Ints, rules: list[pb.Rules]) -> None:
+    def _penalize(self, logits: Tensor, rows: Ints, lengths: Ints, rules: list[pb.Rules]) -> None:
         """Repetition counts the prompt too, as in Transformers; frequency and presence do not, as at OpenAI."""
-        lengths = lengths * [_penalises(one) for one in rules]  # the others' tokens are not kept
+        lengths = lengths * [_penalizes(one) for one in rules]  # the others' tokens are not kept
         index, length, prompt = self._device.upload(np.stack([rows, lengths, [one.prompt_tokens for one in rules]]))
         values = [(one.repetition_penalty or 1, one.frequency_penalty, one.presence_penalty) for one in rules]
         repetition, frequency, presence = self._device.upload(np.array(values, np.float32).T)[:, :, None]
@@ -118,5 +118,5 @@ class LogitsProcessors:
         logits.masked_fill_(banned[:, : logits.shape[1]], -torch.inf)
 
 
-def _penalises(rules: pb.Rules) -> bool:
+def _penalizes(rules: pb.Rules) -> bool:
     return bool(rules.repetition_penalty or rules.frequency_penalty or rules.presence_penalty)

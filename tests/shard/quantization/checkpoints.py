@@ -48,7 +48,7 @@ def stored_tensors(folder):
     return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
 
 
-def dequantised(folder, root):
+def dequantized(folder, root):
     """The checkpoint, with Transformers and PEFT over the weights as read back for its reference."""
     base = type(plain().base).from_pretrained(plain().folder)
     assert not base.load_state_dict(read_back(folder), strict=False).unexpected_keys

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lorafleet_shard.config.quantization import parse_quantization
-from lorafleet_shard.config.quantized_sizes import packed_bytes
+from lorafleet_shard.config.quantized_sizes import quantized_bytes
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.quantization.formats import StoredTensors, open_matrix
 from tests.shard.quantization.checkpoints import NAMES, plain, read_back, stored_tensors, written
@@ -42,9 +42,9 @@ def assert_holds(found, expected):
         torch.testing.assert_close(whole, expected[name], rtol=3e-7, atol=0)
         for rows, columns in [(range(outputs), range(inputs)), *CUTS] if scheme else ():
             assert torch.equal(matrix.dense(rows, columns, torch.float32), whole[rows][:, columns])
-            tensors = [value for value in vars(matrix.packed(rows, columns)).values() if torch.is_tensor(value)]
+            tensors = [value for value in vars(matrix.quantized(rows, columns)).values() if torch.is_tensor(value)]
             real = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
-            counted = packed_bytes(scheme, len(rows), columns, inputs)
+            counted = quantized_bytes(scheme, len(rows), columns, inputs)
             assert real <= counted if scheme.act_order and len(columns) < inputs else real == counted
     assert seen == set(expected)
 

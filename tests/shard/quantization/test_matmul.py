@@ -9,7 +9,7 @@ from lorafleet_shard.config.quantization import QuantScheme
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels.cpu import matmul as cpu
 from lorafleet_shard.kernels.triton.quantized_tiles import choose_tile, grid
-from lorafleet_shard.models.linear import CHECKED_TOKENS, check, fused_matmul
+from lorafleet_shard.models.linear import CHECKED_TOKENS, check_matmul, fused_matmul
 from lorafleet_shard.quantization.formats import StoredTensors, quantize
 from tests.support.stack import TRITON
 
@@ -42,7 +42,7 @@ def make(form, backend, rows=37, seed=0):
     matrix = quantize(StoredTensors("", {"weight": weight}, weight.shape, where), QuantScheme("dense", kind, group))
     if act_order:
         matrix = replace(matrix, groups=matrix.groups[torch.randperm(1280, generator=generator)])
-    packed = matrix.packed(range(rows), columns)
+    packed = matrix.quantized(range(rows), columns)
     return packed, matrix.dense(range(rows), columns, torch.float32)
 
 
@@ -83,7 +83,7 @@ def test_each_tile_gives_the_product_whether_its_columns_are_split_or_not(tokens
     matrix = quantize(StoredTensors("", {"weight": plain}, plain.shape, where), QuantScheme("dense", "int4", 32))
     rows, columns = map(range, plain.shape)
     bias = torch.linspace(-1, 1, len(rows)).to(where, dtype)
-    matmul = fused_matmul([matrix.packed(rows, columns)], bias, linear_method_of(backend), dtype)
+    matmul = fused_matmul([matrix.quantized(rows, columns)], bias, linear_method_of(backend), dtype)
     assert grid(choose_tile(tokens, dtype.itemsize), tokens, *plain.shape)[2] == splits
     assert_multiplies(matmul, matrix.dense(rows, columns, torch.float32), bias, dtype, [tokens])
 
@@ -99,9 +99,9 @@ def test_projections_that_are_packed_differently_or_not_at_all_are_fused(backend
 
 def test_the_check_at_start_passes_a_right_product_and_stops_a_wrong_one():
     packed, weight = make("int4-act-order-cut", "cpu")
-    check(lambda x: x @ weight.T, packed, None, torch.float32)
+    check_matmul(lambda x: x @ weight.T, packed, None, torch.float32)
     with pytest.raises(ModelError, match="with 50 tokens, the int4 kernel differs"):
-        check(lambda x: x @ weight.T * (1.01 if len(x) == 50 else 1), packed, None, torch.float32)
+        check_matmul(lambda x: x @ weight.T * (1.01 if len(x) == 50 else 1), packed, None, torch.float32)
 
 
 def test_the_check_at_start_names_the_way_past_it_and_then_still_runs_each_kernel():
@@ -112,19 +112,19 @@ def test_the_check_at_start_names_the_way_past_it_and_then_still_runs_each_kerne
         counts.append(len(x))
         return 2 * x @ weight.T
 
-    check(wrong, packed, None, torch.float32, strict=False)
+    check_matmul(wrong, packed, None, torch.float32, strict=False)
     assert tuple(counts) == CHECKED_TOKENS
     with pytest.raises(ModelError, match="--self-check skip"):
-        check(wrong, packed, None, torch.float32)
+        check_matmul(wrong, packed, None, torch.float32)
 
 
 def test_the_check_at_start_sees_a_fault_in_the_first_rows_of_a_tall_matrix():
     packed, weight = make("int4", "cpu", rows=1000)
     bias = torch.linspace(-1, 1, len(weight))
-    check(lambda x: x @ weight.T + bias, packed, bias, torch.float32)
+    check_matmul(lambda x: x @ weight.T + bias, packed, bias, torch.float32)
     weight[:100] = 0
     with pytest.raises(ModelError, match="the int4 kernel differs"):
-        check(lambda x: x @ weight.T + bias, packed, bias, torch.float32)
+        check_matmul(lambda x: x @ weight.T + bias, packed, bias, torch.float32)
 
 
 @pytest.mark.interpreter

@@ -22,7 +22,7 @@ from lorafleet_shard.models.linear import fused_matmul
 from lorafleet_shard.platform.collectives import Collectives
 from lorafleet_shard.quantization.formats import StoredTensors, quantize
 from tests.shard.config.test_sizes import peak_bytes
-from tests.shard.quantization.checkpoints import NAMES, dequantised, on_bitsandbytes, plain, stored_tensors, written
+from tests.shard.quantization.checkpoints import NAMES, dequantized, on_bitsandbytes, plain, stored_tensors, written
 from tests.support.models import SHAPE, TinyModel, prompt
 from tests.support.stack import TRITON, Stack
 
@@ -39,7 +39,7 @@ def assert_serves(model, backend="cpu", quantize=""):
 @pytest.mark.parametrize("backend", ["cpu", TRITON[1]])
 @pytest.mark.parametrize("name", NAMES)
 def test_adapters_on_a_checkpoint_match_peft_on_the_weights_that_its_library_reads(tmp_path, name, backend):
-    assert_serves(dequantised(written() / name, tmp_path), backend)
+    assert_serves(dequantized(written() / name, tmp_path), backend)
 
 
 @pytest.mark.parametrize("name", ["nf4", "nf4-double"])
@@ -72,7 +72,7 @@ def test_qlora_on_a_base_quantised_while_loading_matches_peft_on_bitsandbytes(tm
 
 
 def test_a_qalora_adapter_is_refused_by_name(tmp_path):
-    model = dequantised(written() / "gptq", tmp_path)
+    model = dequantized(written() / "gptq", tmp_path)
     model.add_adapter("lora")
 
     def pooled(tensors):
@@ -164,7 +164,7 @@ def test_a_70b_model_in_4_bits_is_planned_at_under_a_third_of_its_16_bits(tmp_pa
 def test_the_scratch_formula_covers_a_product(kind, group, dtype):
     scheme = QuantScheme("dense", kind, group)
     columns = range(3, 1024)
-    packed = quantize(StoredTensors("", {"weight": torch.ones(1200, 1024)}, (1200, 1024), CPU), scheme).packed(
+    packed = quantize(StoredTensors("", {"weight": torch.ones(1200, 1024)}, (1200, 1024), CPU), scheme).quantized(
         range(1200), columns
     )
     product = fused_matmul([packed], None, cpu.linear_method, dtype)

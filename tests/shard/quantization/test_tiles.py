@@ -10,7 +10,7 @@ from lorafleet_shard.config.quantization import BITS, RUN, QuantScheme
 from lorafleet_shard.config.quantized_sizes import matmul_scratch
 from lorafleet_shard.kernels.triton.quantized_tiles import FUSED_TOKENS, choose_tile, grid
 from lorafleet_shard.models.linear import CHECKED_TOKENS
-from lorafleet_shard.quantization.weight import Packed
+from lorafleet_shard.quantization.weight import QuantizedWeight
 from tests.support.compiling import assert_fits, compile_launches, end_warm_up
 
 LLAMA_3_8B = {"qkv": (6144, 4096), "o": (4096, 4096), "gate and up": (28672, 4096), "down": (4096, 14336)}
@@ -55,26 +55,26 @@ def packed_on_meta(form, rows, width):
     kind, group, is_uneven = FORMS[form]
     with torch.device("meta"):
         scales = torch.empty(rows, width // group)
-        return Packed(
+        return QuantizedWeight(
             kind,
             codes=torch.empty(rows, width * BITS[kind] // 8, dtype=torch.uint8),
             scales=scales,
             zeros=scales.to(torch.uint8) if kind.startswith("int") else None,
-            order=None,
+            input_order=None,
             groups=torch.empty(width // RUN, dtype=torch.int32) if is_uneven else None,
         )
 
 
 def launch(target):
     """The check at start on a matrix that is split and one that is not, and then every count of tokens."""
-    from lorafleet_shard.kernels.triton.quantized import multiplier
+    from lorafleet_shard.kernels.triton.quantized import make_matmul
 
     dtype = torch.float16 if target == "sm_80" else torch.bfloat16
     products = []
     for form in FORMS if os.environ.get("CHECK_ALL_FORMS") else [USUAL_FORM[target]]:
         for rows, width in LLAMA_3_8B["o"], LLAMA_3_8B["gate and up"]:
             bias = torch.empty(rows, dtype=dtype, device="meta") if form == "int4-uneven" else None
-            products.append(multiplier(packed_on_meta(form, rows, width), bias))
+            products.append(make_matmul(packed_on_meta(form, rows, width), bias))
 
     def multiply(counts):
         for product in products:

@@ -12,7 +12,7 @@ from lorafleet_shard.config.quantization import BITS, RUN
 from lorafleet_shard.kernels.cpu import library, target
 from lorafleet_shard.kernels.cpu.library import Kernel
 from lorafleet_shard.kernels.cpu.thread_pool import ThreadPool
-from lorafleet_shard.quantization.weight import LEVELS, Packed
+from lorafleet_shard.quantization.weight import LEVELS, QuantizedWeight
 
 PACKED_ROWS = 2048  # at a time, since copies of a whole head would be outside the memory budget
 FLOAT16_TOP = 15  # it holds every magnitude below 2 to this power
@@ -29,19 +29,20 @@ class Panels:
     kernel: Kernel
     weights: Tensor  # (panels, ...)
     width: int  # its columns, a multiple of RUN
-    order: Tensor | None  # (width,) int32: the input that each column meets, unless that is its own number
+    input_order: Tensor | None  # (width,) int32: the input that each column multiplies; None if in order
     decoding: tuple[Tensor | float | None, ...]  # the kernel's last arguments, which say what the weights stand for
 
 
 class PanelMatmul:
     """x @ weight.T + bias."""
 
-    def __init__(self, weight: Tensor | Packed, bias: Tensor | None) -> None:
-        self.panels = panels = _pack_quantised(weight) if isinstance(weight, Packed) else _pack_plain(weight)
-        self._inputs = panels.width if panels.order is None else int(panels.order.max()) + 1
+    def __init__(self, weight: Tensor | QuantizedWeight, bias: Tensor | None) -> None:
+        panels = _pack_quantized(weight) if isinstance(weight, QuantizedWeight) else _pack_unquantized(weight)
+        self.panels = panels
+        self._inputs = panels.width if panels.input_order is None else int(panels.input_order.max()) + 1
         self._outputs = len(weight)
         self._bias = None if bias is None else bias.float().contiguous()
-        self._gather = None if panels.order is None else library.load("matmul.gather")
+        self._gather = None if panels.input_order is None else library.load("matmul.gather")
         self._thread_pool = ThreadPool()
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -61,7 +62,7 @@ class PanelMatmul:
         if self._gather:
             arranged = empty(tokens, width)
             thread_pool.launch(
-                self._gather, min(tokens, thread_pool.size), x, arranged, tokens, inputs, panels.order, width
+                self._gather, min(tokens, thread_pool.size), x, arranged, tokens, inputs, panels.input_order, width
             )
             x = arranged
         blocks = math.ceil(tokens / max(LEAST_BLOCK_TOKENS, BLOCK_BYTES // (x.itemsize * width)))
@@ -73,26 +74,26 @@ class PanelMatmul:
         return y
 
 
-def linear_method(weight: Tensor | Packed, bias: Tensor | None) -> PanelMatmul:
+def linear_method(weight: Tensor | QuantizedWeight, bias: Tensor | None) -> PanelMatmul:
     return PanelMatmul(weight, bias)
 
 
-def _pack_plain(weight: Tensor) -> Panels:
+def _pack_unquantized(weight: Tensor) -> Panels:
     """In 16 bits, if that changes no weight."""
     inputs = weight.shape[1]
     panel = target.current().panel
     filler = -inputs % RUN  # weights of zero, which may meet any input
-    order = F.pad(torch.arange(inputs, dtype=torch.int32), (0, filler)) if filler else None
+    input_order = F.pad(torch.arange(inputs, dtype=torch.int32), (0, filler)) if filler else None
     dtype, scale = _exact_storage(weight)
     packed = torch.empty(math.ceil(len(weight) / panel), inputs + filler, panel, dtype=dtype)
     for rows, panels in zip(weight.split(PACKED_ROWS), packed.split(PACKED_ROWS // panel), strict=True):
         plain = _panels(F.pad((rows.float() * scale).to(dtype), (0, filler)))
         panels.copy_(torch.stack(plain.chunk(2, 2), 3).flatten(2) if dtype == torch.bfloat16 else plain)
     kernel = library.load("matmul.matmul", str(dtype).removeprefix("torch."))
-    return Panels(kernel=kernel, weights=packed, width=inputs + filler, order=order, decoding=(1 / scale,))
+    return Panels(kernel=kernel, weights=packed, width=inputs + filler, input_order=input_order, decoding=(1 / scale,))
 
 
-def _pack_quantised(weight: Packed) -> Panels:
+def _pack_quantized(weight: QuantizedWeight) -> Panels:
     codes = weight.codes
     zeros = weight.zeros
     groups = weight.scales.shape[1]
@@ -108,7 +109,7 @@ def _pack_quantised(weight: Packed) -> Panels:
         kernel=library.load("quantized.matmul", weight.kind if table is None else "levels"),
         weights=_panels(codes),
         width=weight.width,
-        order=weight.order,
+        input_order=weight.input_order,
         decoding=(_panels(weight.scales), None if zeros is None else _panels(zeros), table, group_ends, groups),
     )
 

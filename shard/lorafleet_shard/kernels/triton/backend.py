@@ -18,7 +18,7 @@ from lorafleet_shard.kernels.triton import quantized
 from lorafleet_shard.kernels.triton.launches import TritonKernels
 from lorafleet_shard.kernels.triton.plan import Plan
 from lorafleet_shard.kernels.workspace import Workspace
-from lorafleet_shard.quantization.weight import Packed
+from lorafleet_shard.quantization.weight import QuantizedWeight
 from lorafleet_shard.segments import Ints
 
 GRAPH_SIZES = (
@@ -45,8 +45,12 @@ class Shape(NamedTuple):
     prefills: bool
 
 
-def linear_method(weight: Tensor | Packed, bias: Tensor | None) -> Matmul:
-    return quantized.multiplier(weight, bias) if isinstance(weight, Packed) else lambda x: F.linear(x, weight, bias)
+def linear_method(weight: Tensor | QuantizedWeight, bias: Tensor | None) -> Matmul:
+    return (
+        quantized.make_matmul(weight, bias)
+        if isinstance(weight, QuantizedWeight)
+        else lambda x: F.linear(x, weight, bias)
+    )
 
 
 class TritonBackend:

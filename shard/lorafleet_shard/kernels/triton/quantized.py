@@ -26,7 +26,7 @@ from lorafleet_shard.config.quantization import BITS, RUN
 from lorafleet_shard.config.quantized_sizes import TRITON_TILE
 from lorafleet_shard.kernels import Matmul
 from lorafleet_shard.kernels.triton.quantized_tiles import FUSED_TOKENS, choose_tile, grid
-from lorafleet_shard.quantization.weight import LEVELS, Packed, levels
+from lorafleet_shard.quantization.weight import LEVELS, QuantizedWeight, levels
 
 VECTOR_ROWS = 8  # the rows of the weight in one program of `packed_vector`
 SUMMED_ROWS = 512  # of `sum_splits`
@@ -220,7 +220,7 @@ def dequantize(
     tl.store(out + out_rows[:, None] * K + columns, weight, (out_rows[:, None] < num_rows) & (columns < K))
 
 
-def multiplier(weight: Packed, bias: Tensor | None) -> Matmul:
+def make_matmul(weight: QuantizedWeight, bias: Tensor | None) -> Matmul:
     """The function x -> x @ weight.T + bias, which chooses its kernels by the number of tokens."""
     rows = len(weight)
     width = weight.width
@@ -261,7 +261,7 @@ def multiplier(weight: Packed, bias: Tensor | None) -> Matmul:
             y += bias
 
     def product(x: Tensor) -> Tensor:
-        x = weight.arrange(x)
+        x = weight.order_inputs(x)
         y = x.new_empty(len(x), rows)
         if len(x) == 1:
             fused_gemv(x, y)

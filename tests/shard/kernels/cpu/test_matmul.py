@@ -68,7 +68,7 @@ def make_weight(kind, outputs, inputs):
         return weight, weight
     scheme = QuantScheme("dense", kind, 0 if kind == "fp8" else 64)
     matrix = quantize(StoredTensors("", {"weight": weight}, weight.shape, torch.device("cpu")), scheme)
-    return matrix.packed(range(outputs), range(3, inputs)), matrix.dense(
+    return matrix.quantized(range(outputs), range(3, inputs)), matrix.dense(
         range(outputs), range(3, inputs), torch.float32
     )
 
