@@ -34,7 +34,7 @@ class Panels:
 
 
 class PanelMatmul:
-    """x @ weight.T + bias."""
+    """The CPU's `Matmul`, x @ weight.T + bias. It repacks the weight into panels, each a few outputs wide."""
 
     def __init__(self, weight: Tensor | QuantizedWeight, bias: Tensor | None) -> None:
         panels = _pack_quantized(weight) if isinstance(weight, QuantizedWeight) else _pack_unquantized(weight)

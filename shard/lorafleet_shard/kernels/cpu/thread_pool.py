@@ -27,7 +27,6 @@ class Graph:
 
     # (launches + 1, LAUNCH_WORDS): the launch records, and a row of zeros that ends them.
     launches: Ints = field(default_factory=lambda: np.zeros((1, LAUNCH_WORDS), np.int64))
-    is_whole: bool = True  # false if PyTorch did some of the work, which a replay would leave out
 
     def replay(self) -> None:
         self.launches[:, [TAKEN, DONE]] = 0
@@ -60,11 +59,6 @@ class ThreadPool:
         if self._graph:
             self._recorded.append(launch.copy())
         _run(self._address)
-
-    def note_other_work(self) -> None:
-        """Marks the graph being recorded as unfit for replay, because PyTorch is about to do a part of the pass."""
-        if self._graph:
-            self._graph.is_whole = False
 
     @contextmanager
     def recording(self) -> Iterator[Graph]:
