@@ -1,34 +1,69 @@
-"""A pytest plugin that runs the CPU's kernels as they are for $TESTED_TARGET, and saves their assembly in $ASSEMBLY.
+"""Runs tests on the CPU kernels of another target, and saves the kernels' assembly for it.
 
-A target that this processor cannot run keeps its lanes and tiles, which LLVM then spreads over this one's registers.
+A target that this processor cannot run gets a stand-in. That has the target's lanes and tiles, which LLVM spreads over
+this processor's registers, so the results show whether the kernels are right in those shapes.
 """
 
+import multiprocessing
 import os
+import sys
 from dataclasses import replace
-from pathlib import Path
 
 import llvmlite.binding as llvm
+import pytest
 
+from lorafleet_shard import KERNEL_CACHE_VARIABLE
 from lorafleet_shard.kernels.cpu import target
 
-[TESTED] = (one for one in target.TARGETS if one.name == os.environ["TESTED_TARGET"])
-if TESTED in target.runnable():
-    os.environ[target.VARIABLE] = TESTED.name
-else:
-    host = target.current()
-    stand_in = replace(TESTED, name="stand-in", triple=host.triple, cpu=host.cpu)
-    target.current = lambda: stand_in
-
-from lorafleet_shard.kernels.cpu import compiler  # noqa: E402 (the source reads the target as it is imported)
+# They take some seconds to import, so a fork server does that once for all targets.
+PRELOADED = ["torch", "transformers", "peft"]
 
 
-def compile_and_save(name, element, compile_kernel=compiler.compile_kernel):
-    module, arguments = compile_kernel(name, element)
-    machine = TESTED.machine()
-    copy = llvm.parse_assembly(str(module))
-    copy.triple, copy.data_layout = machine.triple, str(machine.target_data)
-    Path(os.environ["ASSEMBLY"], f"{name}.{element}.s").write_text(machine.emit_assembly(copy))
-    return module, arguments
+def run_tests(tested, folder, *arguments):
+    """Runs pytest with these arguments, and returns its exit code. `folder` gets `<kernel>.<dtype>.s` for each kernel.
+
+    It takes a process of its own, since the kernels' source reads the target as it is imported.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)
+    process = context.Process(target=_main, args=(tested, folder, arguments))
+    process.start()
+    try:
+        process.join()
+    finally:
+        process.kill()  # if the test timed out
+    return process.exitcode
 
 
-compiler.compile_kernel = compile_and_save
+def _main(tested, folder, arguments):
+    os.environ[KERNEL_CACHE_VARIABLE] = str(folder / "cache")  # empty, as only a kernel that compiles leaves assembly
+    _choose_target(tested)
+    _save_assembly(tested, folder)
+    sys.exit(pytest.main(list(arguments)))
+
+
+def _choose_target(tested):
+    if tested in target.runnable():
+        os.environ[target.VARIABLE] = tested.name
+    else:
+        host = target.current()
+        stand_in = replace(tested, name="stand-in", triple=host.triple, cpu=host.cpu)
+        target.current = lambda: stand_in
+
+
+def _save_assembly(tested, folder):
+    """Makes the compiler also put each kernel through the real target's code generator."""
+    from lorafleet_shard.kernels.cpu import compiler  # only once the target is chosen
+
+    compile_kernel = compiler.compile_kernel
+
+    def compile_and_save(name, dtype):
+        module, arguments = compile_kernel(name, dtype)
+        machine = tested.machine()
+        copy = llvm.parse_assembly(str(module))
+        copy.triple = machine.triple
+        copy.data_layout = str(machine.target_data)
+        (folder / f"{name}.{dtype}.s").write_text(machine.emit_assembly(copy))
+        return module, arguments
+
+    compiler.compile_kernel = compile_and_save
