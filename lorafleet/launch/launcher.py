@@ -21,9 +21,8 @@ from lorafleet.launch.tokenizer import tokenizer_folder
 from lorafleet_proto import SECRET_VARIABLE
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router import server
-from lorafleet_router.admission.tenants import Access
-from lorafleet_router.api.state import State
 from lorafleet_router.config import Settings
+from lorafleet_router.engine import Launcher
 from lorafleet_router.errors import StartError
 from lorafleet_router.telemetry import logs
 from lorafleet_shard import KERNEL_CACHE_VARIABLE
@@ -66,16 +65,23 @@ def launch(
     if len({settings.base_name, *message.named_adapters}) <= len(settings.lora_modules):
         raise StartError("--lora-modules gives a name twice, or gives the base model's name")
 
-    async def prepare_launch() -> pb.Launch:
-        weights = not message.dummy_weights and bool(settings.num_shard or not settings.shard_address)
-        message.MergeFrom(await in_thread(partial(fetch_model, settings, weights, bool(settings.shard_address))))
+    async def prepare_model() -> pb.Launch:
+        has_remote_shards = bool(settings.shard_address)
+        may_have_local_shards = bool(settings.num_shard) or not has_remote_shards
+        needs_weights = may_have_local_shards and not message.dummy_weights
+        fetch = partial(fetch_model, settings, weights=needs_weights, digests=has_remote_shards)
+        message.MergeFrom(await in_thread(fetch))
         return message
 
     cache = cache_folder(settings)
-    host = server.Host(shard_command, prepare_launch, partial(tokenizer_folder, settings.model, cache=cache), on_ready)
+    launcher = Launcher(
+        shard_command=shard_command,
+        prepare_model=prepare_model,
+        prepare_tokenizer=partial(tokenizer_folder, settings.model, cache=cache),
+    )
     with scratch_folders(cache) as folders:
         message.MergeFrom(folders)
-        uvloop.run(server.serve(State(settings, logs.install(quiet), Access(settings)), host))
+        uvloop.run(server.serve(settings, launcher, logs.install(quiet), on_ready))
 
 
 def tune_environment(settings: Settings) -> None:
@@ -92,13 +98,17 @@ def tune_environment(settings: Settings) -> None:
 
 
 def fetch_model(settings: Settings, weights: bool, digests: bool) -> pb.Launch:
-    """Returns where the model is. One that cannot be served is refused before its weights download."""
+    """Returns where the model is. One that cannot be served is refused before its weights download.
+
+    Without `weights`, only its config and tokenizer are fetched. The `digests` let machines compare their copies.
+    """
     try:
         hub.check_early(settings.model, settings.quantize, settings.num_shard or 1)
         folder = hub.model_folder(settings.model, hub.EVERYTHING if weights else hub.TEXT)
         found = pb.Launch(model_dir=str(folder))
         if digests:
-            found.config_digest, found.weights_digest = files.config_digest(folder), files.weights_digest(folder)
+            found.config_digest = files.config_digest(folder)
+            found.weights_digest = files.weights_digest(folder)
     except ModelError as error:
         raise StartError(str(error)) from None
     return found
@@ -127,8 +137,8 @@ def cache_folder(settings: Settings) -> Path:
 def _run_folder(cache: Path) -> Iterator[Path]:
     """This server's own folder, locked while it lives. Unlocked ones were left by killed servers, and are removed."""
     with contextlib.ExitStack() as stack:
-        with (cache / "packed.lock").open("w") as turn:
-            fcntl.flock(turn, fcntl.LOCK_EX)
+        with (cache / "packed.lock").open("w") as cleanup_lock:
+            fcntl.flock(cleanup_lock, fcntl.LOCK_EX)
             for lock in cache.glob(f"packed-*/{LOCK}"):
                 with contextlib.suppress(OSError), lock.open("w") as file:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -37,3 +37,8 @@ class ShardError(Exception):
 def quoted(text: str) -> str:
     """A user's text for a message or a log: one line, and not too long."""
     return repr(text if len(text) <= 200 else text[:200] + "...")
+
+
+def last_line(error: Exception) -> str:
+    """The cause in an error whose message may be another process's whole traceback."""
+    return str(error).strip().rpartition("\n")[2]

@@ -98,6 +98,15 @@ class Token(NamedTuple):
     text: str  # the text that became certain with it
 
 
+class TokenSpan(msgspec.Struct):
+    """One token of a text, and which of the text's characters it came from."""
+
+    id: int
+    text: str  # as the vocabulary has it
+    start: int
+    stop: int
+
+
 class ToolCallDelta(NamedTuple):
     """A tool call or a piece of one. Only the first piece has the id and the name."""
 

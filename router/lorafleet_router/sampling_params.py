@@ -69,8 +69,8 @@ class SamplingParams:
     repetition_penalty: float = option(1, "from 0.001 to 1,000", lambda penalty: 1e-3 <= penalty <= 1e3)
     frequency_penalty: float = option(0, "from -2 to 2", lambda penalty: -2 <= penalty <= 2)
     presence_penalty: float = option(0, "from -2 to 2", lambda penalty: -2 <= penalty <= 2)
-    logit_bias: Mapping[int, float] = option(NO_BIAS)  # noqa: RUF009 (`option` makes a field)
-    constraint: Constraint | None = option(None)
+    logit_bias: Mapping[int, float] = option(NO_BIAS)
+    constraint: Constraint | None = option(None)  # noqa: RUF009 (`option` makes a field)
 
     # When to stop.
     stop: tuple[str, ...] = option((), applied_by="router")

@@ -1,86 +1,80 @@
-"""The ledger of the packed adapter files. The loader writes them; what stays is decided here."""
+"""Decides which packed adapter files stay on disk. The loaders write them, and remove those that are evicted here."""
 
 import asyncio
 import contextlib
 import logging
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections import Counter, OrderedDict
+from collections.abc import Iterator
 
 from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.adapters.registry import AdapterRegistry, AdapterVersion
 from lorafleet_router.errors import RequestError, ShardError
-from lorafleet_router.executor.supervisor import Supervisor
-from lorafleet_router.scheduler.sequence import Adapter
+from lorafleet_router.executor.executor import Executor
 
 log = logging.getLogger(__name__)
 MAX_VERSIONS = 16384
 
 
-@dataclass(eq=False)
-class Version:
-    adapter: Adapter
-    file_bytes: int
-    rank: int
-    users: int = 0
-    names: set[str] = field(default_factory=set)
-
-
 class DiskCache:
-    def __init__(self, supervisor: Supervisor, limit: int, on_drop: Callable[[Version], None]) -> None:
-        self.cached_bytes = self.used_bytes = 0
+    """An LRU cache over the registry's versions, limited by --adapter-cache-size. A version that is held stays."""
+
+    def __init__(self, registry: AdapterRegistry, executor: Executor, limit_bytes: int) -> None:
+        self.cached_bytes = 0
+        self.used_bytes = 0  # of the versions that are held
         self.changed = asyncio.Event()  # for those who wait for room
-        self._supervisor = supervisor
-        self._limit = limit
-        self._on_drop = on_drop
-        self._versions: dict[str, Version] = {}
-        self._idle: OrderedDict[str, Version] = OrderedDict()  # least recently used first
-        self._removals: dict[str, asyncio.Task[None]] = {}
-        self._watchers: dict[int, set[str]] = {}
+        self._registry = registry
+        self._executor = executor
+        self._limit_bytes = limit_bytes
+        self._holders = Counter[AdapterVersion]()
+        self._idle: OrderedDict[AdapterVersion, None] = OrderedDict()  # least recently used first
+        self._removals: dict[str, asyncio.Task[None]] = {}  # those under way, by digest
+        self._watchers: dict[int, set[str]] = {}  # see `watch_removals`
 
     @property
     def is_full(self) -> bool:
-        """Of files that open requests refer to."""
-        return self.used_bytes >= self._limit
+        """Of files that open requests hold, so that evicting cannot make room."""
+        return self.used_bytes >= self._limit_bytes
 
-    def record(self, reply: pb.PrepareReply) -> Version:
-        if reply.digest not in self._versions:
-            version = Version(Adapter(reply.digest, reply.pages), reply.file_bytes, reply.rank)
-            self._versions[reply.digest] = self._idle[reply.digest] = version
+    def add(self, source_name: str, packed: pb.PrepareReply) -> AdapterVersion:
+        """Takes note of a file that the loaders have written."""
+        is_new = packed.digest not in self._registry.digests
+        version = self._registry.add_version(source_name, packed)
+        if is_new:
+            self._idle[version] = None
             self.cached_bytes += version.file_bytes
-        return self._versions[reply.digest]
+        return version
 
-    def hold(self, version: Version) -> None:
-        if not version.users:
-            del self._idle[version.adapter.digest]
+    def hold(self, version: AdapterVersion) -> None:
+        if not self._holders[version]:
+            del self._idle[version]
             self.used_bytes += version.file_bytes
-        version.users += 1
+        self._holders[version] += 1
         self._trim()
 
-    def release(self, version: Version) -> None:
-        version.users -= 1
-        if not version.users:
-            self._idle[version.adapter.digest] = version
+    def release(self, version: AdapterVersion) -> None:
+        self._holders[version] -= 1
+        if not self._holders[version]:
+            del self._holders[version]
+            self._idle[version] = None
             self.used_bytes -= version.file_bytes
             self.changed.set()
             self._trim()
 
-    def drop(self, version: Version) -> bool:
-        """Unless a request, a pin or a load needs it."""
-        digest = version.adapter.digest
-        scheduler = self._supervisor.engine.scheduler
-        if version.users or digest in scheduler.pinned or digest in scheduler.pages.loading:
+    def evict(self, version: AdapterVersion) -> bool:
+        """Returns False, and does nothing, if a request, a pin or a copy to the device needs the file."""
+        if self._holders[version] or self._registry.device_needs_file(version):
             return False
-        del self._idle[digest], self._versions[digest]
+        del self._idle[version]
         self.cached_bytes -= version.file_bytes
-        self._on_drop(version)
+        self._registry.remove_version(version)
         for removed in self._watchers.values():
-            removed.add(digest)
-        self._removals[digest] = asyncio.create_task(self._remove(digest))
+            removed.add(version.digest)
+        self._removals[version.digest] = asyncio.create_task(self._remove_file(version.digest))
         return True
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[set[str]]:
-        """The digests whose removal overlaps the block. A file written meanwhile may be gone."""
+    def watch_removals(self) -> Iterator[set[str]]:
+        """Collects the digests whose removal overlaps the block. If the block wrote such a file, it may be gone."""
         removed = set(self._removals)
         self._watchers[id(removed)] = removed
         try:
@@ -88,18 +82,20 @@ class DiskCache:
         finally:
             del self._watchers[id(removed)]
 
-    async def settle(self, digest: str) -> None:
+    async def wait_for_removal(self, digest: str) -> None:
         if digest in self._removals:
             await asyncio.wait([self._removals[digest]])
 
     def _trim(self) -> None:
-        while self.cached_bytes > self._limit or len(self._versions) > MAX_VERSIONS:
-            if not any(map(self.drop, self._idle.values())):
+        while self.cached_bytes > self._limit_bytes or len(self._registry.digests) > MAX_VERSIONS:
+            victim = next((version for version in self._idle if not self._registry.device_needs_file(version)), None)
+            if victim is None:
                 return
+            self.evict(victim)
 
-    async def _remove(self, digest: str) -> None:
+    async def _remove_file(self, digest: str) -> None:
         try:
-            await self._supervisor.call("ReleaseAdapter", pb.ReleaseRequest(digest=digest))
+            await self._executor.release_adapter(digest)
         except (ShardError, RequestError) as error:
             log.warning("The packed adapter %s could not be removed: %s", digest, error)
         finally:

@@ -1,249 +1,318 @@
-"""The adapters as clients and operators see them: who may use which, loaded names, pins, traffic and errors."""
+"""The one owner of adapters' state: names, versions, where each version lies, pins, traffic and errors. No I/O.
+
+An adapter is known in three ways:
+
+    name          what clients and operators say. It has a record of its traffic and errors, and may be pinned.
+      | (the same, unless /v1/load_lora_adapter has made the name an alias)
+    source name   what the adapter is called in --adapter-dir, on S3 or on the Hub. It has a `ResolvedAdapter`.
+      |
+    digest        the hash of its packed weights. It has an `AdapterVersion`, which is a file in the disk cache.
+
+The scheduler knows only digests. It decides which versions are in the device's pool, and the registry is its only
+contact about that: it tells the scheduler what is pinned, and reads from it what is there.
+"""
 
 import contextlib
-import os
-import re
 from collections import Counter, OrderedDict
-from collections.abc import AsyncIterator, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
 
-from google.protobuf.json_format import MessageToJson
-
-from lorafleet_proto import BLEND_PREFIX
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_router.adapters.resolver import Adapters, Named, not_found
-from lorafleet_router.config import Settings
-from lorafleet_router.errors import RequestError, quoted
-from lorafleet_router.executor.supervisor import Supervisor
-from lorafleet_router.request import MAX_NAME_LENGTH, OPERATOR, Blend, Tenant
+from lorafleet_router.request import Json
+from lorafleet_router.scheduler.core import Scheduler
+from lorafleet_router.scheduler.sequence import Adapter
+from lorafleet_router.telemetry.report import NEVER, Period
+from lorafleet_router.text.chat_config import ChatConfig
 
-VERSIONED = re.compile(r"(.+)@([0-9a-f]{64})")
-BLEND = "(blend)"  # what all blends count under
-MAX_RECORDS = MAX_ALIASES = 16384
+MAX_RECORDS = 16384
+CURRENT = ""  # in place of a digest: the version that a source name has now
+
+
+@dataclass(eq=False)
+class AdapterVersion:
+    """One set of packed weights in the disk cache. Several source names may share it."""
+
+    adapter: Adapter  # its digest and its pages, which are all that the scheduler needs
+    file_bytes: int
+    rank: int
+    source_name: str  # the latest that had these weights
+    resolved_as: set[tuple[str, str]] = field(default_factory=set)  # its keys among the registry's resolved adapters
+
+    @property
+    def digest(self) -> str:
+        return self.adapter.digest
 
 
 @dataclass
-class Record:
-    requests: int = 0  # for tokens, that have ended
+class ResolvedAdapter:
+    """What a source name was found to hold. Times are those of the monotonic clock."""
+
+    version: AdapterVersion
+    chat_config: ChatConfig
+    stamp: str  # the loader's summary of the files' sizes and times, which changes when they do
+    sources: tuple[int, ...]  # which adapter source it came from; for a blend, each of its adapters
+    source_read: Period = NEVER  # when it was fetched and packed
+    last_seen: float = 0  # when its folder was last there
+    trusted_until: float = 0  # a use after this checks its files again
+    must_reread: bool = False  # the next check takes the files as they are, even if they have only just changed
+    update_error: str = ""  # what is wrong with the files that should have replaced it
+
+
+@dataclass
+class AdapterRecord:
+    """The traffic and the errors of one name."""
+
+    requests: int = 0  # requests for tokens that have ended
     failures: int = 0  # among those
     error: str | None = None  # of the adapter itself
     digest: str | None = None  # of the current version, at its last use
 
 
 class AdapterRegistry:
-    def __init__(self, settings: Settings, supervisor: Supervisor, adapters: Adapters) -> None:
-        self.adapters = adapters
-        self._settings = settings
-        self._supervisor = supervisor
-        self._named_at_start = dict(settings.lora_modules)
-        self._aliases: dict[str, str] = {}  # from a loaded name to its name in the sources
+    """Everything that the router remembers about adapters."""
+
+    def __init__(self, scheduler: Scheduler, page_bytes: int) -> None:
+        self._scheduler = scheduler
+        self._page_bytes = page_bytes
+        self._aliases: dict[str, str] = {}  # from a name to its source name
+        self._resolved: dict[tuple[str, str], ResolvedAdapter] = {}  # by source name, and CURRENT or an earlier digest
+        self._versions: dict[str, AdapterVersion] = {}  # by digest
         self._pins: dict[str, str] = {}  # from a name to its current digest
-        self._records: OrderedDict[str, Record] = OrderedDict()  # least recently used first
-        self._fetching = Counter[str]()  # requests that wait for a look at the source, by name
-        self._ready = frozenset[str]()  # kept between scrapes, while the pool's edition and the digests last
-        self._revision: object = None
+        self._records: OrderedDict[str, AdapterRecord] = OrderedDict()  # by name, least recently used first
+        self._resolving = Counter[str]()  # by name, the requests that wait for its source to be checked
+        # /metrics may ask for these names every 50 ms, so they are kept until the pool or a record's digest changes.
+        self._names_on_device = frozenset[str]()
+        self._pool_revision: object = None
 
-    @contextlib.asynccontextmanager
-    async def use(self, model: str | Blend, tenant: Tenant) -> AsyncIterator[Named]:
-        if isinstance(model, Blend):
-            if any(map(VERSIONED.fullmatch, model.names)):
-                raise RequestError(400, "a blend takes the current files of its adapters, and no name@digest", "model")
-            located = [self._by_path(name) for name in model.names]
-            names = tuple(self._source(name, tenant) for name, _ in located)
-            recipe = pb.Blend(**model._replace(names=names)._asdict())
-            async with self.adapters.use(
-                BLEND_PREFIX + MessageToJson(recipe, indent=None), " + ".join(model.names)
-            ) as named:
-                for (name, place), number in zip(located, named.sources, strict=True):
-                    _check_place(name, place, (number,), "model")
-                yield named
-            return
-        name, digest, place = self._parse(model)
-        async with contextlib.AsyncExitStack() as held:
-            try:
-                source = self._source(name, tenant)
-                with self._counted(name):
-                    named = await held.enter_async_context(self.adapters.use(source, name, digest))
-            except RequestError as error:
-                if error.status != 404:
-                    self._record(name).error = error.message
-                elif name in self._pins and error.code == "model_not_found" and tenant.may_use(name):
-                    self.unpin(name)
-                raise
-            _check_place(name, place, named.sources, "model")
-            record = self._record(name)
-            record.error = named.problem or None
-            if not digest and record.digest != named.version.adapter.digest:
-                record.digest = named.version.adapter.digest
-                self._revision = None
-            if name in self._pins and not digest:
-                self._set_pins(self._pins | {name: named.version.adapter.digest})
-            yield named
+    # Names
 
-    async def names(self, tenant: Tenant) -> list[str]:
-        names = {*await self.adapters.names(), *self._aliases} - {self._settings.base_name}
-        return sorted(filter(tenant.may_use, names))
+    @property
+    def aliases(self) -> Collection[str]:
+        return self._aliases.keys()
 
-    async def states(self) -> list[dict[str, Any]]:
-        listed = await self.names(OPERATOR)  # first, as requests change the records meanwhile
-        used = (name for name in self._records if self.adapters.known(self._aliases.get(name, name)))
-        return self.describe(sorted({*listed, *used, *self._pins}))
+    def add_alias(self, name: str, source_name: str) -> None:
+        self._aliases[name] = source_name
 
-    def describe(self, names: Iterable[str]) -> list[dict[str, Any]]:
-        queued = self._supervisor.engine.scheduler.queues.waiting()
-        return [self._state(name, queued) for name in names]
-
-    def recent(self) -> list[str]:
-        """The names that requests have used, latest first."""
-        return [*(name for name in self._fetching if name not in self._records), *reversed(self._records)]
-
-    def whereabouts(self) -> tuple[frozenset[str], frozenset[str]]:
-        """The names that are ready on the device, and those that requests are waiting to have there."""
-        scheduler = self._supervisor.engine.scheduler
-        if (pages := scheduler.pages).revision is not self._revision:
-            loaded = pages.resident.keys() - pages.loading
-            self._revision = pages.revision
-            self._ready = frozenset([name for name, record in self._records.items() if record.digest in loaded])
-        due = {digest for digest in scheduler.queues.waiting() if not pages.is_ready(digest)}
-        waiting = [name for name, record in self._records.items() if record.digest in due] if due else []
-        return self._ready, frozenset([*waiting, *self._fetching]) - self._ready
-
-    def note(self, model: str | Blend | None, tenant: Tenant | None, failed: bool) -> str | None:
-        """Of a request that has ended. Returns the name that it counts under, unless it named nothing of its own."""
-        if tenant is None:
-            return None
-        if isinstance(model, Blend):
-            return BLEND
-        if not model or model == self._settings.base_name:
-            return self._settings.base_name
-        name = self._parse(model[: MAX_NAME_LENGTH + 1])[0]
-        if not (record := self._records.get(name)) or not tenant.may_use(name):
-            return None
-        record.requests, record.failures = record.requests + 1, record.failures + failed
-        return name
-
-    def _state(self, name: str, queued: Counter[str]) -> dict[str, Any]:
-        record = self._records.get(name, Record())
-        named = self.adapters.known(self._aliases.get(name, name))
-        state: dict[str, Any] = {"name": name, "tier": "source", "digest": None, "rank": None, "bytes": None}
-        state |= {"running": 0, "waiting": self._fetching[name]}
-        if named:
-            adapter = named.version.adapter
-            pages = self._supervisor.engine.scheduler.pages
-            state |= {
-                "tier": "device" if pages.is_ready(adapter.digest) else "disk",
-                "digest": adapter.digest,
-                "rank": named.version.rank,
-                "bytes": adapter.pages * self._supervisor.info.sizes.page,
-                "running": pages.resident[adapter.digest].holders if adapter.digest in pages.resident else 0,
-                "waiting": self._fetching[name] + queued[adapter.digest],
-            }
-        traffic = {"requests": record.requests, "errors": record.failures, "last_error": record.error}
-        return state | {"pinned": name in self._pins} | traffic
-
-    async def add_name(self, name: str, path: str, replace: bool) -> None:
-        """`path` is a name in the sources, or a place inside an --adapter-dir. It is validated first."""
-        source, place = self._locate(path)
-        if _has_controls(source):
-            raise not_found(path)
-        if _has_controls(name) or name == self._settings.base_name or VERSIONED.fullmatch(name):
-            raise RequestError(400, f"{quoted(name)} cannot be an adapter's name", "lora_name")
-        if name in self._aliases and not replace:
-            raise RequestError(400, f"{quoted(name)} is loaded already; set load_inplace to replace it", "lora_name")
-        if len(self._aliases) >= MAX_ALIASES and name not in self._aliases:
-            raise RequestError(400, f"{MAX_ALIASES:,} names are loaded, which is the limit; unload some", "lora_name")
-        self.adapters.distrust(source)
-        async with self.adapters.use(source, path) as named:
-            if named.problem:
-                raise RequestError(400, f"adapter {quoted(path)} cannot be served: {named.problem}", "lora_path")
-            _check_place(source, place, named.sources, "lora_path")
-            self._aliases[name] = source
-
-    def unload(self, name: str) -> None:
-        """Waits for nothing. Open requests finish, and what they hold is evicted in its turn."""
-        self.unpin(name)
-        source = self._aliases.pop(name, None)
-        shared = (source or name) in self._aliases.values() or (source != name and source in self._records)
-        if not (shared or self.adapters.unload(source or name) or source):
-            raise RequestError(404, f"adapter {quoted(name)} is not loaded", "lora_name", "model_not_found")
-        self._records.pop(name, None)
-        self._revision = None
-
-    async def pin(self, name: str) -> None:
-        async with self.adapters.use(self._source(name, OPERATOR), name) as named:
-            pins = self._pins | {name: named.version.adapter.digest}
-            capacity = self._supervisor.budget.capacity
-            known = (self.adapters.known(self._aliases.get(other, other)) for other in pins)
-            pages = [adapter.pages for adapter in {other.version.adapter for other in known if other}]
-            if len(pages) >= capacity.slots or sum(pages) + max(pages) > capacity.pages:
-                message = "pins must leave room for one more adapter; unpin one, or raise --adapter-memory-fraction"
-                raise RequestError(400, message, "name")
-            self._set_pins(pins)
-
-    def unpin(self, name: str) -> None:
-        self._set_pins({other: digest for other, digest in self._pins.items() if other != name})
-
-    def _set_pins(self, pins: dict[str, str]) -> None:
-        self._pins, self._supervisor.engine.scheduler.pinned = pins, set(pins.values())
-
-    def _source(self, name: str, tenant: Tenant) -> str:
-        """Another tenant's adapter is refused exactly as one that does not exist, and without a look."""
-        if not tenant.may_use(name) or _has_controls(name):
-            raise not_found(name)
+    def source_name(self, name: str) -> str:
         return self._aliases.get(name, name)
 
+    def remove_alias(self, name: str) -> None:
+        self._aliases.pop(name, None)
+
+    def has_alias_for(self, source_name: str) -> bool:
+        return source_name in self._aliases.values()
+
+    # Versions
+
+    @property
+    def digests(self) -> Collection[str]:
+        """Of all versions in the disk cache. This is a live view."""
+        return self._versions.keys()
+
+    def resolved(self, source_name: str, digest: str = CURRENT) -> ResolvedAdapter | None:
+        """What the source name has now or, with a digest, one of its earlier versions that is still on disk."""
+        return self._resolved.get((source_name, digest))
+
+    def source_name_of_digest(self, digest: str) -> str:
+        version = self._versions.get(digest)
+        return version.source_name if version else ""
+
+    def add_version(self, source_name: str, packed: pb.PrepareReply) -> AdapterVersion:
+        """Returns the version that has these weights already, if there is one."""
+        if packed.digest not in self._versions:
+            self._versions[packed.digest] = AdapterVersion(
+                adapter=Adapter(packed.digest, packed.pages),
+                file_bytes=packed.file_bytes,
+                rank=packed.rank,
+                source_name=source_name,
+            )
+        return self._versions[packed.digest]
+
+    def remove_version(self, version: AdapterVersion) -> None:
+        """For a version that leaves the disk cache. The next use of its source names reads their files again."""
+        del self._versions[version.digest]
+        for key in version.resolved_as:
+            del self._resolved[key]
+
+    def set_current(self, source_name: str, resolved: ResolvedAdapter) -> None:
+        """The version before it can still be asked for by its digest, until the disk cache drops it."""
+        previous = self.resolved(source_name)
+        self.forget(source_name)
+        self.forget(source_name, resolved.version.digest)
+        if previous and previous.version is not resolved.version:
+            self._remember(source_name, previous.version.digest, previous)
+        self._remember(source_name, CURRENT, resolved)
+
+    def forget(self, source_name: str, digest: str = CURRENT) -> None:
+        """The version itself stays in the disk cache."""
+        if resolved := self._resolved.pop((source_name, digest), None):
+            resolved.version.resolved_as.remove((source_name, digest))
+
+    def mark_checked(self, source_name: str, resolved: ResolvedAdapter, at: float, reply: pb.PrepareReply) -> None:
+        """A check of the source, begun `at` that time, has found this version to be the current one."""
+        resolved.version.source_name = source_name
+        resolved.last_seen = at
+        resolved.trusted_until = at + reply.trust_seconds
+        if reply.stamp == resolved.stamp:
+            resolved.update_error = ""
+
+    def mark_failed(self, resolved: ResolvedAdapter, error: str, last_seen: float, trusted_until: float) -> None:
+        """A check of the source has failed, and this version goes on serving."""
+        resolved.update_error = error
+        resolved.last_seen = last_seen
+        resolved.trusted_until = trusted_until
+
+    def mark_stale(self, source_name: str) -> None:
+        """The next use reads the files as they are then, even if they have only just changed."""
+        if resolved := self.resolved(source_name):
+            resolved.trusted_until = 0
+            resolved.must_reread = True
+
+    def take_must_reread(self, resolved: ResolvedAdapter) -> bool:
+        """Whether it was marked stale. The mark is cleared, since the caller is about to read the files."""
+        must_reread = resolved.must_reread
+        resolved.must_reread = False
+        return must_reread
+
+    def _remember(self, source_name: str, digest: str, resolved: ResolvedAdapter) -> None:
+        self._resolved[source_name, digest] = resolved
+        resolved.version.resolved_as.add((source_name, digest))
+
+    # Pins, and the device's pool
+
+    def is_pinned(self, name: str) -> bool:
+        return name in self._pins
+
+    def pin(self, name: str, digest: str) -> None:
+        self._pins[name] = digest
+        self._scheduler.pinned = set(self._pins.values())
+
+    def unpin(self, name: str) -> None:
+        self._pins.pop(name, None)
+        self._scheduler.pinned = set(self._pins.values())
+
+    def can_pin(self, name: str, capacity: pb.Capacity) -> bool:
+        """Whether the pool would still have room for one more adapter, as large as the largest pinned one."""
+        pinned = (self.resolved(self.source_name(other)) for other in (*self._pins, name))
+        pages = [adapter.pages for adapter in {resolved.version.adapter for resolved in pinned if resolved}]
+        return len(pages) < capacity.slots and sum(pages) + max(pages) <= capacity.pages
+
+    def device_needs_file(self, version: AdapterVersion) -> bool:
+        """Whether it is being copied to the device, or is pinned and so may have to be copied again."""
+        return version.digest in self._scheduler.pinned or version.digest in self._scheduler.pages.loading
+
+    def evict_from_device(self, version: AdapterVersion) -> None:
+        """Frees its pages, unless a running sequence uses them."""
+        self._scheduler.pages.evict(version.digest)
+
+    # Traffic and errors
+
     @contextlib.contextmanager
-    def _counted(self, name: str) -> Iterator[None]:
-        self._fetching[name] += 1
+    def resolving(self, name: str) -> Iterator[None]:
+        """During the block, a request counts as waiting for this adapter."""
+        self._resolving[name] += 1
         try:
             yield
         finally:
-            self._fetching[name] -= 1
-            if not self._fetching[name]:
-                del self._fetching[name]
+            self._resolving[name] -= 1
+            if not self._resolving[name]:
+                del self._resolving[name]
 
-    def _parse(self, model: str) -> tuple[str, str, int | None]:
-        """The name, the digest if it has one, and the number of the source if it is a path."""
-        name, digest = match.groups() if (match := VERSIONED.fullmatch(model)) else (model, "")
-        name, place = self._by_path(name)
-        return name, digest, place
+    def record_use(self, name: str, resolved: ResolvedAdapter, is_current: bool) -> None:
+        """A pin follows its name to a new version."""
+        record = self._touch_record(name)
+        record.error = resolved.update_error or None
+        if not is_current:
+            return
+        digest = resolved.version.digest
+        if record.digest != digest:
+            record.digest = digest
+            self._pool_revision = None
+        if name in self._pins:
+            self.pin(name, digest)
 
-    def _by_path(self, name: str) -> tuple[str, int | None]:
-        """LoRAX's clients name an adapter by where it is. Any other place is a name like all others."""
-        if name.startswith(("/", "s3://")) and name not in self._aliases and name not in self._named_at_start:
-            with contextlib.suppress(RequestError):
-                return self._locate(name)
-        return name, None
+    def record_error(self, name: str, message: str) -> None:
+        self._touch_record(name).error = message
 
-    def _locate(self, path: str) -> tuple[str, int | None]:
-        """The name in the sources and, for a path, the number of the source that it lies in."""
-        place = _normal(path) if path.startswith(("/", ".", "~", "s3://")) else path
-        for number, root in enumerate(self._settings.adapter_dir, 1):
-            if place.startswith(prefix := f"{_normal(root)}/"):
-                return place.removeprefix(prefix), number
-        if place.startswith("/") or "://" in place:
-            raise RequestError(400, f"{quoted(path)} is outside every --adapter-dir", "lora_path")
-        return path, None
+    def count_request(self, name: str, failed: bool) -> bool:
+        """Returns False, and counts nothing, if the name has no record: nothing was ever found under it."""
+        record = self._records.get(name)
+        if not record:
+            return False
+        record.requests += 1
+        if failed:
+            record.failures += 1
+        return True
 
-    def _record(self, name: str) -> Record:
-        record = self._records[name] = self._records.pop(name, Record())
+    def has_record(self, name: str) -> bool:
+        return name in self._records
+
+    def remove_record(self, name: str) -> None:
+        self._records.pop(name, None)
+        self._pool_revision = None
+
+    def _touch_record(self, name: str) -> AdapterRecord:
+        record = self._records.pop(name, None) or AdapterRecord()
+        self._records[name] = record
         if len(self._records) > MAX_RECORDS:
-            self._records.popitem(last=False)
-            self._revision = None
+            self.remove_record(next(iter(self._records)))
         return record
 
+    # Reports
 
-def _check_place(name: str, place: int | None, sources: tuple[int, ...], field: str) -> None:
-    if place is not None and sources != (place,):
-        raise RequestError(400, f"another source has an adapter named {quoted(name)}, and it wins", field)
+    def names_in_use(self) -> set[str]:
+        """The names that are pinned, or that requests have used and that are still on disk."""
+        return {*self._pins, *(name for name in self._records if self.resolved(self.source_name(name)))}
 
+    def recent_names(self) -> list[str]:
+        """The names that requests have used, latest first."""
+        first_uses = [name for name in self._resolving if name not in self._records]
+        return [*first_uses, *reversed(self._records)]
 
-def _normal(path: str) -> str:
-    """Links stay as they are, since those inside a source are part of it."""
-    return path.rstrip("/") if path.startswith("s3://") else os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
+    def names_on_device(self) -> frozenset[str]:
+        pages = self._scheduler.pages
+        if pages.revision is not self._pool_revision:
+            ready = pages.resident.keys() - pages.loading
+            names = [name for name, record in self._records.items() if record.digest in ready]
+            self._names_on_device = frozenset(names)
+            self._pool_revision = pages.revision
+        return self._names_on_device
 
+    def names_awaited(self) -> frozenset[str]:
+        """The names that requests are waiting to have on the device."""
+        pages = self._scheduler.pages
+        awaited = {digest for digest in self._scheduler.queues.waiting() if not pages.is_ready(digest)}
+        queued = [name for name, record in self._records.items() if record.digest in awaited] if awaited else []
+        return frozenset([*queued, *self._resolving]) - self.names_on_device()
 
-def _has_controls(name: str) -> bool:
-    """Such names are kept for blends and for earlier versions."""
-    return min(name, default="") < " "
+    def describe(self, names: Iterable[str]) -> list[Json]:
+        """The state of each, as GET /v1/adapters gives it."""
+        queued = self._scheduler.queues.waiting()
+        return [self._describe_one(name, queued) for name in names]
+
+    def _describe_one(self, name: str, queued: Counter[str]) -> Json:
+        record = self._records.get(name, AdapterRecord())
+        state: Json = {
+            "name": name,
+            "tier": "source",
+            "digest": None,
+            "rank": None,
+            "bytes": None,
+            "running": 0,
+            "waiting": self._resolving[name],
+            "pinned": name in self._pins,
+            "requests": record.requests,
+            "errors": record.failures,
+            "last_error": record.error,
+        }
+        if resolved := self.resolved(self.source_name(name)):
+            version = resolved.version
+            pages = self._scheduler.pages
+            resident = pages.resident.get(version.digest)
+            state["tier"] = "device" if pages.is_ready(version.digest) else "disk"
+            state["digest"] = version.digest
+            state["rank"] = version.rank
+            state["bytes"] = version.adapter.pages * self._page_bytes
+            state["running"] = resident.holders if resident else 0
+            state["waiting"] += queued[version.digest]
+        return state

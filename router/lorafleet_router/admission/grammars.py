@@ -10,8 +10,8 @@ from pathlib import Path
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.admission import grammar_trial
-from lorafleet_router.errors import RequestError, ShardError
-from lorafleet_router.executor.supervisor import Supervisor
+from lorafleet_router.errors import RequestError, ShardError, last_line
+from lorafleet_router.executor.executor import Executor
 
 MAX_GRAMMAR_LENGTH = 1 << 20
 TRIALS_AT_ONCE = 4
@@ -20,14 +20,16 @@ REMEMBERED_TRIALS = 4096
 
 
 class GrammarCompiler:
-    def __init__(self, supervisor: Supervisor, tokenizer_file: Path, end_tokens: frozenset[int]) -> None:
-        self._supervisor = supervisor
+    """Checks and compiles the grammars of structured outputs and of required tool calls, for llguidance."""
+
+    def __init__(self, executor: Executor, tokenizer_file: Path, end_tokens: frozenset[int]) -> None:
+        self._executor = executor
         self._end_token = min(end_tokens, default=None)
         self._tokenizer_file = str(tokenizer_file) if tokenizer_file.exists() else None
-        self._trials: OrderedDict[bytes, asyncio.Task[str]] = OrderedDict()
+        self._trials: OrderedDict[bytes, asyncio.Task[str]] = OrderedDict()  # by the grammar's hash
         self._compiles: dict[bytes, asyncio.Task[str]] = {}  # under way
-        self._turns = asyncio.Semaphore(TRIALS_AT_ONCE)
-        self._shard_turns = asyncio.Semaphore(COMPILES_AT_ONCE)
+        self._trial_slots = asyncio.Semaphore(TRIALS_AT_ONCE)
+        self._compile_slots = asyncio.Semaphore(COMPILES_AT_ONCE)
 
     async def prepare(self, lark: str, field: str) -> pb.Grammar:
         """`field` is where the grammar came from, for errors."""
@@ -37,35 +39,39 @@ class GrammarCompiler:
         elif len(lark) > MAX_GRAMMAR_LENGTH:
             error = f"its grammar has {len(lark):,} characters, over the limit of {MAX_GRAMMAR_LENGTH:,}"
         else:
-            key = hashlib.sha256(data := lark.encode()).digest()
+            data = lark.encode()
+            key = hashlib.sha256(data).digest()
             try:
-                error = await self._tried(key, data) or await self._compiled(key, grammar)
+                error = await self._trial_error(key, data) or await self._compile_error(key, grammar)
             except (ShardError, OSError) as failure:
-                cause = str(failure).strip().rpartition("\n")[2]
-                raise RequestError(503, f"{field} could not be compiled: {cause}", field) from None
+                raise RequestError(503, f"{field} could not be compiled: {last_line(failure)}", field) from None
         if error:
             raise unenforceable(field, _explain(error))
         return grammar
 
-    async def _tried(self, key: bytes, data: bytes) -> str:
-        """Requests with the same grammar share one trial."""
+    async def _trial_error(self, key: bytes, data: bytes) -> str:
+        """What a trial found wrong, if anything. Requests with the same grammar share one trial."""
         trial = self._trials.pop(key, None)
         if trial is None or (trial.done() and trial.exception()):
-            await self._turns.acquire()  # first, so that a request that leaves meanwhile leaves no work behind
-            trial = self._trials.pop(key, None) or asyncio.create_task(_try(data))
-            trial.add_done_callback(lambda _: self._turns.release())
+            # The slot comes before the task, so that a request that leaves while it waits leaves no work behind.
+            await self._trial_slots.acquire()
+            trial = self._trials.pop(key, None) or asyncio.create_task(_run_trial(data))
+            trial.add_done_callback(lambda _: self._trial_slots.release())
         self._trials[key] = trial
         if len(self._trials) > REMEMBERED_TRIALS:
             self._trials.popitem(last=False)
         return await asyncio.shield(trial)
 
-    async def _compiled(self, key: bytes, grammar: pb.Grammar) -> str:
-        """A burst shares one call. None is remembered, since the shard may forget a grammar or be replaced."""
+    async def _compile_error(self, key: bytes, grammar: pb.Grammar) -> str:
+        """What the shard found wrong, if anything. Requests that come together share one call.
+
+        No result is remembered, since the shard may forget a grammar, or be replaced.
+        """
 
         async def call() -> str:
             try:
-                async with self._shard_turns:
-                    return str((await self._supervisor.call("PrepareGrammar", grammar)).error)
+                async with self._compile_slots:
+                    return (await self._executor.prepare_grammar(grammar)).error
             finally:
                 del self._compiles[key]
 
@@ -78,7 +84,7 @@ def unenforceable(field: str, reason: str) -> RequestError:
     return RequestError(400, f"{field} cannot be enforced: {reason}", field, "invalid_grammar")
 
 
-async def _try(lark: bytes) -> str:
+async def _run_trial(lark: bytes) -> str:
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
         sys.executable, "-P", grammar_trial.__file__, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
@@ -96,7 +102,7 @@ async def _try(lark: bytes) -> str:
 
 
 def _explain(error: str) -> str:
-    """llguidance quotes the grammar, which the user did not write."""
+    """Drops what llguidance quotes of the Lark grammar, since the user wrote a schema or a pattern, and not that."""
     if error.startswith("NoExtension"):
         return "no text would match it"
     return " ".join(re.sub(r"(?s)^at \S+: |\n +\d+ \| .*", "", error).split())[:500]

@@ -61,11 +61,6 @@ class Access:
             raise RequestError(403, "this route needs the --admin-key")
 
 
-def bearer(authorization: str) -> str:
-    scheme, _, key = authorization.partition(" ")
-    return key if scheme.lower() == "bearer" else ""
-
-
 def _hash(key: str) -> bytes:
     return hashlib.sha256(key.strip().encode(errors="surrogateescape")).digest()
 

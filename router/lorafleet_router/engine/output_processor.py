@@ -7,6 +7,7 @@ from lorafleet_router.errors import RequestError
 from lorafleet_router.executor.step_loop import OutputQueue
 from lorafleet_router.request import Chat, Event, Request, Token, ToolCallDelta
 from lorafleet_router.scheduler.sequence import Sequence, SequenceOutput
+from lorafleet_router.telemetry.report import GenerationStats
 from lorafleet_router.text.detokenizer import detokenizer
 from lorafleet_router.text.stops import StopChecker
 from lorafleet_router.text.tokenizer import Tokenizer
@@ -14,161 +15,211 @@ from lorafleet_router.text.tool_calls import MARKERS, ToolCallParser
 
 
 class OutputProcessor:
+    """Reads a request's tokens from its queue, and gives them to the front end as `Event`s."""
+
     def __init__(
         self,
+        *,
         request: Request,
         groups: list[list[Sequence]],
         queue: OutputQueue,
         tokenizer: Tokenizer,
-        end: Callable[[int], None],
+        end_choice: Callable[[int], None],
         digest: str = "",
     ) -> None:
-        """There is a group of sequences for each prompt. `end` is given the id of each that is over."""
-        self.digest = digest  # empty for the base
+        """There is a group of sequences for each prompt. `end_choice` is given the id of each sequence that is over."""
+        self.digest = digest  # of the adapter's version; empty for the base
         self.tokenizer = tokenizer
-        self.queue = queue
-        self._end = end
-        members = [(sequence, group[0].scores) for group in groups for sequence in group]
-        self.choices = [Choice(index, request, *member, tokenizer) for index, member in enumerate(members)]
-        self._firsts = self.choices[:: request.params.n]
-        self._open = {choice.sequence.id: choice for choice in self.choices}
-        self.prompt_tokens = sum(choice.prompt_tokens for choice in self._firsts)
+        self.choices: list[Choice] = []
+        self._queue = queue
+        self._end_choice = end_choice
+        self._first_sequences = [group[0] for group in groups]
+        self._unfinished: dict[int, Choice] = {}  # by sequence id
+        for group in groups:
+            for sequence in group:
+                choice = Choice(
+                    index=len(self.choices),
+                    request=request,
+                    sequence=sequence,
+                    prompt_logprobs=group[0].scores,
+                    tokenizer=tokenizer,
+                )
+                self.choices.append(choice)
+                self._unfinished[sequence.id] = choice
+        self.prompt_tokens = sum(len(sequence.tokens) for sequence in self._first_sequences)
 
     @property
     def new_tokens(self) -> int:
         return sum(choice.new_tokens for choice in self.choices)
 
     @property
-    def produced_tokens(self) -> int:
-        """With those that a request which was cut short never read."""
-        return self.new_tokens + (0 if self.done else sum(isinstance(o, SequenceOutput) for o in self.queue.outputs))
-
-    @property
     def cached_tokens(self) -> int:
-        return sum(choice.sequence.cached_tokens or 0 for choice in self._firsts)
+        """Of the prompts' tokens, those that were found in the prefix cache."""
+        return sum(sequence.cached_tokens or 0 for sequence in self._first_sequences)
 
     @property
     def done(self) -> bool:
-        return not self._open
+        return not self._unfinished
 
     async def events(self) -> AsyncIterator[Iterable[Event]]:
-        """At most one for each choice at a time. A failure raises RequestError after the tokens before it."""
-        while self._open:
+        """Gives at most one event for each choice at a time. A failure raises after the tokens that came before it."""
+        while self._unfinished:
             events: dict[int, Event] = {}
-            for output in await self.queue.read():
+            for output in await self._queue.read():
                 if isinstance(output, RequestError):
                     if events:
                         yield events.values()
                     raise output
-                if choice := self._open.get(output.sequence):
+                if choice := self._unfinished.get(output.sequence):
                     if (event := events.get(choice.index)) is None:
                         event = events[choice.index] = Event(choice.index)
                     choice.add(output, event)
                     if event.finish:
-                        del self._open[output.sequence]
-                        self._end(output.sequence)
-                        if not self._open:
+                        del self._unfinished[output.sequence]
+                        self._end_choice(output.sequence)
+                        if not self._unfinished:
                             break
             if events:
                 yield events.values()
 
-    async def whole(self) -> list[Event]:
-        """One for each choice."""
-        wholes = [Event(choice.index) for choice in self.choices]
+    async def collect(self) -> list[Event]:
+        """Waits for the end, and returns each choice's whole answer as one event."""
+        answers = [Event(choice.index) for choice in self.choices]
         async for events in self.events():
             for event in events:
-                whole = wholes[event.index]
-                whole.text, whole.finish, whole.stop = whole.text + event.text, event.finish, event.stop
-                whole.tokens += event.tokens
-                whole.calls = _join(whole.calls, event.calls)
-        return wholes
+                answer = answers[event.index]
+                answer.text += event.text
+                answer.tokens += event.tokens
+                answer.calls = join_calls(answer.calls, event.calls)
+                answer.finish = event.finish
+                answer.stop = event.stop
+        return answers
+
+    def stats(self) -> GenerationStats:
+        queue = self._queue
+        unread = [] if self.done else [output for output in queue.outputs if isinstance(output, SequenceOutput)]
+        return GenerationStats(
+            adapter_digest=self.digest,
+            prompt_tokens=self.prompt_tokens,
+            cached_tokens=self.cached_tokens,
+            generated_tokens=self.new_tokens + len(unread),
+            longest_choice_tokens=max(choice.new_tokens for choice in self.choices),
+            submitted=queue.submitted,
+            started=queue.started,
+            first_token=queue.first_token,
+            adapter_copy=queue.adapter_copy,
+        )
 
 
 class Choice:
+    """One answer of a request. Each token passes through its detokenizer, its stop strings and its tool call parser."""
+
     def __init__(
-        self, index: int, request: Request, sequence: Sequence, scores: pb.Scores | None, tokenizer: Tokenizer
+        self,
+        *,
+        index: int,
+        request: Request,
+        sequence: Sequence,
+        prompt_logprobs: pb.Scores | None,
+        tokenizer: Tokenizer,
     ) -> None:
+        """The scheduler fills `prompt_logprobs` in before the first token."""
         params = request.params
         self.index = index
-        self.sequence = sequence
         self.prompt_tokens = len(sequence.tokens)
         self.new_tokens = 0
-        self._scores = scores
+        self._sequence = sequence
+        self._prompt_logprobs = prompt_logprobs
         self._tokenizer = tokenizer
-        self._characters = 0
+        self._characters = 0  # decoded so far
         # A chat's answer loses its first space in some tokenizers, but not one that a constraint asks for.
         continues = params.constraint is not None or not isinstance(request.prompts[0], Chat)
         self._detokenizer = detokenizer(tokenizer, continues)
-        self._stops = StopChecker(params.stop, params.include_stop_str_in_output) if params.stop else None
-        self._stop_tokens = params.stop_token_ids
-        self._keep_stop = params.include_stop_str_in_output
-        self._least = params.min_tokens
-        self._silent = params.max_tokens == 0
-        self._calls = ToolCallParser(request.tools) if request.tools and request.tools.choice != "none" else None
-        # These are special tokens in some tokenizers, and would have no text.
-        self._markers = {tokenizer.token_id(marker): marker for marker in MARKERS} if self._calls else {}
+        self._stop_checker = StopChecker(params.stop, params.include_stop_str_in_output) if params.stop else None
+        self._stop_token_ids = params.stop_token_ids
+        self._include_stop = params.include_stop_str_in_output
+        self._min_tokens = params.min_tokens
+        self._prompt_only = params.max_tokens == 0
+        self._tool_parser = ToolCallParser(request.tools) if request.tools and request.tools.choice != "none" else None
+        # The markers of a tool call are special tokens in some tokenizers, and would otherwise have no text.
+        self._markers = {tokenizer.token_id(marker): marker for marker in MARKERS} if self._tool_parser else {}
+
+    @property
+    def seed(self) -> int:
+        return self._sequence.sampling.seed
 
     @property
     def prompt_ids(self) -> list[int]:
-        return self.sequence.tokens[: self.prompt_tokens].tolist()
+        return self._sequence.tokens[: self.prompt_tokens].tolist()
 
     def prompt(self) -> list[Token]:
-        """With the logprobs, if the request asked for them and has had its first event."""
-        scores = self._scores or pb.Scores()
+        """The prompt's tokens. They have logprobs if the request asked for them, once it has had its first event."""
+        scores = self._prompt_logprobs or pb.Scores()
         reader = detokenizer(self._tokenizer, continues=False)
-        logprobs = [None, *scores.logprobs]
-        tops = list(zip(scores.top.tokens, scores.top.logprobs, strict=True))
+        logprobs = [None, *scores.logprobs]  # nothing predicts the first token
+        # The alternatives of all tokens but the first lie in one list, the same number for each.
+        alternatives = list(zip(scores.top.tokens, scores.top.logprobs, strict=True))
+        per_token = len(alternatives) // max(1, len(scores.logprobs))
         tokens = []
         offset = 0
-        width = len(tops) // max(1, len(scores.logprobs))
-        for i, token in enumerate(self.prompt_ids):
-            text = reader.push(token) + (reader.flush() if i == self.prompt_tokens - 1 else "")
-            top = tops[(i - 1) * width : i * width] if i else []
-            tokens.append(Token(token, logprobs[i] if i < len(logprobs) else None, top, offset, text))
+        for position, token in enumerate(self.prompt_ids):
+            text = reader.push(token)
+            if position == self.prompt_tokens - 1:
+                text += reader.flush()
+            top = alternatives[(position - 1) * per_token : position * per_token] if position else []
+            logprob = logprobs[position] if position < len(logprobs) else None
+            tokens.append(Token(token, logprob, top, offset, text))
             offset += len(text)
         return tokens
 
     def add(self, output: SequenceOutput, event: Event) -> None:
-        """One token at a time, so that the answer does not depend on how tokens were grouped."""
-        token = output.token
-        top = output.top
-        finish = output.finish
-        if self._silent:  # only its prompt was wanted
+        """Adds one token to the event. One at a time, so that the answer does not depend on how tokens arrive."""
+        if self._prompt_only:
             event.finish = "length"
             return
+        token = output.token
+        finish = output.finish
         self.new_tokens += 1
-        if finish == "stop" and token in self._stop_tokens:
+        if finish == "stop" and token in self._stop_token_ids:
             event.stop = token
+
         if token in self._markers:
             text = self._detokenizer.flush() + self._markers[token]
-        elif finish != "stop" or (self._keep_stop and event.stop is not None):
+        elif finish != "stop" or (self._include_stop and event.stop is not None):
             text = self._detokenizer.push(token)
         else:
-            text = ""
+            text = ""  # an end token is counted, but not shown
         if finish:
             text += self._detokenizer.flush()
         offset = self._characters
-        self._characters = self._characters + len(text)
-        if self._stops and self.new_tokens >= self._least:
-            text, stop = self._stops.push(text, self._detokenizer.held)
+        self._characters += len(text)
+
+        if self._stop_checker and self.new_tokens >= self._min_tokens:
+            text, stop = self._stop_checker.push(text, self._detokenizer.held)
             if stop:
                 finish = "stop"
                 event.stop = stop
             elif finish:
-                text += self._stops.held
-        if self._calls:
-            text, calls = self._calls.push(text, last=finish is not None)
-            event.calls = _join(event.calls, calls)
-            finish = "tool_calls" if finish == "stop" and self._calls.count else finish
+                text += self._stop_checker.held
+        if self._tool_parser:
+            text, calls = self._tool_parser.push(text, last=finish is not None)
+            event.calls = join_calls(event.calls, calls)
+            if finish == "stop" and self._tool_parser.count:
+                finish = "tool_calls"
+
+        top = output.top
         alternatives = list(zip(top.tokens, top.logprobs, strict=True)) if top else []
         event.tokens.append(Token(token, output.logprob, alternatives, offset, text))
         event.text += text
         event.finish = finish
 
 
-def _join(calls: tuple[ToolCallDelta, ...], more: Iterable[ToolCallDelta]) -> tuple[ToolCallDelta, ...]:
+def join_calls(calls: tuple[ToolCallDelta, ...], more: Iterable[ToolCallDelta]) -> tuple[ToolCallDelta, ...]:
+    """Appends pieces of tool calls. A piece that continues the last call is joined to it."""
     for call in more:
         if calls and calls[-1].number == call.number:
-            calls, call = calls[:-1], calls[-1]._replace(arguments=calls[-1].arguments + call.arguments)
-        calls += (call,)
+            joined = calls[-1]._replace(arguments=calls[-1].arguments + call.arguments)
+            calls = (*calls[:-1], joined)
+        else:
+            calls += (call,)
     return calls

@@ -1,199 +1,178 @@
-"""A group of shards, as if it were one. Each call has a deadline, and ends at once if any process dies."""
+"""The shards of one model (its tensor-parallel ranks), as if they were one. A call ends at once if any process dies."""
 
 import asyncio
-import contextlib
 import uuid
-from collections.abc import Awaitable, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Awaitable, Callable, Container, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import grpc
-from google.protobuf.message import Message
 
-from lorafleet_proto import CHANNEL_OPTIONS, shard_pb2_grpc
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.errors import ShardError
 from lorafleet_router.executor.loaders import Loaders
+from lorafleet_router.executor.shard_client import Credentials, ShardClient
 from lorafleet_router.executor.step_loop import StepLoop
+from lorafleet_router.executor.step_stream import StepStream
 
-TICK = 0.1  # seconds
-HEARTBEAT_TICKS = 10  # an idle shard gets an empty step this often, so that a frozen one is found before a request is
-LEAST_LOAD_SECONDS = 60
 JOIN_SECONDS = 180
+PEER_EXIT_SECONDS = 0.3  # from a broken collective to the exit status of the shard whose death broke it
 T = TypeVar("T")
 
 
-class Running(Protocol):
+class NodeProcesses(Protocol):
+    """The shard processes of one node, on this machine or on another."""
+
     pids: list[int]
-    death: "asyncio.Future[str]"
+    death: "asyncio.Future[str]"  # how the first of them to die ended
 
     async def stop(self) -> None: ...
 
 
-class Machine(NamedTuple):
-    name: str  # its --shard-address; empty for the router's own
+class Node(NamedTuple):
+    """One machine's part of a group."""
+
+    name: str  # its --shard-address; empty for the router's own machine
     addresses: list[str]  # of its shards
-    processes: Running
+    processes: NodeProcesses
 
 
-class Group:
-    def __init__(self, machines: Sequence[Machine], credentials: Any, names: dict[str, str]) -> None:
-        """`names` outlives the group; see `Loaders`."""
-        self.pids = [pid for machine in machines for pid in machine.processes.pids]
-        self.silence = 0.0  # seconds without a result while one is due
-        self._load_silence = 0.0
-        self._machines = machines
-        self._credentials = credentials
-        self._names = names
-        self._deaths = [machine.processes.death for machine in machines]
-        addresses = [address for machine in machines for address in machine.addresses]
-        self._channels = {address: grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) for address in addresses}
-        self._stubs = [shard_pb2_grpc.ShardStub(self._channels[address]) for address in addresses]
-        firsts = {machine.name: addresses.index(machine.addresses[0]) for machine in machines}
-        self._loaders = Loaders({name: partial(self._ask, shard) for name, shard in firsts.items()}, names)
+class ShardGroup:
+    """One set of shard processes, from their start to the first failure. A restart makes a new group."""
 
-    async def call_all(self, method: str, request: Message, seconds: float) -> list[Any]:
-        """The first failure ends it, since the others may wait for that shard for ever."""
+    def __init__(self, nodes: Sequence[Node], credentials: Credentials) -> None:
+        self.pids = [pid for node in nodes for pid in node.processes.pids]
+        self._nodes = nodes
+        self._deaths = [node.processes.death for node in nodes]
+        self._shards_by_node = {
+            node.name: [ShardClient(address, credentials, self._raise_if_dead) for address in node.addresses]
+            for node in nodes
+        }
+        self._shards = [shard for shards in self._shards_by_node.values() for shard in shards]
+        # A node's loader is reached through its first shard.
+        self._loaders = Loaders({name: shards[0] for name, shards in self._shards_by_node.items()})
+        self._stream: StepStream | None = None
 
-        async def ask(shard: int) -> Any:
-            return await self._blaming(shard, self._ask(shard, method, request, seconds))
+    @property
+    def silent_seconds(self) -> float:
+        """For how long a step's result has been due."""
+        return self._stream.silent_seconds if self._stream else 0
 
-        return await self._first(_gather(map(ask, range(len(self._stubs)))))
+    # Start and end
 
     async def connect(self) -> None:
-        """A firewall may let through a machine's own port and not those of its shards."""
+        """Checks that remote shards can be reached: a firewall may let through a node's own port and not theirs."""
         deadline = asyncio.get_running_loop().time() + JOIN_SECONDS
-        for address in (address for machine in self._machines if machine.name for address in machine.addresses):
+        remote = [shard for name, shards in self._shards_by_node.items() if name for shard in shards]
+        for shard in remote:
             try:
                 async with asyncio.timeout_at(deadline):
-                    await self._first(self._channels[address].channel_ready())
+                    await self._unless_dead(shard.connect())
             except TimeoutError:
-                message = f"the shard at {address} cannot be reached; the router must reach its machine on any TCP port"
-                raise ShardError(grpc.StatusCode.FAILED_PRECONDITION, message) from None
+                raise ShardError(
+                    grpc.StatusCode.FAILED_PRECONDITION,
+                    f"the shard at {shard.address} cannot be reached; "
+                    "the router must reach its machine on any TCP port",
+                ) from None
+
+    async def info(self, timeout: float) -> list[pb.InfoReply]:
+        return await self._on_all_shards(lambda shard: shard.info(timeout))
 
     async def join(self) -> None:
-        """Lets the shards find each other."""
-        meeting = uuid.uuid4().hex
-        if len(self._machines) > 1:
-            port = (await self._first(self._ask(0, "OpenMeeting", pb.OpenRequest(), JOIN_SECONDS))).port
-            meeting = f"{self._machines[0].name.rpartition(':')[0]}:{port}"
+        """Lets the shards find each other (torch.distributed's rendezvous): by a file on one node, or else by TCP."""
+        if len(self._shards) == 1:
+            return
+        rendezvous = uuid.uuid4().hex
+        if len(self._nodes) > 1:
+            opened = await self._unless_dead(self._shards[0].open_rendezvous(JOIN_SECONDS))
+            host = self._nodes[0].name.rpartition(":")[0]
+            rendezvous = f"{host}:{opened.port}"
         try:
-            if len(self._stubs) > 1:
-                await self.call_all("Join", pb.JoinRequest(meeting=meeting), JOIN_SECONDS)
+            await self._on_all_shards(lambda shard: shard.join(rendezvous, JOIN_SECONDS))
         except ShardError as error:
-            if len(self._machines) == 1 or error.code == grpc.StatusCode.UNAVAILABLE:
+            if len(self._nodes) == 1 or error.code == grpc.StatusCode.UNAVAILABLE:
                 raise
             raise ShardError(
                 grpc.StatusCode.FAILED_PRECONDITION,
-                f"the shards did not find each other at {meeting}. Every machine must reach that host, and the others, "
-                f"on any port; GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME choose the interface. The cause: {error}",
+                f"the shards did not find each other at {rendezvous}. Every machine must reach that host, and the "
+                "others, on any port; GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME choose the interface. "
+                f"The cause: {error}",
             ) from None
 
-    async def call(self, method: str, request: Any, seconds: float) -> Any:
-        """About adapters or grammars."""
-        if method == "PrepareAdapter":
-            return await self._first(self._loaders.prepare(request, seconds))
-        if method == "ReleaseAdapter":
-            return await self._first(self._loaders.release(request, seconds))
-        return await self._first(self._ask(0, method, request, seconds))
+    async def probe(self, capacity: pb.Capacity, timeout: float) -> list[pb.ProbeReply]:
+        return await self._on_all_shards(lambda shard: shard.probe(capacity, timeout))
 
-    async def run_steps(self, engine: StepLoop, step_timeout: float) -> None:
-        """Serves the engine until a shard fails, and raises why."""
-        streams = [stub.Step(metadata=self._credentials) for stub in self._stubs]
-        queues = [asyncio.Queue[pb.StepRequest]() for _ in streams]
-        arrived: dict[str | int, dict[int, pb.StepReply]] = {}  # by digest or step, then by shard
-
-        def send(step: pb.StepRequest) -> None:
-            for load in step.loads:
-                load.name = self._names.get(load.digest, "")
-            for queue in queues:
-                queue.put_nowait(step)
-
-        def receive(shard: int, reply: pb.StepReply) -> None:
-            """A step or a load is done when every shard has done it. Only the first shard's result has tokens."""
-            loaded = reply.HasField("loaded")
-            replies = arrived.setdefault(key := reply.loaded.digest if loaded else reply.result.step, {})
-            replies[shard] = reply
-            if len(replies) < len(streams):
-                return
-            del arrived[key]
-            if loaded:
-                self._load_silence = 0
-                engine.receive(max(replies.values(), key=lambda one: one.loaded.error))
-            else:
-                self.silence = 0
-                engine.receive(replies[0])
-
-        async def write(stream: Any, queue: asyncio.Queue[pb.StepRequest]) -> None:
-            with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
-                while True:
-                    await stream.write(await queue.get())
-            await asyncio.Future()  # the stream has ended, and `read` will say why
-
-        async def read(shard: int) -> None:
-            with _as_shard_errors():
-                while (reply := await streams[shard].read()) is not grpc.aio.EOF:
-                    receive(shard, reply)
-            raise ShardError(grpc.StatusCode.UNAVAILABLE, "it closed the step stream")
-
-        async def schedule() -> None:
-            while True:
-                engine.work_arrived.clear()
-                engine.send_steps()
-                await engine.work_arrived.wait()
-
-        engine.send = send
-        try:
-            readers = (self._blaming(shard, read(shard)) for shard in range(len(streams)))
-            await self._first(*map(write, streams, queues), *readers, schedule(), self._watch(engine, step_timeout))
-        finally:
-            engine.send = None
-            for stream in streams:
-                stream.cancel()
+    async def allocate(self, capacity: pb.Capacity, timeout: float) -> list[pb.AllocateReply]:
+        return await self._on_all_shards(lambda shard: shard.allocate(capacity, timeout))
 
     async def stop(self) -> None:
-        await asyncio.gather(*(machine.processes.stop() for machine in self._machines))
-        for channel in self._channels.values():
-            await channel.close()
+        await asyncio.gather(*(node.processes.stop() for node in self._nodes))
+        for shard in self._shards:
+            await shard.close()
 
-    async def _watch(self, engine: StepLoop, step_timeout: float) -> None:
-        """Counts ticks, not the clock, so that a pause of the router itself is not held against the shards."""
-        scheduler = engine.scheduler
-        idle_ticks = 0
-        who = "a shard" if len(self._stubs) > 1 else "it"
-        while True:
-            await asyncio.sleep(TICK)
-            self.silence = self.silence + TICK if scheduler.in_flight else 0
-            self._load_silence = self._load_silence + TICK if scheduler.pages.loading else 0
-            if self.silence > step_timeout:
-                message = f"{who} was silent for {step_timeout:g} s (--step-timeout)"
-                raise ShardError(grpc.StatusCode.UNAVAILABLE, message)
-            if self._load_silence > max(step_timeout, LEAST_LOAD_SECONDS):
-                raise ShardError(grpc.StatusCode.UNAVAILABLE, f"a load took over {self._load_silence:.0f} s")
-            idle_ticks = 0 if scheduler.in_flight else idle_ticks + 1
-            if idle_ticks >= HEARTBEAT_TICKS:
-                engine.send_steps(even_empty=True)
-                idle_ticks = 0
+    # Adapters and grammars
 
-    async def _ask(self, shard: int, method: str, request: Message, seconds: float) -> Any:
-        self._raise_if_dead()
-        with _as_shard_errors():
-            call = getattr(self._stubs[shard], method)
-            return await call(request, timeout=seconds, wait_for_ready=True, metadata=self._credentials)
+    async def prepare_adapter(
+        self, request: pb.PrepareRequest, known_digests: Container[str], timeout: float
+    ) -> pb.PrepareReply:
+        return await self._unless_dead(self._loaders.prepare(request, known_digests, timeout))
 
-    async def _blaming(self, shard: int, work: Awaitable[T]) -> T:
-        """A shard's death also breaks its peers' collectives. Its exit status says more, and is about to arrive."""
+    async def release_adapter(self, digest: str, timeout: float) -> None:
+        await self._unless_dead(self._loaders.release(digest, timeout))
+
+    async def list_adapters(self, limit: int, timeout: float) -> pb.ListReply:
+        return await self._unless_dead(self._shards[0].list_adapters(limit, timeout))
+
+    async def prepare_grammar(self, grammar: pb.Grammar, timeout: float) -> pb.GrammarReply:
+        """Only the first shard samples, so only it needs the grammar."""
+        return await self._unless_dead(self._shards[0].prepare_grammar(grammar, timeout))
+
+    # Steps
+
+    async def run_steps(self, step_loop: StepLoop, step_timeout: float) -> None:
+        """Runs the loop's steps until a shard fails, and raises why."""
+        stream = self._stream = StepStream(self._shards, step_loop)
+        ranks = range(len(self._shards))
+        writers = [stream.write(rank) for rank in ranks]
+        readers = [self._naming_the_shard(rank, stream.read(rank)) for rank in ranks]
+        step_loop.send = stream.send
+        try:
+            await self._unless_dead(*writers, *readers, step_loop.run(), stream.watch(step_timeout))
+        finally:
+            step_loop.send = None
+            stream.close()
+
+    # Failures
+
+    async def _on_all_shards(self, call: Callable[[ShardClient], Awaitable[T]]) -> list[T]:
+        """The first failure ends all calls, since the others may wait for that shard for ever."""
+
+        async def on_one(rank: int) -> T:
+            return await self._naming_the_shard(rank, call(self._shards[rank]))
+
+        async def on_all() -> list[T]:
+            tasks = [asyncio.create_task(on_one(rank)) for rank in range(len(self._shards))]
+            try:
+                return await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()
+
+        return await self._unless_dead(on_all())
+
+    async def _naming_the_shard(self, rank: int, work: Awaitable[T]) -> T:
+        """Says in an error which shard it came from, if there are several."""
         try:
             return await work
         except ShardError as error:
-            if len(self._stubs) == 1 or error.code == grpc.StatusCode.FAILED_PRECONDITION:
+            if len(self._shards) == 1 or error.code == grpc.StatusCode.FAILED_PRECONDITION:
                 raise
             if error.code == grpc.StatusCode.INTERNAL:
-                await asyncio.sleep(3 * TICK)
-            raise ShardError(error.code, f"shard {shard}: {error}") from None
+                # A shard's death also breaks its peers' collectives. Its exit status says more, so that may go first.
+                await asyncio.sleep(PEER_EXIT_SECONDS)
+            raise ShardError(error.code, f"shard {rank}: {error}") from None
 
-    async def _first(self, *work: Awaitable[T]) -> T:
-        """The outcome of whichever ends first, unless a process does."""
+    async def _unless_dead(self, *work: Awaitable[T]) -> T:
+        """The outcome of whichever work ends first. If a process dies before that, raises how it died."""
         tasks = [asyncio.ensure_future(job) for job in work]
         ends: list[asyncio.Future[Any]] = [*tasks, *self._deaths]
         try:
@@ -203,14 +182,15 @@ class Group:
                     return task.result()
             raise ShardError(grpc.StatusCode.UNAVAILABLE, "it was stopped")
         except ShardError as error:
-            if error.code == grpc.StatusCode.UNAVAILABLE:  # as above
+            if error.code == grpc.StatusCode.UNAVAILABLE:
+                # A connection breaks a moment before its process's exit status arrives, and that says more.
                 await asyncio.wait(self._deaths, timeout=1, return_when=asyncio.FIRST_COMPLETED)
                 self._raise_if_dead()
             raise
         finally:
             for task in tasks:
                 task.cancel()
-                task.add_done_callback(lambda task: task.cancelled() or task.exception())  # one cause is enough
+                task.add_done_callback(_discard_outcome)
 
     def _raise_if_dead(self) -> None:
         for death in self._deaths:
@@ -218,18 +198,7 @@ class Group:
                 raise ShardError(grpc.StatusCode.UNAVAILABLE, death.result())
 
 
-async def _gather(work: Iterable[Awaitable[T]]) -> list[T]:
-    tasks = [asyncio.ensure_future(job) for job in work]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-
-
-@contextlib.contextmanager
-def _as_shard_errors() -> Iterator[None]:
-    try:
-        yield
-    except grpc.aio.AioRpcError as error:
-        raise ShardError(error.code(), error.details() or error.code().name) from None
+def _discard_outcome(task: "asyncio.Future[Any]") -> None:
+    """One cause of a failure is enough. asyncio would log each further exception that nobody has read."""
+    if not task.cancelled():
+        task.exception()

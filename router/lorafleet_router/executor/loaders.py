@@ -1,73 +1,86 @@
-"""Each machine of a group has a loader and a disk cache. An adapter is prepared by all of them alike, or by none."""
+"""Each node of a group has a loader and a disk cache. An adapter is prepared by all of them alike, or by none."""
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from collections.abc import Container, Mapping
 
 import grpc
-from google.protobuf.message import Message
+from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.errors import ShardError
+from lorafleet_router.executor.shard_client import ShardClient
 
-Ask = Callable[[str, Message, float], Awaitable[Any]]
-ATTEMPTS = 2  # the files may have changed between two machines' reads
+
+class _FilesDiffer(ShardError):
+    """The nodes packed different digests, perhaps only because the files changed between their reads."""
 
 
 class Loaders:
-    def __init__(self, machines: Mapping[str, Ask], names: dict[str, str]) -> None:
-        """`names` has a name for each packed digest, by which a machine that lost its disk can pack it again."""
-        self._machines = machines
-        self._names = names
+    """The loaders of all nodes, as if they were one."""
 
-    async def prepare(self, request: pb.PrepareRequest, seconds: float) -> pb.PrepareReply:
-        for _ in range(ATTEMPTS):
-            replies = await self._ask_all(request, seconds)
-            digests = {reply.digest or request.digest for reply in replies if isinstance(reply, pb.PrepareReply)}
-            failures = {name: e for name, e in zip(self._machines, replies, strict=True) if isinstance(e, ShardError)}
-            if len(digests) == 1 and not failures:
-                if digest := digests.pop():
-                    self._names[digest] = request.name
-                return _merge(replies)
-            for digest in digests - self._names.keys() - {""}:
+    def __init__(self, first_shards: Mapping[str, ShardClient]) -> None:
+        """`first_shards` has, by each node's name, the shard that passes calls on to the node's loader."""
+        self._first_shards = first_shards
+
+    @retry(retry=retry_if_exception_type(_FilesDiffer), stop=stop_after_attempt(2), reraise=True)
+    async def prepare(
+        self, request: pb.PrepareRequest, known_digests: Container[str], timeout: float
+    ) -> pb.PrepareReply:
+        """After a failure, what some nodes did pack is removed again, unless it is among the `known_digests`."""
+        # A stamp tells whether a node's copy of the files has changed. The request has one for each node.
+        stamps = request.stamp.split() or [""] * len(self._first_shards)
+        shards = zip(self._first_shards.values(), stamps, strict=False)
+        outcomes = await asyncio.gather(*(_prepare_on(shard, request, stamp, timeout) for shard, stamp in shards))
+        replies = [outcome for outcome in outcomes if isinstance(outcome, pb.PrepareReply)]
+        by_node = zip(self._first_shards, outcomes, strict=True)
+        failures = {node: outcome for node, outcome in by_node if isinstance(outcome, ShardError)}
+        digests = {reply.digest or request.digest for reply in replies}
+        if len(digests) == 1 and not failures:
+            return _merge(replies)
+
+        for digest in digests:
+            if digest and digest not in known_digests:
                 with contextlib.suppress(ShardError):
-                    await self.release(pb.ReleaseRequest(digest=digest), seconds)
-            if failures:
-                raise _explain(failures, everywhere=not digests)
-        raise ShardError(grpc.StatusCode.INTERNAL, "its files are not the same on every machine")
+                    await self.release(digest, timeout)
+        if failures:
+            raise _explain(failures, everywhere=not replies)
+        raise _FilesDiffer(grpc.StatusCode.INTERNAL, "its files are not the same on every machine")
 
-    async def release(self, request: pb.ReleaseRequest, seconds: float) -> None:
-        self._names.pop(request.digest, None)
-        await asyncio.gather(*(ask("ReleaseAdapter", request, seconds) for ask in self._machines.values()))
+    async def release(self, digest: str, timeout: float) -> None:
+        await asyncio.gather(*(shard.release_adapter(digest, timeout) for shard in self._first_shards.values()))
 
-    async def _ask_all(self, request: pb.PrepareRequest, seconds: float) -> list[Any]:
-        async def one(ask: Ask, stamp: str) -> pb.PrepareReply | ShardError:
-            own = pb.PrepareRequest()
-            own.CopyFrom(request)
-            own.stamp = stamp
-            try:
-                reply: pb.PrepareReply = await ask("PrepareAdapter", own, seconds)
-            except ShardError as error:
-                return error
-            return reply
 
-        stamps = request.stamp.split() or [""] * len(self._machines)
-        return await asyncio.gather(*map(one, self._machines.values(), stamps))
+async def _prepare_on(
+    shard: ShardClient, request: pb.PrepareRequest, stamp: str, timeout: float
+) -> pb.PrepareReply | ShardError:
+    own = pb.PrepareRequest()
+    own.CopyFrom(request)
+    own.stamp = stamp
+    try:
+        return await shard.prepare_adapter(own, timeout)
+    except ShardError as error:
+        return error
 
 
 def _merge(replies: list[pb.PrepareReply]) -> pb.PrepareReply:
-    """The router keeps one ledger for all shards, so an adapter counts as large as its largest part."""
+    """One reply for the group. All shards give an adapter the same pages, so it takes as many as the neediest asks."""
     merged = pb.PrepareReply()
-    merged.CopyFrom(min(replies, key=lambda reply: reply.unchanged))
+    merged.CopyFrom(min(replies, key=lambda reply: reply.unchanged))  # a full reply, if any node gave one
     merged.stamp = " ".join(reply.stamp for reply in replies)
-    merged.pages, merged.file_bytes = (max(getattr(r, size) for r in replies) for size in ("pages", "file_bytes"))
+    merged.pages = max(reply.pages for reply in replies)
+    merged.file_bytes = max(reply.file_bytes for reply in replies)
     return merged
 
 
 def _explain(failures: dict[str, ShardError], everywhere: bool) -> ShardError:
-    name, error = min(failures.items(), key=lambda pair: pair[1].code != grpc.StatusCode.UNAVAILABLE)
-    if everywhere or error.code == grpc.StatusCode.UNAVAILABLE:
+    """One error for the group. A dead shard goes first, since the caller then tries again after the restart."""
+    for error in failures.values():
+        if error.code == grpc.StatusCode.UNAVAILABLE:
+            return error
+    node, error = next(iter(failures.items()))
+    if everywhere:
         return error
+    # An adapter that only some nodes lack does exist, so the client must not get a 404.
     code = grpc.StatusCode.INTERNAL if error.code == grpc.StatusCode.NOT_FOUND else error.code
-    return ShardError(code, f"on {name or 'the machine of the router'} alone: {error}")
+    return ShardError(code, f"on {node or 'the machine of the router'} alone: {error}")

@@ -1,203 +1,173 @@
-"""Keeps a group of shards running: the first warm-up, then a new group and a replay whenever a shard fails."""
+"""Starts a group of shards, watches it, and replaces it with a new one whenever a shard fails."""
 
 import asyncio
 import logging
 import time
-from array import array
-from collections.abc import Callable, Iterable
-from dataclasses import replace
-from typing import Any
 
 import grpc
-from google.protobuf.message import Message
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt
 
-from lorafleet_proto import shard_pb2 as pb
-from lorafleet_router.config import Settings
-from lorafleet_router.errors import RequestError, ShardError, StartError
-from lorafleet_router.executor.budget import MemoryBudget, make_budget, tightest
-from lorafleet_router.executor.group import Group
+from lorafleet_router.errors import RequestError, ShardError, StartError, last_line
+from lorafleet_router.executor.group import ShardGroup
 from lorafleet_router.executor.nodes import Nodes
 from lorafleet_router.executor.step_loop import StepLoop
-from lorafleet_router.scheduler.sequence import BASE, Sequence
+from lorafleet_router.executor.warmup import Warmup, WarmupOutOfMemory
 
 log = logging.getLogger(__name__)
-OUT_OF_MEMORY = grpc.StatusCode.RESOURCE_EXHAUSTED
 
 FIRST_START_SECONDS = 3600  # for each call; the largest models load slowly from network disks
-ADAPTER_CALL_SECONDS = 120
 MEMORY_ATTEMPTS = 4
 FAILED_STARTS_UNTIL_DEAD = 3
-STEADY_SECONDS = 60  # a shard that lasted this long is replaced without delay
-CANARY = -1  # a sequence id that no request has
+STEADY_SECONDS = 60  # a group that lasted this long is replaced without delay
+# The exponential back-off between restarts, in seconds.
 FIRST_DELAY = 0.25
 LONGEST_DELAY = 10
 
 
 class Supervisor:
-    info: pb.InfoReply
-    budget: MemoryBudget
-    engine: StepLoop
+    """Keeps one `ShardGroup` running. The group is up, or restarting, or dead: no restart has helped so far."""
 
-    def __init__(
-        self, settings: Settings, command: Iterable[str], launch: pb.Launch, output: Callable[[bytes], None]
-    ) -> None:
-        self.group: Group | None = None
-        self.restarts = self.graphs = 0
-        self.dead: str | None = None  # why only a restart of the whole server can help
-        self._settings = settings
-        self._machines = Nodes(settings, command, launch, output)
-        self._call_seconds: float = FIRST_START_SECONDS
-        self._step_timeout = 0.0
-        self._extra_scratch = 0
-        self._up = False
-        self._settled = asyncio.Event()  # up or dead
+    def __init__(self, nodes: Nodes, warmup: Warmup) -> None:
+        self.restarts = 0
+        self.dead_reason: str | None = None  # why only a restart of the whole server can help
+        self._nodes = nodes
+        self._warmup = warmup
+        self._group: ShardGroup | None = None
+        self._step_loop: StepLoop | None = None
+        self._start_timeout: float = FIRST_START_SECONDS
+        self._is_up = False
+        self._up_or_dead = asyncio.Event()
 
     @property
-    def trouble(self) -> str | None:
+    def unhealthy_reason(self) -> str | None:
         """Why it cannot generate now, if it cannot."""
-        if not (self._up and self.group):
-            return self.dead or "the shard is restarting"
-        return "the shard is not answering" if self.group.silence > self._step_timeout / 2 else None
+        if not (self._is_up and self._group):
+            return self.dead_reason or "the shard is restarting"
+        if self._group.silent_seconds > self._warmup.step_timeout / 2:
+            return "the shard is not answering"
+        return None
 
     @property
     def pids(self) -> list[int]:
         """Of each shard, on its own machine."""
-        return self.group.pids if self.group else []
+        return self._group.pids if self._group else []
 
     async def start(self) -> None:
+        """Starts and warms up the first group."""
         try:
-            seconds = await self._bring_up(None)
+            seconds = await self._start_group()
         except ShardError as error:
-            known = error.code == grpc.StatusCode.FAILED_PRECONDITION
-            raise StartError(str(error) if known else f"the shard failed to start: {error}") from None
-        self._call_seconds = max(120, 5 * seconds)
-        self.engine = StepLoop(self.budget.capacity)
-        self._set_up()
+            explains_itself = error.code == grpc.StatusCode.FAILED_PRECONDITION
+            raise StartError(str(error) if explains_itself else f"the shard failed to start: {error}") from None
+        self._start_timeout = max(120, 5 * seconds)
+        self._mark_up()
 
-    async def run(self) -> None:
-        """Returns only when no new shard can help."""
-        short_lives = 0
+    async def run(self, step_loop: StepLoop) -> None:
+        """Runs the loop's steps on one group after another. Returns only when no new group can help."""
+        self._step_loop = step_loop
+        short_lives = 0  # how many groups in a row have failed soon after their start
         try:
-            while self.group:
+            while self._group:
                 began = time.monotonic()
                 try:
-                    await self.group.run_steps(self.engine, self._step_timeout)
+                    await self._group.run_steps(step_loop, self._warmup.step_timeout)
                 except ShardError as error:
                     log.error("The shard failed, and is being replaced: %s", error)
                     short_lives = short_lives + 1 if time.monotonic() - began < STEADY_SECONDS else 0
-                    if not self._requeue(error):
-                        await self.stop()
-                        return self.give_up("every shard fails on the simplest request; the server's log says why")
-                    await self._replace(error.code == OUT_OF_MEMORY, short_lives)
+                    self._is_up = False
+                    self._up_or_dead.clear()
+                    worth_restarting = step_loop.shards_lost(last_line(error))
+                    await self.stop()
+                    if not worth_restarting:
+                        self.give_up("every shard fails on the simplest request; the server's log says why")
+                        return
+                    await self._restart(error.code == grpc.StatusCode.RESOURCE_EXHAUSTED, short_lives)
+                    step_loop.shards_restarted(self._warmup.budget.capacity)
+                    self._mark_up()
         except Exception as error:
             log.exception("The scheduler failed")
             self.give_up(f"the scheduler failed with {error!r}")
 
-    async def call(self, method: str, request: Message) -> Any:
-        """A call about adapters or grammars, which outlasts a restart."""
-        while True:
-            await self._settled.wait()
-            if self.dead or not self.group:
-                raise RequestError(503, self.dead or "there is no shard")
-            try:
-                return await self.group.call(method, request, ADAPTER_CALL_SECONDS)
-            except ShardError as error:
-                if error.code != grpc.StatusCode.UNAVAILABLE:
-                    raise
-                await asyncio.sleep(FIRST_DELAY)  # `run` is about to notice
+    async def running_group(self) -> ShardGroup:
+        """Waits while the group restarts."""
+        await self._up_or_dead.wait()
+        if self.dead_reason or not self._group:
+            raise RequestError(503, self.dead_reason or "there is no shard")
+        return self._group
 
     def give_up(self, reason: str) -> None:
-        self._up = False
-        self.dead = reason
-        self._settled.set()
-        self.engine.fail_all(503, reason)
+        """Fails every open request, and every new one until a group is up again."""
+        self._is_up = False
+        self.dead_reason = reason
+        self._up_or_dead.set()
+        if self._step_loop:
+            self._step_loop.fail_all(503, reason)
 
     async def stop(self) -> None:
-        if self.group:
-            await self.group.stop()
+        if self._group:
+            await self._group.stop()
 
-    def _requeue(self, error: ShardError) -> bool:
-        """Whenever a request is blamed, a harmless one follows. Returns False if that is blamed too."""
-        self._up = False
-        self._settled.clear()
-        scheduler = self.engine.scheduler
-        blamed = scheduler.shards_lost(str(error).strip().rpartition("\n")[2])
-        self.engine.deliver(blamed, 500)
-        if blamed and blamed[0].sequence == CANARY:
-            return False
-        if blamed and CANARY not in scheduler.sequences:
-            length = min(3, scheduler.capacity.context)
-            scheduler.submit(Sequence(CANARY, BASE, array("i", [0]), length, pb.Sampling(), frozenset()))
-        return True
-
-    async def _replace(self, out_of_memory: bool, short_lives: int) -> None:
-        failed_starts = 0
-        settings = self._settings
-        while not self._up:
-            await self.stop()
-            if setbacks := short_lives + failed_starts:
-                await asyncio.sleep(min(LONGEST_DELAY, FIRST_DELAY * 2 ** min(setbacks - 1, 10)))
-            self.restarts += 1
-            try:
-                if out_of_memory:
-                    self._lower_the_limit()
-                await self._bring_up(None if out_of_memory else self.budget)
-            except (ShardError, StartError, OSError) as error:
-                log.error("The new shard failed to start: %s", error)
-                out_of_memory, self._settings = False, settings  # the old budget may fit again by now
-                failed_starts += 1
-                if failed_starts >= FAILED_STARTS_UNTIL_DEAD:
-                    self.give_up("the shard cannot start; the server's log says why")
-            else:
-                log.info("The new shard is ready" + (f". {self.budget.table()}" if out_of_memory else ""))
-                self.engine.deliver(self.engine.scheduler.resize(self.budget.capacity), 503)
-                self._set_up()
-
-    async def _bring_up(self, budget: MemoryBudget | None) -> float:
-        """Starts a group within `budget`, or a new one. If memory runs out, fresh processes try a smaller.
-
-        Returns the seconds that it took, without the wait for machines.
-        """
-        cause = ""
-        for _ in range(MEMORY_ATTEMPTS):
-            seconds = self._call_seconds
-            self.group = group = await self._machines.start(seconds)
-            began = time.monotonic()
-            await group.connect()
-            self.info = tightest(await group.call_all("Info", pb.InfoRequest(), seconds))
-            await group.join()
-            try:
-                if budget is None:
-                    self.budget = budget = make_budget(self._settings, self.info, self._extra_scratch)
-                    scratch = max(probe.scratch for probe in await group.call_all("Probe", budget.capacity, seconds))
-                    if scratch > budget.scratch:
-                        self._extra_scratch += scratch - budget.scratch
-                        self.budget = budget = make_budget(self._settings, self.info, self._extra_scratch)
-                [reply, *_] = await group.call_all("Allocate", budget.capacity, seconds)
-            except ShardError as error:
-                if error.code != OUT_OF_MEMORY:
+    async def _restart(self, out_of_memory: bool, short_lives: int) -> None:
+        """Tries until a new group is warm. After a few failures the server counts as dead, but the tries go on."""
+        memory_limit = self._warmup.memory_limit
+        if out_of_memory:
+            self._warmup.lower_memory_limit()
+        if short_lives:
+            await asyncio.sleep(_restart_delay(short_lives))
+        start_failures = (ShardError, StartError, OSError)
+        async for attempt in AsyncRetrying(
+            retry=retry_if_exception_type(start_failures),
+            wait=lambda state: _restart_delay(short_lives + state.attempt_number),
+        ):
+            with attempt:
+                self.restarts += 1
+                try:
+                    await self._start_group()
+                except start_failures as error:
+                    log.error("The new shard failed to start: %s", error)
+                    self._warmup.restore_memory_limit(memory_limit)  # the memory may be free again by the next try
+                    out_of_memory = False
+                    if attempt.retry_state.attempt_number >= FAILED_STARTS_UNTIL_DEAD:
+                        self.give_up("the shard cannot start; the server's log says why")
+                    await self.stop()
                     raise
-                log.warning("Warm-up ran out of memory, and starts again with less: %s", error)
-                await group.stop()
-                self._lower_the_limit()
-                budget = None
-                cause = str(error)
-            else:
-                self.budget, self.graphs = budget, reply.graphs
-                self._step_timeout = self._settings.step_timeout or max(30, 20 * reply.slowest_step_seconds)
-                if self._step_timeout < 2 * reply.slowest_step_seconds:
-                    log.warning("A warm-up step took %.2f s; raise --step-timeout", reply.slowest_step_seconds)
-                return time.monotonic() - began
-        raise StartError(
-            f"warm-up ran out of memory {MEMORY_ATTEMPTS} times, each with a smaller budget; is another process "
-            f"taking the device's memory? The last error was: {cause}\n{self.budget.table()}"
+        log.info("The new shard is ready%s", f". {self._warmup.budget.table()}" if out_of_memory else "")
+
+    async def _start_group(self) -> float:
+        """Starts and warms up a group. If memory runs out, fresh processes try a smaller budget.
+
+        Returns the seconds that the warm-up took, without the wait for other machines.
+        """
+        retrying = AsyncRetrying(
+            retry=retry_if_exception_type(WarmupOutOfMemory), stop=stop_after_attempt(MEMORY_ATTEMPTS), reraise=True
         )
+        try:
+            return await retrying(self._start_group_once)
+        except WarmupOutOfMemory as error:
+            raise StartError(
+                f"warm-up ran out of memory {MEMORY_ATTEMPTS} times, each with a smaller budget; is another process "
+                f"taking the device's memory? The last error was: {error}\n{self._warmup.budget.table()}"
+            ) from None
 
-    def _lower_the_limit(self) -> None:
-        budget = self.budget
-        self._settings = replace(self._settings, memory_limit=budget.total - (budget.total - budget.weights) // 5)
+    async def _start_group_once(self) -> float:
+        self._group = await self._nodes.start(self._start_timeout)
+        began = time.monotonic()
+        try:
+            await self._warmup.run(self._group, self._start_timeout)
+        except WarmupOutOfMemory as error:
+            log.warning("Warm-up ran out of memory, and starts again with less: %s", error)
+            await self.stop()
+            self._warmup.lower_memory_limit()
+            raise
+        return time.monotonic() - began
 
-    def _set_up(self) -> None:
-        self._up = True
-        self.dead = None
-        self._settled.set()
+    def _mark_up(self) -> None:
+        self._is_up = True
+        self.dead_reason = None
+        self._up_or_dead.set()
+
+
+def _restart_delay(failures: int) -> float:
+    """Seconds to wait after this many failures in a row."""
+    doublings = min(failures - 1, 10)
+    return min(LONGEST_DELAY, FIRST_DELAY * 2.0**doublings)

@@ -28,11 +28,15 @@ class PageAllocator:
         self._idle: OrderedDict[str, None] = OrderedDict()  # least recently used first
 
     @property
-    def room(self) -> int:
+    def adapter_count(self) -> int:
+        return len(self.resident) - 1  # without the base
+
+    @property
+    def estimated_capacity(self) -> int:
         """How many adapters the pool holds at once, if others are the size of those in it now."""
-        held = len(self.resident) - 1
-        taken = self.count - len(self._free)
-        return held + min(len(self._slots), len(self._free) * held // taken if taken else self.count)
+        taken_pages = self.count - len(self._free)
+        more = len(self._free) * self.adapter_count // taken_pages if taken_pages else self.count
+        return self.adapter_count + min(len(self._slots), more)
 
     def is_ready(self, digest: str) -> bool:
         return digest in self.resident and digest not in self.loading

@@ -1,15 +1,17 @@
-"""What became of one request. Its front end and admission fill this in; log, metrics and spans read it at the end."""
+"""What became of one request. Its front end and the engine fill this in, for the log, the metrics and the spans."""
 
 import time
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal
 
-from lorafleet_router.engine.output_processor import OutputProcessor
 from lorafleet_router.errors import INTERNAL_ERROR, RequestError
-from lorafleet_router.executor.step_loop import Period
 from lorafleet_router.request import Blend, Tenant
 
+Period = tuple[float, float]  # a beginning and an end, on the monotonic clock
+NEVER: Period = (0, 0)
+
+# The causes of failure that metrics tell apart: an error's code if it is one of these, or else by its status.
 BY_CODE = ("invalid_adapter", "adapter_unavailable", "queue_timeout")
 BY_STATUS = {
     400: "invalid_request",
@@ -26,12 +28,27 @@ CAUSES = (*BY_STATUS.values(), *BY_CODE, "internal", CANCELLED)
 Operation = Literal["", "chat", "text_completion"]  # OpenTelemetry's names; empty if it asks for no tokens
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GenerationStats:
+    """The tokens and the times of a request that reached the scheduler. A time that never came is 0."""
+
+    adapter_digest: str  # empty for the base
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int  # with those that a request which was cut short never read
+    longest_choice_tokens: int
+    submitted: float  # when it joined the scheduler's queue
+    started: float  # when its first step was sent
+    first_token: float
+    adapter_copy: Period  # when its adapter was copied to the device
+
+
 @dataclass(slots=True)
 class Report:
-    """Times are those of the monotonic clock."""
+    """One request, from its arrival to its end. Times are those of the monotonic clock."""
 
     id: str = ""
-    call: str = ""
+    call: str = ""  # the HTTP method and path, or the gRPC method
     trace_headers: dict[str, str] = field(default_factory=dict)
     operation: Operation = ""
     began: float = field(default_factory=time.monotonic)
@@ -40,8 +57,8 @@ class Report:
     cause: str = ""  # of a failure, which a stream can have in spite of its status
     tenant: Tenant | None = None  # None if it ended before admission
     model: str | Blend | None = None  # None is the base
-    read: Period = (0, 0)  # when its adapter was read from the source
-    generation: OutputProcessor | None = None
+    adapter_read: Period = NEVER  # when its adapter was read from the source
+    generation: GenerationStats | None = None  # None if it never reached the scheduler
 
     def fail(self, error: RequestError) -> None:
         """Keeps only the cause, since the message may quote a prompt."""
@@ -58,14 +75,14 @@ class Report:
         return self.cause not in ("", CANCELLED)
 
     def phases(self) -> dict[str, Period]:
-        """Those that it reached. One that was cut short ends with the request."""
+        """Of queue, prefill and decode, those that it reached. One that was cut short ends with the request."""
         if not self.generation:
             return {}
-        times = self.generation.queue
+        times = self.generation
         marks = [*filter(None, (times.submitted, times.started, times.first_token)), self.ended]
         return dict(zip(("queue", "prefill", "decode"), pairwise(marks), strict=False))
 
     def loads(self) -> dict[str, Period]:
-        """By tier, the part of each load of its adapter that it waited for."""
-        periods = {"source": self.read, "disk": self.generation.queue.copy if self.generation else (0, 0)}
+        """The part of each load of its adapter that it waited for, by the tier that the adapter came from."""
+        periods = {"source": self.adapter_read, "disk": self.generation.adapter_copy if self.generation else NEVER}
         return {tier: (max(began, self.began), ended) for tier, (began, ended) in periods.items() if ended > self.began}

@@ -19,7 +19,7 @@ def write(report: Report, trace_id: str) -> None:
         details |= {
             "prompt_tokens": generation.prompt_tokens,
             "cached_tokens": generation.cached_tokens,
-            "generated_tokens": generation.produced_tokens,
+            "generated_tokens": generation.generated_tokens,
         }
     periods = {f"{tier}_load": period for tier, period in report.loads().items()} | report.phases()
     details |= {f"{name}_ms": round(1000 * (ended - began), 1) for name, (began, ended) in periods.items()}
@@ -30,6 +30,10 @@ def write(report: Report, trace_id: str) -> None:
     pairs = "".join(f" {key}={quoted(value) if key in names else value}" for key, value in details.items())
     log.info(
         "Request %s: %s %s in %.0f ms%s",
-        *(report.id, report.call, report.outcome, milliseconds, pairs),
+        report.id,
+        report.call,
+        report.outcome,
+        milliseconds,
+        pairs,
         extra={"fields": {"message": "request"} | fields | details},
     )

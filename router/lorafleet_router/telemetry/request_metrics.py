@@ -7,27 +7,32 @@ from lorafleet_router.telemetry.histogram import TOKEN_SECONDS, Histogram
 from lorafleet_router.telemetry.report import CAUSES, Report
 
 OTHER = "(other)"
-IDLE_SECONDS = 600  # before an adapter gives its series up. Any less, and each scrape could find a new set
+# An adapter keeps its series until it has been idle this long. With less, each scrape could find a new set of series.
+IDLE_SECONDS = 600
 
 
 @dataclass(slots=True)
 class AdapterCounts:
+    """The counters of one adapter."""
+
     requests: int = 0
     errors: int = 0
     prompt_tokens: int = 0
     generated_tokens: int = 0
-    used: float = 0
+    last_used: float = 0
 
 
 class RequestMetrics:
-    def __init__(self, most_adapters: int) -> None:
+    """The metrics that come from finished requests. Adapters beyond `max_adapters` share the counters of OTHER."""
+
+    def __init__(self, max_adapters: int) -> None:
         self.requests = 0
         self.errors = dict.fromkeys(CAUSES, 0)
         self.request_seconds = Histogram()
         self.token_seconds = Histogram(TOKEN_SECONDS)
         self._adapters: OrderedDict[str, AdapterCounts] = OrderedDict()  # least recently used first
         self._other = AdapterCounts()
-        self._most = most_adapters
+        self._max_adapters = max_adapters
 
     @property
     def by_adapter(self) -> dict[str, AdapterCounts]:
@@ -35,28 +40,33 @@ class RequestMetrics:
 
     def add(self, report: Report, adapter: str | None) -> None:
         """`adapter` is None if the request named nothing that exists."""
-        tally = self._tally(adapter, report.ended)
+        counts = self._counts_for(adapter, report.ended)
         self.requests += 1
-        tally.requests += 1
-        tally.errors += report.failed
+        counts.requests += 1
+        if report.failed:
+            counts.errors += 1
         if report.cause:
             self.errors[report.cause] += 1
-        if not (generation := report.generation):
+        generation = report.generation
+        if not generation:
             return
-        tally.prompt_tokens += generation.prompt_tokens
-        tally.generated_tokens += generation.produced_tokens
+        counts.prompt_tokens += generation.prompt_tokens
+        counts.generated_tokens += generation.generated_tokens
         if not report.cause:
             self.request_seconds.observe(report.ended - report.began)
-            if (gaps := max(choice.new_tokens for choice in generation.choices) - 1) > 0:
-                self.token_seconds.observe((report.ended - generation.queue.first_token) / gaps)
+            tokens_after_first = generation.longest_choice_tokens - 1
+            if tokens_after_first > 0:
+                self.token_seconds.observe((report.ended - generation.first_token) / tokens_after_first)
 
-    def _tally(self, adapter: str | None, now: float) -> AdapterCounts:
+    def _counts_for(self, adapter: str | None, now: float) -> AdapterCounts:
         if adapter is None or adapter == OTHER:
             return self._other
-        if adapter not in self._adapters and len(self._adapters) >= self._most:
-            if not self._adapters or now - next(iter(self._adapters.values())).used < IDLE_SECONDS:
+        if adapter not in self._adapters and len(self._adapters) >= self._max_adapters:
+            oldest = next(iter(self._adapters.values()), None)
+            if oldest is None or now - oldest.last_used < IDLE_SECONDS:
                 return self._other
             self._adapters.popitem(last=False)
-        tally = self._adapters[adapter] = self._adapters.pop(adapter, AdapterCounts())
-        tally.used = now
-        return tally
+        counts = self._adapters.pop(adapter, None) or AdapterCounts()
+        counts.last_used = now
+        self._adapters[adapter] = counts
+        return counts

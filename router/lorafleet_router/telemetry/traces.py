@@ -18,7 +18,7 @@ FLUSH_SECONDS = 2
 
 
 class Traces:
-    """The SDK's own variables, such as OTEL_TRACES_SAMPLER and OTEL_EXPORTER_OTLP_HEADERS, apply."""
+    """Exports spans over OTLP. The SDK's own variables, such as OTEL_TRACES_SAMPLER, apply."""
 
     def __init__(self, endpoint: str) -> None:
         logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)  # it would quote each bad tracestate
@@ -43,8 +43,9 @@ class Traces:
         if report.failed:
             span.set_status(trace.StatusCode.ERROR, report.cause)
         inside = trace.set_span_in_context(span)
-        loads = [("adapter_load", period, {"lorafleet.tier": tier}) for tier, period in report.loads().items()]
-        for name, (began, ended), attributes in (*loads, *((*phase, {}) for phase in report.phases().items())):
+        children = [("adapter_load", period, {"lorafleet.tier": tier}) for tier, period in report.loads().items()]
+        children += [(phase, period, {}) for phase, period in report.phases().items()]
+        for name, (began, ended), attributes in children:
             self._tracer.start_span(name, inside, attributes=attributes, start_time=wall(began)).end(wall(ended))
         span.end(wall(report.ended))
         return trace.format_trace_id(span.get_span_context().trace_id)
@@ -68,8 +69,8 @@ def _attributes(report: Report, model: str | None) -> dict[str, str | int]:
     if generation := report.generation:
         found |= {
             "gen_ai.usage.input_tokens": generation.prompt_tokens,
-            "gen_ai.usage.output_tokens": generation.produced_tokens,
+            "gen_ai.usage.output_tokens": generation.generated_tokens,
             "lorafleet.cached_tokens": generation.cached_tokens,
-            "lorafleet.adapter_digest": generation.digest,
+            "lorafleet.adapter_digest": generation.adapter_digest,
         }
     return {key: value for key, value in found.items() if value is not None and value != ""}

@@ -3,7 +3,7 @@
 from array import array
 
 from lorafleet_router.errors import RequestError
-from lorafleet_router.request import Chat, Prompt, Request
+from lorafleet_router.request import Chat, Prompt, Request, TokenSpan
 from lorafleet_router.text import template
 from lorafleet_router.text.chat_config import ChatConfig
 from lorafleet_router.text.tokenizer import Tokenizer
@@ -18,6 +18,18 @@ def tokenize(request: Request, chat_config: ChatConfig, tokenizer: Tokenizer) ->
     if ids is None or len(ids) > MAX_TOKENIZED:
         raise RequestError(400, f"{field} is over the limit of {MAX_TOKENIZED:,} tokens", field)
     return ids
+
+
+def token_spans(request: Request, chat_config: ChatConfig, tokenizer: Tokenizer) -> list[TokenSpan]:
+    """The tokens of a prompt that is a text, each with its place in that text."""
+    tokenize(request, chat_config, tokenizer)  # refuses a text that is too long, without the slower work below
+    text = request.prompts[0]
+    assert isinstance(text, str)
+    encoding = tokenizer.encode_with_offsets(text, request.add_special_tokens is not False)
+    return [
+        TokenSpan(id=token, text=tokenizer.id_to_token(token), start=start, stop=stop)
+        for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True)
+    ]
 
 
 def encode(

@@ -1,4 +1,4 @@
-"""The ledger of the disk cache, against a loader that answers when the test says so."""
+"""The disk cache and the resolver, against a loader that answers when the test says so."""
 
 import asyncio
 import contextlib
@@ -8,13 +8,15 @@ import grpc
 import pytest
 
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_router.adapters.resolver import Adapters
+from lorafleet_router.adapters.disk_cache import DiskCache
+from lorafleet_router.adapters.registry import AdapterRegistry
+from lorafleet_router.adapters.resolver import AdapterResolver
 from lorafleet_router.errors import RequestError, ShardError
+from lorafleet_router.scheduler.core import Scheduler
 
 
-class FakeSupervisor:
+class FakeExecutor:
     budget = SimpleNamespace(capacity=pb.Capacity(pages=9))
-    engine = SimpleNamespace(scheduler=SimpleNamespace(pinned=set(), pages=SimpleNamespace(loading=set())))
 
     def __init__(self):
         self.files = set()
@@ -22,10 +24,11 @@ class FakeSupervisor:
         self.releases = asyncio.Event()
         self.releases.set()
 
-    async def call(self, method, request):
-        if method == "ReleaseAdapter":
-            await self.releases.wait()
-            return self.files.discard(request.digest)
+    async def release_adapter(self, digest):
+        await self.releases.wait()
+        self.files.discard(digest)
+
+    async def prepare_adapter(self, request, known_digests=()):
         if request.name == "misspelt":
             raise ShardError(grpc.StatusCode.NOT_FOUND, "")
         if request.find_only:
@@ -41,66 +44,71 @@ async def settle():
         await asyncio.sleep(0)
 
 
-def ledger(cache_bytes):
-    supervisor = FakeSupervisor()
-    return supervisor, Adapters(supervisor, lambda reply: None, cache_bytes, "model")
+def make_cache(cache_bytes):
+    executor = FakeExecutor()
+    registry = AdapterRegistry(Scheduler(executor.budget.capacity), page_bytes=1)
+    cache = DiskCache(registry, executor, cache_bytes)
+    resolver = AdapterResolver(
+        registry=registry, cache=cache, executor=executor, read_chat_config=lambda reply: None, base_model="model"
+    )
+    return executor, cache, resolver
 
 
-async def use(adapters, name, until=None):
-    async with adapters.use(name, name):
+async def use(resolver, name, until=None):
+    async with resolver.use(name, name):
         if until:
             await until.wait()
 
 
 def test_a_file_that_is_being_removed_is_written_again_before_it_is_used():
     async def scenario():
-        supervisor, adapters = ledger(cache_bytes=5)
-        supervisor.releases.clear()
-        await use(adapters, "a")
-        again = asyncio.create_task(use(adapters, "a", asyncio.Event()))
+        executor, cache, resolver = make_cache(cache_bytes=5)
+        executor.releases.clear()
+        await use(resolver, "a")
+        again = asyncio.create_task(use(resolver, "a", asyncio.Event()))
         await settle()
-        supervisor.releases.set()
+        executor.releases.set()
         await settle()
-        assert (supervisor.files, adapters.cache.used_bytes) == ({"a"}, 10)
+        assert (executor.files, cache.used_bytes) == ({"a"}, 10)
         again.cancel()
         await settle()
-        assert (supervisor.files, adapters.cache.used_bytes, adapters.cache.cached_bytes) == (set(), 0, 0)
+        assert (executor.files, cache.used_bytes, cache.cached_bytes) == (set(), 0, 0)
 
     asyncio.run(scenario())
 
 
 def test_with_a_full_cache_a_misspelt_name_or_a_client_that_left_holds_nobody_up():
     async def scenario():
-        _, adapters = ledger(cache_bytes=10)
-        async with adapters.use("hot", "hot"), asyncio.timeout(10):
+        _, _, resolver = make_cache(cache_bytes=10)
+        async with resolver.use("hot", "hot"), asyncio.timeout(10):
             with pytest.raises(RequestError, match="does not exist"):
-                await use(adapters, "misspelt")
-            cold = asyncio.create_task(use(adapters, "cold"))
+                await use(resolver, "misspelt")
+            cold = asyncio.create_task(use(resolver, "cold"))
             await settle()
             cold.cancel()
-            await use(adapters, "hot")
+            await use(resolver, "hot")
 
     asyncio.run(scenario())
 
 
 def test_a_popular_adapter_cannot_keep_a_cold_one_out_of_a_full_cache_and_leavers_cost_nothing():
     async def scenario():
-        supervisor, adapters = ledger(cache_bytes=10)
+        executor, cache, resolver = make_cache(cache_bytes=10)
         first_ends = asyncio.Event()
         never = asyncio.Event()
         tasks = []
         for name, until in (("hot", first_ends), ("left", never), ("cold", None), ("hot", never)):
-            tasks.append(asyncio.create_task(use(adapters, name, until)))
+            tasks.append(asyncio.create_task(use(resolver, name, until)))
             await settle()
         tasks[1].cancel()
-        assert supervisor.prepared == ["hot"]
+        assert executor.prepared == ["hot"]
         first_ends.set()
         await settle()
         assert tasks[2].done()
-        assert "left" not in supervisor.prepared
+        assert "left" not in executor.prepared
         with contextlib.suppress(asyncio.CancelledError):
             tasks[3].cancel()
             await tasks[3]
-        assert adapters.cache.used_bytes == 0
+        assert cache.used_bytes == 0
 
     asyncio.run(scenario())

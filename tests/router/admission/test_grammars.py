@@ -19,16 +19,16 @@ def test_a_burst_with_one_grammar_is_one_call_to_the_shard_and_survives_its_firs
             await answer.wait()
             return pb.GrammarReply()
 
-        supervisor = Mock(call=AsyncMock(side_effect=call))
-        grammars = GrammarCompiler(supervisor, Path(__file__), frozenset([2]))
+        executor = Mock(prepare_grammar=AsyncMock(side_effect=call))
+        grammars = GrammarCompiler(executor, Path(__file__), frozenset([2]))
         first, *others = [asyncio.create_task(grammars.prepare('start: "a"', "regex")) for _ in range(50)]
         await asked.wait()
         first.cancel()
         answer.set()
         assert {grammar.lark for grammar in await asyncio.gather(*others)} == {'start: "a"'}
-        assert supervisor.call.call_count == 1
+        assert executor.prepare_grammar.call_count == 1
         await grammars.prepare('start: "a"', "regex")  # the shard may be a new one by now
-        assert supervisor.call.call_count == 2
+        assert executor.prepare_grammar.call_count == 2
 
     asyncio.run(run())
 

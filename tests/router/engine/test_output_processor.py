@@ -57,7 +57,9 @@ def run(kind, ids, stop=(), at_once=1, prompt=Chat([]), finish="length", **more)
         queue = OutputQueue(True)
         sequence = Sequence(0, BASE, array("i"), 0, pb.Sampling(), frozenset())
         request = Request(model=None, prompts=(prompt,), params=SamplingParams(stop=tuple(stop), **more))
-        events = OutputProcessor(request, [[sequence]], queue, tokenizer(kind)[1], int).events()
+        events = OutputProcessor(
+            request=request, groups=[[sequence]], queue=queue, tokenizer=tokenizer(kind)[1], end_choice=int
+        ).events()
         outputs = [SequenceOutput(0, n, 0, None, finish if i == len(ids) - 1 else None) for i, n in enumerate(ids)]
         seen = []
         while not (seen and seen[-1].finish):

@@ -12,29 +12,33 @@ from lorafleet_router.executor.loaders import Loaders
 MISSING = ShardError(grpc.StatusCode.NOT_FOUND, "no such adapter")
 
 
-def prepare(*machines, **request):
-    """Each machine is a list of its answers. Returns the outcome, and the calls that each machine got."""
-    calls = [[] for _ in machines]
+class ScriptedNode:
+    """A node's first shard, which gives these answers in turn."""
 
-    def machine(answers, seen):
-        async def ask(method, message, seconds):
-            seen.append(message)
-            answer = answers.pop(0) if method == "PrepareAdapter" else None
-            if isinstance(answer, Exception):
-                raise answer
-            return answer
+    def __init__(self, answers):
+        self.answers = answers
+        self.requests = []
+        self.released = set()
 
-        return ask
+    async def prepare_adapter(self, request, timeout):
+        self.requests.append(request)
+        answer = self.answers.pop(0)
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
 
-    loaders = Loaders({f"m{i}:1": machine(own, calls[i]) for i, own in enumerate(machines)}, {"known": "x"})
+    async def release_adapter(self, digest, timeout):
+        self.released.add(digest)
+
+
+def prepare(*answers, **request):
+    """There is a list of answers for each node. Returns the outcome, and the nodes."""
+    nodes = [ScriptedNode(own) for own in answers]
+    loaders = Loaders({f"m{i}:1": node for i, node in enumerate(nodes)})
     try:
-        return asyncio.run(loaders.prepare(pb.PrepareRequest(name="x", **request), 1)), calls
+        return asyncio.run(loaders.prepare(pb.PrepareRequest(name="x", **request), {"known"}, 1)), nodes
     except ShardError as error:
-        return error, calls
-
-
-def released(calls):
-    return [{call.digest for call in own if isinstance(call, pb.ReleaseRequest)} for own in calls]
+        return error, nodes
 
 
 def test_each_machine_keeps_its_own_stamp_and_the_largest_part_counts():
@@ -43,21 +47,21 @@ def test_each_machine_keeps_its_own_stamp_and_the_largest_part_counts():
     )
     assert (first.digest, first.pages) == ("d", 3)
     same = [[pb.PrepareReply(unchanged=True, stamp=stamp)] for stamp in "st"]
-    again, calls = prepare(*same, stamp=first.stamp, digest="d")
+    again, nodes = prepare(*same, stamp=first.stamp, digest="d")
     assert (again.unchanged, again.stamp) == (True, first.stamp)
-    assert [own[0].stamp for own in calls] == ["s", "t"]
+    assert [node.requests[0].stamp for node in nodes] == ["s", "t"]
 
 
 def test_files_that_changed_between_two_reads_are_read_again():
-    reply, calls = prepare([pb.PrepareReply(digest=d) for d in ("old", "new")], [pb.PrepareReply(digest="new")] * 2)
+    reply, nodes = prepare([pb.PrepareReply(digest=d) for d in ("old", "new")], [pb.PrepareReply(digest="new")] * 2)
     assert reply.digest == "new"
-    assert "old" in released(calls)[0]
+    assert "old" in nodes[0].released
 
 
 def test_a_machine_with_other_files_refuses_the_adapter_and_the_version_in_use_stays():
-    error, calls = prepare([pb.PrepareReply(unchanged=True)] * 2, [pb.PrepareReply(digest="new")] * 2, digest="known")
+    error, nodes = prepare([pb.PrepareReply(unchanged=True)] * 2, [pb.PrepareReply(digest="new")] * 2, digest="known")
     assert "not the same on every machine" in str(error)
-    assert released(calls) == [{"new"}, {"new"}]
+    assert [node.released for node in nodes] == [{"new"}, {"new"}]
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,10 @@ from lorafleet_proto import protocol, shard_pb2_grpc
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.config import Settings
 from lorafleet_router.errors import StartError
-from lorafleet_router.executor import group as shards
+from lorafleet_router.executor import group
 from lorafleet_router.executor.nodes import Nodes
 from lorafleet_router.executor.supervisor import Supervisor
+from lorafleet_router.executor.warmup import Warmup
 
 
 class Scripted(shard_pb2_grpc.MachineServicer):
@@ -41,7 +42,7 @@ class Scripted(shard_pb2_grpc.MachineServicer):
 
 @contextlib.asynccontextmanager
 async def attached(*machines):
-    """Gives the arguments of `Nodes` and `Supervisor`."""
+    """Gives the arguments of `Nodes`."""
     async with contextlib.AsyncExitStack() as stack:
         addresses = []
         for machine in machines:
@@ -97,13 +98,13 @@ def test_a_machine_that_gets_other_weights_while_the_router_waits_for_the_next_i
 def test_a_shard_whose_port_is_closed_to_the_router_fails_the_start_by_name(monkeypatch):
     async def scenario(port):
         async with attached(Scripted(port)) as arguments:
-            supervisor = Supervisor(*arguments)
+            supervisor = Supervisor(Nodes(*arguments), Warmup(arguments[0]))
             try:
                 await asyncio.wait_for(supervisor.start(), 20)
             finally:
                 await supervisor.stop()
 
-    monkeypatch.setattr(shards, "JOIN_SECONDS", 0.3)
+    monkeypatch.setattr(group, "JOIN_SECONDS", 0.3)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         port = closed.getsockname()[1]

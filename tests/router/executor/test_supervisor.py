@@ -11,76 +11,89 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.config import Settings
 from lorafleet_router.errors import ShardError
 from lorafleet_router.executor import supervisor
+from lorafleet_router.executor.step_loop import StepLoop
+from lorafleet_router.executor.warmup import Warmup
+from lorafleet_router.scheduler.core import Scheduler
 from lorafleet_router.scheduler.sequence import BASE, Sequence
 from lorafleet_shard.config.sizes import shard_info
 from lorafleet_shard.models import load_model_config
 
 
+class DoomedShards:
+    """Stands for the nodes and for each group that they start: it warms up, and then dies on any token."""
+
+    def __init__(self, tiny):
+        self.start_timeouts = []
+        self._info = shard_info(load_model_config(tiny.folder), "float32", "cpu", False, 1 << 30)
+
+    async def start(self, timeout):
+        self.start_timeouts.append(timeout)
+        return self
+
+    async def stop(self):
+        pass
+
+    connect = join = stop
+
+    async def info(self, timeout):
+        return [self._info]
+
+    async def probe(self, capacity, timeout):
+        return [pb.ProbeReply()]
+
+    async def allocate(self, capacity, timeout):
+        return [pb.AllocateReply()]
+
+    async def run_steps(self, step_loop, step_timeout):
+        assert step_loop.scheduler.next_step()
+        raise ShardError(grpc.StatusCode.INTERNAL, "Traceback\nRuntimeError: planted\n")
+
+
 @pytest.fixture
-def delays(tiny, monkeypatch):
-    """Plants a shard that warms up and then dies on any token. Returns the waits between restarts."""
+def delays(monkeypatch):
+    """The waits between restarts, which take no time."""
     waits = []
-
-    class Doomed:
-        def __init__(self, *_):
-            pass
-
-        async def start(self, seconds):
-            return self
-
-        async def join(self):
-            pass
-
-        connect = join
-
-        async def call_all(self, method, request, seconds):
-            sizes = shard_info(load_model_config(tiny.folder), "float32", "cpu", False, 1 << 30)
-            return [{"Info": sizes, "Probe": pb.ProbeReply(), "Allocate": pb.AllocateReply()}[method]]
-
-        async def run_steps(self, engine, step_timeout):
-            assert engine.scheduler.next_step()
-            raise ShardError(grpc.StatusCode.INTERNAL, "Traceback\nRuntimeError: planted\n")
-
-        async def stop(self):
-            pass
 
     async def sleep(seconds):
         waits.append(seconds)
 
-    monkeypatch.setattr(supervisor, "Nodes", Doomed)
     monkeypatch.setattr(asyncio, "sleep", sleep)
     return waits
 
 
-def test_when_every_request_crashes_the_shard_restarts_back_off_and_then_liveness_fails(delays):
-    async def scenario():
-        running = supervisor.Supervisor(Settings(""), [], pb.Launch(), print)
-        await running.start()
-        queue = running.engine.submit([[Sequence(0, BASE, array("i", [5]), 9, pb.Sampling(), frozenset())]], True)
-        await running.run()
-        [error] = await queue.read()
-        assert error.message.endswith("ran alone: RuntimeError: planted")
-        assert "every shard fails" in running.dead
+async def supervise_one_request(shards):
+    """Returns the supervisor once it has given up, and what the request got."""
+    warmup = Warmup(Settings(""))
+    running = supervisor.Supervisor(shards, warmup)
+    await running.start()
+    step_loop = StepLoop(Scheduler(warmup.budget.capacity), source_name=str)
+    queue = step_loop.submit([[Sequence(0, BASE, array("i", [5]), 9, pb.Sampling(), frozenset())]], every_token=True)
+    await running.run(step_loop)
+    return running, await queue.read()
 
-    asyncio.run(scenario())
+
+def test_when_every_request_crashes_the_shard_restarts_back_off_and_then_liveness_fails(tiny, delays):
+    running, [error] = asyncio.run(supervise_one_request(DoomedShards(tiny)))
+    assert error.message.endswith("ran alone: RuntimeError: planted")
+    assert "every shard fails" in running.dead_reason
     assert delays == [0.25, 0.5, 1, 2, 4]
 
 
-def test_a_long_first_wait_for_a_machine_does_not_lengthen_the_deadlines_of_restarts(delays, monkeypatch):
-    allowed = []
+def test_failed_starts_continue_the_back_off_and_the_third_fails_open_requests(tiny, delays):
+    class FailsToRestartAtFirst(DoomedShards):
+        async def start(self, timeout):
+            await super().start(timeout)
+            if 2 <= len(self.start_timeouts) <= 4:
+                raise OSError("planted")
+            return self
 
-    async def start(self, seconds):
-        allowed.append(seconds)
-        return self
+    _, [error] = asyncio.run(supervise_one_request(FailsToRestartAtFirst(tiny)))
+    assert (error.status, error.message) == (503, "the shard cannot start; the server's log says why")
+    assert delays[:4] == [0.25, 0.5, 1, 2]
 
-    monkeypatch.setattr(supervisor.Nodes, "start", start)
-    monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: 3000 * len(allowed)))
 
-    async def scenario():
-        running = supervisor.Supervisor(Settings(""), [], pb.Launch(), print)
-        await running.start()
-        running.engine.submit([[Sequence(0, BASE, array("i", [5]), 9, pb.Sampling(), frozenset())]], True)
-        await running.run()
-
-    asyncio.run(scenario())
-    assert allowed[:2] == [3600, 120]
+def test_a_long_first_wait_for_a_machine_does_not_lengthen_the_deadlines_of_restarts(tiny, delays, monkeypatch):
+    shards = DoomedShards(tiny)
+    monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: 3000 * len(shards.start_timeouts)))
+    asyncio.run(supervise_one_request(shards))
+    assert shards.start_timeouts[:2] == [3600, 120]

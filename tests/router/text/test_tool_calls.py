@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorafleet_router.engine.output_processor import _join
+from lorafleet_router.engine.output_processor import join_calls
 from lorafleet_router.request import Tools
 from lorafleet_router.text.tool_calls import MARKERS, ToolCallParser
 
@@ -23,7 +23,7 @@ def parse(pieces, tools=TOOLS):
     for i, piece in enumerate(pieces, 1):
         more, new = parser.push(piece, last=i == len(pieces))
         text = text + more
-        calls = _join(calls, new)
+        calls = join_calls(calls, new)
     assert [call.number for call in calls] == list(range(len(calls)))
     assert all(len(call.id) == 9 for call in calls)
     return text, [(call.name, call.arguments) for call in calls]

@@ -4,15 +4,13 @@ from fault_switches import before, on
 
 
 def plant_in_router():
-    from lorafleet_router.executor import supervisor
+    from lorafleet_router.executor import executor, step_stream, supervisor
     from lorafleet_router.scheduler.core import Scheduler
 
     supervisor.LONGEST_DELAY = 0.5
     if on("short-deadlines"):
-        from lorafleet_router.executor import group as shards
-
-        shards.LEAST_LOAD_SECONDS = 0
-        supervisor.ADAPTER_CALL_SECONDS = 15
+        step_stream.LEAST_LOAD_SECONDS = 0
+        executor.CALL_SECONDS = 15
 
     @before(Scheduler, "step_done")
     def _(scheduler, result):

@@ -5,16 +5,16 @@ from typing import Annotated
 import msgspec
 from aiohttp import web
 
-from lorafleet_router.adapters.registry import AdapterRegistry
 from lorafleet_router.api.http.bodies import read_body, takes
-from lorafleet_router.api.http.middleware import REPORT, STATE, bearer_key, json_response
-from lorafleet_router.request import MAX_NAME_LENGTH, OPERATOR, Request
-from lorafleet_router.sampling_params import SamplingParams
+from lorafleet_router.api.http.middleware import ENGINE, REPORT, bearer_key, json_response
+from lorafleet_router.engine import Engine
+from lorafleet_router.request import MAX_NAME_LENGTH
 
 routes = web.RouteTableDef()
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
 
 
+# The request bodies. /openapi.json has their names, and would publish a docstring.
 class Named(msgspec.Struct):
     name: Name
 
@@ -31,7 +31,7 @@ class Load(Unload):
 @routes.get("/v1/adapters")
 async def states(http: web.Request) -> web.Response:
     """Admin: the state of each adapter."""
-    return json_response({"object": "list", "data": await _catalog(http).states()})
+    return json_response({"object": "list", "data": await _engine_for_admin(http).describe_all_adapters()})
 
 
 @routes.post("/v1/adapters/load")
@@ -41,27 +41,29 @@ async def states(http: web.Request) -> web.Response:
 @takes(Named)
 async def act(http: web.Request) -> web.Response:
     """Admin: changes where an adapter is kept."""
-    catalog = _catalog(http)
-    action = http.path.rpartition("/")[2]
+    engine = _engine_for_admin(http)
     name = (await read_body(http, Named)).name
-    if action == "unload":
-        catalog.unload(name)
-    elif action == "unpin":
-        catalog.unpin(name)
-    else:
-        if action == "pin":
-            await catalog.pin(name)
-        await _bring_to_device(http, name)
-    return json_response(catalog.describe([name])[0])
+    match http.path.rpartition("/")[2]:
+        case "load":
+            await engine.load_adapter(name, http[REPORT])
+        case "unload":
+            engine.unload_adapter(name)
+        case "pin":
+            await engine.pin_adapter(name)
+            await engine.load_adapter(name, http[REPORT])
+        case "unpin":
+            engine.unpin_adapter(name)
+    return json_response(engine.describe_adapters([name])[0])
 
 
 @routes.post("/v1/load_lora_adapter")
 @takes(Load)
 async def load(http: web.Request) -> web.Response:
     """Admin, as in vLLM: names an adapter, and loads it."""
-    catalog, body = _catalog(http), await read_body(http, Load)
-    await catalog.add_name(body.lora_name, body.lora_path, body.load_inplace)
-    await _bring_to_device(http, body.lora_name)
+    engine = _engine_for_admin(http)
+    body = await read_body(http, Load)
+    await engine.add_adapter_alias(body.lora_name, body.lora_path, body.load_inplace)
+    await engine.load_adapter(body.lora_name, http[REPORT])
     return web.Response(text=f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
 
@@ -69,19 +71,14 @@ async def load(http: web.Request) -> web.Response:
 @takes(Unload)
 async def unload(http: web.Request) -> web.Response:
     """Admin, as in vLLM: unloads an adapter."""
-    catalog, body = _catalog(http), await read_body(http, Unload)
-    catalog.unload(body.lora_name)
+    engine = _engine_for_admin(http)
+    body = await read_body(http, Unload)
+    engine.unload_adapter(body.lora_name)
     return web.Response(text=f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
 
-def _catalog(http: web.Request) -> AdapterRegistry:
-    state = http.app[STATE]
-    state.access.check_admin(bearer_key(http), state.loopback)
-    return state.ready().catalog
-
-
-async def _bring_to_device(http: web.Request, name: str) -> None:
-    """By generating one token, which takes its fair turn and proves that the adapter runs."""
-    request = Request(model=name, prompts=([0],), params=SamplingParams(max_tokens=1), always_adapted=True)
-    async with http.app[STATE].ready().admission.admit(request, OPERATOR, http[REPORT]) as generation:
-        await generation.whole()
+def _engine_for_admin(http: web.Request) -> Engine:
+    engine = http.app[ENGINE]
+    engine.check_admin(bearer_key(http))
+    engine.check_started()
+    return engine

@@ -7,7 +7,7 @@ from typing import Any
 from lorafleet_proto import inference_pb2 as api
 from lorafleet_router.api import fields
 from lorafleet_router.api.http.bodies import json_object
-from lorafleet_router.engine.output_processor import OutputProcessor
+from lorafleet_router.engine import OutputProcessor
 from lorafleet_router.errors import RequestError
 from lorafleet_router.request import (
     MAX_BLENDED,

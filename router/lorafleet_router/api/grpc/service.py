@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +13,17 @@ from grpc_reflection.v1alpha import reflection
 
 from lorafleet_proto import inference_pb2 as api
 from lorafleet_proto import inference_pb2_grpc
-from lorafleet_router.admission.tenants import bearer
-from lorafleet_router.api import reports
 from lorafleet_router.api.grpc.messages import ResponseBuilder, to_request
+from lorafleet_router.api.headers import REQUEST_ID_HEADER, bearer, begin_report
 from lorafleet_router.api.http.bodies import MAX_BODY_BYTES
-from lorafleet_router.api.state import State
+from lorafleet_router.engine import Engine, OutputProcessor
 from lorafleet_router.errors import INTERNAL_ERROR, RequestError, StartError
 from lorafleet_router.request import Request, Tenant
 from lorafleet_router.telemetry.report import Operation, Report
-from lorafleet_router.text import prompts
 
 log = logging.getLogger(__name__)
 Context = grpc.aio.ServicerContext[Any, Any]
-Generating = api.GenerateRequest | api.ChatRequest
+GenerationRequest = api.GenerateRequest | api.ChatRequest
 
 SERVICE = api.DESCRIPTOR.services_by_name["Inference"].full_name
 CODES = {
@@ -49,10 +46,10 @@ OPTIONS = [
 
 
 class Inference(inference_pb2_grpc.InferenceServicer):
-    """When a call is cancelled or passes its deadline, gRPC cancels its task, and admission then ends its work."""
+    """The public gRPC service. If a call is cancelled or passes its deadline, so is its task, which ends its work."""
 
-    def __init__(self, state: State) -> None:
-        self._state = state
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
 
     async def Generate(self, request: api.GenerateRequest, context: Context) -> api.Completion:
         return await self._whole("Generate", request, context)
@@ -75,36 +72,39 @@ class Inference(inference_pb2_grpc.InferenceServicer):
                 add_special_tokens=special,
                 wire_names={"prompt": "text"},
             )
-            ids = await self._state.ready().admission.with_tokenizer(asked, tenant, partial(prompts.tokenize, asked))
-            return api.TokenizeResponse(token_ids=ids)
+            return api.TokenizeResponse(token_ids=await self._engine.tokenize(asked, tenant))
 
     async def ListAdapters(self, request: api.ListAdaptersRequest, context: Context) -> api.ListAdaptersResponse:
         async with self._call("ListAdapters", context) as (tenant, _):
-            adapters = [api.Adapter(name=name) for name in await self._state.ready().catalog.names(tenant)]
-            return api.ListAdaptersResponse(base_model=self._state.settings.base_name, adapters=adapters)
+            adapters = [api.Adapter(name=name) for name in await self._engine.list_adapters(tenant)]
+            return api.ListAdaptersResponse(base_model=self._engine.settings.base_name, adapters=adapters)
 
-    async def _whole(self, method: str, message: Generating, context: Context) -> api.Completion:
-        async with (
-            self._call(method, context, _operation(message)) as (tenant, report),
-            self._state.ready().admission.admit(request := to_request(message, False), tenant, report) as generation,
-        ):
-            return ResponseBuilder(request, generation).completion(await generation.whole())
+    async def _whole(self, method: str, message: GenerationRequest, context: Context) -> api.Completion:
+        async with self._generate(method, message, context, stream=False) as (generation, builder):
+            return builder.completion(await generation.collect())
 
-    async def _stream(self, method: str, message: Generating, context: Context) -> None:
-        async with (
-            self._call(method, context, _operation(message)) as (tenant, report),
-            self._state.ready().admission.admit(request := to_request(message, True), tenant, report) as generation,
-        ):
-            answer = ResponseBuilder(request, generation)
-            seconds = self._state.settings.client_timeout
+    async def _stream(self, method: str, message: GenerationRequest, context: Context) -> None:
+        seconds = self._engine.settings.client_timeout
+        async with self._generate(method, message, context, stream=True) as (generation, builder):
             async for events in generation.events():
                 try:
                     async with asyncio.timeout(seconds):
-                        await context.write(answer.completion(events))
+                        await context.write(builder.completion(events))
                 except TimeoutError:
                     raise RequestError(408, f"the stream was not read for {seconds:g} s (--client-timeout)") from None
                 except (grpc.aio.BaseError, asyncio.InvalidStateError):  # the client left during the write
                     raise asyncio.CancelledError from None
+
+    @contextlib.asynccontextmanager
+    async def _generate(
+        self, method: str, message: GenerationRequest, context: Context, stream: bool
+    ) -> AsyncIterator[tuple[OutputProcessor, ResponseBuilder]]:
+        operation: Operation = "chat" if isinstance(message, api.ChatRequest) else "text_completion"
+        async with self._call(method, context, operation) as (tenant, report):
+            self._engine.check_started()
+            request = to_request(message, stream)
+            async with self._engine.generate(request, tenant, report) as generation:
+                yield generation, ResponseBuilder(request, generation)
 
     @contextlib.asynccontextmanager
     async def _call(
@@ -112,13 +112,13 @@ class Inference(inference_pb2_grpc.InferenceServicer):
     ) -> AsyncIterator[tuple[Tenant, Report]]:
         """Checks the key, turns failures into statuses, and reports the call."""
         metadata: dict[str, Any] = dict(iter(context.invocation_metadata() or ()))
-        report = reports.begin(method, metadata)
+        report = begin_report(method, metadata)
         report.operation = operation
-        trailers = {reports.ID_HEADER: report.id}
+        trailers = {REQUEST_ID_HEADER: report.id}
         code = grpc.StatusCode.CANCELLED
         failure = None
         try:
-            yield self._state.access.tenant(bearer(metadata.get("authorization", ""))), report
+            yield self._engine.authenticate(bearer(metadata.get("authorization", ""))), report
             code = grpc.StatusCode.OK
         except Exception as error:
             if not isinstance(error, RequestError):
@@ -128,13 +128,13 @@ class Inference(inference_pb2_grpc.InferenceServicer):
             report.fail(failure)
         finally:
             report.outcome = code.name
-            reports.finish(self._state, report)
+            self._engine.finish(report)
         if failure:
             param = "adapter" if failure.param == "model" else failure.param
             more = {
                 "error-param": param,
                 "error-code": failure.code,
-                "retry-after": "1" * (failure.status in (429, 503)),
+                "retry-after": "1" if failure.status in (429, 503) else None,
             }
             trailers |= {key: value for key, value in more.items() if value}
             details = failure.message.encode()[:MAX_DETAILS_BYTES].decode(errors="ignore")
@@ -142,29 +142,26 @@ class Inference(inference_pb2_grpc.InferenceServicer):
         context.set_trailing_metadata(tuple(trailers.items()))
 
 
-def _operation(message: Generating) -> Operation:
-    return "chat" if isinstance(message, api.ChatRequest) else "text_completion"
-
-
 @contextlib.asynccontextmanager
-async def serve(state: State, host: str) -> AsyncIterator[int]:
+async def serve(engine: Engine, host: str) -> AsyncIterator[int]:
     """Yields the port. `host` is a numeric address, in brackets if IPv6."""
     server = grpc.aio.server(options=OPTIONS)
     checks = health.aio.HealthServicer()
-    settings = state.settings
-    inference_pb2_grpc.add_InferenceServicer_to_server(Inference(state), server)
+    settings = engine.settings
+    inference_pb2_grpc.add_InferenceServicer_to_server(Inference(engine), server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection((SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
     address = f"{host}:{settings.grpc_port}"
     try:
         if settings.tls_cert:
-            pair = Path(settings.tls_key or settings.tls_cert).read_bytes(), Path(settings.tls_cert).read_bytes()
-            port = server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+            key = Path(settings.tls_key or settings.tls_cert).read_bytes()
+            certificate = Path(settings.tls_cert).read_bytes()
+            port = server.add_secure_port(address, grpc.ssl_server_credentials([(key, certificate)]))
         else:
             port = server.add_insecure_port(address)
     except RuntimeError:
         raise StartError(f"cannot listen for gRPC on {address}; change --grpc-port (0 takes a free one)") from None
-    task = asyncio.create_task(_mirror_health(state, checks))
+    task = asyncio.create_task(_mirror_health(engine, checks))
     await server.start()
     try:
         yield port
@@ -173,11 +170,14 @@ async def serve(state: State, host: str) -> AsyncIterator[int]:
         await server.stop(0.5)  # the last answers of a drain may still be on their way
 
 
-async def _mirror_health(state: State, checks: Any) -> None:
+async def _mirror_health(engine: Engine, checks: Any) -> None:
+    """Keeps gRPC's health service in step with the engine, since clients may watch it for changes."""
     statuses = health_pb2.HealthCheckResponse
     shown = None
     while True:
-        if (status := statuses.NOT_SERVING if state.unhealthy else statuses.SERVING) != shown:
+        status = statuses.NOT_SERVING if engine.unhealthy_reason else statuses.SERVING
+        if status != shown:
+            shown = status
             for name in ("", SERVICE):
-                await checks.set(name, shown := status)
+                await checks.set(name, status)
         await asyncio.sleep(0.05)

@@ -10,7 +10,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from lorafleet_router.api.http.middleware import STATE
+from lorafleet_router.api.http.middleware import ENGINE
 from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Json
 
@@ -44,7 +44,7 @@ async def read_object(request: web.Request) -> Json:
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise RequestError(413, too_large)
     body = bytearray()
-    seconds = request.app[STATE].settings.client_timeout
+    seconds = request.app[ENGINE].settings.client_timeout
     try:
         async with asyncio.timeout(seconds):
             async for chunk in request.content.iter_any():

@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from lorafleet_router.api.http.middleware import STATE, json_response
+from lorafleet_router.api.http.middleware import ENGINE, json_response
 from lorafleet_router.errors import RequestError
 
 routes = web.RouteTableDef()
@@ -11,16 +11,16 @@ routes = web.RouteTableDef()
 @routes.get("/health")
 async def can_generate(http: web.Request) -> web.Response:
     """200 only if the server can generate now."""
-    return _verdict(http.app[STATE].unhealthy)
+    return _verdict(http.app[ENGINE].unhealthy_reason)
 
 
 @routes.get("/live")
 async def is_alive(http: web.Request) -> web.Response:
     """200 unless only a restart of the whole server would help."""
-    return _verdict(http.app[STATE].dead)
+    return _verdict(http.app[ENGINE].dead_reason)
 
 
-def _verdict(trouble: str | None) -> web.Response:
-    if trouble:
-        raise RequestError(503, trouble)
+def _verdict(reason: str | None) -> web.Response:
+    if reason:
+        raise RequestError(503, reason)
     return json_response({"status": "ok"})

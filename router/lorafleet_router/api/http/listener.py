@@ -23,6 +23,7 @@ ACCEPTS_AT_ONCE = 32
 
 
 def raise_file_limit() -> int:
+    """Raises the soft limit on open files as far as the system allows, and returns it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in (WANTED_FILES if hard == resource.RLIM_INFINITY else min(hard, WANTED_FILES), 10240):
         if wanted > soft:
@@ -46,11 +47,14 @@ def tls_context(cert: str | None, key: str | None) -> ssl.SSLContext | None:
 
 
 class Listener:
-    def __init__(self, host: str, port: int, files: int, client_timeout: float, tls: ssl.SSLContext | None) -> None:
+    """The HTTP port. It accepts as many connections as the open-file limit allows, and closes those that idle."""
+
+    def __init__(
+        self, *, host: str, port: int, file_limit: int, client_timeout: float, tls: ssl.SSLContext | None
+    ) -> None:
         try:
-            family, *_, address = min(
-                socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
-            )
+            addresses = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+            family, *_, address = min(addresses)  # IPv4, if the name has both kinds
             both = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
             self._socket = socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=both)
         except (OSError, UnicodeError) as error:
@@ -59,8 +63,8 @@ class Listener:
         self.host, self.port = self._socket.getsockname()[:2]
         self.client_timeout = client_timeout
         self._tls = tls
-        self._most = max(2, files - OWN_FILES)
-        self.requests = max(self._most // 2, self._most - SPARE_CONNECTIONS)
+        self._max_connections = max(2, file_limit - OWN_FILES)
+        self.max_requests = max(self._max_connections // 2, self._max_connections - SPARE_CONNECTIONS)
         self._open: set[Connection] = set()
         self._idle: OrderedDict[Connection, float] = OrderedDict()  # with no request in hand, longest first
         self._room = asyncio.Event()
@@ -68,7 +72,7 @@ class Listener:
     @property
     def crowded(self) -> bool:
         """Connections should then close after their answer, to let others in."""
-        return len(self._open) > self._most // 2
+        return len(self._open) > self._max_connections // 2
 
     @property
     def has_unsent(self) -> bool:
@@ -80,7 +84,8 @@ class Listener:
                 tasks.create_task(self._close_idle())
                 while True:
                     for client in await self._accept():
-                        self._open.add(connection := Connection(self, protocol()))
+                        connection = Connection(self, protocol())
+                        self._open.add(connection)
                         tasks.create_task(self._connect(client, connection))
 
     def set_idle(self, connection: "Connection", idle: bool) -> None:
@@ -94,7 +99,7 @@ class Listener:
         self._room.set()
 
     async def _accept(self) -> list[socket.socket]:
-        while len(self._open) >= self._most:
+        while len(self._open) >= self._max_connections:
             self._room.clear()
             await self._room.wait()
         loop = asyncio.get_running_loop()
@@ -106,7 +111,7 @@ class Listener:
             loop.remove_reader(self._socket)
         clients = []
         try:
-            for _ in range(min(ACCEPTS_AT_ONCE, self._most - len(self._open))):
+            for _ in range(min(ACCEPTS_AT_ONCE, self._max_connections - len(self._open))):
                 clients.append(self._socket.accept()[0])
         except (BlockingIOError, ConnectionError):
             pass
@@ -127,7 +132,7 @@ class Listener:
     async def _close_idle(self) -> None:
         while True:
             await asyncio.sleep(min(1, self.client_timeout / 4))
-            full = len(self._open) >= self._most
+            full = len(self._open) >= self._max_connections
             patience = min(self.client_timeout, CROWDED_IDLE_SECONDS) if full else self.client_timeout
             while self._idle and time.monotonic() - next(iter(self._idle.values())) > patience:
                 self._idle.popitem(last=False)[0].time_out(patience, full)
@@ -140,7 +145,9 @@ class Connection(asyncio.Protocol):
         self.listener = listener
         self._http = http
         self._transport: asyncio.Transport | None = None
-        self._busy = self._begun = self._answered = False
+        self._busy = False  # a handler is working on its request
+        self._begun = False  # part of a request has arrived, and no handler has it yet
+        self._answered = False  # it has had a request before
         self.writable = asyncio.Event()
         self.writable.set()
 
@@ -149,7 +156,10 @@ class Connection(asyncio.Protocol):
         return self._transport.get_write_buffer_size() if self._transport else 0
 
     def set_busy(self, busy: bool) -> None:
-        self._busy, self._begun, self._answered = busy, False, self._answered or busy
+        self._busy = busy
+        self._begun = False
+        if busy:
+            self._answered = True
         self.listener.set_idle(self, not busy)
 
     def time_out(self, seconds: float, crowded: bool) -> None:

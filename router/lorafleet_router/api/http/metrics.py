@@ -1,7 +1,7 @@
-"""Prometheus metrics, read from the ledgers at each scrape.
+"""Prometheus metrics, read from the engine at each scrape.
 
-An endpoint picker scrapes every 50 ms, on the event loop. prometheus_client's objects would take several
-milliseconds for these series, so the text is written here.
+The Gateway API Inference Extension's endpoint picker scrapes every 50 ms, and a scrape runs on the event loop.
+prometheus_client's objects would take several milliseconds for these series, so the text is written here.
 """
 
 import time
@@ -12,8 +12,8 @@ from itertools import accumulate
 from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
-from lorafleet_router.api.http.middleware import STATE, bearer_key
-from lorafleet_router.api.state import Parts, State
+from lorafleet_router.api.http.middleware import ENGINE, bearer_key
+from lorafleet_router.engine import Engine, EngineStats
 from lorafleet_router.telemetry.histogram import Histogram
 
 routes = web.RouteTableDef()
@@ -24,48 +24,52 @@ Samples = Iterable[tuple[str, float]]  # each with its labels, as text
 @routes.get("/metrics")
 async def metrics(http: web.Request) -> web.Response:
     """Prometheus text."""
-    state = http.app[STATE]
-    names = state.settings.metrics_names == "public" or state.access.is_operator(bearer_key(http))
-    return web.Response(body=scrape(state, names), headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+    engine = http.app[ENGINE]
+    names = engine.settings.metrics_names == "public" or engine.is_operator(bearer_key(http))
+    return web.Response(
+        body=scrape(engine, names), headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+    )
 
 
-def scrape(state: State, names: bool) -> bytes:
+def scrape(engine: Engine, names: bool) -> bytes:
     """Without `names`, the series that name an adapter are left out."""
-    families = list(_requests(state))
-    if parts := state.parts:
-        families += [*_ledgers(parts), *_times(parts)]
-        families += _adapters(state, parts) if names else ()
+    families = list(_requests(engine))
+    if engine.is_started:
+        stats = engine.stats()
+        families += _load(stats)
+        families += _times(stats)
+        if names:
+            families += _adapters(engine, stats)
     return "".join(families).encode(errors="replace") + _process(time.monotonic() // PROCESS_SECONDS)
 
 
-def _requests(state: State) -> Iterator[str]:
-    tallies = state.tallies
-    yield _single("lorafleet_healthy", "1 if it can generate now.", int(not state.unhealthy))
-    yield _single("lorafleet_log_lines_dropped_total", "Lines that nobody read.", state.log.dropped)
-    yield _single("lorafleet_requests_total", "Requests for tokens that have ended.", tallies.requests)
-    errors = ((f'cause="{cause}"', count) for cause, count in tallies.errors.items())
+def _requests(engine: Engine) -> Iterator[str]:
+    ended = engine.request_metrics
+    yield _single("lorafleet_healthy", "1 if it can generate now.", 0 if engine.unhealthy_reason else 1)
+    yield _single("lorafleet_log_lines_dropped_total", "Lines that nobody read.", engine.dropped_log_lines)
+    yield _single("lorafleet_requests_total", "Requests for tokens that have ended.", ended.requests)
+    errors = ((f'cause="{cause}"', count) for cause, count in ended.errors.items())
     yield _family("lorafleet_request_errors_total", "Those that failed or were cancelled.", errors)
-    yield _histogram("request_duration_seconds", "Of the requests that succeeded.", {"": tallies.request_seconds})
-    yield _histogram("time_per_output_token_seconds", "A request's mean after its first.", {"": tallies.token_seconds})
+    yield _histogram("request_duration_seconds", "Of the requests that succeeded.", {"": ended.request_seconds})
+    yield _histogram("time_per_output_token_seconds", "A request's mean after its first.", {"": ended.token_seconds})
 
 
-def _ledgers(parts: Parts) -> Iterator[str]:
-    supervisor = parts.supervisor
-    cache = parts.catalog.adapters.cache
-    scheduler = parts.supervisor.engine.scheduler
-    blocks = scheduler.blocks
-    pages = scheduler.pages
-    totals = scheduler.totals
+def _load(stats: EngineStats) -> Iterator[str]:
+    totals = stats.totals
     for name, text, value in (
-        ("requests_waiting", "Open requests that hold no row.", parts.waiting),
-        ("requests_running", "Requests that hold a row.", parts.running),
-        ("kv_blocks", "Blocks in the KV cache.", blocks.count),
-        ("kv_blocks_in_use", "Blocks held by sequences, not merely cached.", blocks.in_use),
-        ("adapter_pages", "Pages in the adapter pool.", pages.count),
-        ("adapter_pages_in_use", "Pages of adapters that are running or loading.", pages.in_use),
-        ("adapters_resident", "Adapters in the pool.", len(pages.resident) - 1),
-        ("adapter_cache_bytes", "Packed adapters on disk.", cache.cached_bytes),
-        ("adapter_cache_bytes_in_use", "Packed adapters that open requests refer to.", cache.used_bytes),
+        ("requests_waiting", "Open requests that hold no row.", stats.requests_waiting),
+        ("requests_running", "Requests that hold a row.", stats.requests_running),
+        ("kv_blocks", "Blocks in the KV cache.", stats.kv_blocks),
+        ("kv_blocks_in_use", "Blocks held by sequences, not merely cached.", stats.kv_blocks_in_use),
+        ("adapter_pages", "Pages in the adapter pool.", stats.adapter_pages),
+        ("adapter_pages_in_use", "Pages of adapters that are running or loading.", stats.adapter_pages_in_use),
+        ("adapters_resident", "Adapters in the pool.", stats.adapters_resident),
+        ("adapter_cache_bytes", "Packed adapters on disk.", stats.adapter_cache_bytes),
+        (
+            "adapter_cache_bytes_in_use",
+            "Packed adapters that open requests refer to.",
+            stats.adapter_cache_bytes_in_use,
+        ),
         ("steps_total", "Steps with tokens in them.", totals.steps),
         ("prompt_tokens_total", "Prompt tokens admitted.", totals.prompt_tokens),
         ("cached_prompt_tokens_total", "Prompt tokens found in the prefix cache.", totals.cached_tokens),
@@ -73,42 +77,42 @@ def _ledgers(parts: Parts) -> Iterator[str]:
         ("preemptions_total", "Sequences put back in their queue.", totals.preemptions),
         ("adapter_loads_total", "Adapters copied into the pool.", totals.adapter_loads),
         ("adapter_evictions_total", "Adapters that made way for another.", totals.adapter_evictions),
-        ("shard_restarts_total", "Attempts to start new shards.", supervisor.restarts),
+        ("shard_restarts_total", "Attempts to start new shards.", stats.shard_restarts),
     ):
         yield _single(f"lorafleet_{name}", text, value)
-    pids = ((f'pid="{pid}",shard="{number}"', 1) for number, pid in enumerate(supervisor.pids))
+    pids = ((f'pid="{pid}",shard="{number}"', 1) for number, pid in enumerate(stats.shard_pids))
     yield _family("lorafleet_shard_info", "Each shard's process.", pids)
 
     # What the Gateway API Inference Extension reads, under the names that it has from vLLM.
-    yield _single("vllm:num_requests_waiting", "As lorafleet_requests_waiting.", parts.waiting)
-    yield _single("vllm:num_requests_running", "As lorafleet_requests_running.", parts.running)
-    yield _single("vllm:kv_cache_usage_perc", "The share of blocks in use, from 0 to 1.", blocks.in_use / blocks.count)
-    shape = f'block_size="{blocks.tokens}",num_gpu_blocks="{blocks.count}"'
+    yield _single("vllm:num_requests_waiting", "As lorafleet_requests_waiting.", stats.requests_waiting)
+    yield _single("vllm:num_requests_running", "As lorafleet_requests_running.", stats.requests_running)
+    usage = stats.kv_blocks_in_use / stats.kv_blocks
+    yield _single("vllm:kv_cache_usage_perc", "The share of blocks in use, from 0 to 1.", usage)
+    shape = f'block_size="{stats.block_tokens}",num_gpu_blocks="{stats.kv_blocks}"'
     yield _family("vllm:cache_config_info", "The KV cache's shape.", [(shape, 1)])
 
 
-def _times(parts: Parts) -> Iterator[str]:
-    engine = parts.supervisor.engine
-    yield _histogram("queue_seconds", "From admission to the first step.", {"": engine.queue_seconds})
-    yield _histogram("time_to_first_token_seconds", "From a request's arrival.", {"": engine.first_token_seconds})
-    yield _histogram("batch_size", "Rows in a step.", {"": engine.batch_size})
-    tiers = {'tier="source"': parts.catalog.adapters.read_seconds, 'tier="disk"': engine.copy_seconds}
+def _times(stats: EngineStats) -> Iterator[str]:
+    yield _histogram("queue_seconds", "From admission to the first step.", {"": stats.queue_seconds})
+    yield _histogram("time_to_first_token_seconds", "From a request's arrival.", {"": stats.first_token_seconds})
+    yield _histogram("batch_size", "Rows in a step.", {"": stats.batch_size})
+    tiers = {'tier="source"': stats.adapter_read_seconds, 'tier="disk"': stats.adapter_copy_seconds}
     yield _histogram("adapter_load_seconds", "From the source to the disk, and from there to the device.", tiers)
 
 
-def _adapters(state: State, parts: Parts) -> Iterator[str]:
-    tallies = [(f'adapter="{_escaped(name)}"', tally) for name, tally in state.tallies.by_adapter.items()]
+def _adapters(engine: Engine, stats: EngineStats) -> Iterator[str]:
+    by_labels = [(f'adapter="{_escaped(name)}"', counts) for name, counts in engine.request_metrics.by_adapter.items()]
     for field, text in (
         ("requests", "Requests that have ended."),
         ("errors", "Those that failed."),
         ("prompt_tokens", "Their prompts' tokens."),
         ("generated_tokens", "Their answers' tokens."),
     ):
-        samples = [(labels, getattr(tally, field)) for labels, tally in tallies]
+        samples = [(labels, getattr(counts, field)) for labels, counts in by_labels]
         yield _family(f"lorafleet_adapter_{field}_total", text, samples)
 
-    ready, waiting = parts.catalog.whereabouts()
-    room = max(parts.supervisor.engine.scheduler.pages.room, 1)
+    ready, waiting = engine.adapter_residency()
+    room = max(stats.max_adapters_resident, 1)
     labels = f'max_lora="{room}",running_lora_adapters="{_listed(ready)}",waiting_lora_adapters="{_listed(waiting)}"'
     yield _family("vllm:lora_requests_info", "When these lists were first seen.", [(labels, _first_seen(labels))])
 
@@ -134,7 +138,9 @@ def _histogram(name: str, text: str, by_labels: dict[str, Histogram]) -> str:
 
 @lru_cache
 def _buckets(name: str, labels: str, bounds: tuple[float, ...]) -> list[str]:
-    return [f'{name}_bucket{{{labels}{"," if labels else ""}le="{le}"}} ' for le in (*map(float, bounds), "+Inf")]
+    """The start of each bucket's line, which is the same at every scrape."""
+    prefix = f"{labels}," if labels else ""
+    return [f'{name}_bucket{{{prefix}le="{bound}"}} ' for bound in (*map(float, bounds), "+Inf")]
 
 
 def _heading(name: str, text: str) -> str:
@@ -153,10 +159,13 @@ def _listed(names: frozenset[str]) -> str:
 
 @lru_cache(1)
 def _first_seen(labels: str) -> float:
+    """As in vLLM, the value of this series is the time at which its labels last changed."""
     return time.time()
 
 
 @lru_cache(1)
 def _process(period: float) -> bytes:
-    ProcessCollector(registry=(registry := CollectorRegistry()))
+    """The standard process_* metrics. They are read again only when `period` changes."""
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
     return generate_latest(registry)

@@ -10,18 +10,17 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError, StreamWriter
 from aiohttp.typedefs import Handler
 
-from lorafleet_router.admission.tenants import bearer
-from lorafleet_router.api import reports
+from lorafleet_router.api.headers import REQUEST_ID_HEADER, bearer, begin_report
 from lorafleet_router.api.http import cors
 from lorafleet_router.api.http.listener import Connection
-from lorafleet_router.api.state import State
+from lorafleet_router.engine import Engine
 from lorafleet_router.errors import INTERNAL_ERROR, RequestError, quoted
-from lorafleet_router.request import Json
+from lorafleet_router.request import Json, Tenant
 
 log = logging.getLogger(__name__)
-STATE = web.AppKey("state", State)
-# Keys of a request:
-REPORT = "report"
+ENGINE = web.AppKey("engine", Engine)
+# What a handler finds in its aiohttp request, or puts there:
+REPORT = "report"  # the request's `Report`
 ERROR_SHAPE = "error_shape"  # a function from a RequestError to a status and a body, if not OpenAI's
 
 UNLOGGED = {"/health", "/live", "/metrics", "/", "/ping", "/startup", "/ui/state"}  # polled all the time
@@ -38,10 +37,10 @@ def json_response(value: Any, status: int = 200) -> web.Response:
 
 
 @web.middleware
-async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Turns failures into answers, logs, and tells the listener when the connection has a request in hand."""
+async def handle_request(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Wraps every route: turns failures into answers, reports the request, and marks its connection as busy."""
     connection = _connection(request)
-    report = request[REPORT] = reports.begin(f"{request.method} {quoted(request.path)}", request.headers)
+    report = request[REPORT] = begin_report(f"{request.method} {quoted(request.path)}", request.headers)
     connection.set_busy(True)
     try:
         response = await _answer(request, handler)
@@ -49,7 +48,7 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     finally:
         connection.set_busy(False)
         if request.method == "POST" or request.path not in UNLOGGED:
-            reports.finish(request.app[STATE], report)
+            request.app[ENGINE].finish(report)
     if connection.listener.crowded and not response.prepared:
         response.force_close()
     return response
@@ -58,8 +57,8 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
 async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
     """Called just before the headers go out, so that streams get them too."""
     if report := request.get(REPORT):
-        response.headers[reports.ID_HEADER] = report.id
-    response.headers.update(cors.headers(request, request.app[STATE].settings.cors_allow_origin))
+        response.headers[REQUEST_ID_HEADER] = report.id
+    response.headers.update(cors.headers(request, request.app[ENGINE].settings.cors_allow_origin))
 
 
 async def _answer(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -93,7 +92,13 @@ def bearer_key(request: web.Request) -> str:
     return bearer(request.headers.get("Authorization", ""))
 
 
+def authenticate(request: web.Request) -> Tenant:
+    return request.app[ENGINE].authenticate(bearer_key(request))
+
+
 class EventStream:
+    """A streamed answer, as server-sent events (SSE). A client that stops reading is cut off."""
+
     def __init__(self, request: web.Request) -> None:
         headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         self.response = web.StreamResponse(headers=headers)
@@ -109,7 +114,9 @@ class EventStream:
     async def send(self, *events: Any, done: bool = False) -> None:
         """Waits while the transport's buffer is full, for as long as the client keeps reading."""
         data = b"".join([b"data: %s\n\n" % encode(event) for event in events])
-        await self._writer.write(data + b"data: [DONE]\n\n" if done else data, drain=False)
+        if done:
+            data += b"data: [DONE]\n\n"
+        await self._writer.write(data, drain=False)
         connection = self._connection
         while not connection.writable.is_set():
             unsent = connection.unsent

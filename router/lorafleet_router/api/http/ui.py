@@ -9,8 +9,8 @@ from importlib import resources
 
 from aiohttp import web
 
-from lorafleet_router.api.http.middleware import STATE, bearer_key, json_response
-from lorafleet_router.api.state import State
+from lorafleet_router.api.http.middleware import ENGINE, bearer_key, json_response
+from lorafleet_router.engine import Engine
 from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Json
 
@@ -28,55 +28,52 @@ async def page(http: web.Request) -> web.Response:
 @routes.get("/ui/state")
 async def figures(http: web.Request) -> web.Response:
     """What the status page shows. Private to it."""
-    state = http.app[STATE]
+    engine = http.app[ENGINE]
     key = bearer_key(http)
-    state.access.tenant(key)
-    parts = state.ready()
-    budget = parts.supervisor.budget
-    engine = parts.supervisor.engine
-    totals = engine.scheduler.totals
-    blocks = engine.scheduler.blocks
-    pages = engine.scheduler.pages
-    histograms = {"first_token": engine.first_token_seconds, "per_token": state.tallies.token_seconds}
+    engine.authenticate(key)
+    info = engine.info()
+    stats = engine.stats()
+    histograms = {"first_token": stats.first_token_seconds, "per_token": engine.request_metrics.token_seconds}
+    pool_in_use = stats.adapter_pages_in_use / max(1, stats.adapter_pages)
     found = {
         "time": time.monotonic(),
-        "base": state.settings.base_name,
-        "summary": parts.supervisor.info.summary,
-        "chat": bool(parts.admission.base.template),
-        "trouble": state.unhealthy,
-        "running": parts.running,
-        "waiting": parts.waiting,
-        "generated_tokens": totals.generated_tokens,
-        "prompt_tokens": totals.prompt_tokens,
-        "errors": state.tallies.errors,
-        "histograms": {name: {"bounds": h.bounds, "counts": h.counts} for name, h in histograms.items()},
-        "memory_limit": budget.limit,
+        "base": engine.settings.base_name,
+        "summary": info.summary,
+        "chat": info.has_chat_template,
+        "trouble": engine.unhealthy_reason,
+        "running": stats.requests_running,
+        "waiting": stats.requests_waiting,
+        "generated_tokens": stats.totals.generated_tokens,
+        "prompt_tokens": stats.totals.prompt_tokens,
+        "errors": engine.request_metrics.errors,
+        "histograms": {name: {"bounds": one.bounds, "counts": one.counts} for name, one in histograms.items()},
+        "memory_limit": info.memory_limit,
         "memory": [
-            {"name": "Weights", "bytes": budget.weights, "in_use": None},
-            {"name": "Scratch", "bytes": budget.scratch, "in_use": None},
-            {"name": "Adapter pool", "bytes": budget.adapters, "in_use": pages.in_use / max(1, pages.count)},
-            {"name": "KV cache", "bytes": budget.kv, "in_use": blocks.in_use / blocks.count},
+            {"name": "Weights", "bytes": info.weights_bytes, "in_use": None},
+            {"name": "Scratch", "bytes": info.scratch_bytes, "in_use": None},
+            {"name": "Adapter pool", "bytes": info.adapter_pool_bytes, "in_use": pool_in_use},
+            {"name": "KV cache", "bytes": info.kv_cache_bytes, "in_use": stats.kv_blocks_in_use / stats.kv_blocks},
         ],
     }
-    return json_response(found | _adapters(state, key, http.query.get("filter", "")))
+    return json_response(found | _adapters(engine, key, http.query.get("filter", "")))
 
 
-def _adapters(state: State, key: str, wanted: str) -> Json:
-    """These are what GET /v1/adapters has, so they take the same key. No source is listed for them."""
+def _adapters(engine: Engine, key: str, wanted: str) -> Json:
+    """The rows are those of GET /v1/adapters, so they need the same key. Only names that were used are shown."""
     try:
-        state.access.check_admin(key, state.loopback)
+        engine.check_admin(key)
     except RequestError:
         return {"adapters": None}
-    catalog = state.ready().catalog
-    names = [name for name in catalog.recent() if wanted in name]
-    return {"adapters": catalog.describe(names[:MAX_ROWS]), "more_adapters": max(0, len(names) - MAX_ROWS)}
+    names = [name for name in engine.recent_adapters() if wanted in name]
+    return {"adapters": engine.describe_adapters(names[:MAX_ROWS]), "more_adapters": max(0, len(names) - MAX_ROWS)}
 
 
 @cache
 def _page() -> tuple[str, str]:
-    """With a policy that lets only its own script and style run, and reach only this server."""
+    """The page, and a Content-Security-Policy under which only its own script runs, and reaches only this server."""
     html = resources.files(__package__).joinpath("ui.html").read_text("utf-8")
     policy = "default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'"
     for tag, text in re.findall(r"(?s)<(script|style)>(.*?)</\1>", html):
-        policy += f"; {tag}-src 'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+        digest = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+        policy += f"; {tag}-src 'sha256-{digest}'"
     return html, policy

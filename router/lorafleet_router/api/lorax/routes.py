@@ -7,12 +7,11 @@ from urllib.parse import quote
 from aiohttp import web
 
 from lorafleet_router import version
-from lorafleet_router.admission.admit import TOKENIZING_THREADS
 from lorafleet_router.api.http.bodies import read_body, takes
-from lorafleet_router.api.http.middleware import ERROR_SHAPE, REPORT, STATE, EventStream, bearer_key, json_response
+from lorafleet_router.api.http.middleware import ENGINE, ERROR_SHAPE, REPORT, EventStream, authenticate, json_response
 from lorafleet_router.api.lorax.requests import GenerateBody
 from lorafleet_router.config import Settings
-from lorafleet_router.engine.output_processor import OutputProcessor
+from lorafleet_router.engine import OutputProcessor
 from lorafleet_router.errors import RequestError
 from lorafleet_router.request import MAX_STOPS, Event, Json, Token
 from lorafleet_router.sampling_params import MAX_N
@@ -25,21 +24,21 @@ routes = web.RouteTableDef()
 @takes(GenerateBody)
 async def invoke(http: web.Request) -> web.StreamResponse:
     """LoRAX: a list with one result, or events if `stream` is true."""
-    return await _generate(http, None)
+    return await _generate(http, streams=None)
 
 
 @routes.post("/generate")
 @takes(GenerateBody)
 async def generate(http: web.Request) -> web.StreamResponse:
     """LoRAX: one result."""
-    return await _generate(http, False)
+    return await _generate(http, streams=False)
 
 
 @routes.post("/generate_stream")
 @takes(GenerateBody)
 async def generate_stream(http: web.Request) -> web.StreamResponse:
     """LoRAX: an event for each token."""
-    return await _generate(http, True)
+    return await _generate(http, streams=True)
 
 
 @routes.get("/")
@@ -47,7 +46,7 @@ async def generate_stream(http: web.Request) -> web.StreamResponse:
 @routes.get("/startup")
 async def probe(http: web.Request) -> web.Response:
     """LoRAX: 200 only if the server can generate now."""
-    if not http.app[STATE].unhealthy:
+    if not http.app[ENGINE].unhealthy_reason:
         return web.Response()
     return json_response({"error": "unhealthy", "error_type": "healthcheck"}, 500 if http.path == "/startup" else 503)
 
@@ -55,23 +54,22 @@ async def probe(http: web.Request) -> web.Response:
 @routes.get("/info")
 async def info(http: web.Request) -> web.Response:
     """LoRAX: the model and the limits."""
-    state = http.app[STATE]
+    engine = http.app[ENGINE]
     http[ERROR_SHAPE] = error_shape
-    state.access.tenant(bearer_key(http))
-    supervisor = state.ready().supervisor
-    capacity = supervisor.budget.capacity
+    authenticate(http)
+    model = engine.info()
     known = {
-        "model_id": state.settings.base_name,
-        "model_dtype": f"torch.{supervisor.info.dtype}",
-        "model_device_type": supervisor.info.device,
+        "model_id": engine.settings.base_name,
+        "model_dtype": f"torch.{model.dtype}",
+        "model_device_type": model.device,
         "model_pipeline_tag": "text-generation",
-        "max_concurrent_requests": state.settings.max_concurrent_requests,
+        "max_concurrent_requests": engine.settings.max_concurrent_requests,
         "max_best_of": MAX_N,
         "max_stop_sequences": MAX_STOPS,
-        "max_input_length": supervisor.budget.max_input,
-        "max_total_tokens": capacity.context,
-        "max_batch_total_tokens": capacity.blocks * capacity.block_tokens,
-        "validation_workers": TOKENIZING_THREADS,
+        "max_input_length": model.max_input_length,
+        "max_total_tokens": model.max_total_tokens,
+        "max_batch_total_tokens": model.kv_cache_tokens,
+        "validation_workers": model.tokenizer_threads,
         "version": version(),
     }
     scheduling = {"waiting_served_ratio": 0.0, "max_waiting_tokens": 0, "eager_prefill": True}  # prefill never waits
@@ -79,6 +77,7 @@ async def info(http: web.Request) -> web.Response:
 
 
 def error_shape(error: RequestError) -> tuple[int, Json]:
+    """The status and the body with which LoRAX would report this error."""
     status = error.status
     kind = "validation"
     message = error.message
@@ -97,37 +96,51 @@ def error_shape(error: RequestError) -> tuple[int, Json]:
 
 async def _generate(http: web.Request, streams: bool | None) -> web.StreamResponse:
     """With None, the body says whether to stream."""
-    state = http.app[STATE]
+    engine = http.app[ENGINE]
     report = http[REPORT]
     http[ERROR_SHAPE] = error_shape
     report.operation = "text_completion"
-    tenant = state.access.tenant(bearer_key(http))
+    tenant = authenticate(http)
     body = await read_body(http, GenerateBody)
-    listed = streams is None
+    as_list = streams is None
     streams = body.stream if streams is None else streams
-    async with state.ready().admission.admit(body.request(streams), tenant, report) as generation:
-        answer = ResponseBuilder(body, generation)
-        headers = _headers(body, state.settings)
-        del body
+    engine.check_started()
+    async with engine.generate(body.request(streams), tenant, report) as generation:
+        builder = ResponseBuilder(body, generation)
+        headers = _headers(body, engine.settings)
+        del body  # the prompt's text is the largest thing that a waiting request would hold
         if not streams:
-            best, *others = sorted(await generation.whole(), key=lambda e: -fmean(t.logprob or 0 for t in e.tokens))
-            result = answer.whole(best, others)
-            response = json_response([result] if listed else result)
-            response.headers.update(headers | _measures(generation, len(best.tokens), report.began))
+            best, *others = sorted(await generation.collect(), key=_mean_logprob, reverse=True)
+            result = builder.whole(best, others)
+            response = json_response([result] if as_list else result)
+            response.headers.update(headers | _timing_headers(generation, len(best.tokens), report.began))
             return response
         stream = EventStream(http)
         stream.response.headers.update(headers)
         await stream.open()
         try:
             async for [event] in generation.events():
-                await stream.send(*answer.chunks(event))
+                await stream.send(*builder.chunks(event))
         except RequestError as error:
             report.fail(error)
             await stream.send(error_shape(error)[1])
         return stream.response
 
 
+def _mean_logprob(event: Event) -> float:
+    """What best_of ranks its answers by."""
+    return fmean(token.logprob or 0 for token in event.tokens)
+
+
+def _finish_reason(event: Event) -> str:
+    if event.finish == "length":
+        return "length"
+    return "stop_sequence" if event.stop else "eos_token"
+
+
 class ResponseBuilder:
+    """Writes one request's events in LoRAX's form: as one result, or as a chunk for each token."""
+
     def __init__(self, body: GenerateBody, generation: OutputProcessor) -> None:
         self._parameters = body.parameters
         self._generation = generation
@@ -153,10 +166,10 @@ class ResponseBuilder:
     def _ending(self, event: Event) -> Json:
         choice = self._generation.choices[event.index]
         return {
-            "finish_reason": "length" if event.finish == "length" else "stop_sequence" if event.stop else "eos_token",
+            "finish_reason": _finish_reason(event),
             "prompt_tokens": choice.prompt_tokens,
             "generated_tokens": choice.new_tokens,
-            "seed": choice.sequence.sampling.seed if self._parameters.samples else None,
+            "seed": choice.seed if self._parameters.samples else None,
         }
 
     def _details(self, event: Event) -> Json:
@@ -179,19 +192,19 @@ class ResponseBuilder:
 
 
 def _headers(body: GenerateBody, settings: Settings) -> dict[str, str]:
-    p = body.parameters
+    given = body.parameters
     found = {
         "x-model-id": settings.base_name,
         "x-compute-type": "gpu+optimized",
         "x-compute-characters": str(len(body.inputs)),
     }
-    if adapters := ",".join(p.merged_adapters.ids) if p.merged_adapters else p.adapter_id:
-        found |= {"x-adapter-id": adapters, "x-adapter-source": p.adapter_source or settings.adapter_source}
+    if adapters := ",".join(given.merged_adapters.ids) if given.merged_adapters else given.adapter_id:
+        found |= {"x-adapter-id": adapters, "x-adapter-source": given.adapter_source or settings.adapter_source}
     return {name: quote(value, "/:@,+")[:4096] for name, value in found.items()}
 
 
-def _measures(generation: OutputProcessor, new: int, began: float) -> dict[str, str]:
-    times = generation.queue
+def _timing_headers(generation: OutputProcessor, new: int, began: float) -> dict[str, str]:
+    times = generation.stats()
     now = time.monotonic()
     prompt = generation.prompt_tokens
     counts = {"prompt": prompt, "generated": new, "skipped": 0, "total": prompt + new}

@@ -5,11 +5,13 @@ import time
 from collections.abc import Iterable, Iterator
 
 from lorafleet_router.api.openai.requests import ChatBody, CompletionBody
-from lorafleet_router.engine.output_processor import OutputProcessor
+from lorafleet_router.engine import OutputProcessor
 from lorafleet_router.request import Event, Json, Request, Token, ToolCallDelta
 
 
 class ResponseBuilder:
+    """Writes one request's events as a completion or a chat completion: as one object, or as a stream's chunks."""
+
     def __init__(
         self, body: ChatBody | CompletionBody, request: Request, generation: OutputProcessor, model: str
     ) -> None:
@@ -21,6 +23,7 @@ class ResponseBuilder:
         self._logprobs = request.params.logprobs is not None
         self._echo = request.params.echo
         self._n = request.params.n
+        # An echo repeats the client's own text, unless the prompt was cut.
         self._prompts = request.prompts if request.params.echo and not request.params.truncate_prompt_tokens else ()
         self._offsets: dict[int, int] = {}  # for each choice that has begun, the length of its echo
         chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
@@ -55,16 +58,15 @@ class ResponseBuilder:
     def _choice(self, event: Event) -> Json:
         index = event.index
         text = event.text
-        echoed = []
+        echoed: list[Token] = []
         choice: Json = {"index": index, "logprobs": None, "finish_reason": event.finish}
-        if first := index not in self._offsets:
+        first = index not in self._offsets
+        if first:
+            echo_text = ""
             if self._echo:
-                echoed = self._generation.choices[index].prompt()
-                prompt = self._prompts[index // self._n] if self._prompts else None
-                if isinstance(prompt, str):
-                    echoed = list(self._placed_in(prompt, echoed))
-                text = (prompt if isinstance(prompt, str) else "".join(token.text for token in echoed)) + text
-            self._offsets[index] = len(text) - len(event.text)
+                echo_text, echoed = self._echo_of(index)
+            text = echo_text + text
+            self._offsets[index] = len(echo_text)
         if self._chat:
             message: Json = {"role": "assistant", "content": text} if first else {"content": text}
             if event.calls:
@@ -82,14 +84,23 @@ class ResponseBuilder:
             choice["stop_reason"] = event.stop
         return choice
 
+    def _echo_of(self, index: int) -> tuple[str, list[Token]]:
+        """The text and the tokens of a choice's prompt."""
+        tokens = self._generation.choices[index].prompt()
+        prompt = self._prompts[index // self._n] if self._prompts else None
+        if isinstance(prompt, str):
+            return prompt, list(self._placed_in(prompt, tokens))
+        return "".join(token.text for token in tokens), tokens
+
     def _placed_in(self, prompt: str, tokens: list[Token]) -> Iterator[Token]:
         """Special tokens decode to nothing, but those that the prompt spells out take room in its echo."""
         tokenizer = self._generation.tokenizer
         shift = 0
         for token in tokens:
-            yield token._replace(offset=(at := token.offset + shift))
-            if tokenizer.is_special(token.id) and prompt.startswith(name := tokenizer.token_text(token.id), at):
-                shift += len(name)
+            offset = token.offset + shift
+            yield token._replace(offset=offset)
+            if tokenizer.is_special(token.id) and prompt.startswith(text := tokenizer.token_text(token.id), offset):
+                shift += len(text)
 
     def _call(self, call: ToolCallDelta) -> Json:
         place = {"index": call.number} if self.streams else {}

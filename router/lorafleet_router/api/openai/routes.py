@@ -5,10 +5,9 @@ import time
 from aiohttp import web
 
 from lorafleet_router.api.http.bodies import read_object, takes
-from lorafleet_router.api.http.middleware import REPORT, STATE, EventStream, bearer_key, json_response
+from lorafleet_router.api.http.middleware import ENGINE, REPORT, EventStream, authenticate, json_response
 from lorafleet_router.api.openai.requests import ChatBody, CompletionBody, parse
 from lorafleet_router.api.openai.responses import ResponseBuilder
-from lorafleet_router.api.state import State
 from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Json
 
@@ -33,46 +32,51 @@ async def completions(http: web.Request) -> web.StreamResponse:
 @routes.get("/v1/models")
 async def models(http: web.Request) -> web.Response:
     """The base, and then every adapter that the key may use."""
-    state = http.app[STATE]
-    tenant = state.access.tenant(bearer_key(http))
-    names = [state.settings.base_name, *await state.ready().catalog.names(tenant)]
-    return json_response({"object": "list", "data": [_describe(state, name) for name in names]})
+    engine = http.app[ENGINE]
+    base = engine.settings.base_name
+    names = [base, *await engine.list_adapters(authenticate(http))]
+    context = engine.info().max_total_tokens
+    return json_response({"object": "list", "data": [_describe(name, base, context) for name in names]})
 
 
 @routes.get("/v1/models/{name:.+}")
 async def model(http: web.Request) -> web.Response:
     """One model. Unlike the list, this validates the adapter."""
-    state = http.app[STATE]
+    engine = http.app[ENGINE]
     name = http.match_info["name"]
-    tenant = state.access.tenant(bearer_key(http))
-    chat_config = await state.ready().admission.chat_config(name, tenant)
-    return json_response(_describe(state, name) | {"vocab_size": chat_config.vocab})
+    vocab_size = await engine.vocab_size(name, authenticate(http))
+    described = _describe(name, engine.settings.base_name, engine.info().max_total_tokens)
+    return json_response(described | {"vocab_size": vocab_size})
 
 
-def _describe(state: State, name: str) -> Json:
-    base = state.settings.base_name
-    context = state.ready().supervisor.budget.capacity.context
-    fixed = {"object": "model", "created": STARTED, "owned_by": "lorafleet", "max_model_len": context}
-    return {"id": name, "parent": None if name == base else base} | fixed
+def _describe(name: str, base: str, context: int) -> Json:
+    return {
+        "id": name,
+        "parent": None if name == base else base,
+        "object": "model",
+        "created": STARTED,
+        "owned_by": "lorafleet",
+        "max_model_len": context,
+    }
 
 
 async def _generate(http: web.Request, kind: type[ChatBody] | type[CompletionBody]) -> web.StreamResponse:
-    state = http.app[STATE]
+    engine = http.app[ENGINE]
     report = http[REPORT]
     report.operation = "chat" if kind is ChatBody else "text_completion"
-    tenant = state.access.tenant(bearer_key(http))
+    tenant = authenticate(http)
     body: ChatBody | CompletionBody = parse(await read_object(http), kind)
-    request = body.request(state.settings.base_name)
-    async with state.ready().admission.admit(request, tenant, report) as generation:
-        answer = ResponseBuilder(body, request, generation, body.model or state.settings.base_name)
+    request = body.request(engine.settings.base_name)
+    async with engine.generate(request, tenant, report) as generation:
+        builder = ResponseBuilder(body, request, generation, body.model or engine.settings.base_name)
         del body, request  # the prompt's text or list is the largest thing that a waiting request would hold
-        if not answer.streams:
-            return json_response(answer.whole(await generation.whole()))
+        if not builder.streams:
+            return json_response(builder.whole(await generation.collect()))
         stream = EventStream(http)
         await stream.open()
         try:
             async for events in generation.events():
-                await stream.send(*answer.chunks(events), done=generation.done)
+                await stream.send(*builder.chunks(events), done=generation.done)
         except RequestError as error:
             report.fail(error)
             await stream.send(error.body(), done=True)

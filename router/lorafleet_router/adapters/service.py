@@ -1,0 +1,161 @@
+"""What clients and operators can do with adapters, and the rules for it: who may use which, aliases and pins."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from lorafleet_router.adapters import names
+from lorafleet_router.adapters.disk_cache import DiskCache
+from lorafleet_router.adapters.names import Location
+from lorafleet_router.adapters.registry import AdapterRegistry, ResolvedAdapter
+from lorafleet_router.adapters.resolver import AdapterResolver
+from lorafleet_router.config import Settings
+from lorafleet_router.errors import RequestError, quoted
+from lorafleet_router.executor.executor import Executor
+from lorafleet_router.request import MAX_NAME_LENGTH, OPERATOR, Blend, Json, Tenant
+
+ALL_BLENDS = "(blend)"  # the name under which metrics count every blend
+MAX_ALIASES = 16384
+
+
+class AdapterService:
+    """The operations on adapters, by the names that clients use. Their state is the registry's."""
+
+    def __init__(
+        self,
+        *,
+        settings: Settings,
+        registry: AdapterRegistry,
+        resolver: AdapterResolver,
+        cache: DiskCache,
+        executor: Executor,
+    ) -> None:
+        self._settings = settings
+        self._registry = registry
+        self._resolver = resolver
+        self._cache = cache
+        self._executor = executor
+        self._lora_modules = {name for name, _ in settings.lora_modules}
+
+    def use(self, model: str | Blend, tenant: Tenant) -> contextlib.AbstractAsyncContextManager[ResolvedAdapter]:
+        """Fetches the adapter if need be, and keeps it on disk until the block ends."""
+        return self._use_blend(model, tenant) if isinstance(model, Blend) else self._use_one(model, tenant)
+
+    async def preload(self) -> None:
+        """Fetches the adapters that the flags name. Waits for the loader in any case, so that no request has to."""
+        await self._resolver.list_sources(limit=1)
+        for name, _ in self._settings.lora_modules:
+            async with self._resolver.use(name, name):
+                pass
+        for name in self._settings.preload_adapter:
+            async with self.use(name, OPERATOR):
+                pass
+
+    async def list_names(self, tenant: Tenant) -> list[str]:
+        found = {*await self._resolver.list_sources(), *self._registry.aliases} - {self._settings.base_name}
+        return sorted(filter(tenant.may_use, found))
+
+    async def describe_all(self) -> list[Json]:
+        listed = await self.list_names(OPERATOR)  # first, as requests change the registry meanwhile
+        return self._registry.describe(sorted({*listed, *self._registry.names_in_use()}))
+
+    def count_request(self, model: str | Blend | None, tenant: Tenant, failed: bool) -> str | None:
+        """For a request that has ended. Returns its name in the metrics; None if it named nothing that it may use."""
+        if isinstance(model, Blend):
+            return ALL_BLENDS
+        if not model or model == self._settings.base_name:
+            return self._settings.base_name
+        without_digest, _ = names.split_digest(model[: MAX_NAME_LENGTH + 1])
+        name = self._locate(without_digest).name
+        return name if tenant.may_use(name) and self._registry.count_request(name, failed) else None
+
+    async def add_alias(self, name: str, path: str, replace: bool) -> None:
+        """`path` is a source name, or a path inside an --adapter-dir. The adapter there is validated first."""
+        location = names.locate(path, self._settings.adapter_dir)
+        if names.is_reserved(location.name):
+            raise names.not_found(path)
+        if names.is_reserved(name) or name == self._settings.base_name or names.WITH_DIGEST.fullmatch(name):
+            raise RequestError(400, f"{quoted(name)} cannot be an adapter's name", "lora_name")
+        aliases = self._registry.aliases
+        if name in aliases and not replace:
+            raise RequestError(400, f"{quoted(name)} is loaded already; set load_inplace to replace it", "lora_name")
+        if name not in aliases and len(aliases) >= MAX_ALIASES:
+            raise RequestError(400, f"{MAX_ALIASES:,} names are loaded, which is the limit; unload some", "lora_name")
+        self._registry.mark_stale(location.name)
+        async with self._resolver.use(location.name, path) as resolved:
+            if resolved.update_error:
+                message = f"adapter {quoted(path)} cannot be served: {resolved.update_error}"
+                raise RequestError(400, message, "lora_path")
+            location.check_source(resolved.sources, "lora_path")
+            self._registry.add_alias(name, location.name)
+
+    def unload(self, name: str) -> None:
+        """Waits for nothing. Open requests finish, and what they hold is evicted later, as any idle adapter is."""
+        registry = self._registry
+        registry.unpin(name)
+        was_alias = name in registry.aliases
+        source_name = registry.source_name(name)
+        registry.remove_alias(name)
+        # Another alias, or requests that use the source name itself, keep the adapter loaded.
+        is_shared = registry.has_alias_for(source_name) or (source_name != name and registry.has_record(source_name))
+        resolved = registry.resolved(source_name)
+        if not (was_alias or is_shared or resolved):
+            raise RequestError(404, f"adapter {quoted(name)} is not loaded", "lora_name", "model_not_found")
+        if resolved and not is_shared:
+            registry.forget(source_name)
+            if not resolved.version.resolved_as and self._cache.evict(resolved.version):
+                registry.evict_from_device(resolved.version)
+        registry.remove_record(name)
+
+    async def pin(self, name: str) -> None:
+        """Keeps the adapter on disk, and on the device once it is there."""
+        async with self._resolver.use(self._source_name(name, OPERATOR), name) as resolved:
+            if not self._registry.can_pin(name, self._executor.budget.capacity):
+                message = "pins must leave room for one more adapter; unpin one, or raise --adapter-memory-fraction"
+                raise RequestError(400, message, "name")
+            self._registry.pin(name, resolved.version.digest)
+
+    @contextlib.asynccontextmanager
+    async def _use_one(self, model: str, tenant: Tenant) -> AsyncIterator[ResolvedAdapter]:
+        without_digest, digest = names.split_digest(model)
+        location = self._locate(without_digest)
+        name = location.name
+        async with contextlib.AsyncExitStack() as held:
+            try:
+                source_name = self._source_name(name, tenant)
+                with self._registry.resolving(name):
+                    resolved = await held.enter_async_context(self._resolver.use(source_name, name, digest))
+            except RequestError as error:
+                if error.status != 404:
+                    self._registry.record_error(name, error.message)
+                elif self._registry.is_pinned(name) and error.code == "model_not_found" and tenant.may_use(name):
+                    self._registry.unpin(name)  # it has been deleted from its source
+                raise
+            location.check_source(resolved.sources, "model")
+            self._registry.record_use(name, resolved, is_current=not digest)
+            yield resolved
+
+    @contextlib.asynccontextmanager
+    async def _use_blend(self, blend: Blend, tenant: Tenant) -> AsyncIterator[ResolvedAdapter]:
+        if any(map(names.WITH_DIGEST.fullmatch, blend.names)):
+            raise RequestError(400, "a blend takes the current files of its adapters, and no name@digest", "model")
+        locations = [self._locate(name) for name in blend.names]
+        source_names = tuple(self._source_name(location.name, tenant) for location in locations)
+        recipe = names.blend_source_name(blend._replace(names=source_names))
+        async with self._resolver.use(recipe, shown_as=" + ".join(blend.names)) as resolved:
+            for location, source in zip(locations, resolved.sources, strict=True):
+                location.check_source((source,), "model")
+            yield resolved
+
+    def _source_name(self, name: str, tenant: Tenant) -> str:
+        """Another tenant's adapter is refused exactly as one that does not exist, and without asking its source."""
+        if not tenant.may_use(name) or names.is_reserved(name):
+            raise names.not_found(name)
+        return self._registry.source_name(name)
+
+    def _locate(self, name: str) -> Location:
+        """LoRAX's clients name an adapter by its path. A path outside every --adapter-dir is taken for a plain name."""
+        is_given_name = name in self._registry.aliases or name in self._lora_modules
+        if name.startswith(("/", "s3://")) and not is_given_name:
+            with contextlib.suppress(RequestError):
+                return names.locate(name, self._settings.adapter_dir)
+        return Location(name)

@@ -1,0 +1,24 @@
+"""What every front end reads from a request's headers, or from gRPC's metadata: its key, its id and its trace."""
+
+import re
+import secrets
+from collections.abc import Mapping
+
+from lorafleet_router.telemetry.report import Report
+
+REQUEST_ID_HEADER = "x-request-id"
+TRACE_HEADERS = ("traceparent", "tracestate")  # W3C Trace Context
+
+
+def bearer(authorization: str) -> str:
+    """The key in an Authorization header; empty if it has none."""
+    scheme, _, key = authorization.partition(" ")
+    return key if scheme.lower() == "bearer" else ""
+
+
+def begin_report(call: str, headers: Mapping[str, str]) -> Report:
+    """`Engine.finish` ends the report. The request's id is the client's own, unless that could garble the log."""
+    given = headers.get(REQUEST_ID_HEADER, "")
+    request_id = given if re.fullmatch("[!-~]{1,128}", given) else secrets.token_hex(16)
+    trace_headers = {name: headers[name] for name in TRACE_HEADERS if name in headers}
+    return Report(id=request_id, call=call, trace_headers=trace_headers)

@@ -1,0 +1,187 @@
+"""Starts the shards and wires the router's parts together. This is the one file that knows all of them."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.adapters.disk_cache import DiskCache
+from lorafleet_router.adapters.registry import AdapterRegistry
+from lorafleet_router.adapters.resolver import AdapterResolver
+from lorafleet_router.adapters.service import AdapterService
+from lorafleet_router.admission.admit import TOKENIZER_THREADS, Admission
+from lorafleet_router.admission.concurrency import ConcurrencyLimiter
+from lorafleet_router.admission.grammars import GrammarCompiler
+from lorafleet_router.config import Settings
+from lorafleet_router.engine.stats import EngineInfo, EngineStats
+from lorafleet_router.errors import RequestError, StartError
+from lorafleet_router.executor.executor import Executor
+from lorafleet_router.executor.nodes import Nodes
+from lorafleet_router.executor.processes import OutputSink
+from lorafleet_router.executor.step_loop import StepLoop
+from lorafleet_router.executor.supervisor import Supervisor
+from lorafleet_router.executor.warmup import Warmup
+from lorafleet_router.scheduler.core import Scheduler
+from lorafleet_router.text import chat_config
+from lorafleet_router.text.chat_config import ChatConfig
+from lorafleet_router.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+LEAST_DISK_CACHE_BYTES = 8 << 30
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launcher:
+    """What the engine needs from whoever starts it, since the router imports neither the shard nor Transformers."""
+
+    shard_command: Sequence[str]
+    prepare_model: Callable[[], Awaitable[pb.Launch]]  # may download the model; the probes answer meanwhile
+    prepare_tokenizer: Callable[[Path], Coroutine[Any, Any, Path]]  # from the model's folder to the tokenizer's
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineCore:
+    """The parts that exist once the shards are warm. Only the `Engine` holds this."""
+
+    admission: Admission
+    limiter: ConcurrencyLimiter
+    adapters: AdapterService
+    registry: AdapterRegistry
+    resolver: AdapterResolver
+    disk_cache: DiskCache
+    step_loop: StepLoop
+    supervisor: Supervisor
+    warmup: Warmup
+    base_chat_config: ChatConfig
+
+    def info(self) -> EngineInfo:
+        model = self.warmup.info
+        budget = self.warmup.budget
+        return EngineInfo(
+            summary=model.summary,
+            dtype=model.dtype,
+            device=model.device,
+            has_chat_template=bool(self.base_chat_config.template),
+            tokenizer_threads=TOKENIZER_THREADS,
+            max_input_length=budget.max_input,
+            max_total_tokens=budget.capacity.context,
+            kv_cache_tokens=budget.capacity.blocks * budget.capacity.block_tokens,
+            memory_limit=budget.limit,
+            weights_bytes=budget.weights,
+            scratch_bytes=budget.scratch,
+            adapter_pool_bytes=budget.adapters,
+            kv_cache_bytes=budget.kv,
+        )
+
+    def stats(self) -> EngineStats:
+        scheduler = self.step_loop.scheduler
+        running = len(scheduler.running)
+        return EngineStats(
+            requests_running=running,
+            requests_waiting=max(0, self.limiter.open_requests - running),
+            totals=replace(scheduler.totals),
+            block_tokens=scheduler.blocks.tokens,
+            kv_blocks=scheduler.blocks.count,
+            kv_blocks_in_use=scheduler.blocks.in_use,
+            adapter_pages=scheduler.pages.count,
+            adapter_pages_in_use=scheduler.pages.in_use,
+            adapters_resident=scheduler.pages.adapter_count,
+            max_adapters_resident=scheduler.pages.estimated_capacity,
+            adapter_cache_bytes=self.disk_cache.cached_bytes,
+            adapter_cache_bytes_in_use=self.disk_cache.used_bytes,
+            shard_restarts=self.supervisor.restarts,
+            shard_pids=list(self.supervisor.pids),
+            queue_seconds=self.step_loop.queue_seconds,
+            first_token_seconds=self.step_loop.first_token_seconds,
+            batch_size=self.step_loop.batch_size,
+            adapter_read_seconds=self.resolver.read_seconds,
+            adapter_copy_seconds=self.step_loop.copy_seconds,
+        )
+
+
+async def start_core(
+    *,
+    settings: Settings,
+    launcher: Launcher,
+    max_connections: int,
+    shard_output: OutputSink,
+    stack: contextlib.AsyncExitStack,
+) -> EngineCore:
+    """The shards, and the task that supervises them, run until `stack` closes."""
+    launch = await launcher.prepare_model()
+    model_folder = Path(launch.model_dir)
+    warmup = Warmup(settings)
+    supervisor = Supervisor(Nodes(settings, launcher.shard_command, launch, shard_output), warmup)
+    stack.push_async_callback(supervisor.stop)
+
+    log.info("Starting the shard")
+    if launch.dummy_weights and not (model_folder / "tokenizer.json").exists():
+        await supervisor.start()
+        tokenizer_folder = model_folder
+        tokenizer = Tokenizer.of_numbers(warmup.info.vocab_size)
+    else:
+        preparing = start_task(stack, launcher.prepare_tokenizer(model_folder))
+        tokenizer_folder, _ = await asyncio.gather(preparing, start_task(stack, supervisor.start()))
+        tokenizer = await asyncio.to_thread(Tokenizer.load, tokenizer_folder)
+    base_chat_config = chat_config.of_model(model_folder, tokenizer_folder, tokenizer, warmup.info.vocab_size)
+
+    scheduler = Scheduler(warmup.budget.capacity)
+    registry = AdapterRegistry(scheduler, page_bytes=warmup.info.sizes.page)
+    step_loop = StepLoop(scheduler, registry.source_name_of_digest)
+    executor = Executor(supervisor, warmup, scheduler)
+    start_task(stack, supervisor.run(step_loop))
+
+    disk_cache_bytes = settings.adapter_cache_size or max(LEAST_DISK_CACHE_BYTES, 2 * warmup.budget.adapters)
+    disk_cache = DiskCache(registry, executor, disk_cache_bytes)
+    resolver = AdapterResolver(
+        registry=registry,
+        cache=disk_cache,
+        executor=executor,
+        read_chat_config=partial(chat_config.of_adapter, base=base_chat_config, tokenizer=tokenizer),
+        base_model=settings.model,
+    )
+    adapters = AdapterService(
+        settings=settings, registry=registry, resolver=resolver, cache=disk_cache, executor=executor
+    )
+    try:
+        await adapters.preload()
+    except RequestError as error:
+        raise StartError(error.message) from None
+    gc.freeze()  # what exists by now lives for good, so the garbage collector need not scan it between steps
+
+    limiter = ConcurrencyLimiter(settings.max_concurrent_requests, max_connections)
+    admission = Admission(
+        settings=settings,
+        executor=executor,
+        adapters=adapters,
+        limiter=limiter,
+        grammars=GrammarCompiler(executor, tokenizer_folder / "tokenizer.json", base_chat_config.end_tokens),
+        tokenizer=tokenizer,
+        base_chat_config=base_chat_config,
+    )
+    return EngineCore(
+        admission=admission,
+        limiter=limiter,
+        adapters=adapters,
+        registry=registry,
+        resolver=resolver,
+        disk_cache=disk_cache,
+        step_loop=step_loop,
+        supervisor=supervisor,
+        warmup=warmup,
+        base_chat_config=base_chat_config,
+    )
+
+
+def start_task(stack: contextlib.AsyncExitStack, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+    """Runs the work in the background until the stack closes."""
+    task = asyncio.create_task(work)
+    stack.callback(task.cancel)
+    return task

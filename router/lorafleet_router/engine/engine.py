@@ -1,0 +1,278 @@
+"""The one object that front ends call. A front end translates its wire format, and the engine does the rest.
+
+    tenant = engine.authenticate(key)
+    async with engine.generate(request, tenant, report) as generation:
+        async for events in generation.events():
+            ...
+    engine.finish(report)
+
+A failure is a `RequestError`. Until the shards are warm, whatever needs them raises one of status 503.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Iterable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from lorafleet_router.admission import limits
+from lorafleet_router.admission.tenants import Access
+from lorafleet_router.config import Settings
+from lorafleet_router.engine.core import EngineCore, Launcher, start_core
+from lorafleet_router.engine.output_processor import OutputProcessor
+from lorafleet_router.engine.stats import AdapterResidency, EngineInfo, EngineStats
+from lorafleet_router.errors import RequestError, StartError
+from lorafleet_router.request import OPERATOR, Json, Request, Tenant, TokenSpan
+from lorafleet_router.sampling_params import SamplingParams
+from lorafleet_router.scheduler.sequence import Sequence
+from lorafleet_router.telemetry import request_log
+from lorafleet_router.telemetry.logs import Log
+from lorafleet_router.telemetry.report import CANCELLED, Report
+from lorafleet_router.telemetry.request_metrics import RequestMetrics
+from lorafleet_router.text import prompts
+from lorafleet_router.text.chat_config import ChatConfig
+from lorafleet_router.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:  # OpenTelemetry is optional
+    from lorafleet_router.telemetry.traces import Traces
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    """The server without its wire formats, as `AsyncLLM` is in vLLM. It exists, and answers probes, before warm-up."""
+
+    def __init__(self, settings: Settings, log_handler: Log) -> None:
+        self.settings = settings
+        self.request_metrics = RequestMetrics(settings.max_adapter_series)
+        self.listens_on_loopback = False  # only this machine can connect; the server sets it once it listens
+        self._log_handler = log_handler
+        self._access = Access(settings)
+        self._traces: Traces | None = None
+        self._started: EngineCore | None = None
+
+    # Keys
+
+    def authenticate(self, key: str) -> Tenant:
+        return self._access.tenant(key)
+
+    def is_operator(self, key: str) -> bool:
+        """Whether the key may use every adapter, and so may know their names."""
+        return self._access.is_operator(key)
+
+    def check_admin(self, key: str) -> None:
+        self._access.check_admin(key, self.listens_on_loopback)
+
+    # Generation
+
+    @contextlib.asynccontextmanager
+    async def generate(self, request: Request, tenant: Tenant, report: Report) -> AsyncIterator[OutputProcessor]:
+        """Admits the request and queues it. However the block ends, its work stops and all that it held is freed."""
+        step_loop = self._core.step_loop
+        report.tenant = tenant
+        report.model = request.model
+        async with contextlib.AsyncExitStack() as held:
+            admitted = await self._core.admission.admit(request, tenant, report, held)
+            # Stop strings are found here in the router, so they need each token at once, as a stream does.
+            every_token = request.stream or bool(request.params.stop)
+            queue = step_loop.submit(admitted.groups, every_token, arrived=report.began)
+            for group in admitted.groups:
+                for sequence in group:
+                    held.callback(step_loop.cancel, sequence.id)
+            timer = asyncio.get_running_loop().call_at(admitted.start_deadline, self._expire, admitted.groups)
+            held.callback(timer.cancel)
+
+            def end_choice(sequence_id: int) -> None:
+                step_loop.cancel(sequence_id)
+                admitted.choice_ended()
+
+            generation = OutputProcessor(
+                request=request,
+                groups=admitted.groups,
+                queue=queue,
+                tokenizer=admitted.tokenizer,
+                end_choice=end_choice,
+                digest=admitted.adapter_digest,
+            )
+            del request  # a prompt's text or list takes ten times the memory of its sequence's tokens
+            try:
+                yield generation
+            finally:
+                report.generation = generation.stats()
+
+    def finish(self, report: Report) -> None:
+        """Writes a request that has ended to the log and, if it asked for tokens, to the metrics and the traces."""
+        report.ended = time.monotonic()
+        if report.outcome in (CANCELLED, "CANCELLED"):  # as HTTP and gRPC have it
+            report.cause = report.cause or CANCELLED
+        trace_id = ""
+        if report.operation:
+            model = None
+            if self._started and report.tenant:
+                model = self._started.adapters.count_request(report.model, report.tenant, report.failed)
+            self.request_metrics.add(report, model)
+            if self._traces:
+                trace_id = self._traces.write(report, model)
+        request_log.write(report, trace_id)
+
+    def _expire(self, groups: list[list[Sequence]]) -> None:
+        """At --queue-timeout, fails the request unless one of its sequences has ever run."""
+        if all(group[0].cached_tokens is None for group in groups):
+            self._core.step_loop.cancel(groups[0][0].id, self._core.admission.waited_too_long())
+
+    # Tokens. Each of these takes the request's one prompt, and uses its adapter's template and tokens.
+
+    async def tokenize(self, request: Request, tenant: Tenant) -> list[int]:
+        return await self._core.admission.with_tokenizer(request, tenant, partial(prompts.tokenize, request))
+
+    async def tokenize_with_strings(self, request: Request, tenant: Tenant) -> tuple[list[int], list[str]]:
+        """The ids, and each token as the vocabulary has it."""
+
+        def work(chat_config: ChatConfig, tokenizer: Tokenizer) -> tuple[list[int], list[str]]:
+            ids = prompts.tokenize(request, chat_config, tokenizer)
+            return ids, [tokenizer.id_to_token(token) for token in ids]
+
+        return await self._core.admission.with_tokenizer(request, tenant, work)
+
+    async def tokenize_with_offsets(self, request: Request, tenant: Tenant) -> list[TokenSpan]:
+        """The prompt must be a text."""
+        return await self._core.admission.with_tokenizer(request, tenant, partial(prompts.token_spans, request))
+
+    async def detokenize(self, request: Request, tenant: Tenant) -> str:
+        """The prompt must be token ids. Special tokens are spelt out."""
+
+        def work(chat_config: ChatConfig, tokenizer: Tokenizer) -> str:
+            ids = prompts.tokenize(request, chat_config, tokenizer)
+            limits.check_tokens(request.wire_name("prompt"), ids, chat_config.vocab)
+            return tokenizer.decode(ids, continues=False, special=True)
+
+        return await self._core.admission.with_tokenizer(request, tenant, work)
+
+    # Adapters
+
+    async def list_adapters(self, tenant: Tenant) -> list[str]:
+        return await self._core.adapters.list_names(tenant)
+
+    async def vocab_size(self, model: str, tenant: Tenant) -> int:
+        """Of the base or of an adapter, which this fetches and validates."""
+        return (await self._core.admission.chat_config(model, tenant)).vocab
+
+    async def describe_all_adapters(self) -> list[Json]:
+        return await self._core.adapters.describe_all()
+
+    def describe_adapters(self, names: Iterable[str]) -> list[Json]:
+        """Asks no source, so it is quick."""
+        return self._core.registry.describe(names)
+
+    def recent_adapters(self) -> list[str]:
+        """The names that requests have used, latest first."""
+        return self._core.registry.recent_names()
+
+    def adapter_residency(self) -> AdapterResidency:
+        registry = self._core.registry
+        return AdapterResidency(on_device=registry.names_on_device(), awaited=registry.names_awaited())
+
+    async def add_adapter_alias(self, name: str, path: str, replace: bool) -> None:
+        await self._core.adapters.add_alias(name, path, replace)
+
+    async def load_adapter(self, name: str, report: Report) -> None:
+        """Brings it to the device by generating one token, which waits its fair turn and proves that it runs."""
+        request = Request(model=name, prompts=([0],), params=SamplingParams(max_tokens=1), always_adapted=True)
+        async with self.generate(request, OPERATOR, report) as generation:
+            await generation.collect()
+
+    def unload_adapter(self, name: str) -> None:
+        self._core.adapters.unload(name)
+
+    async def pin_adapter(self, name: str) -> None:
+        await self._core.adapters.pin(name)
+
+    def unpin_adapter(self, name: str) -> None:
+        self._core.registry.unpin(name)
+
+    # Health and figures
+
+    @property
+    def is_started(self) -> bool:
+        return self._started is not None
+
+    def check_started(self) -> None:
+        """For a front end that should say "starting" before it looks at a request's fields."""
+        if self._started is None:
+            raise RequestError(503, "the server is starting")
+
+    @property
+    def unhealthy_reason(self) -> str | None:
+        """Why it cannot generate now, if it cannot."""
+        if self._started is None:
+            return "the server is starting"
+        if self._started.admission.draining:
+            return "the server is shutting down"
+        return self._started.supervisor.unhealthy_reason
+
+    @property
+    def dead_reason(self) -> str | None:
+        """Why only a restart of the whole server would help, if that is so."""
+        if self._started is None or self._started.admission.draining:
+            return None
+        return self._started.supervisor.dead_reason
+
+    @property
+    def open_requests(self) -> int:
+        return self._core.limiter.open_requests
+
+    @property
+    def dropped_log_lines(self) -> int:
+        return self._log_handler.dropped
+
+    def info(self) -> EngineInfo:
+        return self._core.info()
+
+    def stats(self) -> EngineStats:
+        return self._core.stats()
+
+    # Start and end, for server.py
+
+    def start_tracing(self, stack: contextlib.AsyncExitStack) -> None:
+        """Sends spans to --otlp-endpoint, if that is set, until `stack` closes."""
+        if not self.settings.otlp_endpoint:
+            return
+        try:
+            from lorafleet_router.telemetry.traces import Traces
+        except ImportError as error:
+            raise StartError(f"--otlp-endpoint needs OpenTelemetry ({error}): pip install '.[traces]'") from None
+        self._traces = Traces(self.settings.otlp_endpoint)
+        stack.callback(self._traces.close)
+
+    async def start(self, launcher: Launcher, max_connections: int, stack: contextlib.AsyncExitStack) -> str:
+        """Warms up the shards, which run until `stack` closes. Returns a model's name, for a first request to try."""
+        core = self._started = await start_core(
+            settings=self.settings,
+            launcher=launcher,
+            max_connections=max_connections,
+            shard_output=self._log_handler.write,
+            stack=stack,
+        )
+        adapters = await core.resolver.list_sources(limit=1)
+        graphs = f", {core.warmup.graphs} graphs" if core.warmup.graphs else ""
+        log.info("Model: %s (%s%s)", self.settings.base_name, core.warmup.info.summary, graphs)
+        if self.settings.adapter_dir and not adapters:
+            log.warning("There is no adapter under --adapter-dir yet")
+        log.info("%s", core.warmup.budget.table())
+        return adapters[0] if adapters else self.settings.base_name
+
+    def stop_admitting(self) -> None:
+        """New requests get a 503, and open ones go on."""
+        self._core.admission.draining = True
+
+    def abort_all(self, reason: str) -> None:
+        """Open requests get a 503 with this reason."""
+        self._core.supervisor.give_up(reason)
+
+    @property
+    def _core(self) -> EngineCore:
+        self.check_started()
+        assert self._started is not None
+        return self._started

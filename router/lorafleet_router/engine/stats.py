@@ -1,0 +1,60 @@
+"""What the engine tells front ends about itself. These are snapshots, so nothing can be changed through them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lorafleet_router.scheduler.core import SchedulerStats
+from lorafleet_router.telemetry.histogram import Histogram
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineInfo:
+    """The model, its limits and its memory budget. A restart after running out of memory can lower the numbers."""
+
+    summary: str  # the model's family, device and dtype, for people
+    dtype: str
+    device: str
+    has_chat_template: bool
+    tokenizer_threads: int
+    max_input_length: int
+    max_total_tokens: int
+    kv_cache_tokens: int
+    # Bytes on each shard:
+    memory_limit: int
+    weights_bytes: int
+    scratch_bytes: int
+    adapter_pool_bytes: int
+    kv_cache_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineStats:
+    """The load at one moment, and the counters since the start."""
+
+    requests_running: int
+    requests_waiting: int
+    totals: SchedulerStats
+    block_tokens: int
+    kv_blocks: int
+    kv_blocks_in_use: int
+    adapter_pages: int
+    adapter_pages_in_use: int
+    adapters_resident: int
+    max_adapters_resident: int  # an estimate, from the sizes of those that are there
+    adapter_cache_bytes: int
+    adapter_cache_bytes_in_use: int
+    shard_restarts: int
+    shard_pids: list[int]
+    # The histograms are not copied, so read them before the next await.
+    queue_seconds: Histogram
+    first_token_seconds: Histogram
+    batch_size: Histogram
+    adapter_read_seconds: Histogram  # from the source to the disk
+    adapter_copy_seconds: Histogram  # from the disk to the device
+
+
+class AdapterResidency(NamedTuple):
+    """The names that a load balancer routes by."""
+
+    on_device: frozenset[str]
+    awaited: frozenset[str]  # requests are waiting for these to come to the device

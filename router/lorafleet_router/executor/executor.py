@@ -1,0 +1,77 @@
+"""What admission and the adapters' code know of the shards: their memory budget, and calls that outlast a restart."""
+
+from collections.abc import Container
+
+import grpc
+from tenacity import retry, retry_if_exception, wait_fixed
+
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.errors import ShardError
+from lorafleet_router.executor.budget import MemoryBudget
+from lorafleet_router.executor.supervisor import Supervisor
+from lorafleet_router.executor.warmup import Warmup
+from lorafleet_router.scheduler.core import Scheduler
+
+CALL_SECONDS = 120
+NOTICE_SECONDS = 0.25  # for the supervisor to notice a failure that a call met first
+
+
+def _shard_is_gone(error: BaseException) -> bool:
+    return isinstance(error, ShardError) and error.code == grpc.StatusCode.UNAVAILABLE
+
+
+_again_after_a_restart = retry(retry=retry_if_exception(_shard_is_gone), wait=wait_fixed(NOTICE_SECONDS))
+
+
+class Executor:
+    """Typed calls to whichever group of shards is running. Steps do not come this way, but through the `StepLoop`.
+
+    A call that a shard's death cuts off is made again to the next group. It raises `ShardError` with a shard's own
+    refusal, or a `RequestError` of 503 once the supervisor has given up.
+    """
+
+    def __init__(self, supervisor: Supervisor, warmup: Warmup, scheduler: Scheduler) -> None:
+        self._supervisor = supervisor
+        self._warmup = warmup
+        self._scheduler = scheduler
+
+    @property
+    def budget(self) -> MemoryBudget:
+        """It shrinks if the shards restart because their memory ran out."""
+        return self._warmup.budget
+
+    @property
+    def capacity(self) -> pb.Capacity:
+        """What a sequence must fit into now. During a restart, the budget may be ahead of this."""
+        return self._scheduler.capacity
+
+    @property
+    def dead_reason(self) -> str | None:
+        return self._supervisor.dead_reason
+
+    @_again_after_a_restart
+    async def prepare_adapter(self, request: pb.PrepareRequest, known_digests: Container[str] = ()) -> pb.PrepareReply:
+        """Has every node validate an adapter and pack it into its disk cache.
+
+        If only some succeed, their files are removed again, unless they are among the `known_digests`.
+        """
+        group = await self._supervisor.running_group()
+        return await group.prepare_adapter(request, known_digests, CALL_SECONDS)
+
+    @_again_after_a_restart
+    async def release_adapter(self, digest: str) -> None:
+        """Removes a packed adapter from every node's disk cache."""
+        group = await self._supervisor.running_group()
+        await group.release_adapter(digest, CALL_SECONDS)
+
+    @_again_after_a_restart
+    async def list_adapters(self, limit: int) -> pb.ListReply:
+        """The names in the adapter sources. A limit of 0 lists all."""
+        group = await self._supervisor.running_group()
+        return await group.list_adapters(limit, CALL_SECONDS)
+
+    @_again_after_a_restart
+    async def prepare_grammar(self, grammar: pb.Grammar) -> pb.GrammarReply:
+        """Has the shard compile a grammar, so that the step that starts its request need not."""
+        group = await self._supervisor.running_group()
+        return await group.prepare_grammar(grammar, CALL_SECONDS)

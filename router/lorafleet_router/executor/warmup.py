@@ -1,0 +1,72 @@
+"""Warms up a new group of shards: plans its memory, measures its worst step, and has it allocate."""
+
+import logging
+from dataclasses import replace
+
+import grpc
+
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.config import Settings
+from lorafleet_router.errors import ShardError
+from lorafleet_router.executor.budget import MemoryBudget, make_budget, tightest
+from lorafleet_router.executor.group import ShardGroup
+
+log = logging.getLogger(__name__)
+
+
+class WarmupOutOfMemory(Exception):
+    """The budget did not fit the device after all. Fresh processes may succeed with a smaller one."""
+
+
+class Warmup:
+    """Warms up each group in turn, and keeps what it found. A restarted group gets the same budget if it can."""
+
+    info: pb.InfoReply  # of the model and the device, for the whole group
+    budget: MemoryBudget
+
+    def __init__(self, settings: Settings) -> None:
+        self.memory_limit = settings.memory_limit  # falls each time that memory runs out
+        self.graphs = 0  # how many CUDA graphs were captured
+        self.step_timeout = 0.0  # seconds
+        self._settings = settings
+        self._extra_scratch = 0  # bytes that the probe measured beyond the budget's formula
+        self._needs_budget = True
+
+    async def run(self, group: ShardGroup, timeout: float) -> None:
+        """`timeout` is for each call to the shards, in seconds."""
+        await group.connect()
+        self.info = tightest(await group.info(timeout))
+        await group.join()
+        try:
+            if self._needs_budget:
+                await self._plan_memory(group, timeout)
+            replies = await group.allocate(self.budget.capacity, timeout)
+        except ShardError as error:
+            if error.code == grpc.StatusCode.RESOURCE_EXHAUSTED:
+                raise WarmupOutOfMemory(str(error)) from None
+            raise
+        self._needs_budget = False
+        self.graphs = replies[0].graphs
+        slowest_step = replies[0].slowest_step_seconds
+        self.step_timeout = self._settings.step_timeout or max(30, 20 * slowest_step)
+        if self.step_timeout < 2 * slowest_step:
+            log.warning("A warm-up step took %.2f s; raise --step-timeout", slowest_step)
+
+    def lower_memory_limit(self) -> None:
+        """The next group gets a new budget, with a fifth less for everything but the weights."""
+        self.memory_limit = self.budget.total - (self.budget.total - self.budget.weights) // 5
+        self._needs_budget = True
+
+    def restore_memory_limit(self, memory_limit: int | None) -> None:
+        """Takes a lowering back. The next group tries the latest budget."""
+        self.memory_limit = memory_limit
+        self._needs_budget = False
+
+    async def _plan_memory(self, group: ShardGroup, timeout: float) -> None:
+        """Makes a budget by formula, and makes it again if the worst step needs more scratch memory than that gave."""
+        settings = replace(self._settings, memory_limit=self.memory_limit)
+        self.budget = make_budget(settings, self.info, self._extra_scratch)
+        scratch = max(probe.scratch for probe in await group.probe(self.budget.capacity, timeout))
+        if scratch > self.budget.scratch:
+            self._extra_scratch += scratch - self.budget.scratch
+            self.budget = make_budget(settings, self.info, self._extra_scratch)
