@@ -20,8 +20,13 @@ def compiles(tmp_path, monkeypatch):
     """Starts with an empty cache, and lists what is compiled."""
     names = []
     compile_ = library._compile
+
+    def note_and_compile(*kernel):
+        names.append(kernel)
+        return compile_(*kernel)
+
     monkeypatch.setenv(KERNEL_CACHE_VARIABLE, str(tmp_path))
-    monkeypatch.setattr(library, "_compile", lambda *kernel: names.append(kernel) or compile_(*kernel))
+    monkeypatch.setattr(library, "_compile", note_and_compile)
     return names
 
 
@@ -31,7 +36,8 @@ def test_a_kernel_compiles_once_and_again_only_if_its_file_is_damaged(tmp_path, 
     assert len(compiles) == 1
     [path] = tmp_path.glob("*/*")
     whole = path.read_bytes()
-    for count, damaged in enumerate([b"", whole[:-1], whole[:200] + bytes([whole[200] ^ 1]) + whole[201:]], 2):
+    one_bit_flipped = whole[:200] + bytes([whole[200] ^ 1]) + whole[201:]
+    for count, damaged in enumerate([b"", whole[:-1], one_bit_flipped], start=2):
         path.write_bytes(damaged)
         assert library._fetch(*SMALLEST).arguments == first.arguments
         library._fetch(*SMALLEST)
@@ -41,8 +47,12 @@ def test_a_kernel_compiles_once_and_again_only_if_its_file_is_damaged(tmp_path, 
 def test_kernels_of_other_sources_are_never_loaded(tmp_path, compiles, monkeypatch):
     library._fetch(*SMALLEST)
     read = library.Path.read_bytes
+
+    def read_with_one_source_edited(path):
+        return read(path) + b"#" if path.name == "vectors.py" else read(path)
+
     monkeypatch.setattr(library, "_fingerprint", library._fingerprint.__wrapped__)
-    monkeypatch.setattr(library.Path, "read_bytes", lambda path: read(path) + b"#" * (path.name == "vectors.py"))
+    monkeypatch.setattr(library.Path, "read_bytes", read_with_one_source_edited)
     library._fetch(*SMALLEST)
     assert len(compiles) == len(list(tmp_path.iterdir())) == 2
 
