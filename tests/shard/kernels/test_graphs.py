@@ -84,7 +84,7 @@ def test_large_graphs_run_lora_in_line_and_finish_only_the_sampled_tokens(
     tmp_path, backend, frozen_capture, monkeypatch
 ):
     monkeypatch.setattr("lorafleet_shard.kernels.triton.backend.GRAPH_SIZES", (4, 8, 16))
-    monkeypatch.setattr("lorafleet_shard.kernels.triton.backend.BESIDE_TOKENS", 4)
+    monkeypatch.setattr("lorafleet_shard.kernels.triton.backend.OVERLAP_TOKENS", 4)
     monkeypatch.setattr("lorafleet_shard.kernels.triton.backend.TritonBackend._run_eagerly", None)
     shape = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
     model = TinyModel(tmp_path, num_hidden_layers=1, **shape)
@@ -118,7 +118,7 @@ def test_the_self_check_stops_a_graph_that_drops_the_adapter_in_decode(tiny, bac
 
 @pytest.mark.parametrize("backend", TRITON)
 def test_the_self_check_stops_a_last_layer_that_finishes_the_wrong_tokens(tmp_path, backend, monkeypatch):
-    wrong = "lorafleet_shard.kernels.triton.backend.Tail"
+    wrong = "lorafleet_shard.kernels.triton.backend.OutputSelection"
     monkeypatch.setattr(wrong, lambda tokens, kernels: OutputSelection(tokens - 1, kernels))
     stack = Stack(TinyModel(tmp_path, num_hidden_layers=1), backend, rows=1, prefill_tokens=2)
     with pytest.raises(ModelError, match="self-check failed"):

@@ -58,7 +58,7 @@ def test_the_gpu_kernels_plug_in_too(tmp_path, backend):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_half_precision_passes_the_trial(tmp_path, dtype):
+def test_half_precision_passes_the_check_at_start(tmp_path, dtype):
     [answer] = Stack(make_model(tmp_path, "mixtral"), "cpu", dtype).generate([("a", prompt(5), 3)])
     assert len(answer.tokens) == 3
 
@@ -166,7 +166,7 @@ def test_attention_sinks_are_refused_at_start(tmp_path):
         ("Olmo2ForCausalLM", lambda y: type(y)(logits=20 * (y.logits / 20).tanh()), "changes its logits"),
     ],
 )
-def test_the_trial_refuses_a_class_with_a_habit_that_its_config_does_not_show(
+def test_the_check_at_start_refuses_a_class_with_a_habit_that_its_config_does_not_show(
     tmp_path, monkeypatch, part, change, reason
 ):
     model = TinyModel(tmp_path, "olmo2")
@@ -176,7 +176,9 @@ def test_the_trial_refuses_a_class_with_a_habit_that_its_config_does_not_show(
         Stack(model, "cpu")
 
 
-def test_the_trial_judges_the_worst_token_in_float32_and_the_median_one_in_half_precision(tmp_path, monkeypatch):
+def test_the_check_at_start_judges_the_worst_token_in_float32_and_the_median_one_in_half_precision(
+    tmp_path, monkeypatch
+):
     model = TinyModel(tmp_path, "olmo2")
     through_engine = transformers_check._through_engine
 
