@@ -56,7 +56,7 @@ class S3Source:
     def _list(self, **where: str) -> Iterator[Any]:
         with self._calling() as client:
             for page in client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, **where):
-                yield from page.get("PackedHeader", ())
+                yield from page.get("Contents", ())
 
     @retry(retry=retry_if_exception_type(_BrokenDownloadError), stop=stop_after_attempt(ATTEMPTS), reraise=True)
     def _read(self, key: str, size: int) -> bytes:
