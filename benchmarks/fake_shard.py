@@ -24,6 +24,8 @@ FULL_ROWS = 256
 
 
 class FakeShard(shard_pb2_grpc.ShardServicer):
+    """Answers the router's calls at once, and its steps at the pace of the imagined device."""
+
     def __init__(self, launch):
         self.launch = launch
 

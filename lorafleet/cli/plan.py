@@ -7,7 +7,7 @@ from lorafleet.launch import hub
 from lorafleet_proto import MAX_RANK
 from lorafleet_router.config import Settings, format_size
 from lorafleet_router.errors import StartError
-from lorafleet_router.executor.budget import make_budget, tightest
+from lorafleet_router.executor.budget import make_budget, merge_shard_infos
 from lorafleet_shard.config import sizes
 from lorafleet_shard.config.lora_layout import choose_lora_layout
 from lorafleet_shard.errors import ModelError
@@ -42,7 +42,7 @@ def plan(settings: Settings, rank: int) -> str:
     except ModelError as error:
         raise StartError(str(error)) from None
     infos[0].summary += f" on {kind}, {model_config.runs_in}"
-    info = tightest(infos)
+    info = merge_shard_infos(infos)
     try:
         budget = make_budget(settings, info)
     except StartError as error:

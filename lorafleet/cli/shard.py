@@ -31,31 +31,33 @@ def serve(settings: Settings) -> None:
     if not settings.shard_secret:
         raise StartError(f"a shard on TCP needs --shard-secret or {SECRET_VARIABLE}, the same as its router's")
     launcher.tune_environment(settings)
-    output = logs.install(False)
+    output = logs.install(quiet=False)
     cache = launcher.cache_folder(settings)
-    with output.in_format(settings.log_format), launcher.scratch_folders(cache) as own:
-        uvloop.run(_serve(Machine(settings, own, output.write), settings, own, cache))
+    with output.in_format(settings.log_format), launcher.scratch_folders(cache) as local:
+        uvloop.run(_serve(NodeService(settings, local, output.write), settings, local, cache))
 
 
-async def _find_model(settings: Settings, own: pb.Launch, cache: Path) -> None:
+async def _find_model(settings: Settings, local: pb.Launch, cache: Path) -> None:
     fetch = partial(launcher.fetch_model, settings, weights=settings.load_format != "dummy", digests=True)
-    own.MergeFrom(await launcher.in_thread(fetch))
-    if (Path(own.model_dir) / "tokenizer.json").exists():
-        own.tokenizer_file = str(await tokenizer_folder(settings.model, Path(own.model_dir), cache) / "tokenizer.json")
+    local.MergeFrom(await launcher.in_thread(fetch))
+    model_folder = Path(local.model_dir)
+    if (model_folder / "tokenizer.json").exists():
+        built = await tokenizer_folder(settings.model, model_folder, cache)
+        local.tokenizer_file = str(built / "tokenizer.json")
 
 
-async def _serve(machine: "Machine", settings: Settings, own: pb.Launch, cache: Path) -> None:
+async def _serve(service: "NodeService", settings: Settings, local: pb.Launch, cache: Path) -> None:
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    finding = asyncio.create_task(_find_model(settings, own, cache))
+    finding = asyncio.create_task(_find_model(settings, local, cache))
     signalled = asyncio.create_task(signals.get())
     await asyncio.wait([finding, signalled], return_when=asyncio.FIRST_COMPLETED)
     if not finding.done():
         return
     finding.result()
     server = grpc.aio.server(options=[*MACHINE_OPTIONS, ("grpc.so_reuseport", 0)])
-    shard_pb2_grpc.add_MachineServicer_to_server(machine, server)
+    shard_pb2_grpc.add_MachineServicer_to_server(service, server)
     try:
         port = server.add_insecure_port(_address(settings.host, settings.port))
     except RuntimeError:
@@ -66,26 +68,28 @@ async def _serve(machine: "Machine", settings: Settings, own: pb.Launch, cache: 
     waits: list[asyncio.Task[Any]] = [asyncio.create_task(server.stop(grace)), asyncio.create_task(signals.get())]
     await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
     await server.stop(0)
-    await machine.stop()
+    await service.stop()
 
 
-class Machine(shard_pb2_grpc.MachineServicer):
-    def __init__(self, settings: Settings, own: pb.Launch, output: OutputSink) -> None:
-        """`own` has the paths of this machine, which replace the router's."""
+class NodeService(shard_pb2_grpc.MachineServicer):
+    """Starts fresh shard processes for each `Run` call of a router, and serves one router at a time."""
+
+    def __init__(self, settings: Settings, local: pb.Launch, output: OutputSink) -> None:
+        """`local` has the paths of this machine, which replace the router's."""
         self._settings = settings
-        self._own = own
+        self._local = local
         self._output = output
-        self._router = ""
+        self._router = ""  # the id of the router that ran shards here last
         self._processes: ShardProcesses | None = None
-        self._turn = asyncio.Lock()
+        self._running = asyncio.Lock()  # held for as long as a `Run` call has shards
 
     async def Hello(self, request: pb.HelloRequest, context: Any) -> pb.HelloReply:
         await self._admit(request.router, context)
         return pb.HelloReply(
             protocol=protocol(),
             model=self._settings.model,
-            config_digest=self._own.config_digest,
-            weights_digest=self._own.weights_digest,
+            config_digest=self._local.config_digest,
+            weights_digest=self._local.weights_digest,
             shards=self._settings.num_shard or 1,
         )
 
@@ -97,11 +101,12 @@ class Machine(shard_pb2_grpc.MachineServicer):
             if not path.startswith("s3://") and not Path(path).is_dir():
                 message = f"{path} is not a folder there; every machine needs the adapters at the same path"
                 await context.abort(grpc.StatusCode.FAILED_PRECONDITION, message)
-        launch.MergeFrom(self._own)
+        launch.MergeFrom(self._local)
         launch.device = launch.device if settings.device == "auto" else settings.device
-        if self._turn.locked():  # after a broken connection, this end may not know yet that the earlier call is over
+        if self._running.locked():
+            # After a broken connection, this end may not know yet that the router's earlier call is over.
             await self.stop()
-        async with self._turn:
+        async with self._running:
             if request.router != self._router:  # only the last router knew what was packed
                 self._router = request.router
                 _empty(Path(launch.cache_dir))
@@ -127,7 +132,7 @@ class Machine(shard_pb2_grpc.MachineServicer):
         if not knows_secret(context.invocation_metadata(), self._settings.shard_secret or ""):
             log.warning("Refused %s, which lacks the secret", context.peer())
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong --shard-secret")
-        if self._turn.locked() and router != self._router:
+        if self._running.locked() and router != self._router:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "it serves another router")
 
 

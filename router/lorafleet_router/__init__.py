@@ -1,4 +1,8 @@
-"""The router: owns every queue and ledger, and decides each step. It never imports torch. Private."""
+"""The router: takes requests, owns every queue and allocator, and decides each step. It never imports torch.
+
+A request passes through api/, engine/, admission/ (which asks adapters/), executor/ and scheduler/, and its tokens come
+back through engine/ and text/. Nothing in this package is a public interface.
+"""
 
 
 def version() -> str:

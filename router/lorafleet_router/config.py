@@ -10,8 +10,10 @@ UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "m
 
 
 def size(text: str) -> int:
+    """Parses a size into bytes."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]i?)?b?", text.strip().lower())
-    if not match or not (value := int(float(match[1]) * UNITS[match[2] or ""])):
+    value = int(float(match[1]) * UNITS[match[2] or ""]) if match else 0
+    if not value:
         raise ValueError("expected a size such as 2GiB or 40MiB")
     return value
 
@@ -28,6 +30,8 @@ def flag(name: str) -> str:
 
 
 def number(kind: Callable[[str], float], low: float, high: float, expected: str) -> Callable[[str], float]:
+    """Makes a parser for a number from `low` to `high`."""
+
     def parse(text: str) -> float:
         try:
             value = kind(text)
@@ -63,7 +67,8 @@ def _named_path(text: str) -> tuple[str, str]:
 
 
 def _origin(text: str) -> str:
-    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+", origin := text.lower().removesuffix("/")):
+    origin = text.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+", origin):
         raise ValueError("expected an origin such as https://example.com, or *")
     return origin
 
@@ -75,7 +80,8 @@ def _collector(text: str) -> str:
 
 
 def _address(text: str) -> str:
-    if not (match := re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:.]+\]):([0-9]{1,5})", text)) or not 0 < int(match[2]) < 65536:
+    match = re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:.]+\]):([0-9]{1,5})", text)
+    if not match or not 0 < int(match[2]) < 65536:
         raise ValueError("expected HOST:PORT")
     return text
 
@@ -94,6 +100,8 @@ def _setting(default: Any, parse: Callable[[str], Any], metavar: str, text: str)
 
 @dataclass(frozen=True)
 class Settings:
+    """The server's settings. A field is also a flag and a variable, such as --max-batch-size."""
+
     model: str
     adapter_dir: tuple[str, ...] = _setting(
         (),

@@ -27,7 +27,7 @@ class RequestError(Exception):
 
 
 class ShardError(Exception):
-    """UNAVAILABLE means that a process is dead or frozen; any other code is a shard's own answer."""
+    """A call to a shard failed. UNAVAILABLE means that a process is dead or frozen; other codes are its own answer."""
 
     def __init__(self, code: grpc.StatusCode, message: str) -> None:
         super().__init__(message)

@@ -22,7 +22,7 @@ from lorafleet_router.config import Settings
 from lorafleet_router.engine import Engine, Launcher
 from lorafleet_router.engine.core import start_task
 from lorafleet_router.request import Json
-from lorafleet_router.telemetry.logs import Log
+from lorafleet_router.telemetry.logs import LogHandler
 
 log = logging.getLogger(__name__)
 # Each has a table named `routes`. A new HTTP front end needs only its place here.
@@ -33,7 +33,7 @@ LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}  # a wildcard address i
 async def serve(
     settings: Settings,
     launcher: Launcher,
-    log_handler: Log,
+    log_handler: LogHandler,
     on_ready: Callable[[str], Awaitable[None]] | None = None,
 ) -> None:
     """Returns after SIGTERM or SIGINT. A second signal cuts the drain short. `on_ready` is given the server's URL."""

@@ -30,6 +30,8 @@ def solo_run(adapter, prompt, new, ends):
 
 
 class FakeShard:
+    """Applies steps as a shard does, with a checksum for each key and value, and asserts that no writes race."""
+
     def __init__(self):
         self.kv = {}
         self.pages = {}
@@ -77,6 +79,8 @@ class FakeShard:
 
 
 class Simulation:
+    """Drives a scheduler and a fake shard event by event, and checks each token against a run alone."""
+
     def __init__(self, rows=4, prefill_tokens=16, blocks=32, pages=2, slots=2):
         sizes = {"rows": rows, "prefill_tokens": prefill_tokens, "blocks": blocks, "pages": pages, "slots": slots}
         self.scheduler = Scheduler(pb.Capacity(context=blocks * BLOCK, block_tokens=BLOCK, **sizes))
@@ -114,7 +118,8 @@ class Simulation:
                 self.lose_shard()
             else:
                 self.shard.apply(step)
-                self.steps += bool(step.rows)
+                if step.rows:
+                    self.steps += 1
 
     def finish_step(self):
         if self.shard.results:
@@ -163,7 +168,7 @@ class Simulation:
         assert sorted([*held, *blocks._free, *blocks._idle]) == list(range(1, blocks.count + 1))
         for allocation in allocations:
             for block in allocation.blocks[allocation.scheduled // BLOCK :]:
-                assert held[block] == 1 and block not in blocks._keys, "a shared block would be written"
+                assert held[block] == 1 and block not in blocks._hashes, "a shared block would be written"
         assert sorted([allocation.row for allocation in allocations] + scheduler._rows) == list(
             range(scheduler.capacity.rows)
         )

@@ -1,4 +1,7 @@
-"""The parts of a request that several wire formats share."""
+"""The parts of a request that several wire formats share.
+
+msgspec publishes a class's docstring in /openapi.json, so what is only for readers of the code is in comments.
+"""
 
 import contextlib
 from typing import Annotated, Any, Literal
@@ -33,9 +36,16 @@ class MergedAdapters(msgspec.Struct):
         if strategy != "linear" and not self.density:
             raise RequestError(400, f"{strategy} needs a density above 0, or nothing would be left", "merged_adapters")
         names = tuple(adapter_name(name, source) for name in self.ids)
-        return Blend(names, tuple(self.weights), strategy, self.density or 1, self.majority_sign_method == "frequency")
+        return Blend(
+            names=names,
+            weights=tuple(self.weights),
+            strategy=strategy,
+            density=self.density or 1,
+            sign_by_frequency=self.majority_sign_method == "frequency",
+        )
 
 
+# OpenAI's wrapper around the schema of a response_format.
 class JsonSchema(msgspec.Struct):
     schema: Json | None = None
 
@@ -51,20 +61,25 @@ class ResponseFormat(msgspec.Struct):
         schema = self.json_schema.schema if self.json_schema else self.schema
         if self.type == "json_schema" and schema is None:
             raise RequestError(400, "response_format needs json_schema.schema", "response_format")
-        return None if self.type == "text" else ANY_OBJECT if schema is None else Constraint("json", schema)
+        if self.type == "text":
+            return None
+        return ANY_OBJECT if schema is None else Constraint("json", schema)
 
 
+# A tool that the model may call.
 class Function(msgspec.Struct, omit_defaults=True):
     name: str
     description: str | None = None
     parameters: Json | None = None
 
 
+# What a `ToolCall` asks for.
 class FunctionCall(msgspec.Struct):
     name: str
     arguments: str | Json | None = None
 
 
+# A call that the model made earlier in the conversation.
 class ToolCall(msgspec.Struct):
     function: FunctionCall
     id: str | None = None
@@ -78,11 +93,13 @@ class ToolCall(msgspec.Struct):
         return {"id": self.id or "", "type": "function", "function": function}
 
 
+# One part of a message's content.
 class TextPart(msgspec.Struct):
     type: Literal["text"]
     text: str
 
 
+# One message of a chat, as OpenAI has it.
 class Message(msgspec.Struct):
     role: str
     content: str | list[TextPart] | None = None
@@ -111,5 +128,6 @@ def adapter_name(name: str, source: AdapterSource | None) -> str:
 
 
 def unsupported(name: str, *neutral: Any) -> RequestError:
+    """The error for a field that would change the answer. `neutral` are its values that would not."""
     allowed = "".join(f", or set it to {msgspec.json.encode(value).decode()}" for value in neutral[:1])
     return RequestError(400, f"{name} is not supported; leave it out{allowed}", name, "unsupported_parameter")

@@ -28,7 +28,7 @@ from lorafleet_router.request import OPERATOR, Json, Request, Tenant, TokenSpan
 from lorafleet_router.sampling_params import SamplingParams
 from lorafleet_router.scheduler.sequence import Sequence
 from lorafleet_router.telemetry import request_log
-from lorafleet_router.telemetry.logs import Log
+from lorafleet_router.telemetry.logs import LogHandler
 from lorafleet_router.telemetry.report import CANCELLED, Report
 from lorafleet_router.telemetry.request_metrics import RequestMetrics
 from lorafleet_router.text import prompts
@@ -44,7 +44,7 @@ log = logging.getLogger(__name__)
 class Engine:
     """The server without its wire formats, as `AsyncLLM` is in vLLM. It exists, and answers probes, before warm-up."""
 
-    def __init__(self, settings: Settings, log_handler: Log) -> None:
+    def __init__(self, settings: Settings, log_handler: LogHandler) -> None:
         self.settings = settings
         self.request_metrics = RequestMetrics(settings.max_adapter_series)
         self.listens_on_loopback = False  # only this machine can connect; the server sets it once it listens

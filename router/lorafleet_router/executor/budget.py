@@ -15,7 +15,7 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.config import Settings, flag, format_size
 from lorafleet_router.errors import StartError
 
-POOL_PER_KV_BYTE = 0.4
+POOL_PER_KV_BYTE = 0.4  # the adapter pool's default size, for each byte of KV cache
 MOST_POOL_FRACTION = 0.2  # of the limit, as is the next
 LEAST_POOL_FRACTION = MOST_POOL_FRACTION / 32
 KV_TOKENS_PER_ROW = 256  # rows with less cache than this would mostly pre-empt each other
@@ -28,44 +28,49 @@ MIB = 1 << 20
 
 @dataclass(frozen=True)
 class MemoryBudget:
+    """How each shard's memory is divided, in bytes, and the scheduler's capacity that follows from that."""
+
     limit: int
     weights: int
     scratch: int
     adapters: int
     kv: int
     capacity: pb.Capacity
-    max_input: int
+    max_input: int  # tokens in a prompt
     context_flag: str | None  # what to raise for a longer context; None if the model itself is the limit
-    notes: tuple[str, ...]
+    notes: tuple[str, ...]  # for the operator, on the defaults that shrank
 
     @property
     def total(self) -> int:
         return self.weights + self.scratch + self.adapters + self.kv
 
     def table(self) -> str:
-        c = self.capacity
+        capacity = self.capacity
+        kv_tokens = capacity.blocks * capacity.block_tokens
         lines = [
             ("weights", self.weights, ""),
-            ("scratch", self.scratch, f"steps of {c.rows:,} rows and {c.prefill_tokens:,} prompt tokens"),
-            ("adapters", self.adapters, f"{c.pages:,} pages"),
-            ("KV cache", self.kv, f"{c.blocks * c.block_tokens:,} tokens; {c.context:,} for one request"),
+            ("scratch", self.scratch, f"steps of {capacity.rows:,} rows and {capacity.prefill_tokens:,} prompt tokens"),
+            ("adapters", self.adapters, f"{capacity.pages:,} pages"),
+            ("KV cache", self.kv, f"{kv_tokens:,} tokens; {capacity.context:,} for one request"),
             ("total", self.total, f"of a limit of {format_size(self.limit)}"),
         ]
         rows = (f"  {name:<9}{format_size(size):>12}  {remark}".rstrip() for name, size, remark in lines)
         return "\n".join(["Memory budget:", *rows, *(f"  Note: {note}" for note in self.notes)])
 
 
-def tightest(shards: Sequence[pb.InfoReply]) -> pb.InfoReply:
+def merge_shard_infos(shards: Sequence[pb.InfoReply]) -> pb.InfoReply:
     """A group has one budget, which must hold the largest needs on the smallest shard."""
     info = pb.InfoReply()
     info.CopyFrom(shards[0])
-    if len(kinds := {f"{shard.dtype} on {shard.device}" for shard in shards}) > 1:
+    kinds = {f"{shard.dtype} on {shard.device}" for shard in shards}
+    if len(kinds) > 1:
         raise StartError(f"the shards differ: {', '.join(sorted(kinds))}; set --device and --dtype")
     info.free_memory = min(shard.free_memory for shard in shards)
     info.default_memory_limit = min(shard.default_memory_limit for shard in shards)
     for name in info.sizes.DESCRIPTOR.fields_by_name:
         setattr(info.sizes, name, max(getattr(shard.sizes, name) for shard in shards))
-    info.summary += f", {len(shards)} shards" * (len(shards) > 1)
+    if len(shards) > 1:
+        info.summary += f", {len(shards)} shards"
     return info
 
 
@@ -83,7 +88,7 @@ def make_budget(settings: Settings, info: pb.InfoReply, extra_scratch: int = 0) 
     else:
         missing = format_size(budget.total - budget.limit)
         problem = f"The model ({info.summary}) does not fit: it needs {missing} more than the limit."
-    raise StartError("\n".join([problem, replace(budget, notes=()).table(), *_cures(settings, info, extra_scratch)]))
+    raise StartError("\n".join([problem, replace(budget, notes=()).table(), *_advice(settings, info, extra_scratch)]))
 
 
 def _check_lengths(settings: Settings, info: pb.InfoReply) -> None:
@@ -131,7 +136,7 @@ def _pool_bytes(settings: Settings, info: pb.InfoReply, scale: int) -> float:
 
 
 def _step_size(settings: Settings, info: pb.InfoReply, scale: int) -> tuple[int, int]:
-    """Rows and prompt tokens."""
+    """The most rows, and the most prompt tokens, in one step."""
     rows = max(1, scale * info.block_tokens // KV_TOKENS_PER_ROW)
     if rows > ROW_MULTIPLE:
         rows -= rows % ROW_MULTIPLE
@@ -141,6 +146,7 @@ def _step_size(settings: Settings, info: pb.InfoReply, scale: int) -> tuple[int,
 
 
 def _divide(settings: Settings, info: pb.InfoReply, extra_scratch: int, scale: int) -> MemoryBudget:
+    """The budget at one scale, whether or not it fits."""
     sizes = info.sizes
     block_tokens = info.block_tokens
     limit = _limit(settings, info)
@@ -151,6 +157,7 @@ def _divide(settings: Settings, info: pb.InfoReply, extra_scratch: int, scale: i
     most_blocks = (settings.max_batch_total_tokens or MAX_KV_TOKENS) // block_tokens
     asked = settings.max_total_tokens or info.context
     least = settings.max_total_tokens or max(LEAST_CONTEXT, (settings.max_input_length or 0) + 1)
+    # A request's context is the least of three bounds. Each is listed under the flag that would raise it.
     bounds = {
         flag("max_total_tokens") if asked < info.context else None: asked,
         flag("max_batch_total_tokens"): most_blocks * block_tokens,
@@ -201,8 +208,8 @@ def _divide(settings: Settings, info: pb.InfoReply, extra_scratch: int, scale: i
     )
 
 
-def _cures(settings: Settings, info: pb.InfoReply, extra_scratch: int) -> Iterator[str]:
-    """Changes of one flag each, all tried against the same formula."""
+def _advice(settings: Settings, info: pb.InfoReply, extra_scratch: int) -> Iterator[str]:
+    """The lines of an error that say what would fit. Each change of a flag is tried against the budget's formula."""
 
     def works(name: str, value: Any, free: float = info.free_memory) -> bool:
         changed = replace(settings, **{name: value})
@@ -212,11 +219,18 @@ def _cures(settings: Settings, info: pb.InfoReply, extra_scratch: int) -> Iterat
 
     cures = []
     for name in ("max_total_tokens", "max_input_length", "max_batch_size", "max_batch_prefill_tokens"):
-        halves = [value >> cuts for cuts in range(1, value.bit_length())] if (value := getattr(settings, name)) else []
-        cures += [f"{flag(name)} {half}" for half in halves if works(name, half)][:1]
-    lower = (n / 100 for n in range(int(100 * (settings.adapter_memory_fraction or 0)) - 1, 0, -1))
-    cures += [f"--adapter-memory-fraction {f}" for f in lower if works("adapter_memory_fraction", f)][:1]
+        value = (getattr(settings, name) or 0) // 2
+        while value and not works(name, value):
+            value //= 2
+        if value:
+            cures.append(f"{flag(name)} {value}")
+    percent = int(100 * (settings.adapter_memory_fraction or 0))
+    for lower in range(percent - 1, 0, -1):
+        if works("adapter_memory_fraction", lower / 100):
+            cures.append(f"--adapter-memory-fraction {lower / 100}")
+            break
 
+    # The lowest memory limit that would work, in MiB, to within 2%.
     limits = [math.ceil(info.sizes.weights * 1.02**n / MIB) for n in range(600)]
     first = bisect_left(limits, True, key=lambda limit: works("memory_limit", limit * MIB, math.inf))
     needed = limits[first] if first < len(limits) else None

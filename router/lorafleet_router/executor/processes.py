@@ -12,13 +12,15 @@ from google.protobuf.json_format import MessageToJson
 from lorafleet_proto import shard_pb2 as pb
 
 OUTPUT_BYTES = 16384
-OutputSink = Callable[[bytes], None]
+OutputSink = Callable[[bytes], None]  # is given what the processes print
 
 
 class ShardProcesses:
+    """The child processes that run this machine's shards."""
+
     def __init__(self) -> None:
         self.pids: list[int] = []
-        self.death: asyncio.Future[str] = asyncio.Future()  # of the first to die
+        self.death: asyncio.Future[str] = asyncio.Future()  # how the first of them to die ended
         self._processes: list[asyncio.subprocess.Process] = []
         self._exits: list[asyncio.Task[None]] = []
 
@@ -31,9 +33,13 @@ class ShardProcesses:
         output: OutputSink,
         variables: Mapping[str, str] | None = None,
     ) -> Self:
-        """Their output is always drained, so no write can stall them. Their input closes when this process is gone."""
+        """Starts a process for each of the launch's `neighbours`, to listen at these addresses.
+
+        Their output is always read, so no write can stall them. Their input closes when this process is gone, which is
+        their sign to exit.
+        """
         self = cls()
-        (read, write) = os.pipe()
+        read, write = os.pipe()
         _drain(read, output)
         try:
             for shard, address in zip(launch.neighbours, addresses, strict=True):

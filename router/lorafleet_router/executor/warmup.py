@@ -8,7 +8,7 @@ import grpc
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.config import Settings
 from lorafleet_router.errors import ShardError
-from lorafleet_router.executor.budget import MemoryBudget, make_budget, tightest
+from lorafleet_router.executor.budget import MemoryBudget, make_budget, merge_shard_infos
 from lorafleet_router.executor.group import ShardGroup
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class Warmup:
     async def run(self, group: ShardGroup, timeout: float) -> None:
         """`timeout` is for each call to the shards, in seconds."""
         await group.connect()
-        self.info = tightest(await group.info(timeout))
+        self.info = merge_shard_infos(await group.info(timeout))
         await group.join()
         try:
             if self._needs_budget:

@@ -1,1 +1,1 @@
-"""The pure scheduler. `core` states its rules."""
+"""Decides what runs in each step (continuous batching). It does no I/O; core.py opens with its rules."""

@@ -1,39 +1,42 @@
-"""Events in, steps out. No clock, socket or task, so that a simulation can drive it.
+"""The scheduler: events in, steps out. It has no clock, socket or task, so that a simulation can drive it.
 
-A sequence waits in its adapter's queue or runs under a grant. The rules:
+A sequence either waits in its adapter's queue, or runs with an `Allocation`. The rules:
 
-1. A row, blocks for all known tokens and a hold on the adapter's pages are granted together or
-   not at all. A waiting sequence holds nothing, whether it is new or pre-empted.
-2. What is freed accumulates for the waiter at the front, which others pass only a bounded number
-   of times. If it stalls for PATIENCE steps, the most-served adapter is pre-empted.
-3. A sequence is not pre-empted before it has yielded a token, so every admission makes progress.
+1. A row of the batch, KV blocks for all known tokens and a hold on the adapter's pages are allocated together or not
+   at all. A waiting sequence holds nothing, whether it is new or pre-empted.
+2. What is freed accumulates for the sequence at the front, which others may pass only a bounded number of times. If it
+   stalls for PATIENCE steps, a sequence of the most-served adapter is pre-empted.
+3. A sequence is not pre-empted before it has yielded a token, so every admission makes progress. Pre-emption is by
+   recomputation: the sequence is prefilled again when it next runs.
 4. `_end` alone ends a sequence, and `_free` alone returns what it held.
-5. Only adapters near the head of the order are loaded, and never in place of one ahead of them.
-6. Two steps are in flight. The shard applies them in order, so a row, block or page may be handed
-   on while an earlier step still uses it. Only results add tokens or publish blocks.
-7. A load is copied beside the steps. It waits for those in flight unless it is marked `unread`.
+5. Only the adapters of the first LOOKAHEAD queues are loaded, and never in place of one that is ahead of them.
+6. Two steps are in flight (asynchronous scheduling). The shard applies them in order, so a row, block or page may be
+   handed on while an earlier step still uses it. Only a step's result adds tokens or puts blocks in the prefix cache.
+7. An adapter is copied to the device beside the steps. The copy waits for those in flight unless it is marked `unread`.
 """
 
 from collections import deque
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from lorafleet_proto import LAST_SAMPLED
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.scheduler.blocks import BlockAllocator
 from lorafleet_router.scheduler.crash_bisector import CrashBisector
 from lorafleet_router.scheduler.pages import PageAllocator
 from lorafleet_router.scheduler.queues import FairQueues
 from lorafleet_router.scheduler.sequence import BASE, Allocation, Failure, Sequence, SequenceOutput
+from lorafleet_router.scheduler.step_builder import StepEntry, fill_step
 
 STEPS_IN_FLIGHT = 2
 LOOKAHEAD = 16  # queues
 PATIENCE = 128  # steps
-MAX_LEAD = 1024  # tokens
+MAX_LEAD = 1024  # tokens that an adapter may have had beyond the front one's, and still pass it
 
 
 @dataclass
 class SchedulerStats:
+    """Counters since the start, for the metrics."""
+
     steps: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -44,20 +47,25 @@ class SchedulerStats:
 
 
 class InFlightStep(NamedTuple):
+    """A step that has been sent, and whose result has not come back."""
+
     step: int
-    entries: list[tuple[Allocation, int]]  # each with the position after its last token
+    entries: list[StepEntry]
 
 
 class Scheduler:
+    """Owns the queues and the allocators of rows, KV blocks and adapter pages, and builds each step from them."""
+
     def __init__(self, capacity: pb.Capacity) -> None:
         self.sequences: dict[int, Sequence] = {}
         self.running: dict[int, Allocation] = {}  # oldest first
         self.in_flight: deque[InFlightStep] = deque()
         self.queues = FairQueues()
         self.totals = SchedulerStats()
-        self.pinned: set[str] = set()  # digests
+        self.pinned: set[str] = set()  # digests of the adapters that must stay in the pool; the registry sets them
         self._bisector = CrashBisector()
-        self._epoch = self._step = 0
+        self._epoch = 0  # counts the shards' restarts, so that a result from before one is ignored
+        self._step = 0
         self.resize(capacity)
 
     # Events
@@ -72,12 +80,14 @@ class Scheduler:
             self._end(sequence)
 
     def adapter_ready(self, result: pb.LoadResult) -> list[Failure]:
+        """An adapter's copy to the device has ended. If it failed, so do the sequences that waited for it."""
         self.pages.finish_load(result.digest, succeeded=not result.error)
         queues = self.queues.for_adapter(result.digest) if result.error else ()
         doomed = [sequence for queue in queues for sequence in queue.sequences.values()]
         return [self._fail(sequence, f"the adapter could not be loaded: {result.error}") for sequence in doomed]
 
     def step_done(self, result: pb.StepResult) -> list[SequenceOutput | Failure]:
+        """Takes the result of the oldest step in flight. Its loop runs for every token, so it is kept flat."""
         if result.epoch != self._epoch:
             return []
         sent = self.in_flight.popleft()
@@ -89,42 +99,51 @@ class Scheduler:
         logprobs = dict(zip(ids, result.logprobs[:], strict=True))
         tops = dict(result.top)
         failures = dict(result.failures)
-        outputs = list[SequenceOutput | Failure]()
-        size = self.blocks.tokens
+        outputs: list[SequenceOutput | Failure] = []
+        block_tokens = self.blocks.tokens
         bisector = self._bisector
-        confirmed = 0
+        generated = 0
         for allocation, end in sent.entries:
             sequence = allocation.sequence
-            if self.running.get(number := sequence.id) is not allocation:
-                continue
-            if number in failures:
-                outputs.append(self._fail(sequence, failures[number]))
+            sequence_id = sequence.id
+            if self.running.get(sequence_id) is not allocation:
+                continue  # it has ended, or has been pre-empted, since the step was sent
+            if sequence_id in failures:
+                outputs.append(self._fail(sequence, failures[sequence_id]))
                 continue
             if sequence.scores is not None:
-                sequence.scores.MergeFrom(result.scores[number])
+                sequence.scores.MergeFrom(result.scores[sequence_id])
                 if end == len(sequence.tokens):
-                    sequence.scores = None
-            if allocation.published < end // size:
-                self.blocks.publish(sequence, allocation.blocks, allocation.published, end // size)
-                allocation.published = end // size
+                    sequence.scores = None  # the prompt's logprobs are complete
+            full_blocks = end // block_tokens
+            if allocation.published < full_blocks:
+                self.blocks.publish(sequence, allocation.blocks, allocation.published, full_blocks)
+                allocation.published = full_blocks
                 self._charge(allocation)
-            if end == len(sequence.tokens):
-                sequence.tokens.append(token := tokens[number])
-                full = end + 1 == sequence.max_length
-                if finish := "stop" if token in sequence.end_tokens else "length" if full else None:
-                    self._end(sequence)
-                elif sequence.crashes or bisector.groups:
-                    self._acquit(allocation)
-                outputs.append(
-                    SequenceOutput(number, token, logprobs[number], tops.get(number) if tops else None, finish)
-                )
-                confirmed += 1
-        self.totals.generated_tokens += confirmed
+            if end != len(sequence.tokens):
+                continue  # a chunk before the prompt's last samples nothing
+
+            token = tokens[sequence_id]
+            sequence.tokens.append(token)
+            finish = None
+            if token in sequence.end_tokens:
+                finish = "stop"
+            elif end + 1 == sequence.max_length:
+                finish = "length"
+            if finish:
+                self._end(sequence)
+            elif sequence.crashes or bisector.groups:
+                self._clear_suspect(allocation)
+            top = tops.get(sequence_id) if tops else None
+            outputs.append(SequenceOutput(sequence_id, token, logprobs[sequence_id], top, finish))
+            generated += 1
+        self.totals.generated_tokens += generated
         return outputs
 
     def shards_lost(self, cause: str) -> list[Failure]:
         """Everything on the device is gone. Running sequences wait again, to replay their confirmed tokens."""
-        involved = [g.sequence for sent in self.in_flight for g, _ in sent.entries if g.sequence.id in self.running]
+        in_steps = [allocation.sequence for sent in self.in_flight for allocation, _ in sent.entries]
+        involved = [sequence for sequence in in_steps if sequence.id in self.running]
         involved += [queue.first for digest in sorted(self.pages.loading) for queue in self.queues.for_adapter(digest)]
         culprit = self._bisector.crashed(list(dict.fromkeys(involved)))
         for allocation in reversed(list(self.running.values())):
@@ -136,7 +155,7 @@ class Scheduler:
         return [self._fail(culprit, reason)] if culprit else []
 
     def resize(self, capacity: pb.Capacity) -> list[Failure]:
-        """Starts with empty ledgers; nothing may be running."""
+        """Starts with empty allocators, so nothing may be running. Fails the sequences that no longer fit."""
         self.capacity = capacity
         self.blocks = BlockAllocator(capacity.blocks, capacity.block_tokens)
         self.pages = PageAllocator(capacity.pages, capacity.slots)
@@ -150,13 +169,14 @@ class Scheduler:
     # Steps
 
     def next_step(self, even_empty: bool = False) -> pb.StepRequest | None:
-        # A suspect's step runs alone, so that a crash can be pinned on it.
+        """None if there is nothing to do, or if enough steps are in flight."""
+        # While the bisector has suspects, each step runs alone, so that a crash can be blamed on it.
         if len(self.in_flight) >= (1 if self._bisector.groups else STEPS_IN_FLIGHT):
             return None
         step = pb.StepRequest(epoch=self._epoch, step=self._step)
-        self._grow()
+        self._append_blocks()
         blocked = self._admit(step)
-        entries = self._fill(step)
+        entries = fill_step(step, self.running.values(), self.capacity)
         if not (entries or step.loads or even_empty):
             return None
         if entries:
@@ -167,34 +187,41 @@ class Scheduler:
         self._step += 1
         return step
 
-    def _grow(self) -> None:
-        """A block for each sequence that is about to pass the end of its last one."""
-        size = self.blocks.tokens
-        at_edge = [g for g in self.running.values() if not g.scheduled % size]
-        for allocation in [g for g in at_edge if g.scheduled == len(g.blocks) * size and g.decodes]:
+    def _append_blocks(self) -> None:
+        """Gives a block to each sequence that is about to pass the end of its last one. Pre-empts if none is free."""
+        block_tokens = self.blocks.tokens
+        at_edge = [one for one in self.running.values() if not one.scheduled % block_tokens]
+        needy = [one for one in at_edge if one.scheduled == len(one.blocks) * block_tokens and one.decodes]
+        for allocation in needy:
             while allocation.sequence.id in self.running and not self.blocks.available:
                 if not self._preempt(list(self.running.values())):
-                    return  # a result in flight will allow it
+                    return  # nothing may be pre-empted until a step in flight has yielded its tokens
             if allocation.sequence.id in self.running:
                 allocation.blocks.append(self.blocks.take())
 
     def _admit(self, step: pb.StepRequest) -> Sequence | None:
-        """Admits while the step has room for prompt tokens. Returns the front waiter if it lacks something else."""
+        """Starts waiting sequences while the step has room for prompt tokens.
+
+        Returns the sequence at the front if it lacks something else: a row, blocks or its adapter's pages.
+        """
         if len(self.sequences) == len(self.running):
             return None
-        prefilling = [g.prefill_end - g.scheduled for g in self.running.values() if g.scheduled < g.prefill_end]
-        room = self.capacity.prefill_tokens - sum(prefilling)
-        while (order := self._load_adapters(step)) and room > 0:
-            if allocation := next(filter(None, map(self._allocate, self._candidates(order))), None):
-                room -= allocation.prefill_end - allocation.scheduled
-                for waiter in order[: order.index(allocation.sequence)]:
-                    self.queues.of(waiter).passed += 1
-            elif not self._make_way(order[0]):
-                return order[0]
+        prefilling = [one for one in self.running.values() if one.scheduled < one.prefill_end]
+        prefill_budget = self.capacity.prefill_tokens - sum(one.prefill_end - one.scheduled for one in prefilling)
+        while (order := self._load_adapters(step)) and prefill_budget > 0:
+            for candidate in self._candidates(order):
+                if allocation := self._allocate(candidate):
+                    prefill_budget -= allocation.prefill_end - allocation.scheduled
+                    for overtaken in order[: order.index(candidate)]:
+                        self.queues.of(overtaken).passed += 1
+                    break
+            else:
+                if not self._preempt_for(order[0]):
+                    return order[0]
         return None
 
     def _load_adapters(self, step: pb.StepRequest) -> list[Sequence]:
-        """Starts loads for the head of the order, and returns that head without those that are loading."""
+        """Loads adapters for the sequences at the head of the order. Returns those whose adapter is not loading."""
         if self._bisector.groups:
             near = [sequence for sequence in self._bisector.groups[0] if sequence.id not in self.running]
         else:
@@ -220,12 +247,15 @@ class Scheduler:
     def _candidates(self, order: list[Sequence]) -> list[Sequence]:
         """Who may start next, best first."""
         front = order[0]
-        queue = self.queues.of(order[0])
+        queue = self.queues.of(front)
         candidates = [front]
         if front.adapter is not BASE and not queue.running and queue.passed < self.capacity.rows // 2:
-            # An adapter that is in the batch already costs next to nothing more.
-            others = (s for s in order if s.adapter is not BASE and self.queues.of(s).running)
-            candidates[:0] = [s for s in others if self.queues.lead(s, front) < MAX_LEAD][:1]
+            # One more sequence of an adapter that is in the batch already costs next to nothing, so it may go first.
+            for sequence in order:
+                in_batch = sequence.adapter is not BASE and self.queues.of(sequence).running
+                if in_batch and self.queues.lead(sequence, front) < MAX_LEAD:
+                    candidates.insert(0, sequence)
+                    break
         if not self.pages.is_ready(front.adapter.digest):  # it waits for pages, which the base does not take
             candidates += [sequence for sequence in order if sequence.adapter is BASE]
         return candidates
@@ -234,15 +264,24 @@ class Scheduler:
         if not self._rows or not self.pages.is_ready(sequence.adapter.digest):
             return None
         # A spare block for each running sequence keeps their next tokens from pre-empting this one at once.
-        if not (granted := self.blocks.allocate(sequence, spare=len(self.running))):
+        allocated = self.blocks.allocate(sequence, spare=len(self.running))
+        if not allocated:
             return None
-        blocks, hits = granted
+        blocks, cached_blocks = allocated
         length = len(sequence.tokens)
-        cached = hits * self.blocks.tokens
-        slot = self.pages.hold(sequence.adapter.digest)
-        allocation = Allocation(sequence, self._rows.pop(), slot, blocks, length, cached, hits, charged=cached)
+        cached = cached_blocks * self.blocks.tokens
+        allocation = Allocation(
+            sequence=sequence,
+            row=self._rows.pop(),
+            slot=self.pages.hold(sequence.adapter.digest),
+            blocks=blocks,
+            prefill_end=length,
+            scheduled=cached,
+            published=cached_blocks,
+            charged=cached,
+        )
         self.running[sequence.id] = allocation
-        if sequence.scores is not None:  # a lost shard may have begun them
+        if sequence.scores is not None:  # a shard that died may have sent some of the prompt's logprobs
             sequence.scores.Clear()
         self.queues.start(sequence)
         self._charge(allocation)
@@ -253,68 +292,40 @@ class Scheduler:
         return allocation
 
     def _charge(self, allocation: Allocation) -> None:
-        """At admission, at each full block and at the end. Charging token by token would slow every step."""
+        """Counts its new tokens against its fair share: at admission, at each full block and at the end.
+
+        Charging token by token would slow every step.
+        """
         if owed := len(allocation.sequence.tokens) - allocation.charged:
             self.queues.charge(allocation.sequence, owed)
             allocation.charged += owed
 
-    def _make_way(self, front: Sequence) -> bool:
+    def _preempt_for(self, front: Sequence) -> bool:
         """Pre-empts a sequence of a better-served adapter for a waiter that is overdue."""
         queue = self.queues.of(front)
         needs_pages = not self.pages.is_ready(front.adapter.digest)
         if queue.stalled < PATIENCE:
             return False
-        rivals = [
-            allocation for allocation in self.running.values() if self.queues.lead(allocation.sequence, front) > 0
-        ]
-        return self._preempt(
-            [allocation for allocation in rivals if not (needs_pages and allocation.sequence.adapter is BASE)]
-        )
+        rivals = [one for one in self.running.values() if self.queues.lead(one.sequence, front) > 0]
+        if needs_pages:  # pre-empting the base would free none
+            rivals = [one for one in rivals if one.sequence.adapter is not BASE]
+        return self._preempt(rivals)
 
     def _preempt(self, allocations: list[Allocation]) -> bool:
-        """Takes the youngest sequence of the most-served adapter."""
+        """Pre-empts the youngest sequence of the most-served adapter. Returns False if none may be pre-empted."""
         eligible = (allocation for allocation in reversed(allocations) if allocation.has_yielded)
         if victim := max(eligible, key=lambda allocation: self.queues.served(allocation.sequence), default=None):
             self._put_back(victim)
             self.totals.preemptions += 1
         return victim is not None
 
-    def _fill(self, step: pb.StepRequest) -> list[tuple[Allocation, int]]:
-        """One token for each decoding sequence, and prompt tokens, oldest sequence first, up to the limit."""
-        room = self.capacity.prefill_tokens
-        size = self.blocks.tokens
-        entries = []
-        tokens = list[int]()
-        lines = list[Any]()
-        for allocation in self.running.values():
-            sequence = allocation.sequence
-            start = allocation.scheduled
-            # This spells out `Allocation.decodes`, to save a call for every row.
-            if allocation.prefill_end <= start < sequence.max_length - 1 and start < len(allocation.blocks) * size:
-                end = start + 1
-                tokens.append(sequence.tokens[start] if start < len(sequence.tokens) else LAST_SAMPLED)
-            elif start < allocation.prefill_end and room:
-                end = min(allocation.prefill_end, start + room)
-                room -= end - start
-                tokens += sequence.tokens[start:end]
-            else:
-                continue
-            if allocation.sent_blocks < len(allocation.blocks):
-                _describe(allocation, step)
-            allocation.scheduled = end
-            entries.append((allocation, end))
-            lines += allocation.row, start, end - start, end >= allocation.prefill_end
-        rows, positions, counts, samples = (lines[column::4] for column in range(4))
-        step.MergeFrom(pb.StepRequest(rows=rows, positions=positions, counts=counts, samples=samples, tokens=tokens))
-        return entries
-
     # Endings
 
-    def _acquit(self, allocation: Allocation) -> None:
-        """If both its prefill and a decode went well."""
+    def _clear_suspect(self, allocation: Allocation) -> None:
+        """A sequence is no longer suspected of crashing shards once its prefill and a decode have gone well."""
         if len(allocation.sequence.tokens) > allocation.prefill_end + 1:
             self._bisector.clear(allocation.sequence)
-            if self._bisector.groups:  # it leaves the shard to the others on trial
+            if self._bisector.groups:  # the other suspects must run without it
                 self._put_back(allocation)
 
     def _fail(self, sequence: Sequence, reason: str) -> Failure:
@@ -338,23 +349,3 @@ class Scheduler:
         self._rows.append(allocation.row)
         self.blocks.release(allocation.blocks)
         self.pages.release(allocation.sequence.adapter.digest)
-
-
-def _describe(allocation: Allocation, step: pb.StepRequest) -> None:
-    """Tells the shard what it does not yet know of this row."""
-    if not allocation.sent_blocks:
-        sequence = allocation.sequence
-        scores = allocation.sequence.scores is not None
-        step.starts.add(
-            row=allocation.row,
-            sequence=sequence.id,
-            slot=allocation.slot,
-            sampling=sequence.sampling,
-            adapter_start=sequence.adapter_start,
-            rules=sequence.rules,
-            scores=scores,
-            tokens=sequence.tokens if scores or sequence.rules is not None else None,
-        )
-    for index in range(allocation.sent_blocks, len(allocation.blocks)):
-        step.new_blocks.extend((allocation.row, index, allocation.blocks[index]))
-    allocation.sent_blocks = len(allocation.blocks)

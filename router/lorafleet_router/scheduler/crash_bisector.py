@@ -6,7 +6,7 @@ CRASHES_BEFORE_TRIAL = 2
 
 
 class CrashBisector:
-    """While there are suspects, only the first group runs. A good decode step clears a suspect."""
+    """Keeps the suspects in groups, of which only the first may run. A crash halves it; a good decode clears one."""
 
     def __init__(self) -> None:
         self.groups: list[list[Sequence]] = []
@@ -29,6 +29,7 @@ class CrashBisector:
         return None
 
     def clear(self, sequence: Sequence) -> None:
+        """The sequence is no longer a suspect."""
         sequence.crashes = 0
         if self.groups:
             groups = ([other for other in group if other is not sequence] for group in self.groups)

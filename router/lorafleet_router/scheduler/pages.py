@@ -1,4 +1,4 @@
-"""The ledger of the adapter pool. A resident adapter is loading, or held by running sequences, or idle."""
+"""Allocates the device's adapter pool: a LoRA slot for each adapter, and as many equal pages as it needs."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -10,16 +10,20 @@ from lorafleet_router.scheduler.sequence import BASE, Adapter
 
 @dataclass(slots=True)
 class ResidentAdapter:
+    """An adapter in the pool. It is loading, or held by running sequences, or idle."""
+
     slot: int
     pages: list[int]
     holders: int = 0
 
 
 class PageAllocator:
+    """Knows adapters only by digest. Idle ones stay in the pool, and the least recently used is evicted first."""
+
     def __init__(self, count: int, slots: int) -> None:
         self.count = count
         self.in_use = 0  # pages that could not be evicted now
-        self.revision = object()  # replaced when the adapters that are ready change
+        self.revision = object()  # replaced whenever the set of ready adapters changes, for those who cache it
         self.loading: set[str] = set()
         # The base takes no page, and its one lasting holder keeps it from ever being idle.
         self.resident = {BASE.digest: ResidentAdapter(BASE_SLOT, [], holders=1)}
@@ -44,10 +48,12 @@ class PageAllocator:
     def reserve(self, adapter: Adapter, spared: set[str], pinned: set[str]) -> tuple[pb.Load, int] | None:
         """The load to send and the number of adapters evicted for it. Evicts nothing unless that makes room.
 
-        Pinned adapters give way only to one that could never fit beside them, which would otherwise wait for ever.
+        The `spared` are never evicted. The `pinned` give way only to an adapter that could never fit beside them,
+        which would otherwise wait for ever.
         """
-        kept = [len(self.resident[digest].pages) for digest in pinned if digest in self.resident]
-        if sum(kept) + adapter.pages <= self.count and len(kept) < len(self._slots) + len(self.resident) - 1:
+        pinned_sizes = [len(self.resident[digest].pages) for digest in pinned if digest in self.resident]
+        all_slots = len(self._slots) + self.adapter_count
+        if sum(pinned_sizes) + adapter.pages <= self.count and len(pinned_sizes) < all_slots:
             spared = spared | pinned
         victims: list[str] = []
         pages = len(self._free)
@@ -66,7 +72,7 @@ class PageAllocator:
         return pb.Load(digest=adapter.digest, slot=resident.slot, pages=resident.pages), len(victims)
 
     def evict(self, digest: str) -> None:
-        """If it is idle."""
+        """Does nothing unless the adapter is idle."""
         if digest in self._idle:
             del self._idle[digest]
             self._remove(digest)
@@ -81,6 +87,7 @@ class PageAllocator:
             self._remove(digest)
 
     def hold(self, digest: str) -> int:
+        """Keeps the adapter from being evicted. Returns its slot."""
         if digest in self._idle:
             del self._idle[digest]
             self.in_use += len(self.resident[digest].pages)

@@ -1,6 +1,6 @@
 """Fairness in two levels: the tenant that has had the fewest tokens for its weight, then its adapter that has.
 
-The method is that of Sheng et al., "Fairness in Serving Large Language Models".
+The method is the virtual token counter (VTC) of Sheng et al., "Fairness in Serving Large Language Models".
 A queue that wakes up starts at the level: what a queue with its fair share would have had by now,
 and no less than the least-served waiting queue. So idleness earns no credit, and a stream of
 newcomers cannot keep a busy queue waiting for ever.
@@ -20,8 +20,10 @@ MAX_DEBT = 4096  # tokens above the level that a waking queue still answers for
 
 @dataclass(eq=False)
 class FairShare:
-    served: float = 0
-    waiting: int = 0
+    """What one tenant, or one of its adapters, has had and is asking for."""
+
+    served: float = 0  # tokens; a tenant's are divided by its weight
+    waiting: int = 0  # sequences, as is the next
     running: int = 0
     ticket: int = -1  # names its valid heap entry, and breaks ties by age
 
@@ -30,7 +32,7 @@ S = TypeVar("S", bound=FairShare)
 
 
 class FairOrder(Generic[S]):
-    """One level: shares that compete with each other."""
+    """Shares that compete with each other, least served first: all tenants, or the adapters of one tenant."""
 
     def __init__(self, kind: type[S]) -> None:
         self.members: dict[str, S] = {}
@@ -41,6 +43,7 @@ class FairOrder(Generic[S]):
         self._level = 0.0
 
     def add(self, name: str) -> S:
+        """Counts one more waiting sequence. A member that had none wakes up, and is raised to the level."""
         if not (member := self.members.get(name)):
             member = self.members[name] = self._kind()
         if not member.waiting:
@@ -50,13 +53,15 @@ class FairOrder(Generic[S]):
         return member
 
     def count(self, name: str, waiting: int = 0, running: int = 0) -> None:
+        """Adds to a member's counts. One that is left with no sequence is forgotten."""
         member = self.members[name]
         if waiting > 0 and not member.waiting:
             if len(self._heap) > 2 * len(self.members) + 64:  # mostly entries of cancelled requests
                 self._heap = sorted((m.served, m.ticket, m) for m in self.members.values() if m.waiting)
             member.ticket = next(self._tickets)
             heapq.heappush(self._heap, (member.served, member.ticket, member))
-        member.waiting, member.running = member.waiting + waiting, member.running + running
+        member.waiting += waiting
+        member.running += running
         if not member.waiting and not member.running:
             del self.members[name]
 
@@ -70,7 +75,8 @@ class FairOrder(Generic[S]):
         """The least-served members that are waiting, in order."""
         found: list[tuple[float, int, S]] = []
         while self._heap and len(found) < most:
-            served, ticket, member = entry = heapq.heappop(self._heap)
+            entry = heapq.heappop(self._heap)
+            served, ticket, member = entry
             if ticket != member.ticket or not member.waiting:
                 continue
             if served == member.served:
@@ -84,9 +90,11 @@ class FairOrder(Generic[S]):
 
 @dataclass(eq=False)
 class AdapterQueue(FairShare):
+    """One tenant's sequences for one adapter, first come, first served."""
+
     sequences: OrderedDict[int, Sequence] = field(default_factory=OrderedDict)  # those that wait
     # Since its last admission:
-    passed: int = 0  # sequences admitted ahead of its turn
+    passed: int = 0  # sequences that were admitted although they were behind it
     stalled: int = 0  # steps that it spent at the front, short of a row, blocks or pages
 
     @property
@@ -96,10 +104,14 @@ class AdapterQueue(FairShare):
 
 @dataclass(eq=False)
 class TenantQueues(FairShare):
+    """One tenant's queues, by their adapter's digest."""
+
     adapters: FairOrder[AdapterQueue] = field(default_factory=lambda: FairOrder(AdapterQueue))
 
 
 class FairQueues:
+    """Every sequence's queue, and the order in which the queues are served."""
+
     def __init__(self) -> None:
         self.tenants = FairOrder(TenantQueues)
 
@@ -117,12 +129,16 @@ class FairQueues:
         return counts
 
     def served(self, sequence: Sequence) -> tuple[float, float]:
+        """What its tenant has had, and what its adapter has."""
         return self.tenants.members[sequence.tenant].served, self.of(sequence).served
 
     def lead(self, sequence: Sequence, other: Sequence) -> float:
-        """How many more tokens it has had, at the level where the two part."""
-        level = int(sequence.tenant == other.tenant)
-        return self.served(sequence)[level] - self.served(other)[level]
+        """How many more tokens its tenant has had than the other's or, within one tenant, its adapter."""
+        tenant_served, adapter_served = self.served(sequence)
+        other_tenant_served, other_adapter_served = self.served(other)
+        if sequence.tenant == other.tenant:
+            return adapter_served - other_adapter_served
+        return tenant_served - other_tenant_served
 
     def add(self, sequence: Sequence, first: bool) -> None:
         queue = self.tenants.add(sequence.tenant).adapters.add(sequence.adapter.digest)
@@ -143,17 +159,20 @@ class FairQueues:
         self._count(sequence, waiting=1, running=-1)
 
     def remove(self, sequence: Sequence) -> None:
-        waited = self.of(sequence).sequences.pop(sequence.id, None) is not None
-        self._count(sequence, waiting=-waited, running=waited - 1)
+        if self.of(sequence).sequences.pop(sequence.id, None) is None:
+            self._count(sequence, waiting=0, running=-1)
+        else:
+            self._count(sequence, waiting=-1, running=0)
 
     def charge(self, sequence: Sequence, tokens: int) -> None:
-        self.tenants.charge(sequence.tenant, tokens / sequence.weight).adapters.charge(sequence.adapter.digest, tokens)
+        tenant = self.tenants.charge(sequence.tenant, tokens / sequence.weight)
+        tenant.adapters.charge(sequence.adapter.digest, tokens)
 
     def head(self, most: int) -> list[Sequence]:
         """The first sequence of each of about `most` queues: every tenant's best in order, then their next best."""
         tenants = self.tenants.head(most)
         heads = (tenant.adapters.head(most // len(tenants)) for tenant in tenants)
-        return [queue.first for turn in zip_longest(*heads) for queue in turn if queue]
+        return [queue.first for tier in zip_longest(*heads) for queue in tier if queue]
 
     def _count(self, sequence: Sequence, waiting: int, running: int) -> None:
         self.tenants.members[sequence.tenant].adapters.count(sequence.adapter.digest, waiting, running)

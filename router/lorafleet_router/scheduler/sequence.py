@@ -8,6 +8,8 @@ from lorafleet_proto import shard_pb2 as pb
 
 
 class Adapter(NamedTuple):
+    """A version of an adapter, and how many pages of the device's pool it takes."""
+
     digest: str
     pages: int
 
@@ -17,35 +19,37 @@ BASE = Adapter("", 0)
 
 @dataclass(slots=True, eq=False)
 class Sequence:
+    """One answer to one prompt. It holds all that is needed to run it again from the start, on a new shard."""
+
     id: int
     adapter: Adapter
     tokens: "array[int]"  # the prompt, then each token that a result has confirmed
-    max_length: int
+    max_length: int  # with the prompt
     sampling: pb.Sampling
     end_tokens: frozenset[int]
     adapter_start: int = 0  # earlier positions are the base model's
     tenant: str = ""
     weight: float = 1  # the tenant's share
-    rules: pb.Rules | None = None
+    rules: pb.Rules | None = None  # for the logits processors
     scores: pb.Scores | None = None  # if given, this is filled with the prompt's logprobs before the first token
     block_hashes: list[bytes] = field(default_factory=list)  # of its full blocks, as far as they have been needed
-    cached_tokens: int | None = None  # what the prefix cache saved when it first ran
+    cached_tokens: int | None = None  # what the prefix cache saved when it first ran; None until then
     crashes: int = 0  # shards that died in its steps since its last good decode
 
 
 @dataclass(slots=True, eq=False)
 class Allocation:
-    """All that a running sequence holds. A new admission is a new grant, so a stale result finds its own revoked."""
+    """All that a running sequence holds. Each admission makes a new one, which is how a stale result is told apart."""
 
     sequence: Sequence
-    row: int
-    slot: int
-    blocks: list[int]
+    row: int  # in the shard's persistent batch
+    slot: int  # its adapter's LoRA slot
+    blocks: list[int]  # its block table
     prefill_end: int  # the sequence's length when it was admitted
     scheduled: int  # positions that are cached, or in a step that has been sent
     published: int  # leading blocks that have been offered to the prefix cache
     charged: int  # leading tokens that were cached, or that count against its queue
-    sent_blocks: int = 0
+    sent_blocks: int = 0  # leading blocks that the shard has been told of
 
     @property
     def has_yielded(self) -> bool:
@@ -53,12 +57,14 @@ class Allocation:
 
     @property
     def decodes(self) -> bool:
-        """Past its prompt, and the token in flight, if any, is not its last."""
+        """Whether it needs a decode step: it is past its prompt, and the token in flight, if any, is not its last."""
         return self.prefill_end <= self.scheduled < self.sequence.max_length - 1
 
 
 @dataclass(slots=True)  # much quicker to make than a named tuple
 class SequenceOutput:
+    """One new token of the sequence with this id."""
+
     sequence: int
     token: int
     logprob: float
@@ -67,5 +73,7 @@ class SequenceOutput:
 
 
 class Failure(NamedTuple):
+    """The sequence with this id has ended with an error."""
+
     sequence: int
     reason: str

@@ -8,6 +8,8 @@ ROWS = tuple(1 << n for n in range(11))
 
 
 class Histogram:
+    """Counts values in buckets, as Prometheus does: a bucket takes those up to and including its bound."""
+
     def __init__(self, bounds: tuple[float, ...] = SECONDS) -> None:
         self.bounds = bounds
         self.sum = 0.0

@@ -10,17 +10,19 @@ import threading
 from datetime import UTC, datetime
 from typing import Any
 
-MAX_WAITING_BYTES = 8 << 20  # every open request can end in one turn of the event loop, each with its line
+MAX_WAITING_BYTES = 8 << 20  # every open request can end in one iteration of the event loop, with a line each
 
 
-class Log(logging.Handler):
+class LogHandler(logging.Handler):
+    """Writes the router's records, and what the shards print, to one file descriptor, as text or as JSON lines."""
+
     def __init__(self, descriptor: int) -> None:
         super().__init__()
         self.dropped = 0
         self._as_json = False
         self._descriptor = descriptor
         self._lines: list[bytes] = []
-        self._unwritten = 0
+        self._unwritten = 0  # bytes
         self._changed = threading.Condition()
         threading.Thread(target=self._write, name="log", daemon=True).start()
 
@@ -34,7 +36,7 @@ class Log(logging.Handler):
             self._put(f"{level}{self.format(record)}\n".encode(errors="backslashreplace"))
 
     def write(self, data: bytes, source: str = "shard") -> None:
-        """What was printed, and not logged."""
+        """Takes output that was printed, and did not come through `logging`."""
         if self._as_json:
             lines = filter(str.strip, data.decode(errors="replace").splitlines())
             data = b"".join(_json_line("info", {"source": source, "message": line}) for line in lines)
@@ -61,13 +63,14 @@ class Log(logging.Handler):
             self._changed.wait_for(lambda: not self._unwritten, 1)
 
     def _write(self) -> None:
-        """All that waits at once, since a busy event loop gives this thread few turns."""
+        """The thread. It writes all waiting lines at once, since a busy event loop seldom lets go of the GIL."""
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._lines)
                 lines = self._lines
                 self._lines = []
-            left = memoryview(data := b"".join(lines))
+            data = b"".join(lines)
+            left = memoryview(data)
             try:
                 while left:
                     select.select([], [self._descriptor], [])  # whoever shares the pipe may have made it non-blocking
@@ -80,7 +83,9 @@ class Log(logging.Handler):
 
 
 class _Printed(io.RawIOBase):
-    def __init__(self, log: Log) -> None:
+    """Stands in for sys.stderr, and passes what is printed there to the handler."""
+
+    def __init__(self, log: LogHandler) -> None:
         self._log = log
 
     def writable(self) -> bool:
@@ -96,8 +101,8 @@ def _json_line(level: str, fields: dict[str, Any]) -> bytes:
     return json.dumps({"time": now, "level": level} | fields).encode() + b"\n"
 
 
-def install(quiet: bool) -> Log:
-    handler = Log(2)
+def install(quiet: bool) -> LogHandler:
+    handler = LogHandler(2)
     logging.basicConfig(handlers=[handler], format="%(message)s", level=logging.WARNING, force=True)
     logging.getLogger("lorafleet_router").setLevel(logging.ERROR if quiet else logging.INFO)
     logging.captureWarnings(True)

@@ -14,12 +14,14 @@ from lorafleet_router.text.tokenizer import AddedToken, Tokenizer
 
 @dataclass(frozen=True)
 class ChatConfig:
+    """What turns a conversation into one model's tokens, and tells when its answer is over."""
+
     template: str | None
     special_tokens: Mapping[str, str]
     end_tokens: frozenset[int]
-    vocab: int
+    vocab: int  # the vocabulary's size
     added_tokens: tuple[AddedToken, ...] = ()  # beyond the base's
-    invocation: tuple[int, ...] = ()  # of activated LoRA
+    invocation: tuple[int, ...] = ()  # the tokens from which an activated LoRA (aLoRA) applies
     tool_template: str | None = None  # wins for a request with tools
 
 
@@ -35,7 +37,13 @@ def of_model(folder: Path, tokenizer_folder: Path, tokenizer: Tokenizer, vocab: 
         ends = _end_tokens(files, "generation_config.json") or _end_tokens(files, "config.json")
     except (OSError, ValueError) as error:
         raise StartError(f"cannot read the model in {folder}: {error}") from None
-    return ChatConfig(template, special, ends or _eos(special, tokenizer.token_id), vocab, tool_template=for_tools)
+    return ChatConfig(
+        template=template,
+        special_tokens=special,
+        end_tokens=ends or _eos(special, tokenizer.token_id),
+        vocab=vocab,
+        tool_template=for_tools,
+    )
 
 
 def of_adapter(reply: pb.PrepareReply, base: ChatConfig, tokenizer: Tokenizer) -> ChatConfig:
@@ -57,10 +65,19 @@ def of_adapter(reply: pb.PrepareReply, base: ChatConfig, tokenizer: Tokenizer) -
     template = _template(files) or base.template
     special = {**base.special_tokens, **special}
     for_tools = _template(files, "tool_use") or (base.tool_template if template == base.template else None)
-    return ChatConfig(template, special, ends, reply.vocab_size, added, tuple(reply.invocation), for_tools)
+    return ChatConfig(
+        template=template,
+        special_tokens=special,
+        end_tokens=ends,
+        vocab=reply.vocab_size,
+        added_tokens=added,
+        invocation=tuple(reply.invocation),
+        tool_template=for_tools,
+    )
 
 
 def _template(files: Mapping[str, str], name: str = "default") -> str | None:
+    """A template's own .jinja file wins over tokenizer_config.json, which has one template or a list of named ones."""
     listed = _json(files, "tokenizer_config.json").get("chat_template")
     entries = listed if isinstance(listed, list) else [{"name": "default", "template": listed}]
     named = (entry.get("template") for entry in entries if isinstance(entry, dict) and entry.get("name") == name)
@@ -81,7 +98,10 @@ def _special_tokens(files: Mapping[str, str]) -> dict[str, str]:
 
 def _end_tokens(files: Mapping[str, str], name: str) -> frozenset[int]:
     ids = _json(files, name).get("eos_token_id")
-    ids = [] if ids is None else ids if isinstance(ids, list) else [ids]
+    if ids is None:
+        return frozenset()
+    if not isinstance(ids, list):
+        ids = [ids]
     if not all(isinstance(number, int) for number in ids):
         raise ValueError(f"eos_token_id in {name} is neither a token id nor a list of them")
     return frozenset(ids)

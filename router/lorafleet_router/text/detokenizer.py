@@ -1,4 +1,4 @@
-"""Token by token to text, such that the pieces join to exactly one decode of all the ids."""
+"""Incremental detokenisation: token by token to text, such that the pieces join to exactly one decode of all ids."""
 
 import codecs
 
@@ -42,7 +42,8 @@ class ByteFallbackDetokenizer:
             return ""
         text = self.flush()
         text += piece.decode() if self._continues else self._tokenizer.decode([token], continues=False)
-        self._continues = self._valid = True
+        self._continues = True
+        self._valid = True
         return text
 
     def flush(self) -> str:

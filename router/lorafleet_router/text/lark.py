@@ -39,7 +39,8 @@ def _answer(constraint: Constraint) -> str:
         return _schema(constraint.value)
     if constraint.kind == "choice":
         return f"CHOICE\nCHOICE: {' | '.join(map(json.dumps, constraint.value))}"
-    if (len(constraint.value) - len(constraint.value.rstrip("\\"))) % 2:
+    trailing_backslashes = len(constraint.value) - len(constraint.value.rstrip("\\"))
+    if trailing_backslashes % 2:
         raise ValueError("the regex ends with a lone backslash")
     from llguidance import regex_to_lark
 
@@ -47,7 +48,7 @@ def _answer(constraint: Constraint) -> str:
 
 
 def _calls(tools: Tools, template: str, tokenizer: Tokenizer) -> str:
-    """In the form that the template teaches; bare objects, as Llama 3 writes them, if it teaches no other."""
+    """The rules for tool calls, in the form that the chat template uses; by default bare objects, as in Llama 3."""
 
     def marker(text: str) -> str:
         number = tokenizer.token_id(text)
@@ -86,6 +87,7 @@ def _schema(schema: dict[str, Any]) -> str:
 
 
 def _check_literals(part: Any, literal: bool) -> None:
+    """Walks a schema for integers that llguidance would round. `literal` is true inside a const or an enum."""
     if isinstance(part, dict):
         for key, value in part.items():
             named = not literal and key in NAMED_SCHEMAS and isinstance(value, dict)

@@ -13,12 +13,14 @@ from lorafleet_router.errors import StartError
 # Byte-level tokenizers write each byte as a visible character: itself if it is one, else the next from 256 up.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(sorted({*range(256)} - {*_VISIBLE}))}
-FIRST_SAMPLE_CHARACTERS = 8  # for each token allowed
+FIRST_SAMPLE_CHARACTERS = 8  # of a long text that are encoded at first, for each token that is allowed
 MAX_PLAIN_TOKENS = 1 << 16
 EXTENDED_TOKENIZERS = 8  # each is a whole copy
 
 
 class AddedToken(NamedTuple):
+    """A token that an adapter adds to the vocabulary, with the fields that tokenizer.json has for it."""
+
     id: int
     content: str
     special: bool
@@ -29,6 +31,8 @@ class AddedToken(NamedTuple):
 
 
 class Tokenizer:
+    """Wraps a `tokenizers.Tokenizer` with bounded encoding, bytes for each token, and adapters' added tokens."""
+
     def __init__(self, inner: tokenizers.Tokenizer) -> None:
         inner.no_truncation()  # a trainer's settings are often saved into the file
         inner.no_padding()
@@ -36,7 +40,8 @@ class Tokenizer:
         decoder = repr(inner.decoder)
         self.byte_level = "ByteLevel" in decoder
         self._byte_fallback = "ByteFallback" in decoder
-        self._special = {number for number, token in inner.get_added_tokens_decoder().items() if token.special}
+        self._special = {token_id for token_id, token in inner.get_added_tokens_decoder().items() if token.special}
+        # A token to put before others, so that they are decoded as in the middle of a text.
         self._anchor = inner.encode("0", add_special_tokens=False).ids[-1:]
         self.piece = cache(self._piece)
         self._extended = lru_cache(EXTENDED_TOKENIZERS)(self._extend)
@@ -64,17 +69,18 @@ class Tokenizer:
             raise ValueError(
                 "its tokenizer.json has a larger vocabulary than the base's; only added tokens are supported"
             )
-        free = self._size
+        free = self._size  # the next id that no token has
         seen = set()
         for token in added:
             taken = token.content in seen or self.token_id(token.content) is not None
             if taken or not token.content or (token.id != free and token.id not in self._added):
                 raise ValueError(f"its added token {token.content[:200]!r} cannot have id {token.id} in this tokenizer")
-            free += token.id == free
+            if token.id == free:
+                free += 1
             seen.add(token.content)
 
     def with_tokens(self, added: tuple[AddedToken, ...]) -> "Tokenizer":
-        """Slow the first time."""
+        """This tokenizer with an adapter's added tokens. It is a whole copy, and so is slow to make the first time."""
         return self._extended(added) if added else self
 
     def encode(self, text: str, add_special_tokens: bool, limit: int) -> list[int] | None:
@@ -96,8 +102,9 @@ class Tokenizer:
         ):
             size *= 2
         ids: list[int] = encoding.ids
-        added = min(count, [*encoding.special_tokens_mask, 0].index(0))
-        return ids[:added] + ids[max(added, len(ids) - count + added) :]
+        leading_special = min(count, [*encoding.special_tokens_mask, 0].index(0))
+        tail_start = max(leading_special, len(ids) - (count - leading_special))
+        return ids[:leading_special] + ids[tail_start:]
 
     def encode_with_offsets(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
         """With each token's vocabulary entry and its offsets, in characters."""
@@ -108,16 +115,16 @@ class Tokenizer:
         ids = self.encode(text, False, MAX_PLAIN_TOKENS)
         return ids is not None and self._added.isdisjoint(ids) and self.decode(ids, continues=False) == text
 
-    def is_special(self, number: int) -> bool:
-        return number in self._special
+    def is_special(self, token_id: int) -> bool:
+        return token_id in self._special
 
-    def id_to_token(self, number: int) -> str:
+    def id_to_token(self, token_id: int) -> str:
         """The token as the vocabulary has it."""
-        return self._inner.id_to_token(number) or ""
+        return self._inner.id_to_token(token_id) or ""
 
     def token_id(self, token: str) -> int | None:
-        number: int | None = self._inner.token_to_id(token)
-        return number
+        token_id: int | None = self._inner.token_to_id(token)
+        return token_id
 
     def decode(self, ids: list[int], continues: bool, special: bool = False) -> str:
         """Many tokenizers drop a text's first space. With `continues`, the ids are not at the start of one."""
@@ -125,13 +132,13 @@ class Tokenizer:
         text: str = self._inner.decode(before + ids, skip_special_tokens=not special)
         return text[len(self._inner.decode(before)) :]
 
-    def token_bytes(self, number: int) -> bytes:
+    def token_bytes(self, token_id: int) -> bytes:
         """A token as logprobs show it, special ones included."""
-        return self._inner.id_to_token(number).encode() if number in self._special else self.piece(number)[0]
+        return self._inner.id_to_token(token_id).encode() if token_id in self._special else self.piece(token_id)[0]
 
-    def token_text(self, number: int) -> str:
-        """Part of a character is shown as escapes, so that two such tokens stay apart."""
-        return self.token_bytes(number).decode(errors="backslashreplace")
+    def token_text(self, token_id: int) -> str:
+        """`token_bytes` as text. Part of a character is shown as escapes, so that two such tokens stay apart."""
+        return self.token_bytes(token_id).decode(errors="backslashreplace")
 
     def _extend(self, added: tuple[AddedToken, ...]) -> "Tokenizer":
         """A token may also take the id of one of the base's added tokens, as with Llama 3's reserved ones."""
@@ -142,16 +149,16 @@ class Tokenizer:
             if token.id in tokens and tokens[token.id]["content"] in vocab:
                 vocab[token.content] = vocab.pop(tokens[token.id]["content"])
             tokens[token.id] = token._asdict()
-        fields["added_tokens"] = [tokens[number] for number in sorted(tokens)]
+        fields["added_tokens"] = [tokens[token_id] for token_id in sorted(tokens)]
         return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(fields)))
 
-    def _piece(self, number: int) -> tuple[bytes, bool]:
+    def _piece(self, token_id: int) -> tuple[bytes, bool]:
         """The bytes that it adds in the middle of a text, and whether it is a byte-fallback token."""
-        token = self._inner.id_to_token(number)
-        if token is None or number in self._special:
+        token = self._inner.id_to_token(token_id)
+        if token is None or token_id in self._special:
             return b"", False
         if self.byte_level:
             return bytes(map(_BYTES.__getitem__, token)) if _BYTES.keys() >= set(token) else token.encode(), False
         if self._byte_fallback and re.fullmatch("<0x[0-9A-Fa-f]{2}>", token):
             return bytes.fromhex(token[3:5]), True
-        return self.decode([number], continues=True).encode(), False
+        return self.decode([token_id], continues=True).encode(), False

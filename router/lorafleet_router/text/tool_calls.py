@@ -14,13 +14,13 @@ import regex
 
 from lorafleet_router.request import TOOL_NAME, ToolCallDelta, Tools
 
-HERMES, HERMES_END, LLAMA, MISTRAL, MISTRAL_ARGS = MARKERS = (
-    "<tool_call>",
-    "</tool_call>",
-    "<|python_tag|>",
-    "[TOOL_CALLS]",
-    "[ARGS]",
-)
+HERMES = "<tool_call>"
+HERMES_END = "</tool_call>"
+LLAMA = "<|python_tag|>"
+MISTRAL = "[TOOL_CALLS]"
+MISTRAL_ARGS = "[ARGS]"
+MARKERS = (HERMES, HERMES_END, LLAMA, MISTRAL, MISTRAL_ARGS)
+
 _GAP = r"\s{0,64}"
 _MARKED = rf"(?:<tool_call>|<\|python_tag\|>|\[TOOL_CALLS\]{_GAP}(?:\[|(?P<name>{TOOL_NAME})(?:\[ARGS\])?)?){_GAP}"
 _CLOSING = rf"{_GAP}(?:</tool_call>|[\];,])?{_GAP}"
@@ -31,20 +31,20 @@ AFTER_CALL = regex.compile(rf"{_CLOSING}(?:{_MARKED})?\{{")
 CLOSING = regex.compile(_CLOSING)
 HEAD = regex.compile(rf'\{{\s*"name"\s*:\s*"({TOOL_NAME})"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{{')
 
-Reader = Generator[None, str, None]
+Reader = Generator[None, str, None]  # a parser written as a coroutine: each `yield` receives the next character
 
 
 class ToolCallParser:
-    """What turns out not to be a call to one of the tools is text."""
+    """Splits a streamed answer into text and tool calls. What turns out not to be a call to a known tool is text."""
 
     def __init__(self, tools: Tools) -> None:
         self.count = 0
         self._names = {function["name"] for function in tools.functions}
         self._parallel = tools.parallel
-        self._held = ""
-        self._text = ""
+        self._held = ""  # text that may yet turn out to be part of a call
+        self._text = ""  # text that is certain, and has not been returned yet
         self._calls = list[ToolCallDelta]()
-        self._lead = AT_START
+        self._lead = AT_START  # the pattern that would begin a call here
         self._reader = self._read()
         next(self._reader)
 
@@ -78,7 +78,8 @@ class ToolCallParser:
         start = len(self._held) - 1
         nesting = _Nesting()
         while nesting.depth:
-            self._held += (character := (yield))
+            character = yield
+            self._held += character
             nesting.push(character)
             if character == "{" and (head := HEAD.fullmatch(self._held, start)) and head[1] in self._names:
                 yield from self._read_arguments(head[1])
@@ -101,21 +102,21 @@ class ToolCallParser:
         self._begin(name, "{")
         nesting = _Nesting()
         while nesting.depth:
-            nesting.push(character := (yield))
+            character = yield
+            nesting.push(character)
             last = self._calls.pop() if self._calls else ToolCallDelta(self.count - 1, "", "", "")
             self._calls.append(last._replace(arguments=last.arguments + character))
 
     def _begin(self, name: str, arguments: str) -> None:
         # Mistral's templates refuse any id but nine letters and digits.
-        self._calls.append(
-            ToolCallDelta(self.count, "".join(random.choices(string.ascii_letters, k=9)), name, arguments)
-        )
-        self.count = self.count + 1
+        call_id = "".join(random.choices(string.ascii_letters, k=9))
+        self._calls.append(ToolCallDelta(self.count, call_id, name, arguments))
+        self.count += 1
         self._held = ""
         self._lead = AFTER_CALL
 
     def _release(self, count: int) -> None:
-        """What closes the last call is dropped first."""
+        """Gives up `count` held characters as text. Those that only close the last call are dropped."""
         closing = CLOSING.match(self._held).end() if self._lead is AFTER_CALL else 0
         self._text += self._held[closing:count]
         self._held = self._held[max(closing, count) :]
@@ -137,5 +138,7 @@ class _Nesting:
             self._quoted = not self._quoted
         elif self._quoted:
             self._escaped = character == "\\"
-        else:
-            self.depth += (character == "{") - (character == "}")
+        elif character == "{":
+            self.depth += 1
+        elif character == "}":
+            self.depth -= 1

@@ -67,11 +67,11 @@ def play(capacity, patience, length, random):
 
 
 @histories
-def test_ledgers_balance_and_every_request_ends_once_with_its_own_tokens(capacity, patience, length, random):
+def test_allocators_balance_and_every_request_ends_once_with_its_own_tokens(capacity, patience, length, random):
     play(capacity, patience, length, random)
 
 
-def key_without_the_digest(blocks, sequence, index):
+def hash_without_the_digest(blocks, sequence, index):
     return sequence.tokens[: (index + 1) * BLOCK].tobytes()
 
 
@@ -81,14 +81,14 @@ def release_that_forgets_sharing(blocks, numbers, release=BlockAllocator.release
     release(blocks, numbers)
 
 
-def never_preempt(scheduler, grants):
+def never_preempt(scheduler, allocations):
     return False
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "bug", "symptom"),
     [
-        (BlockAllocator, "_key", key_without_the_digest, "depend on something else"),
+        (BlockAllocator, "_hash", hash_without_the_digest, "depend on something else"),
         (BlockAllocator, "release", release_that_forgets_sharing, "block holders"),
         (PageAllocator, "release", lambda pages, digest: None, "adapter holders"),
         (core.Scheduler, "_preempt", never_preempt, "nothing runs"),

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorafleet_router.executor.budget import tightest
+from lorafleet_router.executor.budget import merge_shard_infos
 from lorafleet_shard.config.families import llama
 from lorafleet_shard.config.sizes import shard_info
 
@@ -33,7 +33,7 @@ def test_a_groups_budget_has_the_largest_needs_and_the_least_memory():
     model = llama({"model_type": "llama", "num_hidden_layers": 80, "vocab_size": 32000} | SEVENTY)
     whole = shard_info(model, "bfloat16", "cuda", True, 0).sizes
     parts = [shard_info(part, "bfloat16", "cuda", True, (80 - part.shard % 4) << 30) for part in model.split(6)]
-    group = tightest(parts)
+    group = merge_shard_infos(parts)
     assert group.free_memory == 77 << 30
     assert group.sizes.block == whole.block // 4  # two of the eight KV heads
     assert whole.weights / 6 < group.sizes.weights < whole.weights / 5

@@ -97,23 +97,33 @@ def _chat(chat: api.ChatRequest) -> tuple[Chat, Tools | None]:
     if chat.tool_choice not in TOOL_CHOICES:
         raise RequestError(400, f"tool_choice is {chat.tool_choice}, which is not a ToolChoice", "tool_choice")
     # Millions of small messages fit into one call, and translating them would stop the event loop.
-    if len(chat.messages) > MAX_MESSAGES or sum(len(m.tool_calls) for m in chat.messages) > MAX_CALLS:
+    if len(chat.messages) > MAX_MESSAGES or sum(len(one.tool_calls) for one in chat.messages) > MAX_CALLS:
         raise RequestError(400, f"messages is over the limit of {MAX_MESSAGES:,}, or {MAX_CALLS:,} calls", "messages")
     if len(chat.tools) > MAX_TOOLS:
         raise RequestError(400, f"tools is over the limit of {MAX_TOOLS}", "tools")
-    messages = []
-    for m in chat.messages:
-        calls = [fields.ToolCall(fields.FunctionCall(call.name, call.arguments), call.id) for call in m.tool_calls]
-        messages.append(fields.Message(m.role, m.content, m.name, calls, m.tool_call_id).for_template())
-    functions = [
-        fields.Function(t.name, t.description or None, json_object(t.parameters, "tools") if t.parameters else None)
-        for t in chat.tools
-    ]
+    messages = [_message(message).for_template() for message in chat.messages]
+    functions = [_function(tool) for tool in chat.tools]
     name = chat.required_tool if chat.HasField("required_tool") else None
     parallel = chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls")
     choice = TOOL_CHOICES[chat.tool_choice] if name is None else "required"
     variables = json_object(chat.chat_template_kwargs or "{}", "chat_template_kwargs")
     return Chat(messages, variables), fields.tools(functions, choice, name, parallel)
+
+
+def _message(message: api.Message) -> fields.Message:
+    calls = [fields.ToolCall(fields.FunctionCall(call.name, call.arguments), call.id) for call in message.tool_calls]
+    return fields.Message(
+        role=message.role,
+        content=message.content,
+        name=message.name,
+        tool_calls=calls,
+        tool_call_id=message.tool_call_id,
+    )
+
+
+def _function(tool: api.Tool) -> fields.Function:
+    parameters = json_object(tool.parameters, "tools") if tool.parameters else None
+    return fields.Function(name=tool.name, description=tool.description or None, parameters=parameters)
 
 
 class ResponseBuilder:

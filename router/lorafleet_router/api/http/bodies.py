@@ -21,14 +21,14 @@ MAX_VALUES = 2_000_000
 NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 T = TypeVar("T")
 
-TAKEN: dict[object, tuple[type, ...]] = {}  # by handler
+BODY_TYPES: dict[object, tuple[type, ...]] = {}  # by handler
 
 
 def takes(*kinds: type) -> Callable[[T], T]:
     """Tells /openapi.json which types a handler validates its body against."""
 
     def note(handler: T) -> T:
-        TAKEN[handler] = kinds
+        BODY_TYPES[handler] = kinds
         return handler
 
     return note
@@ -77,12 +77,14 @@ def validate(fields: Any, kind: type[T]) -> T:
     try:
         return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
+        # msgspec names the field only in its message.
         field = re.search(r"(?:at `\$\.|in `\$\.|^Object missing required field `(?=\w+`$))(\w+)", str(error))
         raise RequestError(400, str(error)[:1000], field[1] if field else None) from None
 
 
 def _too_intricate(data: bytes) -> str | None:
     """Counts on the bytes, since decoding millions of small values would stop the event loop for seconds."""
+    # Without escapes, every second piece between quotes is a string's inside.
     pieces = data.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * MAX_NODES + 2)
     outside = b"".join(pieces[::2])  # what is not in a string
     brackets = outside.translate(None, NOT_BRACKETS)

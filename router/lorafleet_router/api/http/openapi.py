@@ -7,7 +7,7 @@ import msgspec
 from aiohttp import web
 
 from lorafleet_router import version
-from lorafleet_router.api.http.bodies import TAKEN
+from lorafleet_router.api.http.bodies import BODY_TYPES
 from lorafleet_router.api.http.middleware import json_response
 from lorafleet_router.request import Json
 
@@ -24,7 +24,7 @@ RESPONSES = {
 @routes.get("/openapi.json")
 async def openapi(http: web.Request) -> web.Response:
     """This description."""
-    kinds = list(dict.fromkeys(kind for some in TAKEN.values() for kind in some))
+    kinds = list(dict.fromkeys(kind for some in BODY_TYPES.values() for kind in some))
     references, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     paths: dict[str, Json] = {}
     for route in http.app.router.routes():
@@ -36,8 +36,8 @@ async def openapi(http: web.Request) -> web.Response:
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
             for name in re.findall(r"{(\w+)}", path)
         ]
-        if schemas := [references[kinds.index(kind)] for kind in TAKEN.get(route.handler, ())]:
-            schema = {"anyOf": schemas} if schemas[1:] else schemas[0]
+        if schemas := [references[kinds.index(kind)] for kind in BODY_TYPES.get(route.handler, ())]:
+            schema = {"anyOf": schemas} if len(schemas) > 1 else schemas[0]
             operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
         paths.setdefault(path, {})[route.method.lower()] = operation
     return json_response(

@@ -52,6 +52,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 TokenId = Annotated[str, msgspec.Meta(pattern="^[0-9]{1,10}$")]
 
 
+# Which chunks of a stream have the usage.
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
@@ -184,6 +185,7 @@ class CompletionBody(Body, kw_only=True):  # type: ignore[call-arg]
             raise RequestError(400, "prompt has a token id of over 64 bits, outside the vocabulary", "prompt") from None
 
 
+# An entry of `tools`, or the one that `tool_choice` requires.
 class Tool(msgspec.Struct):
     function: fields.Function
     type: Literal["function"] = "function"

@@ -1,0 +1,63 @@
+"""Writes the running sequences into a step's message: decodes and chunks of prompts, in one batch (chunked prefill)."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from lorafleet_proto import LAST_SAMPLED
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.scheduler.sequence import Allocation
+
+StepEntry = tuple[Allocation, int]  # a sequence in a step, and the position after its last token there
+
+
+def fill_step(step: pb.StepRequest, running: Iterable[Allocation], capacity: pb.Capacity) -> list[StepEntry]:
+    """Gives each decoding sequence one token. Prompts share the step's prefill budget, in the order of `running`."""
+    prefill_budget = capacity.prefill_tokens
+    block_tokens = capacity.block_tokens
+    entries = []
+    tokens: list[int] = []
+    columns: list[Any] = []  # four values for each entry; one list is quicker to extend than four
+    for allocation in running:
+        sequence = allocation.sequence
+        start = allocation.scheduled
+        # The first test is `Allocation.decodes`, written out to save a call for every row.
+        if allocation.prefill_end <= start < sequence.max_length - 1 and start < len(allocation.blocks) * block_tokens:
+            end = start + 1
+            # If the step that samples this token is still in flight, the shard fills the token in by itself.
+            tokens.append(sequence.tokens[start] if start < len(sequence.tokens) else LAST_SAMPLED)
+        elif start < allocation.prefill_end and prefill_budget:
+            end = min(allocation.prefill_end, start + prefill_budget)
+            prefill_budget -= end - start
+            tokens += sequence.tokens[start:end]
+        else:
+            continue
+        if allocation.sent_blocks < len(allocation.blocks):
+            _add_row_changes(step, allocation)
+        allocation.scheduled = end
+        entries.append((allocation, end))
+        columns += (allocation.row, start, end - start, end >= allocation.prefill_end)
+    batch = pb.StepRequest(
+        rows=columns[0::4], positions=columns[1::4], counts=columns[2::4], samples=columns[3::4], tokens=tokens
+    )
+    step.MergeFrom(batch)
+    return entries
+
+
+def _add_row_changes(step: pb.StepRequest, allocation: Allocation) -> None:
+    """Tells the shard what it does not yet know of this row: that a new sequence has it, and any new blocks."""
+    if not allocation.sent_blocks:
+        sequence = allocation.sequence
+        wants_prompt_logprobs = sequence.scores is not None
+        step.starts.add(
+            row=allocation.row,
+            sequence=sequence.id,
+            slot=allocation.slot,
+            sampling=sequence.sampling,
+            adapter_start=sequence.adapter_start,
+            rules=sequence.rules,
+            scores=wants_prompt_logprobs,
+            tokens=sequence.tokens if wants_prompt_logprobs or sequence.rules is not None else None,
+        )
+    for index in range(allocation.sent_blocks, len(allocation.blocks)):
+        step.new_blocks.extend((allocation.row, index, allocation.blocks[index]))
+    allocation.sent_blocks = len(allocation.blocks)
