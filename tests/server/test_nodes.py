@@ -225,15 +225,19 @@ def test_a_group_spans_two_networks(tiny, other_network):
     """Shards that tell each other a loopback address work on one machine, and never meet here."""
     with (
         Machine(tiny.folder, host=other_network.address, command=(*other_network.enter, *LORAFLEET)) as machine,
-        router(tiny, machine.address, flags=["--num-shard", 3]) as server,
+        router(tiny, machine.address, flags=["--num-shard", 3], faults=()) as server,
     ):
         near_shards = psutil.Process(server.process.pid).children()
         [far_shard] = machine.shards
         assert len(near_shards) == 2
         assert not Path(f"/proc/{far_shard.pid}/ns/net").samefile("/proc/self/ns/net")
         assert_all_match(server, tiny, REQUESTS)
-        expected = server.tokens("b", prompt(5), 200)
-        stream = server.stream("b", prompt(5), 200).read(2)
+        expected = server.tokens("b", prompt(5), 40)
+        server.fault("slow-steps")
+        stream = server.stream("b", prompt(5), 40).read(2)
+        server.fault("hung-step")
+        assert server.metrics()["requests_running"] == 1
         far_shard.kill()
+        server.fault("hung-step", on=False)
         assert stream.read().tokens == expected
         assert f"at {machine.address}, shard 0 was killed by SIGKILL" in server.log

@@ -215,7 +215,9 @@ class Server:
 
     def metrics(self):
         """Values by name, without labels: of several series with one name, the last wins. `samples` has them all."""
-        return {sample.name.removeprefix("lorafleet_"): sample.value for sample in self.samples()}
+        # Tests poll this, and Prometheus' own parser takes several times as long as the server does to answer.
+        found = re.findall(r"(?m)^(?:lorafleet_)?([\w:]+).* (\S+)$", self.call("/metrics")[1])
+        return {name: float(value) for name, value in found}
 
     def wait_until_idle(self):
         wait_for(lambda: not any(map(self.metrics().get, IDLE)), 30)
