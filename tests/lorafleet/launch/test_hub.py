@@ -44,7 +44,7 @@ class Hub(BaseHTTPRequestHandler):
 
 
 def test_the_files_that_the_index_names_are_downloaded_and_no_other_weights(tmp_path):
-    program = "from lorafleet import hub; print(hub.model_folder('org/m', hub.EVERYTHING))"
+    program = "from lorafleet.launch import hub; print(hub.model_folder('org/m', hub.EVERYTHING))"
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         env = environment(HF_ENDPOINT=f"http://127.0.0.1:{hub.server_port}", HF_HOME=str(tmp_path), HF_HUB_OFFLINE="0")
