@@ -3,7 +3,7 @@
 import pytest
 import transformers
 
-from tests.shard.quantization.checkpoints import dequantised, on_bitsandbytes, written
+from tests.shard.quantization.checkpoints import dequantized, on_bitsandbytes, written
 from tests.support.models import TinyModel, prompt
 from tests.support.server import Server, assert_matches_peft, run_lorafleet, together, wait_for
 
@@ -25,7 +25,7 @@ def assert_serves(model, *flags):
 
 @pytest.mark.parametrize("shards", [1, 3])
 def test_an_act_order_checkpoint_matches_peft(tmp_path, shards):
-    model = dequantised(written(("gptq-act-order",)) / "gptq-act-order", tmp_path)
+    model = dequantized(written(("gptq-act-order",)) / "gptq-act-order", tmp_path)
     assert "with int4 weights" in assert_serves(model, "--num-shard", shards)
 
 
@@ -37,7 +37,7 @@ def test_qlora_matches_peft_on_three_shards_that_quantise_and_cut_through_blocks
 
 
 def test_check_compares_with_peft_on_the_quantised_weights(tmp_path):
-    model = dequantised(written(("gptq-act-order",)) / "gptq-act-order", tmp_path)
+    model = dequantized(written(("gptq-act-order",)) / "gptq-act-order", tmp_path)
     flags = ["--device", "cpu", "--memory-limit", "50MiB", "--cache-dir", tmp_path / "cache"]
     run = run_lorafleet("check", model.folder, model.add_adapter("dora", use_dora=True), *flags)
     assert "It matches PEFT" in run.stdout, run.stderr
