@@ -42,6 +42,12 @@ def test_adapters_on_a_checkpoint_match_peft_on_the_weights_that_its_library_rea
     assert_serves(dequantized(written() / name, tmp_path), backend)
 
 
+def test_fused_projections_in_different_formats_stay_right_when_a_steps_shape_repeats(tmp_path):
+    """PyTorch joins their outputs, so a replay of the CPU's recorded launches would leave that out."""
+    model = dequantized(written() / "awq-partly", tmp_path)
+    Stack(model, "cpu").assert_matches_peft([(None, prompt(4), 6)])
+
+
 @pytest.mark.parametrize("name", ["nf4", "nf4-double"])
 def test_qlora_on_a_checkpoint_matches_peft_on_bitsandbytes(tmp_path, name):
     assert_serves(on_bitsandbytes(tmp_path, written() / name))
