@@ -1,4 +1,9 @@
-"""Runs a step as a replay of the smallest graph that holds it, or launch by launch if it is larger than all."""
+"""Runs a step's forward pass on a GPU, by CUDA graph capture and replay where it can.
+
+At start, a graph is captured for each of GRAPH_SIZES. A step is padded to the smallest size that holds it, its work
+lists are copied into that size's `Plan`, and the graph is replayed. Prefill and mixed steps have graphs too, and one
+graph serves any mix of adapters. A step that no graph holds runs eagerly, launch by launch.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -21,6 +26,7 @@ from lorafleet_shard.kernels.workspace import Workspace
 from lorafleet_shard.quantization.weight import QuantizedWeight
 from lorafleet_shard.segments import Ints
 
+# In tokens. The gaps widen with the size, so that there are few graphs and padding stays a small share of a step.
 GRAPH_SIZES = (
     *(1, 2, 4, 8, 16, 24, 32),
     *range(48, 129, 16),
@@ -41,16 +47,15 @@ class Variant(Enum):
 class Shape(NamedTuple):
     """The steps that a graph serves. A graph for decode alone saves an empty prefill launch in each layer."""
 
-    tokens: int
-    prefills: bool
+    tokens: int  # the most that a step may have
+    prefills: bool  # whether an entry may have more than one token
 
 
 def linear_method(weight: Tensor | QuantizedWeight, bias: Tensor | None) -> Matmul:
-    return (
-        quantized.make_matmul(weight, bias)
-        if isinstance(weight, QuantizedWeight)
-        else lambda x: F.linear(x, weight, bias)
-    )
+    """The GPU's `LinearMethod`: Triton kernels for a quantised weight, and PyTorch's own GEMM for any other."""
+    if isinstance(weight, QuantizedWeight):
+        return quantized.make_matmul(weight, bias)
+    return lambda x: F.linear(x, weight, bias)
 
 
 class TritonBackend:
@@ -61,65 +66,74 @@ class TritonBackend:
         self._workspace = workspace
         device = workspace.device
         capacity = workspace.capacity
-        self._sizes = _sizes_up_to(capacity.rows + capacity.prefill_tokens)
-        decode_sizes = _sizes_up_to(capacity.rows)
-        shapes = [Shape(size, prefills=True) for size in self._sizes]
-        shapes += [Shape(size, prefills=False) for size in decode_sizes]
+        self._graph_sizes = _graph_sizes_up_to(capacity.rows + capacity.prefill_tokens)
+        mixed_shapes = [Shape(size, prefills=True) for size in self._graph_sizes]
+        decode_shapes = [Shape(size, prefills=False) for size in _graph_sizes_up_to(capacity.rows)]
         self._plans = {
-            shape: Plan(workspace, shape.tokens, shape.tokens <= OVERLAP_TOKENS, shape.prefills) for shape in shapes
+            shape: Plan(workspace, shape.tokens, overlap=shape.tokens <= OVERLAP_TOKENS, prefills=shape.prefills)
+            for shape in mixed_shapes + decode_shapes
         }
-        # A large graph finishes its last layer for at most one token of each row, by the largest decode's plan.
-        self._selection_plan = self._plans[shapes[-1]]
+        # A large graph finishes its last layer only for an `OutputSelection` of at most one token of each row.
+        # That part looks like the largest decode step, so it borrows that step's plan.
+        self._selection_plan = self._plans[decode_shapes[-1]]
         self._selection_tokens = device.zeros(self._selection_plan.tokens, dtype=torch.int64)
         self._block_table = device.zeros(capacity.rows, workspace.max_blocks_per_row, dtype=torch.int32)
-        self._hidden = device.zeros(self._sizes[-1], workspace.model_config.hidden_size)
-        self._lora_stream = device.new_stream(priority=-1)
-        self._graphs: dict[tuple[Shape, Variant], Callable[[], None]] = {}
+        # The static input and output of every graph: embeddings before a replay, and hidden states after it.
+        self._hidden = device.zeros(self._graph_sizes[-1], workspace.model_config.hidden_size)
+        self._lora_stream = device.new_stream(priority=-1)  # a lower number is a higher priority
+        self._graphs: dict[tuple[Shape, Variant], Callable[[], None]] = {}  # each graph's replay function
 
     def set_blocks(self, changes: Ints) -> None:
         rows, indexes, blocks = changes.T
         flat_indexes = rows * self._workspace.max_blocks_per_row + indexes
-        uploaded = self._workspace.device.upload(np.array([flat_indexes, blocks], np.int32))
+        uploaded = self._workspace.device.upload(np.array([flat_indexes, blocks], np.int32))  # one copy for both
         self._block_table.view(-1).index_put_((uploaded[0],), uploaded[1])
 
     def run(self, x: Tensor, batch: BatchMetadata, output_indices: Ints, eager: bool) -> Tensor:
-        variant = Variant.LORA if batch.lora_slots.any() else Variant.BASE
+        variant = Variant.LORA if batch.lora_slots.any() else Variant.BASE  # the base model's slot is 0
         if self._workspace.pool.has_affines[batch.lora_slots].any():
             variant = Variant.AFFINE
-        if eager or len(x) > self._sizes[-1] or not self._graphs:
+        if eager or len(x) > self._graph_sizes[-1] or not self._graphs:
             return self._run_eagerly(x, batch, output_indices, variant)
-        size = self._sizes[bisect_left(self._sizes, len(x))]
+        size = self._graph_sizes[bisect_left(self._graph_sizes, len(x))]
         # A large graph gives the hidden states of only one token in each row, and a prompt's logprobs need more.
         if self._has_selection(size) and len(output_indices) > len(self._selection_tokens):
             return self._run_eagerly(x, batch, output_indices, variant)
-        shape = Shape(size, prefills=len(x) > len(batch.rows) or variant == Variant.AFFINE)
+        has_prefills = len(x) > len(batch.rows)
+        shape = Shape(size, prefills=has_prefills or variant == Variant.AFFINE)  # see `capture`
         return self._replay(x, batch, output_indices, shape, variant)
 
     def capture(self) -> int:
-        """Largest first, so that the smaller ones fit into its memory. The plans hold nothing but padding yet."""
+        """Captures the largest graph first, so that the smaller ones fit into its part of the shared memory pool.
+
+        The plans hold nothing but padding yet, so the passes that run meanwhile write only to the reserved block.
+        """
         # A Transformers class waits for the device as it goes, which a graph cannot do.
         if self._workspace.model_config.transformers_info:
             return 0
         for shape in sorted(self._plans, reverse=True):
             for variant in reversed(Variant):
-                if shape.prefills or variant != Variant.AFFINE:  # which is too rare to earn graphs for decode alone
-                    self._graphs[shape, variant] = self._workspace.device.capture(partial(self._padded, shape, variant))
+                if variant == Variant.AFFINE and not shape.prefills:
+                    continue  # affines are too rare to earn graphs for decode alone
+                forward = partial(self._padded_forward, shape, variant)
+                self._graphs[shape, variant] = self._workspace.device.capture(forward)
         return len(self._graphs)
 
     def _has_selection(self, size: int) -> bool:
+        """Whether the graphs of this size are large enough to finish their last layer for a selection alone."""
         return size > max(OVERLAP_TOKENS, self._selection_plan.tokens)
 
-    def _padded(self, shape: Shape, variant: Variant) -> None:
+    def _padded_forward(self, shape: Shape, variant: Variant) -> None:
         """What a graph does: from embeddings in `_hidden` to hidden states there, of all tokens or of a selection."""
         selection = None
         if self._has_selection(shape.tokens):
-            selection = OutputSelection(self._selection_tokens, self._kernels(self._selection_plan, variant))
-        hidden = self._model.forward(
-            self._hidden[: shape.tokens], self._kernels(self._plans[shape], variant), selection
-        )
+            selection = OutputSelection(self._selection_tokens, self._make_kernels(self._selection_plan, variant))
+        kernels = self._make_kernels(self._plans[shape], variant)
+        hidden = self._model.forward(self._hidden[: shape.tokens], kernels, selection)
         self._hidden[: len(hidden)].copy_(hidden)
 
     def _replay(self, x: Tensor, batch: BatchMetadata, output_indices: Ints, shape: Shape, variant: Variant) -> Tensor:
+        """Copies the step into the graph's static buffers, replays it, and picks out the wanted hidden states."""
         device = self._workspace.device
         has_selection = self._has_selection(shape.tokens)
         self._plans[shape].fill(batch)
@@ -138,37 +152,39 @@ class TritonBackend:
         if 0 < len(output_indices) < len(x):
             selection = OutputSelection(
                 self._workspace.device.upload(output_indices),
-                self._eager_kernels(_selection_batch(batch, output_indices), variant),
+                self._make_eager_kernels(_selection_batch(batch, output_indices), variant),
             )
-        return self._model.forward(x, self._eager_kernels(batch, variant), selection)[: len(output_indices)]
+        hidden = self._model.forward(x, self._make_eager_kernels(batch, variant), selection)
+        return hidden[: len(output_indices)]
 
-    def _eager_kernels(self, batch: BatchMetadata, variant: Variant) -> Kernels:
+    def _make_eager_kernels(self, batch: BatchMetadata, variant: Variant) -> Kernels:
+        """Kernels with a plan that is made for this batch alone, and so has no padding."""
         plan = Plan(self._workspace, len(batch.lora_slots), overlap=False)
         plan.fill(batch)
-        plan.lanes = plan.span_count  # no graph fixes the grid
-        return self._kernels(plan, variant)
+        plan.lanes = plan.span_count  # no graph fixes the grid, so each span gets a lane
+        return self._make_kernels(plan, variant)
 
-    def _kernels(self, plan: Plan, variant: Variant) -> Kernels:
+    def _make_kernels(self, plan: Plan, variant: Variant) -> Kernels:
         kernels = TritonKernels(
             self._workspace, self._block_table, self._lora_stream, plan, has_lora=variant != Variant.BASE
         )
         return AffineKernels(kernels, self._workspace.model_config) if variant == Variant.AFFINE else kernels
 
 
-def _sizes_up_to(tokens: int) -> tuple[int, ...]:
+def _graph_sizes_up_to(tokens: int) -> tuple[int, ...]:
     """The graph sizes up to and including the first that holds so many tokens, or all if none does."""
     return GRAPH_SIZES[: bisect_left(GRAPH_SIZES, tokens) + 1]
 
 
 def _selection_batch(batch: BatchMetadata, output_indices: Ints) -> BatchMetadata:
-    """After the last attention, all that matters of a token is its adapter."""
-    none = output_indices[:0]
+    """The batch of an `OutputSelection`. After the last attention, all that matters of a token is its adapter."""
+    empty = output_indices[:0]
     return BatchMetadata(
-        rows=none,
-        start_positions=none,
-        query_lens=none,
-        query_start_loc=none,
+        rows=empty,
+        start_positions=empty,
+        query_lens=empty,
+        query_start_loc=empty,
         lora_slots=batch.lora_slots[output_indices],
-        positions=none,
-        slot_mapping=none,
+        positions=empty,
+        slot_mapping=empty,
     )
