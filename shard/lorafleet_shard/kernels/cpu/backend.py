@@ -1,4 +1,9 @@
-"""Runs a step on the CPU. A small one is recorded as a graph, so that the next of its shape is a single call."""
+"""Runs a step's forward pass on the CPU.
+
+In a small step, Python's work between the launches would be much of the time. So the launches are recorded as a graph
+while the step runs, and the next step of the same shape replays them in a single call, as a CUDA graph would. Unlike on
+a GPU, a step is never padded to fit a graph.
+"""
 
 from collections import OrderedDict
 
@@ -27,12 +32,14 @@ class CpuBackend:
         self._block_table = torch.zeros(capacity.rows, workspace.max_blocks_per_row, dtype=torch.int32)
         self._buffers = ActivationBuffers(capacity.rows + capacity.prefill_tokens)
         self._kernels = CpuKernels(workspace, self._block_table, self._thread_pool, self._buffers)
+        # An `OutputSelection` is a batch of its own, so it needs kernels with a plan of their own.
         self._selection_kernels = CpuKernels(workspace, self._block_table, self._thread_pool, self._buffers)
         self._affine_kernels = {
             kernels: AffineKernels(kernels, model_config) for kernels in (self._kernels, self._selection_kernels)
         }
+        # A graph holds addresses, so every graph reads its embeddings from here.
         self._graph_input = torch.zeros(GRAPH_TOKENS, model_config.hidden_size, dtype=torch.float32)
-        # By the plan's shape and whether the step has affines: the graph, and where it leaves its result.
+        # An LRU cache from (*plan.shape, has_affines) to a graph and the tensor in which it leaves its result.
         self._graphs: OrderedDict[tuple[int, ...], tuple[Graph, Tensor]] = OrderedDict()
 
     def set_blocks(self, changes: Ints) -> None:
@@ -43,31 +50,33 @@ class CpuBackend:
         dtype = x.dtype
         has_affines = bool(self._workspace.pool.has_affines[batch.lora_slots].any())
         self._kernels.plan.fill(batch)
-        if not self._workspace.model_config.transformers_info:
+        if not self._workspace.model_config.transformers_info:  # a Transformers class keeps the model's dtype
             x = x.float()
         if not eager and self._fits_graph(len(x), has_affines):
-            return self._run_graph(x, has_affines).index_select(0, torch.from_numpy(output_indices)).to(dtype)
+            hidden = self._replay_or_record(x, has_affines)
+            return hidden.index_select(0, torch.from_numpy(output_indices)).to(dtype)
         selection = None
         if 0 < len(output_indices) < len(x):
             self._selection_kernels.plan.fill_adapters(batch.lora_slots[output_indices])
-            kernels = self._choose(self._selection_kernels, has_affines)
+            kernels = self._wrap_for_affines(self._selection_kernels, has_affines)
             selection = OutputSelection(torch.from_numpy(output_indices), kernels)
-        hidden = self._model.forward(x, self._choose(self._kernels, has_affines), selection)
-        return hidden[: len(output_indices)].to(dtype, copy=True)
+        hidden = self._model.forward(x, self._wrap_for_affines(self._kernels, has_affines), selection)
+        return hidden[: len(output_indices)].to(dtype, copy=True)  # the copy frees the activation buffer
 
     def capture(self) -> int:
-        """None ahead of time: recording costs no more than running the step."""
+        """Captures no graphs ahead of time, since recording one costs no more than running its step."""
         return 0
 
     def _fits_graph(self, tokens: int, has_affines: bool) -> bool:
         """A graph records only kernel launches, so it cannot serve a step of which PyTorch does any part."""
-        torch_norms_heads = has_affines and self._workspace.model_config.use_qk_norm  # see `AffineKernels.attend`
-        return tokens <= GRAPH_TOKENS and not self._model.uses_torch_ops and not torch_norms_heads
+        qk_norm_in_torch = has_affines and self._workspace.model_config.use_qk_norm  # see `AffineKernels.attend`
+        return tokens <= GRAPH_TOKENS and not self._model.uses_torch_ops and not qk_norm_in_torch
 
-    def _choose(self, kernels: CpuKernels, has_affines: bool) -> Kernels:
+    def _wrap_for_affines(self, kernels: CpuKernels, has_affines: bool) -> Kernels:
         return self._affine_kernels[kernels] if has_affines else kernels
 
-    def _run_graph(self, x: Tensor, has_affines: bool) -> Tensor:
+    def _replay_or_record(self, x: Tensor, has_affines: bool) -> Tensor:
+        """The hidden states of all tokens, from the graph for this step's shape, which is recorded if there is none."""
         key = (*self._kernels.plan.shape, has_affines)
         residual = self._graph_input[: len(x)].copy_(x)
         if key in self._graphs:
@@ -76,7 +85,7 @@ class CpuBackend:
             graph.replay()
             return result
         with self._thread_pool.recording() as graph:
-            result = self._model.forward(residual, self._choose(self._kernels, has_affines), None)
+            result = self._model.forward(residual, self._wrap_for_affines(self._kernels, has_affines), selection=None)
         self._graphs[key] = graph, self._buffers.alias(result)
         if len(self._graphs) > KEPT_GRAPHS:
             self._graphs.popitem(last=False)

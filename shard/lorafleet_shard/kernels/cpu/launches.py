@@ -1,4 +1,8 @@
-"""One forward pass as kernel launches. Jobs and arguments follow from the plan's shape, never from its contents."""
+"""Turns each operation of a forward pass into launches of the CPU's kernels.
+
+A launch is a kernel, a number of jobs, and the arguments that follow `job` and `jobs` in its signature in `source`.
+All of these follow from the plan's shape, never from its contents, so that a graph can replay them.
+"""
 
 import math
 
@@ -13,7 +17,8 @@ from lorafleet_shard.kernels.cpu.plan import Plan
 from lorafleet_shard.kernels.cpu.thread_pool import ThreadPool
 from lorafleet_shard.kernels.workspace import Workspace
 
-JOB_TOKENS = 16  # the most in one job of a pointwise kernel
+JOB_TOKENS = 16  # the most tokens in one job of a kernel that works token by token
+MANY_SPANS_PER_THREAD = 4  # from this many on, whole spans are enough jobs to keep all threads busy
 
 
 class CpuKernels:
@@ -33,17 +38,18 @@ class CpuKernels:
         self._buffers = buffers
         self._kv_caches = [tuple(cache) for cache in workspace.kv_caches]  # each layer's (keys, values)
         pool = workspace.pool
-        page_shift = pool.layout.page_tiles.bit_length() - 1
-        self._pool = (pool.pages, pool.page_table, pool.page_table.stride(0), page_shift, pool.layout.width)
+        page_shift = pool.layout.page_tiles.bit_length() - 1  # log2 of the tiles in a page
+        # The arguments by which a kernel finds an adapter's tiles.
+        self._pool_arguments = (pool.pages, pool.page_table, pool.page_table.stride(0), page_shift, pool.layout.width)
 
-        # All are loaded now, so that none compiles while serving.
-        stored = workspace.device.dtype_name
-        self._lora = library.load("lora.add_lora", stored)
-        self._adjust = library.load("lora.adjust", stored)
-        self._rope_and_store = library.load("attention.rope_and_store", stored)
-        self._attend = library.load("attention.attend", stored)
-        self._add_norm = library.load("pointwise.add_norm", stored)
-        self._activate = library.load("pointwise.activate")
+        # All kernels are loaded here, so that none compiles while serving.
+        dtype_name = workspace.device.dtype_name
+        self._lora_kernel = library.load("lora.add_lora", dtype_name)
+        self._affine_kernel = library.load("lora.adjust", dtype_name)
+        self._rope_and_store_kernel = library.load("attention.rope_and_store", dtype_name)
+        self._attend_kernel = library.load("attention.attend", dtype_name)
+        self._add_norm_kernel = library.load("pointwise.add_norm", dtype_name)
+        self._activate_kernel = library.load("pointwise.activate")
 
     def positions(self) -> Tensor:
         return self.plan.positions[: self.plan.tokens]
@@ -52,7 +58,7 @@ class CpuKernels:
         x = _float32(x)
         if isinstance(linear.matmul, PanelMatmul):
             y = linear.matmul.launch(self._thread_pool, x, self._buffers.empty)
-        else:  # a `ConcatenatedMatmul`
+        else:  # a `ConcatenatedMatmul`, whose projections are quantised in different ways
             y = linear.matmul(x)
         if self.plan.span_count:
             self._add_lora(x, y, linear)
@@ -66,27 +72,30 @@ class CpuKernels:
         size = gate_up.y.shape[1] // 2
         out = self._buffers.empty(tokens, size)
         self._thread_pool.launch(
-            self._activate, self._jobs(tokens), gate_up.y, out, tokens, size, self._model_config.use_gelu
-        )
+            self._activate_kernel, self._count_jobs(tokens),
+            gate_up.y, out, tokens, size, self._model_config.use_gelu,
+        )  # fmt: skip
         return out
 
     def attend(self, qkv: LinearOutput, attention: Attention) -> Tensor:
         plan = self.plan
-        shape = attention.shape
-        keys, values = self._kv_caches[attention.layer]
+        num_heads, num_kv_heads, head_dim = attention.shape
+        key_cache, value_cache = self._kv_caches[attention.layer]
         qk_norm = attention.qk_norm.weight if attention.qk_norm else None
         cos_sin_cache = self._workspace.cos_sin_caches[attention.layer]
         rotary_pairs = 0 if cos_sin_cache is None else cos_sin_cache.shape[1] // 2
-        queries = self._buffers.empty(plan.tokens, shape.num_heads * shape.head_dim)
-        out = self._buffers.empty(plan.tokens, shape.num_heads * shape.head_dim)
+        queries = self._buffers.empty(plan.tokens, num_heads * head_dim)
+        out = self._buffers.empty(plan.tokens, num_heads * head_dim)
         self._thread_pool.launch(
-            self._rope_and_store, self._jobs(plan.tokens), _float32(qkv.y), queries, keys, values, plan.tokens,
-            plan.positions, plan.slot_mapping, *shape, qk_norm, self._model_config.rms_norm_eps,
-            cos_sin_cache, rotary_pairs, attention.scale,
+            self._rope_and_store_kernel, self._count_jobs(plan.tokens),
+            _float32(qkv.y), queries, key_cache, value_cache, plan.tokens,
+            plan.positions, plan.slot_mapping, num_heads, num_kv_heads, head_dim,
+            qk_norm, self._model_config.rms_norm_eps, cos_sin_cache, rotary_pairs, attention.scale,
         )  # fmt: skip
         self._thread_pool.launch(
-            self._attend, plan.item_count * shape.num_kv_heads, queries, out, keys, values, plan.tokens,
-            plan.items, self._block_table, self._block_table.stride(0), *shape,
+            self._attend_kernel, plan.item_count * num_kv_heads,
+            queries, out, key_cache, value_cache, plan.tokens,
+            plan.items, self._block_table, self._block_table.stride(0), num_heads, num_kv_heads, head_dim,
             attention.sliding_window, attention.softcap,
         )  # fmt: skip
         return out
@@ -95,35 +104,39 @@ class CpuKernels:
         tokens, size = residual.shape
         out = self._buffers.empty(tokens, size)
         self._thread_pool.launch(
-            self._add_norm, self._jobs(tokens), residual, branch.y if branch else None, out, tokens, size,
-            norm.weight, self._model_config.rms_norm_eps,
+            self._add_norm_kernel, self._count_jobs(tokens),
+            residual, branch.y if branch else None, out, tokens, size, norm.weight, self._model_config.rms_norm_eps,
         )  # fmt: skip
         return out
 
     def apply_affine(self, projected: LinearOutput, affine_id: int, weight: Tensor | None) -> Tensor:
         tokens, size = projected.y.shape
         self._thread_pool.launch(
-            self._adjust, self._jobs(tokens), projected.y, tokens, size, weight, affine_id,
-            self.plan.lora_slots, *self._pool, self._workspace.pool.affine_table, self._model_config.num_affines,
+            self._affine_kernel, self._count_jobs(tokens),
+            projected.y, tokens, size, weight, affine_id, self.plan.lora_slots,
+            *self._pool_arguments, self._workspace.pool.affine_table, self._model_config.num_affines,
         )  # fmt: skip
         return projected.y
 
     def _add_lora(self, x: Tensor, y: Tensor, linear: Linear) -> None:
-        """y += x @ A.T @ B.T, each token with its own adapter."""
+        """SGMV shrink and expand: y += x @ A.T @ B.T, each token with its own adapter. No delta is left over."""
         plan = self.plan
         projections = len(linear.output_sizes)
-        outputs = (*linear.output_sizes, 0, 0)[:3]
+        output_sizes = (*linear.output_sizes, 0, 0)[:3]  # a projection that the layer lacks has no outputs
         # Where spans are plenty, one job takes all of a span's projections, which follow each other in the pool.
-        span_jobs = 1 if plan.span_count >= 4 * self._thread_pool.size else projections
+        has_many_spans = plan.span_count >= MANY_SPANS_PER_THREAD * self._thread_pool.size
+        jobs_per_span = 1 if has_many_spans else projections
         self._thread_pool.launch(
-            self._lora, plan.span_count * span_jobs, x, y, x.shape[1], *outputs, linear.first_module, projections,
-            plan.spans, span_jobs, *self._pool, self._workspace.pool.module_table, self._model_config.num_modules,
+            self._lora_kernel, plan.span_count * jobs_per_span,
+            x, y, x.shape[1], *output_sizes, linear.first_module, projections, plan.spans, jobs_per_span,
+            *self._pool_arguments, self._workspace.pool.module_table, self._model_config.num_modules,
         )  # fmt: skip
 
-    def _jobs(self, tokens: int) -> int:
+    def _count_jobs(self, tokens: int) -> int:
+        """A job for each thread if there are enough tokens, and more if a job would otherwise exceed JOB_TOKENS."""
         return max(min(tokens, self._thread_pool.size), math.ceil(tokens / JOB_TOKENS))
 
 
 def _float32(x: Tensor) -> Tensor:
-    """The fused decoder's activations are so already. A Transformers class's have the model's dtype."""
+    """Converts a Transformers class's activations, which have the model's dtype. The fused decoder's need nothing."""
     return x if x.dtype == torch.float32 else x.float()

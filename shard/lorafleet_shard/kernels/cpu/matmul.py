@@ -1,4 +1,8 @@
-"""The base model's weights, packed into the panels that `source.matmul` and `source.quantized` stream."""
+"""The CPU's `LinearMethod`: packs the base model's weights for the GEMM kernels, and launches those.
+
+As in BLIS, a weight is packed into panels. A panel holds the weights of a few consecutive outputs, input by input, so
+that a kernel reads memory in order. The kernels are `source.matmul` and `source.quantized`.
+"""
 
 import math
 from collections.abc import Callable
@@ -14,23 +18,26 @@ from lorafleet_shard.kernels.cpu.library import Kernel
 from lorafleet_shard.kernels.cpu.thread_pool import ThreadPool
 from lorafleet_shard.quantization.weight import LEVELS, QuantizedWeight
 
-PACKED_ROWS = 2048  # at a time, since copies of a whole head would be outside the memory budget
-FLOAT16_TOP = 15  # it holds every magnitude below 2 to this power
-MOST_SCALING = 24  # as a power of two, which leaves float32's sums all the range that they need
-BLOCK_BYTES = 192 << 10  # the inputs of a block of tokens, which should stay in a core's own cache
-LEAST_BLOCK_TOKENS = 48  # each block reads all the weights again
-JOBS_PER_THREAD = 4  # so that the others can make up for a thread that is slow
+# Rows are packed this many at a time, since temporary copies of a whole LM head would be outside the memory budget.
+PACKING_ROWS = 2048
+FLOAT16_MAX_EXPONENT = 15  # float16 holds every magnitude below 2 to this power
+MAX_SCALE_EXPONENT = 24  # weights are scaled by at most 2 to this power, so that the float32 sums keep enough range
+# Tokens are multiplied in blocks (cache blocking), whose inputs should stay in a core's own cache.
+TOKEN_BLOCK_BYTES = 192 << 10
+MIN_BLOCK_TOKENS = 48  # blocks must not be too many, since each reads all the weights again
+JOBS_PER_THREAD = 4  # for each block, so that the other threads can make up for one that is slow
 
 
 @dataclass(frozen=True)
 class Panels:
-    """A matrix as a kernel reads it."""
+    """A packed weight, with the kernel that multiplies by it."""
 
     kernel: Kernel
-    weights: Tensor  # (panels, ...)
-    width: int  # its columns, a multiple of RUN
+    weights: Tensor  # (panels, columns or words of codes, outputs in a panel)
+    width: int  # the weight's columns, padded to a multiple of RUN
     input_order: Tensor | None  # (width,) int32: the input that each column multiplies; None if in order
-    decoding: tuple[Tensor | float | None, ...]  # the kernel's last arguments, which say what the weights stand for
+    # The kernel's last arguments, such as scales and zero points, by which it turns what is stored into weights.
+    decoding: tuple[Tensor | float | None, ...]
 
 
 class PanelMatmul:
@@ -46,102 +53,128 @@ class PanelMatmul:
         self._thread_pool = ThreadPool()
 
     def __call__(self, x: Tensor) -> Tensor:
-        y = self.launch(
-            self._thread_pool, x.float().contiguous(), lambda *shape: torch.empty(shape, dtype=torch.float32)
-        )
+        """For callers outside `CpuKernels`, such as the LM head: takes any dtype, and allocates its result."""
+        y = self.launch(self._thread_pool, x.float().contiguous(), _empty_float32)
         return y.to(x.dtype)
 
     def launch(self, thread_pool: ThreadPool, x: Tensor, empty: Callable[[int, int], Tensor]) -> Tensor:
-        """`x` is contiguous float32, and `empty` gives memory of that kind."""
+        """From contiguous float32 (tokens, inputs) to (tokens, outputs). `empty` allocates such tensors by shape."""
         tokens, inputs = x.shape
         if inputs != self._inputs:
             raise ValueError(f"the product takes {self._inputs} inputs, not {inputs}")
         panels = self.panels
-        width = self.panels.width
+        width = panels.width
         y = empty(tokens, self._outputs)
-        if self._gather:
-            arranged = empty(tokens, width)
-            thread_pool.launch(
-                self._gather, min(tokens, thread_pool.size), x, arranged, tokens, inputs, panels.input_order, width
-            )
-            x = arranged
-        blocks = math.ceil(tokens / max(LEAST_BLOCK_TOKENS, BLOCK_BYTES // (x.itemsize * width)))
-        shares = min(len(panels.weights), thread_pool.size * JOBS_PER_THREAD)
+        if self._gather:  # the weight's columns were reordered or padded, so the inputs must be too
+            gathered = empty(tokens, width)
+            jobs = min(tokens, thread_pool.size)
+            thread_pool.launch(self._gather, jobs, x, gathered, tokens, inputs, panels.input_order, width)
+            x = gathered
+        block_tokens = max(MIN_BLOCK_TOKENS, TOKEN_BLOCK_BYTES // (x.itemsize * width))
+        token_blocks = math.ceil(tokens / block_tokens)
+        jobs_per_block = min(len(panels.weights), thread_pool.size * JOBS_PER_THREAD)  # a job has a panel or more
         thread_pool.launch(
-            panels.kernel, blocks * shares, x, y, tokens, width, self._outputs, blocks,
-            panels.weights, self._bias, *panels.decoding,
+            panels.kernel, token_blocks * jobs_per_block,
+            x, y, tokens, width, self._outputs, token_blocks, panels.weights, self._bias, *panels.decoding,
         )  # fmt: skip
         return y
 
 
 def linear_method(weight: Tensor | QuantizedWeight, bias: Tensor | None) -> PanelMatmul:
+    """The CPU's `LinearMethod`."""
     return PanelMatmul(weight, bias)
 
 
+def _empty_float32(tokens: int, width: int) -> Tensor:
+    return torch.empty(tokens, width, dtype=torch.float32)
+
+
 def _pack_unquantized(weight: Tensor) -> Panels:
-    """In 16 bits, if that changes no weight."""
-    inputs = weight.shape[1]
-    panel = target.current().panel
-    filler = -inputs % RUN  # weights of zero, which may meet any input
-    input_order = F.pad(torch.arange(inputs, dtype=torch.int32), (0, filler)) if filler else None
-    dtype, scale = _exact_storage(weight)
-    packed = torch.empty(math.ceil(len(weight) / panel), inputs + filler, panel, dtype=dtype)
-    for rows, panels in zip(weight.split(PACKED_ROWS), packed.split(PACKED_ROWS // panel), strict=True):
-        plain = _panels(F.pad((rows.float() * scale).to(dtype), (0, filler)))
-        panels.copy_(torch.stack(plain.chunk(2, 2), 3).flatten(2) if dtype == torch.bfloat16 else plain)
+    """Packs an (outputs, inputs) weight, in 16 bits if that changes no value. Decode is bound by reading it."""
+    outputs, inputs = weight.shape
+    panel_outputs = target.current().panel
+    padding = -inputs % RUN
+    width = inputs + padding
+    # The columns of padding are zeros, so it does no harm that they multiply input 0.
+    input_order = F.pad(torch.arange(inputs, dtype=torch.int32), (0, padding)) if padding else None
+    dtype, scale = _choose_exact_storage(weight)
+    packed = torch.empty(math.ceil(outputs / panel_outputs), width, panel_outputs, dtype=dtype)
+    for rows, destination in zip(weight.split(PACKING_ROWS), packed.split(PACKING_ROWS // panel_outputs), strict=True):
+        panels = _to_panels(F.pad((rows.float() * scale).to(dtype), (0, padding)))
+        if dtype == torch.bfloat16:
+            # The kernel wants a panel's two halves of outputs interleaved; see `source.matmul`.
+            panels = torch.stack(panels.chunk(2, dim=2), dim=3).flatten(2)
+        destination.copy_(panels)
     kernel = library.load("matmul.matmul", str(dtype).removeprefix("torch."))
-    return Panels(kernel=kernel, weights=packed, width=inputs + filler, input_order=input_order, decoding=(1 / scale,))
+    return Panels(kernel=kernel, weights=packed, width=width, input_order=input_order, decoding=(1 / scale,))
 
 
 def _pack_quantized(weight: QuantizedWeight) -> Panels:
+    """Packs the codes, the scales and the zero points into panels, in the layout that `source.codes` describes."""
     codes = weight.codes
     zeros = weight.zeros
     groups = weight.scales.shape[1]
-    if weight.kind == "int8" and zeros is not None:  # signed, so that little cancels when the zero is taken away
+    if weight.kind == "int8" and zeros is not None:
+        # Flipping the top bit makes them signed. The sums then stay small, so subtracting the zero point loses little.
         codes = codes ^ 128
         zeros = zeros ^ 128
     if BITS[weight.kind] == 4:
-        codes = codes.view(torch.int32)
-    table = _level_table(weight.kind) if weight.kind in LEVELS else None
-    runs = torch.full([groups], weight.width // groups // RUN) if weight.groups is None else weight.groups.bincount()
-    group_ends = (RUN * runs.cumsum(0)).int()
+        codes = codes.view(torch.int32)  # the eight codes of a run stay together, as one word
+    levels = _level_table(weight.kind) if weight.kind in LEVELS else None
+    if weight.groups is None:
+        runs_per_group = torch.full([groups], weight.width // groups // RUN)
+    else:
+        runs_per_group = weight.groups.bincount()
+    group_ends = (RUN * runs_per_group.cumsum(0)).int()  # (groups,): the column at which each group stops
+    zero_points = None if zeros is None else _to_panels(zeros)
     return Panels(
-        kernel=library.load("quantized.matmul", weight.kind if table is None else "levels"),
-        weights=_panels(codes),
+        kernel=library.load("quantized.matmul", weight.kind if levels is None else "levels"),
+        weights=_to_panels(codes),
         width=weight.width,
         input_order=weight.input_order,
-        decoding=(_panels(weight.scales), None if zeros is None else _panels(zeros), table, group_ends, groups),
+        decoding=(_to_panels(weight.scales), zero_points, levels, group_ends, groups),
     )
 
 
 def _level_table(kind: str) -> Tensor:
-    """The 16 values, then the first byte of each, the second of each, and so on."""
+    """The lookup table of NF4 or FP4, as 128 bytes, in two forms for different processors' shuffles.
+
+    The 16 float32 values come first. Then comes the first byte of each, the second byte of each, and so on.
+    """
     values = torch.tensor(LEVELS[kind], dtype=torch.float32).view(torch.uint8)
     return torch.cat([values, values.view(-1, 4).T.flatten()])
 
 
-def _panels(matrix: Tensor) -> Tensor:
-    """(outputs, columns) to (panels, columns, outputs of a panel). The last panel is filled up with zeros."""
-    panel = target.current().panel
-    padded = F.pad(matrix, (0, 0, 0, -len(matrix) % panel))
-    return padded.reshape(len(padded) // panel, panel, matrix.shape[1]).mT.contiguous()
+def _to_panels(matrix: Tensor) -> Tensor:
+    """From (outputs, columns) to (panels, columns, outputs in a panel). The last panel is padded with zeros."""
+    panel_outputs = target.current().panel
+    padded = F.pad(matrix, (0, 0, 0, -len(matrix) % panel_outputs))
+    return padded.reshape(len(padded) // panel_outputs, panel_outputs, matrix.shape[1]).mT.contiguous()
 
 
-def _exact_storage(weight: Tensor) -> tuple[torch.dtype, float]:
+def _choose_exact_storage(weight: Tensor) -> tuple[torch.dtype, float]:
     """The quickest type that holds every weight exactly, and a power of two to multiply them by first.
 
-    float16 widens more cheaply than bfloat16. Scaled to the top of its range, it nearly always holds a bfloat16 matrix.
+    float16 converts to float32 more cheaply than bfloat16 does, if the processor has an instruction for it. And once a
+    bfloat16 matrix is scaled to the top of float16's range, float16 nearly always holds it.
     """
-    if not weight.numel():  # one shard's share of a narrow layer
+    if not weight.numel():  # a shard's share of a narrow layer may be empty
         return weight.dtype, 1.0
     choices = [(torch.bfloat16, 1.0)]
     if target.current().converts_float16:
-        _, exponent = math.frexp(max(abs(float(bound)) for bound in weight.aminmax()))
-        choices.insert(0, (torch.float16, 2.0 ** min(FLOAT16_TOP - exponent, MOST_SCALING)))
-    elif weight.dtype == torch.float16:  # its budget has no room for float32
+        largest = max(abs(float(bound)) for bound in weight.aminmax())
+        _, exponent = math.frexp(largest)
+        scale = 2.0 ** min(FLOAT16_MAX_EXPONENT - exponent, MAX_SCALE_EXPONENT)
+        choices.insert(0, (torch.float16, scale))
+    elif weight.dtype == torch.float16:  # it converts slowly here, but the memory budget has no room for float32
         return torch.float16, 1.0
     for dtype, scale in choices:
-        parts = (rows.float() for rows in weight.split(PACKED_ROWS))
-        if all(torch.equal((rows * scale).to(dtype).float().div_(scale), rows) for rows in parts):
+        if all(_survives_round_trip(rows.float(), dtype, scale) for rows in weight.split(PACKING_ROWS)):
             return dtype, scale
     return weight.dtype, 1.0
+
+
+def _survives_round_trip(values: Tensor, dtype: torch.dtype, scale: float) -> bool:
+    """Whether float32 values come back exactly after being scaled and stored in this type."""
+    stored = (values * scale).to(dtype)
+    return torch.equal(stored.float().div_(scale), values)

@@ -1,4 +1,4 @@
-"""A step's work lists, in buffers that stay where they are, as a graph needs."""
+"""What the CPU's kernels read about one step. The buffers never move, since a recorded graph holds their addresses."""
 
 import numpy as np
 import torch
@@ -8,12 +8,16 @@ from lorafleet_shard.kernels import BatchMetadata
 from lorafleet_shard.kernels.workspace import Workspace
 from lorafleet_shard.segments import Ints, find_runs, split_segments
 
-SPAN_TOKENS = 48  # the most tokens in a span: consecutive tokens of one adapter, which one LoRA job takes
-ITEM_QUERIES = 48  # the most queries in one job of attention: its tokens times the query heads of a KV head
+SPAN_TOKENS = 48  # the most tokens in a span
+ITEM_QUERIES = 48  # the most queries in a work item: its tokens times the query heads that share a KV head
 
 
 class Plan:
-    """Cuts a step into jobs: spans for the LoRA kernels, and items, each a few tokens of one row, for attention."""
+    """Cuts a step into two work lists, from which the threads take their jobs.
+
+    A span is SGMV's segment: consecutive tokens of one adapter, for the LoRA kernel. A work item is consecutive tokens
+    of one sequence, for paged attention, which has a job for each item and KV head.
+    """
 
     def __init__(self, workspace: Workspace) -> None:
         max_tokens = workspace.capacity.rows + workspace.capacity.prefill_tokens
@@ -37,22 +41,26 @@ class Plan:
         return self.tokens, self.span_count, self.item_count
 
     def fill(self, batch: BatchMetadata) -> None:
+        """Overwrites the plan with this batch."""
         self.fill_adapters(batch.lora_slots)
         self.positions.numpy()[: self.tokens] = batch.positions
         self.slot_mapping.numpy()[: self.tokens] = batch.slot_mapping
-        entry, offset, count = split_segments(batch.query_lens, self._item_tokens)
-        position = batch.start_positions[entry] + offset
-        items = np.array([batch.query_start_loc[entry] + offset, count, position, batch.rows[entry]]).T
+        entries, offsets, num_tokens = split_segments(batch.query_lens, self._item_tokens)  # each is (items,)
+        first_tokens = batch.query_start_loc[entries] + offsets
+        first_positions = batch.start_positions[entries] + offsets
+        items = np.array([first_tokens, num_tokens, first_positions, batch.rows[entries]]).T
         self.item_count = len(items)
         # The costliest come first, so that the threads do not end up waiting for one of them.
-        self.items.numpy()[: len(items)] = items[np.argsort(-count * (count + position))]
+        costs = num_tokens * (first_positions + num_tokens)  # queries times keys
+        self.items.numpy()[: len(items)] = items[np.argsort(-costs)]
 
     def fill_adapters(self, lora_slots: Ints) -> None:
         """Fills all that a pass with no attention needs. Tokens of the base model are in no span."""
         self.tokens = len(lora_slots)
         self.lora_slots.numpy()[: self.tokens] = lora_slots
-        firsts, lengths = find_runs(lora_slots)
-        slots = lora_slots[firsts]
-        run, offset, count = split_segments(np.where(slots == BASE_SLOT, 0, lengths), SPAN_TOKENS)
-        self.span_count = len(run)
-        self.spans.numpy()[: len(run)] = np.array([firsts[run] + offset, count, slots[run]]).T
+        run_starts, run_lengths = find_runs(lora_slots)
+        run_slots = lora_slots[run_starts]
+        lora_lengths = np.where(run_slots == BASE_SLOT, 0, run_lengths)
+        runs, offsets, num_tokens = split_segments(lora_lengths, SPAN_TOKENS)  # each is (spans,)
+        self.span_count = len(runs)
+        self.spans.numpy()[: len(runs)] = np.array([run_starts[runs] + offsets, num_tokens, run_slots[runs]]).T
