@@ -1,4 +1,19 @@
-"""The interface between a model and a back end's kernels. There are two back ends: `triton` for GPUs, and `cpu`."""
+"""The interface between a model and a back end's kernels. There are two back ends: `triton` for GPUs, and `cpu`.
+
+A model owns its weights and the order of its operations. A back end owns all that depends on the device or on the
+batch: paged attention, each token's own LoRA, and graphs. It provides four things:
+
+    LinearMethod         at load, turns each base weight into a `Matmul`
+    Backend              for each step, plans the batch and calls the model's `forward`, or replays a graph of that call
+    Kernels              the operations that `forward` is written in, bound to that step's batch
+    EmbedAndHeadKernels  adapters' changes to the embedding and the LM head, before and after the forward pass
+
+A `sampling.SamplingKernel` then draws the tokens. `runner.model_runner.choose_backend` chooses the back end, and
+`warmup.self_check.reference` has the `Kernels` in plain PyTorch, which is the shortest account of what they compute.
+
+A step's tokens lie end to end with no padding between sequences, and prefill and decode are mixed (continuous
+batching). On a GPU, no operation may wait for the device: the next step is launched while this one runs.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,14 +37,14 @@ class Linear:
 
     matmul: Matmul
     first_module: int  # the module id of the first projection; the others follow it
-    output_sizes: tuple[int, ...]
+    output_sizes: tuple[int, ...]  # of each projection; their outputs lie side by side
 
 
 class Norm(NamedTuple):
-    """An RMS norm, with the id under which adapters keep their changes to it."""
+    """An RMSNorm, with the id under which adapters keep their changes to it."""
 
-    weight: Tensor
-    affine_id: int
+    weight: Tensor  # (hidden_size,)
+    affine_id: int  # see `affine`
 
 
 class Attention(NamedTuple):
@@ -37,24 +52,25 @@ class Attention(NamedTuple):
 
     layer: int  # selects the KV cache and the RoPE table in the `Workspace`
     shape: AttentionShape
-    sliding_window: int  # 0 for none
-    scale: float  # multiplies the scores
-    softcap: float  # of the scores; 0 for none
+    sliding_window: int  # in tokens; 0 for none
+    scale: float  # multiplies the scores before the softmax
+    softcap: float  # the scores become softcap * tanh(score / softcap), as in Gemma 2; 0 for none
     qk_norm: Norm | None = None  # its weight is (2, head_dim): for the queries, then for the keys
 
 
 class LinearOutput(NamedTuple):
     """A linear layer's output, `y + delta`. A separate LoRA delta is added by the kernel that reads it next."""
 
-    y: Tensor
-    delta: Tensor | None = None
+    y: Tensor  # (tokens, outputs)
+    delta: Tensor | None = None  # of the same shape; None if there is no LoRA, or `y` includes it already
 
 
 @dataclass(frozen=True)
 class BatchMetadata:
-    """Where the tokens of one step belong. Every index is checked, and the entries of an adapter are adjacent.
+    """Where the tokens of one step belong, as NumPy arrays on the host. A back end makes its work lists from them.
 
-    An entry is the new tokens of one sequence: a chunk of its prompt, or the one token that it decodes.
+    An entry is the new tokens of one sequence: a chunk of its prompt, or the one token that it decodes. The runner has
+    checked every index, so kernels need not, and has put the entries of each adapter next to each other.
     """
 
     # For each entry:
@@ -64,33 +80,43 @@ class BatchMetadata:
     query_start_loc: Ints  # the index of its first token in the step
     # For each token:
     lora_slots: Ints  # its adapter's slot in the LoRA pool
-    positions: Ints
-    slot_mapping: Ints  # the slot of the KV cache that takes its key and value
+    positions: Ints  # its position in its sequence
+    slot_mapping: Ints  # where the KV cache takes its key and value: block * BLOCK_TOKENS + offset in the block
 
 
 class Kernels(Protocol):
-    """The operations of one forward pass, bound to its batch. Activations are (tokens, width)."""
+    """The operations of one forward pass, bound to its batch, so that a model never sees rows, blocks or adapters.
+
+    Activations are (tokens, width). In a graph, the last tokens may be padding.
+    """
 
     def positions(self) -> Tensor:
-        """Each token's position in its sequence."""
+        """(tokens,): each token's position in its sequence."""
 
     def linear(self, x: Tensor, linear: Linear) -> LinearOutput:
-        """Takes each token through the base weights and through its own adapter."""
+        """x @ weight.T + bias, plus the LoRA term x @ A.T @ B.T of each token's own adapter."""
 
     def gated_linear(self, x: Tensor, gate_up: Linear) -> Tensor:
-        """The first half of a gated MLP: `linear`, and then activation(gate) * up."""
+        """The first half of a gated MLP: `linear`, and then activation(gate) * up, as (tokens, intermediate_size)."""
 
     def attend(self, qkv: LinearOutput, attention: Attention) -> Tensor:
-        """Applies RoPE, stores the keys and values in the cache, and runs paged attention over each token's past."""
+        """Applies RoPE, stores the keys and values in the cache, and runs paged attention over each token's past.
+
+        `qkv` has each token's query heads, then its key heads, then its value heads. Any QK-norm comes before RoPE.
+        The result is (tokens, num_heads * head_dim).
+        """
 
     def add_norm(self, residual: Tensor, branch: LinearOutput | None, norm: Norm) -> Tensor:
-        """Adds the branch to the residual in place, and returns the sum's RMS norm."""
+        """Adds the branch, which is the output of attention or of the MLP, to the residual in place.
+
+        Returns RMSNorm(residual) * weight as a new tensor.
+        """
 
 
 class OutputSelection(NamedTuple):
     """The tokens whose hidden states are wanted. After its last attention, a model may go on with these alone."""
 
-    tokens: Tensor  # their indices in the step
+    tokens: Tensor  # (selected tokens,): their indices in the step
     kernels: Kernels  # bound to a batch of only these tokens
 
 
@@ -101,36 +127,52 @@ class ForwardModel(Protocol):
     uses_torch_ops: bool
 
     def forward(self, residual: Tensor, kernels: Kernels, selection: OutputSelection | None = None) -> Tensor:
-        """From embeddings, which it may overwrite, to hidden states. Both are (tokens, hidden_size)."""
+        """From embeddings, which it may overwrite, to hidden states. Both are (tokens, hidden_size).
+
+        With a selection, only the selected tokens' hidden states are returned.
+        """
 
 
 class Backend(Protocol):
     """Runs a model's forward pass for each step, as a replay of a graph where it can."""
 
     def set_blocks(self, changes: Ints) -> None:
-        """Writes to the back end's block table. Each change is (row, index in the row, block)."""
+        """Writes to the block table, which the back end keeps from step to step and which lists each row's KV blocks.
+
+        `changes` is (changes, 3), and each is (row, index in the row, block).
+        """
 
     def run(self, x: Tensor, batch: BatchMetadata, output_indices: Ints, eager: bool) -> Tensor:
-        """From embeddings, which it overwrites, to the hidden states of the tokens at `output_indices`, which rise.
+        """Runs the forward pass on the embeddings `x`, which are (tokens, hidden_size) and may be overwritten.
 
-        The result is valid until the next call. `eager` rules out a graph.
+        Returns the hidden states of the tokens at `output_indices`, which must be in rising order. The result is valid
+        until the next call. `eager` rules out a graph.
         """
 
     def capture(self) -> int:
-        """Records the graphs, and returns how many there are."""
+        """Called once, before the first step. Captures the graphs that are made ahead, and returns their number."""
 
 
 class EmbedAndHeadKernels(Protocol):
     """Applies adapters' changes to the embedding and the head. `lora_slots` has each token's adapter."""
 
     def adapt_embeddings(self, x: Tensor, tokens: Tensor, lora_slots: Ints) -> None:
-        """In place, turns the base model's embeddings of these token ids into the adapters'."""
+        """In place, turns the base model's embeddings of the token ids `tokens` into the adapters'.
+
+        `x` is (tokens, hidden_size).
+        """
 
     def adapt_logits(self, logits: Tensor, hidden: Tensor, lora_slots: Ints) -> None:
-        """In place, turns the base model's logits for `hidden` into the adapters', each within its own vocabulary."""
+        """In place, turns the base model's logits for `hidden` into the adapters', each within its own vocabulary.
+
+        `hidden` is (tokens, hidden_size), and `logits` is wide enough for the largest of those vocabularies.
+        """
 
 
 def expand_to_qkv(qk: Tensor, shape: AttentionShape, value: float) -> Tensor:
-    """From (2, head_dim) to (qkv_size,): `qk[0]` for each query head, `qk[1]` for each key head, then `value`."""
+    """Repeats a QK-norm's (2, head_dim) tensor to line up with a token's fused q, k and v, as (qkv_size,).
+
+    Each query head gets `qk[0]`, each key head gets `qk[1]`, and the value heads are filled with `value`.
+    """
     values = qk.new_full((shape.num_kv_heads * shape.head_dim,), value)
     return torch.cat([qk[0].repeat(shape.num_heads), qk[1].repeat(shape.num_kv_heads), values])

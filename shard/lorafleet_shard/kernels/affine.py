@@ -1,6 +1,8 @@
 """The forward pass for a step in which some adapter has affines: gains and shifts from DoRA, biases or trained norms.
 
-Other steps never come here, and so pay nothing for them.
+An affine changes the output of one linear layer or norm, element by element; see `LoRAWeights`. Each such place in the
+model has an affine id, which for a linear layer is its first module's id. Steps without such an adapter never come
+here, and so pay nothing for them.
 """
 
 from typing import Protocol
@@ -17,10 +19,13 @@ class SupportsAffine(Kernels, Protocol):
     """The two further operations that `AffineKernels` needs of a back end."""
 
     def activate(self, gate_up: LinearOutput) -> Tensor:
-        """activation(gate) * up."""
+        """activation(gate) * up, from (tokens, 2 * intermediate_size) to (tokens, intermediate_size)."""
 
     def apply_affine(self, projected: LinearOutput, affine_id: int, weight: Tensor | None) -> Tensor:
-        """In place, y * (weight + gain) + shift, with each token's own gain and shift. No weight stands for 1."""
+        """In place, y * (weight + gain) + shift, with the gain and the shift of each token's own adapter.
+
+        Any LoRA delta is added to y first. `weight` is a norm's (width,) weight, or None for ones.
+        """
 
 
 class AffineKernels:
@@ -35,13 +40,16 @@ class AffineKernels:
         return self._inner.positions()
 
     def linear(self, x: Tensor, linear: Linear) -> LinearOutput:
-        return LinearOutput(self._inner.apply_affine(self._inner.linear(x, linear), linear.first_module, None))
+        projected = self._inner.linear(x, linear)
+        return LinearOutput(self._inner.apply_affine(projected, affine_id=linear.first_module, weight=None))
 
     def gated_linear(self, x: Tensor, gate_up: Linear) -> Tensor:
         return self._inner.activate(self.linear(x, gate_up))
 
     def attend(self, qkv: LinearOutput, attention: Attention) -> Tensor:
         if attention.qk_norm is not None:
+            # The fused kernel knows only the base model's QK-norm weight. So PyTorch normalises the heads here with no
+            # weight, and the affine applies the weight together with each adapter's change to it.
             num_heads, num_kv_heads, head_dim = attention.shape
             qk = qkv.y.view(len(qkv.y), -1, head_dim)[:, : num_heads + num_kv_heads]
             qk.copy_(F.rms_norm(qk, (head_dim,), None, self._rms_norm_eps))
@@ -50,6 +58,7 @@ class AffineKernels:
         return self._inner.attend(qkv, attention._replace(qk_norm=None))
 
     def add_norm(self, residual: Tensor, branch: LinearOutput | None, norm: Norm) -> Tensor:
+        """Normalises with a weight of ones, and leaves the real weight to the affine, which adds the gain to it."""
         if self._ones is None:
             self._ones = torch.ones_like(norm.weight)
         unweighted = self._inner.add_norm(residual, branch, Norm(self._ones, norm.affine_id))

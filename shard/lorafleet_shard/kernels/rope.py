@@ -9,56 +9,74 @@ from torch import Tensor
 
 
 def cos_sin_cache(rope: Mapping[str, Any], head_dim: int, positions: int) -> Tensor:
-    """(positions, rotary_dim): each position's cosines, then its sines. A head's first `rotary_dim` elements rotate."""
-    size = int(head_dim * (rope.get("partial_rotary_factor") or 1))
-    slowness = rope["rope_theta"] ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
-    frequency = 1.0 / slowness
-    gain = 1.0
+    """(positions, rotary_dim): each position's cosines, then its sines. A head's first `rotary_dim` elements rotate.
+
+    `rope` is a config's `rope_parameters`. Its `rope_type` names the scaling that extends the model's context.
+    """
+    rotary_dim = int(head_dim * (rope.get("partial_rotary_factor") or 1))
+    # For each pair of elements, the positions that it takes to rotate by one radian, and the inverse of that.
+    positions_per_radian = rope["rope_theta"] ** (torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim)
+    inv_freq = 1.0 / positions_per_radian
+    attention_factor = 1.0
     # "dynamic" departs from the default only past the model's context, which no request reaches.
     if rope["rope_type"] == "linear":
-        frequency = frequency / rope["factor"]
+        inv_freq = inv_freq / rope["factor"]
     elif rope["rope_type"] == "llama3":
-        turns = rope["original_max_position_embeddings"] / (2 * math.pi / frequency)
-        kept = (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
-        frequency = _blend(frequency, rope["factor"], kept)
+        wavelength = 2 * math.pi / inv_freq
+        rotations = rope["original_max_position_embeddings"] / wavelength
+        extrapolation = (rotations - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
+        inv_freq = _interpolate(inv_freq, rope["factor"], extrapolation)
     elif rope["rope_type"] == "yarn":
-        frequency = _blend(frequency, rope["factor"], _yarn_kept(rope, size))
-        gain = _yarn_gain(rope)
+        inv_freq = _interpolate(inv_freq, rope["factor"], _yarn_extrapolation(rope, rotary_dim))
+        attention_factor = _yarn_attention_factor(rope)
     elif rope["rope_type"] == "longrope":  # its long factors apply past the original length, which no request reaches
-        frequency = 1.0 / (slowness * torch.tensor(rope["short_factor"], dtype=torch.float32))
-        stretch = math.log(max(rope["factor"], 1), rope["original_max_position_embeddings"])
-        gain = rope.get("attention_factor", math.sqrt(1 + stretch))
-    angle = torch.arange(positions, dtype=torch.float32)[:, None] * frequency
-    return torch.cat([angle.cos(), angle.sin()], 1) * gain
+        inv_freq = 1.0 / (positions_per_radian * torch.tensor(rope["short_factor"], dtype=torch.float32))
+        log_factor = math.log(max(rope["factor"], 1), rope["original_max_position_embeddings"])
+        attention_factor = rope.get("attention_factor", math.sqrt(1 + log_factor))
+    angles = torch.arange(positions, dtype=torch.float32)[:, None] * inv_freq
+    return torch.cat([angles.cos(), angles.sin()], 1) * attention_factor
 
 
-def _blend(frequency: Tensor, factor: float, kept: Tensor) -> Tensor:
-    """Each frequency as it is where `kept` is 1 or more, and slowed by `factor` where it is 0 or less."""
-    kept = kept.clamp(0, 1)
-    return (1 - kept) * frequency / factor + kept * frequency
+def _interpolate(inv_freq: Tensor, factor: float, extrapolation: Tensor) -> Tensor:
+    """Position interpolation by parts, as in YaRN and Llama 3.
+
+    A frequency stays as it is where `extrapolation` is 1 or more, is divided by `factor` where that is 0 or less, and
+    is a blend of the two in between.
+    """
+    extrapolation = extrapolation.clamp(0, 1)
+    return (1 - extrapolation) * inv_freq / factor + extrapolation * inv_freq
 
 
-def _yarn_kept(rope: Mapping[str, Any], size: int) -> Tensor:
-    def pair_that_turns(times: float) -> float:
-        wavelengths = rope["original_max_position_embeddings"] / (2 * math.pi * times)
-        return size / 2 * math.log(wavelengths, rope["rope_theta"])
+def _yarn_extrapolation(rope: Mapping[str, Any], rotary_dim: int) -> Tensor:
+    """(rotary_dim / 2,): YaRN's ramp over the pairs, which `_interpolate` clamps.
 
-    first = pair_that_turns(rope.get("beta_fast") or 32)
-    last = pair_that_turns(rope.get("beta_slow") or 1)
+    It falls from 1 at the pair that rotates `beta_fast` times in the original context, to 0 at the pair that rotates
+    `beta_slow` times.
+    """
+
+    def pair_with(rotations: float) -> float:
+        positions_per_radian = rope["original_max_position_embeddings"] / (2 * math.pi * rotations)
+        return rotary_dim / 2 * math.log(positions_per_radian, rope["rope_theta"])
+
+    first = pair_with(rotations=rope.get("beta_fast") or 32)
+    last = pair_with(rotations=rope.get("beta_slow") or 1)
     if rope.get("truncate", True):
         first = math.floor(first)
         last = math.ceil(last)
     first = max(first, 0)
-    last = min(last, size - 1)
-    return 1 - (torch.arange(size // 2, dtype=torch.float32) - first) / (last - first or 0.001)
+    last = min(last, rotary_dim - 1)
+    ramp_length = (last - first) or 0.001  # as in Transformers, to avoid a division by zero
+    return 1 - (torch.arange(rotary_dim // 2, dtype=torch.float32) - first) / ramp_length
 
 
-def _yarn_gain(rope: Mapping[str, Any]) -> float:
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(rope["factor"], 1))
+def _yarn_attention_factor(rope: Mapping[str, Any]) -> float:
+    """The factor on the cosines and sines by which YaRN sharpens attention in a longer context."""
+
+    def magnitude(mscale: float) -> float:
+        return 1 + 0.1 * mscale * math.log(max(rope["factor"], 1))
 
     if "attention_factor" in rope:
         return float(rope["attention_factor"])
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        return gain(rope["mscale"]) / gain(rope["mscale_all_dim"])
-    return gain(1)
+        return magnitude(rope["mscale"]) / magnitude(rope["mscale_all_dim"])
+    return magnitude(1)

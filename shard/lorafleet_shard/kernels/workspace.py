@@ -14,7 +14,12 @@ from lorafleet_shard.platform.device import Device
 
 
 class Workspace:
-    """All of it is allocated at start, in the sizes that the router's budget gives as `capacity`."""
+    """The tensors that outlive a step. They are allocated at start, in the sizes that the router sends as `capacity`.
+
+    kv_caches:       for each layer, (2, KV slots, num_kv_heads, head_dim): the keys, then the values
+    pool:            the weights of every loaded adapter
+    cos_sin_caches:  for each layer, (context, rotary_dim), or None
+    """
 
     def __init__(self, model_config: ModelConfig, capacity: pb.Capacity, device: Device) -> None:
         self.model_config = model_config
@@ -27,7 +32,7 @@ class Workspace:
 
 
 def _allocate_kv_caches(model_config: ModelConfig, num_blocks: int, device: Device) -> list[Tensor]:
-    """Each layer's paged KV cache, in the shape of its `KVCacheSpec`. A block has the same number in all layers.
+    """Each layer's paged KV cache, in the shape of its `KVCacheSpec`. One block table serves all layers.
 
     The CPU's kernels order the elements within a block in another way; see `cpu.source.attention`.
     """
