@@ -1,10 +1,14 @@
-"""Runs the worst steps that the scheduler can send, to compile every kernel and to prove the memory."""
+"""Warm-up and memory profiling: runs the worst steps that the scheduler can send, on dummy tokens.
+
+That compiles every kernel before the first request, and shows that the memory is enough. On a GPU, a first run with
+next to no KV cache also measures the scratch memory, from which the router sizes the KV cache and the LoRA pool.
+"""
 
 import gc
 import math
 import time
+from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from lorafleet_proto import BASE_SLOT, MAX_RANK, MAX_TOP_LOGPROBS
@@ -18,91 +22,136 @@ from lorafleet_shard.platform.device import Device
 from lorafleet_shard.runner.model_runner import ModelRunner
 
 COSTLIEST_SAMPLING = pb.Sampling(temperature=1, top_p=0.9, min_p=0.01, logprobs=True, top_logprobs=MAX_TOP_LOGPROBS)
+# Turns on each kind of logits processor: penalties, logit biases and a grammar's mask.
 STRICTEST_RULES = pb.Rules(repetition_penalty=2, biased_tokens=[0], biases=[1], grammar=pb.Grammar())
+DUMMY_SLOT = 1  # the LoRA slot of the dummy adapter
+DUMMY_BLOCK = 1  # the one block of the KV cache that all dummy tokens use
+PROFILING_PAGES = 64  # the most pages in the LoRA pool while memory is profiled
+
+
+class WarmUpStep(NamedTuple):
+    """A kind of step that has kernels or a need for memory of its own."""
+
+    has_lora: bool
+    has_affines: bool
+    prefill: bool
+
+
+STEPS = (
+    WarmUpStep(has_lora=True, has_affines=True, prefill=True),
+    WarmUpStep(has_lora=True, has_affines=False, prefill=False),
+)
+# Triton has other kernels for a large step of each variant, which must compile too.
+TRITON_STEPS = (
+    *STEPS,
+    WarmUpStep(has_lora=True, has_affines=False, prefill=True),
+    WarmUpStep(has_lora=False, has_affines=False, prefill=True),
+)
 
 
 def check_transformers_model(runner: ModelRunner, model: Model) -> None:
     """Refuses a Transformers class that would be served wrongly, before it can fail in a less telling way."""
     if model.config.transformers_info:
-        from lorafleet_shard.warmup import transformers_check
+        from lorafleet_shard.warmup import transformers_check  # late, because Transformers is slow to import
 
         transformers_check.run(runner, model)
 
 
 def warm_up(runner: ModelRunner) -> float:
     """Runs the worst step of each kind, and returns the seconds that the slowest took."""
-    capacity = runner.workspace.capacity
-    slowest = 0.0
-    steps = [("affine", True), ("lora", False)]  # what the adapter has, and whether the step has prompt tokens
-    if runner.workspace.device.triton:  # it has other kernels for a large step of each variant, which must compile too
-        steps += [("lora", True), ("base", True)]
-    for variant, prefill in steps:
-        has_affines = variant == "affine"
-        slot = BASE_SLOT if variant == "base" else _occupy_pool(runner.workspace, has_affines)
+    workspace = runner.workspace
+    capacity = workspace.capacity
+    slowest_seconds = 0.0
+    for kind in TRITON_STEPS if workspace.device.triton else STEPS:
+        slot = _install_dummy_adapter(workspace, kind.has_affines) if kind.has_lora else BASE_SLOT
         began = time.monotonic()
-        result = runner.launch(worst_step(capacity, slot, prefill, rules=has_affines))()
-        slowest = max(slowest, time.monotonic() - began)
+        # The step with affines is the heaviest, so the logits processors are added to that one.
+        step = worst_step(capacity, slot, prefill=kind.prefill, rules=kind.has_affines)
+        result = runner.launch(step)()  # calling what `launch` returns waits for the step
+        slowest_seconds = max(slowest_seconds, time.monotonic() - began)
         if runner.samples and len(result.tokens) != capacity.rows:
             raise RuntimeError(f"the warm-up step failed: {dict(result.failures)}")
-    return slowest
+    return slowest_seconds
 
 
-def measure_scratch(model: Model, capacity: pb.Capacity, device: Device, weights: int) -> int:
-    """What the GPU loses to the worst step, beyond the weights, with next to no KV cache or pool."""
-    small = pb.Capacity()
-    small.CopyFrom(capacity)
-    small.blocks = 1
-    small.pages = min(capacity.pages, 64)
+def measure_scratch(model: Model, capacity: pb.Capacity, device: Device, weight_bytes: int) -> int:
+    """Memory profiling on a GPU: the peak bytes that serving takes beyond the weights, the KV cache and the LoRA pool.
+
+    It captures the graphs and warms up in a runner with next to no KV cache or pool, and then frees all of that.
+    """
+    small_capacity = pb.Capacity()
+    small_capacity.CopyFrom(capacity)
+    small_capacity.blocks = 1
+    small_capacity.pages = min(capacity.pages, PROFILING_PAGES)
     device.release()
     torch.cuda.reset_peak_memory_stats()
-    runner = ModelRunner(model, small, device)
+    runner = ModelRunner(model, small_capacity, device)
     check_transformers_model(runner, model)
     warm_up(runner)
-    used = torch.cuda.max_memory_reserved() + device.taken_outside_pytorch()
-    used -= weights + runner.workspace.pool.pages.nbytes + sum(cache.nbytes for cache in runner.workspace.kv_caches)
+    peak_bytes = torch.cuda.max_memory_reserved() + device.taken_outside_pytorch()
+    kv_cache_bytes = sum(cache.nbytes for cache in runner.workspace.kv_caches)
+    pool_bytes = runner.workspace.pool.pages.nbytes
     del runner
     gc.collect()
     device.release()
-    return used
+    return peak_bytes - weight_bytes - kv_cache_bytes - pool_bytes
 
 
 def worst_step(capacity: pb.Capacity, slot: int, prefill: bool, rules: bool = False) -> pb.StepRequest:
-    """Every row samples; with `prefill`, all the prompt tokens of a step run too. They all write to block 1.
+    """A step in which every row samples, with the costliest options and the adapter in this LoRA slot.
 
-    With `rules`, every row has all of them, and a batch of prompt tokens is scored: more would only take longer.
+    With `prefill`, it also has all the prompt tokens that a step may have. With `rules`, every row has every logits
+    processor and asks for prompt logprobs. Those are computed a batch at a time, so more than a batch of them would
+    only take longer.
     """
     step = pb.StepRequest()
-    spare = capacity.prefill_tokens if prefill else 0
+    prefill_tokens_left = capacity.prefill_tokens if prefill else 0
     for row in range(capacity.rows):
-        count = min(1 + spare, capacity.context)
-        spare -= count - 1
+        num_tokens = min(1 + prefill_tokens_left, capacity.context)
+        prefill_tokens_left -= num_tokens - 1
         start = step.starts.add(row=row, sequence=row, slot=slot, sampling=COSTLIEST_SAMPLING)
         if rules:
-            start.MergeFrom(pb.Start(rules=STRICTEST_RULES, scores=True, tokens=[0] * min(count, capacity.rows + 1)))
-            start.sampling.typical_p = 0 if row else 0.9  # one row makes its whole slice sort
-        step.new_blocks.extend(x for index in range(math.ceil(count / BLOCK_TOKENS)) for x in (row, index, 1))
+            scored_tokens = min(num_tokens, capacity.rows + 1)  # a prompt's first token has no logprob
+            start.MergeFrom(pb.Start(rules=STRICTEST_RULES, scores=True, tokens=[0] * scored_tokens))
+            if row == 0:  # one row with typical-p is enough to warm that filter up
+                start.sampling.typical_p = 0.9
+        for index in range(math.ceil(num_tokens / BLOCK_TOKENS)):
+            step.new_blocks.extend((row, index, DUMMY_BLOCK))
         step.rows.append(row)
         step.positions.append(0)
-        step.counts.append(count)
+        step.counts.append(num_tokens)
         step.samples.append(True)
-        step.tokens.extend([0] * count)
+        step.tokens.extend([0] * num_tokens)
     return step
 
 
-def _occupy_pool(workspace: Workspace, has_affines: bool) -> int:
-    """Makes slot 1 an adapter of zeros on the first layer, at the highest rank that fits. Returns the slot to use."""
+def _install_dummy_adapter(workspace: Workspace, has_affines: bool) -> int:
+    """Makes an adapter on the first layer, at the highest rank that fits. Returns its slot, or with no pool the base's.
+
+    Only its tables are written. Its weights are whatever the pool holds, which is zeros at start.
+    """
     if not workspace.capacity.slots:
         return BASE_SLOT
     pool = workspace.pool
     model_config = workspace.model_config
     layout = pool.layout
-    pages = pool.page_table.shape[1]
-    columns = np.array([[layout.columns(size) for size in shape] for shape in model_config.projection_shapes[0]])
-    blocks = min(MAX_RANK // layout.rank, pages * layout.page_tiles // int(columns.sum()))
-    firsts = (np.cumsum(columns) - columns.ravel()).reshape(-1, 2) * blocks
-    header = PackedHeader(model_config.vocab_size, [(a, b, blocks) for a, b in firsts.tolist()])
-    header.table += [(0, 0, 0)] * (model_config.num_modules - len(firsts))
-    if has_affines and 2 * layout.columns(model_config.hidden_size) <= pages * layout.page_tiles * layout.rank:
+    max_pages = pool.page_table.shape[1]
+    max_tiles = max_pages * layout.page_tiles
+
+    # For each projection, the tiles in one rank block of A and of B; see `config.lora_layout`.
+    block_tiles = [
+        (layout.columns(shape.inputs), layout.columns(shape.outputs)) for shape in model_config.projection_shapes[0]
+    ]
+    rank_blocks = min(MAX_RANK // layout.rank, max_tiles // sum(a + b for a, b in block_tiles))
+    module_table = [(0, 0, 0)] * model_config.num_modules
+    next_tile = 0
+    for module, (a_tiles, b_tiles) in enumerate(block_tiles):
+        module_table[module] = (next_tile, next_tile + a_tiles * rank_blocks, rank_blocks)
+        next_tile += (a_tiles + b_tiles) * rank_blocks
+
+    header = PackedHeader(model_config.vocab_size, module_table)
+    affine_lines = 2 * layout.columns(model_config.hidden_size)  # a gain and a shift; a tile is `layout.rank` lines
+    if has_affines and affine_lines <= max_tiles * layout.rank:
         header.affines = {model_config.norm_affine_id(0, NormKind.BEFORE_ATTENTION): 0}
-    pool.set_slot(1, header, range(pages))
-    return 1
+    pool.set_slot(DUMMY_SLOT, header, range(max_pages))
+    return DUMMY_SLOT

@@ -1,7 +1,7 @@
 """Checks the forward pass: steps of each kind, through the graphs and without, against whole sequences in PyTorch.
 
-In half precision, two sound ways of rounding can carry a token of a real model far apart, and then all that attend to
-it. Three things keep that from being mistaken for a fault:
+In half precision, two correct ways of rounding can give one token of a real model very different states, and then also
+every token that attends to it. Three things keep that from being mistaken for a fault:
 
 1. The reference's keys and values are put in the KV cache, so each step starts from the same past (teacher forcing).
    That also gives steps long contexts at no cost.
@@ -30,45 +30,48 @@ from lorafleet_shard.models.interface import Model
 from lorafleet_shard.runner.model_runner import ModelRunner
 from lorafleet_shard.warmup.self_check import synthetic
 from lorafleet_shard.warmup.self_check.reference import ReferenceKernels
-from lorafleet_shard.warmup.self_check.tolerance import LEAST_TOLERANCE, require_within, token_errors
+from lorafleet_shard.warmup.self_check.tolerance import MIN_TOLERANCE, require_within, token_errors
 
-LENGTH = 300  # of a sequence: several splits of its keys, and several tiles in a split
-MEDIAN_TOKENS = 6  # the fewest that a median is taken of in half precision
-ROUNDING_QUANTILE = 0.9
+SEQUENCE_TOKENS = 300  # enough for attention to have several splits of the keys, and several tiles in a split
+MIN_MEDIAN_TOKENS = 6  # the fewest tokens that a median is taken of in half precision
+# The error allowed is MIN_TOLERANCE, plus this margin times this quantile of the reference's own rounding errors.
 ROUNDING_MARGIN = 3
-# In the first layers, one token that is this many least tolerances further off than any of the reference's fails too.
+ROUNDING_QUANTILE = 0.9
+# In so many early layers, a single token fails the check too, if its error exceeds the reference's worst by more than
+# this margin times MIN_TOLERANCE.
 EARLY_LAYERS = 2
 OUTLIER_MARGIN = 8
 
 
 class Scenario(NamedTuple):
-    """A kind of step, made of stretches of one sequence."""
+    """A kind of step. Each of its rows computes some consecutive tokens of the same reference sequence again."""
 
-    name: str
-    counts: tuple[int, ...]  # each row's tokens. Where a step may not have so many rows, the first are left out
+    name: str  # as an error words it
+    query_lens: tuple[int, ...]  # each row's tokens. Where a step may not have so many rows, the first are left out
     # Where the first row and the last lie, from 0 at the sequence's start to 1 at its end. The others lie between.
-    first: float = 1
-    last: float = 0.85
+    first_depth: float = 1
+    last_depth: float = 0.85
     eager: bool = False
-    stride: int = 1  # one token in so many is wanted. Large steps finish their last layer for those alone
+    # The hidden state of one token in so many is wanted. Large steps finish their last layer for those alone.
+    output_stride: int = 1
 
 
-BASE_SCENARIO = Scenario("a step of the base model", counts=(1, 2))
+BASE_SCENARIO = Scenario("a step of the base model", query_lens=(1, 2))
 LORA_SCENARIOS = [
-    Scenario("the decode of a long row", counts=(1,)),
-    Scenario("a short prefill over a long cache", counts=(3,)),
-    Scenario("a step of many rows", counts=(1,) * 18 + (3,), last=0),  # more than a span of the LoRA kernels
-    Scenario("a step without a graph", counts=(1, 34), last=0.25, eager=True, stride=2),
+    Scenario("the decode of a long row", query_lens=(1,)),
+    Scenario("a short prefill over a long cache", query_lens=(3,)),
+    Scenario("a step of many rows", query_lens=(1,) * 18 + (3,), last_depth=0),  # more than a span of the LoRA kernels
+    Scenario("a step without a graph", query_lens=(1, 34), last_depth=0.25, eager=True, output_stride=2),
 ]
-# Graphs of more than 512 tokens have the LoRA kernels in line, and a last layer of their own.
-LARGE_SCENARIO = Scenario("a large step", counts=(75,) * 7, last=0, stride=75)
-AFFINE_SCENARIOS = [Scenario("a step with gains and shifts", counts=(1, 2))]
+# Graphs of more than OVERLAP_TOKENS run the LoRA kernels in line, and finish their last layer for a selection alone.
+LARGE_SCENARIO = Scenario("a large step", query_lens=(75,) * 7, last_depth=0, output_stride=75)
+AFFINE_SCENARIOS = [Scenario("a step with gains and shifts", query_lens=(1, 2))]
 
 
 class Errors(NamedTuple):
-    """Relative, token by token."""
+    """The relative error of each token against the reference; see `token_errors`."""
 
-    cache: Tensor  # (layers, keys or values, tokens)
+    cache: Tensor  # (layers, 2, tokens): of the keys, and of the values
     hidden: Tensor  # (tokens,)
 
 
@@ -76,11 +79,11 @@ class Errors(NamedTuple):
 class ReferenceSequence:
     """A sequence whose keys and values lie in the cache, as plain PyTorch has computed them."""
 
-    slot: int
+    lora_slot: int
     tokens: list[int]
-    blocks: range
-    hidden: Tensor  # (tokens, hidden size)
-    rounding: Errors  # of plain PyTorch in the model's dtype
+    blocks: range  # its blocks of the KV cache
+    hidden: Tensor  # (tokens, hidden_size), computed in float32
+    rounding: Errors  # how far plain PyTorch itself is off when it computes in the model's dtype
 
 
 class Row(NamedTuple):
@@ -92,141 +95,158 @@ class Row(NamedTuple):
 
 
 def check_forward(runner: ModelRunner, model: Model, seed: int) -> None:
+    """Runs each scenario that the capacity allows: on the base model, with LoRA, and with LoRA and affines."""
     workspace = runner.workspace
     capacity = workspace.capacity
-    # The blocks of the base's sequence and of an adapter's alternate. With a single block they take turns.
-    lanes = min(2, capacity.blocks)
-    length = min(LENGTH, capacity.context, capacity.blocks // lanes * BLOCK_TOKENS)
-    last_block = lanes * math.ceil(length / BLOCK_TOKENS)
-    base_blocks = range(lanes, last_block + 1, lanes)
-    adapter_blocks = range(1, last_block + 1, lanes)
+    # The base model's sequence has the even blocks and an adapter's has the odd ones, so neither is contiguous.
+    # If the KV cache has a single block, they use it one after the other.
+    cached_sequences = min(2, capacity.blocks)
+    length = min(SEQUENCE_TOKENS, capacity.context, capacity.blocks // cached_sequences * BLOCK_TOKENS)
+    last_block = cached_sequences * math.ceil(length / BLOCK_TOKENS)
+    base_blocks = range(cached_sequences, last_block + 1, cached_sequences)
+    adapter_blocks = range(1, last_block + 1, cached_sequences)
     generator = torch.Generator().manual_seed(seed)
-    # Drawn first, since all shards need the same tokens and their adapters have different sizes.
+    # All shards need the same tokens, so these are drawn before the adapters, whose sizes differ between shards.
     base_tokens, adapter_tokens = torch.randint(workspace.model_config.vocab_size, (2, length), generator=generator)
 
-    base = _make_reference(runner, model, None, base_tokens, base_blocks)
-    _judge(workspace, _run_scenario(runner, BASE_SCENARIO, base)[base], base, f"in {BASE_SCENARIO.name}")
+    base = _make_reference(runner, model, adapter=None, tokens=base_tokens, blocks=base_blocks)
+    errors = _run_scenario(runner, BASE_SCENARIO, base)
+    _check_errors(workspace, errors[base], base, f"in {BASE_SCENARIO.name}")
 
-    # Each further step also decodes a token of the base's sequence. Those are judged together.
-    companion = base if lanes == 2 and capacity.rows > 1 else None
+    # Each further step also decodes a token of the base model's sequence, which the adapter must leave alone. Those
+    # tokens are judged together at the end.
+    companion = base if cached_sequences == 2 and capacity.rows > 1 else None
     companion_errors = []
     lora_scenarios = list(LORA_SCENARIOS)
     max_tokens = capacity.rows + capacity.prefill_tokens
-    if capacity.rows > len(LARGE_SCENARIO.counts) and max_tokens > sum(LARGE_SCENARIO.counts):
+    if capacity.rows > len(LARGE_SCENARIO.query_lens) and max_tokens > sum(LARGE_SCENARIO.query_lens):
         lora_scenarios.append(LARGE_SCENARIO)
     for scenarios, with_affines in (lora_scenarios, False), (AFFINE_SCENARIOS, True):
         adapter = synthetic.install_lora(workspace, generator, with_affines)
         adapted = _make_reference(runner, model, adapter, adapter_tokens, adapter_blocks)
         for scenario in scenarios:
             errors = _run_scenario(runner, scenario, adapted, companion)
-            _judge(
-                workspace, errors[adapted], adapted, f"in {scenario.name}" + (", with an adapter" if adapter else "")
-            )
+            where = f"in {scenario.name}, with an adapter" if adapter else f"in {scenario.name}"
+            _check_errors(workspace, errors[adapted], adapted, where)
             companion_errors += errors[base]
     if companion:
-        _judge(workspace, companion_errors, base, "in the base's rows beside an adapter's")
+        _check_errors(workspace, companion_errors, base, "in the base's rows beside an adapter's")
 
 
 def _make_reference(
     runner: ModelRunner, model: Model, adapter: LoRAWeights | None, tokens: Tensor, blocks: range
 ) -> ReferenceSequence:
+    """Runs the sequence through plain PyTorch twice.
+
+    The run in float32 writes its keys and values to `blocks`. The run in the model's dtype measures the rounding.
+    """
     workspace = runner.workspace
     device = workspace.device
     length = len(tokens)
     positions = np.arange(length)
-    slot_mapping = device.upload(np.array(blocks)[positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS)
+    token_blocks = np.array(blocks)[positions // BLOCK_TOKENS]
+    slot_mapping = device.upload(token_blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS)
     embeddings = runner.embed_and_head.embed(tokens.to(device.torch_device), np.full(length, BASE_SLOT))
-    changes = adapter or LoRAWeights(workspace.model_config.vocab_size)
+    weights = adapter or LoRAWeights(workspace.model_config.vocab_size)
     cache_errors = []
 
     def store(layer: int, keys_and_values: Tensor) -> None:
         workspace.kv_caches[layer][:, slot_mapping] = keys_and_values.to(device.dtype)
 
     def compare(layer: int, keys_and_values: Tensor) -> None:
-        cache_errors.append(
-            token_errors(keys_and_values.flatten(2), workspace.kv_caches[layer][:, slot_mapping].flatten(2))
-        )
+        stored = workspace.kv_caches[layer][:, slot_mapping]
+        cache_errors.append(token_errors(keys_and_values.flatten(2), stored.flatten(2)))
 
-    exact = model.forward(embeddings.clone(), ReferenceKernels(workspace, changes, torch.float32, length, store))
-    rounded = model.forward(embeddings, ReferenceKernels(workspace, changes, device.dtype, length, compare))
+    exact_kernels = ReferenceKernels(workspace, weights, dtype=torch.float32, length=length, observe=store)
+    rounding_kernels = ReferenceKernels(workspace, weights, dtype=device.dtype, length=length, observe=compare)
+    exact = model.forward(embeddings.clone(), exact_kernels)
+    rounded = model.forward(embeddings, rounding_kernels)
     return ReferenceSequence(
-        slot=synthetic.SLOT if adapter else BASE_SLOT,
+        lora_slot=synthetic.SLOT if adapter else BASE_SLOT,
         tokens=tokens.tolist(),
         blocks=blocks,
         hidden=exact,
-        rounding=Errors(torch.stack(cache_errors).cpu(), token_errors(rounded, exact).cpu()),
+        rounding=Errors(cache=torch.stack(cache_errors).cpu(), hidden=token_errors(rounded, exact).cpu()),
     )
 
 
 def _run_scenario(
     runner: ModelRunner, scenario: Scenario, sequence: ReferenceSequence, companion: ReferenceSequence | None = None
 ) -> defaultdict[ReferenceSequence, list[Errors]]:
-    """For each sequence, its errors in each step."""
-    found = defaultdict(list)
-    for rows in _steps(runner.workspace, scenario, sequence, spare=1 if companion else 0):
+    """Returns each sequence's errors in each step. A companion decodes one token in every step."""
+    errors_by_sequence = defaultdict(list)
+    for rows in _plan_steps(runner.workspace, scenario, sequence, reserved_rows=1 if companion else 0):
         if companion:
             rows.append(Row(companion, rows[0].start, rows[0].start + 1))
-        for own, errors in _run_step(runner, rows, scenario).items():
-            found[own].append(errors)
-    return found
+        for step_sequence, errors in _run_step(runner, rows, scenario).items():
+            errors_by_sequence[step_sequence].append(errors)
+    return errors_by_sequence
 
 
-def _steps(workspace: Workspace, scenario: Scenario, sequence: ReferenceSequence, spare: int) -> Iterator[list[Row]]:
-    """One step of the scenario, or more if it has too few tokens for a median.
+def _plan_steps(
+    workspace: Workspace, scenario: Scenario, sequence: ReferenceSequence, reserved_rows: int
+) -> Iterator[list[Row]]:
+    """The rows of one step of the scenario, or of more if it has too few tokens for a median.
 
-    Each is cut to what the capacity allows, less `spare` rows of one token.
+    Each step is cut to what the capacity allows, and leaves room for `reserved_rows` more rows of one token.
     """
-    most_rows = workspace.capacity.rows - spare
-    most_tokens = most_rows + workspace.capacity.prefill_tokens
+    max_rows = workspace.capacity.rows - reserved_rows
+    max_tokens = max_rows + workspace.capacity.prefill_tokens
     length = len(sequence.tokens)
-    counts = [min(count, length, most_tokens) for count in scenario.counts[-most_rows:]]
-    repeats = 1 if workspace.device.dtype == torch.float32 else math.ceil(MEDIAN_TOKENS / sum(counts))
-    for depths in np.linspace(scenario.first, scenario.last, repeats * len(counts)).reshape(repeats, -1).tolist():
+    query_lens = [min(query_len, length, max_tokens) for query_len in scenario.query_lens[-max_rows:]]
+    repeats = 1 if workspace.device.dtype == torch.float32 else math.ceil(MIN_MEDIAN_TOKENS / sum(query_lens))
+    all_depths = np.linspace(scenario.first_depth, scenario.last_depth, repeats * len(query_lens))
+    for depths in all_depths.reshape(repeats, -1).tolist():
         rows: list[Row] = []
-        for count, depth in zip(counts, depths, strict=True):
-            if sum(row.end - row.start for row in rows) + count > most_tokens:
+        for query_len, depth in zip(query_lens, depths, strict=True):
+            if sum(row.end - row.start for row in rows) + query_len > max_tokens:
                 yield rows
                 rows = []
-            start = round(depth * (length - count))
-            rows.append(Row(sequence, start, start + count))
+            start = round(depth * (length - query_len))
+            rows.append(Row(sequence, start, start + query_len))
         yield rows
 
 
 def _run_step(runner: ModelRunner, rows: list[Row], scenario: Scenario) -> dict[ReferenceSequence, Errors]:
-    """Leaves the cache as it found it."""
+    """Runs one step through the real back end, and returns each sequence's errors. It leaves the cache as it was."""
     workspace = runner.workspace
-    forward_batch = runner.accept(_message(rows))
+    forward_batch = runner.accept(_make_request(rows))
     batch = forward_batch.batch
-    count = len(batch.slot_mapping)
-    output_indices = np.arange(min(scenario.stride, count) - 1, count, scenario.stride)
+    num_tokens = len(batch.slot_mapping)
+    stride = scenario.output_stride
+    output_indices = np.arange(min(stride, num_tokens) - 1, num_tokens, stride)
 
     slot_mapping = workspace.device.upload(batch.slot_mapping)
-    # The copy is on the host, since the device's budget has no room for it.
-    saved = [layer[:, slot_mapping].cpu() for layer in workspace.kv_caches]
-    for layer in workspace.kv_caches:
-        layer[:, slot_mapping] = 0
-    hidden = runner.forward(forward_batch, output_indices, scenario.eager)
+    # The reference's keys and values for the step's own tokens are set aside and erased, so that the step must write
+    # them. The copy is on the host, since the device's budget has no room for it.
+    saved = [kv_cache[:, slot_mapping].cpu() for kv_cache in workspace.kv_caches]
+    for kv_cache in workspace.kv_caches:
+        kv_cache[:, slot_mapping] = 0
+    hidden = runner.forward(forward_batch, output_indices, eager=scenario.eager)
     layer_errors = []
-    for layer, on_host in zip(workspace.kv_caches, saved, strict=True):
+    for kv_cache, on_host in zip(workspace.kv_caches, saved, strict=True):
         expected = on_host.to(workspace.device.torch_device)
-        layer_errors.append(token_errors(layer[:, slot_mapping].flatten(2), expected.flatten(2)))
-        layer[:, slot_mapping] = expected
+        layer_errors.append(token_errors(kv_cache[:, slot_mapping].flatten(2), expected.flatten(2)))
+        kv_cache[:, slot_mapping] = expected
     cache_errors = torch.stack(layer_errors).cpu()
 
-    ordered = [rows[number] for number in batch.rows]
+    ordered = [rows[number] for number in batch.rows]  # the runner has sorted the entries by adapter
     expected_hidden = torch.cat([row.sequence.hidden[row.start : row.end] for row in ordered])
     hidden_errors = token_errors(hidden, expected_hidden[output_indices.tolist()]).cpu()
     errors = {}
     for sequence in dict.fromkeys(row.sequence for row in rows):
-        own = np.repeat([row.sequence is sequence for row in ordered], batch.query_lens)
-        errors[sequence] = Errors(cache_errors[:, :, own], hidden_errors[own[output_indices]])
+        token_mask = np.repeat([row.sequence is sequence for row in ordered], batch.query_lens)
+        errors[sequence] = Errors(
+            cache=cache_errors[:, :, token_mask], hidden=hidden_errors[token_mask[output_indices]]
+        )
     return errors
 
 
-def _message(rows: list[Row]) -> pb.StepRequest:
+def _make_request(rows: list[Row]) -> pb.StepRequest:
+    """The step as the router would send it. Every row is new, and shares the blocks of its reference sequence."""
     step = pb.StepRequest()
     for number, (sequence, start, end) in enumerate(rows):
-        step.starts.add(row=number, slot=sequence.slot)
+        step.starts.add(row=number, slot=sequence.lora_slot)
         for index, block in enumerate(sequence.blocks):
             step.new_blocks.extend((number, index, block))
         step.rows.append(number)
@@ -237,30 +257,30 @@ def _message(rows: list[Row]) -> pb.StepRequest:
     return step
 
 
-def _judge(workspace: Workspace, steps: list[Errors], sequence: ReferenceSequence, where: str) -> None:
-    errors = Errors(torch.cat([step.cache for step in steps], 2), torch.cat([step.hidden for step in steps]))
+def _check_errors(workspace: Workspace, steps: list[Errors], sequence: ReferenceSequence, where: str) -> None:
+    """Raises the self-check's failure if the sequence's errors in these steps are more than rounding explains."""
+    errors = Errors(
+        cache=torch.cat([step.cache for step in steps], 2),
+        hidden=torch.cat([step.hidden for step in steps]),
+    )
     rounding = sequence.rounding
     device = workspace.device
-    least = LEAST_TOLERANCE[device.dtype]
+    num_layers = workspace.model_config.num_hidden_layers
+    min_tolerance = MIN_TOLERANCE[device.dtype]
     # Rounding may send a token to another expert in any layer, so with experts no single token counts.
     has_experts = workspace.model_config.has_experts
     every_token_counts = device.dtype == torch.float32 and not has_experts
 
-    def judge(found: Tensor, rounded: Tensor, what: str, is_early: bool) -> None:
-        allowed = least + ROUNDING_MARGIN * float(rounded.quantile(ROUNDING_QUANTILE))
+    def check(found: Tensor, rounded: Tensor, what: str, is_early: bool) -> None:
+        allowed = min_tolerance + ROUNDING_MARGIN * float(rounded.quantile(ROUNDING_QUANTILE))
         error = found.max() if every_token_counts else found.median()
         require_within(float(error), allowed, f"{where}, the {what}", device)
         if is_early and not has_experts:
-            allowed = OUTLIER_MARGIN * least + float(rounded.max())
+            allowed = OUTLIER_MARGIN * min_tolerance + float(rounded.max())
             require_within(float(found.max()), allowed, f"{where}, one token's {what}", device)
 
-    for layer in range(workspace.model_config.num_hidden_layers):
+    for layer in range(num_layers):
         for name, found, rounded in zip(("keys", "values"), errors.cache[layer], rounding.cache[layer], strict=True):
-            judge(found, rounded, f"{name} in layer {layer}", is_early=layer < EARLY_LAYERS)
+            check(found, rounded, f"{name} in layer {layer}", is_early=layer < EARLY_LAYERS)
     if len(errors.hidden):
-        judge(
-            errors.hidden,
-            rounding.hidden,
-            "final hidden states",
-            is_early=workspace.model_config.num_hidden_layers < EARLY_LAYERS,
-        )
+        check(errors.hidden, rounding.hidden, "final hidden states", is_early=num_layers < EARLY_LAYERS)

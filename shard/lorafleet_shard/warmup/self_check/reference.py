@@ -1,4 +1,7 @@
-"""The decoder's operations for one whole sequence, with no cache, pool or kernel of this project."""
+"""The decoder's operations in plain PyTorch for one whole sequence, with no KV cache, LoRA pool or custom kernel.
+
+Only the base matmuls are the model's own, since its weights exist in no other form.
+"""
 
 from collections.abc import Callable
 
@@ -10,7 +13,8 @@ from lorafleet_shard.kernels import Attention, Linear, LinearOutput, Norm
 from lorafleet_shard.kernels.workspace import Workspace
 from lorafleet_shard.lora.weights import LoRAWeights
 
-ObserveKeysAndValues = Callable[[int, Tensor], None]  # gets a layer's number, and its (2, tokens, KV heads, head size)
+# Gets a layer's index, and its keys and values as (2, tokens, num_kv_heads, head_dim).
+ObserveKeysAndValues = Callable[[int, Tensor], None]
 
 
 class ReferenceKernels:
@@ -19,7 +23,7 @@ class ReferenceKernels:
     def __init__(
         self, workspace: Workspace, adapter: LoRAWeights, dtype: torch.dtype, length: int, observe: ObserveKeysAndValues
     ) -> None:
-        """`dtype` is that of the arithmetic between the base products."""
+        """All `length` tokens have this adapter. `dtype` is that of the arithmetic between the base matmuls."""
         self._workspace = workspace
         self._model_config = workspace.model_config
         self._adapter = adapter
@@ -32,9 +36,9 @@ class ReferenceKernels:
 
     def linear(self, x: Tensor, linear: Linear) -> LinearOutput:
         y = linear.matmul(x.to(self._workspace.device.dtype)).to(self._dtype)
-        for module, part in enumerate(y.split(linear.output_sizes, 1), linear.first_module):
-            if update := self._adapter.loras.get(module):
-                part += x.to(y) @ update.lora_a.to(y).T @ update.lora_b.to(y).T * update.scaling
+        for module, projection in enumerate(y.split(linear.output_sizes, 1), start=linear.first_module):
+            if lora := self._adapter.loras.get(module):
+                projection += x.to(y) @ lora.lora_a.to(y).T @ lora.lora_b.to(y).T * lora.scaling
         if linear.first_module in self._adapter.affines:
             gain, shift = self._adapter.affines[linear.first_module].to(y)
             y = y * (1 + gain) + shift
@@ -42,27 +46,32 @@ class ReferenceKernels:
 
     def gated_linear(self, x: Tensor, gate_up: Linear) -> Tensor:
         gate, up = self.linear(x, gate_up).y.chunk(2, 1)
-        return (F.gelu(gate, approximate="tanh") if self._model_config.use_gelu else F.silu(gate)) * up
+        activated = F.gelu(gate, approximate="tanh") if self._model_config.use_gelu else F.silu(gate)
+        return activated * up
 
     def attend(self, qkv: LinearOutput, attention: Attention) -> Tensor:
         num_heads, num_kv_heads, head_dim = attention.shape
         length = len(qkv.y)
-        heads = qkv.y.to(self._dtype).view(length, -1, head_dim).transpose(0, 1)
+        heads = qkv.y.to(self._dtype).view(length, -1, head_dim).transpose(0, 1)  # (heads, tokens, head_dim)
         q, k, v = heads.split([num_heads, num_kv_heads, num_kv_heads])
         if attention.qk_norm is not None:
             q = self._norm(q, attention.qk_norm.weight[0])
             k = self._norm(k, attention.qk_norm.weight[1])
         if (cos_sin_cache := self._workspace.cos_sin_caches[attention.layer]) is not None:
-            cos, sin = cos_sin_cache[:length].to(q).chunk(2, 1)
-            pieces = (x.tensor_split([cos.shape[1], cos_sin_cache.shape[1]], 2) for x in (q, k))
-            q, k = (torch.cat([a * cos - b * sin, b * cos + a * sin, rest], 2) for a, b, rest in pieces)
+            q = _apply_rope(q, cos_sin_cache[:length])
+            k = _apply_rope(k, cos_sin_cache[:length])
         self._observe(attention.layer, torch.stack([k, v]).transpose(1, 2))
-        k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
-        seen = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - (attention.sliding_window or length))
-        scores = q * attention.scale @ k.mT
+
+        # Grouped-query attention: each query head gets a copy of its KV head.
+        k = k.repeat_interleave(num_heads // num_kv_heads, 0)
+        v = v.repeat_interleave(num_heads // num_kv_heads, 0)
+        window = attention.sliding_window or length
+        visible = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)  # causal, within the window
+        scores = q * attention.scale @ k.mT  # (num_heads, queries, keys)
         if attention.softcap:
             scores = attention.softcap * (scores / attention.softcap).tanh()
-        return torch.matmul(scores.masked_fill(~seen, -torch.inf).softmax(2), v).transpose(0, 1).flatten(1)
+        weights = scores.masked_fill(~visible, -torch.inf).softmax(2)
+        return torch.matmul(weights, v).transpose(0, 1).flatten(1)
 
     def add_norm(self, residual: Tensor, branch: LinearOutput | None, norm: Norm) -> Tensor:
         if branch is not None:
@@ -75,3 +84,11 @@ class ReferenceKernels:
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.rms_norm(x, weight.shape, weight.to(x), self._model_config.rms_norm_eps)
+
+
+def _apply_rope(heads: Tensor, cos_sin: Tensor) -> Tensor:
+    """RoPE in the GPT-NeoX style. `heads` is (heads, tokens, head_dim), and `cos_sin` is (tokens, rotary_dim)."""
+    rotary_dim = cos_sin.shape[1]
+    cos, sin = cos_sin.to(heads).chunk(2, 1)
+    x1, x2, unrotated = heads.tensor_split([rotary_dim // 2, rotary_dim], 2)
+    return torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin, unrotated], 2)

@@ -1,4 +1,4 @@
-"""Checks the sampling kernels: given the same noise, they must pick the tokens that plain PyTorch picks."""
+"""Checks the sampling kernels: given the same noise, they must draw the tokens that plain PyTorch draws."""
 
 import math
 
@@ -13,8 +13,9 @@ from lorafleet_shard.segments import Ints
 from lorafleet_shard.warmup.self_check.noise import write_noise
 from lorafleet_shard.warmup.self_check.tolerance import failure
 
-VOCAB = 2 * TILE - 100  # more than a tile, and the last is not full
+VOCAB = 2 * TILE - 100  # two tiles, of which the last is not full
 UNFILTERED = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "typical_p": 0}
+# One row of logits for each of these: its name in an error, and how its options differ from UNFILTERED.
 ROWS: dict[str, dict[str, float]] = {
     "no temperature": {"temperature": 0},
     "a low temperature": {"temperature": 0.4},
@@ -25,12 +26,16 @@ ROWS: dict[str, dict[str, float]] = {
     "min_p": {"min_p": 0.4},
     "typical_p": {"typical_p": 0.1},
 }
-NOISE_BINS = 8
-NOISE_TOLERANCE = 0.15  # of a bin's share; chance moves it by about 0.02
+NOISE_BINS = 8  # of the histogram that shows whether the noise is uniform
+NOISE_TOLERANCE = 0.15  # the relative error allowed in a bin's count; chance moves it by about 0.02
+MIN_DISTINCT_NOISE = 0.99  # as a share of all the numbers; a few are equal by chance
 
 
 def make_inputs(dtype: torch.dtype) -> tuple[Tensor, SamplingMetadata]:
-    """The same for every model. No pick is close to a tie, and each filter changes its row's."""
+    """The logits as (rows, VOCAB) and their options, which are the same for every model.
+
+    With this seed, no draw is close enough to a tie for rounding to change it, and each filter changes its row's token.
+    """
     logits = torch.randn(len(ROWS), VOCAB, generator=torch.Generator().manual_seed(2)).to(dtype)
     rows = [UNFILTERED | changes for changes in ROWS.values()]
     columns = {name: np.array([row[name] for row in rows], np.float32) for name in UNFILTERED}
@@ -46,23 +51,26 @@ def make_inputs(dtype: torch.dtype) -> tuple[Tensor, SamplingMetadata]:
 
 
 def check_sampling(device: Device) -> None:
+    """Checks the kernels' random numbers first, since the reference is then given the same ones."""
     logits, metadata = make_inputs(device.dtype)
-    noise = _noise(metadata.seeds, device)
-    shares = noise.histc(NOISE_BINS, 0, 1) * NOISE_BINS / noise.numel()
-    if not ((shares - 1).abs() < NOISE_TOLERANCE).all() or len(noise.unique()) < 0.99 * noise.numel():
+    noise = _read_kernel_noise(metadata.seeds, device)
+    relative_counts = noise.histc(NOISE_BINS, 0, 1) * NOISE_BINS / noise.numel()  # about 1 in each bin
+    is_uniform = ((relative_counts - 1).abs() < NOISE_TOLERANCE).all()
+    repeats = len(noise.unique()) < MIN_DISTINCT_NOISE * noise.numel()
+    if not is_uniform or repeats:
         raise failure("in sampling, the noise is not uniform, or repeats", device)
 
-    found = TritonSamplingKernel(device).sample(logits.to(device.torch_device), metadata).tokens.tolist()
-    expected = (
-        TorchSamplingKernel(lambda seeds, vocab: noise[seeds.tolist(), :vocab]).sample(logits, metadata).tokens.tolist()
-    )
-    for name, token, plain in zip(ROWS, found, expected, strict=True):
-        if token != plain:
-            raise failure(f"in sampling with {name}, the kernels pick token {token} and plain PyTorch {plain}", device)
+    reference = TorchSamplingKernel(noise=lambda seeds, vocab: noise[seeds.tolist(), :vocab])  # row i has seed i
+    found_tokens = TritonSamplingKernel(device).sample(logits.to(device.torch_device), metadata).tokens.tolist()
+    expected_tokens = reference.sample(logits, metadata).tokens.tolist()
+    for name, found, expected in zip(ROWS, found_tokens, expected_tokens, strict=True):
+        if found != expected:
+            finding = f"in sampling with {name}, the kernels pick token {found} and plain PyTorch {expected}"
+            raise failure(finding, device)
 
 
-def _noise(seeds: Ints, device: Device) -> Tensor:
-    """(seeds, whole tiles of the vocabulary), on the CPU."""
+def _read_kernel_noise(seeds: Ints, device: Device) -> Tensor:
+    """The kernels' uniform random numbers, on the CPU, as (seeds, VOCAB rounded up to whole tiles)."""
     tiles = math.ceil(VOCAB / TILE)
     noise = device.zeros(len(seeds), tiles * TILE, dtype=torch.float32)
     write_noise[tiles, len(seeds)](device.upload(seeds), noise, TILE)
