@@ -1,6 +1,6 @@
 """The parts of a request that several wire formats share.
 
-msgspec publishes a class's docstring in /openapi.json, so what is only for readers of the code is in comments.
+/openapi.json publishes the name and the docstring of each class here, so those are written for users of the API.
 """
 
 import contextlib
@@ -13,13 +13,14 @@ from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Blend, Json, Tools
 from lorafleet_router.sampling_params import ANY_OBJECT, Constraint
 
-MAX_WEIGHT = 1_000_000
+MAX_WEIGHT = 1_000_000  # of one adapter in a blend, positive or negative
 Weight = Annotated[float, msgspec.Meta(ge=-MAX_WEIGHT, le=MAX_WEIGHT)]
-AdapterSource = Literal["local", "s3", "hub"]  # LoRAX's. Here the name and the server's flags decide
+# LoRAX's field for where an adapter lies. Only "s3" has an effect; otherwise the server's flags say where to look.
+AdapterSource = Literal["local", "s3", "hub"]
 
 
 class MergedAdapters(msgspec.Struct):
-    """LoRAX's merge of adapters."""
+    """Several adapters to merge for this request, as in LoRAX. There is one weight for each id."""
 
     ids: list[str]
     weights: list[Weight]
@@ -45,13 +46,14 @@ class MergedAdapters(msgspec.Struct):
         )
 
 
-# OpenAI's wrapper around the schema of a response_format.
 class JsonSchema(msgspec.Struct):
+    """Holds the JSON Schema that the answer must match."""
+
     schema: Json | None = None
 
 
 class ResponseFormat(msgspec.Struct):
-    """OpenAI's, and LoRAX's, which puts the schema beside the type."""
+    """The answer's form: free text, or JSON. A schema goes in `json_schema`, as at OpenAI, or in `schema`."""
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
@@ -66,41 +68,47 @@ class ResponseFormat(msgspec.Struct):
         return ANY_OBJECT if schema is None else Constraint("json", schema)
 
 
-# A tool that the model may call.
 class Function(msgspec.Struct, omit_defaults=True):
+    """A function that the model may call. `parameters` is the JSON Schema of its arguments."""
+
     name: str
     description: str | None = None
     parameters: Json | None = None
 
 
-# What a `ToolCall` asks for.
 class FunctionCall(msgspec.Struct):
+    """The function that was called, and its arguments, as a JSON object or as the text of one."""
+
     name: str
     arguments: str | Json | None = None
 
 
-# A call that the model made earlier in the conversation.
 class ToolCall(msgspec.Struct):
+    """A call that the model made earlier in the conversation."""
+
     function: FunctionCall
     id: str | None = None
 
     def for_template(self) -> Json:
-        """Templates expect the arguments as an object. What a model wrote need not be one."""
+        """Chat templates expect the arguments as an object. Text that is not valid JSON is passed on as it is."""
         arguments = self.function.arguments or {}
-        with contextlib.suppress(RequestError):
-            arguments = json_object(arguments) if isinstance(arguments, str) else arguments
+        if isinstance(arguments, str):
+            with contextlib.suppress(RequestError):
+                arguments = json_object(arguments)
         function = {"name": self.function.name, "arguments": arguments}
         return {"id": self.id or "", "type": "function", "function": function}
 
 
-# One part of a message's content.
 class TextPart(msgspec.Struct):
+    """One part of a message's content. Only text is supported, and the parts are joined with newlines."""
+
     type: Literal["text"]
     text: str
 
 
-# One message of a chat, as OpenAI has it.
 class Message(msgspec.Struct):
+    """One message of a conversation. Only an assistant's message may have no content."""
+
     role: str
     content: str | list[TextPart] | None = None
     name: str | None = None
@@ -108,26 +116,32 @@ class Message(msgspec.Struct):
     tool_call_id: str | None = None
 
     def for_template(self) -> Json:
+        """The message as a chat template reads it: one text, and none of the optional fields that are empty."""
         if self.content is None and self.role != "assistant":
             raise RequestError(400, "only an assistant's message may have no content", "messages")
         text = "\n".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
         calls = [call.for_template() for call in self.tool_calls or ()]
-        more = {"name": self.name, "tool_calls": calls, "tool_call_id": self.tool_call_id}
-        return {"role": self.role, "content": text or ""} | {key: value for key, value in more.items() if value}
+        optional = {"name": self.name, "tool_calls": calls, "tool_call_id": self.tool_call_id}
+        return {"role": self.role, "content": text or ""} | {key: value for key, value in optional.items() if value}
 
 
-def tools(functions: list[Function], choice: Any, name: str | None, parallel: bool) -> Tools | None:
-    """`choice` is "auto", "none" or "required"."""
+def make_tools(
+    functions: list[Function], *, choice: Any, name: str | None = None, parallel: bool = True
+) -> Tools | None:
+    """`choice` is "auto", "none" or "required", and `name` is the one function that is required, if any."""
     if not functions and choice != "required":
         return None
-    return Tools(msgspec.to_builtins(functions), choice, name, parallel)
+    return Tools(functions=msgspec.to_builtins(functions), choice=choice, name=name, parallel=parallel)
 
 
 def adapter_name(name: str, source: AdapterSource | None) -> str:
+    """The name to look up. With a source of "s3", LoRAX's clients may leave the s3:// out."""
     return f"s3://{name.removeprefix('s3://')}" if name and source == "s3" else name
 
 
 def unsupported(name: str, *neutral: Any) -> RequestError:
-    """The error for a field that would change the answer. `neutral` are its values that would not."""
-    allowed = "".join(f", or set it to {msgspec.json.encode(value).decode()}" for value in neutral[:1])
-    return RequestError(400, f"{name} is not supported; leave it out{allowed}", name, "unsupported_parameter")
+    """The error for an unsupported field. `neutral` are the values of it that change nothing, and so are accepted."""
+    message = f"{name} is not supported; leave it out"
+    if neutral:
+        message += f", or set it to {msgspec.json.encode(neutral[0]).decode()}"
+    return RequestError(400, message, name, "unsupported_parameter")

@@ -17,8 +17,9 @@ def bearer(authorization: str) -> str:
 
 
 def begin_report(call: str, headers: Mapping[str, str]) -> Report:
-    """`Engine.finish` ends the report. The request's id is the client's own, unless that could garble the log."""
-    given = headers.get(REQUEST_ID_HEADER, "")
-    request_id = given if re.fullmatch("[!-~]{1,128}", given) else secrets.token_hex(16)
+    """Opens a request's report, which `Engine.finish` ends. `call` is the HTTP method and path, or the gRPC method."""
+    client_id = headers.get(REQUEST_ID_HEADER, "")
+    # The client's id is used only if it is short, visible ASCII, which cannot garble a header or the log.
+    request_id = client_id if re.fullmatch("[!-~]{1,128}", client_id) else secrets.token_hex(16)
     trace_headers = {name: headers[name] for name in TRACE_HEADERS if name in headers}
     return Report(id=request_id, call=call, trace_headers=trace_headers)

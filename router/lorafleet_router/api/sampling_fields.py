@@ -23,6 +23,10 @@ def sampling_fields(without: Collection[str], nullable: bool = False) -> Any:
 
 
 def sampling_params(body: Any, base: Any, **translated: Any) -> SamplingParams:
-    """The options that a body has from its `base`, and those that its front end has translated, which win."""
+    """Collects a body's options. One that is None takes its default.
+
+    `base` is the class that `sampling_fields` made for the body. `translated` are the options that the front end has
+    worked out from other fields, and they win over the body's.
+    """
     given = {name: getattr(body, name) for name in base.__struct_fields__} | translated
     return SamplingParams(**{name: value for name, value in given.items() if value is not None})

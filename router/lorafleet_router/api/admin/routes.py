@@ -14,22 +14,31 @@ routes = web.RouteTableDef()
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
 
 
-# The request bodies. /openapi.json has their names, and would publish a docstring.
+# The request bodies. /openapi.json publishes their names and docstrings, and those of the handlers.
 class Named(msgspec.Struct):
+    """The adapter to load, unload, pin or unpin, by the name that requests use for it."""
+
     name: Name
 
 
 class Unload(msgspec.Struct):
+    """The adapter to unload. Requests that are using it still finish."""
+
     lora_name: Name
 
 
 class Load(Unload):
+    """Gives the name `lora_name` to the adapter at `lora_path`, which is a name or a path inside an --adapter-dir.
+
+    A name that is loaded already is replaced only if `load_inplace` is true.
+    """
+
     lora_path: Name
     load_inplace: bool = False
 
 
 @routes.get("/v1/adapters")
-async def states(http: web.Request) -> web.Response:
+async def describe_adapters(http: web.Request) -> web.Response:
     """Admin: the state of each adapter."""
     return json_response({"object": "list", "data": await _engine_for_admin(http).describe_all_adapters()})
 
@@ -39,7 +48,7 @@ async def states(http: web.Request) -> web.Response:
 @routes.post("/v1/adapters/pin")
 @routes.post("/v1/adapters/unpin")
 @takes(Named)
-async def act(http: web.Request) -> web.Response:
+async def change_residency(http: web.Request) -> web.Response:
     """Admin: changes where an adapter is kept."""
     engine = _engine_for_admin(http)
     name = (await read_body(http, Named)).name
@@ -58,18 +67,18 @@ async def act(http: web.Request) -> web.Response:
 
 @routes.post("/v1/load_lora_adapter")
 @takes(Load)
-async def load(http: web.Request) -> web.Response:
+async def load_lora_adapter(http: web.Request) -> web.Response:
     """Admin, as in vLLM: names an adapter, and loads it."""
     engine = _engine_for_admin(http)
     body = await read_body(http, Load)
-    await engine.add_adapter_alias(body.lora_name, body.lora_path, body.load_inplace)
+    await engine.add_adapter_alias(body.lora_name, body.lora_path, replace=body.load_inplace)
     await engine.load_adapter(body.lora_name, http[REPORT])
     return web.Response(text=f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
 
 @routes.post("/v1/unload_lora_adapter")
 @takes(Unload)
-async def unload(http: web.Request) -> web.Response:
+async def unload_lora_adapter(http: web.Request) -> web.Response:
     """Admin, as in vLLM: unloads an adapter."""
     engine = _engine_for_admin(http)
     body = await read_body(http, Unload)
@@ -78,6 +87,7 @@ async def unload(http: web.Request) -> web.Response:
 
 
 def _engine_for_admin(http: web.Request) -> Engine:
+    """Checks the key first, and then that warm-up is over, so that both come before any error in the body."""
     engine = http.app[ENGINE]
     engine.check_admin(bearer_key(http))
     engine.check_started()

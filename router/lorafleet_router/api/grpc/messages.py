@@ -1,4 +1,4 @@
-"""Between the messages of inference.proto, and requests and events."""
+"""Translates the messages of inference.proto to a `Request`, and `Event`s back to messages."""
 
 from array import array
 from collections.abc import Iterable, Mapping, MutableSequence
@@ -35,7 +35,7 @@ FINISH_REASONS = {
     "length": api.FINISH_REASON_LENGTH,
     "tool_calls": api.FINISH_REASON_TOOL_CALLS,
 }
-MAX_CALLS = 10 * MAX_MESSAGES
+MAX_TOOL_CALLS = 10 * MAX_MESSAGES  # in all the messages of one chat
 
 
 def to_request(message: api.GenerateRequest | api.ChatRequest, stream: bool) -> Request:
@@ -97,17 +97,18 @@ def _chat(chat: api.ChatRequest) -> tuple[Chat, Tools | None]:
     if chat.tool_choice not in TOOL_CHOICES:
         raise RequestError(400, f"tool_choice is {chat.tool_choice}, which is not a ToolChoice", "tool_choice")
     # Millions of small messages fit into one call, and translating them would stop the event loop.
-    if len(chat.messages) > MAX_MESSAGES or sum(len(one.tool_calls) for one in chat.messages) > MAX_CALLS:
-        raise RequestError(400, f"messages is over the limit of {MAX_MESSAGES:,}, or {MAX_CALLS:,} calls", "messages")
+    if len(chat.messages) > MAX_MESSAGES or sum(len(one.tool_calls) for one in chat.messages) > MAX_TOOL_CALLS:
+        reason = f"messages is over the limit of {MAX_MESSAGES:,}, or {MAX_TOOL_CALLS:,} calls"
+        raise RequestError(400, reason, "messages")
     if len(chat.tools) > MAX_TOOLS:
         raise RequestError(400, f"tools is over the limit of {MAX_TOOLS}", "tools")
     messages = [_message(message).for_template() for message in chat.messages]
     functions = [_function(tool) for tool in chat.tools]
     name = chat.required_tool if chat.HasField("required_tool") else None
-    parallel = chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls")
+    parallel = chat.parallel_tool_calls if chat.HasField("parallel_tool_calls") else True
     choice = TOOL_CHOICES[chat.tool_choice] if name is None else "required"
     variables = json_object(chat.chat_template_kwargs or "{}", "chat_template_kwargs")
-    return Chat(messages, variables), fields.tools(functions, choice, name, parallel)
+    return Chat(messages, variables), fields.make_tools(functions, choice=choice, name=name, parallel=parallel)
 
 
 def _message(message: api.Message) -> fields.Message:
@@ -132,7 +133,8 @@ class ResponseBuilder:
     def __init__(self, request: Request, generation: OutputProcessor) -> None:
         self._generation = generation
         self._logprobs = request.params.logprobs is not None
-        self._unechoed = set(range(len(generation.choices))) if request.params.echo else set()
+        # The choices whose prompt has yet to be echoed, which goes out with a choice's first event.
+        self._echo_pending = set(range(len(generation.choices))) if request.params.echo else set()
 
     def completion(self, events: Iterable[Event]) -> api.Completion:
         generation = self._generation
@@ -145,8 +147,8 @@ class ResponseBuilder:
                 choice.tool_calls.add(index=call.number, id=call.id, name=call.name, arguments=call.arguments)
             if self._logprobs:
                 choice.tokens.extend(map(self._token, event.tokens))
-            if event.index in self._unechoed:
-                self._unechoed.remove(event.index)
+            if event.index in self._echo_pending:
+                self._echo_pending.remove(event.index)
                 choice.prompt_tokens.extend(map(self._token, generation.choices[event.index].prompt()))
         if generation.done:
             message.usage.prompt_tokens = generation.prompt_tokens
@@ -156,5 +158,5 @@ class ResponseBuilder:
 
     def _token(self, token: Token) -> api.Token:
         token_text = self._generation.tokenizer.token_text
-        others = [api.Token(id=other, text=token_text(other), logprob=logprob) for other, logprob in token.top]
-        return api.Token(id=token.id, text=token_text(token.id), logprob=token.logprob, alternatives=others)
+        alternatives = [api.Token(id=other, text=token_text(other), logprob=logprob) for other, logprob in token.top]
+        return api.Token(id=token.id, text=token_text(token.id), logprob=token.logprob, alternatives=alternatives)

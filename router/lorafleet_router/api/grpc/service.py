@@ -26,7 +26,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 GenerationRequest = api.GenerateRequest | api.ChatRequest
 
 SERVICE = api.DESCRIPTOR.services_by_name["Inference"].full_name
-CODES = {
+CODE_BY_HTTP_STATUS = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
     404: grpc.StatusCode.NOT_FOUND,
@@ -34,14 +34,15 @@ CODES = {
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     503: grpc.StatusCode.UNAVAILABLE,
 }
-MAX_DETAILS_BYTES = 2000  # escaped, they must fit into the 8 KiB of metadata that clients accept
-PENDING_CALLS = 1 << 16
-OPTIONS = [
+MAX_DETAILS_BYTES = 2000  # of an error's message, which must fit, escaped, into the 8 KiB of metadata that clients take
+HEALTH_POLL_SECONDS = 0.05
+MAX_PENDING_CALLS = 1 << 16
+SERVER_OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server on the same port would silently take half of the calls
     ("grpc.max_receive_message_length", MAX_BODY_BYTES),
     # gRPC would cancel part of a burst of over 1,000 calls before admission could count them.
-    ("grpc.server.max_pending_requests", PENDING_CALLS),
-    ("grpc.server.max_pending_requests_hard_limit", PENDING_CALLS),
+    ("grpc.server.max_pending_requests", MAX_PENDING_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", MAX_PENDING_CALLS),
 ]
 
 
@@ -52,10 +53,10 @@ class Inference(inference_pb2_grpc.InferenceServicer):
         self._engine = engine
 
     async def Generate(self, request: api.GenerateRequest, context: Context) -> api.Completion:
-        return await self._whole("Generate", request, context)
+        return await self._unary("Generate", request, context)
 
     async def Chat(self, request: api.ChatRequest, context: Context) -> api.Completion:
-        return await self._whole("Chat", request, context)
+        return await self._unary("Chat", request, context)
 
     async def GenerateStream(self, request: api.GenerateRequest, context: Context) -> None:
         await self._stream("GenerateStream", request, context)
@@ -65,21 +66,20 @@ class Inference(inference_pb2_grpc.InferenceServicer):
 
     async def Tokenize(self, request: api.TokenizeRequest, context: Context) -> api.TokenizeResponse:
         async with self._call("Tokenize", context) as (tenant, _):
-            special = request.add_special_tokens or not request.HasField("add_special_tokens")
-            asked = Request(
+            translated = Request(
                 model=request.adapter,
                 prompts=(request.text,),
-                add_special_tokens=special,
+                add_special_tokens=request.add_special_tokens if request.HasField("add_special_tokens") else True,
                 wire_names={"prompt": "text"},
             )
-            return api.TokenizeResponse(token_ids=await self._engine.tokenize(asked, tenant))
+            return api.TokenizeResponse(token_ids=await self._engine.tokenize(translated, tenant))
 
     async def ListAdapters(self, request: api.ListAdaptersRequest, context: Context) -> api.ListAdaptersResponse:
         async with self._call("ListAdapters", context) as (tenant, _):
             adapters = [api.Adapter(name=name) for name in await self._engine.list_adapters(tenant)]
             return api.ListAdaptersResponse(base_model=self._engine.settings.base_name, adapters=adapters)
 
-    async def _whole(self, method: str, message: GenerationRequest, context: Context) -> api.Completion:
+    async def _unary(self, method: str, message: GenerationRequest, context: Context) -> api.Completion:
         async with self._generate(method, message, context, stream=False) as (generation, builder):
             return builder.completion(await generation.collect())
 
@@ -110,46 +110,52 @@ class Inference(inference_pb2_grpc.InferenceServicer):
     async def _call(
         self, method: str, context: Context, operation: Operation = ""
     ) -> AsyncIterator[tuple[Tenant, Report]]:
-        """Checks the key, turns failures into statuses, and reports the call."""
+        """Wraps every call, as the middleware does for HTTP: checks the key, turns failures into statuses, and logs."""
         metadata: dict[str, Any] = dict(iter(context.invocation_metadata() or ()))
         report = begin_report(method, metadata)
         report.operation = operation
         trailers = {REQUEST_ID_HEADER: report.id}
-        code = grpc.StatusCode.CANCELLED
+        code = grpc.StatusCode.CANCELLED  # unless the block ends in some other way
         failure = None
         try:
             yield self._engine.authenticate(bearer(metadata.get("authorization", ""))), report
             code = grpc.StatusCode.OK
         except Exception as error:
-            if not isinstance(error, RequestError):
+            if isinstance(error, RequestError):
+                failure = error
+            else:
                 log.exception("Request %s failed", report.id)
-            failure = error if isinstance(error, RequestError) else RequestError(500, INTERNAL_ERROR)
-            code = CODES.get(failure.status, grpc.StatusCode.INTERNAL)
+                failure = RequestError(500, INTERNAL_ERROR)
+            code = CODE_BY_HTTP_STATUS.get(failure.status, grpc.StatusCode.INTERNAL)
             report.fail(failure)
         finally:
             report.outcome = code.name
             self._engine.finish(report)
         if failure:
-            param = "adapter" if failure.param == "model" else failure.param
-            more = {
-                "error-param": param,
-                "error-code": failure.code,
-                "retry-after": "1" if failure.status in (429, 503) else None,
-            }
-            trailers |= {key: value for key, value in more.items() if value}
+            trailers |= _error_trailers(failure)
             details = failure.message.encode()[:MAX_DETAILS_BYTES].decode(errors="ignore")
             await context.abort(code, details, tuple(trailers.items()))
         context.set_trailing_metadata(tuple(trailers.items()))
 
 
+def _error_trailers(error: RequestError) -> dict[str, str]:
+    """What HTTP gives in an error's body and headers, and a gRPC status has no room for."""
+    trailers = {
+        "error-param": "adapter" if error.param == "model" else error.param,
+        "error-code": error.code,
+        "retry-after": "1" if error.status in (429, 503) else None,
+    }
+    return {key: value for key, value in trailers.items() if value}
+
+
 @contextlib.asynccontextmanager
 async def serve(engine: Engine, host: str) -> AsyncIterator[int]:
-    """Yields the port. `host` is a numeric address, in brackets if IPv6."""
-    server = grpc.aio.server(options=OPTIONS)
-    checks = health.aio.HealthServicer()
+    """Listens until the block ends, and gives it the port. `host` is a numeric address, in brackets if IPv6."""
+    server = grpc.aio.server(options=SERVER_OPTIONS)
+    health_service = health.aio.HealthServicer()
     settings = engine.settings
     inference_pb2_grpc.add_InferenceServicer_to_server(Inference(engine), server)
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     reflection.enable_server_reflection((SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
     address = f"{host}:{settings.grpc_port}"
     try:
@@ -161,16 +167,16 @@ async def serve(engine: Engine, host: str) -> AsyncIterator[int]:
             port = server.add_insecure_port(address)
     except RuntimeError:
         raise StartError(f"cannot listen for gRPC on {address}; change --grpc-port (0 takes a free one)") from None
-    task = asyncio.create_task(_mirror_health(engine, checks))
+    task = asyncio.create_task(_mirror_health(engine, health_service))
     await server.start()
     try:
         yield port
     finally:
         task.cancel()
-        await server.stop(0.5)  # the last answers of a drain may still be on their way
+        await server.stop(grace=0.5)  # the last answers of a drain may still be on their way
 
 
-async def _mirror_health(engine: Engine, checks: Any) -> None:
+async def _mirror_health(engine: Engine, health_service: Any) -> None:
     """Keeps gRPC's health service in step with the engine, since clients may watch it for changes."""
     statuses = health_pb2.HealthCheckResponse
     shown = None
@@ -179,5 +185,5 @@ async def _mirror_health(engine: Engine, checks: Any) -> None:
         if status != shown:
             shown = status
             for name in ("", SERVICE):
-                await checks.set(name, status)
-        await asyncio.sleep(0.05)
+                await health_service.set(name, status)
+        await asyncio.sleep(HEALTH_POLL_SECONDS)

@@ -1,6 +1,7 @@
 """Reads a request's JSON within limits, and validates it against a type."""
 
 import asyncio
+import codecs
 import re
 from collections.abc import Callable
 from itertools import accumulate
@@ -15,9 +16,9 @@ from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Json
 
 MAX_BODY_BYTES = 16 << 20
-MAX_NESTING = 64
-MAX_NODES = 200_000
-MAX_VALUES = 2_000_000
+MAX_NESTING = 64  # levels of arrays and objects
+MAX_NODES = 200_000  # strings, arrays and objects, which are slow to decode
+MAX_VALUES = 2_000_000  # with numbers, of which a prompt of token ids has many
 NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 T = TypeVar("T")
 
@@ -25,13 +26,13 @@ BODY_TYPES: dict[object, tuple[type, ...]] = {}  # by handler
 
 
 def takes(*kinds: type) -> Callable[[T], T]:
-    """Tells /openapi.json which types a handler validates its body against."""
+    """A decorator that tells /openapi.json which types a handler's body may have. It validates nothing by itself."""
 
-    def note(handler: T) -> T:
+    def register(handler: T) -> T:
         BODY_TYPES[handler] = kinds
         return handler
 
-    return note
+    return register
 
 
 async def read_body(request: web.Request, kind: type[T]) -> T:
@@ -39,7 +40,7 @@ async def read_body(request: web.Request, kind: type[T]) -> T:
 
 
 async def read_object(request: web.Request) -> Json:
-    """The body's fields, without those that are null."""
+    """Reads the body as a JSON object. Fields that are null are dropped, so that they take their defaults."""
     too_large = f"the body is over the limit of {MAX_BODY_BYTES:,} bytes"
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise RequestError(413, too_large)
@@ -59,13 +60,13 @@ async def read_object(request: web.Request) -> Json:
 
 
 def json_object(text: str | bytes, field: str | None = None) -> Json:
-    """`field` is the one that holds this text, if it is not the whole body."""
+    """Decodes a JSON object from a client, or raises a 400. `field` is what holds the text, unless the body does."""
     data = text.encode() if isinstance(text, str) else text
     what = field or "the body"
-    if problem := _too_intricate(data):
+    if problem := _complexity_problem(data):
         raise RequestError(400, f"{what}'s JSON is {problem}", field)
     try:
-        fields = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"))
+        fields = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
     except (msgspec.DecodeError, UnicodeError) as error:
         raise RequestError(400, f"{what} is not valid JSON: {error}", field) from None
     if not isinstance(fields, dict):
@@ -74,6 +75,7 @@ def json_object(text: str | bytes, field: str | None = None) -> Json:
 
 
 def validate(fields: Any, kind: type[T]) -> T:
+    """Converts decoded JSON to a request body's type, or raises a 400 that names the field at fault."""
     try:
         return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
@@ -82,14 +84,20 @@ def validate(fields: Any, kind: type[T]) -> T:
         raise RequestError(400, str(error)[:1000], field[1] if field else None) from None
 
 
-def _too_intricate(data: bytes) -> str | None:
-    """Counts on the bytes, since decoding millions of small values would stop the event loop for seconds."""
-    # Without escapes, every second piece between quotes is a string's inside.
-    pieces = data.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * MAX_NODES + 2)
-    outside = b"".join(pieces[::2])  # what is not in a string
-    brackets = outside.translate(None, NOT_BRACKETS)
-    if (len(pieces) + len(brackets)) // 2 > MAX_NODES or outside.count(b",") > MAX_VALUES:
+def _complexity_problem(data: bytes) -> str | None:
+    """Says how the JSON is too large or too deep to decode, if it is.
+
+    This counts bytes and parses nothing, since decoding millions of small values would stop the event loop for seconds.
+    """
+    # Once escaped quotes are gone, the pieces between quotes are outside and inside a string in turn.
+    without_escapes = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    pieces = without_escapes.split(b'"', maxsplit=2 * MAX_NODES + 2)
+    outside_strings = b"".join(pieces[::2])
+    brackets = outside_strings.translate(None, delete=NOT_BRACKETS)
+    nodes = (len(pieces) + len(brackets)) // 2  # each has two quotes or two brackets
+    if nodes > MAX_NODES or outside_strings.count(b",") > MAX_VALUES:
         return f"over the limit of {MAX_NODES:,} strings, arrays and objects, or {MAX_VALUES:,} values in all"
-    if max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0) > MAX_NESTING:
+    depths = accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)
+    if max(depths, default=0) > MAX_NESTING:
         return f"nested deeper than the limit of {MAX_NESTING} levels"
     return None

@@ -10,16 +10,17 @@ def is_preflight(request: web.Request) -> bool:
 
 
 def headers(request: web.Request, allowed: tuple[str, ...]) -> dict[str, str]:
+    """The CORS headers for the answer to this request. `allowed` are the origins, in lower case, or "*"."""
     origin = request.headers.get("Origin", "").lower()
     if "*" not in allowed and origin not in allowed:
         return {"Vary": "Origin"} if allowed else {}
-    found = {"Vary": "Origin", "Access-Control-Allow-Origin": "*" if "*" in allowed else origin}
+    common = {"Vary": "Origin", "Access-Control-Allow-Origin": "*" if "*" in allowed else origin}
     if not is_preflight(request):
-        return found | {"Access-Control-Expose-Headers": "*"}
-    # They are listed, because a * would leave out Authorization.
-    asked = re.findall(r"[\w-]+", request.headers.get("Access-Control-Request-Headers", ""), re.ASCII)
-    return found | {
+        return common | {"Access-Control-Expose-Headers": "*"}
+    # The requested headers are allowed by name, because a * would not cover Authorization.
+    requested = re.findall(r"[\w-]+", request.headers.get("Access-Control-Request-Headers", ""), re.ASCII)
+    return common | {
         "Access-Control-Allow-Methods": "GET, POST",
-        "Access-Control-Allow-Headers": ", ".join(asked),
+        "Access-Control-Allow-Headers": ", ".join(requested),
         "Access-Control-Max-Age": "600",
     }

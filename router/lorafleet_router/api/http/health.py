@@ -1,4 +1,4 @@
-"""The probes. They read a flag, and never queue behind requests."""
+"""The readiness and liveness probes. They only read the engine's state, so they never queue behind requests."""
 
 from aiohttp import web
 
@@ -11,16 +11,16 @@ routes = web.RouteTableDef()
 @routes.get("/health")
 async def can_generate(http: web.Request) -> web.Response:
     """200 only if the server can generate now."""
-    return _verdict(http.app[ENGINE].unhealthy_reason)
+    return _ok_unless(http.app[ENGINE].unhealthy_reason)
 
 
 @routes.get("/live")
 async def is_alive(http: web.Request) -> web.Response:
     """200 unless only a restart of the whole server would help."""
-    return _verdict(http.app[ENGINE].dead_reason)
+    return _ok_unless(http.app[ENGINE].dead_reason)
 
 
-def _verdict(reason: str | None) -> web.Response:
+def _ok_unless(reason: str | None) -> web.Response:
     if reason:
         raise RequestError(503, reason)
     return json_response({"status": "ok"})

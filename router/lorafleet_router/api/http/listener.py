@@ -1,4 +1,7 @@
-"""The accept loop. uvloop's own drops connections at the open-file limit; this one leaves them in the backlog."""
+"""The HTTP port's accept loop, and the timeouts of idle connections.
+
+uvloop's own accept loop drops connections at the open-file limit. This one leaves them in the kernel's backlog.
+"""
 
 import asyncio
 import contextlib
@@ -14,26 +17,29 @@ from typing import cast
 
 from lorafleet_router.errors import RequestError, StartError
 
-BACKLOG = 8192
-WANTED_FILES = 1 << 20
-OWN_FILES = 96  # kept for the router itself: shard pipes and sockets, gRPC, imports
+BACKLOG = 8192  # connections that may wait in the kernel to be accepted
+WANTED_FILES = 1 << 20  # the open-file limit to ask for
+MACOS_MAX_FILES = 10240  # macOS reports no hard limit, but refuses a soft one above this
+RESERVED_FILES = 96  # kept for the router itself: shard pipes and sockets, gRPC, imports
 SPARE_CONNECTIONS = 64  # never taken by generation, so that probes and refusals get through
-CROWDED_IDLE_SECONDS = 8
-ACCEPTS_AT_ONCE = 32
+CROWDED_IDLE_SECONDS = 8  # caps --client-timeout for a TLS handshake, and for idling while no connection is free
+ACCEPTS_AT_ONCE = 32  # in one iteration of the event loop, so that a burst does not hold up the steps
 
 
 def raise_file_limit() -> int:
     """Raises the soft limit on open files as far as the system allows, and returns it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in (WANTED_FILES if hard == resource.RLIM_INFINITY else min(hard, WANTED_FILES), 10240):
+    highest = WANTED_FILES if hard == resource.RLIM_INFINITY else min(hard, WANTED_FILES)
+    for wanted in (highest, MACOS_MAX_FILES):
         if wanted > soft:
-            with contextlib.suppress(OSError, ValueError):  # macOS reports no hard limit, but has one
+            with contextlib.suppress(OSError, ValueError):
                 resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
                 return wanted
     return soft
 
 
 def tls_context(cert: str | None, key: str | None) -> ssl.SSLContext | None:
+    """Loads the files of --tls-cert and --tls-key. Returns None for plain HTTP."""
     if not cert:
         if key:
             raise StartError("--tls-key needs --tls-cert")
@@ -55,30 +61,33 @@ class Listener:
         try:
             addresses = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
             family, *_, address = min(addresses)  # IPv4, if the name has both kinds
-            both = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
-            self._socket = socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=both)
+            dual_stack = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
+            self._socket = socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=dual_stack)
         except (OSError, UnicodeError) as error:
             raise StartError(f"cannot listen on {host}:{port} ({error}); change --host or --port") from None
         self._socket.setblocking(False)
         self.host, self.port = self._socket.getsockname()[:2]
         self.client_timeout = client_timeout
         self._tls = tls
-        self._max_connections = max(2, file_limit - OWN_FILES)
+        self._max_connections = max(2, file_limit - RESERVED_FILES)
         self.max_requests = max(self._max_connections // 2, self._max_connections - SPARE_CONNECTIONS)
         self._open: set[Connection] = set()
-        self._idle: OrderedDict[Connection, float] = OrderedDict()  # with no request in hand, longest first
-        self._room = asyncio.Event()
+        # The connections for which no handler is running, each with the time since when. The oldest is first.
+        self._idle: OrderedDict[Connection, float] = OrderedDict()
+        self._connection_closed = asyncio.Event()
 
     @property
     def crowded(self) -> bool:
-        """Connections should then close after their answer, to let others in."""
+        """Whether over half of the connections are taken. They should then close after an answer, to let others in."""
         return len(self._open) > self._max_connections // 2
 
     @property
     def has_unsent(self) -> bool:
+        """Whether any answer is still in a connection's write buffer."""
         return any(connection.unsent for connection in self._open)
 
     async def run(self, protocol: Callable[[], asyncio.Protocol]) -> None:
+        """Accepts connections until it is cancelled. `protocol` makes aiohttp's handler for each."""
         with self._socket:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._close_idle())
@@ -89,19 +98,21 @@ class Listener:
                         tasks.create_task(self._connect(client, connection))
 
     def set_idle(self, connection: "Connection", idle: bool) -> None:
+        """Stops the connection's idle timer and, with `idle`, starts it again from zero."""
         self._idle.pop(connection, None)
         if idle and connection in self._open:
             self._idle[connection] = time.monotonic()
 
     def closed(self, connection: "Connection") -> None:
-        self.set_idle(connection, False)
+        self.set_idle(connection, idle=False)
         self._open.discard(connection)
-        self._room.set()
+        self._connection_closed.set()
 
     async def _accept(self) -> list[socket.socket]:
+        """Waits for a free descriptor and a client, and accepts as many as there are of both."""
         while len(self._open) >= self._max_connections:
-            self._room.clear()
-            await self._room.wait()
+            self._connection_closed.clear()
+            await self._connection_closed.wait()
         loop = asyncio.get_running_loop()
         readable = asyncio.Event()
         loop.add_reader(self._socket, readable.set)
@@ -121,9 +132,9 @@ class Listener:
 
     async def _connect(self, client: socket.socket, connection: "Connection") -> None:
         try:
-            seconds = min(self.client_timeout, CROWDED_IDLE_SECONDS) if self._tls else None
+            handshake_seconds = min(self.client_timeout, CROWDED_IDLE_SECONDS) if self._tls else None
             await asyncio.get_running_loop().connect_accepted_socket(
-                lambda: connection, client, ssl=self._tls, ssl_handshake_timeout=seconds
+                lambda: connection, client, ssl=self._tls, ssl_handshake_timeout=handshake_seconds
             )
         except OSError:
             client.close()
@@ -132,47 +143,54 @@ class Listener:
     async def _close_idle(self) -> None:
         while True:
             await asyncio.sleep(min(1, self.client_timeout / 4))
-            full = len(self._open) >= self._max_connections
-            patience = min(self.client_timeout, CROWDED_IDLE_SECONDS) if full else self.client_timeout
-            while self._idle and time.monotonic() - next(iter(self._idle.values())) > patience:
-                self._idle.popitem(last=False)[0].time_out(patience, full)
+            at_file_limit = len(self._open) >= self._max_connections
+            timeout = min(self.client_timeout, CROWDED_IDLE_SECONDS) if at_file_limit else self.client_timeout
+            while self._idle:
+                connection, idle_since = next(iter(self._idle.items()))
+                if time.monotonic() - idle_since <= timeout:
+                    break
+                del self._idle[connection]
+                connection.time_out(timeout, at_file_limit=at_file_limit)
 
 
 class Connection(asyncio.Protocol):
-    """Stands before the HTTP protocol to count connections, and to time those that have no request in hand."""
+    """Wraps aiohttp's protocol for one client, to tell the listener when the connection is idle and when it closes."""
 
     def __init__(self, listener: Listener, http: asyncio.Protocol) -> None:
         self.listener = listener
         self._http = http
         self._transport: asyncio.Transport | None = None
         self._busy = False  # a handler is working on its request
-        self._begun = False  # part of a request has arrived, and no handler has it yet
-        self._answered = False  # it has had a request before
-        self.writable = asyncio.Event()
+        self._request_begun = False  # part of a request has arrived, and no handler has it yet
+        self._has_had_request = False
+        self.writable = asyncio.Event()  # cleared while the write buffer is full, because the client reads slowly
         self.writable.set()
 
     @property
     def unsent(self) -> int:
+        """The bytes in the write buffer."""
         return self._transport.get_write_buffer_size() if self._transport else 0
 
     def set_busy(self, busy: bool) -> None:
+        """The middleware calls this when a handler starts, and when it ends."""
         self._busy = busy
-        self._begun = False
+        self._request_begun = False
         if busy:
-            self._answered = True
-        self.listener.set_idle(self, not busy)
+            self._has_had_request = True
+        self.listener.set_idle(self, idle=not busy)
 
-    def time_out(self, seconds: float, crowded: bool) -> None:
-        """A client between requests expects a close and reconnects; one that has had no answer yet is told why."""
-        if crowded and (self._begun or not self._answered):
+    def time_out(self, seconds: float, *, at_file_limit: bool) -> None:
+        """Closes an idle connection. A client between requests just reconnects, but any other is told the reason."""
+        if at_file_limit and (self._request_begun or not self._has_had_request):
             self._refuse(HTTPStatus.SERVICE_UNAVAILABLE, "the server is at its open-file limit, and cannot wait longer")
-        elif self._begun:
+        elif self._request_begun:
             self._refuse(
                 HTTPStatus.REQUEST_TIMEOUT, f"no whole request arrived within {seconds:g} s (--client-timeout)"
             )
         self.abort()
 
     def _refuse(self, status: HTTPStatus, message: str) -> None:
+        """Writes the answer by hand, since aiohttp has no request to answer."""
         body = json.dumps(RequestError(status.value, message).body())
         head = f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: application/json\r\nRetry-After: 1\r\n"
         if self._transport:
@@ -193,9 +211,9 @@ class Connection(asyncio.Protocol):
         self._http.connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if not (self._busy or self._begun):  # a new request gets the whole time for its headers
-            self._begun = True
-            self.listener.set_idle(self, True)
+        if not (self._busy or self._request_begun):  # a new request gets the whole time for its headers
+            self._request_begun = True
+            self.listener.set_idle(self, idle=True)
         self._http.data_received(data)
 
     def eof_received(self) -> bool | None:

@@ -17,44 +17,43 @@ from lorafleet_router.engine import Engine, EngineStats
 from lorafleet_router.telemetry.histogram import Histogram
 
 routes = web.RouteTableDef()
-PROCESS_SECONDS = 5  # between looks at /proc, where counting thousands of descriptors takes milliseconds
-Samples = Iterable[tuple[str, float]]  # each with its labels, as text
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+PROCESS_SECONDS = 5  # between reads of /proc, where counting thousands of descriptors takes milliseconds
+Samples = Iterable[tuple[str, float]]  # each is its labels, as the text between the braces, and its value
 
 
 @routes.get("/metrics")
 async def metrics(http: web.Request) -> web.Response:
     """Prometheus text."""
     engine = http.app[ENGINE]
-    names = engine.settings.metrics_names == "public" or engine.is_operator(bearer_key(http))
-    return web.Response(
-        body=scrape(engine, names), headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-    )
+    may_see_names = engine.settings.metrics_names == "public" or engine.is_operator(bearer_key(http))
+    return web.Response(body=scrape(engine, names=may_see_names), headers={"Content-Type": CONTENT_TYPE})
 
 
 def scrape(engine: Engine, names: bool) -> bytes:
-    """Without `names`, the series that name an adapter are left out."""
-    families = list(_requests(engine))
+    """The text of /metrics. Without `names`, the series that name an adapter are left out."""
+    families = list(_request_metrics(engine))
     if engine.is_started:
         stats = engine.stats()
-        families += _load(stats)
-        families += _times(stats)
+        families += _load_metrics(stats)
+        families += _latency_metrics(stats)
         if names:
-            families += _adapters(engine, stats)
-    return "".join(families).encode(errors="replace") + _process(time.monotonic() // PROCESS_SECONDS)
+            families += _adapter_metrics(engine, stats)
+    return "".join(families).encode(errors="replace") + _process_metrics(time.monotonic() // PROCESS_SECONDS)
 
 
-def _requests(engine: Engine) -> Iterator[str]:
+def _request_metrics(engine: Engine) -> Iterator[str]:
     ended = engine.request_metrics
-    yield _single("lorafleet_healthy", "1 if it can generate now.", 0 if engine.unhealthy_reason else 1)
-    yield _single("lorafleet_log_lines_dropped_total", "Lines that nobody read.", engine.dropped_log_lines)
-    yield _single("lorafleet_requests_total", "Requests for tokens that have ended.", ended.requests)
+    yield _metric("lorafleet_healthy", "1 if it can generate now.", 0 if engine.unhealthy_reason else 1)
+    yield _metric("lorafleet_log_lines_dropped_total", "Lines that nobody read.", engine.dropped_log_lines)
+    yield _metric("lorafleet_requests_total", "Requests for tokens that have ended.", ended.requests)
     errors = ((f'cause="{cause}"', count) for cause, count in ended.errors.items())
-    yield _family("lorafleet_request_errors_total", "Those that failed or were cancelled.", errors)
+    yield _labeled_metric("lorafleet_request_errors_total", "Those that failed or were cancelled.", errors)
     yield _histogram("request_duration_seconds", "Of the requests that succeeded.", {"": ended.request_seconds})
     yield _histogram("time_per_output_token_seconds", "A request's mean after its first.", {"": ended.token_seconds})
 
 
-def _load(stats: EngineStats) -> Iterator[str]:
+def _load_metrics(stats: EngineStats) -> Iterator[str]:
     totals = stats.totals
     for name, text, value in (
         ("requests_waiting", "Open requests that hold no row.", stats.requests_waiting),
@@ -79,20 +78,20 @@ def _load(stats: EngineStats) -> Iterator[str]:
         ("adapter_evictions_total", "Adapters that made way for another.", totals.adapter_evictions),
         ("shard_restarts_total", "Attempts to start new shards.", stats.shard_restarts),
     ):
-        yield _single(f"lorafleet_{name}", text, value)
+        yield _metric(f"lorafleet_{name}", text, value)
     pids = ((f'pid="{pid}",shard="{number}"', 1) for number, pid in enumerate(stats.shard_pids))
-    yield _family("lorafleet_shard_info", "Each shard's process.", pids)
+    yield _labeled_metric("lorafleet_shard_info", "Each shard's process.", pids)
 
     # What the Gateway API Inference Extension reads, under the names that it has from vLLM.
-    yield _single("vllm:num_requests_waiting", "As lorafleet_requests_waiting.", stats.requests_waiting)
-    yield _single("vllm:num_requests_running", "As lorafleet_requests_running.", stats.requests_running)
+    yield _metric("vllm:num_requests_waiting", "As lorafleet_requests_waiting.", stats.requests_waiting)
+    yield _metric("vllm:num_requests_running", "As lorafleet_requests_running.", stats.requests_running)
     usage = stats.kv_blocks_in_use / stats.kv_blocks
-    yield _single("vllm:kv_cache_usage_perc", "The share of blocks in use, from 0 to 1.", usage)
+    yield _metric("vllm:kv_cache_usage_perc", "The share of blocks in use, from 0 to 1.", usage)
     shape = f'block_size="{stats.block_tokens}",num_gpu_blocks="{stats.kv_blocks}"'
-    yield _family("vllm:cache_config_info", "The KV cache's shape.", [(shape, 1)])
+    yield _labeled_metric("vllm:cache_config_info", "The KV cache's shape.", [(shape, 1)])
 
 
-def _times(stats: EngineStats) -> Iterator[str]:
+def _latency_metrics(stats: EngineStats) -> Iterator[str]:
     yield _histogram("queue_seconds", "From admission to the first step.", {"": stats.queue_seconds})
     yield _histogram("time_to_first_token_seconds", "From a request's arrival.", {"": stats.first_token_seconds})
     yield _histogram("batch_size", "Rows in a step.", {"": stats.batch_size})
@@ -100,7 +99,7 @@ def _times(stats: EngineStats) -> Iterator[str]:
     yield _histogram("adapter_load_seconds", "From the source to the disk, and from there to the device.", tiers)
 
 
-def _adapters(engine: Engine, stats: EngineStats) -> Iterator[str]:
+def _adapter_metrics(engine: Engine, stats: EngineStats) -> Iterator[str]:
     by_labels = [(f'adapter="{_escaped(name)}"', counts) for name, counts in engine.request_metrics.by_adapter.items()]
     for field, text in (
         ("requests", "Requests that have ended."),
@@ -109,29 +108,37 @@ def _adapters(engine: Engine, stats: EngineStats) -> Iterator[str]:
         ("generated_tokens", "Their answers' tokens."),
     ):
         samples = [(labels, getattr(counts, field)) for labels, counts in by_labels]
-        yield _family(f"lorafleet_adapter_{field}_total", text, samples)
+        yield _labeled_metric(f"lorafleet_adapter_{field}_total", text, samples)
 
-    ready, waiting = engine.adapter_residency()
-    room = max(stats.max_adapters_resident, 1)
-    labels = f'max_lora="{room}",running_lora_adapters="{_listed(ready)}",waiting_lora_adapters="{_listed(waiting)}"'
-    yield _family("vllm:lora_requests_info", "When these lists were first seen.", [(labels, _first_seen(labels))])
+    # The endpoint picker prefers a replica that has a request's adapter on its device already.
+    residency = engine.adapter_residency()
+    labels = (
+        f'max_lora="{max(stats.max_adapters_resident, 1)}",'
+        f'running_lora_adapters="{_name_list(residency.on_device)}",'
+        f'waiting_lora_adapters="{_name_list(residency.awaited)}"'
+    )
+    yield _labeled_metric(
+        "vllm:lora_requests_info", "When these lists were first seen.", [(labels, _first_seen(labels))]
+    )
 
 
-def _single(name: str, text: str, value: float) -> str:
+def _metric(name: str, text: str, value: float) -> str:
     return f"{_heading(name, text)}{name} {value}\n"
 
 
-def _family(name: str, text: str, samples: Samples) -> str:
+def _labeled_metric(name: str, text: str, samples: Samples) -> str:
     return _heading(name, text) + "".join([f"{name}{{{labels}}} {value}\n" for labels, value in samples])
 
 
 def _histogram(name: str, text: str, by_labels: dict[str, Histogram]) -> str:
+    """`by_labels` has a histogram for each set of labels; its one key is empty if the metric has no labels."""
     name = f"lorafleet_{name}"
     lines = [f"# HELP {name} {text}\n# TYPE {name} histogram\n"]
     for labels, histogram in by_labels.items():
         counts = list(accumulate(histogram.counts))
         braces = f"{{{labels}}}" if labels else ""
-        lines += [f"{start}{n}\n" for start, n in zip(_buckets(name, labels, histogram.bounds), counts, strict=True)]
+        starts = _buckets(name, labels, histogram.bounds)
+        lines += [f"{start}{count}\n" for start, count in zip(starts, counts, strict=True)]
         lines.append(f"{name}_sum{braces} {histogram.sum}\n{name}_count{braces} {counts[-1]}\n")
     return "".join(lines)
 
@@ -144,7 +151,8 @@ def _buckets(name: str, labels: str, bounds: tuple[float, ...]) -> list[str]:
 
 
 def _heading(name: str, text: str) -> str:
-    return f"# HELP {name} {text}\n# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}\n"
+    kind = "counter" if name.endswith("_total") else "gauge"
+    return f"# HELP {name} {text}\n# TYPE {name} {kind}\n"
 
 
 def _escaped(text: str) -> str:
@@ -152,19 +160,19 @@ def _escaped(text: str) -> str:
 
 
 @lru_cache(4)
-def _listed(names: frozenset[str]) -> str:
-    """A name with a comma would be read as two."""
+def _name_list(names: frozenset[str]) -> str:
+    """The names as one label's value. A name with a comma is left out, since it would be read as two."""
     return _escaped(",".join(sorted([name for name in names if "," not in name])))
 
 
 @lru_cache(1)
 def _first_seen(labels: str) -> float:
-    """As in vLLM, the value of this series is the time at which its labels last changed."""
+    """The time at which the labels last changed, which is this series' value in vLLM too. The cache remembers it."""
     return time.time()
 
 
 @lru_cache(1)
-def _process(period: float) -> bytes:
+def _process_metrics(period: float) -> bytes:
     """The standard process_* metrics. They are read again only when `period` changes."""
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)

@@ -23,11 +23,13 @@ ENGINE = web.AppKey("engine", Engine)
 REPORT = "report"  # the request's `Report`
 ERROR_SHAPE = "error_shape"  # a function from a RequestError to a status and a body, if not OpenAI's
 
-UNLOGGED = {"/health", "/live", "/metrics", "/", "/ping", "/startup", "/ui/state"}  # polled all the time
+# These paths are polled all the time, so only a POST to one of them is logged.
+UNLOGGED = {"/health", "/live", "/metrics", "/", "/ping", "/startup", "/ui/state"}
 encode = msgspec.json.Encoder().encode
 
 
 def json_response(value: Any, status: int = 200) -> web.Response:
+    """Also adds the header that the status calls for, if any."""
     response = web.Response(body=encode(value), status=status, content_type="application/json")
     if status in (429, 503):
         response.headers["Retry-After"] = "1"
@@ -62,9 +64,12 @@ async def add_headers(request: web.Request, response: web.StreamResponse) -> Non
 
 
 async def _answer(request: web.Request, handler: Handler) -> web.StreamResponse:
-    allow = []
+    """Runs the handler, and turns whatever it raises into a JSON error."""
+    if cors.is_preflight(request):
+        return web.Response(status=204)
+    allow = []  # a 405 lists the methods that the path has
     try:
-        return web.Response(status=204) if cors.is_preflight(request) else await handler(request)
+        return await handler(request)
     except RequestError as error:
         failure = error
     except web.HTTPException as error:
@@ -84,7 +89,7 @@ async def _answer(request: web.Request, handler: Handler) -> web.StreamResponse:
 
 
 def is_not_about_a_bad_request(record: logging.LogRecord) -> bool:
-    """aiohttp answers malformed HTTP with a 400 by itself, and would log a traceback too."""
+    """A filter for aiohttp's log. aiohttp answers malformed HTTP with a 400, and would log a traceback as well."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 
@@ -112,7 +117,10 @@ class EventStream:
         await self.response.prepare(self._request)
 
     async def send(self, *events: Any, done: bool = False) -> None:
-        """Waits while the transport's buffer is full, for as long as the client keeps reading."""
+        """Writes the events and, with `done`, OpenAI's end marker.
+
+        It then waits while the write buffer is full (back-pressure), for as long as the client keeps reading.
+        """
         data = b"".join([b"data: %s\n\n" % encode(event) for event in events])
         if done:
             data += b"data: [DONE]\n\n"
@@ -131,6 +139,7 @@ class EventStream:
 
 
 def _connection(request: web.Request) -> Connection:
+    """Cancels the handler if the client has left already."""
     if request.transport is None or (connection := request.transport.get_protocol()) is None:
         raise asyncio.CancelledError
     return cast(Connection, connection)

@@ -1,7 +1,11 @@
-"""The OpenAPI description, written from the routes and the types that validate their bodies."""
+"""The OpenAPI description, written from the routes and the types that validate their bodies.
+
+The first line of a handler's docstring is its route's summary, and the docstring of a body's type is its description.
+"""
 
 import inspect
 import re
+from itertools import chain
 
 import msgspec
 from aiohttp import web
@@ -24,19 +28,22 @@ RESPONSES = {
 @routes.get("/openapi.json")
 async def openapi(http: web.Request) -> web.Response:
     """This description."""
-    kinds = list(dict.fromkeys(kind for some in BODY_TYPES.values() for kind in some))
-    references, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
+    body_types = list(dict.fromkeys(chain.from_iterable(BODY_TYPES.values())))
+    references, components = msgspec.json.schema_components(body_types, ref_template="#/components/schemas/{name}")
+    reference_by_type = dict(zip(body_types, references, strict=True))
     paths: dict[str, Json] = {}
     for route in http.app.router.routes():
         if route.method == "HEAD" or not route.resource:
             continue
         path = route.resource.canonical
-        operation: Json = {"summary": (inspect.getdoc(route.handler) or "").partition("\n")[0], "responses": RESPONSES}
+        summary = (inspect.getdoc(route.handler) or "").partition("\n")[0]
+        operation: Json = {"summary": summary, "responses": RESPONSES}
         operation["parameters"] = [
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
             for name in re.findall(r"{(\w+)}", path)
         ]
-        if schemas := [references[kinds.index(kind)] for kind in BODY_TYPES.get(route.handler, ())]:
+        schemas = [reference_by_type[kind] for kind in BODY_TYPES.get(route.handler, ())]
+        if schemas:
             schema = {"anyOf": schemas} if len(schemas) > 1 else schemas[0]
             operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
         paths.setdefault(path, {})[route.method.lower()] = operation

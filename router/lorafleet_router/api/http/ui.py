@@ -15,7 +15,7 @@ from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Json
 
 routes = web.RouteTableDef()
-MAX_ROWS = 200
+MAX_ROWS = 200  # in the page's table of adapters
 
 
 @routes.get("/ui")
@@ -35,7 +35,7 @@ async def figures(http: web.Request) -> web.Response:
     stats = engine.stats()
     histograms = {"first_token": stats.first_token_seconds, "per_token": engine.request_metrics.token_seconds}
     pool_in_use = stats.adapter_pages_in_use / max(1, stats.adapter_pages)
-    found = {
+    state = {
         "time": time.monotonic(),
         "base": engine.settings.base_name,
         "summary": info.summary,
@@ -55,16 +55,16 @@ async def figures(http: web.Request) -> web.Response:
             {"name": "KV cache", "bytes": info.kv_cache_bytes, "in_use": stats.kv_blocks_in_use / stats.kv_blocks},
         ],
     }
-    return json_response(found | _adapters(engine, key, http.query.get("filter", "")))
+    return json_response(state | _adapters(engine, key, http.query.get("filter", "")))
 
 
-def _adapters(engine: Engine, key: str, wanted: str) -> Json:
-    """The rows are those of GET /v1/adapters, so they need the same key. Only names that were used are shown."""
+def _adapters(engine: Engine, key: str, name_filter: str) -> Json:
+    """The table of the adapters that requests have used. Its rows are those of GET /v1/adapters, and need that key."""
     try:
         engine.check_admin(key)
     except RequestError:
         return {"adapters": None}
-    names = [name for name in engine.recent_adapters() if wanted in name]
+    names = [name for name in engine.recent_adapters() if name_filter in name]
     return {"adapters": engine.describe_adapters(names[:MAX_ROWS]), "more_adapters": max(0, len(names) - MAX_ROWS)}
 
 

@@ -1,6 +1,6 @@
 """LoRAX's request body, and its translation to a `Request`. Its client sends null for whatever is unset.
 
-The classes have comments for docstrings, since msgspec would publish a docstring in /openapi.json.
+/openapi.json publishes the name and the docstring of each class here, so those are written for users of the API.
 """
 
 from typing import Annotated
@@ -29,8 +29,12 @@ NOT_IN_LORAX = {"min_tokens", "min_p", "logit_bias", "stop_token_ids", "include_
 SamplingFields = sampling_fields(without={*WIRE_NAMES, *NOT_IN_LORAX}, nullable=True)
 
 
-# The `parameters` of a body.
 class Parameters(SamplingFields):  # type: ignore[misc, valid-type]
+    """The adapter and the sampling options, under LoRAX's names. Any of them may be null.
+
+    Decoding is greedy unless `do_sample`, `temperature`, `top_k`, `top_p` or `typical_p` asks for sampling.
+    """
+
     adapter_id: str | None = None
     adapter_source: fields.AdapterSource | None = None
     merged_adapters: fields.MergedAdapters | None = None
@@ -50,14 +54,15 @@ class Parameters(SamplingFields):  # type: ignore[misc, valid-type]
     response_format: fields.ResponseFormat | None = None
 
     @property
-    def samples(self) -> bool:
+    def is_sampling(self) -> bool:
         """LoRAX is greedy unless `do_sample` is set, or an option that only makes sense with sampling."""
         reshaped = any(value not in (None, 1) for value in (self.temperature, self.top_p, self.typical_p))
         return self.temperature != 0 and bool(self.do_sample or reshaped or self.top_k)
 
 
-# POST /generate, /generate_stream, /invocations and /.
 class GenerateBody(msgspec.Struct):
+    """A text to continue, as LoRAX takes it. Only POST / and POST /invocations read `stream`."""
+
     inputs: Annotated[str, msgspec.Meta(min_length=1)]
     parameters: Parameters = msgspec.field(default_factory=Parameters)
     stream: bool = False
@@ -70,7 +75,7 @@ class GenerateBody(msgspec.Struct):
                 raise fields.unsupported(name)
         if given.adapter_id and given.merged_adapters:
             raise RequestError(400, "give only one of adapter_id and merged_adapters")
-        if best_of > 1 and (stream or not given.samples):
+        if best_of > 1 and (stream or not given.is_sampling):
             raise RequestError(400, "best_of above 1 needs sampling, and cannot be streamed")
         if given.decoder_input_details and stream:
             raise RequestError(400, "decoder_input_details cannot be streamed")
@@ -82,7 +87,7 @@ class GenerateBody(msgspec.Struct):
             SamplingFields,
             n=best_of,
             max_tokens=given.max_new_tokens,
-            temperature=given.temperature if given.samples else 0,
+            temperature=given.temperature if given.is_sampling else 0,
             constraint=given.response_format.constraint() if given.response_format else None,
             logprobs=(given.return_k_alternatives or 0) if needs_logprobs else None,
             echo=given.decoder_input_details,

@@ -17,6 +17,7 @@ from lorafleet_router.request import MAX_STOPS, Event, Json, Token
 from lorafleet_router.sampling_params import MAX_N
 
 routes = web.RouteTableDef()
+MAX_HEADER_CHARACTERS = 4096  # of a value that repeats names from the request
 
 
 @routes.post("/")
@@ -48,7 +49,8 @@ async def probe(http: web.Request) -> web.Response:
     """LoRAX: 200 only if the server can generate now."""
     if not http.app[ENGINE].unhealthy_reason:
         return web.Response()
-    return json_response({"error": "unhealthy", "error_type": "healthcheck"}, 500 if http.path == "/startup" else 503)
+    status = 500 if http.path == "/startup" else 503
+    return json_response({"error": "unhealthy", "error_type": "healthcheck"}, status)
 
 
 @routes.get("/info")
@@ -58,7 +60,7 @@ async def info(http: web.Request) -> web.Response:
     http[ERROR_SHAPE] = error_shape
     authenticate(http)
     model = engine.info()
-    known = {
+    limits = {
         "model_id": engine.settings.base_name,
         "model_dtype": f"torch.{model.dtype}",
         "model_device_type": model.device,
@@ -72,8 +74,10 @@ async def info(http: web.Request) -> web.Response:
         "validation_workers": model.tokenizer_threads,
         "version": version(),
     }
-    scheduling = {"waiting_served_ratio": 0.0, "max_waiting_tokens": 0, "eager_prefill": True}  # prefill never waits
-    return json_response(known | scheduling | dict.fromkeys(["model_sha", "sha", "docker_label", "request_logger_url"]))
+    # These tune LoRAX's own batching. Their values say that a prompt never waits for a better moment, as is so here.
+    scheduling = {"waiting_served_ratio": 0.0, "max_waiting_tokens": 0, "eager_prefill": True}
+    always_null = dict.fromkeys(["model_sha", "sha", "docker_label", "request_logger_url"])
+    return json_response(limits | scheduling | always_null)
 
 
 def error_shape(error: RequestError) -> tuple[int, Json]:
@@ -95,7 +99,7 @@ def error_shape(error: RequestError) -> tuple[int, Json]:
 
 
 async def _generate(http: web.Request, streams: bool | None) -> web.StreamResponse:
-    """With None, the body says whether to stream."""
+    """Answers any of the routes that generate. If `streams` is None the body decides, and a result comes in a list."""
     engine = http.app[ENGINE]
     report = http[REPORT]
     http[ERROR_SHAPE] = error_shape
@@ -119,11 +123,12 @@ async def _generate(http: web.Request, streams: bool | None) -> web.StreamRespon
         stream.response.headers.update(headers)
         await stream.open()
         try:
-            async for [event] in generation.events():
+            async for [event] in generation.events():  # a stream has only one choice
                 await stream.send(*builder.chunks(event))
         except RequestError as error:
             report.fail(error)
-            await stream.send(error_shape(error)[1])
+            _, error_body = error_shape(error)
+            await stream.send(error_body)
         return stream.response
 
 
@@ -145,79 +150,89 @@ class ResponseBuilder:
         self._parameters = body.parameters
         self._generation = generation
         self._detailed = body.parameters.details or body.parameters.decoder_input_details
-        self._text = body.inputs if body.parameters.return_full_text else ""
+        self._text = body.inputs if body.parameters.return_full_text else ""  # a stream adds its answer to this
 
     def whole(self, best: Event, others: list[Event]) -> Json:
+        """The result of a request that does not stream. `others` are the rest of its best_of answers."""
         result: Json = {"generated_text": self._text + best.text}
         if self._detailed:
             result["details"] = self._details(best) | {"skipped_tokens": 0}
             if others:
-                sequences = [{"generated_text": self._text + e.text} | self._details(e) for e in others]
+                sequences = [{"generated_text": self._text + other.text} | self._details(other) for other in others]
                 result["details"]["best_of_sequences"] = sequences
         return result
 
     def chunks(self, event: Event) -> list[Json]:
+        """A chunk for each of the event's tokens. The stream's last chunk also has the whole text."""
         self._text += event.text
-        chunks: list[Json] = [{"token": self._token(t), "generated_text": None, "details": None} for t in event.tokens]
+        chunks: list[Json] = [
+            {"token": self._token(token), "generated_text": None, "details": None} for token in event.tokens
+        ]
         if event.finish:
-            chunks[-1] |= {"generated_text": self._text, "details": self._ending(event) if self._detailed else None}
+            chunks[-1] |= {"generated_text": self._text, "details": self._summary(event) if self._detailed else None}
         return chunks
 
-    def _ending(self, event: Event) -> Json:
+    def _summary(self, event: Event) -> Json:
         choice = self._generation.choices[event.index]
         return {
             "finish_reason": _finish_reason(event),
             "prompt_tokens": choice.prompt_tokens,
             "generated_tokens": choice.new_tokens,
-            "seed": choice.seed if self._parameters.samples else None,
+            "seed": choice.seed if self._parameters.is_sampling else None,
         }
 
     def _details(self, event: Event) -> Json:
         prompt = self._generation.choices[event.index].prompt() if self._parameters.decoder_input_details else []
-        return self._ending(event) | {
-            "prefill": [self._plain(token.id, token.logprob) for token in prompt],
+        return self._summary(event) | {
+            "prefill": [self._bare_token(token.id, token.logprob) for token in prompt],
             "tokens": [self._token(token) for token in event.tokens],
         }
 
     def _token(self, token: Token) -> Json:
         tokenizer = self._generation.tokenizer
-        # Clients leave special tokens out, so one that releases text that was held back must not look special.
+        # Clients drop special tokens from the text. One that brings held-back text with it must not be marked so.
         special = tokenizer.is_special(token.id) and not token.text
         text = tokenizer.token_text(token.id) if special else token.text
-        others = {"alternative_tokens": [self._plain(*top) for top in token.top]} if token.top else {}
-        return {"id": token.id, "text": text, "logprob": token.logprob, "special": special, "skipped": False} | others
+        entry: Json = {"id": token.id, "text": text, "logprob": token.logprob, "special": special, "skipped": False}
+        if token.top:
+            entry["alternative_tokens"] = [self._bare_token(*alternative) for alternative in token.top]
+        return entry
 
-    def _plain(self, token: int, logprob: float | None) -> Json:
+    def _bare_token(self, token: int, logprob: float | None) -> Json:
         return {"id": token, "text": self._generation.tokenizer.token_text(token), "logprob": logprob}
 
 
 def _headers(body: GenerateBody, settings: Settings) -> dict[str, str]:
+    """LoRAX's headers that name the model and the adapter. They are percent-encoded, as a name may hold anything."""
     given = body.parameters
-    found = {
+    headers = {
         "x-model-id": settings.base_name,
         "x-compute-type": "gpu+optimized",
         "x-compute-characters": str(len(body.inputs)),
     }
-    if adapters := ",".join(given.merged_adapters.ids) if given.merged_adapters else given.adapter_id:
-        found |= {"x-adapter-id": adapters, "x-adapter-source": given.adapter_source or settings.adapter_source}
-    return {name: quote(value, "/:@,+")[:4096] for name, value in found.items()}
+    adapters = ",".join(given.merged_adapters.ids) if given.merged_adapters else given.adapter_id
+    if adapters:
+        headers["x-adapter-id"] = adapters
+        headers["x-adapter-source"] = given.adapter_source or settings.adapter_source
+    return {name: quote(value, safe="/:@,+")[:MAX_HEADER_CHARACTERS] for name, value in headers.items()}
 
 
-def _timing_headers(generation: OutputProcessor, new: int, began: float) -> dict[str, str]:
+def _timing_headers(generation: OutputProcessor, new_tokens: int, began: float) -> dict[str, str]:
+    """LoRAX's headers with the counts of tokens, and with times in milliseconds."""
     times = generation.stats()
     now = time.monotonic()
-    prompt = generation.prompt_tokens
-    counts = {"prompt": prompt, "generated": new, "skipped": 0, "total": prompt + new}
+    prompt_tokens = generation.prompt_tokens
+    counts = {"prompt": prompt_tokens, "generated": new_tokens, "skipped": 0, "total": prompt_tokens + new_tokens}
     seconds = {
         "total-time": now - began,
         "compute-time": now - began,
         "validation-time": times.submitted - began,
         "queue-time": times.started - times.submitted,
         "inference-time": now - times.started,
-        "time-per-token": (now - times.started) / new,
+        "time-per-token": (now - times.started) / new_tokens,
         "time-to-first-token": times.first_token - times.started,
-        "time-per-output-token": (now - times.first_token) / max(1, new - 1),
+        "time-per-output-token": (now - times.first_token) / max(1, new_tokens - 1),
     }
-    found = {f"x-{name}-tokens": count for name, count in counts.items()}
-    found |= {f"x-{name}": int(1000 * value) for name, value in seconds.items()}
-    return {name: str(value) for name, value in found.items()}
+    headers = {f"x-{name}-tokens": str(count) for name, count in counts.items()}
+    headers |= {f"x-{name}": str(int(1000 * value)) for name, value in seconds.items()}
+    return headers

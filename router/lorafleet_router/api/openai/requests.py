@@ -1,6 +1,6 @@
 """OpenAI's request bodies, with vLLM's and LoRAX's additions, and their translation to a `Request`.
 
-The classes have comments for docstrings, since msgspec would publish a docstring in /openapi.json.
+/openapi.json publishes the name and the docstring of each class here, so those are written for users of the API.
 """
 
 from array import array
@@ -15,7 +15,7 @@ from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Blend, Chat, Json, Prompt, Request, Tools
 from lorafleet_router.sampling_params import ANY_OBJECT, Constraint
 
-COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
+DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 
 # Fields of OpenAI, vLLM and LoRAX that would change the answer, each with the values that leave it as it is.
 # Any other field that a body does not declare, such as `user` or `metadata`, is ignored.
@@ -49,17 +49,22 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "tool_choice": ("none", "auto"),
 }
-TokenId = Annotated[str, msgspec.Meta(pattern="^[0-9]{1,10}$")]
+TokenId = Annotated[str, msgspec.Meta(pattern="^[0-9]{1,10}$")]  # as a key of logit_bias, which JSON makes a string
 
 
-# Which chunks of a stream have the usage.
 class StreamOptions(msgspec.Struct):
+    """`include_usage` ends a stream with a chunk of token counts. With `continuous_usage_stats` too, all have them."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
-# vLLM's field for a constraint on the answer.
 class StructuredOutputs(msgspec.Struct):
+    """Constrains the answer, as in vLLM: give one of `json` (a schema), `json_object`, `regex` and `choice`.
+
+    `grammar` and `structural_tag` are not supported.
+    """
+
     json: Json | str | None = None
     json_object: bool | None = None
     regex: str | None = None
@@ -72,8 +77,9 @@ class StructuredOutputs(msgspec.Struct):
 SamplingFields = sampling_fields(without={"typical_p", "logit_bias", "stop", "constraint", "logprobs", "echo"})
 
 
-# What a completion and a chat completion have in common.
 class Body(SamplingFields, kw_only=True):  # type: ignore[misc, valid-type, call-arg]
+    """What a completion and a chat completion have in common."""
+
     model: str | None = None
     logit_bias: dict[TokenId, float] = msgspec.field(default_factory=dict)
     stop: str | list[str] = msgspec.field(default_factory=list)
@@ -121,6 +127,7 @@ class Body(SamplingFields, kw_only=True):  # type: ignore[misc, valid-type, call
         )
 
     def _model(self, base: str) -> str | Blend | None:
+        """The adapter or the blend that the body names; None for the base."""
         is_base = self.model in (None, "", base)
         if self.blend is None and self.merged_adapters is None:
             return None if is_base else fields.adapter_name(self.model or "", self.adapter_source)
@@ -128,7 +135,8 @@ class Body(SamplingFields, kw_only=True):  # type: ignore[misc, valid-type, call
             raise RequestError(400, "give only one of an adapter in model, blend and merged_adapters", "model")
         if self.merged_adapters:
             return self.merged_adapters.blend(self.adapter_source)
-        return Blend(tuple(self.blend or ()), tuple((self.blend or {}).values()))
+        weight_by_name = self.blend or {}
+        return Blend(names=tuple(weight_by_name), weights=tuple(weight_by_name.values()))
 
     def _constraint(self) -> tuple[str, Constraint | None]:
         """The name of the field that constrains the answer, and its constraint."""
@@ -137,11 +145,16 @@ class Body(SamplingFields, kw_only=True):  # type: ignore[misc, valid-type, call
             if getattr(nested, name) is not None:
                 message = f"structured_outputs.{name} is not supported; give json, regex or choice"
                 raise RequestError(400, message, "structured_outputs", "unsupported_parameter")
-        kinds = ("json", "regex", "choice")
-        given: list[tuple[str, Any, Any]] = [("structured_outputs", kind, getattr(nested, kind)) for kind in kinds]
-        given += [(f"guided_{kind}", kind, getattr(self, f"guided_{kind}")) for kind in kinds]
+        candidates: list[tuple[str, Any, Any]] = [
+            ("structured_outputs", "json", nested.json),
+            ("structured_outputs", "regex", nested.regex),
+            ("structured_outputs", "choice", nested.choice),
+            ("guided_json", "json", self.guided_json),
+            ("guided_regex", "regex", self.guided_regex),
+            ("guided_choice", "choice", self.guided_choice),
+        ]
         found = []
-        for field, kind, value in given:
+        for field, kind, value in candidates:
             if kind == "json" and isinstance(value, str):
                 value = json_object(value, field)
             if value is not None:
@@ -155,8 +168,9 @@ class Body(SamplingFields, kw_only=True):  # type: ignore[misc, valid-type, call
         return found[0] if found else ("response_format", None)
 
 
-# POST /v1/completions.
 class CompletionBody(Body, kw_only=True):  # type: ignore[call-arg]
+    """A prompt to continue: a text, a list of token ids, or a list of either. `model` names an adapter or the base."""
+
     prompt: str | list[str | int | list[int]]
     logprobs: int | None = None
     echo: bool = False
@@ -166,18 +180,21 @@ class CompletionBody(Body, kw_only=True):  # type: ignore[call-arg]
             base,
             prompts=self._take_prompts(),
             wire_names={},
-            max_tokens=COMPLETION_TOKENS if self.max_tokens is None else self.max_tokens,
+            max_tokens=DEFAULT_COMPLETION_TOKENS if self.max_tokens is None else self.max_tokens,
             logprobs=self.logprobs,
             echo=self.echo,
         )
 
     def _take_prompts(self) -> tuple[Prompt, ...]:
-        """The body lets go of its lists, since it lives on while the request waits for its adapter."""
+        """Moves the prompts out of the body, which stays in memory while the request waits for its adapter."""
         given: Any = self.prompt
         self.prompt = ""
-        if isinstance(given, str) or (kinds := set(map(type, given))) <= {int}:
+        if isinstance(given, str):
+            return (given,)
+        item_types = set(map(type, given))
+        if item_types <= {int}:  # one prompt of token ids
             given = [given]
-        elif int in kinds:
+        elif int in item_types:
             raise RequestError(400, "prompt mixes token ids with whole prompts", "prompt")
         try:
             return tuple(prompt if isinstance(prompt, str) else array("q", prompt) for prompt in given)
@@ -185,14 +202,16 @@ class CompletionBody(Body, kw_only=True):  # type: ignore[call-arg]
             raise RequestError(400, "prompt has a token id of over 64 bits, outside the vocabulary", "prompt") from None
 
 
-# An entry of `tools`, or the one that `tool_choice` requires.
 class Tool(msgspec.Struct):
+    """A tool that the model may call or, as the `tool_choice`, the one that it must call."""
+
     function: fields.Function
     type: Literal["function"] = "function"
 
 
-# POST /v1/chat/completions.
 class ChatBody(Body, kw_only=True):  # type: ignore[call-arg]
+    """A conversation to answer. `model` names an adapter or the base, whose chat template makes the prompt."""
+
     messages: list[fields.Message]
     max_completion_tokens: int | None = None
     logprobs: bool = False
@@ -220,15 +239,17 @@ class ChatBody(Body, kw_only=True):  # type: ignore[call-arg]
 
     def _tools(self) -> Tools | None:
         functions = [tool.function for tool in self.tools]
+        parallel = self.parallel_tool_calls
         if isinstance(self.tool_choice, Tool):
-            return fields.tools(functions, "required", self.tool_choice.function.name, self.parallel_tool_calls)
-        return fields.tools(functions, self.tool_choice, None, self.parallel_tool_calls)
+            required = self.tool_choice.function.name
+            return fields.make_tools(functions, choice="required", name=required, parallel=parallel)
+        return fields.make_tools(functions, choice=self.tool_choice, parallel=parallel)
 
 
-B = TypeVar("B", bound=Body)
+BodyType = TypeVar("BodyType", bound=Body)
 
 
-def parse(given: Json, kind: type[B]) -> B:
+def parse(given: Json, kind: type[BodyType]) -> BodyType:
     """Validates a body, and refuses a field that would change the answer but is not supported."""
     for name in sorted(given.keys() & UNSUPPORTED.keys()):
         if name not in kind.__struct_fields__ and given[name] not in UNSUPPORTED[name]:

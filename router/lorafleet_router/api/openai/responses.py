@@ -17,40 +17,42 @@ class ResponseBuilder:
     ) -> None:
         self.streams = body.stream
         self._generation = generation
-        self._chat = isinstance(body, ChatBody)
-        self._options = body.stream_options
-        self._token_ids = body.return_token_ids
+        self._is_chat = isinstance(body, ChatBody)
+        self._stream_options = body.stream_options
+        self._return_token_ids = body.return_token_ids
         self._logprobs = request.params.logprobs is not None
         self._echo = request.params.echo
         self._n = request.params.n
         # An echo repeats the client's own text, unless the prompt was cut.
         self._prompts = request.prompts if request.params.echo and not request.params.truncate_prompt_tokens else ()
-        self._offsets: dict[int, int] = {}  # for each choice that has begun, the length of its echo
+        self._echo_lengths: dict[int, int] = {}  # in characters, by index, for each choice that has had an event
         chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        self._head = {
-            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(12)}",
-            "object": chat_kind if self._chat else "text_completion",
+        self._common_fields = {
+            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}",
+            "object": chat_kind if self._is_chat else "text_completion",
             "created": int(time.time()),
             "model": model,
             "system_fingerprint": generation.digest or None,
         }
 
     def whole(self, events: list[Event]) -> Json:
-        return self._message(events) | {"usage": self._usage()}
+        """The answer to a request that does not stream, from one event for each choice."""
+        return self._response(events) | {"usage": self._usage()}
 
     def chunks(self, events: Iterable[Event]) -> list[Json]:
-        chunks = [self._message([event]) for event in events]
-        if self._options.include_usage:
-            so_far = self._usage() if self._options.continuous_usage_stats else None
+        """A chunk for each event and, after the last, one with the usage if the client asked for it."""
+        chunks = [self._response([event]) for event in events]
+        if self._stream_options.include_usage:
+            so_far = self._usage() if self._stream_options.continuous_usage_stats else None
             for chunk in chunks:
                 chunk["usage"] = so_far
             if self._generation.done:
-                chunks.append({**self._head, "choices": [], "usage": self._usage()})
+                chunks.append({**self._common_fields, "choices": [], "usage": self._usage()})
         return chunks
 
-    def _message(self, events: list[Event]) -> Json:
-        message: Json = {**self._head}
-        if self._token_ids and self._chat and not self._offsets:
+    def _response(self, events: list[Event]) -> Json:
+        message: Json = {**self._common_fields}
+        if self._return_token_ids and self._is_chat and not self._echo_lengths:  # only in a stream's first chunk
             message["prompt_token_ids"] = self._generation.choices[0].prompt_ids
         message["choices"] = [self._choice(event) for event in events]
         return message
@@ -60,14 +62,14 @@ class ResponseBuilder:
         text = event.text
         echoed: list[Token] = []
         choice: Json = {"index": index, "logprobs": None, "finish_reason": event.finish}
-        first = index not in self._offsets
+        first = index not in self._echo_lengths
         if first:
             echo_text = ""
             if self._echo:
                 echo_text, echoed = self._echo_of(index)
             text = echo_text + text
-            self._offsets[index] = len(echo_text)
-        if self._chat:
+            self._echo_lengths[index] = len(echo_text)
+        if self._is_chat:
             message: Json = {"role": "assistant", "content": text} if first else {"content": text}
             if event.calls:
                 message |= {"content": text or None, "tool_calls": [self._call(call) for call in event.calls]}
@@ -75,10 +77,10 @@ class ResponseBuilder:
         else:
             choice["text"] = text
         if self._logprobs:
-            choice["logprobs"] = self._chat_logprobs(event) if self._chat else self._text_logprobs(echoed, event)
-        if self._token_ids:
+            choice["logprobs"] = self._chat_logprobs(event) if self._is_chat else self._text_logprobs(echoed, event)
+        if self._return_token_ids:
             choice["token_ids"] = [token.id for token in event.tokens]
-            if first and not self._chat:
+            if first and not self._is_chat:
                 choice["prompt_token_ids"] = self._generation.choices[index].prompt_ids
         if event.finish:
             choice["stop_reason"] = event.stop
@@ -89,11 +91,11 @@ class ResponseBuilder:
         tokens = self._generation.choices[index].prompt()
         prompt = self._prompts[index // self._n] if self._prompts else None
         if isinstance(prompt, str):
-            return prompt, list(self._placed_in(prompt, tokens))
+            return prompt, list(self._with_offsets_in(prompt, tokens))
         return "".join(token.text for token in tokens), tokens
 
-    def _placed_in(self, prompt: str, tokens: list[Token]) -> Iterator[Token]:
-        """Special tokens decode to nothing, but those that the prompt spells out take room in its echo."""
+    def _with_offsets_in(self, prompt: str, tokens: list[Token]) -> Iterator[Token]:
+        """Corrects the tokens' offsets for the special tokens that the prompt spells out, which decode to nothing."""
         tokenizer = self._generation.tokenizer
         shift = 0
         for token in tokens:
@@ -103,34 +105,37 @@ class ResponseBuilder:
                 shift += len(text)
 
     def _call(self, call: ToolCallDelta) -> Json:
-        place = {"index": call.number} if self.streams else {}
-        if not call.id:
-            return {**place, "function": {"arguments": call.arguments}}
+        index = {"index": call.number} if self.streams else {}
+        if not call.id:  # it continues a call that an earlier chunk began
+            return {**index, "function": {"arguments": call.arguments}}
         function = {"name": call.name, "arguments": call.arguments}
-        return {**place, "id": call.id, "type": "function", "function": function}
+        return {**index, "id": call.id, "type": "function", "function": function}
 
     def _usage(self) -> Json:
-        prompt = self._generation.prompt_tokens
-        new = self._generation.new_tokens
-        details = {"cached_tokens": self._generation.cached_tokens}
+        prompt_tokens = self._generation.prompt_tokens
+        new_tokens = self._generation.new_tokens
         return {
-            "prompt_tokens": prompt,
-            "completion_tokens": new,
-            "total_tokens": prompt + new,
-            "prompt_tokens_details": details,
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": new_tokens,
+            "total_tokens": prompt_tokens + new_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._generation.cached_tokens},
         }
 
     def _chat_logprobs(self, event: Event) -> Json:
         content = [
-            self._entry(token.id, token.logprob) | {"top_logprobs": [self._entry(*top) for top in token.top]}
+            self._logprob_entry(token.id, token.logprob)
+            | {"top_logprobs": [self._logprob_entry(*top) for top in token.top]}
             for token in event.tokens
         ]
-        own = {"token_logprobs": [token.logprob for token in event.tokens]} if self._token_ids else {}
-        return {"content": content} | own
+        logprobs: Json = {"content": content}
+        if self._return_token_ids:
+            logprobs["token_logprobs"] = [token.logprob for token in event.tokens]
+        return logprobs
 
     def _text_logprobs(self, echoed: list[Token], event: Event) -> Json:
+        """A completion's logprobs. Each token is among its own `top_logprobs`, but a prompt's first token has none."""
         tokens = echoed + event.tokens
-        offset = self._offsets[event.index]
+        offset = self._echo_lengths[event.index]
         token_text = self._generation.tokenizer.token_text
         return {
             "tokens": [token_text(token.id) for token in tokens],
@@ -138,12 +143,12 @@ class ResponseBuilder:
             "top_logprobs": [
                 None
                 if token.logprob is None
-                else {token_text(t): p for t, p in [*token.top, (token.id, token.logprob)]}
+                else {token_text(other): logprob for other, logprob in [*token.top, (token.id, token.logprob)]}
                 for token in tokens
             ],
             "text_offset": [token.offset for token in echoed] + [offset + token.offset for token in event.tokens],
         }
 
-    def _entry(self, token: int, logprob: float | None) -> Json:
+    def _logprob_entry(self, token: int, logprob: float | None) -> Json:
         tokenizer = self._generation.tokenizer
         return {"token": tokenizer.token_text(token), "logprob": logprob, "bytes": list(tokenizer.token_bytes(token))}

@@ -12,7 +12,7 @@ from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Json
 
 routes = web.RouteTableDef()
-STARTED = int(time.time())
+STARTED = int(time.time())  # given as every model's `created`
 
 
 @routes.post("/v1/chat/completions")

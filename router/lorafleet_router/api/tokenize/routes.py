@@ -15,8 +15,10 @@ from lorafleet_router.request import Chat, Json, Request
 routes = web.RouteTableDef()
 
 
-# The request bodies. /openapi.json has their names, and would publish a docstring.
+# The request bodies. /openapi.json publishes their names and docstrings, and those of the handlers.
 class LoraxTokenizeBody(msgspec.Struct):
+    """A text for the base model's tokenizer, as LoRAX takes it. The answer has each token with its offsets."""
+
     inputs: str
     add_special_tokens: bool = True
 
@@ -27,6 +29,8 @@ class LoraxTokenizeBody(msgspec.Struct):
 
 
 class TokenizeBody(msgspec.Struct):
+    """A `prompt` or `messages`, as vLLM takes them. `model` names the adapter whose template and tokens apply."""
+
     model: str | None = None
     prompt: str | None = None
     messages: list[fields.Message] | None = None
@@ -41,7 +45,7 @@ class TokenizeBody(msgspec.Struct):
             raise RequestError(400, "give one of prompt, messages and inputs", "prompt")
         variables = {"add_generation_prompt": self.add_generation_prompt} | self.chat_template_kwargs
         chat = Chat([message.for_template() for message in self.messages or ()], variables)
-        tools = fields.tools([tool.function for tool in self.tools], "auto", name=None, parallel=True)
+        tools = fields.make_tools([tool.function for tool in self.tools], choice="auto")
         return Request(
             model=self.model,
             prompts=(chat if self.prompt is None else self.prompt,),
@@ -52,6 +56,8 @@ class TokenizeBody(msgspec.Struct):
 
 
 class DetokenizeBody(msgspec.Struct):
+    """Token ids to turn into text. `model` names the adapter whose added tokens apply."""
+
     tokens: list[int]
     model: str | None = None
 
