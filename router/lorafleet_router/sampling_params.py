@@ -40,7 +40,7 @@ def option(
     """Declares an option. Its default must leave the answer as it would be without the option.
 
     A value that fails `is_valid` is refused with "NAME is VALUE, but must be EXPECTED". None is never checked.
-    An option that is applied by the router needs no line in shard.proto.
+    Of a mapping, each value is checked. An option that is applied by the router needs no line in shard.proto.
     """
     metadata = {"expected": expected, "is_valid": is_valid, "applied_by": applied_by}
     if isinstance(default, Mapping):  # a dataclass takes no mapping as a plain default
@@ -69,7 +69,7 @@ class SamplingParams:
     repetition_penalty: float = option(1, "from 0.001 to 1,000", lambda penalty: 1e-3 <= penalty <= 1e3)
     frequency_penalty: float = option(0, "from -2 to 2", lambda penalty: -2 <= penalty <= 2)
     presence_penalty: float = option(0, "from -2 to 2", lambda penalty: -2 <= penalty <= 2)
-    logit_bias: Mapping[int, float] = option(NO_BIAS)
+    logit_bias: Mapping[int, float] = option(NO_BIAS, "from -100 to 100", lambda bias: -100 <= bias <= 100)
     constraint: Constraint | None = option(None)  # noqa: RUF009 (`option` makes a field)
 
     # When to stop.

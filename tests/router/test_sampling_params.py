@@ -27,9 +27,8 @@ def from_completion(options):
 
 
 def from_chat(options):
-    return parse({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5, **options}, ChatBody).request(
-        "base"
-    )
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5, **options}
+    return parse(body, ChatBody).request("base")
 
 
 def from_lorax(options):
@@ -87,6 +86,12 @@ def test_options_travel_from_each_front_end_to_the_shards_messages(front_end):
 def test_each_front_end_refuses_a_value_out_of_range_in_the_same_words(front_end):
     with pytest.raises(RequestError, match=r"^presence_penalty is 2\.5, but must be from -2 to 2$"):
         limits.check(front_end({"presence_penalty": 2.5}))
+
+
+def test_each_bias_is_checked_and_of_two_bad_options_the_one_declared_first_is_named():
+    request = from_completion({"logit_bias": {"1": 100, "2": -101}, "truncate_prompt_tokens": 0})
+    with pytest.raises(RequestError, match=r"^logit_bias is -101\.0, but must be from -100 to 100$"):
+        limits.check(request)
 
 
 def test_the_defaults_need_no_logits_processor():

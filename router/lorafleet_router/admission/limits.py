@@ -1,6 +1,7 @@
 """The checks of a request that need neither its adapter nor its tokens."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from lorafleet_proto import MAX_TOP_LOGPROBS
@@ -33,7 +34,7 @@ def check(request: Request) -> None:
 
 
 def check_tokens(name: str, ids: list[int], vocab: int) -> None:
-    """`name` is the field that holds the ids."""
+    """Raises a 400 if an id is outside a vocabulary of this size. `name` is the field that holds the ids."""
     if not ids:
         return
     for extreme in (min(ids), max(ids)):
@@ -51,19 +52,21 @@ def _check_values(request: Request) -> None:
     if params.max_tokens is not None and not fewest_tokens <= params.max_tokens < 2**63:
         raise refusal("max_tokens", params.max_tokens, "at least 1, and within the context")
     for name, option in OPTIONS.items():
-        value = getattr(params, name)
-        if option.is_valid and value is not None and not option.is_valid(value):
-            raise refusal(name, value, option.expected)
-    for bias in params.logit_bias.values():
-        if not -100 <= bias <= 100:
-            raise refusal("logit_bias", bias, "from -100 to 100")
+        given = getattr(params, name)
+        if option.is_valid is None or given is None:
+            continue
+        values = given.values() if isinstance(given, Mapping) else [given]
+        for value in values:
+            if not option.is_valid(value):
+                raise refusal(name, value, option.expected)
 
 
 def _check_sizes(request: Request) -> None:
-    def check_size(field: str, what: str, amount: int, least: int, most: int) -> None:
-        if not least <= amount <= most:
+    def check_size(field: str, what: str, amount: int, minimum: int, maximum: int) -> None:
+        if not minimum <= amount <= maximum:
             name = request.wire_name(field)
-            raise RequestError(400, f"{name} has {amount:,} {what}, but must have from {least} to {most:,}", name)
+            message = f"{name} has {amount:,} {what}, but must have from {minimum} to {maximum:,}"
+            raise RequestError(400, message, name)
 
     params = request.params
     check_size("prompt", "prompts", len(request.prompts), 1, MAX_PROMPTS)
