@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from lorafleet_router.config import Settings, filled, flag
+from lorafleet_router.config import Settings, flag, non_blank
 
 # These classes are generic only for a type checker, hence the quotes.
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
@@ -94,7 +94,7 @@ def _read_variable(setting: Setting, environment: Mapping[str, str]) -> Any:
         return None
     text = environment[variable].strip()
     # An empty variable counts as not set, except where that would be unsafe: an empty key must not open the server.
-    if not text and setting.metadata["parse"] is not filled:
+    if not text and setting.metadata["parse"] is not non_blank:
         return None
     read = argument_type(setting.metadata["parse"])
     try:

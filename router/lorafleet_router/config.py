@@ -6,11 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+# Bytes, by the suffix of a SIZE, in lower case and without its B.
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
-def size(text: str) -> int:
-    """Parses a size into bytes."""
+def parse_size(text: str) -> int:
+    """Parses a text such as "2GiB" or "1.5 GB" into bytes."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]i?)?b?", text.strip().lower())
     value = int(float(match[1]) * UNITS[match[2] or ""]) if match else 0
     if not value:
@@ -19,6 +20,7 @@ def size(text: str) -> int:
 
 
 def format_size(value: int) -> str:
+    """Bytes for people, such as "1.50 GiB"."""
     for unit in ("Gi", "Mi"):
         if abs(value) >= UNITS[unit.lower()]:
             return f"{value / UNITS[unit.lower()]:.2f} {unit}B"
@@ -26,17 +28,18 @@ def format_size(value: int) -> str:
 
 
 def flag(name: str) -> str:
+    """The command-line flag of a field of `Settings`."""
     return "--" + name.replace("_", "-")
 
 
 def number(kind: Callable[[str], float], low: float, high: float, expected: str) -> Callable[[str], float]:
-    """Makes a parser for a number from `low` to `high`."""
+    """Makes a parser for an `int` or a `float` from `low` to `high`. Its error says that it wanted `expected`."""
 
     def parse(text: str) -> float:
         try:
             value = kind(text)
         except ValueError:
-            value = math.nan
+            value = math.nan  # which lies in no range
         if not low <= value <= high:
             raise ValueError(f"expected {expected}")
         return value
@@ -53,8 +56,9 @@ def _one_of(*choices: str) -> Callable[[str], str]:
     return parse
 
 
-def filled(text: str) -> str:
-    if not text.strip():  # most likely an unset shell variable, which must not switch the check off
+def non_blank(text: str) -> str:
+    """Refuses an empty key or file name. That is most likely an unset shell variable, and must not turn keys off."""
+    if not text.strip():
         raise ValueError("expected a value")
     return text
 
@@ -94,13 +98,16 @@ _deadline = number(float, 0.1, 1e9, "a number of seconds, at least 0.1")
 
 
 def _setting(default: Any, parse: Callable[[str], Any], metavar: str, text: str) -> Any:
-    """A default of None is worked out at start, as the text says. A default of () makes the flag repeatable."""
+    """Declares a setting. `parse` raises ValueError for a bad value, and `text` is its help, in Markdown.
+
+    A default of None is worked out at start, as the text says. A default of () makes the flag repeatable.
+    """
     return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": text})
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The server's settings. A field is also a flag and a variable, such as --max-batch-size."""
+    """The server's settings. Each is a flag and a variable, such as --max-batch-size and LORAFLEET_MAX_BATCH_SIZE."""
 
     model: str
     adapter_dir: tuple[str, ...] = _setting(
@@ -114,7 +121,10 @@ class Settings:
         (), _named_path, "NAME=PATH", "An adapter named at start. One that cannot be served stops the start."
     )
     preload_adapter: tuple[str, ...] = _setting(
-        (), filled, "NAME", "An adapter to fetch from its source at start. One that cannot be served stops the start."
+        (),
+        non_blank,
+        "NAME",
+        "An adapter to fetch from its source at start. One that cannot be served stops the start.",
     )
     adapter_source: str = _setting(
         "local",
@@ -127,16 +137,20 @@ class Settings:
     port: int = _setting(8000, _port, "PORT", "The HTTP port; 0 takes a free one.")
     grpc_port: int = _setting(50051, _port, "PORT", "The gRPC port; 0 takes a free one.")
     api_key: str | None = _setting(
-        None, filled, "KEY", "Requests must bring this key, or a tenant's. It may use every adapter."
+        None, non_blank, "KEY", "Requests must bring this key, or a tenant's. It may use every adapter."
     )
     admin_key: str | None = _setting(
-        None, filled, "KEY", "The key for the admin routes. Without one they exist only on a loopback listener."
+        None, non_blank, "KEY", "The key for the admin routes. Without one they exist only on a loopback listener."
     )
-    tenants: str | None = _setting(None, filled, "FILE", "Tenants' keys, adapters, weights and caps, as TOML or JSON.")
+    tenants: str | None = _setting(
+        None, non_blank, "FILE", "Tenants' keys, adapters, weights and caps, as TOML or JSON."
+    )
     tls_cert: str | None = _setting(
-        None, filled, "FILE", "A certificate chain, as PEM. Both ports then speak only TLS."
+        None, non_blank, "FILE", "A certificate chain, as PEM. Both ports then speak only TLS."
     )
-    tls_key: str | None = _setting(None, filled, "FILE", "Its key, with no password. Default: it is in the same file.")
+    tls_key: str | None = _setting(
+        None, non_blank, "FILE", "Its key, with no password. Default: it is in the same file."
+    )
     cors_allow_origin: tuple[str, ...] = _setting(
         (), _origin, "ORIGIN", "Pages from this origin, such as `https://example.com` or `*`, may call the HTTP routes."
     )
@@ -168,7 +182,7 @@ class Settings:
         (), _address, "HOST:PORT", "Use the shards of the `lorafleet shard` that listens there."
     )
     shard_secret: str | None = _setting(
-        None, filled, "SECRET", "What `lorafleet shard` and its router share. Both need it for `--shard-address`."
+        None, non_blank, "SECRET", "What `lorafleet shard` and its router share. Both need it for `--shard-address`."
     )
     load_format: str = _setting(
         "safetensors",
@@ -185,7 +199,7 @@ class Settings:
     )
     memory_limit: int | None = _setting(
         None,
-        size,
+        parse_size,
         "SIZE",
         "What each shard may use for weights, scratch, adapters and KV, such as `2GiB`. Default: 92% of a GPU's "
         "free memory; on a CPU, 1.5 times the weights plus 2 GiB, within 80% of what is free.",
@@ -237,7 +251,7 @@ class Settings:
         None, str, "DIR", "Where the CPU's compiled kernels are kept. Default: `kernels` in `--cache-dir`."
     )
     adapter_cache_size: int | None = _setting(
-        None, size, "SIZE", "Disk space for packed adapters. Default: 8 GiB, or twice the pool if that is more."
+        None, parse_size, "SIZE", "Disk space for packed adapters. Default: 8 GiB, or twice the pool if that is more."
     )
     log_format: str = _setting("text", _one_of("text", "json"), "FORMAT", "`text`, or `json` for an object a line.")
     otlp_endpoint: str | None = _setting(
@@ -256,8 +270,10 @@ class Settings:
         "N",
         "How many adapters have metrics of their own; the rest count as `(other)`.",
     )
-    default_adapter: str | None = None  # answers in the base's place. It has no flag: only lorax-launcher sets it
+    # The adapter that answers requests for the base model. It has no flag, since only lorax-launcher sets it.
+    default_adapter: str | None = None
 
     @property
     def base_name(self) -> str:
+        """What requests call the base model."""
         return self.served_model_name or self.model

@@ -14,6 +14,7 @@ class RequestError(Exception):
     """One request fails. Every front end translates this to its own wire format."""
 
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        """`status` is HTTP's. As in OpenAI's errors, `param` is the field at fault, and `code` is for programs."""
         super().__init__(message)
         self.status = status
         self.message = message

@@ -25,9 +25,10 @@ from lorafleet_router.request import Json
 from lorafleet_router.telemetry.logs import LogHandler
 
 log = logging.getLogger(__name__)
-# Each has a table named `routes`. A new HTTP front end needs only its place here.
+# Each of these modules has a table named `routes`. To serve a new HTTP front end, add its module here.
 HTTP_FRONT_ENDS = (openai_routes, lorax_routes, tokenize_routes, admin_routes, health, metrics, openapi, ui)
 LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}  # a wildcard address is not one to connect to
+DRAIN_POLL_SECONDS = 0.02
 
 
 async def serve(
@@ -36,7 +37,10 @@ async def serve(
     log_handler: LogHandler,
     on_ready: Callable[[str], Awaitable[None]] | None = None,
 ) -> None:
-    """Returns after SIGTERM or SIGINT. A second signal cuts the drain short. `on_ready` is given the server's URL."""
+    """Serves until SIGTERM or SIGINT, and then drains. A second signal cuts the drain short.
+
+    The ports open before the model loads, so that probes are answered meanwhile. `on_ready` is given the server's URL.
+    """
     engine = Engine(settings, log_handler)
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -62,7 +66,7 @@ async def serve(
         signalled = start_task(stack, signals.get())
         await asyncio.wait([starting, signalled], return_when=asyncio.FIRST_COMPLETED)
         if starting.done():
-            starting.result()
+            starting.result()  # raises if the start failed
             await signalled
         starting.cancel()
         if engine.is_started:
@@ -70,6 +74,7 @@ async def serve(
 
 
 async def _listen_for_http(engine: Engine, stack: contextlib.AsyncExitStack) -> Listener:
+    """Serves the HTTP routes until `stack` closes."""
     settings = engine.settings
     file_limit = raise_file_limit()
     listener = Listener(
@@ -94,6 +99,7 @@ async def _listen_for_http(engine: Engine, stack: contextlib.AsyncExitStack) -> 
     for front_end in HTTP_FRONT_ENDS:
         app.add_routes(front_end.routes)
     # aiohttp's keep-alive timeout is off, since the listener times idle connections, even before a first request.
+    # With handler_cancellation, a client that disconnects cancels its handler, and so its generation.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1, keepalive_timeout=1e9)
     logging.getLogger("aiohttp.server").addFilter(middleware.is_not_about_a_bad_request)
     await runner.setup()
@@ -128,7 +134,7 @@ async def _drain(engine: Engine, listener: Listener, signals: "asyncio.Queue[Non
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while (engine.open_requests or listener.has_unsent) and signals.empty():
-                    await asyncio.sleep(0.02)
+                    await asyncio.sleep(DRAIN_POLL_SECONDS)
 
     seconds = engine.settings.drain_timeout
     engine.stop_admitting()
@@ -136,6 +142,6 @@ async def _drain(engine: Engine, listener: Listener, signals: "asyncio.Queue[Non
         log.info("Shutting down after %d open requests, within %g s", engine.open_requests, seconds)
     await wait_for_requests(seconds)
     engine.abort_all("the server shut down before this request finished (--drain-timeout)")
-    while not signals.empty():
+    while not signals.empty():  # a second signal ended the wait above, and must not end the next one too
         signals.get_nowait()
-    await wait_for_requests(1)
+    await wait_for_requests(seconds=1)

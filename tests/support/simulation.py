@@ -9,23 +9,38 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.scheduler.core import Scheduler
 from lorafleet_router.scheduler.sequence import BASE, Failure, Sequence
 
-BLOCK = 4
+BLOCK = 4  # tokens in a block of the KV cache
 VOCAB = 50
-END = 0
+END = 0  # an end token
 
 
-def mix(*values):
+def make_sequence(*, prompt, max_length, id=0, adapter=BASE, end_tokens=frozenset(), **fields):
+    """A greedy sequence. `fields` are any others of `Sequence`."""
+    return Sequence(
+        id=id,
+        adapter=adapter,
+        tokens=array("i", prompt),
+        max_length=max_length,
+        sampling=pb.Sampling(),
+        end_tokens=end_tokens,
+        **fields,
+    )
+
+
+def checksum(*values):
     return zlib.crc32(repr(values).encode())
 
 
 def solo_run(adapter, prompt, new, ends):
-    """What a sequence must give, whatever else happens."""
+    """The tokens that a sequence gives when it runs alone, and so must give whatever else happens."""
     tokens = list(prompt)
     cache = []
-    while len(tokens) < len(prompt) + new and not (len(tokens) > len(prompt) and tokens[-1] in ends):
+    for _ in range(new):
         for token in tokens[len(cache) :]:
-            cache.append(mix(cache, token, adapter.digest))
+            cache.append(checksum(cache, token, adapter.digest))
         tokens.append(cache[-1] % VOCAB)
+        if tokens[-1] in ends:
+            break
     return tokens[len(prompt) :]
 
 
@@ -33,28 +48,29 @@ class FakeShard:
     """Applies steps as a shard does, with a checksum for each key and value, and asserts that no writes race."""
 
     def __init__(self):
-        self.kv = {}
-        self.pages = {}
-        self.slots = {}
+        self.kv = {}  # by block and position in it, a checksum of the token, all before it and the adapter
+        self.pages = {}  # by page, the digest of the adapter in it
+        self.slots = {}  # by LoRA slot, its pages
         self.rows = {}
-        self.results = deque()
-        self.loads = []
-        self.reads = {}  # by step, the slots and the pages
+        self.results = deque()  # of the steps in flight
+        self.loads = []  # those that have not finished
+        self.reads = {}  # by step, the slots and the pages that it reads
 
     def apply(self, step):
         for load in step.loads:
-            for result in self.results if load.unread else ():
-                slots, pages = self.reads[result.step]
-                assert load.slot not in slots and pages.isdisjoint(load.pages), "a load races a step"
-            assert not set(load.pages) & {page for other in self.loads for page in other.pages}, (
-                "a page has two writers"
-            )
+            if load.unread:
+                for result in self.results:
+                    slots, pages = self.reads[result.step]
+                    assert load.slot not in slots and pages.isdisjoint(load.pages), "a load races a step"
+            being_written = {page for other in self.loads for page in other.pages}
+            assert being_written.isdisjoint(load.pages), "a page has two writers"
             self.pages |= dict.fromkeys(load.pages, "half written")
             self.slots[load.slot] = load.pages
             self.loads.append(load)
         for start in step.starts:
             self.rows[start.row] = {"start": start, "blocks": {}, "last": None}
-        for row, index, block in zip(*[iter(step.new_blocks)] * 3, strict=True):
+        triples = step.new_blocks
+        for row, index, block in zip(triples[0::3], triples[1::3], triples[2::3], strict=True):
             self.rows[row]["blocks"][index] = block
         result = pb.StepResult(epoch=step.epoch, step=step.step)
         tokens = iter(step.tokens)
@@ -63,13 +79,15 @@ class FakeShard:
             row = self.rows[number]
             slot = row["start"].slot
             weights = "+".join(sorted({self.pages[page] for page in self.slots[slot]})) if slot else ""
-            places = [(row["blocks"][p // BLOCK], p % BLOCK) for p in range(first + count)]
+            cells = [(row["blocks"][p // BLOCK], p % BLOCK) for p in range(first + count)]
             for position in range(first, first + count):
-                assert writers.setdefault(places[position][0], number) == number, "a block has two writers"
-                token = row["last"] if (token := next(tokens)) == LAST_SAMPLED else token
-                self.kv[places[position]] = mix([self.kv.get(place) for place in places[:position]], token, weights)
+                assert writers.setdefault(cells[position][0], number) == number, "a block has two writers"
+                token = next(tokens)
+                if token == LAST_SAMPLED:
+                    token = row["last"]
+                self.kv[cells[position]] = checksum([self.kv.get(cell) for cell in cells[:position]], token, weights)
             if samples:
-                row["last"] = self.kv[places[-1]] % VOCAB
+                row["last"] = self.kv[cells[-1]] % VOCAB
                 result.sequences.append(row["start"].sequence)
                 result.tokens.append(row["last"])
                 result.logprobs.append(0)
@@ -90,15 +108,18 @@ class Simulation:
         self.expected = {}
         self.tokens = {}
         self.endings = {}
-        self.poisonous = set()
+        self.poisonous = set()  # the ids of the sequences that crash the shard
         self.poison_delay = 0  # decode steps before a poisonous sequence crashes the shard
 
-    def submit(self, adapter=BASE, prompt=(1, 2, 3), new=4, ends=frozenset(), **more):
+    def submit(self, adapter=BASE, prompt=(1, 2, 3), new=4, ends=frozenset(), **fields):
+        """Submits a sequence of up to `new` new tokens, and returns its id."""
         number = len(self.expected)
         self.expected[number] = solo_run(adapter, prompt, new, ends)
         self.tokens[number] = []
         self.scheduler.submit(
-            Sequence(number, adapter, array("i", prompt), len(prompt) + new, pb.Sampling(), ends, **more)
+            make_sequence(
+                id=number, adapter=adapter, prompt=prompt, max_length=len(prompt) + new, end_tokens=ends, **fields
+            )
         )
         return number
 
@@ -113,7 +134,7 @@ class Simulation:
             assert sum(count for count in step.counts if count > 1) <= capacity.prefill_tokens
             self.check_allocators()
             entries = self.scheduler.in_flight[-1].entries
-            if any(g.sequence.id in self.poisonous and end >= g.prefill_end + self.poison_delay for g, end in entries):
+            if any(self._crashes_the_shard(allocation, end) for allocation, end in entries):
                 self.finish_step()
                 self.lose_shard()
             else:
@@ -128,7 +149,8 @@ class Simulation:
     def finish_load(self, which=0, error=""):
         if self.shard.loads:
             load = self.shard.loads.pop(which % len(self.shard.loads))
-            self.shard.pages |= {} if error else dict.fromkeys(load.pages, load.digest)
+            if not error:
+                self.shard.pages |= dict.fromkeys(load.pages, load.digest)
             self._receive(self.scheduler.adapter_ready(pb.LoadResult(digest=load.digest, error=error)))
 
     def lose_shard(self):
@@ -146,10 +168,14 @@ class Simulation:
         self.finish_load()
 
     def drain(self):
-        """Every admission yields a token, so the worst case is a whole prefill and a load for each token."""
+        """Runs until every request has ended, which must happen within a bound.
+
+        Every admission yields a token, so the worst case is a whole prefill and a load for each token.
+        """
         scheduler = self.scheduler
         chunks = scheduler.capacity.context // scheduler.capacity.prefill_tokens + 1
-        for _ in range(4 + (chunks + 8) * sum(s.max_length - len(s.tokens) for s in scheduler.sequences.values())):
+        tokens_left = sum(sequence.max_length - len(sequence.tokens) for sequence in scheduler.sequences.values())
+        for _ in range(4 + (chunks + 8) * tokens_left):
             if not (scheduler.sequences or scheduler.in_flight or self.shard.loads):
                 break
             self.tick()
@@ -159,6 +185,7 @@ class Simulation:
         assert not scheduler.queues.tenants.members
 
     def check_allocators(self):
+        """Every block, row, page, slot and sequence is in exactly one place, and every count agrees with that."""
         scheduler = self.scheduler
         blocks = scheduler.blocks
         pages = scheduler.pages
@@ -169,13 +196,12 @@ class Simulation:
         for allocation in allocations:
             for block in allocation.blocks[allocation.scheduled // BLOCK :]:
                 assert held[block] == 1 and block not in blocks._hashes, "a shared block would be written"
-        assert sorted([allocation.row for allocation in allocations] + scheduler._rows) == list(
-            range(scheduler.capacity.rows)
-        )
-        assert sorted(pages._free + [p for r in pages.resident.values() for p in r.pages]) == list(range(pages.count))
-        assert sorted(pages._slots + [r.slot for r in pages.resident.values()]) == list(
-            range(scheduler.capacity.slots + 1)
-        )
+        taken_rows = [allocation.row for allocation in allocations]
+        assert sorted(taken_rows + scheduler._rows) == list(range(scheduler.capacity.rows))
+        taken_pages = [page for resident in pages.resident.values() for page in resident.pages]
+        assert sorted(taken_pages + pages._free) == list(range(pages.count))
+        taken_slots = [resident.slot for resident in pages.resident.values()]
+        assert sorted(taken_slots + pages._slots) == list(range(scheduler.capacity.slots + 1))
         users = Counter([BASE.digest, *(allocation.sequence.adapter.digest for allocation in allocations)])
         assert users == {digest: r.holders for digest, r in pages.resident.items() if r.holders}, "adapter holders"
         assert sorted([*users, *pages._idle, *pages.loading]) == sorted(pages.resident)
@@ -183,9 +209,11 @@ class Simulation:
         queues = [q for tenant in scheduler.queues.tenants.members.values() for q in tenant.adapters.members.values()]
         assert sum(queue.running for queue in queues) == len(allocations)
         assert all(queue.waiting == len(queue.sequences) for queue in queues)
-        assert sorted([*scheduler.running, *(n for queue in queues for n in queue.sequences)]) == sorted(
-            scheduler.sequences
-        )
+        waiting = [number for queue in queues for number in queue.sequences]
+        assert sorted([*scheduler.running, *waiting]) == sorted(scheduler.sequences)
+
+    def _crashes_the_shard(self, allocation, end):
+        return allocation.sequence.id in self.poisonous and end >= allocation.prefill_end + self.poison_delay
 
     def _receive(self, outputs):
         for output in outputs:

@@ -12,7 +12,7 @@ from lorafleet_router.errors import RequestError, ShardError
 from lorafleet_router.executor.executor import Executor
 
 log = logging.getLogger(__name__)
-MAX_VERSIONS = 16384
+MAX_VERSIONS = 16384  # however small their files are, since the router keeps a record of each
 
 
 class DiskCache:
@@ -32,7 +32,7 @@ class DiskCache:
 
     @property
     def is_full(self) -> bool:
-        """Of files that open requests hold, so that evicting cannot make room."""
+        """Whether the files that open requests hold fill the cache, so that evicting cannot make room."""
         return self.used_bytes >= self._limit_bytes
 
     def add(self, source_name: str, packed: pb.PrepareReply) -> AdapterVersion:
@@ -45,6 +45,7 @@ class DiskCache:
         return version
 
     def hold(self, version: AdapterVersion) -> None:
+        """Keeps the version on disk until a matching `release`."""
         if not self._holders[version]:
             del self._idle[version]
             self.used_bytes += version.file_bytes
@@ -61,7 +62,7 @@ class DiskCache:
             self._trim()
 
     def evict(self, version: AdapterVersion) -> bool:
-        """Returns False, and does nothing, if a request, a pin or a copy to the device needs the file."""
+        """Has the file removed. Returns False instead if a request, a pin or a copy to the device needs it."""
         if self._holders[version] or self._registry.device_needs_file(version):
             return False
         del self._idle[version]

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 RECHECK_AFTER_FAILURE_SECONDS = 1  # before files that are broken or out of reach are checked again
 MISSING_SECONDS = 3  # a folder that was there this recently may be in the middle of being replaced
-RECHECK_WAIT_SECONDS = 3  # that requests wait for the check of a known adapter before they take the version in hand
+RECHECK_WAIT_SECONDS = 3  # if the check of a known adapter takes longer, requests go ahead with the known version
 PREPARES_AT_ONCE = 8  # of adapters that are not on disk yet
 
 
@@ -43,7 +43,7 @@ class Lookup:
 
     @property
     def has_waiters(self) -> bool:
-        """Only the task itself may ask."""
+        """Whether any request still waits for it. This is right only while the task runs, as that is one reference."""
         return self.references > 1
 
 
@@ -105,7 +105,7 @@ class AdapterResolver:
         return list(reply.names)
 
     async def _hold_current(self, source_name: str) -> ResolvedAdapter:
-        """The caller must release the version in the disk cache."""
+        """The current version, after a check of its source if one is due. The caller must release it in the cache."""
         if self._registry.resolved(source_name) and self._waiting_for_room.locked():
             # Requests for known adapters queue behind the new one, or they could keep the cache full for ever.
             async with self._waiting_for_room:
@@ -134,6 +134,7 @@ class AdapterResolver:
         return lookup
 
     def _leave(self, lookup: Lookup) -> None:
+        """Drops one reference to a lookup. The last one releases the version that the lookup held on disk."""
         lookup.references -= 1
         self._cache.changed.set()  # a lookup that waits for room may have lost its last waiter
         task = lookup.task

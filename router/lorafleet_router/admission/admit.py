@@ -24,7 +24,7 @@ from lorafleet_router.text.chat_config import ChatConfig
 from lorafleet_router.text.tokenizer import Tokenizer
 
 TOKENIZER_THREADS = 4
-MAX_ECHOED_LOGPROBS = 1 << 18  # the event loop has to write them out
+MAX_ECHOED_LOGPROBS = 1 << 18  # in one request; writing more of them out would stall the event loop
 T = TypeVar("T")
 
 
@@ -34,8 +34,8 @@ class AdmittedRequest(NamedTuple):
     groups: list[list[Sequence]]  # for each prompt, a sequence for each of its choices
     tokenizer: Tokenizer  # with the adapter's own tokens
     adapter_digest: str  # empty for the base
-    start_deadline: float  # on the event loop's clock
-    choice_ended: Callable[[], None]  # frees a place under the limits on open requests
+    start_deadline: float  # when --queue-timeout expires, on the event loop's clock
+    choice_ended: Callable[[], None]  # to call when a choice is over, so that it stops counting as an open request
 
 
 class _Model(NamedTuple):
@@ -43,7 +43,7 @@ class _Model(NamedTuple):
 
     adapter: Adapter
     chat_config: ChatConfig
-    source_read: Period = NEVER
+    source_read: Period = NEVER  # when the adapter was fetched and packed
 
 
 class _Encoded(NamedTuple):
@@ -82,13 +82,15 @@ class Admission:
     async def admit(
         self, request: Request, tenant: Tenant, report: Report, held: contextlib.AsyncExitStack
     ) -> AdmittedRequest:
-        """The request keeps its adapter, and its place among the open requests, until `held` closes.
+        """Checks a request, fetches its adapter, tokenises its prompts, and compiles its grammar.
+
+        Until `held` closes, the adapter stays on disk and the request counts as open.
 
         The caller must submit the sequences before its next await. A restart could otherwise shrink the memory budget
         against which they were checked.
         """
         limits.check(request)
-        choice_ended = held.enter_context(self._count(tenant, len(request.prompts) * request.params.n))
+        choice_ended = held.enter_context(self._count_open_request(tenant, len(request.prompts) * request.params.n))
         async with self._queue_timeout() as start_deadline:
             model = await self._hold_model(request.model, tenant, held)
             report.adapter_read = model.source_read
@@ -119,10 +121,13 @@ class Admission:
         )
 
     async def with_tokenizer(self, request: Request, tenant: Tenant, work: Callable[[ChatConfig, Tokenizer], T]) -> T:
-        """Does the work off the event loop. This may fetch the adapter, so it counts as an open request."""
+        """Runs `work` on a thread, with the chat config and the tokenizer of the request's model.
+
+        This may fetch an adapter, so it counts as an open request.
+        """
         limits.check(request)
         async with contextlib.AsyncExitStack() as held, self._queue_timeout():
-            held.enter_context(self._count(tenant, 1))
+            held.enter_context(self._count_open_request(tenant, 1))
             config = (await self._hold_model(request.model, tenant, held)).chat_config
             return await self._in_thread(lambda: work(config, self._tokenizer.with_tokens(config.added_tokens)))
 
@@ -131,14 +136,16 @@ class Admission:
         if model == self._settings.base_name and not self._settings.default_adapter:
             return self._base.chat_config
         async with contextlib.AsyncExitStack() as held, self._queue_timeout():
-            held.enter_context(self._count(tenant, 1))
+            held.enter_context(self._count_open_request(tenant, 1))
             return (await self._hold_model(model, tenant, held)).chat_config
 
     def waited_too_long(self) -> RequestError:
         message = f"the request did not start within {self._settings.queue_timeout:g} s (--queue-timeout)"
         return RequestError(429, message, code="queue_timeout")
 
-    def _count(self, tenant: Tenant, choices: int) -> contextlib.AbstractContextManager[Callable[[], None]]:
+    def _count_open_request(
+        self, tenant: Tenant, choices: int
+    ) -> contextlib.AbstractContextManager[Callable[[], None]]:
         if self.draining:
             raise RequestError(503, "the server is shutting down")
         self._check_not_dead()
@@ -159,6 +166,7 @@ class Admission:
             raise self.waited_too_long() from None
 
     async def _hold_model(self, model: str | Blend | None, tenant: Tenant, held: contextlib.AsyncExitStack) -> _Model:
+        """Finds what the request names. An adapter is fetched if need be, and stays on disk until `held` closes."""
         if not model or model == self._settings.base_name:
             if not self._settings.default_adapter:
                 return self._base
@@ -171,7 +179,7 @@ class Admission:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
     def _encode(self, request: Request, chat_config: ChatConfig) -> _Encoded:
-        """Runs on a tokenizer thread."""
+        """Tokenises the prompts and writes the grammar. This runs on a tokenizer thread."""
         params = request.params
         tokenizer = self._tokenizer.with_tokens(chat_config.added_tokens)
         limits.check_tokens("logit_bias", list(params.logit_bias), chat_config.vocab)
@@ -203,11 +211,13 @@ class Admission:
         return array("i", ids)
 
     def _max_new_tokens(self, request: Request, prompt_tokens: int, adapter: Adapter) -> int:
-        """Checks that the sequence and its adapter fit. Even a max_tokens of 0 takes one, to run the prompt."""
+        """How many tokens may follow this prompt. Refuses a sequence or an adapter that cannot fit."""
         self._check_not_dead()
         capacity = self._executor.capacity
-        asked = request.params.max_tokens
-        new_tokens = max(1, capacity.context - prompt_tokens if asked is None else asked)
+        max_tokens = request.params.max_tokens
+        if max_tokens is None:
+            max_tokens = capacity.context - prompt_tokens
+        new_tokens = max(1, max_tokens)  # the prompt runs only if a token follows it, even with a max_tokens of 0
         if prompt_tokens + new_tokens > capacity.context:
             field = request.wire_name("max_tokens")
             message = (
@@ -237,4 +247,5 @@ def _grammar_field(request: Request) -> str:
 
 
 def _or_raise(flag: str | None) -> str:
+    """The end of an error about a length. `flag` is the one that would allow more, if any would."""
     return f" or raise {flag}" if flag else ", as that is all of the model's context"

@@ -9,7 +9,7 @@ from lorafleet_router.request import Tenant
 
 
 class ConcurrencyLimiter:
-    """A request with several choices counts once for each that is unfinished."""
+    """Enforces the limits on open requests. One with several choices counts once for each that is unfinished."""
 
     def __init__(self, max_concurrent_requests: int, max_connections: int) -> None:
         """`max_connections` is how many requests the open-file limit leaves room for."""
@@ -20,7 +20,10 @@ class ConcurrencyLimiter:
 
     @contextlib.contextmanager
     def count(self, tenant: Tenant, choices: int) -> Iterator[Callable[[], None]]:
-        """Gives a function to call when a choice ends. The last choice counts until the block is over."""
+        """Counts a request as open during the block, or refuses it.
+
+        The block is given a function to call when a choice ends. The last choice counts until the block is over.
+        """
         self._check_room(tenant, choices)
         self._add(tenant, choices)
         remaining = choices
@@ -42,12 +45,14 @@ class ConcurrencyLimiter:
         self._open_by_tenant[tenant.name] += requests
 
     def _check_room(self, tenant: Tenant, choices: int) -> None:
-        for used, most, limit in (
+        for used, limit, set_by in (
             (self._open_by_tenant[tenant.name], tenant.max_concurrent_requests, "this key"),
             (self.open_requests, self._max_concurrent_requests, "--max-concurrent-requests"),
             (self.open_requests, self._max_connections, "the open-file limit (ulimit -n)"),
         ):
-            if most and choices > most:
-                raise RequestError(400, f"the request has {choices:,} choices, and {limit} allows {most:,}", "n")
-            if most and used + choices > most:
-                raise RequestError(429, f"{used:,} requests are open, and {limit} allows {most:,}")
+            if not limit:
+                continue
+            if choices > limit:  # waiting would never help, so this is no 429
+                raise RequestError(400, f"the request has {choices:,} choices, and {set_by} allows {limit:,}", "n")
+            if used + choices > limit:
+                raise RequestError(429, f"{used:,} requests are open, and {set_by} allows {limit:,}")

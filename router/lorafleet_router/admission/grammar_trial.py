@@ -1,7 +1,8 @@
-"""A program that reads a grammar, and prints what is wrong with it, if anything.
+"""A program that compiles the grammar on its standard input, and prints what is wrong with it, if anything.
 
-llguidance follows a schema's references by recursion, so a long chain of them kills its process.
-This one has a smaller stack than the shard's threads, and limits on its time and memory.
+llguidance follows a schema's references by recursion, so a long chain of them overflows the stack and kills the
+process. That must not be a shard. This process has a smaller stack than the shard's threads, and limits on its time
+and memory, so a grammar that passes here is safe there.
 """
 
 import contextlib
@@ -9,7 +10,7 @@ import resource
 import sys
 import threading
 
-SECONDS = 10
+CPU_SECONDS = 10
 MEMORY_BYTES = 2 << 30
 STACK_BYTES = 1 << 20
 
@@ -19,13 +20,14 @@ if __name__ == "__main__":
     from llguidance import LLMatcher
 
     for limit, value in (
-        (resource.RLIMIT_CPU, SECONDS),
+        (resource.RLIMIT_CPU, CPU_SECONDS),
         (resource.RLIMIT_DATA, MEMORY_BYTES),
         (resource.RLIMIT_CORE, 0),
     ):
         with contextlib.suppress(OSError, ValueError):  # the hard limit is lower already, or the system refuses
             resource.setrlimit(limit, (value, value))
-    threading.stack_size(STACK_BYTES)
-    trial = ThreadPoolExecutor().submit(LLMatcher.validate_grammar_with_warnings, sys.stdin.buffer.read().decode())
-    failed, messages = trial.result()
-    sys.stdout.buffer.write(messages[0][:2000].encode() if failed else b"")
+    grammar = sys.stdin.buffer.read().decode()
+    threading.stack_size(STACK_BYTES)  # this applies only to new threads, so the work runs on one
+    failed, messages = ThreadPoolExecutor().submit(LLMatcher.validate_grammar_with_warnings, grammar).result()
+    if failed:
+        sys.stdout.buffer.write(messages[0][:2000].encode())

@@ -13,10 +13,10 @@ from lorafleet_router.admission import grammar_trial
 from lorafleet_router.errors import RequestError, ShardError, last_line
 from lorafleet_router.executor.executor import Executor
 
-MAX_GRAMMAR_LENGTH = 1 << 20
-TRIALS_AT_ONCE = 4
+MAX_GRAMMAR_LENGTH = 1 << 20  # characters
+TRIALS_AT_ONCE = 4  # each is a process; see grammar_trial.py
 COMPILES_AT_ONCE = 16  # each takes one of the shard's threads
-REMEMBERED_TRIALS = 4096
+REMEMBERED_TRIALS = 4096  # results in an LRU cache, so that a schema in regular use starts no process
 
 
 class GrammarCompiler:
@@ -27,12 +27,12 @@ class GrammarCompiler:
         self._end_token = min(end_tokens, default=None)
         self._tokenizer_file = str(tokenizer_file) if tokenizer_file.exists() else None
         self._trials: OrderedDict[bytes, asyncio.Task[str]] = OrderedDict()  # by the grammar's hash
-        self._compiles: dict[bytes, asyncio.Task[str]] = {}  # under way
+        self._compiles: dict[bytes, asyncio.Task[str]] = {}  # the calls to the shard that are under way, likewise
         self._trial_slots = asyncio.Semaphore(TRIALS_AT_ONCE)
         self._compile_slots = asyncio.Semaphore(COMPILES_AT_ONCE)
 
     async def prepare(self, lark: str, field: str) -> pb.Grammar:
-        """`field` is where the grammar came from, for errors."""
+        """Returns the grammar once the shard has compiled it. Errors blame `field`, which is where it came from."""
         grammar = pb.Grammar(lark=lark, tokenizer_file=self._tokenizer_file, end_token=self._end_token)
         if self._tokenizer_file is None or self._end_token is None:
             error = "the model has no tokenizer or no end token"
@@ -85,6 +85,7 @@ def unenforceable(field: str, reason: str) -> RequestError:
 
 
 async def _run_trial(lark: bytes) -> str:
+    """Returns what is wrong with the grammar, or an empty string."""
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
         sys.executable, "-P", grammar_trial.__file__, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
@@ -94,10 +95,10 @@ async def _run_trial(lark: bytes) -> str:
     finally:
         with contextlib.suppress(ProcessLookupError):
             process.kill()
-    if process.returncode == 1:
+    if process.returncode == 1:  # a Python exception, which is not the grammar's fault
         raise OSError(errors.decode(errors="replace"))
-    if process.returncode:
-        return f"it is nested too deeply, or takes over {grammar_trial.SECONDS} s or 2 GiB to compile"
+    if process.returncode:  # killed by a signal, at one of its limits
+        return f"it is nested too deeply, or takes over {grammar_trial.CPU_SECONDS} s or 2 GiB to compile"
     return verdict.decode(errors="replace")
 
 
@@ -105,4 +106,5 @@ def _explain(error: str) -> str:
     """Drops what llguidance quotes of the Lark grammar, since the user wrote a schema or a pattern, and not that."""
     if error.startswith("NoExtension"):
         return "no text would match it"
-    return " ".join(re.sub(r"(?s)^at \S+: |\n +\d+ \| .*", "", error).split())[:500]
+    without_quotes = re.sub(r"(?s)^at \S+: |\n +\d+ \| .*", "", error)  # a position, and then numbered lines
+    return " ".join(without_quotes.split())[:500]

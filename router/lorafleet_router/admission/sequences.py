@@ -67,7 +67,7 @@ def make_sequence_group(
         for choice in range(params.n)
     ]
     if params.echo and params.logprobs is not None:
-        group[0].scores = pb.Scores()
+        group[0].scores = pb.Scores()  # the prompt's logprobs are computed once, for all choices
     return group
 
 
@@ -75,10 +75,10 @@ def last_occurrence(wanted: tuple[int, ...], tokens: "array[int]") -> int:
     """Where `wanted` last begins, or -1. The search is on bytes, so a match counts only where a token begins."""
     pattern = array("i", wanted).tobytes()
     data = tokens.tobytes()
-    at = data.rfind(pattern)
-    while at > 0 and at % tokens.itemsize:
-        at = data.rfind(pattern, 0, at + len(pattern) - 1)
-    return at // tokens.itemsize
+    offset = data.rfind(pattern)
+    while offset > 0 and offset % tokens.itemsize:  # the match begins inside a token, so look further back
+        offset = data.rfind(pattern, 0, offset + len(pattern) - 1)
+    return offset // tokens.itemsize
 
 
 def to_sampling(params: SamplingParams, seed: int, vocab: int) -> pb.Sampling:

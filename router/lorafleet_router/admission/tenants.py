@@ -33,31 +33,34 @@ class Access:
 
     def __init__(self, settings: Settings) -> None:
         entries = _read(Path(settings.tenants).expanduser()) if settings.tenants else []
-        self._is_open = not (entries or settings.api_key)
-        self._admin = _hash(settings.admin_key) if settings.admin_key else None
+        self._is_open = not (entries or settings.api_key)  # no key is needed, and everyone is the operator
+        self._admin_key_hash = _hash(settings.admin_key) if settings.admin_key else None
         operators = {_hash(key): OPERATOR for key in (settings.api_key, settings.admin_key) if key}
-        self._tenants = operators | {_hash(entry.key): entry.without_key() for entry in entries}
-        shares_a_key = len(self._tenants) < len(operators) + len(entries)
+        self._tenant_by_key_hash = operators | {_hash(entry.key): entry.without_key() for entry in entries}
+        shares_a_key = len(self._tenant_by_key_hash) < len(operators) + len(entries)
         shares_a_name = len({entry.name for entry in entries}) < len(entries)
         if shares_a_key or shares_a_name:
             raise StartError("--tenants: each tenant needs a name and a key of its own")
 
     def tenant(self, key: str) -> Tenant:
+        """The key's owner. Raises a 401 for an unknown key."""
         if self._is_open:
             return OPERATOR
-        if tenant := self._tenants.get(_hash(key)):
+        if tenant := self._tenant_by_key_hash.get(_hash(key)):
             return tenant
         raise RequestError(401, "send a valid key, as 'Authorization: Bearer KEY'", code="invalid_api_key")
 
     def is_operator(self, key: str) -> bool:
         """Whether the key may use every adapter, and so may know their names."""
-        return self._is_open or self._tenants.get(_hash(key)) is OPERATOR
+        return self._is_open or self._tenant_by_key_hash.get(_hash(key)) is OPERATOR
 
     def check_admin(self, key: str, loopback: bool) -> None:
-        """`loopback` says that only this machine can connect."""
-        if not self._admin and not loopback:
+        """Raises unless the key may use the admin routes. `loopback` says that only this machine can connect."""
+        if not self._admin_key_hash and not loopback:
             raise RequestError(404, "admin routes exist only with --admin-key, or on a loopback listener")
-        if self.tenant(key) is not OPERATOR or self._admin not in (None, _hash(key)):
+        is_operator = self.tenant(key) is OPERATOR
+        lacks_admin_key = self._admin_key_hash is not None and self._admin_key_hash != _hash(key)
+        if not is_operator or lacks_admin_key:
             raise RequestError(403, "this route needs the --admin-key")
 
 
@@ -67,7 +70,7 @@ def _hash(key: str) -> bytes:
 
 def _read(path: Path) -> list[_Entry]:
     try:
-        text = path.read_text("utf-8-sig")
+        text = path.read_text("utf-8-sig")  # a byte order mark is allowed
         fields = json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text)
         return msgspec.convert(fields, _File).tenants
     except (OSError, ValueError, msgspec.ValidationError) as error:

@@ -33,7 +33,7 @@ from lorafleet_router.text.chat_config import ChatConfig
 from lorafleet_router.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
-LEAST_DISK_CACHE_BYTES = 8 << 30
+MIN_DISK_CACHE_BYTES = 8 << 30  # unless --adapter-cache-size says otherwise
 T = TypeVar("T")
 
 
@@ -114,7 +114,7 @@ async def start_core(
     shard_output: OutputSink,
     stack: contextlib.AsyncExitStack,
 ) -> EngineCore:
-    """The shards, and the task that supervises them, run until `stack` closes."""
+    """Starts and warms up the shards, and builds the parts around them. All of it runs until `stack` closes."""
     launch = await launcher.prepare_model()
     model_folder = Path(launch.model_dir)
     warmup = Warmup(settings)
@@ -123,10 +123,12 @@ async def start_core(
 
     log.info("Starting the shard")
     if launch.dummy_weights and not (model_folder / "tokenizer.json").exists():
+        # Random weights need only a config.json. Without a tokenizer, each token's text is its number.
         await supervisor.start()
         tokenizer_folder = model_folder
         tokenizer = Tokenizer.of_numbers(warmup.info.vocab_size)
     else:
+        # Both take seconds, so the tokenizer is built while the shards warm up.
         preparing = start_task(stack, launcher.prepare_tokenizer(model_folder))
         tokenizer_folder, _ = await asyncio.gather(preparing, start_task(stack, supervisor.start()))
         tokenizer = await asyncio.to_thread(Tokenizer.load, tokenizer_folder)
@@ -138,7 +140,7 @@ async def start_core(
     executor = Executor(supervisor, warmup, scheduler)
     start_task(stack, supervisor.run(step_loop))
 
-    disk_cache_bytes = settings.adapter_cache_size or max(LEAST_DISK_CACHE_BYTES, 2 * warmup.budget.adapters)
+    disk_cache_bytes = settings.adapter_cache_size or max(MIN_DISK_CACHE_BYTES, 2 * warmup.budget.adapters)
     disk_cache = DiskCache(registry, executor, disk_cache_bytes)
     resolver = AdapterResolver(
         registry=registry,

@@ -63,7 +63,8 @@ class Engine:
         return self._access.is_operator(key)
 
     def check_admin(self, key: str) -> None:
-        self._access.check_admin(key, self.listens_on_loopback)
+        """Raises unless the key may use the admin routes."""
+        self._access.check_admin(key, loopback=self.listens_on_loopback)
 
     # Generation
 
@@ -137,11 +138,11 @@ class Engine:
         return await self._core.admission.with_tokenizer(request, tenant, work)
 
     async def tokenize_with_offsets(self, request: Request, tenant: Tenant) -> list[TokenSpan]:
-        """The prompt must be a text."""
+        """Each token with the characters that it came from. The prompt must be a text."""
         return await self._core.admission.with_tokenizer(request, tenant, partial(prompts.token_spans, request))
 
     async def detokenize(self, request: Request, tenant: Tenant) -> str:
-        """The prompt must be token ids. Special tokens are spelt out."""
+        """The text of a prompt of token ids. Special tokens are spelt out."""
 
         def work(chat_config: ChatConfig, tokenizer: Tokenizer) -> str:
             ids = prompts.tokenize(request, chat_config, tokenizer)
@@ -160,10 +161,11 @@ class Engine:
         return (await self._core.admission.chat_config(model, tenant)).vocab
 
     async def describe_all_adapters(self) -> list[Json]:
+        """The state of every adapter that the sources list, or that is in use."""
         return await self._core.adapters.describe_all()
 
     def describe_adapters(self, names: Iterable[str]) -> list[Json]:
-        """Asks no source, so it is quick."""
+        """The state of these adapters. This asks no source, so it is quick."""
         return self._core.registry.describe(names)
 
     def recent_adapters(self) -> list[str]:
@@ -175,10 +177,11 @@ class Engine:
         return AdapterResidency(on_device=registry.names_on_device(), awaited=registry.names_awaited())
 
     async def add_adapter_alias(self, name: str, path: str, replace: bool) -> None:
+        """Makes `name` another name for the adapter at `path`. With `replace`, the name may be an alias already."""
         await self._core.adapters.add_alias(name, path, replace)
 
     async def load_adapter(self, name: str, report: Report) -> None:
-        """Brings it to the device by generating one token, which waits its fair turn and proves that it runs."""
+        """Brings an adapter to the device by generating one token, which queues fairly and proves that it runs."""
         request = Request(model=name, prompts=([0],), params=SamplingParams(max_tokens=1), always_adapted=True)
         async with self.generate(request, OPERATOR, report) as generation:
             await generation.collect()
@@ -273,6 +276,7 @@ class Engine:
 
     @property
     def _core(self) -> EngineCore:
+        """Raises a 503 until warm-up is over."""
         self.check_started()
         assert self._started is not None
         return self._started

@@ -96,6 +96,7 @@ class OutputProcessor:
         return answers
 
     def stats(self) -> GenerationStats:
+        """The counts and times so far. Tokens that a request never read, because it was cut short, count too."""
         queue = self._queue
         unread = [] if self.done else [output for output in queue.outputs if isinstance(output, SequenceOutput)]
         return GenerationStats(
@@ -168,7 +169,7 @@ class Choice:
                 text += reader.flush()
             top = alternatives[(position - 1) * per_token : position * per_token] if position else []
             logprob = logprobs[position] if position < len(logprobs) else None
-            tokens.append(Token(token, logprob, top, offset, text))
+            tokens.append(Token(id=token, logprob=logprob, top=top, offset=offset, text=text))
             offset += len(text)
         return tokens
 

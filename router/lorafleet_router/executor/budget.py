@@ -1,8 +1,8 @@
 """Divides the memory limit into weights, scratch, adapters and KV, and explains the result. No I/O.
 
-All defaults follow one number, the scale: the KV blocks that they are in proportion to. The step, the context, the
-pool and the cache each grow with it, up to their own caps. A budget has the largest scale that fits, so a higher
-limit never gives less of anything.
+Every default is worked out from one number, `target_blocks`, which is the size of the KV cache that it would suit. The
+batch size, the context, the adapter pool and the cache itself each grow with it, up to their own caps. A binary search
+finds the largest target whose budget fits, so a higher limit never gives less of anything.
 """
 
 import math
@@ -16,13 +16,14 @@ from lorafleet_router.config import Settings, flag, format_size
 from lorafleet_router.errors import StartError
 
 POOL_PER_KV_BYTE = 0.4  # the adapter pool's default size, for each byte of KV cache
-MOST_POOL_FRACTION = 0.2  # of the limit, as is the next
-LEAST_POOL_FRACTION = MOST_POOL_FRACTION / 32
+# The bounds of the pool's default size, as fractions of the memory limit.
+MAX_POOL_FRACTION = 0.2
+MIN_POOL_FRACTION = MAX_POOL_FRACTION / 32
 KV_TOKENS_PER_ROW = 256  # rows with less cache than this would mostly pre-empt each other
-ROW_MULTIPLE = 8
-LEAST_CONTEXT = 128
+ROW_MULTIPLE = 8  # a default batch size above this is rounded down to a multiple of it
+MIN_CONTEXT = 128  # tokens; the default context shrinks no further to fit the memory limit
 MAX_KV_TOKENS = 1 << 30
-MAX_SLOTS = 4096
+MAX_SLOTS = 4096  # adapters on the device at once
 MIB = 1 << 20
 
 
@@ -45,6 +46,7 @@ class MemoryBudget:
         return self.weights + self.scratch + self.adapters + self.kv
 
     def table(self) -> str:
+        """The budget as the log and the errors show it."""
         capacity = self.capacity
         kv_tokens = capacity.blocks * capacity.block_tokens
         lines = [
@@ -59,7 +61,7 @@ class MemoryBudget:
 
 
 def merge_shard_infos(shards: Sequence[pb.InfoReply]) -> pb.InfoReply:
-    """A group has one budget, which must hold the largest needs on the smallest shard."""
+    """One reply for a whole group. All shards share a budget, so it has the largest needs and the least free memory."""
     info = pb.InfoReply()
     info.CopyFrom(shards[0])
     kinds = {f"{shard.dtype} on {shard.device}" for shard in shards}
@@ -75,9 +77,10 @@ def merge_shard_infos(shards: Sequence[pb.InfoReply]) -> pb.InfoReply:
 
 
 def make_budget(settings: Settings, info: pb.InfoReply, extra_scratch: int = 0) -> MemoryBudget:
-    """Defaults shrink until they fit. Values that the user set never do: the error says which would work.
+    """Makes the largest budget that fits. Defaults shrink for that, but values that the user set never do.
 
-    `extra_scratch` is what the probe found beyond the formula.
+    If none fits, the `StartError` says which flags would work. `extra_scratch` is the bytes of scratch memory that
+    warm-up measured beyond the formula here.
     """
     _check_lengths(settings, info)
     budget = _fit(settings, info, extra_scratch)
@@ -110,34 +113,36 @@ def _check_lengths(settings: Settings, info: pb.InfoReply) -> None:
 
 
 def _fit(settings: Settings, info: pb.InfoReply, extra_scratch: int) -> MemoryBudget:
-    """The budget of the largest scale that fits, or else of the smallest."""
+    """The budget of the largest target that fits, or else of the smallest."""
     sizes = info.sizes
 
-    def is_too_large(scale: int) -> bool:
-        budget = _divide(settings, info, extra_scratch, scale)
-        # The pool counts before it is rounded down to pages, or each page that it gains would cost the cache a block.
-        part_of_a_page = _pool_bytes(settings, info, scale) / sizes.page - budget.capacity.pages
+    def is_too_large(target_blocks: int) -> bool:
+        budget = _divide(settings, info, extra_scratch, target_blocks)
+        # The pool is counted before it is rounded down to whole pages. Otherwise, a higher limit that just gave it one
+        # more page would take blocks from the KV cache.
+        part_of_a_page = _pool_bytes(settings, info, target_blocks) / sizes.page - budget.capacity.pages
         return budget.total + part_of_a_page * (sizes.page + sizes.scratch_per_page) > budget.limit
 
     first_too_large = bisect_left(range(MAX_KV_TOKENS // info.block_tokens), True, key=is_too_large)
-    return _divide(settings, info, extra_scratch, scale=max(0, first_too_large - 1))
+    return _divide(settings, info, extra_scratch, target_blocks=max(0, first_too_large - 1))
 
 
 def _limit(settings: Settings, info: pb.InfoReply) -> int:
     return settings.memory_limit or info.default_memory_limit
 
 
-def _pool_bytes(settings: Settings, info: pb.InfoReply, scale: int) -> float:
+def _pool_bytes(settings: Settings, info: pb.InfoReply, target_blocks: int) -> float:
+    """The adapter pool's size, before it is rounded down to whole pages."""
     limit = _limit(settings, info)
     if settings.adapter_memory_fraction is not None:
         return limit * settings.adapter_memory_fraction
-    in_proportion = POOL_PER_KV_BYTE * scale * info.sizes.block
-    return min(max(in_proportion, limit * LEAST_POOL_FRACTION), limit * MOST_POOL_FRACTION)
+    in_proportion = POOL_PER_KV_BYTE * target_blocks * info.sizes.block
+    return min(max(in_proportion, limit * MIN_POOL_FRACTION), limit * MAX_POOL_FRACTION)
 
 
-def _step_size(settings: Settings, info: pb.InfoReply, scale: int) -> tuple[int, int]:
+def _step_size(settings: Settings, info: pb.InfoReply, target_blocks: int) -> tuple[int, int]:
     """The most rows, and the most prompt tokens, in one step."""
-    rows = max(1, scale * info.block_tokens // KV_TOKENS_PER_ROW)
+    rows = max(1, target_blocks * info.block_tokens // KV_TOKENS_PER_ROW)
     if rows > ROW_MULTIPLE:
         rows -= rows % ROW_MULTIPLE
     rows = min(rows, info.default_rows)
@@ -145,45 +150,47 @@ def _step_size(settings: Settings, info: pb.InfoReply, scale: int) -> tuple[int,
     return settings.max_batch_size or rows, settings.max_batch_prefill_tokens or prefill
 
 
-def _divide(settings: Settings, info: pb.InfoReply, extra_scratch: int, scale: int) -> MemoryBudget:
-    """The budget at one scale, whether or not it fits."""
+def _divide(settings: Settings, info: pb.InfoReply, extra_scratch: int, target_blocks: int) -> MemoryBudget:
+    """The budget for one target, whether or not it fits."""
     sizes = info.sizes
     block_tokens = info.block_tokens
     limit = _limit(settings, info)
-    rows, prefill = _step_size(settings, info, scale)
-    pool_bytes = _pool_bytes(settings, info, scale)
+    rows, prefill = _step_size(settings, info, target_blocks)
+    pool_bytes = _pool_bytes(settings, info, target_blocks)
     pages = int(pool_bytes) // sizes.page
 
-    most_blocks = (settings.max_batch_total_tokens or MAX_KV_TOKENS) // block_tokens
-    asked = settings.max_total_tokens or info.context
-    least = settings.max_total_tokens or max(LEAST_CONTEXT, (settings.max_input_length or 0) + 1)
-    # A request's context is the least of three bounds. Each is listed under the flag that would raise it.
+    max_blocks = (settings.max_batch_total_tokens or MAX_KV_TOKENS) // block_tokens
+    wanted_context = settings.max_total_tokens or info.context
+    min_context = settings.max_total_tokens or max(MIN_CONTEXT, (settings.max_input_length or 0) + 1)
+    # A request's context is the smallest of three bounds. Each is listed under the flag that would raise it, if any.
+    wanted_context_flag = flag("max_total_tokens") if wanted_context < info.context else None
     bounds = {
-        flag("max_total_tokens") if asked < info.context else None: asked,
-        flag("max_batch_total_tokens"): most_blocks * block_tokens,
-        flag("memory_limit"): max(least, scale * block_tokens),
+        wanted_context_flag: wanted_context,
+        flag("max_batch_total_tokens"): max_blocks * block_tokens,
+        flag("memory_limit"): max(min_context, target_blocks * block_tokens),
     }
     context_flag, context = min(bounds.items(), key=lambda bound: bound[1])
     context_blocks = math.ceil(context / block_tokens)
-    # With twice what all rows can hold at once, the prefix cache has plenty too.
-    blocks = max(context_blocks, min(scale, most_blocks, 2 * rows * context_blocks))
+    # The cache holds one whole context at the least. It stops at twice what all rows could hold at once, which leaves
+    # plenty for prefix caching.
+    blocks = max(context_blocks, min(target_blocks, max_blocks, 2 * rows * context_blocks))
 
     scratch = extra_scratch + sizes.scratch_fixed + pages * sizes.scratch_per_page
     scratch += (rows + prefill) * sizes.scratch_per_token + rows * sizes.scratch_per_row
     scratch += context_blocks * (block_tokens * sizes.scratch_per_position + rows * sizes.scratch_per_row_block)
 
-    shrunk = [
+    defaults = [
         ("max_batch_size", info.default_rows, rows),
         ("max_batch_prefill_tokens", info.default_prefill_tokens, prefill),
-        ("adapter_memory_fraction", MOST_POOL_FRACTION, round(pool_bytes / limit, 3)),
+        ("adapter_memory_fraction", MAX_POOL_FRACTION, round(pool_bytes / limit, 3)),
     ]
     notes = [
-        f"{flag(name)} shrank from {usual} to {now} to fit"
-        for name, usual, now in shrunk
-        if now != usual and getattr(settings, name) is None
+        f"{flag(name)} shrank from {usual} to {actual} to fit"
+        for name, usual, actual in defaults
+        if actual != usual and getattr(settings, name) is None
     ]
-    if context < asked:
-        notes.append(f"a request may have {context:,} tokens, not {asked:,}; raise {context_flag} for more")
+    if context < wanted_context:
+        notes.append(f"a request may have {context:,} tokens, not {wanted_context:,}; raise {context_flag} for more")
     if (settings.max_input_length or 0) >= context:
         notes.append(f"so a prompt may have {context - 1:,} tokens, not those of --max-input-length")
     capacity = pb.Capacity(
@@ -213,21 +220,22 @@ def _advice(settings: Settings, info: pb.InfoReply, extra_scratch: int) -> Itera
 
     def works(name: str, value: Any, free: float = info.free_memory) -> bool:
         changed = replace(settings, **{name: value})
-        budget = _divide(changed, info, extra_scratch, scale=0)
+        budget = _divide(changed, info, extra_scratch, target_blocks=0)
         leaves_a_token = (changed.max_input_length or 1) < (changed.max_total_tokens or info.context)
         return leaves_a_token and budget.total <= budget.limit <= free
 
-    cures = []
+    # Each size that the user set is halved until it fits, and the pool's fraction is lowered a per cent at a time.
+    fixes = []
     for name in ("max_total_tokens", "max_input_length", "max_batch_size", "max_batch_prefill_tokens"):
         value = (getattr(settings, name) or 0) // 2
         while value and not works(name, value):
             value //= 2
         if value:
-            cures.append(f"{flag(name)} {value}")
+            fixes.append(f"{flag(name)} {value}")
     percent = int(100 * (settings.adapter_memory_fraction or 0))
     for lower in range(percent - 1, 0, -1):
         if works("adapter_memory_fraction", lower / 100):
-            cures.append(f"--adapter-memory-fraction {lower / 100}")
+            fixes.append(f"--adapter-memory-fraction {lower / 100}")
             break
 
     # The lowest memory limit that would work, in MiB, to within 2%.
@@ -235,9 +243,9 @@ def _advice(settings: Settings, info: pb.InfoReply, extra_scratch: int) -> Itera
     first = bisect_left(limits, True, key=lambda limit: works("memory_limit", limit * MIB, math.inf))
     needed = limits[first] if first < len(limits) else None
     if needed and needed * MIB <= info.free_memory:
-        cures.append(f"--memory-limit {needed}MiB")
-    if cures:
-        yield "Any one of these would work: " + "; ".join(cures)
+        fixes.append(f"--memory-limit {needed}MiB")
+    if fixes:
+        yield "Any one of these would work: " + "; ".join(fixes)
     elif needed:
         yield f"--memory-limit {needed}MiB would work where that much is free; here {format_size(info.free_memory)} is."
     else:

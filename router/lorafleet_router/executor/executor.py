@@ -12,15 +12,15 @@ from lorafleet_router.executor.supervisor import Supervisor
 from lorafleet_router.executor.warmup import Warmup
 from lorafleet_router.scheduler.core import Scheduler
 
-CALL_SECONDS = 120
-NOTICE_SECONDS = 0.25  # for the supervisor to notice a failure that a call met first
+CALL_SECONDS = 120  # the timeout of each call, which may have to download an adapter
+RETRY_SECONDS = 0.25  # a call may meet a shard's death first, and this gives the supervisor time to notice it too
 
 
 def _shard_is_gone(error: BaseException) -> bool:
     return isinstance(error, ShardError) and error.code == grpc.StatusCode.UNAVAILABLE
 
 
-_again_after_a_restart = retry(retry=retry_if_exception(_shard_is_gone), wait=wait_fixed(NOTICE_SECONDS))
+_retry_after_restart = retry(retry=retry_if_exception(_shard_is_gone), wait=wait_fixed(RETRY_SECONDS))
 
 
 class Executor:
@@ -37,19 +37,19 @@ class Executor:
 
     @property
     def budget(self) -> MemoryBudget:
-        """It shrinks if the shards restart because their memory ran out."""
+        """The latest memory budget. It shrinks if the shards restart because their memory ran out."""
         return self._warmup.budget
 
     @property
     def capacity(self) -> pb.Capacity:
-        """What a sequence must fit into now. During a restart, the budget may be ahead of this."""
+        """What a sequence must fit into now. During a restart, `budget` may have the next group's capacity already."""
         return self._scheduler.capacity
 
     @property
     def dead_reason(self) -> str | None:
         return self._supervisor.dead_reason
 
-    @_again_after_a_restart
+    @_retry_after_restart
     async def prepare_adapter(self, request: pb.PrepareRequest, known_digests: Container[str] = ()) -> pb.PrepareReply:
         """Has every node validate an adapter and pack it into its disk cache.
 
@@ -58,19 +58,19 @@ class Executor:
         group = await self._supervisor.running_group()
         return await group.prepare_adapter(request, known_digests, CALL_SECONDS)
 
-    @_again_after_a_restart
+    @_retry_after_restart
     async def release_adapter(self, digest: str) -> None:
         """Removes a packed adapter from every node's disk cache."""
         group = await self._supervisor.running_group()
         await group.release_adapter(digest, CALL_SECONDS)
 
-    @_again_after_a_restart
+    @_retry_after_restart
     async def list_adapters(self, limit: int) -> pb.ListReply:
         """The names in the adapter sources. A limit of 0 lists all."""
         group = await self._supervisor.running_group()
         return await group.list_adapters(limit, CALL_SECONDS)
 
-    @_again_after_a_restart
+    @_retry_after_restart
     async def prepare_grammar(self, grammar: pb.Grammar) -> pb.GrammarReply:
         """Has the shard compile a grammar, so that the step that starts its request need not."""
         group = await self._supervisor.running_group()

@@ -14,8 +14,8 @@ from lorafleet_router.executor.shard_client import Credentials, ShardClient
 from lorafleet_router.executor.step_loop import StepLoop
 from lorafleet_router.executor.step_stream import StepStream
 
-JOIN_SECONDS = 180
-PEER_EXIT_SECONDS = 0.3  # from a broken collective to the exit status of the shard whose death broke it
+JOIN_SECONDS = 180  # for the router to reach the shards, and for them to find each other
+PEER_EXIT_SECONDS = 0.3  # to wait, after a shard's internal error, in case another shard's death was its cause
 T = TypeVar("T")
 
 
@@ -167,7 +167,8 @@ class ShardGroup:
             if len(self._shards) == 1 or error.code == grpc.StatusCode.FAILED_PRECONDITION:
                 raise
             if error.code == grpc.StatusCode.INTERNAL:
-                # A shard's death also breaks its peers' collectives. Its exit status says more, so that may go first.
+                # A shard's death also breaks its peers' collectives. Its exit status is the better error, and the wait
+                # lets `_unless_dead` see that first.
                 await asyncio.sleep(PEER_EXIT_SECONDS)
             raise ShardError(error.code, f"shard {rank}: {error}") from None
 
@@ -183,7 +184,7 @@ class ShardGroup:
             raise ShardError(grpc.StatusCode.UNAVAILABLE, "it was stopped")
         except ShardError as error:
             if error.code == grpc.StatusCode.UNAVAILABLE:
-                # A connection breaks a moment before its process's exit status arrives, and that says more.
+                # A connection breaks a moment before its process's exit status arrives, which is the better error.
                 await asyncio.wait(self._deaths, timeout=1, return_when=asyncio.FIRST_COMPLETED)
                 self._raise_if_dead()
             raise
@@ -199,6 +200,6 @@ class ShardGroup:
 
 
 def _discard_outcome(task: "asyncio.Future[Any]") -> None:
-    """One cause of a failure is enough. asyncio would log each further exception that nobody has read."""
+    """Marks a task's exception as read, or asyncio would log it. One cause of a failure is enough."""
     if not task.cancelled():
         task.exception()

@@ -27,7 +27,10 @@ class Loaders:
     async def prepare(
         self, request: pb.PrepareRequest, known_digests: Container[str], timeout: float
     ) -> pb.PrepareReply:
-        """After a failure, what some nodes did pack is removed again, unless it is among the `known_digests`."""
+        """Has every node pack the adapter, and checks that they all got the same digest.
+
+        After a failure, what some nodes did pack is removed again, unless it is among the `known_digests`.
+        """
         # A stamp tells whether a node's copy of the files has changed. The request has one for each node.
         stamps = request.stamp.split() or [""] * len(self._first_shards)
         shards = zip(self._first_shards.values(), stamps, strict=False)
@@ -54,17 +57,18 @@ class Loaders:
 async def _prepare_on(
     shard: ShardClient, request: pb.PrepareRequest, stamp: str, timeout: float
 ) -> pb.PrepareReply | ShardError:
-    own = pb.PrepareRequest()
-    own.CopyFrom(request)
-    own.stamp = stamp
+    """Returns an error instead of raising it, so that the other nodes' calls finish too."""
+    node_request = pb.PrepareRequest()
+    node_request.CopyFrom(request)
+    node_request.stamp = stamp
     try:
-        return await shard.prepare_adapter(own, timeout)
+        return await shard.prepare_adapter(node_request, timeout)
     except ShardError as error:
         return error
 
 
 def _merge(replies: list[pb.PrepareReply]) -> pb.PrepareReply:
-    """One reply for the group. All shards give an adapter the same pages, so it takes as many as the neediest asks."""
+    """One reply for the group. An adapter gets the same pages on all shards, so its largest size counts."""
     merged = pb.PrepareReply()
     merged.CopyFrom(min(replies, key=lambda reply: reply.unchanged))  # a full reply, if any node gave one
     merged.stamp = " ".join(reply.stamp for reply in replies)

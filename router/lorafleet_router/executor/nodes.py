@@ -19,12 +19,12 @@ from lorafleet_router.executor.processes import OutputSink, ShardProcesses
 from lorafleet_router.executor.shard_client import Credentials
 
 log = logging.getLogger(__name__)
-HELLO_SECONDS = 10
-RETRY_SECONDS = 0.25
+HELLO_SECONDS = 10  # for a node to answer the first call
+RETRY_SECONDS = 0.25  # between attempts to reach a node that is absent
 REMIND_SECONDS = 30  # between the log's lines on a node that is being waited for
 RUN_SECONDS = 60  # for a node to start its shards; its previous ones may take 30 s to die
 # What a call gets from a node that is not up yet, or serves another router.
-ABSENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
+ABSENT_CODES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
 
 
 class Nodes:
@@ -42,8 +42,11 @@ class Nodes:
         self._remote_counts: list[int] | None = None  # how many shards each other node ran in the last group
 
     async def start(self, timeout: float) -> ShardGroup:
-        """Waits that many seconds for nodes that are absent or taken. Each try greets all, as any may have changed."""
-        remind_after = 1.0
+        """Starts the processes of a new group. Waits `timeout` seconds for nodes that are down or serve another router.
+
+        Each attempt checks all nodes again, since any of them may have been replaced meanwhile.
+        """
+        remind_after = 1.0  # seconds since the first attempt
 
         def remind(state: RetryCallState) -> None:
             nonlocal remind_after
@@ -53,7 +56,7 @@ class Nodes:
                 remind_after = waited + REMIND_SECONDS
 
         retrying = AsyncRetrying(
-            retry=retry_if_exception(lambda error: isinstance(error, ShardError) and error.code in ABSENT),
+            retry=retry_if_exception(lambda error: isinstance(error, ShardError) and error.code in ABSENT_CODES),
             wait=wait_fixed(RETRY_SECONDS),
             stop=stop_after_delay(timeout),
             before_sleep=remind,
@@ -132,7 +135,7 @@ class Nodes:
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.UNAUTHENTICATED:
                 raise StartError(f"the shard at {address} has another --shard-secret") from None
-            if error.code() not in ABSENT:
+            if error.code() not in ABSENT_CODES:
                 raise StartError(f"{address} is no `lorafleet shard`: it answered {error.code().name}") from None
             raise ShardError(error.code(), f"the shard at {address}: {error.details()}") from None
 
@@ -167,6 +170,7 @@ class RemoteProcesses:
 
     async def _watch(self, address: str, call: Any) -> str:
         with contextlib.suppress(grpc.RpcError, asyncio.CancelledError):
+            # The call's second and last reply says how a shard died.
             if (reply := await call.read()) is not grpc.aio.EOF:
                 return f"at {address}, {reply.death}"
         return f"the connection to {address} was lost"

@@ -11,7 +11,7 @@ from google.protobuf.json_format import MessageToJson
 
 from lorafleet_proto import shard_pb2 as pb
 
-OUTPUT_BYTES = 16384
+READ_BYTES = 16384  # of the shards' output, in one iteration of the event loop
 OutputSink = Callable[[bytes], None]  # is given what the processes print
 
 
@@ -33,37 +33,37 @@ class ShardProcesses:
         output: OutputSink,
         variables: Mapping[str, str] | None = None,
     ) -> Self:
-        """Starts a process for each of the launch's `neighbours`, to listen at these addresses.
+        """Starts a process for each rank in the launch's `neighbours`, to listen at these addresses.
 
         Their output is always read, so no write can stall them. Their input closes when this process is gone, which is
         their sign to exit.
         """
         self = cls()
-        read, write = os.pipe()
-        _drain(read, output)
+        read_end, write_end = os.pipe()
+        _forward_output(read_end, output)
         try:
             for shard, address in zip(launch.neighbours, addresses, strict=True):
-                own = pb.Launch()
-                own.CopyFrom(launch)
-                own.shard = shard
-                own.address = address
+                shard_launch = pb.Launch()
+                shard_launch.CopyFrom(launch)
+                shard_launch.shard = shard
+                shard_launch.address = address
                 process = await asyncio.create_subprocess_exec(
                     *command,
-                    MessageToJson(own, indent=None),
+                    MessageToJson(shard_launch, indent=None),
                     stdin=asyncio.subprocess.PIPE,
-                    stdout=write,
-                    stderr=write,
+                    stdout=write_end,
+                    stderr=write_end,
                     env={**os.environ, **(variables or {})},
                     start_new_session=True,  # out of reach of Ctrl-C
                 )
                 self.pids.append(process.pid)
                 self._processes.append(process)
-                self._exits.append(asyncio.create_task(self._watch(process, own)))
+                self._exits.append(asyncio.create_task(self._watch(process, shard_launch)))
         except BaseException:
             await self.stop()
             raise
         finally:
-            os.close(write)
+            os.close(write_end)
         return self
 
     async def stop(self) -> None:
@@ -81,11 +81,12 @@ class ShardProcesses:
             self.death.set_result(f"shard {launch.shard} {how}" if launch.shards > 1 else f"it {how}")
 
 
-def _drain(descriptor: int, output: OutputSink) -> None:
+def _forward_output(descriptor: int, output: OutputSink) -> None:
+    """Passes on what arrives in the pipe, and closes it when the last process that writes to it is gone."""
     loop = asyncio.get_running_loop()
 
     def read() -> None:
-        if data := os.read(descriptor, OUTPUT_BYTES):
+        if data := os.read(descriptor, READ_BYTES):
             output(data)
         else:
             loop.remove_reader(descriptor)

@@ -13,7 +13,8 @@ from lorafleet_router.scheduler.sequence import BASE, Failure, Sequence, Sequenc
 from lorafleet_router.telemetry.histogram import ROWS, Histogram
 from lorafleet_router.telemetry.report import NEVER, Period
 
-# Readers that are woken in one iteration of the event loop. Sending a step takes several, so each must be short.
+# How many requests are woken to read their tokens in one iteration of the event loop. gRPC needs several iterations to
+# send a step, so each must be short, or the device would wait.
 READERS_AT_ONCE = 8
 CANARY_ID = -1  # a sequence id that no request has
 
@@ -59,12 +60,15 @@ class StepLoop:
         self._last_copy: dict[int, Period] = {}  # by slot
         self._queues: dict[int, OutputQueue] = {}  # by sequence id
         self._groups: dict[int, list[Sequence]] = {}  # by the id of their first sequence, until that has a token
-        self._to_wake: OrderedDict[OutputQueue, None] = OrderedDict()
+        self._to_wake: OrderedDict[OutputQueue, None] = OrderedDict()  # an ordered set of those with unread outputs
 
     # Requests
 
     def submit(self, groups: list[list[Sequence]], every_token: bool, arrived: float = 0) -> OutputQueue:
-        """A group shares a prompt. Its first sequence goes ahead, so that the others find it in the prefix cache."""
+        """Queues one request's sequences, and returns where their outputs will arrive.
+
+        A group shares a prompt. Its first sequence goes ahead, so that the others find it in the prefix cache.
+        """
         queue = OutputQueue(every_token, arrived)
         for group in groups:
             self._queues |= {sequence.id: queue for sequence in group}
@@ -85,7 +89,10 @@ class StepLoop:
         self._groups.pop(sequence_id, None)
 
     def fail_all(self, status: int, message: str) -> None:
-        """Leaves the scheduler alone, as it may be what broke. Each reader cancels its own sequence."""
+        """Gives every open request this error. The scheduler is not called, since it may be what broke.
+
+        Each request then cancels its own sequences as it ends.
+        """
         for sequence_id in list(self._queues):
             self._post(sequence_id, RequestError(status, message), last=True)
 
@@ -99,7 +106,7 @@ class StepLoop:
             await self._work_arrived.wait()
 
     def send_steps(self, even_empty: bool = False) -> None:
-        """As many as the scheduler has ready. With `even_empty`, at least one."""
+        """Sends as many steps as the scheduler has ready. With `even_empty`, one goes out even if it has no work."""
         while self.send and (step := self.scheduler.next_step(even_empty)):
             for load in step.loads:
                 load.name = self._source_name(load.digest)
@@ -181,6 +188,7 @@ class StepLoop:
                 self._post(output.sequence, output, last=output.finish is not None)
 
     def _post(self, sequence_id: int, output: SequenceOutput | RequestError, last: bool) -> None:
+        """Puts an output in its request's queue, unless the request has left. `last` says that the sequence is over."""
         queue = self._queues.pop(sequence_id, None) if last else self._queues.get(sequence_id)
         if queue is None:
             return

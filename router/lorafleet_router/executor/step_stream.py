@@ -11,9 +11,9 @@ from lorafleet_router.errors import ShardError
 from lorafleet_router.executor.shard_client import ShardClient, as_shard_errors
 from lorafleet_router.executor.step_loop import StepLoop
 
-TICK_SECONDS = 0.1
-HEARTBEAT_TICKS = 10  # an idle shard gets an empty step this often, so that a frozen one is found before a request is
-LEAST_LOAD_SECONDS = 60  # that copying an adapter to the device may take, however short --step-timeout is
+TICK_SECONDS = 0.1  # between the watchdog's checks
+HEARTBEAT_TICKS = 10  # an idle shard gets an empty step this often, to find a frozen one before a request comes
+MIN_LOAD_TIMEOUT_SECONDS = 60  # a copy of an adapter to the device may take this long, however short --step-timeout is
 
 
 class StepStream:
@@ -25,7 +25,8 @@ class StepStream:
         self._step_loop = step_loop
         self._calls = [shard.open_step_stream() for shard in shards]
         self._unwritten = [asyncio.Queue[pb.StepRequest]() for _ in shards]
-        self._replies: dict[str | int, dict[int, pb.StepReply]] = {}  # by a load's digest or a step's number; by shard
+        # The replies that wait for those of the other shards: by a load's digest or a step's number, and then by shard.
+        self._replies: dict[str | int, dict[int, pb.StepReply]] = {}
 
     def send(self, step: pb.StepRequest) -> None:
         for queue in self._unwritten:
@@ -36,7 +37,7 @@ class StepStream:
             call.cancel()
 
     async def write(self, shard: int) -> None:
-        """Never returns: if the stream ends, it is `read` that learns why."""
+        """Writes the queued steps to one shard. It never returns: if the stream ends, it is `read` that learns why."""
         call = self._calls[shard]
         queue = self._unwritten[shard]
         with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
@@ -45,7 +46,7 @@ class StepStream:
         await asyncio.Future()
 
     async def read(self, shard: int) -> None:
-        """Raises why the stream ended."""
+        """Passes one shard's replies on until its stream ends, and then raises why it did."""
         call = self._calls[shard]
         with as_shard_errors():
             while isinstance(reply := await call.read(), pb.StepReply):
@@ -53,7 +54,10 @@ class StepStream:
         raise ShardError(grpc.StatusCode.UNAVAILABLE, "it closed the step stream")
 
     async def watch(self, step_timeout: float) -> None:
-        """The watchdog. It counts its own ticks, so that a pause of the router is not held against the shards."""
+        """The watchdog, which raises if a step or a load is overdue.
+
+        It counts its own ticks and reads no clock, so that a pause of the router is not held against the shards.
+        """
         scheduler = self._step_loop.scheduler
         idle_ticks = 0
         who = "a shard" if len(self._calls) > 1 else "it"
@@ -64,7 +68,7 @@ class StepStream:
             if self.silent_seconds > step_timeout:
                 message = f"{who} was silent for {step_timeout:g} s (--step-timeout)"
                 raise ShardError(grpc.StatusCode.UNAVAILABLE, message)
-            if self._load_seconds > max(step_timeout, LEAST_LOAD_SECONDS):
+            if self._load_seconds > max(step_timeout, MIN_LOAD_TIMEOUT_SECONDS):
                 raise ShardError(grpc.StatusCode.UNAVAILABLE, f"a load took over {self._load_seconds:.0f} s")
             idle_ticks = 0 if scheduler.in_flight else idle_ticks + 1
             if idle_ticks >= HEARTBEAT_TICKS:
@@ -82,8 +86,9 @@ class StepStream:
         del self._replies[key]
         if is_load:
             self._load_seconds = 0
-            # If the load failed on any shard, it has failed. An empty error sorts first.
-            self._step_loop.receive_load(max((one.loaded for one in replies.values()), key=lambda load: load.error))
+            # If the load failed on any shard, it has failed. Any error sorts after the empty one.
+            loads = [shard_reply.loaded for shard_reply in replies.values()]
+            self._step_loop.receive_load(max(loads, key=lambda load: load.error))
         else:
             self.silent_seconds = 0
             self._step_loop.receive_step(replies[0].result)  # only the first shard samples

@@ -15,13 +15,14 @@ from lorafleet_router.executor.warmup import Warmup, WarmupOutOfMemory
 
 log = logging.getLogger(__name__)
 
-FIRST_START_SECONDS = 3600  # for each call; the largest models load slowly from network disks
-MEMORY_ATTEMPTS = 4
-FAILED_STARTS_UNTIL_DEAD = 3
+FIRST_START_SECONDS = 3600  # for each call of the first warm-up; the largest models load slowly from network disks
+MIN_RESTART_SECONDS = 120  # for each call of a later one, which otherwise gets five times what the first warm-up took
+MEMORY_ATTEMPTS = 4  # warm-ups that may run out of memory, each with a smaller budget
+FAILED_STARTS_UNTIL_DEAD = 3  # in a row; open requests then fail, and so does the liveness probe
 STEADY_SECONDS = 60  # a group that lasted this long is replaced without delay
-# The exponential back-off between restarts, in seconds.
-FIRST_DELAY = 0.25
-LONGEST_DELAY = 10
+# The exponential back-off between restarts.
+FIRST_DELAY_SECONDS = 0.25
+MAX_DELAY_SECONDS = 10
 
 
 class Supervisor:
@@ -59,13 +60,13 @@ class Supervisor:
         except ShardError as error:
             explains_itself = error.code == grpc.StatusCode.FAILED_PRECONDITION
             raise StartError(str(error) if explains_itself else f"the shard failed to start: {error}") from None
-        self._start_timeout = max(120, 5 * seconds)
+        self._start_timeout = max(MIN_RESTART_SECONDS, 5 * seconds)
         self._mark_up()
 
     async def run(self, step_loop: StepLoop) -> None:
         """Runs the loop's steps on one group after another. Returns only when no new group can help."""
         self._step_loop = step_loop
-        short_lives = 0  # how many groups in a row have failed soon after their start
+        early_failures = 0  # how many groups in a row have failed soon after their start
         try:
             while self._group:
                 began = time.monotonic()
@@ -73,7 +74,7 @@ class Supervisor:
                     await self._group.run_steps(step_loop, self._warmup.step_timeout)
                 except ShardError as error:
                     log.error("The shard failed, and is being replaced: %s", error)
-                    short_lives = short_lives + 1 if time.monotonic() - began < STEADY_SECONDS else 0
+                    early_failures = early_failures + 1 if time.monotonic() - began < STEADY_SECONDS else 0
                     self._is_up = False
                     self._up_or_dead.clear()
                     worth_restarting = step_loop.shards_lost(last_line(error))
@@ -81,7 +82,7 @@ class Supervisor:
                     if not worth_restarting:
                         self.give_up("every shard fails on the simplest request; the server's log says why")
                         return
-                    await self._restart(error.code == grpc.StatusCode.RESOURCE_EXHAUSTED, short_lives)
+                    await self._restart(early_failures, out_of_memory=error.code == grpc.StatusCode.RESOURCE_EXHAUSTED)
                     step_loop.shards_restarted(self._warmup.budget.capacity)
                     self._mark_up()
         except Exception as error:
@@ -89,7 +90,7 @@ class Supervisor:
             self.give_up(f"the scheduler failed with {error!r}")
 
     async def running_group(self) -> ShardGroup:
-        """Waits while the group restarts."""
+        """The group to call. Waits while it restarts, and raises a 503 if the supervisor has given up."""
         await self._up_or_dead.wait()
         if self.dead_reason or not self._group:
             raise RequestError(503, self.dead_reason or "there is no shard")
@@ -107,17 +108,17 @@ class Supervisor:
         if self._group:
             await self._group.stop()
 
-    async def _restart(self, out_of_memory: bool, short_lives: int) -> None:
+    async def _restart(self, early_failures: int, *, out_of_memory: bool) -> None:
         """Tries until a new group is warm. After a few failures the server counts as dead, but the tries go on."""
         memory_limit = self._warmup.memory_limit
         if out_of_memory:
             self._warmup.lower_memory_limit()
-        if short_lives:
-            await asyncio.sleep(_restart_delay(short_lives))
+        if early_failures:
+            await asyncio.sleep(_restart_delay(early_failures))
         start_failures = (ShardError, StartError, OSError)
         async for attempt in AsyncRetrying(
             retry=retry_if_exception_type(start_failures),
-            wait=lambda state: _restart_delay(short_lives + state.attempt_number),
+            wait=lambda state: _restart_delay(early_failures + state.attempt_number),
         ):
             with attempt:
                 self.restarts += 1
@@ -170,4 +171,4 @@ class Supervisor:
 def _restart_delay(failures: int) -> float:
     """Seconds to wait after this many failures in a row."""
     doublings = min(failures - 1, 10)
-    return min(LONGEST_DELAY, FIRST_DELAY * 2.0**doublings)
+    return min(MAX_DELAY_SECONDS, FIRST_DELAY_SECONDS * 2.0**doublings)

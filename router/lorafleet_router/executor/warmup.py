@@ -27,13 +27,13 @@ class Warmup:
     def __init__(self, settings: Settings) -> None:
         self.memory_limit = settings.memory_limit  # falls each time that memory runs out
         self.graphs = 0  # how many CUDA graphs were captured
-        self.step_timeout = 0.0  # seconds
+        self.step_timeout = 0.0  # seconds of silence after which a shard counts as dead
         self._settings = settings
         self._extra_scratch = 0  # bytes that the probe measured beyond the budget's formula
         self._needs_budget = True
 
     async def run(self, group: ShardGroup, timeout: float) -> None:
-        """`timeout` is for each call to the shards, in seconds."""
+        """Takes a group from new processes to being ready for steps. `timeout` is for each call, in seconds."""
         await group.connect()
         self.info = merge_shard_infos(await group.info(timeout))
         await group.join()
@@ -58,7 +58,7 @@ class Warmup:
         self._needs_budget = True
 
     def restore_memory_limit(self, memory_limit: int | None) -> None:
-        """Takes a lowering back. The next group tries the latest budget."""
+        """Undoes `lower_memory_limit`. The next group makes no new budget, but tries the latest that was made."""
         self.memory_limit = memory_limit
         self._needs_budget = False
 

@@ -5,7 +5,7 @@ A sequence either waits in its adapter's queue, or runs with an `Allocation`. Th
 1. A row of the batch, KV blocks for all known tokens and a hold on the adapter's pages are allocated together or not
    at all. A waiting sequence holds nothing, whether it is new or pre-empted.
 2. What is freed accumulates for the sequence at the front, which others may pass only a bounded number of times. If it
-   stalls for PATIENCE steps, a sequence of the most-served adapter is pre-empted.
+   stalls for MAX_STALLED_STEPS, a sequence of the most-served adapter is pre-empted.
 3. A sequence is not pre-empted before it has yielded a token, so every admission makes progress. Pre-emption is by
    recomputation: the sequence is prefilled again when it next runs.
 4. `_end` alone ends a sequence, and `_free` alone returns what it held.
@@ -28,8 +28,8 @@ from lorafleet_router.scheduler.sequence import BASE, Allocation, Failure, Seque
 from lorafleet_router.scheduler.step_builder import StepEntry, fill_step
 
 STEPS_IN_FLIGHT = 2
-LOOKAHEAD = 16  # queues
-PATIENCE = 128  # steps
+LOOKAHEAD = 16  # the queues at the front whose adapters are loaded ahead of time (rule 5)
+MAX_STALLED_STEPS = 128  # how long the sequence at the front waits before another is pre-empted for it (rule 2)
 MAX_LEAD = 1024  # tokens that an adapter may have had beyond the front one's, and still pass it
 
 
@@ -304,7 +304,7 @@ class Scheduler:
         """Pre-empts a sequence of a better-served adapter for a waiter that is overdue."""
         queue = self.queues.of(front)
         needs_pages = not self.pages.is_ready(front.adapter.digest)
-        if queue.stalled < PATIENCE:
+        if queue.stalled < MAX_STALLED_STEPS:
             return False
         rivals = [one for one in self.running.values() if self.queues.lead(one.sequence, front) > 0]
         if needs_pages:  # pre-empting the base would free none

@@ -1,9 +1,9 @@
 """Fairness in two levels: the tenant that has had the fewest tokens for its weight, then its adapter that has.
 
 The method is the virtual token counter (VTC) of Sheng et al., "Fairness in Serving Large Language Models".
-A queue that wakes up starts at the level: what a queue with its fair share would have had by now,
-and no less than the least-served waiting queue. So idleness earns no credit, and a stream of
-newcomers cannot keep a busy queue waiting for ever.
+Each queue counts the tokens that it has been served. When a queue with no waiting sequence gets one, its count is
+lifted to the level: what a queue with its fair share would have had by now, and no less than the least-served waiting
+queue. So idleness earns no credit, and a stream of newcomers cannot keep a busy queue waiting for ever.
 """
 
 import heapq
@@ -15,7 +15,7 @@ from typing import Generic, TypeVar
 
 from lorafleet_router.scheduler.sequence import Sequence
 
-MAX_DEBT = 4096  # tokens above the level that a waking queue still answers for
+MAX_DEBT = 4096  # tokens; a count that is further above the level is lowered to this when its queue starts to wait
 
 
 @dataclass(eq=False)
@@ -25,7 +25,7 @@ class FairShare:
     served: float = 0  # tokens; a tenant's are divided by its weight
     waiting: int = 0  # sequences, as is the next
     running: int = 0
-    ticket: int = -1  # names its valid heap entry, and breaks ties by age
+    ticket: int = -1  # a serial number, which tells its current heap entry from stale ones, and breaks ties by age
 
 
 S = TypeVar("S", bound=FairShare)
@@ -71,10 +71,10 @@ class FairOrder(Generic[S]):
         self._level += tokens / len(self.members)
         return member
 
-    def head(self, most: int) -> list[S]:
+    def head(self, limit: int) -> list[S]:
         """The least-served members that are waiting, in order."""
         found: list[tuple[float, int, S]] = []
-        while self._heap and len(found) < most:
+        while self._heap and len(found) < limit:
             entry = heapq.heappop(self._heap)
             served, ticket, member = entry
             if ticket != member.ticket or not member.waiting:
@@ -148,7 +148,8 @@ class FairQueues:
     def start(self, sequence: Sequence) -> None:
         queue = self.of(sequence)
         del queue.sequences[sequence.id]
-        queue.passed = queue.stalled = 0
+        queue.passed = 0
+        queue.stalled = 0
         self._count(sequence, waiting=-1, running=1)
 
     def put_back(self, sequence: Sequence) -> None:
@@ -168,10 +169,10 @@ class FairQueues:
         tenant = self.tenants.charge(sequence.tenant, tokens / sequence.weight)
         tenant.adapters.charge(sequence.adapter.digest, tokens)
 
-    def head(self, most: int) -> list[Sequence]:
-        """The first sequence of each of about `most` queues: every tenant's best in order, then their next best."""
-        tenants = self.tenants.head(most)
-        heads = (tenant.adapters.head(most // len(tenants)) for tenant in tenants)
+    def head(self, limit: int) -> list[Sequence]:
+        """The first sequence of each of about `limit` queues: every tenant's best in order, then their next best."""
+        tenants = self.tenants.head(limit)
+        heads = (tenant.adapters.head(limit // len(tenants)) for tenant in tenants)
         return [queue.first for tier in zip_longest(*heads) for queue in tier if queue]
 
     def _count(self, sequence: Sequence, waiting: int, running: int) -> None:

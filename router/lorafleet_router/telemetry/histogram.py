@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 
+# The buckets' upper bounds: for most times, for the time between two tokens, and for batch sizes.
 SECONDS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 30, 60, 300, 900)
 TOKEN_SECONDS = (0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 1, 2.5)
 ROWS = tuple(1 << n for n in range(11))

@@ -102,7 +102,8 @@ def _json_line(level: str, fields: dict[str, Any]) -> bytes:
 
 
 def install(quiet: bool) -> LogHandler:
-    handler = LogHandler(2)
+    """Sends all logging to the standard error. With `quiet`, the router logs only errors."""
+    handler = LogHandler(descriptor=2)
     logging.basicConfig(handlers=[handler], format="%(message)s", level=logging.WARNING, force=True)
     logging.getLogger("lorafleet_router").setLevel(logging.ERROR if quiet else logging.INFO)
     logging.captureWarnings(True)

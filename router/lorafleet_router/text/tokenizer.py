@@ -14,7 +14,8 @@ from lorafleet_router.errors import StartError
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(sorted({*range(256)} - {*_VISIBLE}))}
 FIRST_SAMPLE_CHARACTERS = 8  # of a long text that are encoded at first, for each token that is allowed
-MAX_PLAIN_TOKENS = 1 << 16
+CUT_MARGIN_TOKENS = 64  # more than cutting a text at an arbitrary character could add to its tokens
+MAX_PLAIN_TOKENS = 1 << 16  # `is_plain` gives up on a longer text
 EXTENDED_TOKENIZERS = 8  # each is a whole copy
 
 
@@ -90,16 +91,17 @@ class Tokenizer:
             [encoding] = self._inner.encode_batch_fast([text[:size]], add_special_tokens=add_special_tokens)
             if size >= len(text):
                 return list(encoding.ids)
-            if len(encoding) > limit + 64:  # the cut may have split a few tokens
+            if len(encoding) > limit + CUT_MARGIN_TOKENS:
                 return None
             size *= 2
 
     def encode_end(self, text: str, add_special_tokens: bool, count: int) -> list[int]:
         """At most `count` tokens: any that the tokenizer puts first, and then the text's last."""
         size = FIRST_SAMPLE_CHARACTERS * count + 1024
-        while len(encoding := self.encode_with_offsets(text[-size:], add_special_tokens)) <= count + 64 and size < len(
-            text
-        ):
+        while True:  # encodes ever more of the text's end, until that has enough tokens or is all of it
+            encoding = self.encode_with_offsets(text[-size:], add_special_tokens)
+            if len(encoding) > count + CUT_MARGIN_TOKENS or size >= len(text):
+                break
             size *= 2
         ids: list[int] = encoding.ids
         leading_special = min(count, [*encoding.special_tokens_mask, 0].index(0))
@@ -112,7 +114,7 @@ class Tokenizer:
 
     def is_plain(self, text: str) -> bool:
         """Whether its tokens are known to spell the same text, with no added token among them."""
-        ids = self.encode(text, False, MAX_PLAIN_TOKENS)
+        ids = self.encode(text, add_special_tokens=False, limit=MAX_PLAIN_TOKENS)
         return ids is not None and self._added.isdisjoint(ids) and self.decode(ids, continues=False) == text
 
     def is_special(self, token_id: int) -> bool:

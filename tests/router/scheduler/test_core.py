@@ -1,21 +1,22 @@
-from array import array
+"""The scheduler's rules, one scenario each, against the fake shard of the simulation."""
+
 from itertools import count
 
 import pytest
 
 from lorafleet_proto import LAST_SAMPLED
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_router.scheduler.core import LOOKAHEAD, MAX_LEAD, PATIENCE
-from lorafleet_router.scheduler.sequence import BASE, Adapter, Sequence
-from tests.support.simulation import Simulation
+from lorafleet_router.scheduler.core import LOOKAHEAD, MAX_LEAD, MAX_STALLED_STEPS
+from lorafleet_router.scheduler.sequence import BASE, Adapter
+from tests.support.simulation import Simulation, make_sequence
 
 A, B, C = (Adapter(name, 1) for name in "abc")
 
 
-def steps_until_it_starts(simulation, number, traffic=lambda: None, most=2000):
+def steps_until_it_starts(simulation, number, traffic=lambda: None, limit=2000):
     before = simulation.steps
     while not simulation.tokens[number]:
-        assert simulation.steps - before < most, "it starves"
+        assert simulation.steps - before < limit, "it starves"
         traffic()
         simulation.tick()
     return simulation.steps - before
@@ -49,22 +50,22 @@ def test_a_cold_adapter_starts_before_16_more_of_a_queue_of_200_finish():
 
 def test_busy_adapters_share_tokens_evenly_whatever_their_request_size():
     simulation = Simulation(blocks=64)
-    small, large = (
-        [simulation.submit(adapter, [1], new) for _ in range(n)] for adapter, new, n in ((A, 4, 1500), (B, 39, 200))
-    )
+    small = [simulation.submit(A, prompt=[1], new=4) for _ in range(1500)]
+    large = [simulation.submit(B, prompt=[1], new=39) for _ in range(200)]
     for _ in range(2000):
         simulation.tick()
     served = [sum(len(tokens) + 1 for n in numbers if (tokens := simulation.tokens[n])) for numbers in (small, large)]
     assert abs(served[0] - served[1]) <= MAX_LEAD + 4 * 40 < sum(served) / 6
 
 
-@pytest.mark.parametrize(("new", "bound"), [(10, 40), (400, PATIENCE + 10)])
+@pytest.mark.parametrize(("new", "bound"), [(10, 40), (400, MAX_STALLED_STEPS + 10)])
 def test_endless_traffic_on_the_resident_adapters_does_not_starve_a_third(new, bound):
     simulation = Simulation(rows=6, blocks=700)
 
     def traffic():
-        for adapter in (A, B) if len(simulation.scheduler.sequences) < 10 else ():
-            simulation.submit(adapter, new=new)
+        if len(simulation.scheduler.sequences) < 10:
+            simulation.submit(A, new=new)
+            simulation.submit(B, new=new)
 
     for _ in range(25):
         traffic()
@@ -168,13 +169,13 @@ def test_a_shard_lost_again_and_again_is_not_blamed_on_a_sequence_that_makes_pro
 def test_scores_that_a_lost_shard_began_are_made_anew_and_only_once():
     scheduler = Simulation(prefill_tokens=4).scheduler
     scores = pb.Scores()
-    scheduler.submit(Sequence(0, BASE, array("i", range(7)), 20, pb.Sampling(), frozenset(), scores=scores))
+    scheduler.submit(make_sequence(prompt=range(7), max_length=20, scores=scores))
 
     def run_step():
         step = scheduler.next_step()
-        own = {0: pb.Scores(logprobs=[token + 1 for token in step.tokens if token < 6])}
+        logprobs = {0: pb.Scores(logprobs=[token + 1 for token in step.tokens if token < 6])}
         scheduler.step_done(
-            pb.StepResult(epoch=step.epoch, step=step.step, sequences=[0], tokens=[9], logprobs=[0], scores=own)
+            pb.StepResult(epoch=step.epoch, step=step.step, sequences=[0], tokens=[9], logprobs=[0], scores=logprobs)
         )
         return step
 

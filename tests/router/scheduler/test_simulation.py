@@ -37,7 +37,7 @@ capacities = st.fixed_dictionaries(
 histories = given(capacities, st.sampled_from([2, 16, 128]), st.integers(1, 200), st.randoms(use_true_random=True))
 
 
-def play(capacity, patience, length, random):
+def play(capacity, max_stalled, length, random):
     simulation = Simulation(**capacity)
     context = capacity["blocks"] * BLOCK
 
@@ -59,7 +59,7 @@ def play(capacity, patience, length, random):
         "pin": lambda: simulation.scheduler.pinned.add(random.choice(ADAPTERS[1:]).digest),
         "unload": lambda: simulation.scheduler.pages.evict(random.choice(ADAPTERS).digest),
     }
-    with mock.patch.object(core, "PATIENCE", patience):
+    with mock.patch.object(core, "MAX_STALLED_STEPS", max_stalled):
         for action in random.choices(list(ACTIONS), list(ACTIONS.values()), k=length):
             actions[action]()
             simulation.check_allocators()
@@ -67,8 +67,8 @@ def play(capacity, patience, length, random):
 
 
 @histories
-def test_allocators_balance_and_every_request_ends_once_with_its_own_tokens(capacity, patience, length, random):
-    play(capacity, patience, length, random)
+def test_allocators_balance_and_every_request_ends_once_with_its_own_tokens(capacity, max_stalled, length, random):
+    play(capacity, max_stalled, length, random)
 
 
 def hash_without_the_digest(blocks, sequence, index):
@@ -99,8 +99,8 @@ def test_the_simulation_catches_a_planted_bug(owner, name, bug, symptom, monkeyp
 
     @settings(phases=[Phase.generate], report_multiple_bugs=False, database=None)
     @histories
-    def search(capacity, patience, length, random):
-        play(capacity, patience, length, random)
+    def search(capacity, max_stalled, length, random):
+        play(capacity, max_stalled, length, random)
 
     with pytest.raises(AssertionError) as caught:
         search()

@@ -9,7 +9,7 @@ def plant_in_router():
 
     supervisor.LONGEST_DELAY = 0.5
     if on("short-deadlines"):
-        step_stream.LEAST_LOAD_SECONDS = 0
+        step_stream.MIN_LOAD_TIMEOUT_SECONDS = 0
         executor.CALL_SECONDS = 15
 
     @before(Scheduler, "step_done")
