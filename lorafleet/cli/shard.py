@@ -27,7 +27,7 @@ log = logging.getLogger("lorafleet_router.machine")
 
 
 def serve(settings: Settings) -> None:
-    """Until SIGINT, or SIGTERM, after which a router that is attached has `--drain-timeout` to finish."""
+    """Serves until SIGINT or SIGTERM. After SIGTERM, a router that is attached has `--drain-timeout` to finish."""
     if not settings.shard_secret:
         raise StartError(f"a shard on TCP needs --shard-secret or {SECRET_VARIABLE}, the same as its router's")
     launcher.tune_environment(settings)
@@ -38,6 +38,7 @@ def serve(settings: Settings) -> None:
 
 
 async def _find_model(settings: Settings, local: pb.Launch, cache: Path) -> None:
+    """Fetches the model, and writes where it and its tokenizer are on this machine into `local`."""
     fetch = partial(launcher.fetch_model, settings, weights=settings.load_format != "dummy", digests=True)
     local.MergeFrom(await launcher.in_thread(fetch))
     model_folder = Path(local.model_dir)
@@ -53,9 +54,10 @@ async def _serve(service: "NodeService", settings: Settings, local: pb.Launch, c
     finding = asyncio.create_task(_find_model(settings, local, cache))
     signalled = asyncio.create_task(signals.get())
     await asyncio.wait([finding, signalled], return_when=asyncio.FIRST_COMPLETED)
-    if not finding.done():
+    if not finding.done():  # a signal came during the download
         return
     finding.result()
+
     server = grpc.aio.server(options=[*MACHINE_OPTIONS, ("grpc.so_reuseport", 0)])
     shard_pb2_grpc.add_MachineServicer_to_server(service, server)
     try:
@@ -64,10 +66,13 @@ async def _serve(service: "NodeService", settings: Settings, local: pb.Launch, c
         raise StartError(f"cannot listen on {_address(settings.host, settings.port)}; is the port taken?") from None
     await server.start()
     log.info("Ready for a router with --shard-address %s", _address(settings.host, port))
-    grace = settings.drain_timeout if await signalled == signal.SIGTERM else 0
-    waits: list[asyncio.Task[Any]] = [asyncio.create_task(server.stop(grace)), asyncio.create_task(signals.get())]
-    await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-    await server.stop(0)
+
+    first_signal = await signalled
+    grace = settings.drain_timeout if first_signal == signal.SIGTERM else 0
+    draining: asyncio.Task[Any] = asyncio.create_task(server.stop(grace))
+    second_signal: asyncio.Task[Any] = asyncio.create_task(signals.get())
+    await asyncio.wait([draining, second_signal], return_when=asyncio.FIRST_COMPLETED)
+    await server.stop(grace=0)
     await service.stop()
 
 
@@ -84,7 +89,7 @@ class NodeService(shard_pb2_grpc.MachineServicer):
         self._running = asyncio.Lock()  # held for as long as a `Run` call has shards
 
     async def Hello(self, request: pb.HelloRequest, context: Any) -> pb.HelloReply:
-        await self._admit(request.router, context)
+        await self._check_caller(request.router, context)
         return pb.HelloReply(
             protocol=protocol(),
             model=self._settings.model,
@@ -94,7 +99,7 @@ class NodeService(shard_pb2_grpc.MachineServicer):
         )
 
     async def Run(self, request: pb.RunRequest, context: Any) -> AsyncIterator[pb.RunReply]:
-        await self._admit(request.router, context)
+        await self._check_caller(request.router, context)
         launch = request.launch
         settings = self._settings
         for path in [*launch.adapter_dirs, *launch.named_adapters.values()]:
@@ -102,14 +107,15 @@ class NodeService(shard_pb2_grpc.MachineServicer):
                 message = f"{path} is not a folder there; every machine needs the adapters at the same path"
                 await context.abort(grpc.StatusCode.FAILED_PRECONDITION, message)
         launch.MergeFrom(self._local)
-        launch.device = launch.device if settings.device == "auto" else settings.device
+        if settings.device != "auto":
+            launch.device = settings.device
         if self._running.locked():
             # After a broken connection, this end may not know yet that the router's earlier call is over.
             await self.stop()
         async with self._running:
-            if request.router != self._router:  # only the last router knew what was packed
+            if request.router != self._router:  # a new router knows nothing of the files, and would never evict them
                 self._router = request.router
-                _empty(Path(launch.cache_dir))
+                _remove_packed_adapters(Path(launch.cache_dir))
             with contextlib.ExitStack() as stack:
                 ports = [stack.enter_context(_reserved_port(settings.host)) for _ in launch.neighbours]
                 addresses = [_address(settings.host, port) for port in ports]
@@ -128,7 +134,7 @@ class NodeService(shard_pb2_grpc.MachineServicer):
         if self._processes:
             await self._processes.stop()
 
-    async def _admit(self, router: str, context: Any) -> None:
+    async def _check_caller(self, router: str, context: Any) -> None:
         if not knows_secret(context.invocation_metadata(), self._settings.shard_secret or ""):
             log.warning("Refused %s, which lacks the secret", context.peer())
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong --shard-secret")
@@ -136,7 +142,7 @@ class NodeService(shard_pb2_grpc.MachineServicer):
             await context.abort(grpc.StatusCode.UNAVAILABLE, "it serves another router")
 
 
-def _empty(folder: Path) -> None:
+def _remove_packed_adapters(folder: Path) -> None:
     for path in folder.iterdir():
         if path.is_dir():
             shutil.rmtree(path, ignore_errors=True)
@@ -146,7 +152,7 @@ def _empty(folder: Path) -> None:
 
 @contextlib.contextmanager
 def _reserved_port(host: str) -> Iterator[int]:
-    """A free port that a shard can bind too, since gRPC also sets SO_REUSEPORT."""
+    """Holds a free port during the block. A shard can bind it all the same, since gRPC also sets SO_REUSEPORT."""
     family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
     with socket.socket(family) as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)

@@ -1,4 +1,4 @@
-"""From MODEL, as typed, to a folder and a `ModelConfig`."""
+"""From MODEL, as typed, to a folder and a `ModelConfig`. A model on the Hugging Face Hub is downloaded."""
 
 import glob
 import re
@@ -14,6 +14,7 @@ from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.models import load_model_config
 
+# The files to download for a model's config, tokenizer and chat templates.
 TEXT = [
     "config.json",
     "generation_config.json",
@@ -24,11 +25,12 @@ TEXT = [
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
 ]
-# By name, since some repositories hold the weights a second time under other names.
+# Those and the weights. Not all *.safetensors, since some repositories hold the weights twice, under other names too.
 EVERYTHING = [*TEXT, "model.safetensors", INDEX, "model-*.safetensors"]
 
 
 def read_model_config(model: str, quantize: str | None = None) -> ModelConfig:
+    """Downloads nothing but config.json."""
     try:
         return load_model_config(model_folder(model, ["config.json"]), quantize or "")
     except ModelError as error:
@@ -36,25 +38,30 @@ def read_model_config(model: str, quantize: str | None = None) -> ModelConfig:
 
 
 def check_early(model: str, quantize: str | None, shards: int) -> None:
-    """Raises what config.json alone can show."""
+    """Raises a `ModelError` if config.json alone shows that the model cannot be served, before its weights download."""
     folder = model_folder(model, ["config.json"])
     if read_config(folder)["model_type"] in FAMILIES:
-        _check(folder, quantize or "", shards)
-    elif not has_weights(folder):  # with nothing to download, the shard's own refusal is as quick
-        # It takes torch to tell, which the router must not load.
+        _check_config(folder, quantize or "", shards)
+    elif not has_weights(folder):  # if they are here already, the shard's own refusal comes as quickly
+        # A model that runs on its Transformers class can be checked only with torch, which the router must not import.
+        # So this file is run as a program.
         command = [sys.executable, "-P", "-m", __name__, str(folder), quantize or "", str(shards)]
-        if refusal := subprocess.run(command, capture_output=True, text=True, check=False).stdout.partition("\0")[2]:
+        printed = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+        if refusal := printed.partition("\0")[2]:
             raise ModelError(refusal)
 
 
-def _check(folder: Path, quantize: str, shards: int) -> None:
-    sizes.shard_info(
-        load_model_config(folder, quantize).split(shards)[0], "float32", "cpu", triton=False, free_memory=0
-    )
+def _check_config(folder: Path, quantize: str, shards: int) -> None:
+    """Does what a shard does before it loads weights, only for the errors that this may raise."""
+    first_shard = load_model_config(folder, quantize).split(shards)[0]
+    sizes.shard_info(first_shard, "float32", "cpu", triton=False, free_memory=0)
 
 
 def model_folder(model: str, files: list[str]) -> Path:
-    """A folder wins over a Hub id of the same name. A download shows its progress, and is cached."""
+    """Where the model is. A folder wins over a Hub id of the same name.
+
+    From the Hub, the `files` (glob patterns) are downloaded, with a progress bar, into the Hub's own cache.
+    """
     folder = Path(model).expanduser()
     if not folder.is_dir():
         if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?", model):
@@ -72,7 +79,8 @@ def _download(model: str, files: list[str]) -> Path:
     try:
         repository, _, revision = model.partition("@")
         folder = Path(snapshot_download(repository, revision=revision or None, allow_patterns=files))
-        if INDEX in files and (folder / INDEX).exists() and not has_weights(folder):  # the index has other names
+        if INDEX in files and (folder / INDEX).exists() and not has_weights(folder):
+            # The index lists weight files whose names the patterns missed. They come from the same commit.
             names = [glob.escape(str(path.relative_to(folder))) for path in weight_files(folder)]
             snapshot_download(repository, revision=folder.name, allow_patterns=names)
         return folder
@@ -82,6 +90,6 @@ def _download(model: str, files: list[str]) -> Path:
 
 if __name__ == "__main__":
     try:
-        _check(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
+        _check_config(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
     except ModelError as error:
-        print(f"\0{error}", end="")  # after whatever the libraries printed
+        print(f"\0{error}", end="")  # the NUL parts it from whatever the libraries printed

@@ -31,8 +31,8 @@ from lorafleet_shard.errors import ModelError
 
 # -P keeps the current folder off the path, where a stray file could shadow a module.
 SHARD_COMMAND = (sys.executable, "-P", "-m", "lorafleet_shard", "shard")
-LOCK = "lock"
-MAX_SOCKET_FOLDER = 60  # a Unix socket's whole path must stay under about 100 bytes
+LOCK = "lock"  # the file in a folder of packed adapters that its server keeps locked
+MAX_SOCKET_FOLDER = 60  # characters in $TMPDIR, since a Unix socket's whole path must stay under about 100 bytes
 
 
 def launch(
@@ -41,29 +41,13 @@ def launch(
     shard_command: Sequence[str] = SHARD_COMMAND,
     quiet: bool = False,
 ) -> None:
-    """Serves until SIGTERM or SIGINT."""
+    """Runs a server until SIGTERM or SIGINT. `on_ready` is given its URL, and with `quiet` it logs only errors."""
     if settings.shard_address and not settings.shard_secret:
         raise StartError(f"--shard-address needs --shard-secret or {SECRET_VARIABLE}, the same as the shards'")
     if len(set(settings.shard_address)) < len(settings.shard_address):
         raise StartError("--shard-address gives an address twice; for several shards there, give that one --num-shard")
     tune_environment(settings)
-    message = pb.Launch(
-        device=settings.device,
-        dtype=settings.dtype,
-        quantize=settings.quantize,
-        dummy_weights=settings.load_format == "dummy",
-        adapter_dirs=[
-            path if path.startswith("s3://") else _folder("--adapter-dir", path) for path in settings.adapter_dir
-        ],
-        hub=settings.adapter_source == "hub",
-        named_adapters={name: _folder("--lora-modules", path) for name, path in settings.lora_modules},
-    )
-    if own := [path for path in message.adapter_dirs if Path(path, "adapter_config.json").exists()]:
-        raise StartError(
-            f"--adapter-dir: {own[0]} is one adapter; name the folder above it, or use --lora-modules NAME=PATH"
-        )
-    if len({settings.base_name, *message.named_adapters}) <= len(settings.lora_modules):
-        raise StartError("--lora-modules gives a name twice, or gives the base model's name")
+    message = _launch_message(settings)
 
     async def prepare_model() -> pb.Launch:
         has_remote_shards = bool(settings.shard_address)
@@ -84,14 +68,39 @@ def launch(
         uvloop.run(server.serve(settings, launcher, logs.install(quiet), on_ready))
 
 
+def _launch_message(settings: Settings) -> pb.Launch:
+    """What the shards need to know of the settings. The model's folder and the scratch folders are added later."""
+    adapter_dirs = [
+        path if path.startswith("s3://") else _folder("--adapter-dir", path) for path in settings.adapter_dir
+    ]
+    named_adapters = {name: _folder("--lora-modules", path) for name, path in settings.lora_modules}
+    for path in adapter_dirs:
+        if Path(path, "adapter_config.json").exists():
+            raise StartError(
+                f"--adapter-dir: {path} is one adapter; name the folder above it, or use --lora-modules NAME=PATH"
+            )
+    if len(named_adapters) < len(settings.lora_modules) or settings.base_name in named_adapters:
+        raise StartError("--lora-modules gives a name twice, or gives the base model's name")
+    return pb.Launch(
+        device=settings.device,
+        dtype=settings.dtype,
+        quantize=settings.quantize,
+        dummy_weights=settings.load_format == "dummy",
+        adapter_dirs=adapter_dirs,
+        hub=settings.adapter_source == "hub",
+        named_adapters=named_adapters,
+    )
+
+
 def tune_environment(settings: Settings) -> None:
-    """For this process, and for the shards that it starts."""
+    """Sets the environment variables that libraries read, for this process and for the shards that it starts."""
     kernels = Path(settings.kernel_cache or cache_folder(settings) / "kernels")
     os.environ[KERNEL_CACHE_VARIABLE] = str(kernels.expanduser().absolute())
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the router's own threads take one prompt each
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC writes straight to stderr, which may be blocked
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # children are new programs, never forks
-    # Long enough for the gap between two operators. libgomp's own 300,000 stall a step on a core that is shared.
+    # How often an idle OpenMP thread spins before it sleeps. This covers the gap between two operators, whereas
+    # libgomp's default of 300,000 stalls a step when a core is shared.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # Huge pages for the shard and the loader, which stream through large buffers. Only glibc 2.35 and later read this.
     os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
@@ -105,24 +114,25 @@ def fetch_model(settings: Settings, weights: bool, digests: bool) -> pb.Launch:
     try:
         hub.check_early(settings.model, settings.quantize, settings.num_shard or 1)
         folder = hub.model_folder(settings.model, hub.EVERYTHING if weights else hub.TEXT)
-        found = pb.Launch(model_dir=str(folder))
+        message = pb.Launch(model_dir=str(folder))
         if digests:
-            found.config_digest = files.config_digest(folder)
-            found.weights_digest = files.weights_digest(folder)
+            message.config_digest = files.config_digest(folder)
+            message.weights_digest = files.weights_digest(folder)
     except ModelError as error:
         raise StartError(str(error)) from None
-    return found
+    return message
 
 
 @contextlib.contextmanager
 def scratch_folders(cache: Path) -> Iterator[pb.Launch]:
-    """For packed adapters and for sockets."""
-    short = None if len(tempfile.gettempdir()) <= MAX_SOCKET_FOLDER else "/tmp"
-    with _run_folder(cache) as packed, tempfile.TemporaryDirectory(prefix="lorafleet-", dir=short) as sockets:
+    """Makes a folder for packed adapters and one for the shards' sockets, and removes both when the block ends."""
+    socket_parent = None if len(tempfile.gettempdir()) <= MAX_SOCKET_FOLDER else "/tmp"
+    with _run_folder(cache) as packed, tempfile.TemporaryDirectory(prefix="lorafleet-", dir=socket_parent) as sockets:
         yield pb.Launch(cache_dir=str(packed), sockets=sockets)
 
 
 def cache_folder(settings: Settings) -> Path:
+    """--cache-dir or its default. The folder is made if need be, and must be writable."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lorafleet")
     folder = Path(settings.cache_dir or default).expanduser().absolute()
     try:
@@ -135,17 +145,22 @@ def cache_folder(settings: Settings) -> Path:
 
 @contextlib.contextmanager
 def _run_folder(cache: Path) -> Iterator[Path]:
-    """This server's own folder, locked while it lives. Unlocked ones were left by killed servers, and are removed."""
+    """This server's folder of packed adapters, which it keeps locked for as long as it lives.
+
+    Several servers may share the cache. A folder that is not locked was left by one that was killed, and is removed.
+    """
     with contextlib.ExitStack() as stack:
+        # One server at a time, so that none removes a folder that another has made and not yet locked.
         with (cache / "packed.lock").open("w") as cleanup_lock:
             fcntl.flock(cleanup_lock, fcntl.LOCK_EX)
             for lock in cache.glob(f"packed-*/{LOCK}"):
                 with contextlib.suppress(OSError), lock.open("w") as file:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     shutil.rmtree(lock.parent)
-            own = tempfile.TemporaryDirectory(prefix="packed-", dir=cache, ignore_cleanup_errors=True)
-            folder = Path(stack.enter_context(own))
-            fcntl.flock(stack.enter_context((folder / LOCK).open("w")), fcntl.LOCK_EX)
+            temporary = tempfile.TemporaryDirectory(prefix="packed-", dir=cache, ignore_cleanup_errors=True)
+            folder = Path(stack.enter_context(temporary))
+            lock_file = stack.enter_context((folder / LOCK).open("w"))
+            fcntl.flock(lock_file, fcntl.LOCK_EX)
         yield folder
 
 
@@ -157,7 +172,7 @@ def _folder(option: str, path: str) -> str:
 
 
 async def in_thread(work: Callable[[], pb.Launch]) -> pb.Launch:
-    """Unlike the event loop's own threads, this one is not waited for when a signal ends the server."""
+    """Like `asyncio.to_thread`, but on a daemon thread, so that a signal ends the server in mid-download."""
     future: Future[pb.Launch] = Future()
     future.set_running_or_notify_cancel()
 

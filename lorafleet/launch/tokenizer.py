@@ -19,19 +19,23 @@ from lorafleet_router.errors import StartError
 
 
 async def tokenizer_folder(model: str, folder: Path, cache: Path) -> Path:
-    """`model` is MODEL as typed, and `folder` is where its files are."""
+    """The cached folder with the tokenizer as Transformers builds it, which is built first if it is missing.
+
+    `model` is MODEL as typed, and `folder` is where its files are.
+    """
     if not (folder / "tokenizer.json").exists():
         raise StartError(
             f"{model} has no tokenizer.json; AutoTokenizer.from_pretrained(...).save_pretrained(...) writes one"
         )
-    # Transformers treats some Hub ids specially.
+    # Transformers treats some Hub ids specially, so it must load the files from a path that spells the id.
     name = "model" if Path(model).expanduser().is_dir() else model.partition("@")[0]
     try:
         paths = {file: folder / file for file in hub.TEXT if (folder / file).exists()}
         files = {file: path.read_bytes().removeprefix(codecs.BOM_UTF8) for file, path in paths.items()}
         hashes = {file: hashlib.sha256(data).hexdigest() for file, data in files.items()}
         key = hashlib.sha256(repr((name, metadata.version("transformers"), hashes)).encode()).hexdigest()
-        if not (built := cache / "tokenizers" / key).is_dir():
+        built = cache / "tokenizers" / key
+        if not built.is_dir():
             await _build(name, files, built)
     except OSError as error:
         raise StartError(f"cannot prepare the tokenizer of {model}: {error}") from None
@@ -39,6 +43,7 @@ async def tokenizer_folder(model: str, folder: Path, cache: Path) -> Path:
 
 
 async def _build(name: str, files: dict[str, bytes], built: Path) -> None:
+    """Runs this file as a program on a copy of the files, and moves its result to `built` in one atomic rename."""
     built.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=built.parent, prefix=".") as draft:
         for file, data in files.items():

@@ -1,4 +1,7 @@
-"""The public API's messages; and, private, those of router and shard, with the constants that both read into them."""
+"""The gRPC messages: inference.proto is the public API, and shard.proto is private to the router and its shards.
+
+This file has what those two must agree on beyond the messages: limits, special values, channel options and the secret.
+"""
 
 import hashlib
 import hmac
@@ -9,13 +12,14 @@ LAST_SAMPLED = -1
 """In a step's tokens: the token that this row sampled last, which the router may not have seen yet."""
 
 BLEND_PREFIX = "\0"
-"""A name that starts so goes on with a Blend as JSON. No adapter's own name can."""
+"""In place of an adapter's name, this prefix is followed by a `Blend` as JSON. No real name can start with it."""
 
-BASE_SLOT = 0
-MAX_TOP_LOGPROBS = 20
-MAX_RANK = 512
-MAX_ADDED_TOKENS = 8192
+BASE_SLOT = 0  # the LoRA slot that stands for no adapter
+MAX_TOP_LOGPROBS = 20  # alternatives for one token
+MAX_RANK = 512  # of an adapter's LoRA matrices
+MAX_ADDED_TOKENS = 8192  # that one adapter may add to the vocabulary
 
+# For the channels to a shard, and to its loader. A length of -1 is no limit.
 CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", -1),
@@ -23,9 +27,9 @@ CHANNEL_OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 50),
     ("grpc.min_reconnect_backoff_ms", 20_000),  # despite its name, the time allowed for one attempt
     ("grpc.max_reconnect_backoff_ms", 100),
-    ("grpc.enable_http_proxy", 0),  # one that is set for downloads is not the way to a shard
+    ("grpc.enable_http_proxy", 0),  # a proxy that is set for downloads must not get the calls to a shard
 ]
-# Between a router and `lorafleet shard`. Each finds out within 30 s that the other's machine is gone.
+# For the channel between a router and `lorafleet shard`. By pings, each learns within 30 s that the other is gone.
 MACHINE_OPTIONS = [
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),
@@ -36,11 +40,11 @@ MACHINE_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
 ]
 SECRET_VARIABLE = "LORAFLEET_SHARD_SECRET"
-SECRET_KEY = "lorafleet-secret"
+SECRET_KEY = "lorafleet-secret"  # in a call's metadata
 
 
 def protocol() -> str:
-    """Changes with any message of shard.proto, and with each release."""
+    """The version that a router and `lorafleet shard` must share: the release, and a hash of shard.proto."""
     from importlib import metadata
 
     from lorafleet_proto.shard_pb2 import DESCRIPTOR
@@ -50,10 +54,14 @@ def protocol() -> str:
 
 
 def credentials(secret: str) -> tuple[tuple[str, str], ...]:
-    """A call's metadata. The hash makes any secret fit into a header."""
-    return ((SECRET_KEY, hashlib.sha256(secret.strip().encode(errors="replace")).hexdigest()),) if secret else ()
+    """The metadata by which a call shows that it knows --shard-secret. Hashing makes any secret fit into a header."""
+    if not secret:
+        return ()
+    digest = hashlib.sha256(secret.strip().encode(errors="replace")).hexdigest()
+    return ((SECRET_KEY, digest),)
 
 
 def knows_secret(metadata: Iterable[Any], secret: str) -> bool:
+    """Whether a call's metadata has the `credentials` for this secret, which must not be empty."""
     [(_, expected)] = credentials(secret)
     return any(key == SECRET_KEY and hmac.compare_digest(value.encode(), expected.encode()) for key, value in metadata)
