@@ -16,6 +16,8 @@ from lorafleet_router.scheduler.core import Scheduler
 
 
 class FakeExecutor:
+    """Packs each adapter into a file of 10 bytes, named as it is. Removals wait while `releases` is cleared."""
+
     budget = SimpleNamespace(capacity=pb.Capacity(pages=9))
 
     def __init__(self):
@@ -40,6 +42,7 @@ class FakeExecutor:
 
 
 async def settle():
+    """Lets every task run until it waits for something that only the test can bring about."""
     for _ in range(30):
         await asyncio.sleep(0)
 

@@ -1,3 +1,5 @@
+"""How grammars are tried in a process of their own, and passed on to the shard."""
+
 import asyncio
 import subprocess
 import sys
@@ -11,18 +13,18 @@ from lorafleet_router.admission.grammars import GrammarCompiler
 
 def test_a_burst_with_one_grammar_is_one_call_to_the_shard_and_survives_its_first_request():
     async def run():
-        asked = asyncio.Event()
+        called = asyncio.Event()
         answer = asyncio.Event()
 
         async def call(*_):
-            asked.set()
+            called.set()
             await answer.wait()
             return pb.GrammarReply()
 
         executor = Mock(prepare_grammar=AsyncMock(side_effect=call))
         grammars = GrammarCompiler(executor, Path(__file__), frozenset([2]))
         first, *others = [asyncio.create_task(grammars.prepare('start: "a"', "regex")) for _ in range(50)]
-        await asked.wait()
+        await called.wait()
         first.cancel()
         answer.set()
         assert {grammar.lark for grammar in await asyncio.gather(*others)} == {'start: "a"'}

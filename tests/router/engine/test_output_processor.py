@@ -1,7 +1,6 @@
 """Scripted tokens through the real path from a sequence's outputs to its text."""
 
 import asyncio
-from array import array
 from functools import cache
 
 import pytest
@@ -10,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders
 
-from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.engine.output_processor import OutputProcessor
 from lorafleet_router.executor.step_loop import OutputQueue
 from lorafleet_router.request import Chat, Request
 from lorafleet_router.sampling_params import Constraint, SamplingParams
-from lorafleet_router.scheduler.sequence import BASE, Sequence, SequenceOutput
+from lorafleet_router.scheduler.sequence import SequenceOutput
 from lorafleet_router.text.tokenizer import Tokenizer
+from tests.support.simulation import make_sequence
 
 WORDS = [" the", " end", "ing", "a", "b", "c", "ab", "bcd", " ", "é", "中"]
 SPECIAL = 256 + len(WORDS)
@@ -50,20 +49,22 @@ def words(*texts):
     return [256 + WORDS.index(text) for text in texts]
 
 
-def run(kind, ids, stop=(), at_once=1, prompt=Chat([]), finish="length", **more):  # noqa: B008
+def run(kind, ids, stop=(), at_once=1, prompt=Chat([]), finish="length", **options):  # noqa: B008
     """The events, when the tokens arrive `at_once` at a time."""
 
     async def play():
-        queue = OutputQueue(True)
-        sequence = Sequence(0, BASE, array("i"), 0, pb.Sampling(), frozenset())
-        request = Request(model=None, prompts=(prompt,), params=SamplingParams(stop=tuple(stop), **more))
+        queue = OutputQueue(every_token=True)
+        sequence = make_sequence(prompt=[], max_length=0)
+        request = Request(model=None, prompts=(prompt,), params=SamplingParams(stop=tuple(stop), **options))
         events = OutputProcessor(
             request=request, groups=[[sequence]], queue=queue, tokenizer=tokenizer(kind)[1], end_choice=int
         ).events()
-        outputs = [SequenceOutput(0, n, 0, None, finish if i == len(ids) - 1 else None) for i, n in enumerate(ids)]
+        outputs = [SequenceOutput(sequence=0, token=token, logprob=0, top=None, finish=None) for token in ids]
+        outputs[-1].finish = finish
         seen = []
         while not (seen and seen[-1].finish):
-            queue.outputs, outputs = outputs[:at_once], outputs[at_once:]
+            queue.outputs = outputs[:at_once]
+            del outputs[:at_once]
             queue.filled.set()
             seen.extend(await anext(events))
         return seen

@@ -1,3 +1,5 @@
+"""The memory budget, for the shapes of real models on real GPUs. Nothing is loaded."""
+
 import operator
 import re
 from dataclasses import replace
@@ -33,6 +35,7 @@ def shape(layers, hidden, ffn, heads, kv_heads, vocab, context, tied=False):
     return llama(config)
 
 
+LLAMA_70B = shape(80, hidden=8192, ffn=28672, heads=64, kv_heads=8, vocab=128256, context=8192)
 MODELS = {
     "SmolLM2-135M": shape(30, hidden=576, ffn=1536, heads=9, kv_heads=3, vocab=49152, context=8192, tied=True),
     "Llama-3.2-1B": shape(16, hidden=2048, ffn=8192, heads=32, kv_heads=8, vocab=128256, context=131072, tied=True),
@@ -41,17 +44,19 @@ MODELS = {
     "Qwen2.5-7B": shape(28, hidden=3584, ffn=18944, heads=28, kv_heads=4, vocab=152064, context=32768),
     "Llama-3-8B": shape(32, hidden=4096, ffn=14336, heads=32, kv_heads=8, vocab=128256, context=8192),
     "Qwen2.5-32B": shape(64, hidden=5120, ffn=27648, heads=40, kv_heads=8, vocab=152064, context=32768),
-    "half of Llama-3-70B": shape(80, hidden=8192, ffn=28672, heads=64, kv_heads=8, vocab=128256, context=8192).split(2)[
-        0
-    ],
+    "half of Llama-3-70B": LLAMA_70B.split(2)[0],
 }
 FREE_GIB = {"RTX 4080": 15.3, "L4": 21.8, "RTX 4090": 23.1, "A100": 39, "L40S": 44, "H100": 78.6, "H200": 139}
 LLAMA_8B = replace(MODELS["Llama-3-8B"], max_model_len=131072)
 
 
+def gpu_info(model, free_gib):
+    return shard_info(model, "bfloat16", "cuda", triton=True, free_memory=int(free_gib * GIB))
+
+
 def budget(flags, free_gib=80, extra_scratch=0):
     settings = parse(["serve", "model", *flags.split()], {})[1]
-    return make_budget(settings, shard_info(LLAMA_8B, "bfloat16", "cuda", True, int(free_gib * GIB)), extra_scratch)
+    return make_budget(settings, gpu_info(LLAMA_8B, free_gib), extra_scratch)
 
 
 def amounts(found):
@@ -68,7 +73,7 @@ def assert_nothing_shrinks(budgets):
 @pytest.mark.parametrize("name", MODELS)
 def test_every_card_with_room_beside_the_weights_serves_a_batch_and_a_larger_card_no_less(name):
     model = MODELS[name]
-    cards = [shard_info(model, "bfloat16", "cuda", True, int(free * GIB)) for free in FREE_GIB.values()]
+    cards = [gpu_info(model, free) for free in FREE_GIB.values()]
     roomy = [card for card in cards if card.default_memory_limit > card.sizes.weights + 5 * GIB]
     budgets = [make_budget(Settings(name), card) for card in roomy]
     assert len(budgets) >= 2
@@ -93,11 +98,11 @@ def test_every_card_with_room_beside_the_weights_serves_a_batch_and_a_larger_car
     ],
 )
 def test_a_higher_limit_never_gives_less_cache_or_less_of_anything_else(name, device, flags):
-    needs = shard_info(MODELS[name], "bfloat16", device, device == "cuda", free_memory=1 << 40)
-    least = needs.sizes.weights + (3 * GIB if device == "cuda" else GIB // 16)
-    coarse = [int(least * 1.01**n) for n in range(120)]
+    needs = shard_info(MODELS[name], "bfloat16", device, triton=device == "cuda", free_memory=1 << 40)
+    lowest = needs.sizes.weights + (3 * GIB if device == "cuda" else GIB // 16)
+    coarse = [int(lowest * 1.01**n) for n in range(120)]
     # A step of a fifth of a block shows what rounding to pages and blocks does.
-    fine = [start + n * needs.sizes.block // 5 for start in (least, 3 * least) for n in range(100)]
+    fine = [start + n * needs.sizes.block // 5 for start in (lowest, 3 * lowest) for n in range(100)]
     limits = sorted(coarse + fine)
     assert_nothing_shrinks([make_budget(Settings(name, memory_limit=limit, **flags), needs) for limit in limits])
 
@@ -111,7 +116,8 @@ def test_llama_3_8b_in_21_gib_has_20000_kv_tokens_and_32_rows():
 
 
 def test_a_cpus_default_limit_shrinks_nothing_for_a_small_model():
-    found = make_budget(Settings("model"), shard_info(MODELS["SmolLM2-135M"], "float32", "cpu", False, 16 * GIB))
+    info = shard_info(MODELS["SmolLM2-135M"], "float32", "cpu", triton=False, free_memory=16 * GIB)
+    found = make_budget(Settings("model"), info)
     assert not found.notes
     assert found.capacity.blocks * 16 >= 36_000
 
@@ -151,17 +157,17 @@ def test_weights_larger_than_the_device_name_the_memory_that_they_need():
 
 
 @pytest.mark.parametrize(
-    ("flags", "cure"),
+    ("flags", "fix"),
     [
         ("--max-total-tokens 200000", "--max-total-tokens 131072"),
         ("--max-input-length 900 --max-total-tokens 900", "--max-input-length 899"),
         ("--max-batch-total-tokens 3", "--max-batch-total-tokens 16"),
     ],
 )
-def test_lengths_that_contradict_each_other_are_named(flags, cure):
-    with pytest.raises(StartError, match=f"{cure} would work"):
+def test_lengths_that_contradict_each_other_are_named(flags, fix):
+    with pytest.raises(StartError, match=f"{fix} would work"):
         budget(flags)
-    assert budget(f"{flags} {cure}").capacity.context
+    assert budget(f"{flags} {fix}").capacity.context
 
 
 flag_sets = st.fixed_dictionaries(
@@ -184,8 +190,8 @@ def test_a_budget_fits_and_keeps_what_the_user_set_or_else_each_cure_works(value
         found = budget(flags, free_gib)
     except StartError as error:
         assert "would work" in str(error)
-        for cure in "".join(re.findall("Any one of these would work: (.*)", str(error))).split("; "):
-            assert not cure or budget(f"{flags} {cure}", free_gib)
+        for fix in "".join(re.findall("Any one of these would work: (.*)", str(error))).split("; "):
+            assert not fix or budget(f"{flags} {fix}", free_gib)
         return
     capacity = found.capacity
     assert found.total <= found.limit <= free_gib * GIB

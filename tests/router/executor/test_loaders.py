@@ -33,7 +33,7 @@ class ScriptedNode:
 
 def prepare(*answers, **request):
     """There is a list of answers for each node. Returns the outcome, and the nodes."""
-    nodes = [ScriptedNode(own) for own in answers]
+    nodes = [ScriptedNode(node_answers) for node_answers in answers]
     loaders = Loaders({f"m{i}:1": node for i, node in enumerate(nodes)})
     try:
         return asyncio.run(loaders.prepare(pb.PrepareRequest(name="x", **request), {"known"}, 1)), nodes

@@ -18,7 +18,9 @@ from lorafleet_router.executor.supervisor import Supervisor
 from lorafleet_router.executor.warmup import Warmup
 
 
-class Scripted(shard_pb2_grpc.MachineServicer):
+class ScriptedMachine(shard_pb2_grpc.MachineServicer):
+    """Answers as `lorafleet shard` does, after awaiting the hook for that call, and claims a shard at `port`."""
+
     def __init__(self, port=0, on_hello=None, on_run=None):
         self.weights = "w"
         self.runs = 0
@@ -42,7 +44,7 @@ class Scripted(shard_pb2_grpc.MachineServicer):
 
 @contextlib.asynccontextmanager
 async def attached(*machines):
-    """Gives the arguments of `Nodes`."""
+    """Serves each machine on a loopback port, and gives the arguments for a `Nodes` that uses them."""
     async with contextlib.AsyncExitStack() as stack:
         addresses = []
         for machine in machines:
@@ -63,7 +65,7 @@ def test_a_router_that_another_beats_to_a_machine_goes_on_waiting():
         async with attached(machine) as arguments:
             await (await Nodes(*arguments).start(20)).stop()
 
-    machine = Scripted(on_run=taken_at_first)
+    machine = ScriptedMachine(on_run=taken_at_first)
     asyncio.run(scenario())
     assert machine.runs == 2
 
@@ -74,7 +76,7 @@ def test_the_routers_self_check_flag_reaches_other_machines(mode, skipped):
         async with attached(machine) as (settings, *arguments):
             await (await Nodes(replace(settings, self_check=mode), *arguments).start(20)).stop()
 
-    machine = Scripted()
+    machine = ScriptedMachine()
     asyncio.run(scenario())
     assert machine.launch.skip_self_check == skipped
 
@@ -86,10 +88,10 @@ def test_a_machine_that_gets_other_weights_while_the_router_waits_for_the_next_i
             await context.abort(grpc.StatusCode.UNAVAILABLE, "not yet")
 
     async def scenario():
-        async with attached(first, Scripted(on_hello=late)) as arguments:
+        async with attached(first, ScriptedMachine(on_hello=late)) as arguments:
             await (await Nodes(*arguments).start(20)).stop()
 
-    first = Scripted()
+    first = ScriptedMachine()
     with pytest.raises(StartError, match="its weights differ"):
         asyncio.run(scenario())
     assert first.runs == 0
@@ -97,7 +99,7 @@ def test_a_machine_that_gets_other_weights_while_the_router_waits_for_the_next_i
 
 def test_a_shard_whose_port_is_closed_to_the_router_fails_the_start_by_name(monkeypatch):
     async def scenario(port):
-        async with attached(Scripted(port)) as arguments:
+        async with attached(ScriptedMachine(port)) as arguments:
             supervisor = Supervisor(Nodes(*arguments), Warmup(arguments[0]))
             try:
                 await asyncio.wait_for(supervisor.start(), 20)

@@ -1,7 +1,6 @@
 """Restarts by the dozen, with a shard that costs nothing to start."""
 
 import asyncio
-from array import array
 from types import SimpleNamespace
 
 import grpc
@@ -14,9 +13,9 @@ from lorafleet_router.executor import supervisor
 from lorafleet_router.executor.step_loop import StepLoop
 from lorafleet_router.executor.warmup import Warmup
 from lorafleet_router.scheduler.core import Scheduler
-from lorafleet_router.scheduler.sequence import BASE, Sequence
 from lorafleet_shard.config.sizes import shard_info
 from lorafleet_shard.models import load_model_config
+from tests.support.simulation import make_sequence
 
 
 class DoomedShards:
@@ -24,7 +23,7 @@ class DoomedShards:
 
     def __init__(self, tiny):
         self.start_timeouts = []
-        self._info = shard_info(load_model_config(tiny.folder), "float32", "cpu", False, 1 << 30)
+        self._info = shard_info(load_model_config(tiny.folder), "float32", "cpu", triton=False, free_memory=1 << 30)
 
     async def start(self, timeout):
         self.start_timeouts.append(timeout)
@@ -67,7 +66,7 @@ async def supervise_one_request(shards):
     running = supervisor.Supervisor(shards, warmup)
     await running.start()
     step_loop = StepLoop(Scheduler(warmup.budget.capacity), source_name=str)
-    queue = step_loop.submit([[Sequence(0, BASE, array("i", [5]), 9, pb.Sampling(), frozenset())]], every_token=True)
+    queue = step_loop.submit([[make_sequence(prompt=[5], max_length=9)]], every_token=True)
     await running.run(step_loop)
     return running, await queue.read()
 
@@ -81,6 +80,8 @@ def test_when_every_request_crashes_the_shard_restarts_back_off_and_then_livenes
 
 def test_failed_starts_continue_the_back_off_and_the_third_fails_open_requests(tiny, delays):
     class FailsToRestartAtFirst(DoomedShards):
+        """The first three restarts fail."""
+
         async def start(self, timeout):
             await super().start(timeout)
             if 2 <= len(self.start_timeouts) <= 4:
@@ -90,6 +91,23 @@ def test_failed_starts_continue_the_back_off_and_the_third_fails_open_requests(t
     _, [error] = asyncio.run(supervise_one_request(FailsToRestartAtFirst(tiny)))
     assert (error.status, error.message) == (503, "the shard cannot start; the server's log says why")
     assert delays[:4] == [0.25, 0.5, 1, 2]
+
+
+def test_a_server_that_stops_during_a_restart_starts_no_further_shards(tiny, delays):
+    class HangsAtRestart(DoomedShards):
+        """The first restart is cancelled, as it is when the server shuts down."""
+
+        async def start(self, timeout):
+            await super().start(timeout)
+            if len(self.start_timeouts) == 2:
+                asyncio.current_task().cancel()
+                await asyncio.Future()
+            return self
+
+    shards = HangsAtRestart(tiny)
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(supervise_one_request(shards))
+    assert len(shards.start_timeouts) == 2
 
 
 def test_a_long_first_wait_for_a_machine_does_not_lengthen_the_deadlines_of_restarts(tiny, delays, monkeypatch):

@@ -1,3 +1,5 @@
+"""A model's chat template, tokenizer and end tokens, as the router reads them."""
+
 import json
 import shutil
 
@@ -38,9 +40,8 @@ def test_padding_and_truncation_saved_by_a_trainer_are_ignored(tiny, tmp_path):
     trained.enable_truncation(4)
     trained.enable_padding(length=64)
     trained.save(str(tmp_path / "tokenizer.json"))
-    assert Tokenizer.load(tmp_path).encode("the lazy dog jumps far", True, 99) == tiny.tokenizer.encode(
-        "the lazy dog jumps far"
-    )
+    text = "the lazy dog jumps far"
+    assert Tokenizer.load(tmp_path).encode(text, add_special_tokens=True, limit=99) == tiny.tokenizer.encode(text)
 
 
 def test_end_tokens_come_from_the_generation_config_and_then_the_config(tiny, tmp_path):
@@ -53,9 +54,8 @@ def test_end_tokens_come_from_the_generation_config_and_then_the_config(tiny, tm
     assert chat_config.of_model(folder, folder, tokenizer, VOCAB).end_tokens == {EOS}
 
     def ends(name, **fields):
-        return chat_config.of_adapter(
-            pb.PrepareReply(text_files={name: json.dumps(fields)}), base, tokenizer
-        ).end_tokens
+        reply = pb.PrepareReply(text_files={name: json.dumps(fields)})
+        return chat_config.of_adapter(reply, base, tokenizer).end_tokens
 
     assert ends("tokenizer_config.json", eos_token="</s>") == {7, 9}
     assert ends("tokenizer_config.json", eos_token={"content": "<end>"}) == {7, 9, OTHER_END}

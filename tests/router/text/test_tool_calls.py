@@ -1,3 +1,5 @@
+"""Finding tool calls in a streamed answer, in the forms of Hermes, Llama and Mistral."""
+
 import json
 
 import pytest
