@@ -13,12 +13,14 @@ from lorafleet_router.api.lorax.requests import GenerateBody
 from lorafleet_router.api.openai.requests import ChatBody, CompletionBody, parse
 from lorafleet_router.errors import RequestError
 from lorafleet_router.sampling_params import OPTIONS, SamplingParams
-from lorafleet_shard.runner.input_batch import ROW
+from lorafleet_shard.kernels.sampling import SamplingMetadata
 
 # The gRPC API has `constraint` as a oneof and `echo` beside its parameters, and lacks the other three.
 NOT_GRPC_PARAMETERS = {"constraint", "echo", "typical_p", "include_stop_str_in_output", "truncate_prompt_tokens"}
 # The shard gets these as `grammar`, and as `biased_tokens` and `biases`.
 TRANSLATED_FOR_THE_SHARD = {"constraint", "logit_bias"}
+# The kernels get the seed mixed with the position, as `seeds`, and the sampler computes the logprobs itself.
+NOT_PASSED_TO_KERNELS = {"seed", "logprobs", "top_logprobs"}
 GRPC_PARAMETERS = set(api.Parameters.DESCRIPTOR.fields_by_name)
 
 
@@ -67,9 +69,9 @@ def test_every_option_that_the_shard_applies_is_sent_to_it():
     )
 
 
-def test_the_shard_keeps_every_option_of_its_sampler():
-    missing = set(pb.Sampling.DESCRIPTOR.fields_by_name) - set(ROW.names)
-    assert not missing, f"add {missing} to ROW in shard/lorafleet_shard/runner/input_batch.py"
+def test_every_option_of_the_sampler_reaches_the_sampling_kernels():
+    missing = set(pb.Sampling.DESCRIPTOR.fields_by_name) - NOT_PASSED_TO_KERNELS - set(SamplingMetadata._fields)
+    assert not missing, f"add {missing} to SamplingMetadata in shard/lorafleet_shard/kernels/sampling.py"
 
 
 @pytest.mark.parametrize("front_end", FRONT_ENDS)

@@ -1,8 +1,17 @@
-"""The shard's record of its rows. It turns a step's message into a batch in which every index is checked."""
+"""The persistent batch of continuous batching, and the checks that turn a step's message into a forward pass's input.
+
+Each running sequence has a row, which keeps its adapter, its sampling options and its table of KV blocks between steps.
+A step's message therefore carries only what has changed, and one entry for each row that runs: a chunk of its prompt
+(chunked prefill) or the one token that it decodes. The kernels check no bounds, so every index is checked here.
+
+A new sampling option needs no edit here, because a row has a column for each field of shard.proto's `Sampling`.
+`lorafleet_shard.sampling` says where to apply it.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
+from google.protobuf.descriptor import FieldDescriptor
 from numpy.typing import NDArray
 
 from lorafleet_proto import BASE_SLOT, LAST_SAMPLED, MAX_TOP_LOGPROBS
@@ -11,23 +20,28 @@ from lorafleet_shard.config.sizes import BLOCK_TOKENS
 from lorafleet_shard.kernels import BatchMetadata
 from lorafleet_shard.segments import Ints, segment_offsets
 
+# The column's type for each type that a field of `Sampling` may have.
+COLUMN_TYPES = {
+    FieldDescriptor.TYPE_BOOL: np.bool_,
+    FieldDescriptor.TYPE_INT32: np.int64,
+    FieldDescriptor.TYPE_INT64: np.int64,
+    FieldDescriptor.TYPE_UINT32: np.int64,
+    FieldDescriptor.TYPE_UINT64: np.uint64,
+    FieldDescriptor.TYPE_FLOAT: np.float32,
+    FieldDescriptor.TYPE_DOUBLE: np.float64,
+}
+SAMPLING_COLUMNS = {field.name: COLUMN_TYPES[field.type] for field in pb.Sampling.DESCRIPTOR.fields}
+
 # What the shard knows of the sequence in one row of the batch.
 ROW = np.dtype(
     [
-        ("sequence", np.int64),
-        ("slot", np.int64),
-        ("adapter_start", np.int64),
-        ("temperature", np.float32),
-        ("top_k", np.int64),
-        ("top_p", np.float32),
-        ("min_p", np.float32),
-        ("seed", np.uint64),
-        ("logprobs", np.bool_),
-        ("top_logprobs", np.int64),
-        ("typical_p", np.float32),
-        ("has_processors", np.bool_),  # it has penalties, biases, a least length or a grammar
-        ("blocks", np.int64),  # how many of the row's blocks are known
-        ("valid", np.bool_),
+        ("sequence", np.int64),  # the router's id for it
+        ("slot", np.int64),  # its adapter's slot in the LoRA pool
+        ("adapter_start", np.int64),  # earlier positions run on the base model alone (activated LoRA)
+        ("has_processors", np.bool_),  # whether any logits processor applies to it
+        ("blocks", np.int64),  # how many entries of its block table are filled
+        ("valid", np.bool_),  # false once the router has sent it a value that is out of range
+        *SAMPLING_COLUMNS.items(),
     ]
 )
 
@@ -37,8 +51,8 @@ class ForwardBatch:
     """The input of one forward pass: a step without the entries that failed a check."""
 
     batch: BatchMetadata
-    tokens: Ints  # the token ids, with LAST_SAMPLED where the router does not know one yet
-    samples: NDArray[np.bool_]  # for each entry, whether a token is sampled after its last
+    tokens: Ints  # (tokens,): their ids, with LAST_SAMPLED where the router does not know one yet
+    samples: NDArray[np.bool_]  # (entries,): whether a token is sampled after the entry's last
     failures: dict[int, str]  # why each sequence that was left out has failed
 
 
@@ -46,96 +60,116 @@ class InputBatch:
     """The state that lasts between steps: for each row, its sequence's adapter, sampling options and KV blocks."""
 
     def __init__(self, capacity: pb.Capacity, max_blocks_per_row: int, vocab_sizes: Ints) -> None:
-        """`vocab_sizes` has each slot's size, and is kept up to date by the pool."""
+        """`vocab_sizes` has the size of each LoRA slot's vocabulary. The pool keeps it up to date."""
         self._capacity = capacity
         self._vocab_sizes = vocab_sizes
         self.state = np.zeros(capacity.rows, ROW)
         self._block_table = np.zeros((capacity.rows, max_blocks_per_row), np.int32)
 
     def update(self, step: pb.StepRequest) -> Ints:
-        """Applies the step's starts and new blocks, and returns the (row, index, block) lines that are sound."""
+        """Applies the step's new sequences and new KV blocks.
+
+        Returns the valid changes to the block table, each as (row, index in the row, block).
+        """
         for start in step.starts:
-            s = start.sampling
-            valid = 0 <= start.slot <= self._capacity.slots and 0 <= s.top_logprobs <= MAX_TOP_LOGPROBS
-            has_processors = start.HasField("rules")
-            if valid and (has_processors or start.scores):
-                valid = self._has_sound_tokens(start)
-            sampling = s.temperature, s.top_k, s.top_p, s.min_p, s.seed, s.logprobs, s.top_logprobs
-            self.state[self._known(np.array([start.row]))] = (
-                start.sequence,
-                start.slot if valid else BASE_SLOT,
-                start.adapter_start,
-                *sampling,
-                s.typical_p,
-                has_processors,
-                0,
-                valid,
-            )
+            self._add_sequence(start)
         changes = np.array(step.new_blocks[:], np.int64).reshape(-1, 3)
         rows, indexes, blocks = changes.T
-        self._known(rows)
-        sound = (
-            (indexes >= 0) & (indexes < self._block_table.shape[1]) & (blocks > 0) & (blocks <= self._capacity.blocks)
-        )
-        self.state["valid"][rows[~sound]] = False
-        self._block_table[rows[sound], indexes[sound]] = blocks[sound]
-        np.maximum.at(self.state["blocks"], rows[sound], indexes[sound] + 1)
-        return changes[sound]
+        self._check_rows(rows)
+        index_fits = (indexes >= 0) & (indexes < self._block_table.shape[1])
+        block_exists = (blocks > 0) & (blocks <= self._capacity.blocks)  # block 0 is kept for padding
+        valid = index_fits & block_exists
+        self.state["valid"][rows[~valid]] = False
+        self._block_table[rows[valid], indexes[valid]] = blocks[valid]
+        np.maximum.at(self.state["blocks"], rows[valid], indexes[valid] + 1)
+        return changes[valid]
 
     def check(self, step: pb.StepRequest) -> ForwardBatch:
-        """A fault in one entry fails its sequence. A message that makes no sense as a whole raises."""
-        rows, starts, counts, tokens = (
-            np.array(x[:], np.int64) for x in (step.rows, step.positions, step.counts, step.tokens)
-        )
-        state = self.state.take(self._known(rows))
-        if not len(rows) == len(starts) == len(counts) == len(step.samples) == len(set(step.rows)):
+        """Checks the step's entries, sorts them by adapter, and finds each token's place in the paged KV cache.
+
+        A fault in one entry fails only its sequence. A message that makes no sense as a whole raises ValueError.
+        """
+        rows = np.array(step.rows[:], np.int64)
+        start_positions = np.array(step.positions[:], np.int64)
+        query_lens = np.array(step.counts[:], np.int64)
+        tokens = np.array(step.tokens[:], np.int64)
+        self._check_rows(rows)
+        state = self.state.take(rows)
+        if not len(rows) == len(start_positions) == len(query_lens) == len(step.samples) == len(set(step.rows)):
             raise ValueError("a step must have one entry for each of its rows")
-        most = self._capacity.rows + self._capacity.prefill_tokens
-        if (counts < 1).any() or counts.sum() != len(tokens) or len(tokens) > most:
-            raise ValueError(f"a step's counts must add up to its {len(tokens)} tokens, and to {most} at most")
-        firsts = counts.cumsum() - counts
-        room = np.minimum(state["blocks"] * BLOCK_TOKENS, self._capacity.context)
-        strange = np.flatnonzero((tokens < LAST_SAMPLED) | (tokens >= self._vocab_sizes[state["slot"]].repeat(counts)))
-        faults = {
-            "a position is past its blocks or the context": np.flatnonzero((starts < 0) | (starts + counts > room)),
-            "a token id is outside the vocabulary": np.searchsorted(firsts, strange, "right") - 1,
+        max_tokens = self._capacity.rows + self._capacity.prefill_tokens
+        if (query_lens < 1).any() or query_lens.sum() != len(tokens) or len(tokens) > max_tokens:
+            raise ValueError(f"a step's counts must add up to its {len(tokens)} tokens, and to {max_tokens} at most")
+
+        first_tokens = query_lens.cumsum() - query_lens  # where each entry begins in `tokens`
+        max_lens = np.minimum(state["blocks"] * BLOCK_TOKENS, self._capacity.context)
+        bad_position = (start_positions < 0) | (start_positions + query_lens > max_lens)
+        vocab_sizes = self._vocab_sizes[state["slot"]].repeat(query_lens)
+        bad_tokens = np.flatnonzero((tokens < LAST_SAMPLED) | (tokens >= vocab_sizes))
+        failed_entries = {
+            "a position is past its blocks or the context": np.flatnonzero(bad_position),
+            "a token id is outside the vocabulary": np.searchsorted(first_tokens, bad_tokens, "right") - 1,
             "a block, slot or sampling value is out of range": np.flatnonzero(~state["valid"]),
         }
         failures: dict[int, str] = {}
-        order = np.argsort(state["slot"], kind="stable")
-        for reason, entries in faults.items():
+        order = np.argsort(state["slot"], kind="stable")  # the LoRA kernels need each adapter's tokens together
+        for reason, entries in failed_entries.items():
             if len(entries):
                 failures |= dict.fromkeys(state["sequence"][entries].tolist(), reason)
                 order = order[~np.isin(order, entries)]
 
+        # The rest concerns only the entries that passed, in their new order.
         rows = rows[order]
-        starts = starts[order]
-        counts = counts[order]
-        within = segment_offsets(counts)
-        positions = starts.repeat(counts) + within
-        blocks = self._block_table[rows.repeat(counts), positions // BLOCK_TOKENS].astype(np.int64)
-        slot_mapping = blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS
-        lora_slots = state["slot"][order].repeat(counts)
-        lora_slots[positions < state["adapter_start"][order].repeat(counts)] = BASE_SLOT
+        start_positions = start_positions[order]
+        query_lens = query_lens[order]
+        offsets = segment_offsets(query_lens)  # each token's index within its entry
+        positions = start_positions.repeat(query_lens) + offsets
+        blocks = self._block_table[rows.repeat(query_lens), positions // BLOCK_TOKENS].astype(np.int64)
+        lora_slots = state["slot"][order].repeat(query_lens)
+        lora_slots[positions < state["adapter_start"][order].repeat(query_lens)] = BASE_SLOT
         batch = BatchMetadata(
             rows=rows,
-            start_positions=starts,
-            query_lens=counts,
-            query_start_loc=counts.cumsum() - counts,
+            start_positions=start_positions,
+            query_lens=query_lens,
+            query_start_loc=query_lens.cumsum() - query_lens,
             lora_slots=lora_slots,
             positions=positions,
-            slot_mapping=slot_mapping,
+            slot_mapping=blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS,
         )
-        samples = np.array(step.samples[:], np.bool_)[order]
-        return ForwardBatch(batch, tokens[firsts[order].repeat(counts) + within], samples, failures)
+        return ForwardBatch(
+            batch=batch,
+            tokens=tokens[first_tokens[order].repeat(query_lens) + offsets],
+            samples=np.array(step.samples[:], np.bool_)[order],
+            failures=failures,
+        )
 
-    def _has_sound_tokens(self, start: pb.Start) -> bool:
+    def _add_sequence(self, start: pb.Start) -> None:
+        """Gives a row to a sequence. An invalid one takes its row too, so that `check` can report its failure."""
+        self._check_rows(np.array([start.row]))
+        sampling = start.sampling
+        has_processors = start.HasField("rules")
+        valid = 0 <= start.slot <= self._capacity.slots and 0 <= sampling.top_logprobs <= MAX_TOP_LOGPROBS
+        if valid and (has_processors or start.scores):
+            valid = self._has_valid_tokens(start)
+        row = self.state[start.row]  # a view
+        row["sequence"] = start.sequence
+        row["slot"] = start.slot if valid else BASE_SLOT
+        row["adapter_start"] = start.adapter_start
+        row["has_processors"] = has_processors
+        row["blocks"] = 0
+        row["valid"] = valid
+        for name in SAMPLING_COLUMNS:
+            row[name] = getattr(sampling, name)
+
+    def _has_valid_tokens(self, start: pb.Start) -> bool:
+        """Checks the token ids with which the logits processors and the prompt logprobs will index the logits."""
         rules = start.rules
-        tokens = np.concatenate([np.array(x, np.int64) for x in (start.tokens, rules.biased_tokens, rules.end_tokens)])
-        fits = 0 < len(start.tokens) <= self._capacity.context and len(rules.biased_tokens) == len(rules.biases)
-        return fits and bool(((tokens >= 0) & (tokens < self._vocab_sizes[start.slot])).all())
+        if not 0 < len(start.tokens) <= self._capacity.context or len(rules.biased_tokens) != len(rules.biases):
+            return False
+        lists = (start.tokens, rules.biased_tokens, rules.end_tokens)
+        tokens = np.concatenate([np.array(ids, np.int64) for ids in lists])
+        return bool(((tokens >= 0) & (tokens < self._vocab_sizes[start.slot])).all())
 
-    def _known(self, rows: Ints) -> Ints:
+    def _check_rows(self, rows: Ints) -> None:
         if ((rows < 0) | (rows >= len(self.state))).any():
             raise ValueError(f"a step names a row outside the {len(self.state)} that were allocated")
-        return rows

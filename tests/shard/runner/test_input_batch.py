@@ -1,6 +1,8 @@
+import numpy as np
 import pytest
 
 from lorafleet_proto import shard_pb2 as pb
+from lorafleet_shard.runner.input_batch import InputBatch
 from tests.support.models import VOCAB, prompt
 from tests.support.stack import BACKENDS, CAPACITY, Stack
 
@@ -42,3 +44,23 @@ def test_an_index_out_of_range_fails_its_own_sequence_before_any_kernel_sees_it(
 def test_a_step_that_makes_no_sense_is_refused(tiny, fault):
     with pytest.raises(ValueError, match="a step"):
         Stack(tiny, "cpu").runner.launch(step_with(**fault))
+
+
+def test_a_row_keeps_each_sampling_option_under_its_name_until_another_sequence_takes_it():
+    options = {
+        "temperature": 0.5,
+        "top_k": 7,
+        "top_p": 0.75,
+        "min_p": 0.125,
+        "typical_p": 0.25,
+        "seed": 2**64 - 1,
+        "logprobs": True,
+        "top_logprobs": 3,
+    }
+    batch = InputBatch(pb.Capacity(rows=2), max_blocks_per_row=1, vocab_sizes=np.array([VOCAB]))
+    batch.update(pb.StepRequest(starts=[pb.Start(row=1, sampling=pb.Sampling(**options))]))
+    assert {name: batch.state[name][1].item() for name in options} == options
+    assert not any(batch.state[name][0] for name in options)
+
+    batch.update(pb.StepRequest(starts=[pb.Start(row=1)]))
+    assert not any(batch.state[name][1] for name in options)
