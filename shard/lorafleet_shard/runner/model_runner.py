@@ -1,4 +1,8 @@
-"""One step, from its message to its result: check, forward, sample."""
+"""Runs one step of continuous batching, from its message to its result: check, forward pass, sample.
+
+The router sends the next step before it has this one's tokens (asynchronous scheduling). So each row's last sampled
+token stays on the device, and the next step refers to it as LAST_SAMPLED.
+"""
 
 from collections.abc import Callable
 
@@ -24,7 +28,7 @@ NOT_FINITE = "the model's logits are NaN or infinite; a wider --dtype may cure a
 
 
 def choose_backend(device: Device) -> tuple[LinearMethod, Callable[[ForwardModel, Workspace], Backend]]:
-    """Imported late, because a CPU installation has no Triton."""
+    """The device's linear method and back end. They are imported late, because a CPU installation has no Triton."""
     if device.triton:
         from lorafleet_shard.kernels.triton import backend as triton
 
@@ -41,7 +45,8 @@ class ModelRunner:
     def __init__(self, model: Model, capacity: pb.Capacity, device: Device) -> None:
         self._device = device
         self._collectives = model.collectives
-        self.samples = model.config.shard == 0  # the others take its tokens, so rounding cannot make them disagree
+        # Only the first shard samples. The others take its tokens, so rounding cannot make them disagree.
+        self.samples = model.config.shard == 0
         self.workspace = Workspace(model.config, capacity, device)
         _, make_backend = choose_backend(device)
         self._backend = make_backend(model, self.workspace)
@@ -50,12 +55,15 @@ class ModelRunner:
         self.sampler = Sampler(device, choose_sampling_kernel(device))
         self._logits_processors = LogitsProcessors(capacity, model.config.vocab_size, device)
         self._prompt_logprobs = PromptLogprobs(self.embed_and_head, self.sampler, capacity.rows, device)
-        self._last_sampled = device.zeros(capacity.rows, dtype=torch.int64)
-        self.graphs = self._backend.capture()
+        self._last_sampled = device.zeros(capacity.rows, dtype=torch.int64)  # each row's latest token
+        self.graphs = self._backend.capture()  # how many graphs were captured
 
     @torch.inference_mode()  # even with no gradients, autograd costs every call some microseconds
     def launch(self, step: pb.StepRequest) -> Callable[[], pb.StepResult]:
-        """Starts the step. On a GPU only the function returned waits for it, so the next can be launched meanwhile."""
+        """Starts the step, and returns a function that gives its result.
+
+        On a GPU only that function waits for the device, so the next step can be launched meanwhile.
+        """
         forward_batch = self.accept(step)
         result = pb.StepResult(epoch=step.epoch, step=step.step, failures=forward_batch.failures)
         batch = forward_batch.batch
@@ -64,52 +72,55 @@ class ModelRunner:
         if not len(forward_batch.tokens):
             return lambda: result
 
-        last = (batch.query_start_loc + batch.query_lens - 1)[samples]
-        scores = None
+        # Only the last token of each entry that samples needs logits, unless prompt logprobs are asked for.
+        logits_indices = (batch.query_start_loc + batch.query_lens - 1)[samples]
+        report_prompt_logprobs = None
         if self._prompt_logprobs.pending:
             hidden = self.forward(forward_batch)
-            scores = self._prompt_logprobs.launch(hidden, batch)
-            hidden = hidden.index_select(0, device.upload(last))
+            report_prompt_logprobs = self._prompt_logprobs.launch(hidden, batch)
+            hidden = hidden.index_select(0, device.upload(logits_indices))
         else:
-            hidden = self.forward(forward_batch, last)
+            hidden = self.forward(forward_batch, logits_indices)
+
         rows = batch.rows[samples]
-        outputs = []
         state = self._input_batch.state.take(rows)
+        on_host = []  # the fields of the `SamplerOutput`
         if len(rows):
             logits = self.embed_and_head.logits(hidden, state["slot"])
             if logits is not None:
                 sampled = self._sample(logits, state, forward_batch, result)
                 tokens = sampled.tokens
-                outputs = [device.download(tensor) for tensor in vars(sampled).values()]
-            else:
+                on_host = [device.download(tensor) for tensor in vars(sampled).values()]
+            else:  # the first shard's broadcast fills these in
                 tokens = device.zeros(len(rows), dtype=torch.int64)
             self._last_sampled.index_copy_(0, device.upload(rows), self._collectives.broadcast(tokens))
-        launched = device.record_event()
+        done = device.record_event()
 
         def finish() -> pb.StepResult:
-            device.wait_event(launched)
-            if outputs:
-                _report(result, state, *outputs)
-            if scores:
-                scores(result)
+            device.wait_event(done)
+            if on_host:
+                _report_sampled(result, state, *on_host)
+            if report_prompt_logprobs:
+                report_prompt_logprobs(result)
             return result
 
         return finish
 
     def accept(self, step: pb.StepRequest) -> ForwardBatch:
-        """Applies the step's changes to the rows, and returns its sound entries."""
-        if len(changes := self._input_batch.update(step)):
-            self._backend.set_blocks(changes)
+        """Applies the step's new sequences and KV blocks to the rows, and returns the entries that pass the checks."""
+        block_changes = self._input_batch.update(step)
+        if len(block_changes):
+            self._backend.set_blocks(block_changes)
         for start in step.starts:
             valid = self._input_batch.state["valid"][start.row]
-            self._prompt_logprobs.start(start, valid and start.scores)
+            self._prompt_logprobs.start(start, wanted=valid and start.scores)
             if valid and self.samples and start.HasField("rules"):
                 self._logits_processors.start(start)
         return self._input_batch.check(step)
 
     def forward(self, forward_batch: ForwardBatch, output_indices: Ints | None = None, eager: bool = False) -> Tensor:
-        """The hidden states of the tokens at `output_indices`, or of all."""
-        x = self.embed_and_head.embed(self._feed(forward_batch), forward_batch.batch.lora_slots)
+        """The hidden states (tokens, hidden_size) at `output_indices`, or of all tokens. `eager` replays no graph."""
+        x = self.embed_and_head.embed(self._input_ids(forward_batch), forward_batch.batch.lora_slots)
         if output_indices is None:
             output_indices = np.arange(len(x))
         return self._backend.run(x, forward_batch.batch, output_indices, eager)
@@ -117,35 +128,43 @@ class ModelRunner:
     def _sample(
         self, logits: Tensor, state: NDArray[np.void], forward_batch: ForwardBatch, result: pb.StepResult
     ) -> SamplerOutput:
-        lengths = (forward_batch.batch.start_positions + forward_batch.batch.query_lens)[forward_batch.samples]
-        if not len(lines := state["has_processors"].nonzero()[0]):
-            return self.sampler.sample(logits, state, lengths)
-        rows = forward_batch.batch.rows[forward_batch.samples]
+        """Runs the logits processors and the sampler. `state` has the `ROW` of each row of logits.
 
-        def process_logits(own: Tensor, some: Ints) -> None:
-            self._logits_processors.apply(own, rows[some], lengths[some])
+        A sequence whose grammar cannot go on is added to `result.failures`.
+        """
+        batch = forward_batch.batch
+        seq_lens = (batch.start_positions + batch.query_lens)[forward_batch.samples]
+        processed = state["has_processors"].nonzero()[0]  # indices of rows of logits
+        if not len(processed):
+            return self.sampler.sample(logits, state, seq_lens)
+        rows = batch.rows[forward_batch.samples]
 
-        sampled = self.sampler.sample(logits, state, lengths, process_logits)
-        result.failures.update(self._logits_processors.record(rows[lines], lengths[lines], lines, sampled.tokens))
+        def process_logits(chunk_logits: Tensor, chunk: Ints) -> None:
+            self._logits_processors.apply(chunk_logits, rows[chunk], seq_lens[chunk])
+
+        sampled = self.sampler.sample(logits, state, seq_lens, process_logits)
+        failures = self._logits_processors.record(rows[processed], seq_lens[processed], processed, sampled.tokens)
+        result.failures.update(failures)
         return sampled
 
-    def _feed(self, forward_batch: ForwardBatch) -> Tensor:
-        """The step's token ids on the device, with each row's last sampled token where the router left a gap."""
-        rows = forward_batch.batch.rows.repeat(forward_batch.batch.query_lens)
-        tokens, owners = self._device.upload(np.array([forward_batch.tokens, rows]))
-        return torch.where(tokens == LAST_SAMPLED, self._last_sampled.index_select(0, owners), tokens)
+    def _input_ids(self, forward_batch: ForwardBatch) -> Tensor:
+        """The step's token ids on the device, with each LAST_SAMPLED replaced by its row's last sampled token."""
+        row_of_each_token = forward_batch.batch.rows.repeat(forward_batch.batch.query_lens)
+        tokens, rows = self._device.upload(np.array([forward_batch.tokens, row_of_each_token]))
+        return torch.where(tokens == LAST_SAMPLED, self._last_sampled.index_select(0, rows), tokens)
 
 
-def _report(result: pb.StepResult, state: NDArray[np.void], *sampled: Tensor) -> None:
+def _report_sampled(result: pb.StepResult, state: NDArray[np.void], *sampled: Tensor) -> None:
+    """Adds the fields of a `SamplerOutput`, on the host, to the result. A NaN logprob fails its sequence."""
     tokens, logprobs, top_tokens, top_logprobs = (tensor.numpy() for tensor in sampled)
     sequences = state["sequence"].tolist()
-    widths = state["top_logprobs"]
+    num_top = state["top_logprobs"]
     result.sequences.extend(sequences)
     result.tokens.extend(tokens.tolist())
     result.logprobs.extend(logprobs.tolist())
     for i in np.isnan(logprobs).nonzero()[0]:
         if sequences[i] not in result.failures:
             result.failures[sequences[i]] = NOT_FINITE
-    for i in widths.nonzero()[0]:
-        result.top[sequences[i]].tokens.extend(top_tokens[i, : widths[i]].tolist())
-        result.top[sequences[i]].logprobs.extend(top_logprobs[i, : widths[i]].tolist())
+    for i in num_top.nonzero()[0]:
+        result.top[sequences[i]].tokens.extend(top_tokens[i, : num_top[i]].tolist())
+        result.top[sequences[i]].logprobs.extend(top_logprobs[i, : num_top[i]].tolist())

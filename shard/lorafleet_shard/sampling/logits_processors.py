@@ -1,9 +1,13 @@
-"""Changes a row's logits by its rules: penalties, biases, a least length and a grammar.
+"""The logits processors: penalties, logit biases, a minimum length and grammars, which change a row's logits.
 
-Penalties read the row's tokens on the device. Only a grammar needs the last token on the host: its
-mask is made after the forward pass is launched, so the device works while the host waits and computes.
+Their options are the fields of shard.proto's `Rules`. To apply a new one, read it from `row.rules` in
+`LogitsProcessors.apply`. It is 0 for a row that has not set it.
+
+Penalties read the row's tokens on the device. Only a grammar needs the last token on the host. Its mask is made after
+the forward pass is launched, so the device works while the host waits for that token and computes the mask.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +20,8 @@ from lorafleet_shard.platform.device import Device
 from lorafleet_shard.sampling.grammars import GrammarState, token_bitmasks
 from lorafleet_shard.segments import Ints
 
-TOO_EARLY = -1e30  # for an end token. It is finite, so that a grammar that allows nothing else can still end
+# Added to the end tokens' logits before `min_tokens`. It is finite, so that a grammar that allows nothing else can end.
+EARLY_END_BIAS = -1e30
 
 
 class RowProcessors(NamedTuple):
@@ -24,99 +29,137 @@ class RowProcessors(NamedTuple):
 
     sequence: int
     rules: pb.Rules
-    biased: Ints
-    biases: NDArray[np.float32]
+    biased_tokens: Ints
+    biases: NDArray[np.float32]  # one for each of `biased_tokens`
     grammar: GrammarState | None
 
 
-class LogitsProcessors:
-    """Applies each row's rules to its logits. A row is `start`ed once, and each token then has `apply` and `record`."""
+class PendingTokens(NamedTuple):
+    """Sampled tokens on their way to the host, which the rows' grammars have yet to consume."""
 
-    def __init__(self, capacity: pb.Capacity, vocab: int, device: Device) -> None:
-        self._vocab = vocab
+    grammars: list[tuple[int, GrammarState]]  # each with the index of its token
+    tokens: Tensor  # on the host
+    copied: torch.cuda.Event | None  # `tokens` holds its values once this is reached
+
+
+class LogitsProcessors:
+    """Applies each row's rules to its logits. Call `start` once for a row, then `apply` and `record` for each token."""
+
+    def __init__(self, capacity: pb.Capacity, vocab_size: int, device: Device) -> None:
+        self._vocab_size = vocab_size
         self._device = device
         self._rows: dict[int, RowProcessors] = {}
-        self._tokens = device.zeros(capacity.rows, capacity.context + 1, dtype=torch.int32)
-        self._bits = device.upload(1 << np.arange(8, dtype=np.uint8))
-        self._unread: tuple[list[tuple[int, GrammarState]], Tensor, torch.cuda.Event | None] | None = None
+        # (rows, positions): each row's token ids, prompt included. They are complete only for rows with penalties.
+        self._token_ids = device.zeros(capacity.rows, capacity.context + 1, dtype=torch.int32)
+        self._bit_values = device.upload(1 << np.arange(8, dtype=np.uint8))  # for unpacking the grammars' bitmasks
+        self._pending: PendingTokens | None = None
 
     def start(self, start: pb.Start) -> None:
-        """The tokens so far rebuild all that a row knew before it was pre-empted, or its shard lost."""
+        """Sets a row up from all its tokens so far, which also restores it after a pre-emption or a shard's restart."""
         rules = pb.Rules()
+        rules.CopyFrom(start.rules)  # a reference would keep the whole step's message alive
+        if _has_penalties(rules):
+            tokens = np.array(start.tokens, np.int32)
+            self._device.upload(tokens, into=self._token_ids[start.row, : len(tokens)])
         grammar = None
-        rules.CopyFrom(start.rules)  # or it would keep the whole step's message alive
-        if _penalizes(rules):
-            self._device.upload(np.array(start.tokens, np.int32), into=self._tokens[start.row, : len(start.tokens)])
         if rules.grammar.lark:
-            grammar = GrammarState(rules, self._vocab)
+            grammar = GrammarState(rules, self._vocab_size)
             grammar.matcher.consume_tokens(start.tokens[rules.prompt_tokens :])
-        biased = np.array(rules.biased_tokens, np.int64)
-        biases = np.array(rules.biases, np.float32)
-        self._rows[start.row] = RowProcessors(start.sequence, rules, biased, biases, grammar)
+        self._rows[start.row] = RowProcessors(
+            sequence=start.sequence,
+            rules=rules,
+            biased_tokens=np.array(rules.biased_tokens, np.int64),
+            biases=np.array(rules.biases, np.float32),
+            grammar=grammar,
+        )
 
-    def apply(self, logits: Tensor, rows: Ints, lengths: Ints) -> None:
-        """In place, on float32. `lengths` says how many tokens each row has."""
-        own = [self._rows[row] for row in rows.tolist()]
-        if any(_penalizes(one.rules) for one in own):
-            self._penalize(logits, rows, lengths, [one.rules for one in own])
-        places = []
-        amounts = []
-        for line, (one, length) in enumerate(zip(own, lengths.tolist(), strict=True)):
-            if one.biased.size:
-                places.append(one.biased + line * logits.shape[1])
-                amounts.append(one.biases)
-            if length < one.rules.prompt_tokens + one.rules.min_tokens and one.rules.end_tokens:
-                places.append(np.array(one.rules.end_tokens, np.int64) + line * logits.shape[1])
-                amounts.append(np.full(len(places[-1]), TOO_EARLY, np.float32))
-        if places:
-            logits.view(-1).index_add_(0, *(self._device.upload(np.concatenate(part)) for part in (places, amounts)))
-        if any(one.rules.HasField("grammar") for one in own):
-            self._constrain(logits, own)
+    def apply(self, logits: Tensor, rows: Ints, seq_lens: Ints) -> None:
+        """Changes float32 `logits` (rows, vocabulary) in place.
 
-    def record(self, rows: Ints, lengths: Ints, lines: Ints, sampled: Tensor) -> dict[int, str]:
-        """Takes these lines of the sampled tokens as the rows' next. Returns why any sequence cannot go on."""
-        places, index = self._device.upload(np.stack([rows * self._tokens.shape[1] + lengths, lines]))
-        tokens = sampled.index_select(0, index)
-        self._tokens.view(-1).index_copy_(0, places, tokens.int())
-        own = [self._rows[row] for row in rows.tolist()]
-        if grammars := [(line, one.grammar) for line, one in enumerate(own) if one.grammar]:
-            self._unread = grammars, self._device.download(tokens), self._device.record_event()
-        errors = {one.sequence: one.grammar.matcher.get_error() for one in own if one.grammar}
-        return {
-            sequence: f"the grammar cannot go on: {error.splitlines()[0]}"
-            for sequence, error in errors.items()
-            if error
-        }
+        For each row of logits, `rows` has its row in the input batch, and `seq_lens` the tokens that it has so far.
+        """
+        processors = [self._rows[row] for row in rows.tolist()]
+        if any(_has_penalties(row.rules) for row in processors):
+            self._apply_penalties(logits, rows, seq_lens, [row.rules for row in processors])
+        self._apply_biases(logits, processors, seq_lens)
+        if any(row.rules.HasField("grammar") for row in processors):
+            self._apply_grammars(logits, processors)
 
-    def _penalize(self, logits: Tensor, rows: Ints, lengths: Ints, rules: list[pb.Rules]) -> None:
-        """Repetition counts the prompt too, as in Transformers; frequency and presence do not, as at OpenAI."""
-        lengths = lengths * [_penalizes(one) for one in rules]  # the others' tokens are not kept
-        index, length, prompt = self._device.upload(np.stack([rows, lengths, [one.prompt_tokens for one in rules]]))
-        values = [(one.repetition_penalty or 1, one.frequency_penalty, one.presence_penalty) for one in rules]
-        repetition, frequency, presence = self._device.upload(np.array(values, np.float32).T)[:, :, None]
-        tokens = self._tokens[:, : lengths.max()].index_select(0, index).long()
+    def record(self, rows: Ints, seq_lens: Ints, indices: Ints, sampled: Tensor) -> dict[int, str]:
+        """Appends `sampled[indices]` to these rows. Returns, by sequence, why any cannot go on."""
+        flat_positions = rows * self._token_ids.shape[1] + seq_lens
+        destination, source = self._device.upload(np.stack([flat_positions, indices]))
+        tokens = sampled.index_select(0, source)
+        self._token_ids.view(-1).index_copy_(0, destination, tokens.int())
+
+        grammars = []
+        failures = {}
+        for index, row in enumerate(rows.tolist()):
+            processors = self._rows[row]
+            if grammar := processors.grammar:
+                grammars.append((index, grammar))
+                if error := grammar.matcher.get_error():
+                    failures[processors.sequence] = f"the grammar cannot go on: {error.splitlines()[0]}"
+        if grammars:
+            self._pending = PendingTokens(grammars, self._device.download(tokens), self._device.record_event())
+        return failures
+
+    def _apply_penalties(self, logits: Tensor, rows: Ints, seq_lens: Ints, rules: list[pb.Rules]) -> None:
+        """The repetition, frequency and presence penalties, which touch only the logits of tokens that a row has.
+
+        Repetition counts the prompt too, as in Transformers. Frequency and presence do not, as at OpenAI.
+        """
+        known_lens = np.where([_has_penalties(row) for row in rules], seq_lens, 0)
+        prompt_lens = [row.prompt_tokens for row in rules]
+        row_index, known_len, prompt_len = self._device.upload(np.stack([rows, known_lens, prompt_lens]))
+        penalties = [(row.repetition_penalty or 1, row.frequency_penalty, row.presence_penalty) for row in rules]
+        # Each is (rows, 1).
+        repetition, frequency, presence = self._device.upload(np.array(penalties, np.float32).T)[:, :, None]
+
+        # These are (rows, the longest row's positions).
+        tokens = self._token_ids[:, : known_lens.max()].index_select(0, row_index).long()
         positions = torch.arange(tokens.shape[1], device=logits.device)
-        known = positions < length[:, None]
-        # What lies past a row's end becomes its first token, which then gets the same value several times.
+        known = positions < known_len[:, None]
+        # A shorter row is padded with its first token, whose logit is then written several times with the same value.
+        # For a row without penalties the product is token 0, whose logit stays as it is.
         tokens = torch.where(known, tokens, tokens[:, :1] * known[:, :1])
-        generated = (known & (positions >= prompt[:, None])).float()
+        generated = (known & (positions >= prompt_len[:, None])).float()
         counts = torch.zeros_like(logits).scatter_add_(1, tokens, generated).gather(1, tokens)
-        seen = logits.gather(1, tokens)
-        seen = torch.where(seen > 0, seen / repetition, seen * repetition)
-        logits.scatter_(1, tokens, seen.sub_(counts * frequency).sub_(counts.clamp_(max=1).mul_(presence)))
+        penalized = logits.gather(1, tokens)
+        penalized = torch.where(penalized > 0, penalized / repetition, penalized * repetition)
+        penalized.sub_(counts * frequency)
+        penalized.sub_(counts.clamp_(max=1).mul_(presence))
+        logits.scatter_(1, tokens, penalized)
 
-    def _constrain(self, logits: Tensor, own: list[RowProcessors]) -> None:
-        if self._unread:
-            (grammars, sampled, mark) = self._unread
-            self._unread = None
-            self._device.wait_event(mark)
-            tokens = sampled.tolist()
-            for line, grammar in grammars:
-                grammar.matcher.consume_token(tokens[line])
-        allowed = token_bitmasks([one.grammar for one in own], self._vocab)[:, : -(-logits.shape[1] // 8)]
-        banned = (self._device.upload(allowed)[:, :, None] & self._bits).flatten(1) == 0
-        logits.masked_fill_(banned[:, : logits.shape[1]], -torch.inf)
+    def _apply_biases(self, logits: Tensor, processors: list[RowProcessors], seq_lens: Ints) -> None:
+        """Adds `logit_bias`, and holds back the end tokens of rows below `min_tokens`, in one scatter for all rows."""
+        flat_indices = []  # into the flattened logits
+        biases = []
+        for index, (row, seq_len) in enumerate(zip(processors, seq_lens.tolist(), strict=True)):
+            if row.biased_tokens.size:
+                flat_indices.append(row.biased_tokens + index * logits.shape[1])
+                biases.append(row.biases)
+            if seq_len < row.rules.prompt_tokens + row.rules.min_tokens and row.rules.end_tokens:
+                end_tokens = np.array(row.rules.end_tokens, np.int64)
+                flat_indices.append(end_tokens + index * logits.shape[1])
+                biases.append(np.full(len(end_tokens), EARLY_END_BIAS, np.float32))
+        if flat_indices:
+            upload = self._device.upload
+            logits.view(-1).index_add_(0, upload(np.concatenate(flat_indices)), upload(np.concatenate(biases)))
+
+    def _apply_grammars(self, logits: Tensor, processors: list[RowProcessors]) -> None:
+        """Gives minus infinity to each token that a row's grammar forbids. This waits for the last step's tokens."""
+        if pending := self._pending:
+            self._pending = None
+            self._device.wait_event(pending.copied)
+            tokens = pending.tokens.tolist()
+            for index, grammar in pending.grammars:
+                grammar.matcher.consume_token(tokens[index])
+        width = logits.shape[1]
+        bitmasks = token_bitmasks([row.grammar for row in processors], self._vocab_size)[:, : math.ceil(width / 8)]
+        forbidden = (self._device.upload(bitmasks)[:, :, None] & self._bit_values).flatten(1) == 0
+        logits.masked_fill_(forbidden[:, :width], -torch.inf)
 
 
-def _penalizes(rules: pb.Rules) -> bool:
+def _has_penalties(rules: pb.Rules) -> bool:
     return bool(rules.repetition_penalty or rules.frequency_penalty or rules.presence_penalty)

@@ -1,6 +1,7 @@
-"""The logprobs of prompts, for the rows that ask for them."""
+"""The logprobs of a prompt's own tokens, for the rows that ask for them, as OpenAI's `echo` does."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -13,48 +14,64 @@ from lorafleet_shard.sampling.sampler import Sampler
 from lorafleet_shard.segments import Ints
 
 
+class Prompt(NamedTuple):
+    """A prompt that has tokens left to score."""
+
+    sequence: int
+    num_top_logprobs: int  # how many alternatives to report at each position
+    tokens: Ints
+
+
 class PromptLogprobs:
     """Scores each chunk of a prompt in the step that prefills it."""
 
-    def __init__(self, embed_and_head: EmbedAndHead, sampler: Sampler, rows: int, device: Device) -> None:
+    def __init__(self, embed_and_head: EmbedAndHead, sampler: Sampler, max_rows: int, device: Device) -> None:
         self._embed_and_head = embed_and_head
         self._sampler = sampler
-        self._at_once = rows
+        self._tokens_at_once = max_rows  # the scratch memory has room for the logits of one full batch
         self._device = device
-        self._prompts: dict[int, tuple[int, int, Ints]] = {}  # by row: sequence, alternatives and tokens
+        self._prompts: dict[int, Prompt] = {}  # by row
 
     @property
     def pending(self) -> bool:
+        """Whether any row has tokens left to score. A step then needs the hidden state of every token."""
         return bool(self._prompts)
 
-    def start(self, start: pb.Start, scores: bool) -> None:
+    def start(self, start: pb.Start, wanted: bool) -> None:
+        """Forgets the row's last prompt, and keeps the new one if its logprobs are `wanted`."""
         self._prompts.pop(start.row, None)
-        if scores:
-            self._prompts[start.row] = start.sequence, start.sampling.top_logprobs, np.array(start.tokens, np.int64)
+        if wanted:
+            tokens = np.array(start.tokens, np.int64)
+            self._prompts[start.row] = Prompt(start.sequence, start.sampling.top_logprobs, tokens)
 
     def launch(self, hidden: Tensor, batch: BatchMetadata) -> Callable[[pb.StepResult], None]:
-        """The function returned adds the scores to a result, once the device has done this step."""
-        parts = []
+        """Starts to score this step's chunks, from `hidden` (tokens, hidden_size).
+
+        The function returned adds the logprobs to a result. Call it once the device has done this step.
+        """
+        downloads = []
         for entry in np.flatnonzero(np.isin(batch.rows, list(self._prompts))).tolist():
-            row, start, count, first = (
-                int(x[entry]) for x in (batch.rows, batch.start_positions, batch.query_lens, batch.query_start_loc)
-            )
-            sequence, width, prompt = self._prompts[row]
-            if start + count >= len(prompt):
+            row = int(batch.rows[entry])
+            prompt = self._prompts[row]
+            start = int(batch.start_positions[entry])
+            end = start + int(batch.query_lens[entry])
+            if end >= len(prompt.tokens):
                 del self._prompts[row]
-            following = prompt[start + 1 : start + count + 1]
-            for at in range(0, len(following), self._at_once):  # there is room for the logits of a full batch
-                tokens = following[at : at + self._at_once]
-                some = slice(first + at, first + at + len(tokens))
-                logits = self._embed_and_head.logits(hidden[some], batch.lora_slots[some])
-                if logits is None:  # the first shard has them
+            next_tokens = prompt.tokens[start + 1 : end + 1]  # each position's logits score the token after it
+            for offset in range(0, len(next_tokens), self._tokens_at_once):
+                targets = next_tokens[offset : offset + self._tokens_at_once]
+                first = int(batch.query_start_loc[entry]) + offset
+                in_step = slice(first, first + len(targets))
+                logits = self._embed_and_head.logits(hidden[in_step], batch.lora_slots[in_step])
+                if logits is None:  # only the first shard gets them
                     continue
-                scored = self._sampler.score(logits, self._device.upload(tokens), np.ones(len(tokens), np.bool_), width)
-                parts.append((sequence, [self._device.download(tensor) for tensor in scored]))
-                del logits
+                every_row = np.ones(len(targets), np.bool_)
+                scored = self._sampler.score(logits, self._device.upload(targets), every_row, prompt.num_top_logprobs)
+                downloads.append((prompt.sequence, [self._device.download(tensor) for tensor in scored]))
+                del logits  # before the next ones are made
 
         def report(result: pb.StepResult) -> None:
-            for sequence, (logprobs, top_tokens, top_logprobs) in parts:
+            for sequence, (logprobs, top_tokens, top_logprobs) in downloads:
                 scores = result.scores[sequence]
                 scores.logprobs.extend(logprobs.tolist())
                 scores.top.tokens.extend(top_tokens.flatten().tolist())

@@ -1,4 +1,7 @@
-"""Each row's next token and its logprobs, on the device and without waiting for it."""
+"""The sampler: each row's next token and its logprobs, computed on the device and without waiting for it.
+
+Its options are the fields of shard.proto's `Sampling`. Those that shape the draw are applied in `kernels/sampling.py`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,21 +15,22 @@ from lorafleet_shard.kernels.sampling import SamplingKernel, SamplingMetadata, T
 from lorafleet_shard.platform.device import Device
 from lorafleet_shard.segments import Ints
 
-ProcessLogits = Callable[[Tensor, Ints], None]  # changes a copy of these lines of the logits
+# Takes a float32 copy of some rows of the logits, and those rows' indices. It changes the copy in place.
+ProcessLogits = Callable[[Tensor, Ints], None]
 
 
 @dataclass(frozen=True)
 class SamplerOutput:
     """A step's sampled tokens and logprobs, on the device, with one row for each row of logits."""
 
-    tokens: Tensor
-    logprobs: Tensor  # the model's own; 0 where not asked for, and NaN for a row whose logits were not finite
-    top_tokens: Tensor  # (rows, the most that any row asked for)
-    top_logprobs: Tensor
+    tokens: Tensor  # (rows,)
+    logprobs: Tensor  # (rows,): the model's own; 0 where not asked for, and NaN if the row's logits were not finite
+    top_tokens: Tensor  # (rows, the most alternatives that any row asked for)
+    top_logprobs: Tensor  # of `top_tokens`
 
 
 def choose_sampling_kernel(device: Device) -> SamplingKernel:
-    """Imported late, because a CPU installation has no Triton."""
+    """The Triton kernel is imported late, because a CPU installation has no Triton."""
     if device.triton:
         from lorafleet_shard.kernels.triton.sampling_launches import TritonSamplingKernel
 
@@ -44,38 +48,50 @@ class Sampler:
     def sample(
         self, logits: Tensor, rows: NDArray[np.void], positions: Ints, process_logits: ProcessLogits | None = None
     ) -> SamplerOutput:
-        """`rows` holds an `input_batch.ROW` for each row of logits. Those with processors need `process_logits`."""
-        vocab = logits.shape[1]
-        unprocessed = rows.copy()
-        unprocessed["temperature"][rows["has_processors"]] = 0  # here they are only checked for NaN
-        tokens, best = self._kernel.sample(logits, SamplingMetadata.of(unprocessed, positions, vocab))
+        """Samples from `logits` (rows, vocabulary), which it leaves as they are, so logprobs are the model's own.
+
+        For each row of logits, `rows` has its `input_batch.ROW`, and `positions` the position of the token to be drawn.
+        `process_logits` is needed if any row has logits processors.
+        """
+        vocab_size = logits.shape[1]
+        # Rows with processors are drawn again below. The first pass only checks them for NaN, and greedy is cheapest.
+        first_pass = rows.copy()
+        first_pass["temperature"][rows["has_processors"]] = 0
+        tokens, best = self._kernel.sample(logits, SamplingMetadata.of(first_pass, positions, vocab_size))
         if process_logits:
-            # Penalties take about four times the memory for each of a row's tokens as for each logit.
-            for lines in row_chunks(rows["has_processors"], vocab + 4 * int(positions.max()), self._device.kind):
-                index = self._device.upload(lines)
-                own = logits.index_select(0, index).float()
-                process_logits(own, lines)
-                processed = self._kernel.sample(own, SamplingMetadata.of(rows[lines], positions[lines], vocab))
-                tokens.index_copy_(0, index, processed.tokens)
-                best.index_add_(0, index, processed.best * 0)  # NaN if its rules leave no token
-        logprobs, *top = self.score(logits, tokens, rows["logprobs"], int(rows["top_logprobs"].max()))
-        logprobs += best * 0  # NaN unless the best logit is finite
-        return SamplerOutput(tokens, logprobs, *top)
+            # Penalties take about four times as much memory for each of a row's tokens as for each logit.
+            row_elements = vocab_size + 4 * int(positions.max())
+            for chunk in row_chunks(rows["has_processors"], row_elements, self._device.kind):
+                index = self._device.upload(chunk)
+                processed = logits.index_select(0, index).float()
+                process_logits(processed, chunk)
+                drawn = self._kernel.sample(processed, SamplingMetadata.of(rows[chunk], positions[chunk], vocab_size))
+                tokens.index_copy_(0, index, drawn.tokens)
+                best.index_add_(0, index, drawn.best * 0)  # NaN if the processors have left no token
+        num_top = int(rows["top_logprobs"].max())
+        logprobs, top_tokens, top_logprobs = self.score(logits, tokens, rows["logprobs"], num_top)
+        # Zero times infinity or NaN is NaN. That marks the broken rows with no need to wait for the device.
+        logprobs += best * 0
+        return SamplerOutput(tokens, logprobs, top_tokens, top_logprobs)
 
     def score(
-        self, logits: Tensor, tokens: Tensor, chosen: NDArray[np.bool_], width: int
+        self, logits: Tensor, tokens: Tensor, wanted: NDArray[np.bool_], num_top: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """For the chosen lines: the token's logprob, and the `width` likeliest tokens with theirs."""
-        width = min(logits.shape[1], width)
-        logprobs = logits.new_zeros(len(chosen), dtype=torch.float32)
-        top_tokens = tokens.new_zeros(len(chosen), width)
-        top_logprobs = logprobs.new_zeros(len(chosen), width)
-        for lines in row_chunks(chosen, logits.shape[1], self._device.kind):
-            index = self._device.upload(lines)
-            every = logits.index_select(0, index).log_softmax(1, dtype=torch.float32)
-            logprobs.index_copy_(0, index, every.gather(1, tokens.index_select(0, index)[:, None])[:, 0])
-            if width:
-                top = every.topk(width)
+        """The logprobs of `tokens` (rows,), then the likeliest tokens and their logprobs, each (rows, num_top).
+
+        Rows that are not `wanted` get zeros.
+        """
+        num_top = min(logits.shape[1], num_top)
+        logprobs = logits.new_zeros(len(wanted), dtype=torch.float32)
+        top_tokens = tokens.new_zeros(len(wanted), num_top)
+        top_logprobs = logprobs.new_zeros(len(wanted), num_top)
+        for chunk in row_chunks(wanted, logits.shape[1], self._device.kind):
+            index = self._device.upload(chunk)
+            all_logprobs = logits.index_select(0, index).log_softmax(1, dtype=torch.float32)
+            chunk_tokens = tokens.index_select(0, index)[:, None]
+            logprobs.index_copy_(0, index, all_logprobs.gather(1, chunk_tokens)[:, 0])
+            if num_top:
+                top = all_logprobs.topk(num_top)
                 top_tokens.index_copy_(0, index, top.indices)
                 top_logprobs.index_copy_(0, index, top.values)
         return logprobs, top_tokens, top_logprobs
