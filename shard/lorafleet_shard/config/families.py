@@ -70,7 +70,7 @@ def gemma2(config: Config) -> ModelConfig:
 
 
 def gemma3_text(config: Config) -> ModelConfig:
-    """Its sliding layers have a RoPE of their own. Older configs and newer ones spell the two differently."""
+    """Gemma 3's sliding layers have a RoPE of their own. Older configs and newer ones spell the two differently."""
     config = GEMMA_DEFAULTS | {"vocab_size": 262208, "max_position_embeddings": 131072} | config
     by_layer_type = config.get("rope_parameters") or {}
     full_rope = {

@@ -7,10 +7,10 @@ from typing import Any
 
 from lorafleet_shard.errors import ModelError
 
-SINGLE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-SAMPLE_BYTES = 4096
-LONGEST_HEADER = 100_000_000  # safetensors' own limit
+SINGLE_FILE = "model.safetensors"
+INDEX = "model.safetensors.index.json"  # lists the files of a checkpoint that has several
+SAMPLE_BYTES = 4096  # how much of each tensor `weights_digest` reads
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -25,43 +25,52 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def has_weights(folder: Path) -> bool:
-    """All of them: whoever copies only a model's JSON files gets the index too."""
-    return any((folder / name).exists() for name in (SINGLE, INDEX)) and all(map(Path.exists, weight_files(folder)))
+    """Whether every file of weights is there. An index alone proves nothing: a copy of the JSON files has it too."""
+    if not (folder / SINGLE_FILE).exists() and not (folder / INDEX).exists():
+        return False
+    return all(path.exists() for path in weight_files(folder))
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (folder / SINGLE).exists():
-        return [folder / SINGLE]
+    """The safetensors files that make up the checkpoint. Those that an index names may not exist."""
+    if (folder / SINGLE_FILE).exists():
+        return [folder / SINGLE_FILE]
     if not (index := folder / INDEX).exists():
         raise ModelError(
-            f"{folder} has neither {SINGLE} nor {INDEX}; "
+            f"{folder} has neither {SINGLE_FILE} nor {INDEX}; "
             "save the model as safetensors, or pass --load-format dummy for random weights"
         )
     try:
-        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+        weight_map = json.loads(index.read_bytes())["weight_map"]
+        return [folder / name for name in sorted(set(weight_map.values()))]
     except (OSError, ValueError, KeyError) as error:
         raise ModelError(f"cannot read {index}: {error!r}") from None
 
 
 def config_digest(folder: Path) -> str:
+    """A SHA-256 of config.json, apart from the field that says where the model was loaded from."""
     config = {name: value for name, value in read_config(folder).items() if name != "_name_or_path"}
     return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()
 
 
 def weights_digest(folder: Path) -> str:
-    """Of a sample from the middle of each tensor, which any fine-tuning changes. Empty if a file is missing."""
+    """A SHA-256 of a sample from the middle of each tensor, or "" if a file is missing.
+
+    Any fine-tuning changes the samples, and they take far less time to read than the whole checkpoint.
+    """
     if not has_weights(folder):
         return ""
     samples = {}
     for path in weight_files(folder):
         try:
             with path.open("rb") as file:
-                header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), LONGEST_HEADER)))
-                data = file.tell()
+                header_bytes = int.from_bytes(file.read(8), "little")
+                header = json.loads(file.read(min(header_bytes, MAX_HEADER_BYTES)))
+                data_start = file.tell()
                 for name in header.keys() - {"__metadata__"}:
                     start, end = header[name]["data_offsets"]
                     size = min(SAMPLE_BYTES, end - start)
-                    file.seek(data + (start + end - size) // 2)
+                    file.seek(data_start + (start + end - size) // 2)
                     samples[name] = hashlib.sha256(file.read(size)).hexdigest()
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise ModelError(f"cannot read {path}: {error}") from None

@@ -33,7 +33,7 @@ class KVCacheSpec:
     sliding_window: int  # how many of the latest positions are read; 0 for all
 
     def shape(self, num_slots: int) -> tuple[int, ...]:
-        """Of the layer's cache, with one slot for each token: the keys, then the values."""
+        """The shape of the layer's paged KV cache, which has a slot for each token. Index 0 is keys, and 1 values."""
         return 2, num_slots, self.num_kv_heads, self.head_dim
 
 

@@ -1,4 +1,4 @@
-"""How an adapter's weights lie in the paged LoRA pool.
+"""How an adapter's weights lie in the LoRA pool, which is paged as in S-LoRA so that ranks can be mixed.
 
 An adapter is a sequence of tiles, each of `rank` x `width` elements, which is spread over pages of equal size. For each
 target module come the tiles of A, then those of B with the scaling multiplied in, both ordered by (rank block, column).
@@ -14,16 +14,17 @@ from dataclasses import dataclass
 from lorafleet_proto import MAX_ADDED_TOKENS, MAX_RANK
 from lorafleet_shard.config.model import ModelConfig
 
-CPU_VECTOR = 32  # a multiple of each CPU target's panel, which is what the kernels read from a tile at once
+# In elements. It is a multiple of every CPU target's panel, which is what the kernels read from a tile at once.
+CPU_VECTOR = 32
 
 
 @dataclass(frozen=True)
 class LoRALayout:
     """The sizes of the pool's tiles and pages. One layout serves every layer, whatever its shapes."""
 
-    rank: int
-    width: int
-    page_tiles: int
+    rank: int  # how much of an adapter's rank one tile holds; that is one rank block
+    width: int  # how many of a projection's inputs or outputs one tile holds
+    page_tiles: int  # the tiles in a page
 
     @property
     def page_elements(self) -> int:
@@ -41,8 +42,10 @@ class LoRALayout:
     def max_pages(self, model_config: ModelConfig) -> int:
         """The pages of the largest adapter: the highest rank everywhere, every affine, and a new embedding and head."""
         rows = model_config.vocab_size + MAX_ADDED_TOKENS + MAX_RANK
+        # For each of the two: its rows, its LoRA, a few values for each token, and padding between those tensors.
         table_elements = rows * (model_config.hidden_size + MAX_RANK + 4) + 6 * self.width
-        return self.pages(model_config, MAX_RANK + 16) + math.ceil(2 * table_elements / self.page_elements)
+        lora_pages = self.pages(model_config, MAX_RANK + 16)  # the extra rank leaves room for the affines
+        return lora_pages + math.ceil(2 * table_elements / self.page_elements)
 
 
 def choose_lora_layout(model_config: ModelConfig, triton: bool) -> LoRALayout:
@@ -50,16 +53,17 @@ def choose_lora_layout(model_config: ModelConfig, triton: bool) -> LoRALayout:
     shards = model_config.all_shards
     sizes = [size for shard in shards for size in _projection_sizes(shard)]
     if triton:
-        rank = 16  # the least that tl.dot takes
-        # The widest tile whose padding adds a quarter at most.
+        rank = 16  # the smallest dimension that tl.dot takes
+        # Take the widest tile whose padding adds no more than a quarter to an adapter's size.
         fitting = (width for width in (256, 128) if sum(-size % width for size in sizes) <= sum(sizes) / 4)
         width = next(fitting, 64)
     else:
         rank = 1
-        # Whole vectors, with no padding unless the model has odd sizes.
+        # Take a whole number of vectors. Unless the model has odd sizes, no tile then needs padding.
         divisor = math.gcd(*sizes)
         width = divisor if divisor % CPU_VECTOR == 0 else CPU_VECTOR
-    # A rank-16 adapter takes 32 to 64 pages: little is lost in the last one, and page tables stay short.
+    # A page has the power of two of tiles with which a rank-16 adapter takes 32 to 64 pages. Little is then lost in the
+    # last page, and page tables stay short.
     tiles = max(LoRALayout(rank, width, page_tiles=1).pages(shard, rank=16) for shard in shards)
     return LoRALayout(rank, width, page_tiles=1 << max(0, tiles.bit_length() - 6))
 

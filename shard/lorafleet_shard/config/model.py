@@ -68,10 +68,10 @@ class ModelConfig:
     layers: tuple[LayerConfig, ...]
     hidden_size: int
     vocab_size: int
-    max_model_len: int
+    max_model_len: int  # the longest sequence, in tokens
     rms_norm_eps: float
     tie_word_embeddings: bool
-    checkpoint_dtype: str
+    checkpoint_dtype: str  # as config.json gives it
 
     # How a family departs from Llama:
     biased_linears: tuple[range, ...] = ()  # which of `fused_linears` have a bias
@@ -89,10 +89,10 @@ class ModelConfig:
 
     quantization_config: Mapping[str, Any] = field(default_factory=dict)  # from config.json
     quantize: str = ""  # the value of --quantize
-    transformers_info: ModelInfo | None = None
+    transformers_info: ModelInfo | None = None  # None for a model that runs in the fused decoder
 
     # Set by `split`:
-    shard: int = 0
+    shard: int = 0  # the tensor-parallel rank
     num_shards: int = 1
     split_from: "ModelConfig | None" = None
 
@@ -106,12 +106,14 @@ class ModelConfig:
 
     @property
     def runs_in(self) -> str:
+        """Which implementation runs the model, as a phrase for the log."""
         return f"in Transformers' {self.transformers_info.name}" if self.transformers_info else "in the fused decoder"
 
     @cached_property
     def quant_config(self) -> QuantizationConfig | None:
+        """Says how each module is quantised, or is None if none is."""
         parsed = parse_quantization(self.quantization_config, self.quantize)
-        return parsed and replace(parsed, wrapped=self.model_type == "gemma3")
+        return parsed and replace(parsed, is_multimodal=self.model_type == "gemma3")
 
     @cached_property
     def attention_windows(self) -> Mapping[AttentionShape, set[int]]:
@@ -128,10 +130,11 @@ class ModelConfig:
         if num_shards == 1:
             return [self]
         heads = min(layer.num_attention_heads for layer in self.layers)
-        most = min(heads, self.vocab_size, *(layer.intermediate_size for layer in self.layers))
-        if num_shards > most:
+        max_shards = min(heads, self.vocab_size, *(layer.intermediate_size for layer in self.layers))
+        if num_shards > max_shards:
             raise ModelError(
-                f"{num_shards} shards are too many for a model with {heads} query heads; --num-shard {most} is the most"
+                f"{num_shards} shards are too many for a model with {heads} query heads; "
+                f"--num-shard {max_shards} is the most"
             )
         return [self._for_shard(shard, num_shards) for shard in range(num_shards)]
 
@@ -147,10 +150,12 @@ class ModelConfig:
 
     @property
     def unsharded(self) -> "ModelConfig":
+        """The config of the whole model."""
         return self.split_from or self
 
     @property
     def all_shards(self) -> "list[ModelConfig]":
+        """The config of each shard in this one's group, itself included."""
         return self.unsharded.split(self.num_shards)
 
     @cached_property
@@ -164,9 +169,9 @@ class ModelConfig:
         return divide(range(self.vocab_size), self.num_shards)[self.shard]
 
     def adds_bias(self, parts: range) -> bool:
-        """Whether this shard adds a linear layer's bias. Where the shards' outputs are summed, only the first does."""
-        is_summed = parts in (O_PROJ, DOWN) and not self.transformers_info
-        return self.shard == 0 or not is_summed
+        """Whether this shard adds a linear layer's bias. A row-parallel layer is summed, so only the first does."""
+        is_row_parallel = parts in (O_PROJ, DOWN) and not self.transformers_info
+        return self.shard == 0 or not is_row_parallel
 
     # The projections, which adapters may target
 
@@ -184,7 +189,10 @@ class ModelConfig:
 
     @cached_property
     def projection_ranges(self) -> tuple[tuple[ProjectionRanges, ...], ...]:
-        """By layer and then by part."""
+        """The inputs and outputs that this shard holds of each projection, indexed by layer and then by part.
+
+        A column-parallel projection has its outputs divided among the shards, and a row-parallel one its inputs.
+        """
         return tuple(self._projection_ranges(layer) for layer in range(self.num_hidden_layers))
 
     def _projection_ranges(self, layer: int) -> tuple[ProjectionRanges, ...]:
@@ -210,7 +218,7 @@ class ModelConfig:
 
     @cached_property
     def projection_shapes(self) -> tuple[tuple[ProjectionShape, ...], ...]:
-        """By layer and then by part."""
+        """The sizes of `projection_ranges`, indexed alike."""
         return tuple(
             tuple(ProjectionShape(len(inputs), len(outputs)) for inputs, outputs in layer)
             for layer in self.projection_ranges
@@ -223,6 +231,7 @@ class ModelConfig:
     # The ids under which the LoRA pool's tables hold an adapter's changes
 
     def module_id(self, layer: int, part: int) -> int:
+        """A projection's index among those of the whole model."""
         return layer * len(self.projections) + part
 
     @cached_property
@@ -230,8 +239,9 @@ class ModelConfig:
         return self.num_hidden_layers * len(self.projections)
 
     def norm_affine_id(self, layer: int, kind: NormKind) -> int:
-        """An affine is a gain and a shift for each output of a linear layer or norm; see `LoRAWeights`.
+        """The id of an adapter's affine on one of a layer's norms.
 
+        An affine is a gain and a shift for each output of a linear layer or norm; see `LoRAWeights`.
         A linear layer's has the id of its first module. Those of the norms follow all of these, layer by layer.
         """
         norms_in_layer = len(NormKind) if self.sandwich_norms else NormKind.QK + 1
@@ -239,6 +249,7 @@ class ModelConfig:
 
     @property
     def final_norm_affine_id(self) -> int:
+        """The final norm counts as the first norm of a layer after the last."""
         return self.norm_affine_id(self.num_hidden_layers, NormKind.BEFORE_ATTENTION)
 
     @cached_property

@@ -9,8 +9,9 @@ from typing import Any
 from lorafleet_shard.errors import ModelError
 
 Config = Mapping[str, Any]
-BITS = {"int4": 4, "nf4": 4, "fp4": 4, "int8": 8, "fp8": 8}
-RUN = 8  # in memory, the columns that share a scale come in runs of this many
+BITS = {"int4": 4, "nf4": 4, "fp4": 4, "int8": 8, "fp8": 8}  # in one weight of each kind
+RUN = 8  # in memory, each group of columns that share a scale is padded to whole runs of this many
+BITSANDBYTES_BLOCK = 64  # the weights that share a scale in bitsandbytes' 4-bit formats, by default
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,15 @@ class QuantScheme:
     kind: str  # a key of BITS
     group: int = 0  # the columns that share a scale; 0 for a whole row
     block_rows: int = 1  # the rows that share a scale in the file
-    symmetric: bool = True
-    act_order: bool = False  # a group's columns may lie anywhere
+    symmetric: bool = True  # if not, a compressed-tensors checkpoint has zero points
+    act_order: bool = False  # GPTQ's desc_act: a group's columns need not be adjacent
 
     def group_size(self, inputs: int) -> int:
-        """bitsandbytes' blocks run on from one row into the next, so they are cut to a size that divides a row."""
-        return math.gcd(self.group, inputs) if self.kind in ("nf4", "fp4") else self.group or inputs
+        """The columns that share a scale, in a matrix with this many inputs."""
+        if self.kind in ("nf4", "fp4"):
+            # bitsandbytes' blocks run on from one row into the next, so they are split to a size that divides a row.
+            return math.gcd(self.group, inputs)
+        return self.group or inputs
 
 
 Rule = tuple[str, QuantScheme | None]  # a pattern for the start of a module's name; None leaves the module unquantised
@@ -36,26 +40,32 @@ Rule = tuple[str, QuantScheme | None]  # a pattern for the start of a module's n
 class QuantizationConfig:
     """Says which `QuantScheme` each module of a model has, if any."""
 
-    default_scheme: QuantScheme
+    default_scheme: QuantScheme  # for the log, and for a module that is stored quantised though no rule says so
     rules: tuple[Rule, ...]  # the first that matches decides
-    wrapped: bool = False  # in a model for images too, where Transformers has had two names for each module
+    is_multimodal: bool = False  # then a rule may use either of the names that Transformers has had for a module
 
     def scheme(self, module: str) -> QuantScheme | None:
+        """The scheme of a module such as "model.layers.0.mlp.up_proj", or None if it is not quantised."""
         names = [module]
-        if self.wrapped:
+        if self.is_multimodal:
             names = [f"language_model.{module}", module.replace("model.", "model.language_model.", 1)]
-        return next((own for pattern, own in self.rules if any(re.match(pattern, name) for name in names)), None)
+        for pattern, scheme in self.rules:
+            if any(re.match(pattern, name) for name in names):
+                return scheme
+        return None
 
 
-PROJECTION = r".*_proj$"
+PROJECTION = r".*_proj$"  # the modules that are quantised unless a config says otherwise
+# The values of --quantize, which quantises a checkpoint while it loads.
 ONLINE_SCHEMES = {
-    "bitsandbytes-nf4": QuantScheme("dense", "nf4", 64),
+    "bitsandbytes-nf4": QuantScheme("dense", "nf4", group=BITSANDBYTES_BLOCK),
     "bitsandbytes": QuantScheme("dense", "int8"),
     "fp8": QuantScheme("dense", "fp8"),
 }
 
 
 def parse_quantization(config: Config, flag: str) -> QuantizationConfig | None:
+    """From config.json's `quantization_config` and the value of --quantize. Returns None if both are empty."""
     if config and flag:
         raise ModelError(f"--quantize {flag}: the checkpoint is quantised already; leave the flag out")
     if flag:
@@ -64,102 +74,118 @@ def parse_quantization(config: Config, flag: str) -> QuantizationConfig | None:
         return None
     try:
         config = {name: value for name, value in config.items() if value is not None}
-        if config.get("load_in_4bit") or config.get("load_in_8bit"):  # the oldest name no method
+        if config.get("load_in_4bit") or config.get("load_in_8bit"):  # the oldest such configs name no method
             config = {"quant_method": "bitsandbytes"} | config
-        found = METHODS[_choice(config, "quant_method", None, *METHODS)](config)
-        for pattern, _ in found.rules:
-            re.compile(pattern)
+        method = _one_of(config, "quant_method", list(METHODS))
+        parsed = METHODS[method](config)
+        for pattern, _ in parsed.rules:
+            re.compile(pattern)  # to find a bad pattern here
     except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
         raise ModelError(f"quantization_config in config.json is not valid: {error!r}") from None
-    return found
+    return parsed
 
 
 def _awq(config: Config) -> QuantizationConfig:
-    _choice(config, "version" if "version" in config else "format", "gemm", "gemm")
-    _choice(config, "bits", 4, 4)
-    _choice(config, "zero_point", True, True)
+    _one_of(config, "version" if "version" in config else "format", ["gemm"], default="gemm")
+    _one_of(config, "bits", [4], default=4)
+    _one_of(config, "zero_point", [True], default=True)
     _refuse(config, "dynamic", "rotation", "adapter")
     if config.get("backend") == "llm-awq":
         raise ModelError("backend 'llm-awq' in quantization_config is not supported; use AWQ's GEMM format")
-    scheme = QuantScheme("awq", "int4", _group(config.get("group_size", 128)))
+    scheme = QuantScheme("awq", "int4", group=_group_size(config.get("group_size", 128)))
     skipped = [(f".*{re.escape(name)}", None) for name in config.get("modules_to_not_convert", ())]
     return QuantizationConfig(scheme, (*skipped, (PROJECTION, scheme)))
 
 
 def _gptq(config: Config) -> QuantizationConfig:
-    def scheme(own: Config) -> QuantScheme:
-        _choice(own, "pack_dtype", "int32", "int32")
-        _refuse(own, "is_marlin_format", "rotation", "adapter", "activation")
-        format = _choice(
-            own, "checkpoint_format" if "checkpoint_format" in own else "format", "gptq", "gptq", "gptq_v2"
-        )
-        kind = f"int{_choice(own, 'bits', None, 4, 8)}"
-        group = _group(own.get("group_size", 128))
-        return QuantScheme(format, kind, group, act_order=bool(group and own.get("desc_act")))
-
-    usual = scheme(config)
+    default_scheme = _gptq_scheme(config)
     rules: list[Rule] = []
-    for pattern, changes in config.get("dynamic", {}).items():
-        skipped = pattern.startswith("-:")
-        rules.append((pattern[2:], None) if skipped else (pattern.removeprefix("+:"), scheme({**config, **changes})))
+    # In GPTQModel's `dynamic`, "-:PATTERN" leaves modules unquantised, and "+:PATTERN" changes their settings.
+    for pattern, overrides in config.get("dynamic", {}).items():
+        if pattern.startswith("-:"):
+            rules.append((pattern.removeprefix("-:"), None))
+        else:
+            rules.append((pattern.removeprefix("+:"), _gptq_scheme({**config, **overrides})))
     listed = [f".*{re.escape(name)}$" for names in config.get("modules_in_block_to_quantize", ()) for name in names]
-    return QuantizationConfig(usual, (*rules, *((pattern, usual) for pattern in listed or [PROJECTION])))
+    rules += [(pattern, default_scheme) for pattern in listed or [PROJECTION]]
+    return QuantizationConfig(default_scheme, tuple(rules))
+
+
+def _gptq_scheme(config: Config) -> QuantScheme:
+    _one_of(config, "pack_dtype", ["int32"], default="int32")
+    _refuse(config, "is_marlin_format", "rotation", "adapter", "activation")
+    format_field = "checkpoint_format" if "checkpoint_format" in config else "format"
+    format = _one_of(config, format_field, ["gptq", "gptq_v2"], default="gptq")
+    bits = _one_of(config, "bits", [4, 8])
+    group = _group_size(config.get("group_size", 128))
+    return QuantScheme(format, f"int{bits}", group=group, act_order=bool(group and config.get("desc_act")))
 
 
 def _bitsandbytes(config: Config) -> QuantizationConfig:
     _refuse(config, "llm_int8_has_fp16_weight")
     scheme = QuantScheme("bitsandbytes8", "int8")
     if config.get("load_in_4bit"):
-        scheme = QuantScheme("bitsandbytes4", _choice(config, "bnb_4bit_quant_type", "fp4", "nf4", "fp4"), 64)
-    return _all_but(config.get("llm_int8_skip_modules", ()), scheme)
+        kind = _one_of(config, "bnb_4bit_quant_type", ["nf4", "fp4"], default="fp4")
+        scheme = QuantScheme("bitsandbytes4", kind, group=BITSANDBYTES_BLOCK)
+    return _all_projections_except(config.get("llm_int8_skip_modules", ()), scheme)
 
 
 def _fp8(config: Config) -> QuantizationConfig:
-    _choice(config, "fmt", "e4m3", "e4m3")
-    _refuse(config, "weight_scale_semantics")  # GPTQModel's scales have the usual name, but divide
+    _one_of(config, "fmt", ["e4m3"], default="e4m3")
+    # GPTQModel sets this. Its scales have the usual name, but divide the weights instead of multiplying them.
+    _refuse(config, "weight_scale_semantics")
     rows, columns = config.get("weight_block_size", (1, -1))
     skipped = config.get("modules_to_not_convert") or config.get("ignored_layers", ())
-    return _all_but(skipped, QuantScheme("bytes", "fp8", _group(columns), _group(rows) or 1))
+    scheme = QuantScheme("bytes", "fp8", group=_group_size(columns), block_rows=_group_size(rows) or 1)
+    return _all_projections_except(skipped, scheme)
 
 
 def _compressed_tensors(config: Config) -> QuantizationConfig:
+    """llm-compressor's format. A target there is a module's name, "re:PATTERN", or the class name "Linear"."""
+
     def pattern(target: str) -> str:
         if target == "Linear":
             return f"{PROJECTION}|lm_head$"
-        return target[3:] if target.startswith("re:") else f"{re.escape(target)}$"
+        return target.removeprefix("re:") if target.startswith("re:") else f"{re.escape(target)}$"
 
     _refuse(config, "transform_config")
-    _choice(config.get("sparsity_config", {}), "format", "dense", "dense")
-    _choice(config, "quantization_status", "compressed", "compressed", "frozen")
-    targets: dict[str, QuantScheme] = {}
+    _one_of(config.get("sparsity_config", {}), "format", ["dense"], default="dense")
+    _one_of(config, "quantization_status", ["compressed", "frozen"], default="compressed")
+    schemes: dict[str, QuantScheme] = {}  # by target
     for group in config.get("config_groups", {}).values():
         if not isinstance(group, Mapping) or not group.get("weights"):
             raise ModelError("config_groups in quantization_config are supported only if each describes its weights")
         format = group.get("format") or config.get("format")
-        targets |= dict.fromkeys(group["targets"], _compressed_weights(group["weights"], format))
-    if not targets:
+        schemes |= dict.fromkeys(group["targets"], _compressed_tensors_scheme(group["weights"], format))
+    if not schemes:
         raise ModelError("quantization_config has no config_groups, so it does not say how the weights are stored")
-    ranked = sorted(targets, key=lambda target: (target == "Linear", target.startswith("re:"), target))
-    ignored = [(pattern(target), None) for target in config.get("ignore", ())]
-    return QuantizationConfig(
-        targets[ranked[-1]], (*ignored, *((pattern(target), targets[target]) for target in ranked))
+    # The most specific target decides: names come first, then patterns, then the class.
+    targets = sorted(schemes, key=lambda target: (target == "Linear", target.startswith("re:"), target))
+    rules: list[Rule] = [(pattern(target), None) for target in config.get("ignore", ())]
+    rules += [(pattern(target), schemes[target]) for target in targets]
+    return QuantizationConfig(schemes[targets[-1]], tuple(rules))
+
+
+def _compressed_tensors_scheme(weights: Config, format: str | None) -> QuantScheme:
+    _one_of({"format": format}, "format", ["pack-quantized", "int-quantized", "float-quantized", "naive-quantized"])
+    packed = format == "pack-quantized"  # several codes to an int32 word, rather than one to a byte
+    number_type = _one_of(weights, "type", ["int"] if packed else ["int", "float"], default="int")
+    bits = _one_of(weights, "num_bits", [4, 8] if packed else [8], default=8)
+    symmetric = _one_of(weights, "symmetric", [True, False] if number_type == "int" else [True], default=True)
+    _one_of(weights, "strategy", ["tensor", "channel", "group", "block"])
+    _refuse(weights, "dynamic")
+    rows, columns = weights.get("block_structure") or (1, weights.get("group_size") or -1)
+    return QuantScheme(
+        format="words" if packed else "bytes",
+        kind=f"int{bits}" if number_type == "int" else "fp8",
+        group=_group_size(columns),
+        block_rows=_group_size(rows) or 1,
+        symmetric=symmetric,
+        act_order=weights.get("actorder") in ("group", "dynamic", True),
     )
 
 
-def _compressed_weights(weights: Config, format: str | None) -> QuantScheme:
-    _choice({"format": format}, "format", None, "pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
-    packed = format == "pack-quantized"
-    number = _choice(weights, "type", "int", *(["int"] if packed else ["int", "float"]))
-    bits = _choice(weights, "num_bits", 8, *([4, 8] if packed else [8]))
-    symmetric = _choice(weights, "symmetric", True, *([True, False] if number == "int" else [True]))
-    _choice(weights, "strategy", None, "tensor", "channel", "group", "block")
-    _refuse(weights, "dynamic")
-    rows, columns = weights.get("block_structure") or (1, weights.get("group_size") or -1)
-    kind = f"int{bits}" if number == "int" else "fp8"
-    act_order = weights.get("actorder") in ("group", "dynamic", True)
-    return QuantScheme("words" if packed else "bytes", kind, _group(columns), _group(rows) or 1, symmetric, act_order)
-
-
+# The parser for each `quant_method`.
 METHODS: dict[str, Callable[[Config], QuantizationConfig]] = {
     "awq": _awq,
     "gptq": _gptq,
@@ -170,25 +196,31 @@ METHODS: dict[str, Callable[[Config], QuantizationConfig]] = {
 }
 
 
-def _all_but(skipped: list[str], scheme: QuantScheme) -> QuantizationConfig:
-    """Transformers' lists hold patterns for whole parts of a name."""
-    return QuantizationConfig(scheme, (*((rf"(.*\.)?({name})(\.|$)", None) for name in skipped), (PROJECTION, scheme)))
+def _all_projections_except(skipped: list[str], scheme: QuantScheme) -> QuantizationConfig:
+    """As in Transformers, each of `skipped` is a pattern for whole dotted parts of a module's name."""
+    exceptions = [(rf"(.*\.)?({name})(\.|$)", None) for name in skipped]
+    return QuantizationConfig(scheme, (*exceptions, (PROJECTION, scheme)))
 
 
-def _choice(config: Config, field: str, default: Any, *allowed: Any) -> Any:
+def _one_of(config: Config, field: str, allowed: list[Any], default: Any = None) -> Any:
+    """The field's value, which must be one of `allowed`, in any letter case. With no default, the field is required."""
     value = config.get(field, default)
-    if (value := value.lower() if isinstance(value, str) else value) not in allowed:
+    if isinstance(value, str):
+        value = value.lower()
+    if value not in allowed:
         supported = ", ".join(map(str, allowed))
         raise ModelError(f"{field} {value!r} in quantization_config is not supported; these are: {supported}")
-    return allowed[allowed.index(value)]
+    return allowed[allowed.index(value)]  # so that 4.0 becomes 4
 
 
 def _refuse(config: Config, *fields: str) -> None:
+    """Raises if any of these fields is switched on."""
     if found := [field for field in fields if config.get(field)]:
         raise ModelError(f"quantization_config switches on {', '.join(found)}, which is not supported")
 
 
-def _group(size: Any) -> int:
+def _group_size(size: Any) -> int:
+    """Checks the size of a group or block. A config's -1, which means the whole row, becomes 0."""
     if type(size) is not int or (size < 1 and size != -1):
         raise ModelError(f"a group or block in quantization_config has size {size!r}; it must be above 0, or -1")
     return max(size, 0)

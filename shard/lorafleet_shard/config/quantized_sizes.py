@@ -1,6 +1,7 @@
 """The bytes that quantised weights and their matmuls take, from the scheme alone."""
 
 import math
+from typing import NamedTuple
 
 from lorafleet_shard.config.quantization import BITS, RUN, QuantScheme
 
@@ -8,31 +9,50 @@ TRITON_TILE = 1 << 26  # how many weights a large matmul dequantises at a time: 
 CPU_CALL_BYTES = 8 << 10  # the Python objects of one call
 
 
+class _GroupLayout(NamedTuple):
+    """How a `QuantizedWeight` holds some columns of a matrix: group by group, each padded to whole runs."""
+
+    num_groups: int
+    width: int  # the columns, with their padding
+    is_even: bool  # whether all groups are equally wide
+
+
 def quantized_bytes(scheme: QuantScheme, rows: int, columns: range, inputs: int) -> int:
-    """Of some rows and columns of a matrix that is `inputs` wide. With act-order, it is the most that they can take."""
-    groups, width, even = _arranged(scheme, columns, inputs)
-    order = 4 * width * (scheme.act_order or width != len(columns))
-    row = width * BITS[scheme.kind] // 8 + groups * (4 + scheme.kind.startswith("int"))
-    return rows * row + order + (0 if even else 4 * width // RUN)
+    """The bytes of some rows and columns of a matrix that is `inputs` wide. With act-order, this is an upper bound."""
+    num_groups, width, is_even = _group_layout(scheme, columns, inputs)
+    group_bytes = 5 if scheme.kind.startswith("int") else 4  # a float32 scale, and an integer kind's zero point
+    total = rows * (width * BITS[scheme.kind] // 8 + num_groups * group_bytes)
+    if scheme.act_order or width != len(columns):
+        total += 4 * width  # each column's input, as int32
+    if not is_even:
+        total += 4 * width // RUN  # each run's group, as int32
+    return total
 
 
 def matmul_scratch(
     scheme: QuantScheme, rows: int, columns: range, inputs: int, item: int, triton: bool
 ) -> tuple[int, int]:
-    """The bytes that their matmul needs beyond an unquantised one's: in any case, and for each token."""
-    width = _arranged(scheme, columns, inputs)[1]
-    if triton:  # graphs keep a dequantised tile of their own
+    """The bytes that a quantised matmul needs beyond an unquantised one's: a fixed part, and a part for each token.
+
+    `item` is the bytes in an element of the model's dtype.
+    """
+    width = _group_layout(scheme, columns, inputs).width
+    if triton:
+        # There are two dequantised tiles, because the CUDA graphs keep one of their own.
         return 2 * item * min(TRITON_TILE, rows * width), item * (width + rows)
-    # In float32: the inputs, as given and in order, and the outputs, apart and joined.
-    return CPU_CALL_BYTES, 8 * (width + rows)
+    # A CPU has two float32 copies of the inputs (as given and reordered) and of the outputs (apart and concatenated).
+    return CPU_CALL_BYTES, 2 * 4 * (width + rows)
 
 
-def _arranged(scheme: QuantScheme, columns: range, inputs: int) -> tuple[int, int, bool]:
-    """How many groups the columns are in, how wide they are in whole runs, and whether the groups are equally wide."""
+def _group_layout(scheme: QuantScheme, columns: range, inputs: int) -> _GroupLayout:
     size = scheme.group_size(inputs)
     if scheme.act_order and len(columns) < inputs:
-        groups = min(math.ceil(inputs / size), len(columns))
-        return groups, (len(columns) + (RUN - 1) * groups) // RUN * RUN, False
-    starts = range(columns.start // size * size, columns.stop, size)
-    runs = [math.ceil((min(start + size, columns.stop) - max(start, columns.start)) / RUN) for start in starts]
-    return len(runs), RUN * sum(runs), len(set(runs)) == 1
+        # A shard's columns may belong to any groups. At worst it has some of each, and each needs the most padding.
+        num_groups = min(math.ceil(inputs / size), len(columns))
+        width = (len(columns) + (RUN - 1) * num_groups) // RUN * RUN
+        return _GroupLayout(num_groups, width, is_even=False)
+    runs = []  # in each group; the shard may hold only a part of the first and of the last
+    for start in range(columns.start // size * size, columns.stop, size):
+        held = min(start + size, columns.stop) - max(start, columns.start)
+        runs.append(math.ceil(held / RUN))
+    return _GroupLayout(len(runs), RUN * sum(runs), is_even=len(set(runs)) == 1)

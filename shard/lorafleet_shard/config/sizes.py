@@ -14,21 +14,22 @@ from lorafleet_shard.config.quantized_sizes import matmul_scratch, quantized_byt
 from lorafleet_shard.config.scratch import cpu as cpu_scratch
 from lorafleet_shard.config.scratch import triton as triton_scratch
 
-BLOCK_TOKENS = 16
-ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+BLOCK_TOKENS = 16  # in one block of the paged KV cache
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}  # in one element; code here calls this `item`
 
 # The sampler takes this many logits at a time, so that its temporaries do not grow with the batch.
 SAMPLING_ELEMENTS = {"cpu": 1 << 16, "cuda": 1 << 24}
 # The bytes of those temporaries for each logit, at worst.
 TORCH_SAMPLING_BYTES = 48  # typical-p sorts the logits, with their indices
 TRITON_SAMPLING_BYTES = 16  # only penalties and logprobs copy the logits
-SCORE_BYTES = 12 + 12 * MAX_TOP_LOGPROBS  # for each prompt token whose logprobs are asked for
+# For each prompt token whose logprobs are asked for: an int64 id and a float32 logprob, for it and each alternative.
+PROMPT_LOGPROB_BYTES = 12 * (1 + MAX_TOP_LOGPROBS)
 PENALTY_BYTES = 48  # for each position of the one row whose penalties are being applied
 
 # The default memory limit is this fraction of the free memory.
 GPU_SHARE = 0.92
 CPU_SHARE = 0.8
-CPU_HEADROOM = 2 << 30
+CPU_HEADROOM = 2 << 30  # bytes; by default a CPU takes at most this beyond one and a half times the weights
 
 
 class _Projection(NamedTuple):
@@ -51,6 +52,7 @@ def shard_info(model_config: ModelConfig, dtype: str, device: str, triton: bool,
         prefill_tokens = 8192
         limit = int(GPU_SHARE * free_memory)
     else:
+        # Triton on a CPU is its interpreter, which is slow, so it gets small steps.
         rows = 8 if triton else 64
         prefill_tokens = 32 if triton else 512
         # A CPU's memory is shared with everything else, so take only what a model of this size can use.
@@ -84,15 +86,16 @@ def sizes(model_config: ModelConfig, dtype: str, device: str, triton: bool) -> p
     layers = model_config.layers
     layout = choose_lora_layout(model_config, triton)
     block_elements = sum(math.prod(layer.kv_cache_spec.shape(BLOCK_TOKENS)) for layer in layers)
-    rope_widths = {layer.rope_key: layer.head_dim for layer in layers}  # of the float32 tables that layers share
+    # RoPE has a float32 table of (positions, head_dim) for each key.
+    rope_widths = {layer.rope_key: layer.head_dim for layer in layers}
     sampling_bytes = TRITON_SAMPLING_BYTES if triton else TORCH_SAMPLING_BYTES
     result = pb.Sizes(
         weights=_weight_bytes(model_config, dtype, triton),
         block=block_elements * item,
         page=layout.page_elements * item,
         scratch_fixed=sampling_bytes * max(SAMPLING_ELEMENTS[device], model_config.vocab_size),
-        scratch_per_token=item * _activation_elements(model_config, triton) + SCORE_BYTES,
-        scratch_per_row=(item + 4) * (model_config.vocab_size + MAX_ADDED_TOKENS),
+        scratch_per_token=item * _activation_elements(model_config, triton) + PROMPT_LOGPROB_BYTES,
+        scratch_per_row=(item + 4) * (model_config.vocab_size + MAX_ADDED_TOKENS),  # the logits, and a float32 copy
         scratch_per_position=4 * sum(rope_widths.values()) + PENALTY_BYTES,
         scratch_per_row_block=4 + 4 * BLOCK_TOKENS,  # an entry of the block table, and the token ids for penalties
     )
@@ -128,7 +131,7 @@ def _activation_elements(model_config: ModelConfig, triton: bool) -> int:
 def _weight_bytes(model_config: ModelConfig, dtype: str, triton: bool) -> int:
     """A shard holds its part of the projections, the embedding and the head, and the whole of everything else."""
     item = ITEM_BYTES[dtype]
-    table = len(model_config.vocab_range) * model_config.hidden_size
+    table = len(model_config.vocab_range) * model_config.hidden_size  # the elements of the embedding, or of the head
     # The CPU's kernels repack the head, so there it cannot share the embedding's memory even if they are tied.
     tied_head = table if model_config.tie_word_embeddings and not triton else 0
     if model_config.transformers_info:
@@ -137,18 +140,19 @@ def _weight_bytes(model_config: ModelConfig, dtype: str, triton: bool) -> int:
             shapes[name][dimension] = len(held)
         return item * (sum(map(math.prod, shapes.values())) + tied_head)
 
-    tables = table + tied_head if model_config.tie_word_embeddings else 2 * table
+    embedding_and_head = table + tied_head if model_config.tie_word_embeddings else 2 * table
     norms = sum(shape[0] for name, shape in model_config.tensor_shapes().items() if name.endswith("norm.weight"))
     biases = sum(
         model_config.output_size(layer, parts)
         for layer, parts in product(range(model_config.num_hidden_layers), model_config.biased_linears)
         if model_config.adds_bias(parts)
     )
-    total = item * (tables + norms + biases)
+    total = item * (embedding_and_head + norms + biases)
     for (_, rows, columns), scheme, whole_inputs, _ in _projections(model_config):
-        total += (
-            quantized_bytes(scheme, len(rows), columns, whole_inputs) if scheme else item * len(rows) * len(columns)
-        )
+        if scheme:
+            total += quantized_bytes(scheme, len(rows), columns, whole_inputs)
+        else:
+            total += item * len(rows) * len(columns)
     return total
 
 

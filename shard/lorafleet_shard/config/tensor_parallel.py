@@ -41,7 +41,10 @@ def partition_layer(
             kv_heads = range(kv_head, kv_head + 1)
             attention += [(heads, kv_heads) for heads in divide(query_heads(kv_heads), len(owners))]
     columns = divide_aligned(intermediate_size, num_shards)
-    return tuple(LayerPartition(*heads, own) for heads, own in zip(attention, columns, strict=True))
+    return tuple(
+        LayerPartition(heads, kv_heads, intermediate)
+        for (heads, kv_heads), intermediate in zip(attention, columns, strict=True)
+    )
 
 
 def divide_aligned(size: int, num_shards: int) -> list[range]:

@@ -6,7 +6,7 @@ from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.config.quantization import RUN
 
 GRAPH_TOKENS = 64  # the largest step that gets a graph; in a larger one, Python's share of the time does not show
-KEPT_GRAPHS = 64
+KEPT_GRAPHS = 64  # the most that are kept at once; one that is dropped is recorded again when needed
 GRAPH_LAYER_BYTES = 10 << 10  # the most that the recorded launches of one layer take
 LEVEL_TABLE_BYTES = 128  # the lookup table of a matrix in NF4 or FP4
 

@@ -13,8 +13,8 @@ OVERLAP_TOKENS = 512
 GRAPH_BYTES = 512 << 20  # what the driver keeps for graphs and kernels, out of PyTorch's sight
 MAX_MULTIPROCESSORS = 192  # a larger GPU is planned for as if it had this many
 
-# `shrink` computes x @ A.T. To fill the GPU it may be split along its inputs (split-K).
-SHRINK_SPLITS = 8  # the most
+# LoRA's `shrink` kernel computes x @ A.T. To fill the GPU it may be split along its inputs (split-K).
+SHRINK_SPLITS = 8  # the most splits
 SHRINK_PROGRAMS = 256  # in line, it is split until it has this many programs, or two for each multiprocessor
 IN_LINE_SPAN_ROWS = 32  # the tokens that one program takes, in line
 SHRINK_BYTES = 4 * 3 * MAX_RANK  # what it writes for one split of one token: float32, for up to three projections
