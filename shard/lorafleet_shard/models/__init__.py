@@ -8,18 +8,20 @@ from lorafleet_shard.config.files import read_config
 from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.errors import ModelError
 
+SIGNS_OF_AN_ENCODER = {"use_bidirectional_attention": True, "is_causal": False}  # fields of config.json
+
 
 def load_model_config(folder: Path, quantize: str = "") -> ModelConfig:
-    """From the folder's config.json. It loads torch only for a family that the fused decoder does not know."""
+    """Reads the folder's config.json. It loads torch only for a family that the fused decoder does not know."""
     config = read_config(folder)
     model_type = config["model_type"]
-    text = config.get("text_config") or config
-    for name, value in ("use_bidirectional_attention", True), ("is_causal", False):
-        if text.get(name) is value:
+    text_config = config.get("text_config") or config
+    for name, value in SIGNS_OF_AN_ENCODER.items():
+        if text_config.get(name) is value:
             raise ModelError(f"{name} in config.json makes it an encoder, which cannot generate")
-    if text.get("per_layer_config"):
+    if text_config.get("per_layer_config"):
         raise ModelError("per_layer_config in config.json gives layers settings of their own, which is not supported")
-    quantization_config = config.get("quantization_config") or text.get("quantization_config") or {}
+    quantization_config = config.get("quantization_config") or text_config.get("quantization_config") or {}
     if model_type in FAMILIES:
         return replace(FAMILIES[model_type](config), quantization_config=quantization_config, quantize=quantize)
     if quantization_config or quantize:

@@ -21,12 +21,12 @@ from lorafleet_shard.quantization.weight import QuantizedWeight
 
 HEAD_WEIGHT = "lm_head.weight"
 EMBEDDING_WEIGHT = "model.embed_tokens.weight"
-# For rounding activations and the KV cache, which stay in the model's dtype here.
+# Scales for quantising activations and the KV cache. They are ignored, since both stay in the model's dtype here.
 ACTIVATION_SCALES = re.compile(r".*\.((input|output|activation|q|k|v|kv|prob)_(scale|zero_point)|input_scale_ub)")
 
 
 class Checkpoint:
-    """Tensors go by the names of `ModelConfig.tensor_shapes`, however the files wrap them."""
+    """A model's weights on disk. They go by the names in `ModelConfig.tensor_shapes`, whatever prefix the files add."""
 
     def __init__(
         self,
@@ -47,40 +47,45 @@ class Checkpoint:
         self._self_check = self_check
         self._expected = model_config.tensor_shapes()
         self._quant_config = model_config.quant_config
-        self._locations: dict[str, tuple[Path, str]] = {}
+        self._locations: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its key there
         if folder is not None:
             shapes = self._index(folder)
             # Transformers renames and joins some tensors as it loads, and checks them itself.
             if not model_config.transformers_info:
                 self._check(shapes)
 
-    def tensor(self, name: str, *parts: range, exact: bool = False) -> Tensor:
-        """A copy of these rows and columns, or of all.
+    def tensor(self, name: str, *ranges: range, exact: bool = False) -> Tensor:
+        """A copy on the device of these rows and columns of a tensor, or of all.
 
-        A quantised matrix gives what its codes stand for: `exact`, or rounded as PEFT gets it for DoRA's norms.
+        A quantised matrix is dequantised. Unless `exact`, its values are rounded as PEFT's are for DoRA's norms.
         """
-        if matrix := self._matrix(name):
+        if reader := self._quantized_reader(name):
             whole = [range(size) for size in self._expected[name]]
-            rows, columns = [*parts, *whole[len(parts) :]]
-            return (replace(matrix, rounding=torch.float32) if exact else matrix).dense(rows, columns, self._dtype)
-        stored = self._stored(name, *parts) if self._folder else self._random(name)[_slices(parts)]
+            rows, columns = [*ranges, *whole[len(ranges) :]]
+            if exact:
+                reader = replace(reader, rounding=torch.float32)
+            return reader.dense(rows, columns, self._dtype)
+        stored = self._stored(name, *ranges) if self._folder else self._random(name)[_slices(ranges)]
         return stored.to(self._device, self._dtype, copy=True, memory_format=torch.contiguous_format)
 
     def matmul(self, slices: Sequence[WeightSlice], bias: Tensor | None, linear_method: LinearMethod) -> Matmul:
-        """One matmul whose outputs are those of each slice in turn."""
+        """One matmul whose outputs are the slices' outputs, concatenated. Quantised weights stay quantised."""
 
         def read(name: str, rows: range, columns: range) -> QuantizedWeight | Tensor:
-            matrix = self._matrix(name)
-            return matrix.quantized(rows, columns) if matrix else self.tensor(name, rows, columns)
+            reader = self._quantized_reader(name)
+            return reader.quantized(rows, columns) if reader else self.tensor(name, rows, columns)
 
-        matrices = [read(f"{module}.weight", *parts) for module, *parts in slices]
+        matrices = [read(f"{module}.weight", rows, columns) for module, rows, columns in slices]
         return fused_matmul(matrices, bias, linear_method, self._dtype, checked=self._self_check)
 
     def __contains__(self, name: str) -> bool:
         return strip_wrappers(name) in self._locations
 
-    def _matrix(self, name: str, used: set[str] | None = None) -> QuantizedReader | None:
-        """None unless the tensor is quantised, or is to be. The names of what it is made of are added to `used`."""
+    def _quantized_reader(self, name: str, used: set[str] | None = None) -> QuantizedReader | None:
+        """A reader for a weight that is quantised, in the checkpoint or by --quantize. None for any other tensor.
+
+        The names of the tensors that make it up, such as its codes and scales, are added to `used`.
+        """
         module = name.removesuffix(".weight")
         shape = self._expected.get(name, ())
         if self._quant_config is None or len(shape) != 2:
@@ -90,21 +95,24 @@ class Checkpoint:
                 return None
             random = StoredTensors(module, {"weight": self._random(name)}, shape, self._device)
             return quantize(random, scheme)
-        start = f"{strip_wrappers(module)}."
-        tensors = {key.removeprefix(start): self._stored(key) for key in self._locations if key.startswith(start)}
-        matrix = open_matrix(stored := StoredTensors(module, tensors, shape, self._device), self._quant_config)
+        prefix = f"{strip_wrappers(module)}."
+        tensors = {key.removeprefix(prefix): self._stored(key) for key in self._locations if key.startswith(prefix)}
+        stored = StoredTensors(module, tensors, shape, self._device)
+        reader = open_matrix(stored, self._quant_config)
         if used is not None:
             used.update(f"{module}.{key}" for key in stored.used)
-        return matrix
+        return reader
 
-    def _stored(self, name: str, *parts: range) -> Tensor:
+    def _stored(self, name: str, *ranges: range) -> Tensor:
+        """The tensor as the file holds it, mapped into memory."""
         path, key = self._locations[strip_wrappers(name)]
         # Opened for each tensor, so that the pages of the mapping do not pile up in this process.
         with safe_open(path, "pt") as file:
             tensor: Tensor = file.get_tensor(key)
-            return tensor[_slices(parts)]
+            return tensor[_slices(ranges)]
 
     def _random(self, name: str) -> Tensor:
+        """A dummy weight, seeded by its name and scaled so that activations keep their size."""
         tensor = torch.empty(self._expected[name], device=self._device, dtype=self._dtype)
         if name.endswith("norm.weight"):
             return tensor.fill_(1 - self._model_config.norm_weight_offset)
@@ -112,6 +120,7 @@ class Checkpoint:
         return tensor.normal_(std=tensor.shape[-1] ** -0.5, generator=generator)
 
     def _index(self, folder: Path) -> dict[str, tuple[int, ...]]:
+        """Reads the files' headers, notes where each tensor lies, and returns the shapes by name."""
         shapes = {}
         for path in weight_files(folder):
             try:
@@ -122,18 +131,19 @@ class Checkpoint:
                             shapes[self._model_config.module_path(name)] = tuple(file.get_slice(key).get_shape())
             except (OSError, SafetensorError) as error:
                 raise ModelError(f"cannot read {path}: {error}") from None
-        table = self._model_config.module_path(strip_wrappers(EMBEDDING_WEIGHT))
+        embedding = self._model_config.module_path(strip_wrappers(EMBEDDING_WEIGHT))
         # A tied embedding may be stored under the head's name.
-        if self._model_config.tie_word_embeddings and table not in self and HEAD_WEIGHT in self:
-            self._locations[strip_wrappers(table)] = self._locations[HEAD_WEIGHT]
-            shapes[table] = shapes[self._model_config.module_path(HEAD_WEIGHT)]
+        if self._model_config.tie_word_embeddings and embedding not in self and HEAD_WEIGHT in self:
+            self._locations[strip_wrappers(embedding)] = self._locations[HEAD_WEIGHT]
+            shapes[embedding] = shapes[self._model_config.module_path(HEAD_WEIGHT)]
         return shapes
 
     def _check(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        """Refuses a tensor that is missing, has the wrong shape or would go unused, since answers would be wrong."""
         folder = self._folder
         used = set(self._expected)
         for name, shape in self._expected.items():
-            if not self._matrix(name, used) and shapes.get(name) != shape:
+            if not self._quantized_reader(name, used) and shapes.get(name) != shape:
                 found = f"has shape {shapes[name]}" if name in shapes else "is missing"
                 raise ModelError(f"{name} {found} in {folder}; config.json calls for shape {shape}")
         unused = {name for name in shapes.keys() - used if not name.endswith("rotary_emb.inv_freq")}
@@ -147,5 +157,5 @@ class Checkpoint:
             raise ModelError(f"{folder} has {len(unused)} tensors that {family} does not use, such as {min(unused)}")
 
 
-def _slices(parts: Sequence[range]) -> tuple[slice, ...]:
-    return tuple(slice(part.start, part.stop) for part in parts)
+def _slices(ranges: Sequence[range]) -> tuple[slice, ...]:
+    return tuple(slice(indices.start, indices.stop) for indices in ranges)

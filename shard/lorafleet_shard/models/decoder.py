@@ -1,4 +1,9 @@
-"""The fused decoder, which runs every family in `config.families`: a shard's weights, and the order of the kernels."""
+"""The fused decoder, which runs every family in `config.families`: a shard's weights, and the order of the kernels.
+
+Tensor parallelism follows Megatron-LM. `qkv_proj` and `gate_up_proj` are column-parallel: each shard computes some of
+their outputs. `o_proj` and `down_proj` are row-parallel: each shard takes those same outputs as its inputs, and one
+all-reduce sums the results. So a layer costs two collectives.
+"""
 
 from dataclasses import dataclass
 
@@ -65,8 +70,9 @@ class Decoder:
         self.uses_torch_ops = mixes_formats or model_config.num_shards > 1
 
     def forward(self, residual: Tensor, kernels: Kernels, selection: OutputSelection | None = None) -> Tensor:
-        """From embeddings, which it overwrites, to hidden states. It never waits for the device.
+        """From embeddings, which it overwrites, to hidden states, both (tokens, hidden_size).
 
+        With a `selection`, only those tokens' hidden states are computed. It never waits for the device.
         A branch is the output of attention or of the MLP. The norm that follows adds it to the residual.
         """
         branch = None
@@ -117,6 +123,7 @@ class Decoder:
         )
 
     def _load_linear(self, layer: int, parts: range) -> Linear:
+        """Fuses these projections, such as `QKV`, into one linear layer."""
         config = self.config
         slices = [config.weight_slice(layer, part) for part in parts]
         bias = None

@@ -14,11 +14,12 @@ from lorafleet_shard.config.model import ModelConfig, ModelInfo
 from lorafleet_shard.config.modules import EMBEDDING, HEAD
 from lorafleet_shard.errors import ModelError
 
-ATTENTION_KINDS = {"full_attention", "sliding_attention"}
-LEAST_WIDTH = 8  # adapters may change a linear layer only if its sizes are multiples of this
+SUPPORTED_LAYER_TYPES = {"full_attention", "sliding_attention"}
+LORA_SIZE_MULTIPLE = 8  # adapters may change a linear layer only if its sizes are multiples of this
 
 
 def inspect_model(fields: dict[str, Any]) -> ModelConfig:
+    """Builds the class for the fields of config.json on the meta device, which takes no memory, and describes it."""
     family = fields["model_type"]
     if family not in transformers.CONFIG_MAPPING:
         raise ModelError(
@@ -27,12 +28,14 @@ def inspect_model(fields: dict[str, Any]) -> ModelConfig:
         )
     try:
         with torch.device("meta"):
-            return _describe(transformers.AutoModelForCausalLM.from_config(transformers_config(fields)), fields)
+            hf_model = transformers.AutoModelForCausalLM.from_config(transformers_config(fields))
+            return _describe(hf_model, fields)
     except Exception as error:  # hundreds of classes, each with its own way to fail
         raise refusal(family, error) from None
 
 
 def transformers_config(fields: dict[str, Any]) -> Any:
+    """Transformers' own config object for the fields of config.json."""
     config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(copy.deepcopy(fields))
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ModelError("it is not a causal language model")
@@ -40,6 +43,7 @@ def transformers_config(fields: dict[str, Any]) -> Any:
 
 
 def refusal(family: str, cause: Exception | str) -> ModelError:
+    """The error that says why a Transformers class cannot be served."""
     reason = str(cause) if isinstance(cause, ModelError | str) else f"its class failed with {cause!r}"[:400]
     return ModelError(f"model_type {family!r} cannot be served: {reason}")
 
@@ -47,35 +51,39 @@ def refusal(family: str, cause: Exception | str) -> ModelError:
 def _describe(hf_model: Any, fields: dict[str, Any]) -> ModelConfig:
     config = hf_model.config
     names = {module: name for name, module in hf_model.named_modules()}
-    if reason := _obstacle(hf_model):
+    if reason := _unsupported_reason(hf_model):
         raise ModelError(reason)
     embedding = hf_model.get_input_embeddings()
     head = hf_model.get_output_embeddings()
-    count = config.num_hidden_layers
-    layers = next((m for m in names if isinstance(m, nn.ModuleList) and len(m) == count), None)
+    num_layers = config.num_hidden_layers
+    layers = next((m for m in names if isinstance(m, nn.ModuleList) and len(m) == num_layers), None)
     if layers is None or type(head) is not nn.Linear or head.weight.shape != embedding.weight.shape:
         raise ModelError("it is not one list of layers between an embedding and a head of the same shape")
-    linears = _linears(layers)
-    (vocab, hidden) = embedding.weight.shape
+    linears = _adaptable_linears(layers)
+    vocab_size, hidden_size = embedding.weight.shape
     heads = config.num_attention_heads
-    experts = {name: module for module, name in names.items() if name.endswith(".experts") and _is_stack(module)}
-    # What one token's experts hold at once stands in for the width of the MLP.
-    routed = max((sum(p.shape[1:]) for m in experts.values() for p in m.parameters()), default=0)
+    experts = {name: module for module, name in names.items() if name.endswith(".experts") and _is_fused_moe(module)}
+    # The MLP's width only sizes the scratch memory. For a mixture of experts, it includes an estimate of the
+    # activations that one token has in all its experts at once.
+    expert_width = max((sum(p.shape[1:]) for m in experts.values() for p in m.parameters()), default=0)
+    widest_linear = max(max(shape) for shape in linears.values())
+    intermediate_size = widest_linear + expert_width * getattr(config, "num_experts_per_tok", 8) // 2
+    # Past its original length, LongRoPE rotates all earlier positions by other angles, which a KV cache cannot follow.
     rope = getattr(config, "rope_parameters", None) or {}
-    context = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+    max_model_len = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
     # Each layer names its own sliding window as it runs, and the class applies RoPE and the norms itself.
     layer = LayerConfig(
         num_attention_heads=heads,
         num_key_value_heads=getattr(config, "num_key_value_heads", None) or heads,
-        head_dim=getattr(config, "head_dim", None) or hidden // heads,
-        intermediate_size=max(map(max, linears.values())) + routed * getattr(config, "num_experts_per_tok", 8) // 2,
+        head_dim=getattr(config, "head_dim", None) or hidden_size // heads,
+        intermediate_size=intermediate_size,
     )
     return ModelConfig(
         model_type=config.model_type,
-        layers=(layer,) * count,
-        hidden_size=hidden,
-        vocab_size=vocab,
-        max_model_len=context or config.max_position_embeddings,
+        layers=(layer,) * num_layers,
+        hidden_size=hidden_size,
+        vocab_size=vocab_size,
+        max_model_len=max_model_len or config.max_position_embeddings,
         rms_norm_eps=0,
         tie_word_embeddings=head.weight is embedding.weight,
         checkpoint_dtype=str(config.dtype).removeprefix("torch."),
@@ -94,12 +102,12 @@ def _describe(hf_model: Any, fields: dict[str, Any]) -> ModelConfig:
     )
 
 
-def _obstacle(hf_model: Any) -> str | None:
-    """Why the class cannot be served, of the reasons that the check at start could miss or would find only late."""
+def _unsupported_reason(hf_model: Any) -> str | None:
+    """Why the class cannot be served, if the reason is one that warm-up could miss or would find only late."""
     config = hf_model.config
     if not hf_model.is_backend_compatible():
         return "its class does not let an engine replace its attention"
-    if kinds := set(getattr(config, "layer_types", None) or ()) - ATTENTION_KINDS:
+    if kinds := set(getattr(config, "layer_types", None) or ()) - SUPPORTED_LAYER_TYPES:
         return f"it has layers of the kind {min(kinds)}, and only full and sliding attention are supported"
     if any(isinstance(module, nn.Conv1d) for module in hf_model.modules()):
         return "it keeps a state besides keys and values"
@@ -113,14 +121,21 @@ def _obstacle(hf_model: Any) -> str | None:
     return None
 
 
-def _is_stack(experts: nn.Module) -> bool:
-    """Whether each of its tensors has an entry for each expert, and it takes tokens with their choices and weights."""
+def _is_fused_moe(experts: nn.Module) -> bool:
+    """Whether `ParallelExperts` can wrap the module.
+
+    Its tensors must stack the experts along their first dimension, and its `forward` must take the tokens, their chosen
+    experts and the routing weights.
+    """
     counts = {len(weight) for weight in experts.parameters(recurse=False)}
     return len(counts) == 1 and len(inspect.signature(experts.forward).parameters) == 3
 
 
-def _linears(layers: nn.ModuleList) -> dict[str, tuple[int, int]]:
-    """Those that see every token, and have one shape in all the layers that have them."""
+def _adaptable_linears(layers: nn.ModuleList) -> dict[str, tuple[int, int]]:
+    """The linear layers that adapters may target, with their (inputs, outputs), by name within a layer.
+
+    They must see every token, which an expert does not, and have one shape in all the layers that have them.
+    """
     shapes: dict[str, set[tuple[int, int]]] = {}
     for layer in layers:
         for name, module in layer.named_modules():
@@ -128,4 +143,4 @@ def _linears(layers: nn.ModuleList) -> dict[str, tuple[int, int]]:
                 outputs, inputs = module.weight.shape if type(module) is nn.Linear else module.weight.shape[::-1]
                 shapes.setdefault(name, set()).add((inputs, outputs))
     same = {name: found.pop() for name, found in shapes.items() if len(found) == 1}
-    return {name: shape for name, shape in same.items() if not any(size % LEAST_WIDTH for size in shape)}
+    return {name: shape for name, shape in same.items() if not any(size % LORA_SIZE_MULTIPLE for size in shape)}

@@ -18,9 +18,9 @@ class Model(ForwardModel, Protocol):
 
     config: ModelConfig
     collectives: Collectives
-    embedding: Tensor  # the rows in `config.vocab_range`
-    lm_head: Matmul  # for the same rows
-    head_bias: Tensor | None  # for the whole vocabulary
+    embedding: Tensor  # (the tokens in `config.vocab_range`, hidden_size)
+    lm_head: Matmul  # gives the logits of the same tokens
+    head_bias: Tensor | None  # (vocab_size,)
 
 
 def load_model(
@@ -31,14 +31,13 @@ def load_model(
     collectives: Collectives,
     self_check: bool = True,
 ) -> Model:
-    """With no folder the weights are random."""
-    # This names a missing or damaged file, in either case.
-    weights = Checkpoint(folder, model_config, device.torch_device, device.dtype, self_check)
+    """Loads this shard's part of the model. With no folder the weights are random."""
+    # A Transformers class reads the files itself, but this gives a clear error first if one is missing or damaged.
+    weights = Checkpoint(folder, model_config, device.torch_device, device.dtype, self_check=self_check)
     if not model_config.transformers_info:
         return Decoder(model_config, weights, linear_method, collectives)
     from lorafleet_shard.models.transformers_model import TransformersModel  # Transformers takes seconds to import
     from lorafleet_shard.models.transformers_weights import load_shard
 
-    return TransformersModel(
-        model_config, load_shard(model_config, folder, device.torch_device, device.dtype), linear_method, collectives
-    )
+    hf_model = load_shard(model_config, folder, device.torch_device, device.dtype)
+    return TransformersModel(model_config, hf_model, linear_method, collectives)

@@ -12,11 +12,11 @@ from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels import LinearMethod, Matmul
 from lorafleet_shard.quantization.weight import QuantizedWeight, concatenate
 
-# One count for each of a GPU's kernels and tiles, so that the check also compiles them all.
-# With 200 tokens, `packed_matrix` takes more than one tile of them.
+# The numbers of tokens that are checked. There is one for each of a GPU's quantised kernels and tile sizes, so that the
+# check also compiles them all. With 200, the fused dequantise-and-multiply kernel takes several tiles of tokens.
 CHECKED_TOKENS = (1, 2, 20, 50, 100, 200, 300)
-CHECKED_ROWS = 64
-TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.004, torch.bfloat16: 0.02}
+CHECKED_ROWS = 64  # about how many of a matmul's outputs are compared
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.004, torch.bfloat16: 0.02}  # relative, of the error's norm
 
 
 @dataclass(frozen=True)
@@ -36,27 +36,36 @@ def fused_matmul(
     dtype: torch.dtype,
     checked: bool = True,
 ) -> Matmul:
-    """The outputs are each part's in turn. Unless `checked`, a GPU's quantised matmuls are compiled but not judged."""
-    runs: list[list[QuantizedWeight | Tensor]] = []
+    """One matmul whose outputs are those of `parts`, concatenated. Each part is (outputs, inputs).
+
+    On a GPU, a quantised matmul is run here to compile it. If `checked`, a wrong result also raises an error.
+    """
+    runs: list[list[QuantizedWeight | Tensor]] = []  # consecutive parts that can be one matrix
     for part in parts:
-        if runs and _alike(runs[-1][0], part):
+        if runs and _can_concatenate(runs[-1][0], part):
             runs[-1].append(part)
         else:
             runs.append([part])
     biases = [None] * len(runs) if bias is None else bias.split([sum(map(len, run)) for run in runs])
-    matmuls = [_make_matmul(run, own, linear_method, dtype, checked) for run, own in zip(runs, biases, strict=True)]
+    matmuls = [
+        _make_matmul(run, run_bias, linear_method, dtype, checked=checked)
+        for run, run_bias in zip(runs, biases, strict=True)
+    ]
     return matmuls[0] if len(matmuls) == 1 else ConcatenatedMatmul(matmuls)
 
 
 def check_matmul(
     matmul: Matmul, weight: QuantizedWeight, bias: Tensor | None, dtype: torch.dtype, strict: bool = True
 ) -> None:
-    """Compares a quantised matmul with PyTorch's. The self-check cannot, since both of its sides use this matmul."""
+    """Compares a quantised matmul with PyTorch's. The self-check cannot, since both of its sides use this matmul.
+
+    Unless `strict`, a difference is ignored.
+    """
     inputs = weight.width if weight.input_order is None else int(weight.input_order.max()) + 1
     device = weight.codes.device
     step = max(1, len(weight) // CHECKED_ROWS)
     generator = torch.Generator(device).manual_seed(0)
-    rows = slice((len(weight) - 1) % step, None, step)  # of every part and tile, up to the last
+    rows = slice((len(weight) - 1) % step, None, step)  # spread over all parts and tiles, ending at the last row
     values = weight[rows].dequantize()
     for tokens in CHECKED_TOKENS:
         x = torch.randn(tokens, inputs, dtype=dtype, device=device, generator=generator)
@@ -79,13 +88,14 @@ def _make_matmul(
 ) -> Matmul:
     if isinstance(run[0], Tensor):
         return linear_method(torch.cat(cast(list[Tensor], run)), bias)
-    matmul = linear_method(weight := concatenate(cast(list[QuantizedWeight], run)), bias)
+    weight = concatenate(cast(list[QuantizedWeight], run))
+    matmul = linear_method(weight, bias)
     if weight.codes.is_cuda:
         check_matmul(matmul, weight, bias, dtype, strict=checked)
     return matmul
 
 
-def _alike(first: QuantizedWeight | Tensor, second: QuantizedWeight | Tensor) -> bool:
+def _can_concatenate(first: QuantizedWeight | Tensor, second: QuantizedWeight | Tensor) -> bool:
     if isinstance(first, QuantizedWeight) and isinstance(second, QuantizedWeight):
         return first.can_concatenate(second)
     return isinstance(first, Tensor) and isinstance(second, Tensor)

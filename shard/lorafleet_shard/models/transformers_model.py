@@ -1,8 +1,11 @@
 """A model in its own Transformers class, with this engine's linear layers and attention plugged in.
 
-The class sees a step as one long sequence, with each token's own position. Only attention mixes tokens, and that is
-ours. In a group, each shard computes some outputs of every linear layer, some heads and some experts, and the results
-are put together at once. That takes more collectives than the fused decoder needs, but no knowledge of the class.
+The class sees a step as one long sequence, in which each token has its own position. That is safe because only
+attention mixes tokens, and it is replaced by this engine's paged attention.
+
+Under tensor parallelism every linear layer is column-parallel, and its outputs are all-gathered at once. Attention is
+divided by heads, and a mixture of experts by experts. That takes more collectives than the fused decoder needs, but no
+knowledge of the class.
 """
 
 from collections.abc import Iterator
@@ -22,7 +25,7 @@ from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels import Attention, Kernels, Linear, LinearMethod, LinearOutput, OutputSelection
 from lorafleet_shard.platform.collectives import Collectives
 
-ATTN_IMPLEMENTATION = "lorafleet"
+ATTN_IMPLEMENTATION = "lorafleet"  # the name under which Transformers knows this engine's attention
 
 
 @dataclass
@@ -31,13 +34,16 @@ class ForwardContext:
 
     model: "TransformersModel"
     kernels: Kernels
-    layers: Iterator[int]  # those whose attention is still to come
+    layers: Iterator[int]  # the indexes of the layers whose attention has yet to run
 
 
-class Window(NamedTuple):
-    """Takes a mask's place. Every class says there which layers slide; not all tell their attention function."""
+class SlidingWindow(NamedTuple):
+    """What the class gets in place of an attention mask, and passes on to `_attention`.
 
-    size: int
+    Every class gives a layer's sliding window to the function that makes its mask. Not all give it to attention.
+    """
+
+    size: int  # 0 for full attention
 
 
 FORWARD_CONTEXT: ContextVar[ForwardContext | None] = ContextVar("forward_context", default=None)
@@ -87,13 +93,15 @@ class TransformersModel:
 
     @torch.no_grad()
     def forward(self, residual: Tensor, kernels: Kernels, selection: OutputSelection | None = None) -> Tensor:
+        """From embeddings to hidden states, both (tokens, hidden_size). A `selection` keeps only those tokens."""
         context = ForwardContext(self, kernels, iter(range(self.config.num_hidden_layers)))
-        token = FORWARD_CONTEXT.set(context)
+        previous = FORWARD_CONTEXT.set(context)
         try:
             inputs = {"inputs_embeds": residual[None], "position_ids": kernels.positions()[None].long()}
-            hidden: Tensor = self.hf_model.base_model(**inputs, use_cache=False)[0][0]
+            last_hidden_state = self.hf_model.base_model(**inputs, use_cache=False)[0]
+            hidden: Tensor = last_hidden_state[0]  # the batch has one sequence
         finally:
-            FORWARD_CONTEXT.reset(token)
+            FORWARD_CONTEXT.reset(previous)
         if next(context.layers, None) is not None:
             raise ModelError("some of its layers have no attention of the usual kind")
         return hidden.index_select(0, selection.tokens) if selection else hidden
@@ -106,8 +114,9 @@ class TransformersModel:
             raise ModelError("its heads are not those that its config describes")
         partition = self.config.partitions[attention.layer]
         ranges = (partition.heads, partition.kv_heads, partition.kv_heads)
-        own = torch.cat([x[held.start : held.stop].transpose(0, 1) for x, held in zip(qkv, ranges, strict=True)], 1)
-        out = kernels.attend(LinearOutput(own.flatten(1).to(self.embedding.dtype).contiguous()), attention)
+        # This shard's heads, laid out as a fused qkv_proj gives them: (tokens, heads of all three, head_dim).
+        fused = torch.cat([x[held.start : held.stop].transpose(0, 1) for x, held in zip(qkv, ranges, strict=True)], 1)
+        out = kernels.attend(LinearOutput(fused.flatten(1).to(self.embedding.dtype).contiguous()), attention)
         return self.collectives.all_gather(out, self._attention_widths[attention.layer])
 
 
@@ -115,6 +124,7 @@ class ParallelLinear(nn.Module):
     """Replaces one of the class's linear layers. It applies LoRA, and gathers the outputs of all shards."""
 
     def __init__(self, linear: Linear, collectives: Collectives, widths: list[int]) -> None:
+        """`widths` says how many outputs each shard computes."""
         super().__init__()
         self._linear = linear
         self._collectives = collectives
@@ -125,36 +135,50 @@ class ParallelLinear(nn.Module):
         context = FORWARD_CONTEXT.get()
         if context and len(flat) != len(context.kernels.positions()):
             raise ModelError("one of its linear layers does not take one vector for each token")
-        y, delta = context.kernels.linear(flat, self._linear) if context else (self._linear.matmul(flat), None)
-        y = self._collectives.all_gather(y if delta is None else y.add_(delta), self._widths)
+        if context:
+            y, delta = context.kernels.linear(flat, self._linear)
+            if delta is not None:
+                y.add_(delta)
+        else:  # warm-up also runs the class by itself, as a reference
+            y = self._linear.matmul(flat)
+        y = self._collectives.all_gather(y, self._widths)
         return y.to(x.dtype).view(*x.shape[:-1], -1)
 
 
 class ParallelExperts(nn.Module):
     """Expert parallelism: wraps the experts that this shard holds, and sums the outputs of all shards."""
 
-    def __init__(self, experts: Any, own: range, collectives: Collectives) -> None:
+    def __init__(self, experts: Any, held: range, collectives: Collectives) -> None:
         super().__init__()
         self._experts = experts
-        self._own = own
+        self._held = held
         self._collectives = collectives
-        experts.num_experts = len(own)
+        experts.num_experts = len(held)
 
-    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        """`chosen` and `weights` are (tokens, experts for each). Each pair that is ours runs as a token of its own."""
-        pairs = torch.where((chosen >= self._own.start) & (chosen < self._own.stop))
+    def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        """`x` is (tokens, hidden_size). The routing, `topk_ids` and `topk_weights`, is (tokens, experts for each).
+
+        Each pair of a token and an expert that this shard holds is run as a token of its own, with that one expert.
+        """
+        pairs = torch.where((topk_ids >= self._held.start) & (topk_ids < self._held.stop))
+        tokens = pairs[0]
         y = torch.zeros_like(x)
-        if len(tokens := pairs[0]):
-            parts = self._experts(x[tokens], chosen[pairs][:, None] - self._own.start, weights[pairs][:, None])
-            y.index_add_(0, tokens, parts.to(y.dtype))
+        if len(tokens):
+            local_ids = topk_ids[pairs][:, None] - self._held.start
+            outputs = self._experts(x[tokens], local_ids, topk_weights[pairs][:, None])
+            y.index_add_(0, tokens, outputs.to(y.dtype))
         return self._collectives.all_reduce(y)
 
 
 def _attention(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any) -> Any:
+    """The attention function that Transformers calls, with `q`, `k` and `v` as (1, heads, tokens, head_dim).
+
+    It returns the output as (1, tokens, heads, head_dim), and no attention weights. `s_aux` holds attention sinks.
+    """
     context = FORWARD_CONTEXT.get()
     assert context
     layer = next(context.layers, None)
-    if layer is None or not isinstance(attention_mask, Window) or options.get("s_aux") is not None:
+    if layer is None or not isinstance(attention_mask, SlidingWindow) or options.get("s_aux") is not None:
         raise ModelError("its attention has sinks, a mask of its own, or several runs in a layer")
     attention = Attention(
         layer=layer,
@@ -167,5 +191,9 @@ def _attention(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mas
     return out.to(q.dtype).view(1, len(out), -1, q.shape[-1]), None
 
 
+def _attention_mask(local_size: int | None = None, **_: Any) -> SlidingWindow:
+    return SlidingWindow(local_size or 0)
+
+
 transformers.AttentionInterface.register(ATTN_IMPLEMENTATION, _attention)
-transformers.AttentionMaskInterface.register(ATTN_IMPLEMENTATION, lambda local_size=None, **_: Window(local_size or 0))
+transformers.AttentionMaskInterface.register(ATTN_IMPLEMENTATION, _attention_mask)
