@@ -6,17 +6,19 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-PR_SET_PDEATHSIG = 1
-THREADS = 256  # a call to a source that hangs takes one
+PR_SET_PDEATHSIG = 1  # Linux's prctl option that names the signal to get when the parent dies
+GRPC_THREADS = 256  # so many because each call that waits for a hung adapter source holds one
 
 
 def main() -> None:
-    # A signal to every process of a service must leave the router time to drain, so only the parent ends this process.
+    # Ctrl-C and service managers signal every process at once. The router needs this one while it drains its requests,
+    # so only the parent ends it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    if sys.platform == "linux":  # works even when this process is frozen
+    if sys.platform == "linux":  # unlike the wait on stdin below, this works even when the process is frozen
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
+    # The imports take seconds, so they come after the signals are set up.
     import grpc
     from google.protobuf.json_format import Parse
 
@@ -25,16 +27,16 @@ def main() -> None:
     from lorafleet_shard.loader.service import Loader
     from lorafleet_shard.service import Shard
 
-    role = sys.argv[1]
+    servicer_class = {"shard": Shard, "loader": Loader}[sys.argv[1]]
     launch = Parse(sys.argv[2], shard_pb2.Launch())
-    guards: list[grpc.ServerInterceptor] = (
-        [] if launch.address.startswith("unix:") else [SecretInterceptor(os.environ[SECRET_VARIABLE])]
-    )
-    server = grpc.server(ThreadPoolExecutor(THREADS), interceptors=guards, options=CHANNEL_OPTIONS)
-    shard_pb2_grpc.add_ShardServicer_to_server({"shard": Shard, "loader": Loader}[role](launch), server)
+    interceptors: list[grpc.ServerInterceptor] = []
+    if not launch.address.startswith("unix:"):
+        interceptors.append(SecretInterceptor(os.environ[SECRET_VARIABLE]))
+    server = grpc.server(ThreadPoolExecutor(GRPC_THREADS), interceptors=interceptors, options=CHANNEL_OPTIONS)
+    shard_pb2_grpc.add_ShardServicer_to_server(servicer_class(launch), server)
     server.add_insecure_port(launch.address)
     server.start()
-    sys.stdin.buffer.read()  # the parent never writes, and its end closes when it dies
+    sys.stdin.buffer.read()  # the parent never writes, so this returns when its death closes the pipe
     os._exit(0)
 
 

@@ -8,8 +8,8 @@ Ints = NDArray[np.int64]
 
 def segment_offsets(counts: Ints) -> Ints:
     """Each element's index within its segment. For segments of [2, 3] elements, that is [0, 1, 0, 1, 2]."""
-    firsts: Ints = counts.cumsum() - counts
-    return np.arange(counts.sum()) - firsts.repeat(counts)
+    starts: Ints = counts.cumsum() - counts
+    return np.arange(counts.sum()) - starts.repeat(counts)
 
 
 def find_runs(values: NDArray[np.integer]) -> tuple[Ints, Ints]:
@@ -21,8 +21,8 @@ def find_runs(values: NDArray[np.integer]) -> tuple[Ints, Ints]:
 
 
 def split_segments(lengths: Ints, size: int) -> tuple[Ints, Ints, Ints]:
-    """Cuts segments into pieces of at most `size`. Returns each piece's segment, its offset there, and its length."""
-    pieces = (lengths + (size - 1)) // size
-    owner = np.arange(len(lengths)).repeat(pieces)
-    skipped = segment_offsets(pieces) * size
-    return owner, skipped, np.minimum(lengths[owner] - skipped, size)
+    """Splits segments into pieces of at most `size`. Returns each piece's segment, its offset there and its length."""
+    num_pieces = (lengths + (size - 1)) // size
+    segments = np.arange(len(lengths)).repeat(num_pieces)
+    offsets = segment_offsets(num_pieces) * size
+    return segments, offsets, np.minimum(lengths[segments] - offsets, size)

@@ -1,4 +1,4 @@
-"""The shard's gRPC service."""
+"""The shard's gRPC service: the calls of shard.proto, with which the router starts a shard and sends it steps."""
 
 import gc
 import queue
@@ -32,7 +32,15 @@ Outgoing = pb.StepReply | BaseException | None
 
 
 class Shard(shard_pb2_grpc.ShardServicer):
-    """The router calls Info, Join (in a group), Probe (unless it has a budget) and Allocate, then the rest."""
+    """One shard, as the router sees it. To start it, the router makes these calls in order:
+
+    1. Info reads the model's config and opens the device.
+    2. Join connects the shards of a tensor-parallel group. If they span machines, OpenMeeting comes first.
+    3. Probe measures the scratch memory, unless the router has a memory budget already.
+    4. Allocate makes the KV cache and the LoRA pool, and warms up.
+
+    The weights load in whichever of the last two comes first. Calls about adapters go on to the loader process.
+    """
 
     def __init__(self, launch: pb.Launch) -> None:
         self._launch = launch
@@ -41,14 +49,16 @@ class Shard(shard_pb2_grpc.ShardServicer):
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoReply:
         with _reported(context):
             launch = self._launch
-            model_config = load_model_config(Path(launch.model_dir), launch.quantize).split(launch.shards)[launch.shard]
+            whole_model = load_model_config(Path(launch.model_dir), launch.quantize)
+            model_config = whole_model.split(launch.shards)[launch.shard]
             local_rank = launch.shard - launch.neighbours[0]
             device = Device(launch.device, launch.dtype, model_config, local_rank, local_shards=len(launch.neighbours))
             self._model_config = model_config
             self._device = device
-            # One thread loads, warms up and steps. Each thread that computes keeps its own OpenMP team, and with
-            # more threads in teams than cores, libgomp lets them sleep between operators.
+            # One thread loads, warms up and steps, because OpenMP gives each thread that computes its own workers.
+            # With more workers than cores, libgomp would let them sleep between operators, which is slow.
             self._thread = ThreadPoolExecutor(1, "step", device.set_current)
+            # The loader packs adapters for this dtype and back end.
             launch.dtype = device.dtype_name
             launch.triton = device.triton
             self._loader = LoaderClient(launch)
@@ -63,9 +73,12 @@ class Shard(shard_pb2_grpc.ShardServicer):
     def Join(self, request: pb.JoinRequest, context: grpc.ServicerContext) -> pb.JoinReply:
         with _reported(context):
             self._device.set_current()
-            meeting = request.meeting if ":" in request.meeting else str(Path(self._launch.sockets, request.meeting))
-            kind, _, router = unquote(context.peer()).partition(":")
-            self._collectives.join(meeting, None if kind == "unix" else router, self._device.torch_device)
+            rendezvous = request.meeting
+            if ":" not in rendezvous:  # it is a file's name, not HOST:PORT
+                rendezvous = str(Path(self._launch.sockets, rendezvous))
+            transport, _, address = unquote(context.peer()).partition(":")
+            router_address = None if transport == "unix" else address
+            self._collectives.join(rendezvous, router_address, self._device.torch_device)
             return pb.JoinReply()
 
     def Probe(self, request: pb.Capacity, context: grpc.ServicerContext) -> pb.ProbeReply:
@@ -91,7 +104,10 @@ class Shard(shard_pb2_grpc.ShardServicer):
             return pb.GrammarReply(error=matcher.get_error())
 
     def Step(self, requests: Iterator[pb.StepRequest], context: grpc.ServicerContext) -> Iterator[pb.StepReply]:
-        """This thread never waits for the device, so a load's result does not queue behind steps that still run."""
+        """One long stream, with steps in, and the results of steps and of adapter loads out.
+
+        This thread never waits for the device, so a load's result does not queue behind steps that still run.
+        """
         outgoing: queue.SimpleQueue[Outgoing] = queue.SimpleQueue()
         self._thread.submit(self._launch_steps, requests, outgoing.put)
         with _reported(context):
@@ -102,21 +118,26 @@ class Shard(shard_pb2_grpc.ShardServicer):
 
     @cached_property
     def _model(self) -> Model:
+        """Loads the weights on first use."""
         folder = None if self._launch.dummy_weights else Path(self._launch.model_dir)
-        linear_method = choose_backend(self._device)[0]
-        checked = not self._launch.skip_self_check
+        linear_method, _ = choose_backend(self._device)
         model = load_model(
-            self._model_config, folder, self._device, linear_method, self._collectives, self_check=checked
+            self._model_config,
+            folder,
+            self._device,
+            linear_method,
+            self._collectives,
+            self_check=not self._launch.skip_self_check,
         )
         self._device.release()
         return model
 
     def _probe(self, capacity: pb.Capacity) -> pb.ProbeReply:
+        """Loads the weights and, on a GPU, measures the scratch memory. On a CPU the estimate stands."""
         model = self._model
-        weights = self._info.sizes.weights
         if not self._device.is_gpu:
             return pb.ProbeReply()
-        return pb.ProbeReply(scratch=probe.measure_scratch(model, capacity, self._device, weights))
+        return pb.ProbeReply(scratch=probe.measure_scratch(model, capacity, self._device, self._info.sizes.weights))
 
     def _allocate(self, capacity: pb.Capacity) -> pb.AllocateReply:
         runner = ModelRunner(self._model, capacity, self._device)
@@ -124,7 +145,7 @@ class Shard(shard_pb2_grpc.ShardServicer):
         reply = pb.AllocateReply(slowest_step_seconds=probe.warm_up(runner), graphs=runner.graphs)
         if self._device.triton and not self._launch.skip_self_check:
             self_check.run(runner, self._model)
-        # Warm-up uses the LoRA pool, and the first load of an adapter waits for nothing.
+        # Warm-up must have finished with the LoRA pool, because the first load of an adapter will not wait for it.
         self._device.wait_event(self._device.record_event())
         self._runner = runner
         gc.collect()
@@ -132,17 +153,17 @@ class Shard(shard_pb2_grpc.ShardServicer):
         return reply
 
     def _use_local_tokenizer(self, grammar: pb.Grammar) -> pb.Grammar:
-        """In place. A shard on another machine than the router has its own copy of the tokenizer."""
+        """Points the grammar, in place, at this machine's copy of the tokenizer, if the router is on another."""
         grammar.tokenizer_file = self._launch.tokenizer_file or grammar.tokenizer_file
         return grammar
 
     def _launch_steps(self, requests: Iterator[pb.StepRequest], send: Callable[[Outgoing], None]) -> None:
-        """Runs on the step thread, and leaves the wait for each step's result to another, which keeps their order."""
+        """The step thread's loop. A second thread waits for the results, in order, so this one can launch ahead."""
 
-        def loaded(digest: str, error: BaseException | None) -> None:
+        def report_load(digest: str, error: BaseException | None) -> None:
             send(pb.StepReply(loaded=pb.LoadResult(digest=digest, error=repr(error) if error else "")))
 
-        def report(finish: Callable[[], pb.StepResult]) -> None:
+        def report_step(finish: Callable[[], pb.StepResult]) -> None:
             try:
                 send(pb.StepReply(result=finish()))
             except Exception as error:
@@ -151,17 +172,17 @@ class Shard(shard_pb2_grpc.ShardServicer):
         results = ThreadPoolExecutor(1, "step-result", self._device.set_current)
         try:
             pool = self._runner.workspace.pool
-            cache = Path(self._launch.cache_dir)
-            cores = None if self._device.is_gpu else ThreadTuner()
+            cache_dir = Path(self._launch.cache_dir)
+            thread_tuner = None if self._device.is_gpu else ThreadTuner()
             for step in requests:
-                for one in step.loads:
-                    pool.load(one, cache, partial(loaded, one.digest), self._loader.restore)
+                for load in step.loads:
+                    pool.load(load, cache_dir, partial(report_load, load.digest), self._loader.restore)
                 for start in step.starts:
                     if start.rules.grammar.lark:
                         self._use_local_tokenizer(start.rules.grammar)
-                results.submit(report, self._runner.launch(step))
-                if cores:
-                    cores.adjust()
+                results.submit(report_step, self._runner.launch(step))
+                if thread_tuner:
+                    thread_tuner.adjust()
         except grpc.RpcError:  # the router has gone
             pass
         except Exception as error:
@@ -172,7 +193,10 @@ class Shard(shard_pb2_grpc.ShardServicer):
 
 @contextmanager
 def _reported(context: grpc.ServicerContext) -> Iterator[None]:
-    """Gives the router an error's real cause, with a code that says whether the user, memory or a bug is at fault."""
+    """Gives the router an error's real cause, with a code that says whether the user, memory or a bug is at fault.
+
+    The texts are shortened because gRPC limits the size of a status.
+    """
     try:
         yield
     except ModelError as error:

@@ -15,8 +15,8 @@ from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-de
 
 from lorafleet_shard.errors import ModelError
 
-# The router's deadlines come first, and it ends the whole group.
-PATIENCE = timedelta(hours=2)
+# This is long so that the router's own deadlines always pass first. The router then ends the whole group.
+TIMEOUT = timedelta(hours=2)
 
 
 class Collectives:
@@ -28,7 +28,10 @@ class Collectives:
         self._store: Store | None = None
 
     def open_rendezvous(self, address: str) -> int:
-        """For the first shard of a group that spans machines, given its own address. Returns the port."""
+        """Opens the store at which shards on several machines meet, and returns its port.
+
+        Only the first shard does this. `address` is the HOST:PORT of its gRPC service.
+        """
         host = _host(address)
         if host in ("0.0.0.0", "::") and socket.has_dualstack_ipv6():  # to gRPC, either means both families
             host = "127.0.0.1"
@@ -37,48 +40,58 @@ class Collectives:
             listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         port: int = listener.getsockname()[1]
         self._store = TCPStore(
-            host, port, is_master=True, timeout=PATIENCE, wait_for_workers=False, master_listen_fd=listener.detach()
+            host, port, is_master=True, timeout=TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
         )
         return port
 
-    def join(self, meeting: str, router: str | None, device: torch.device) -> None:
-        """`meeting` is HOST:PORT, or the path of a new file if all shards are on one machine.
+    def join(self, rendezvous: str, router: str | None, device: torch.device) -> None:
+        """Makes torch.distributed's process group, and returns once every shard has joined it.
 
-        `router` is its HOST:PORT, unless it is on this machine.
+        `rendezvous` is HOST:PORT, or the path of a new file if all shards are on one machine. `router` is the router's
+        HOST:PORT, or None if it is on this machine.
         """
         store: Store
-        if meeting.startswith("/"):
-            host = "127.0.0.1"
-            store = FileStore(meeting, self.num_shards)
+        if rendezvous.startswith("/"):
+            remote_host = "127.0.0.1"
+            store = FileStore(rendezvous, self.num_shards)
         else:
-            # Where it can, it goes by the router: a machine's own name often stands for its loopback address.
-            host = _host(router if router and not ipaddress.ip_address(_host(router)).is_loopback else meeting)
-            store = self._store or TCPStore(_host(meeting), int(meeting.rpartition(":")[2]), timeout=PATIENCE)
+            # The route to the router is the better guide to the right network interface. The rendezvous may be on this
+            # machine, whose own name often stands for its loopback address.
+            if router and not ipaddress.ip_address(_host(router)).is_loopback:
+                remote_host = _host(router)
+            else:
+                remote_host = _host(rendezvous)
+            store = self._store or TCPStore(_host(rendezvous), int(rendezvous.rpartition(":")[2]), timeout=TIMEOUT)
         # Left alone, gloo takes whatever address the host's name has, which the others often cannot reach.
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ[variable] = os.environ.get(variable) or _interface_towards(host)
-        backend, own = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+            os.environ[variable] = os.environ.get(variable) or _interface_towards(remote_host)
+        is_gpu = device.type == "cuda"
         dist.init_process_group(
-            backend, store=store, rank=self.shard, world_size=self.num_shards, timeout=PATIENCE, device_id=own
+            "nccl" if is_gpu else "gloo",
+            store=store,
+            rank=self.shard,
+            world_size=self.num_shards,
+            timeout=TIMEOUT,
+            device_id=device if is_gpu else None,
         )
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """In place."""
+        """Replaces `x`, in place, by its sum over all shards."""
         if self.num_shards > 1:
             dist.all_reduce(x)
         return x
 
     def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
-        """Every shard's columns, given how many each has."""
+        """Concatenates the shards' columns: from (rows, this shard's width) to (rows, the sum of `widths`)."""
         if self.num_shards == 1:
             return x
-        padded = F.pad(x, (0, max(widths) - x.shape[1]))
+        padded = F.pad(x, (0, max(widths) - x.shape[1]))  # a collective needs one shape on all shards
         parts = padded.new_empty(self.num_shards, *padded.shape)
         dist.all_gather(list(parts), padded)
-        return _join(parts, widths)
+        return _concatenate(parts, widths)
 
     def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor | None:
-        """As `all_gather`, but the other shards only send theirs, and get None."""
+        """As `all_gather`, but only the first shard gets the result. The others get None."""
         if self.num_shards == 1:
             return x
         padded = F.pad(x, (0, max(widths) - x.shape[1])) if x.shape[1] < max(widths) else x.contiguous()
@@ -87,16 +100,16 @@ class Collectives:
             return None
         parts = padded.new_empty(self.num_shards, *padded.shape)
         dist.gather(padded, list(parts), dst=0)
-        return _join(parts, widths)
+        return _concatenate(parts, widths)
 
     def broadcast(self, x: Tensor) -> Tensor:
-        """In place."""
+        """Replaces `x`, in place, by the first shard's."""
         if self.num_shards > 1:
             dist.broadcast(x, 0)
         return x
 
 
-def _join(parts: Tensor, widths: Sequence[int]) -> Tensor:
+def _concatenate(parts: Tensor, widths: Sequence[int]) -> Tensor:
     """(shards, rows, the largest width) to (rows, the sum of the widths)."""
     return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
@@ -106,11 +119,12 @@ def _host(address: str) -> str:
 
 
 def _interface_towards(host: str) -> str:
+    """The name of the network interface through which this machine reaches `host`."""
     family, _, _, _, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(address)  # this only looks the route up, and sends nothing
-        own = probe.getsockname()[0]
+        local_address = probe.getsockname()[0]
     for name, addresses in psutil.net_if_addrs().items():
-        if any(entry.address.partition("%")[0] == own for entry in addresses):
+        if any(entry.address.partition("%")[0] == local_address for entry in addresses):
             return name
     raise ModelError(f"no network interface leads to {host}; name one in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME")

@@ -1,4 +1,7 @@
-"""The device: which one, how much memory it has, and its streams and graphs. On a CPU all work is done at once."""
+"""The device: which one it is, how much memory it has, and its streams, events and CUDA graphs.
+
+A CPU has the same interface. Its work is synchronous, so there its streams and events are None.
+"""
 
 import ctypes
 import os
@@ -18,7 +21,8 @@ from lorafleet_shard.errors import ModelError
 from lorafleet_shard.platform.gpu_support import check_triton, checked_architecture
 
 CGROUP = Path("/sys/fs/cgroup")
-# Triton's interpreter takes an H100's tiles. It runs programs one by one, so it stands in for a much smaller GPU.
+# Under Triton's interpreter, the kernels use an H100's tile sizes. The interpreter runs programs one by one, so work is
+# planned for far fewer multiprocessors.
 INTERPRETED_ARCHITECTURE = "sm_90"
 INTERPRETED_MULTIPROCESSORS = 8
 
@@ -32,7 +36,9 @@ class Device:
         """This is number `local_rank` of the machine's `local_shards`. Each takes a GPU, or a share of the CPU."""
         if kind == "cuda" and not torch.cuda.is_available():
             raise ModelError(f"--device cuda: PyTorch {torch.__version__} sees no GPU; use --device cpu")
-        self.kind = kind if kind != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+        if kind == "auto":
+            kind = "cuda" if torch.cuda.is_available() else "cpu"
+        self.kind = kind
         self.is_gpu = self.kind == "cuda"
         if self.is_gpu and local_shards > (found := torch.cuda.device_count()):
             raise ModelError(f"{local_shards} shards need a GPU each, and PyTorch sees {found}; lower --num-shard")
@@ -40,7 +46,7 @@ class Device:
         self._local_shards = local_shards
         self.set_current()
         interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-        self.triton = self.is_gpu or interpreted
+        self.triton = self.is_gpu or interpreted  # whether the Triton back end runs, rather than the CPU's
         self.architecture = INTERPRETED_ARCHITECTURE
         self.multiprocessors = INTERPRETED_MULTIPROCESSORS
         if self.is_gpu:
@@ -54,9 +60,10 @@ class Device:
             raise ModelError("Triton's interpreter multiplies bfloat16 wrongly; use --dtype float32 or float16")
         self.dtype: torch.dtype = getattr(torch, self.dtype_name)
         self._graph_pool: Any = None
-        self._outside = _outside_pytorch() if self.is_gpu else 0
+        self._outside_at_start = _bytes_outside_pytorch() if self.is_gpu else 0
         if "OMP_NUM_THREADS" not in os.environ:  # PyTorch counts the host's cores, not the container's share
-            torch.set_num_threads(max(1, min([torch.get_num_threads(), *cgroup_cores(CGROUP)]) // local_shards))
+            cores = min([torch.get_num_threads(), *cgroup_cores(CGROUP)])
+            torch.set_num_threads(max(1, cores // local_shards))
 
     def set_current(self) -> None:
         """Every thread that uses the GPU must call this first, or it would work on the machine's first one."""
@@ -70,39 +77,41 @@ class Device:
         return "CPU, under Triton's interpreter" if self.triton else "CPU"
 
     def free_memory(self) -> int:
+        """In bytes. On a CPU, the machine's shards each get an equal part."""
         if self.is_gpu:
             return torch.cuda.mem_get_info()[0]
         return min([psutil.virtual_memory().available, *cgroup_room(CGROUP)]) // self._local_shards
 
     def taken_outside_pytorch(self) -> int:
-        """On a GPU, since this object was made: by graphs, kernels, the collectives' buffers and other processes."""
-        return max(0, _outside_pytorch() - self._outside)
+        """The GPU bytes that graphs, kernels, NCCL's buffers and other processes have taken since the device opened."""
+        return max(0, _bytes_outside_pytorch() - self._outside_at_start)
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        """Zeros rather than empty, so that the memory is really taken at start."""
+        """A tensor on the device. It is zeroed rather than left empty, so that the memory is really taken at start."""
         return torch.zeros(shape, dtype=dtype or self.dtype, device=self.torch_device)
 
     def staging(self, *shape: int, dtype: torch.dtype) -> Tensor:
-        """Host memory that the device can copy to and from while the host goes on."""
+        """Pinned host memory, which the device can copy to and from while the host goes on."""
         return torch.empty(shape, dtype=dtype, pin_memory=self.is_gpu)
 
     def upload(self, array: NDArray[Any], into: Tensor | None = None) -> Tensor:
+        """Starts a copy to the device, or into a tensor there. On a CPU a new tensor may share the array's memory."""
         source = torch.from_numpy(np.ascontiguousarray(array))
         if self.is_gpu:
             source = source.pin_memory()
-        return (
-            source.to(self.torch_device, non_blocking=True) if into is None else into.copy_(source, non_blocking=True)
-        )
+        if into is None:
+            return source.to(self.torch_device, non_blocking=True)
+        return into.copy_(source, non_blocking=True)
 
     def download(self, tensor: Tensor) -> Tensor:
-        """Holds the values once a later `record_event` is reached."""
+        """Starts a copy to the host. The result holds its values only once an event recorded after it is reached."""
         return self.staging(*tensor.shape, dtype=tensor.dtype).copy_(tensor, non_blocking=True)
 
     def new_stream(self, priority: int = 0) -> torch.cuda.Stream | None:
         return torch.cuda.Stream(priority=priority) if self.is_gpu else None
 
     def record_event(self) -> torch.cuda.Event | None:
-        """The point after all work launched so far on the current stream."""
+        """An event that is reached when all work launched so far on the current stream is done."""
         return torch.cuda.current_stream().record_event() if self.is_gpu else None
 
     def wait_event(self, event: torch.cuda.Event | None) -> None:
@@ -110,7 +119,10 @@ class Device:
             event.synchronize()
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """A graph of `work`, which must read and write fixed buffers only. Graphs share their scratch memory."""
+        """Captures `work` in a CUDA graph, and returns the function that replays it.
+
+        `work` must read and write fixed buffers only. All graphs share one pool of scratch memory.
+        """
         if not self.is_gpu:
             return work
         work()  # compiles the kernels, which cannot happen during capture
@@ -122,7 +134,7 @@ class Device:
         return graph.replay
 
     def release(self) -> None:
-        """Returns the memory of tensors and graphs that are gone."""
+        """Gives back to the system the memory of tensors and graphs that are gone."""
         self._graph_pool = None
         if self.is_gpu:
             torch.cuda.empty_cache()
@@ -130,13 +142,17 @@ class Device:
             trim(0)
 
 
-def _outside_pytorch() -> int:
+def _bytes_outside_pytorch() -> int:
+    """The GPU memory in use that PyTorch's caching allocator does not hold."""
     free, total = torch.cuda.mem_get_info()
     return total - free - torch.cuda.memory_reserved()
 
 
 def cgroup_room(root: Path) -> list[int]:
-    """What the container's limit leaves under cgroup v2 or v1, if it has one. Idle file cache counts as free."""
+    """The bytes left under the container's limit, in cgroup v2 or v1. The list is empty if there is no limit.
+
+    Idle file cache counts as free.
+    """
     rooms = []
     for folder, limit, used, cache in (
         (root, "memory.max", "memory.current", "inactive_file"),
@@ -144,14 +160,16 @@ def cgroup_room(root: Path) -> list[int]:
     ):
         try:
             stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-            rooms.append(int((folder / limit).read_text()) - int((folder / used).read_text()) + int(stats[cache]))
+            limit_bytes = int((folder / limit).read_text())
+            used_bytes = int((folder / used).read_text())
+            rooms.append(limit_bytes - used_bytes + int(stats[cache]))
         except (OSError, ValueError, KeyError):  # not this version, or the limit is "max"
             continue
     return rooms
 
 
 def cgroup_cores(root: Path) -> list[int]:
-    """The whole cores in the container's CPU quota under cgroup v2 or v1, if it has one."""
+    """The whole cores in the container's CPU quota, in cgroup v2 or v1. The list is empty if there is no quota."""
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         try:
             quota, period = map(int, " ".join((root / name).read_text() for name in names).split())
@@ -162,7 +180,7 @@ def cgroup_cores(root: Path) -> list[int]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only PyTorch's own GPU allocator has an exception type for it."""
+    """Only PyTorch's GPU allocator has an exception type for this, so the others are recognised by their texts."""
     signs = ("can't allocate memory", "out of memory", "BLAS_STATUS_ALLOC_FAILED", "bad_alloc")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)

@@ -11,7 +11,8 @@ import torch
 
 from lorafleet_shard.errors import ModelError
 
-LEAST_CAPABILITY = (8, 0)  # below it Triton uses no tensor cores, and attention exceeds the shared memory
+# Below this compute capability, Triton uses no tensor cores and attention needs more shared memory than there is.
+MIN_CAPABILITY = (8, 0)
 
 
 def checked_architecture(properties: Any) -> str:
@@ -19,7 +20,7 @@ def checked_architecture(properties: Any) -> str:
     if torch.version.hip:
         return str(properties.gcnArchName).partition(":")[0]
     architecture = f"sm_{properties.major}{properties.minor}"
-    if (properties.major, properties.minor) < LEAST_CAPABILITY:
+    if (properties.major, properties.minor) < MIN_CAPABILITY:
         raise ModelError(
             f"this GPU ({properties.name}) is {architecture}, and the kernels need sm_80 or later, "
             "such as an A10G, L4, A100 or RTX 30; use a newer GPU, or --device cpu"
@@ -38,7 +39,7 @@ def check_triton() -> None:
 
 
 def _missing_build_tool() -> str | None:
-    """Looks where Triton does."""
+    """Says whether the C compiler or Python's headers are missing. It looks for them where Triton does."""
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     if not compiler or not shutil.which(compiler):
         problem = f"CC names {compiler}, which was not found" if compiler else "neither gcc nor clang is on the PATH"

@@ -1,7 +1,7 @@
-"""How many threads compute a CPU's steps.
+"""Adjusts how many threads compute a step on a CPU.
 
-They spin between operators, since waking one costs more than most operators do. But a spinning thread that shares
-a core holds up the very thread that it waits for. So the shard gives up the cores that other processes want.
+OpenMP's threads spin between operators, since waking one costs more than most operators do. But a spinning thread that
+shares a core holds up the very thread that it waits for. So the shard gives up the cores that other processes want.
 """
 
 import contextlib
@@ -11,38 +11,43 @@ from pathlib import Path
 
 import torch
 
-WINDOW_SECONDS = 0.2
-RETRY_SECONDS = 10.0
+WINDOW_SECONDS = 0.2  # the least time over which waits are measured
+RETRY_SECONDS = 10.0  # after this long with no change, all threads are tried again
 
 
 class ThreadTuner:
-    """For the thread that steps."""
+    """Drops a thread for each core that the process is short of. Only the step thread may use it."""
 
     def __init__(self) -> None:
-        self._most = torch.get_num_threads()
-        self._looked = self._changed = time.monotonic()
-        self._waited = _waited()
+        self._max_threads = torch.get_num_threads()
+        self._measured_at = time.monotonic()
+        self._changed_at = self._measured_at
+        self._waited = _run_queue_seconds()
 
     def adjust(self) -> None:
-        """Call between steps."""
+        """Call this between steps."""
         now = time.monotonic()
-        if self._most == 1 or now < self._looked + WINDOW_SECONDS:
+        if self._max_threads == 1 or now < self._measured_at + WINDOW_SECONDS:
             return
         threads = torch.get_num_threads()
-        waited = _waited()
-        lacking = max(0, round((waited - self._waited) / (now - self._looked)))
-        self._looked = now
+        waited = _run_queue_seconds()
+        # Each second of waiting in each second of the window means one core too few.
+        missing_cores = max(0, round((waited - self._waited) / (now - self._measured_at)))
+        self._measured_at = now
         self._waited = waited
-        wanted = max(1, threads - lacking) if lacking or now < self._changed + RETRY_SECONDS else self._most
+        if missing_cores or now < self._changed_at + RETRY_SECONDS:
+            wanted = max(1, threads - missing_cores)
+        else:
+            wanted = self._max_threads
         if wanted != threads:
             torch.set_num_threads(wanted)
-            self._changed = now
+            self._changed_at = now
 
 
-def _waited() -> float:
-    """The seconds for which this process's threads were ready but had no core; 0 if the kernel does not say."""
-    total = 0
+def _run_queue_seconds() -> float:
+    """The seconds for which this process's threads were ready but had no core; 0 if Linux does not say."""
+    nanoseconds = 0
     for path in glob.glob("/proc/self/task/*/schedstat"):  # noqa: PTH207 (pathlib's raises if a thread ends meanwhile)
         with contextlib.suppress(OSError):
-            total += int(Path(path).read_text().split()[1])
-    return total / 1e9
+            nanoseconds += int(Path(path).read_text().split()[1])
+    return nanoseconds / 1e9
