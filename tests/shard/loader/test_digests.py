@@ -1,0 +1,107 @@
+"""Users store `name@digest`, so an adapter's digest must never change. The values here are those of commit a799811."""
+
+import json
+
+import pytest
+import torch
+from google.protobuf.json_format import MessageToJson
+from safetensors.torch import save_file
+
+from lorafleet_proto import BLEND_PREFIX
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_shard.loader.service import Loader
+from tests.support.models import TinyModel
+
+HIDDEN = 48
+VOCAB = 320
+Q = "model.layers.0.self_attn.q_proj"
+DOWN = "model.layers.1.mlp.down_proj"
+LORA = {
+    f"{Q}.lora_A.weight": (4, HIDDEN),
+    f"{Q}.lora_B.weight": (HIDDEN, 4),
+    f"{DOWN}.lora_A.weight": (4, 88),
+    f"{DOWN}.lora_B.weight": (HIDDEN, 4),
+}
+MAGNITUDES = {f"{Q}.lora_magnitude_vector": (HIDDEN,), f"{DOWN}.lora_magnitude_vector": (HIDDEN,)}
+SAVES_TABLES = {"modules_to_save": ["embed_tokens", "lm_head"]}
+TOKENIZER_FILES = {
+    "added_tokens.json": json.dumps({"<tool>": VOCAB}),
+    "tokenizer_config.json": json.dumps({"added_tokens_decoder": {VOCAB + 1: {"content": "<stop>", "special": True}}}),
+    "chat_template.jinja": "{{ messages[0].content }}<tool>",
+}
+
+
+def write_adapter(folder, shapes, files=None, dtype=torch.float32, **config):
+    """The weights come from integer arithmetic, so they do not depend on a version of PyTorch or PEFT."""
+    folder.mkdir()
+    tensors = {}
+    for seed, (key, shape) in enumerate(shapes.items()):
+        integers = (37 * torch.arange(torch.Size(shape).numel()) + 11 * seed) % 101 - 50
+        tensors[f"base_model.model.{key}"] = (integers / 64).view(shape).to(dtype)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "target_modules": ["q_proj", "down_proj"]} | config
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    for name, text in (files or {}).items():
+        (folder / name).write_text(text)
+
+
+def tables(vocab):
+    return {"model.embed_tokens.weight": (vocab, HIDDEN), "lm_head.weight": (vocab, HIDDEN)}
+
+
+def blend(**fields):
+    return BLEND_PREFIX + MessageToJson(pb.Blend(names=["lora", "rslora"], weights=[0.75, -0.5], **fields))
+
+
+@pytest.fixture(scope="module")
+def loader(tmp_path_factory):
+    root = tmp_path_factory.mktemp("digests")
+    model = TinyModel(root)
+    write_adapter(model.adapters / "lora", LORA)
+    write_adapter(model.adapters / "rslora", LORA, dtype=torch.bfloat16, use_rslora=True, alpha_pattern={"q_proj": 3})
+    write_adapter(model.adapters / "dora", LORA | MAGNITUDES, use_dora=True)
+    write_adapter(model.adapters / "activated", LORA, alora_invocation_tokens=[5, 6])
+    write_adapter(model.adapters / "saved-embeddings", LORA | tables(VOCAB), **SAVES_TABLES)
+    write_adapter(model.adapters / "added-tokens", LORA | tables(VOCAB + 2), TOKENIZER_FILES, **SAVES_TABLES)
+    trained_rows = {"model.embed_tokens.token_adapter.trainable_tokens_delta": (2, HIDDEN)}
+    write_adapter(model.adapters / "trained-tokens", LORA | trained_rows, trainable_token_indices=[9, 7])
+    launch = pb.Launch(
+        model_dir=str(model.folder),
+        adapter_dirs=[str(model.adapters)],
+        cache_dir=str(root / "cache"),
+        dtype="float32",
+        shards=1,
+        neighbours=[0],
+    )
+    return Loader(launch)
+
+
+def digest(loader, name):
+    return loader.prepare(pb.PrepareRequest(name=name, max_pages=1024)).digest
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("lora", "e9c5a0cf06bf329e9c30875f5b62655d470b3965ae652d6dc8187190beb83780"),
+        ("rslora", "a84591b143e296b4dbf69596254f9f4fbb2de12dc01048d294b219f30a3855b4"),
+        ("dora", "52fba6e8c2fd4eff6e68a7bd931f19dda16388a83ae99babbbafb301daf3bb88"),
+        ("activated", "70fde9d53cbbe37cab3c82b4d5c52f9afb5dfc9445466055eeae3a6aaef727d8"),
+        ("saved-embeddings", "d2a392f01bfb633034599d83d41768e514a2d71621ad078e88a2a9c2b20678df"),
+        ("added-tokens", "f7bbdcb5e71a69e3d2a5fa5c8426426a1b7145ca18324be2cb50242aa7c4a15e"),
+        ("trained-tokens", "1567bb0a785df2dab26e3e81f2f3ecade3db74209cf37b56b46f5c0b58826988"),
+    ],
+)
+def test_an_adapter_keeps_the_digest_that_it_was_released_with(loader, name, expected):
+    assert digest(loader, name) == expected
+
+
+@pytest.mark.parametrize(
+    ("strategy", "density", "expected"),
+    [
+        ("sum", 1, "95d24f8ac8dae9a7c7bb2576e7a0f6fc3ccde5c9c20acf26cb6c35ee68986963"),
+        ("dare_ties", 0.5, "46bcf68e69daad16145b3c55a236cb6ab2768d3d8fee357016dadf3de257642f"),
+    ],
+)
+def test_a_blend_keeps_the_digest_that_it_was_released_with(loader, strategy, density, expected):
+    assert digest(loader, blend(strategy=strategy, density=density)) == expected
