@@ -26,7 +26,7 @@ class _Token(msgspec.Struct):
 class _Model(msgspec.Struct):
     """The part of tokenizer.json that holds the ordinary vocabulary."""
 
-    vocab: dict[str, int] | list[Any] = []
+    vocab: dict[str, int] | list[Any] = []  # a Unigram model has a list, in the order of the ids
 
 
 class _TokenLists(msgspec.Struct):
@@ -38,21 +38,24 @@ class _TokenLists(msgspec.Struct):
 
 
 def read_added_tokens(files: Mapping[str, bytes]) -> tuple[list[pb.AddedToken], int]:
-    """In the order of their ids, and how many other tokens its tokenizer.json has."""
-    plain: set[int] = set()
+    """The added tokens in the order of their ids, and how many ordinary tokens tokenizer.json has beside them."""
+    ordinary_ids: set[int] = set()
     tokens: dict[int, _Token] = {}
-    for name in ("added_tokens.json", "tokenizer.json", "tokenizer_config.json"):  # the last says the most
+    # Where two files describe the same id, the later one wins, since it says more about the token.
+    for name in ("added_tokens.json", "tokenizer.json", "tokenizer_config.json"):
         try:
             fields = json.loads(files.get(name, b"{}"))
             if name == "added_tokens.json":
-                tokens |= {number: _Token(text) for text, number in msgspec.convert(fields, dict[str, int]).items()}
+                ids = msgspec.convert(fields, dict[str, int])
+                tokens |= {token_id: _Token(text) for text, token_id in ids.items()}
             else:
                 lists = msgspec.convert(fields, _TokenLists, strict=False)
                 tokens |= {token.id: token for token in lists.added_tokens} | lists.added_tokens_decoder
                 if isinstance(lists.model, _Model):
                     vocab = lists.model.vocab
-                    plain = set(vocab.values() if isinstance(vocab, dict) else range(len(vocab)))
-            found = [pb.AddedToken(**asdict(replace(tokens[number], id=number))) for number in sorted(tokens)]
+                    ordinary_ids = set(vocab.values() if isinstance(vocab, dict) else range(len(vocab)))
+            # This is inside the loop so that an id that protobuf cannot hold is blamed on the file that has it.
+            added = [pb.AddedToken(**asdict(replace(tokens[token_id], id=token_id))) for token_id in sorted(tokens)]
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
             raise AdapterError(f"{name} is not valid: {error}") from None
-    return found, len(plain - tokens.keys())
+    return added, len(ordinary_ids - tokens.keys())

@@ -18,7 +18,7 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.errors import AdapterError
 
 RESTART_DELAY = 0.2  # seconds
-RESTORE_SECONDS = 50  # under the router's limit for a load
+RESTORE_SECONDS = 50  # for packing an adapter again; less than the router waits for a load
 REPORT_SECONDS = 1  # the loader's deadline comes this much before the router's, so that the router hears the cause
 
 
@@ -30,18 +30,18 @@ class LoaderClient:
     """Passes the router's calls about adapters on to the loader, and kills a loader that hangs."""
 
     def __init__(self, launch: pb.Launch) -> None:
-        own = pb.Launch()
-        own.CopyFrom(launch)
-        own.address = f"unix:{launch.sockets}/loader"
-        command = [sys.executable, "-P", "-m", "lorafleet_shard", "loader", MessageToJson(own, indent=None)]
-        self._stub = shard_pb2_grpc.ShardStub(grpc.insecure_channel(own.address, CHANNEL_OPTIONS))
+        loader_launch = pb.Launch()
+        loader_launch.CopyFrom(launch)
+        loader_launch.address = f"unix:{launch.sockets}/loader"
+        command = [sys.executable, "-P", "-m", "lorafleet_shard", "loader", MessageToJson(loader_launch, indent=None)]
+        self._stub = shard_pb2_grpc.ShardStub(grpc.insecure_channel(loader_launch.address, CHANNEL_OPTIONS))
         self._process: subprocess.Popen[bytes] | None = None
         if launch.shard == launch.neighbours[0]:
             # Linux ties a child's life to the thread that started it, so one lasting thread starts them all.
             threading.Thread(target=self._keep_running, args=(command,), name="loader-parent", daemon=True).start()
 
     def restore(self, load: pb.Load) -> None:
-        """Packs the adapter again, as a machine that came back with an empty disk must."""
+        """Has the loader pack an adapter again whose packed file is gone, as after a restart with an empty disk."""
         request = pb.PrepareRequest(name=load.name, digest=load.digest, max_pages=len(load.pages), restore=True)
         try:
             digest = self._stub.PrepareAdapter(request, timeout=RESTORE_SECONDS, wait_for_ready=True).digest

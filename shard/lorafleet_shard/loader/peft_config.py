@@ -10,13 +10,14 @@ import regex
 from lorafleet_shard.errors import AdapterError
 
 # Fields that shape training, or say where the adapter came from.
-NO_EFFECT = frozenset(
+IGNORED_FIELDS = frozenset(
     {
         "auto_mapping",
+        # The next four act only through init_lora_weights, which is checked.
         "corda_config",
         "astra_config",
         "lora_ga_config",
-        "loftq_config",  # these four act only through init_lora_weights
+        "loftq_config",
         "eva_config",
         "fan_in_fan_out",
         "inference_mode",
@@ -33,8 +34,9 @@ NO_EFFECT = frozenset(
     }
 )
 # Initialisations that leave the base model's weights as they are.
-PLAIN_INITS = ("gaussian", "orthogonal", "eva", "mica", "nora")
-PATTERN_SECONDS = 0.1  # patterns come from whoever made the adapter, and one can take for ever
+SUPPORTED_INITS = ("gaussian", "orthogonal", "eva", "mica", "nora")
+# The time limit for matching one regular expression. Whoever made the adapter wrote it, and it may backtrack for ever.
+PATTERN_SECONDS = 0.1
 
 
 class LoraConfig(msgspec.Struct):
@@ -62,39 +64,53 @@ class LoraConfig(msgspec.Struct):
     alora_invocation_tokens: list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]] = []
 
     def saves(self, path: str) -> bool:
+        """Whether `modules_to_save` names this module, so that the adapter has its own copy of it."""
         return _selects(self.modules_to_save, path)
 
     def may_save(self, path: str) -> bool:
-        """Older versions of PEFT also matched the end of a name's last part."""
+        """Like `saves`, by the looser rule of older versions of PEFT, where "norm" also names "input_layernorm"."""
         return path.endswith(tuple(self.modules_to_save))
 
-    def trained_tokens(self, path: str, is_embedding: bool) -> list[int]:
-        if isinstance(indices := self.trainable_token_indices, list):
+    def trained_tokens(self, path: str, *, is_embedding: bool) -> list[int]:
+        """The token ids whose rows were trained in this module. A bare list in the config is the embedding's."""
+        indices = self.trainable_token_indices
+        if isinstance(indices, list):
             return indices if is_embedding else []
-        return next((ids for name, ids in indices.items() if name.rpartition(".")[2] == path.rpartition(".")[2]), [])
+        module_name = path.rpartition(".")[2]
+        return next((ids for name, ids in indices.items() if name.rpartition(".")[2] == module_name), [])
 
     def rank(self, path: str) -> int:
+        """This module's rank: from the first key of `rank_pattern` that matches, or else `r`."""
         return next((rank for key, rank in self.rank_pattern.items() if _ends_with(key, path)), self.r)
 
-    def scale(self, path: str) -> float:
+    def scaling(self, path: str) -> float:
+        """The factor on this module's B @ A, with `rank_pattern` and `alpha_pattern` applied."""
         alpha = next((alpha for key, alpha in self.alpha_pattern.items() if _ends_with(key, path)), self.lora_alpha)
         return self.default_scaling(self.rank(path), alpha)
 
     def default_scaling(self, rank: int, alpha: float | None = None) -> float:
-        return (self.lora_alpha if alpha is None else alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+        """The scaling where no pattern applies: alpha / rank, or alpha / sqrt(rank) with rsLoRA."""
+        if alpha is None:
+            alpha = self.lora_alpha
+        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
     def targets(self, path: str, layer: int | None) -> bool:
         """Whether PEFT would give this module a LoRA layer, and so load its tensors."""
         if _selects(self.exclude_modules, path):
             return False
         targets = self.target_modules
-        if targets is None or isinstance(targets, str):
-            return targets is None or targets.lower() == "all-linear" or _selects(targets, path)
+        if targets is None:
+            return True
+        if isinstance(targets, str):
+            return targets.lower() == "all-linear" or _selects(targets, path)
+        if path in targets:  # PEFT does not apply `layers_to_transform` to a module that is named in full
+            return True
         layers = [self.layers_to_transform] if isinstance(self.layers_to_transform, int) else self.layers_to_transform
-        return path in targets or (_selects(targets, path) and (not layers or layer in layers))
+        return _selects(targets, path) and (not layers or layer in layers)
 
 
 def read_config(data: bytes) -> LoraConfig:
+    """Parses adapter_config.json. An unknown field that is switched on is refused, since it may change the answers."""
     try:
         fields: Any = json.loads(data)
         if isinstance(fields, dict):
@@ -106,14 +122,15 @@ def read_config(data: bytes) -> LoraConfig:
         raise AdapterError(f"peft_type is {config.peft_type!r}; only LORA is supported")
     if config.task_type.upper() != "CAUSAL_LM":
         raise AdapterError(f"task_type is {config.task_type!r}; only CAUSAL_LM is supported")
-    if isinstance(config.init_lora_weights, str) and config.init_lora_weights.lower() not in PLAIN_INITS:
+    if isinstance(config.init_lora_weights, str) and config.init_lora_weights.lower() not in SUPPORTED_INITS:
         raise AdapterError(
             f"init_lora_weights is {config.init_lora_weights!r}, which alters the base model's weights; convert it "
             "to plain LoRA with save_pretrained(..., path_initial_model_for_weight_conversion=...)"
         )
-    known = NO_EFFECT | set(LoraConfig.__struct_fields__)
+    known = IGNORED_FIELDS | set(LoraConfig.__struct_fields__)
     refused = [name for name, value in fields.items() if value and name not in known]
-    if config.alora_invocation_tokens:  # these would also change the positions before the invocation
+    if config.alora_invocation_tokens:
+        # Activated LoRA must leave the positions before its invocation alone, and these options would change them.
         others = ("modules_to_save", "trainable_token_indices", "use_dora", "bias")
         refused += [
             f"alora_invocation_tokens with {name}"
@@ -129,12 +146,14 @@ def read_config(data: bytes) -> LoraConfig:
 
 
 def _selects(selector: list[str] | str, path: str) -> bool:
+    """PEFT's rule: a string is a regular expression for the whole path, and a list holds the last parts of paths."""
     if isinstance(selector, str):
         return _matches(selector, path)
     return any(path == name or path.endswith(f".{name}") for name in selector)
 
 
 def _ends_with(pattern: str, path: str) -> bool:
+    """Whether a key of `rank_pattern` or `alpha_pattern` matches the last parts of the path."""
     return _matches(rf"(.*\.)?({pattern})", path)
 
 

@@ -1,4 +1,8 @@
-"""A PEFT adapter's tensors, by module and role. Each is taken once; what is never taken refuses the adapter."""
+"""A PEFT adapter's tensors, by module and role, and the digest that names this version of them.
+
+The reader takes each tensor that it understands. If any is left over, the adapter is refused rather than served
+without it.
+"""
 
 import hashlib
 import io
@@ -14,7 +18,8 @@ from lorafleet_shard.errors import AdapterError
 from lorafleet_shard.loader.sources import WEIGHTS
 from lorafleet_shard.lora.packed import raw_bytes
 
-SPELLINGS = {
+# Other spellings of a role, as versions of PEFT and trainers write them, and the one that the reader asks for.
+ROLE_ALIASES = {
     "lora_magnitude_vector.weight": "lora_magnitude_vector",
     "modules_to_save.weight": "weight",
     "token_adapter.base_layer.weight": "base_layer.weight",
@@ -22,9 +27,12 @@ SPELLINGS = {
     "original_module.weight": "base_layer.weight",
     "base_layer.bias": "bias",
 }
-NEVER_READ = ("lora_velora_embed", "lora_monteclora_sampler.", "original_module.bias")  # by PEFT, once it is trained
-LONGEST_PATH = 256
-HASH_LANES = 5  # part of the digest's definition; coprime with the 14 tensors of a layer, so the lanes are even
+# Roles that PEFT saves but does not use for inference.
+IGNORED_ROLES = ("lora_velora_embed", "lora_monteclora_sampler.", "original_module.bias")
+MAX_PATH_LENGTH = 256  # characters of a key that are searched for a module's path, so that a huge key costs no more
+# The tensors are dealt in turn to this many hashes, which run in parallel. It is coprime with the 14 tensors of a
+# layer, so each hash gets as many bytes. Changing it would change every digest.
+HASH_LANES = 5
 HASHERS = ThreadPoolExecutor(thread_name_prefix="hash")
 
 
@@ -32,51 +40,54 @@ class PeftFile:
     """An adapter's weights file. A tensor's role is the rest of its key after the module, such as "lora_A.weight"."""
 
     def __init__(self, files: Mapping[str, bytes], modules: Mapping[str, str]) -> None:
-        """`modules` has the name by which to ask for each module, under its unwrapped path."""
+        """`modules` maps each module's path without wrappers to the name by which callers ask for that module."""
         self._tensors = _read_tensors(files)
         if not self._tensors:
             raise AdapterError("its weights file holds no tensors")
         self.saved_paths: dict[str, str] = {}  # each module's path with the trainer's prefix
-        self._keys: dict[tuple[str, str], str] = {}
-        owners = {
-            key: _owner(key, modules) for key in self._tensors if not strip_wrappers(key).startswith(VISION_PREFIXES)
-        }
-        if strangers := [key for key, owner in owners.items() if not owner]:
-            if experts := [key for key in strangers if ".experts." in key]:
-                raise AdapterError(f"LoRA on experts is not supported; train it without these: {_some(experts)}")
-            raise AdapterError(f"these tensors belong to no module of this model that may change: {_some(strangers)}")
-        if not owners:
+        self._keys: dict[tuple[str, str], str] = {}  # each tensor's key in the file, by (module, role)
+        text_keys = [key for key in self._tensors if not strip_wrappers(key).startswith(VISION_PREFIXES)]
+        paths = {key: _module_path(key, modules) for key in text_keys}
+        if unknown := [key for key, path in paths.items() if not path]:
+            if experts := [key for key in unknown if ".experts." in key]:
+                raise AdapterError(f"LoRA on experts is not supported; train it without these: {_list_keys(experts)}")
+            raise AdapterError(
+                f"these tensors belong to no module of this model that may change: {_list_keys(unknown)}"
+            )
+        if not paths:
             raise AdapterError("it changes only how the model sees images, and this server takes text")
-        for key, owner in sorted(owners.items()):
-            module = modules[owner]
-            saved_role = strip_wrappers(key).removeprefix(owner)
-            role = saved_role[1:].replace(".default", "")
-            if role.startswith(NEVER_READ):
+        for key, path in sorted(paths.items()):
+            module = modules[path]
+            saved_role = strip_wrappers(key).removeprefix(path)
+            role = saved_role[1:].replace(".default", "")  # some trainers leave PEFT's name for the adapter in keys
+            if role.startswith(IGNORED_ROLES):
                 continue
             # With save_embedding_layers, PEFT writes some tensors under two names.
-            first = self._keys.setdefault((module, SPELLINGS.get(role, role)), key)
+            first = self._keys.setdefault((module, ROLE_ALIASES.get(role, role)), key)
             if first != key and raw_bytes(self._tensors[first]) != raw_bytes(self._tensors[key]):
                 raise AdapterError(f"{module} has two sets of tensors: {first[:200]} and {key[:200]}")
             self.saved_paths[module] = key.removesuffix(saved_role).removeprefix("base_model.model.")
-        self._left = set(self._keys.values())
-        # Hashing takes as long as all the rest, so it runs meanwhile, on several cores.
+        self._untaken = set(self._keys.values())
+        # Hashing takes as long as reading and packing together, so it runs beside them, on several cores.
         self._names = sorted(self._keys)
         tensors = [self._tensors[self._keys[name]] for name in self._names]
         self._hashes = [HASHERS.submit(_hash, tensors[lane::HASH_LANES]) for lane in range(HASH_LANES)]
 
     def key(self, module: str, role: str) -> str | None:
+        """The tensor's key in the file, or None if the file has no such tensor."""
         return self._keys.get((module, role))
 
     def size(self, module: str, role: str, dimension: int) -> int:
-        """0 if there is no such matrix."""
+        """A matrix's size in this dimension, or 0 if there is no such matrix."""
         key = self.key(module, role)
         return self._tensors[key].shape[dimension] if key and self._tensors[key].ndim == 2 else 0
 
     def take(self, module: str, role: str, shape: tuple[int, ...], why: str = "this model") -> Tensor:
+        """Like `take_as_saved`, in float32."""
         return self.take_as_saved(module, role, shape, why).float()
 
     def take_as_saved(self, module: str, role: str, shape: tuple[int, ...], why: str) -> Tensor:
-        """`why` names what calls for that tensor and shape."""
+        """Checks a tensor's shape and dtype, and marks it as used. In errors, `why` names what calls for it."""
         if (key := self.key(module, role)) is None:
             raise AdapterError(f"{why} calls for {module}.{role}, which the weights file lacks")
         tensor = self._tensors[key]
@@ -87,26 +98,31 @@ class PeftFile:
             )
         if tensor.dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
             raise AdapterError(f"{key} is {tensor.dtype}; save the adapter in float32, float16 or bfloat16")
-        self._left.discard(key)
+        self._untaken.discard(key)
         return tensor
 
     def check_all_taken(self) -> None:
-        if self._left:
+        if self._untaken:
             raise AdapterError(
-                f"adapter_config.json switches on nothing supported that would use these tensors: {_some(self._left)}"
+                "adapter_config.json switches on nothing supported that would use these tensors: "
+                f"{_list_keys(self._untaken)}"
             )
 
     def digest(self, settings: object) -> str:
-        """Of the tensors as saved, however their keys are spelt, and of nothing local, so that replicas agree on it."""
+        """A SHA-256 of the settings and of the tensors as saved, whichever way their keys are spelt.
+
+        Nothing local goes into it, so replicas agree on it. Users store it as `name@digest`, so it must never
+        change, and nor may the `repr` of anything in it, which includes the names of modules and roles.
+        """
         hashes = [lane.result() for lane in self._hashes]
         return hashlib.sha256(repr((settings, self._names, hashes)).encode()).hexdigest()
 
 
-def _owner(key: str, modules: Mapping[str, str]) -> str:
-    """The longest of the paths that the key begins with, or nothing."""
-    path = strip_wrappers(key)[:LONGEST_PATH]
-    while (path := path.rpartition(".")[0]) and path not in modules:
-        pass
+def _module_path(key: str, modules: Mapping[str, str]) -> str:
+    """The longest of the modules' paths that the key begins with, or "" if there is none."""
+    path = strip_wrappers(key)[:MAX_PATH_LENGTH].rpartition(".")[0]
+    while path and path not in modules:
+        path = path.rpartition(".")[0]
     return path
 
 
@@ -118,28 +134,33 @@ def _hash(tensors: list[Tensor]) -> str:
 
 
 def _read_tensors(files: Mapping[str, bytes]) -> dict[str, Tensor]:
-    safe, pickled = WEIGHTS
-    if safe in files:
+    """From the safetensors file, or else from the pickle, which is not allowed to run code."""
+    safetensors_name, pickle_name = WEIGHTS
+    if safetensors_name in files:
         try:
-            return safetensors.torch.load(files[safe])
+            return safetensors.torch.load(files[safetensors_name])
         except (safetensors.SafetensorError, KeyError, ValueError) as error:
-            raise AdapterError(f"{safe} is empty, cut off or damaged ({error})") from None
+            raise AdapterError(f"{safetensors_name} is empty, cut off or damaged ({error})") from None
     try:
-        loaded = torch.load(io.BytesIO(files[pickled]), map_location="cpu", weights_only=True)
+        loaded = torch.load(io.BytesIO(files[pickle_name]), map_location="cpu", weights_only=True)
     except Exception:  # a damaged pickle can raise nearly anything
         loaded = None
-    if not isinstance(loaded, dict) or not all(isinstance(k, str) and _is_plain(v) for k, v in loaded.items()):
-        raise AdapterError(f"{pickled} is damaged or holds more than tensors; save the adapter as safetensors")
+    if not isinstance(loaded, dict) or not all(
+        isinstance(key, str) and _is_dense_tensor(value) for key, value in loaded.items()
+    ):
+        raise AdapterError(f"{pickle_name} is damaged or holds more than tensors; save the adapter as safetensors")
     return {key: tensor.detach() for key, tensor in loaded.items()}
 
 
-def _is_plain(value: object) -> bool:
-    """Dense, and with every element really stored."""
+def _is_dense_tensor(value: object) -> bool:
+    """Whether every element is really stored. With strides of 0, a tiny file could claim a huge tensor."""
     if not isinstance(value, Tensor) or not value.is_cpu or value.layout != torch.strided or value.is_quantized:
         return False
     return value.nbytes <= value.untyped_storage().nbytes()
 
 
-def _some(keys: Iterable[str]) -> str:
+def _list_keys(keys: Iterable[str]) -> str:
+    """The first few keys, for an error message."""
     names = sorted(keys)
-    return ", ".join(name[:200] for name in names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+    listed = ", ".join(name[:200] for name in names[:4])
+    return f"{listed} and {len(names) - 4} more" if len(names) > 4 else listed

@@ -7,7 +7,7 @@ can take over from one that died.
 import hashlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from itertools import islice
@@ -30,10 +30,10 @@ from lorafleet_shard.lora import packed
 from lorafleet_shard.models import load_model_config
 from lorafleet_shard.models.checkpoint import Checkpoint
 
-READ_ATTEMPTS = 3
-REMEMBERED_REFUSALS = 4096
-LARGE_BYTES = 512 << 20  # reading takes up to seven times the files' size, so larger ones go one at a time
-FILE_SLACK_BYTES = 16 << 20
+READ_ATTEMPTS = 3  # for an adapter whose files change while they are read
+REMEMBERED_REFUSALS = 4096  # entries, after which all are forgotten
+LARGE_BYTES = 512 << 20  # converting takes up to seven times the files' size, so larger adapters go one at a time
+FILE_SLACK_BYTES = 16 << 20  # allowed in a weights file beside its tensors, for its header
 
 
 class _FilesChangedError(AdapterError):
@@ -44,36 +44,41 @@ class Loader(shard_pb2_grpc.ShardServicer):
     """Answers the calls about adapters, for all the shards of one machine."""
 
     def __init__(self, launch: pb.Launch) -> None:
+        # A quarter of the cores, and four at most, so that loading does not starve the shards.
         torch.set_num_threads(max(1, min(4, (os.cpu_count() or 1) // 4)))
         self._model_config = load_model_config(Path(launch.model_dir), launch.quantize)
-        self._parts = [self._model_config.split(launch.shards)[shard] for shard in launch.neighbours]
-        self._layout = choose_lora_layout(self._parts[0], launch.triton)
+        self._shard_configs = [self._model_config.split(launch.shards)[shard] for shard in launch.neighbours]
+        self._layout = choose_lora_layout(self._shard_configs[0], launch.triton)
         self._dtype: torch.dtype = getattr(torch, launch.dtype)
-        self._refused: dict[tuple[str, str, int], str] = {}  # so that broken files are not fetched again and again
-        self._one_large = threading.Lock()
-        self._one_restore = threading.Lock()
+        # Why adapters were refused, by (name, stamp, pages of the pool), so that broken files are fetched only once.
+        self._refusals: dict[tuple[str, str, int], str] = {}
+        self._large_lock = threading.Lock()
+        self._restore_lock = threading.Lock()
         self._sources = _open_sources(launch)
         self._launch = launch
         self._cache = Path(launch.cache_dir)
 
     def PrepareAdapter(self, request: pb.PrepareRequest, context: grpc.ServicerContext) -> pb.PrepareReply:
-        with _reported(context):
+        with _errors_as_status(context):
             if not request.restore:
                 return self.prepare(request)
-            with self._one_restore:  # every shard of the machine asks
-                return pb.PrepareReply(digest=request.digest) if self._has(request.digest) else self.prepare(request)
+            with self._restore_lock:  # every shard of the machine asks, and the first call does the work for all
+                if self._is_packed(request.digest):
+                    return pb.PrepareReply(digest=request.digest)
+                return self.prepare(request)
 
     def ReleaseAdapter(self, request: pb.ReleaseRequest, context: grpc.ServicerContext) -> pb.ReleaseReply:
-        for part in self._parts:
-            packed.packed_path(self._cache, request.digest, part.shard).unlink(missing_ok=True)
+        for path in self._packed_paths(request.digest):
+            path.unlink(missing_ok=True)
         return pb.ReleaseReply()
 
     def ListAdapters(self, request: pb.ListRequest, context: grpc.ServicerContext) -> pb.ListReply:
         reply = pb.ListReply()
         names = list[str]()
         for source in self._sources:
+            remaining = request.limit - len(names) if request.limit else None
             try:
-                names += islice(source.names(), request.limit - len(names) if request.limit else None)
+                names += islice(source.names(), remaining)
             except SourceError as error:
                 reply.problems.append(str(error))
         reply.names.extend(sorted(set(names)))
@@ -85,111 +90,137 @@ class Loader(shard_pb2_grpc.ShardServicer):
         self._cache.mkdir(parents=True, exist_ok=True)
         recipe = Parse(request.name[1:], pb.Blend()) if request.name.startswith(BLEND_PREFIX) else None
         names = recipe.names if recipe else [request.name]
-        # Even float64 weights that fill the pool, saved with both of the base's tables, are smaller than this.
-        pool = request.max_pages * self._layout.page_elements * self._launch.shards
-        elements = pool + 4 * self._model_config.vocab_size * self._model_config.hidden_size
-        lasts = request.sources or [len(self._sources)] * len(names)
-
-        def look() -> tuple[list[Snapshot], pb.PrepareReply]:
-            sources, found = zip(*map(self._look, names, lasts), strict=True)
-            stamp = hashlib.sha256(repr([one.stamp for one in found]).encode()).hexdigest()
-            trust = min(one.trust_seconds for one in found)
-            return list(found), pb.PrepareReply(stamp=stamp, trust_seconds=trust, sources=sources)
-
-        found, reply = look()
-        settled = all(snapshot.settled for snapshot in found)
-        is_cached = request.digest and self._has(request.digest)
+        last_sources = request.sources or [len(self._sources)] * len(names)
+        snapshots, reply = self._find_all(names, last_sources)
+        settled = all(snapshot.settled for snapshot in snapshots)
+        is_cached = request.digest and self._is_packed(request.digest)
+        # While the files are still being written, the cached version stays in use.
         if request.find_only or (is_cached and (reply.stamp == request.stamp or not settled)):
             reply.unchanged = True
             return reply
         key = (request.name, reply.stamp, request.max_pages)
-        if reason := self._refused.get(key):
+        if reason := self._refusals.get(key):
             raise AdapterError(reason)
-        is_large = sum(size for snapshot in found for size in snapshot.sizes.values()) > LARGE_BYTES
-        with self._one_large if is_large else nullcontext():
-            files = [snapshot.read_all(8 * elements + FILE_SLACK_BYTES) for snapshot in found]
-            if look()[1].stamp != reply.stamp:
+        is_large = sum(size for snapshot in snapshots for size in snapshot.sizes.values()) > LARGE_BYTES
+        with self._large_lock if is_large else nullcontext():
+            files = [snapshot.read_all(self._max_weight_bytes(request.max_pages)) for snapshot in snapshots]
+            _, after_reading = self._find_all(names, last_sources)
+            if after_reading.stamp != reply.stamp:
                 raise _FilesChangedError("its files keep changing; try again when they are written")
             try:
                 return self._pack(files, recipe, request.max_pages, reply)
             except AdapterError as error:
-                if len(self._refused) >= REMEMBERED_REFUSALS:
-                    self._refused.clear()
+                if len(self._refusals) >= REMEMBERED_REFUSALS:
+                    self._refusals.clear()
                 if settled:  # otherwise a quick repair might leave the stamp as it is
-                    self._refused[key] = str(error)
+                    self._refusals[key] = str(error)
                 raise
 
-    def _has(self, digest: str) -> bool:
-        return all(packed.packed_path(self._cache, digest, part.shard).is_file() for part in self._parts)
+    def _max_weight_bytes(self, max_pages: int) -> int:
+        """A size that no servable weights file exceeds: float64 that fills the pool, and each table saved twice."""
+        pool_elements = max_pages * self._layout.page_elements * self._launch.shards
+        table_elements = self._model_config.vocab_size * self._model_config.hidden_size
+        return torch.float64.itemsize * (pool_elements + 4 * table_elements) + FILE_SLACK_BYTES
 
-    def _look(self, name: str, last: int) -> tuple[int, Snapshot]:
-        """While a folder is being replaced, a later source's adapter of the same name must not stand in."""
-        for number, source in enumerate(self._sources[: last + 1]):
+    def _packed_paths(self, digest: str) -> list[Path]:
+        """The adapter's packed file for each shard of this machine."""
+        return [packed.packed_path(self._cache, digest, config.shard) for config in self._shard_configs]
+
+    def _is_packed(self, digest: str) -> bool:
+        return all(path.is_file() for path in self._packed_paths(digest))
+
+    def _find_all(self, names: Sequence[str], last_sources: Sequence[int]) -> tuple[list[Snapshot], pb.PrepareReply]:
+        """Finds one adapter, or those of a blend. The reply has their sources, and one stamp for all their files."""
+        sources, snapshots = zip(*map(self._find, names, last_sources), strict=True)
+        stamp = _sha256([snapshot.stamp for snapshot in snapshots])
+        trust_seconds = min(snapshot.trust_seconds for snapshot in snapshots)
+        return list(snapshots), pb.PrepareReply(stamp=stamp, trust_seconds=trust_seconds, sources=sources)
+
+    def _find(self, name: str, last_source: int) -> tuple[int, Snapshot]:
+        """The index of the first source that has this adapter, and its files there.
+
+        `last_source` is where the known version came from. Later sources are not asked, so that while a folder is
+        being replaced, another adapter of the same name cannot stand in for it.
+        """
+        for index, source in enumerate(self._sources[: last_source + 1]):
             if (snapshot := source.look(name)) and snapshot.is_adapter:
-                return number, snapshot
+                return index, snapshot
         raise AdapterNotFoundError
 
     def _pack(
         self, files: list[dict[str, bytes]], recipe: pb.Blend | None, max_pages: int, reply: pb.PrepareReply
     ) -> pb.PrepareReply:
-        """A blend has the template and tokens of its first adapter."""
-        parts = [PeftAdapter(own, self._model_config, lambda: self._base) for own in files]
-        added, reply.plain_tokens = read_added_tokens(files[0])
-        reply.MergeFrom(
-            pb.PrepareReply(text_files=_text_files(files[0]), added_tokens=added, base_name=parts[0].base_name)
-        )
+        """Converts the adapters' files, writes the packed files, and fills in the rest of `reply`.
+
+        A blend has the chat template and the tokens of its first adapter.
+        """
+        adapters = [PeftAdapter(own, self._model_config, lambda: self._base) for own in files]
+        first = adapters[0]
+        added_tokens, reply.plain_tokens = read_added_tokens(files[0])
+        reply.text_files.update(_text_files(files[0]))
+        reply.added_tokens.extend(added_tokens)
+        reply.base_name = first.base_name
+        reply.invocation.extend(first.invocation)
         text = sorted(reply.text_files.items()), [token.SerializeToString() for token in reply.added_tokens]
-        lora_weights = parts[0].lora_weights
+        lora_weights = first.lora_weights
         if recipe:
-            how = (
-                list(recipe.weights),
-                recipe.strategy,
-                recipe.density,
-                recipe.sign_by_frequency,
-                parts[0].default_scaling(4),
-            )
-            reply.digest = hashlib.sha256(repr(([part.digest(text) for part in parts], how)).encode()).hexdigest()
-            lora_weights = blend(recipe, parts, self._model_config.vocab_size, seed=int(reply.digest[:8], 16))
-        reply.invocation.extend(parts[0].invocation)
+            reply.digest = _blend_digest(recipe, adapters, text)
+            # The digest seeds DARE, so that every replica drops the same elements.
+            lora_weights = blend(recipe, adapters, self._model_config.vocab_size, seed=int(reply.digest[:8], 16))
         # All are packed before any is written, so that a refusal leaves nothing behind.
         packs = [
-            packed.pack(lora_weights.for_shard(part), part, self._layout, self._dtype, max_pages)
-            for part in self._parts
+            packed.pack(lora_weights.for_shard(config), config, self._layout, self._dtype, max_pages)
+            for config in self._shard_configs
         ]
-        reply.digest = reply.digest or parts[0].digest(text)
+        if not recipe:  # asked for this late, since the tensors are hashed on other threads meanwhile
+            reply.digest = first.digest(text)
         reply.pages = max(len(pages) for _, pages in packs)
         reply.rank = lora_weights.rank
         reply.vocab_size = lora_weights.vocab_size
-        for part, (header, pages) in zip(self._parts, packs, strict=True):
-            reply.file_bytes += packed.write(packed.packed_path(self._cache, reply.digest, part.shard), header, pages)
+        for path, (header, pages) in zip(self._packed_paths(reply.digest), packs, strict=True):
+            reply.file_bytes += packed.write(path, header, pages)
         return reply
 
     @cached_property
     def _base(self) -> Checkpoint:
+        """The base model's checkpoint, which is opened only when an adapter needs it, as DoRA does."""
         if self._launch.dummy_weights:
             raise AdapterError("it builds on the base model's weights, which --load-format dummy does not have")
         return Checkpoint(Path(self._launch.model_dir), self._model_config, torch.device("cpu"), torch.float32)
 
 
+def _blend_digest(recipe: pb.Blend, adapters: Sequence[PeftAdapter], text: object) -> str:
+    """Users store digests, so what goes into this one must never change."""
+    # LoRAX's merges use the first adapter's alpha and rsLoRA flag. Its scaling at some fixed rank stands for those.
+    scaling = adapters[0].default_scaling(rank=4)
+    settings = (list(recipe.weights), recipe.strategy, recipe.density, recipe.sign_by_frequency, scaling)
+    return _sha256(([adapter.digest(text) for adapter in adapters], settings))
+
+
+def _sha256(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()
+
+
 def _open_sources(launch: pb.Launch) -> list[Source]:
-    """The libraries for remote sources are slow to import, so only those in use are."""
-    found: list[Source] = [folders.NamedFolders(launch.named_adapters)]
+    """The sources in the order in which they are searched. Remote ones are slow to import, so only those in use are."""
+    sources: list[Source] = [folders.NamedFolders(launch.named_adapters)]
     for root in launch.adapter_dirs:
         if root.startswith("s3://"):
             from lorafleet_shard.loader.sources.s3 import S3Source
 
-            found.append(S3Source(root))
+            sources.append(S3Source(root))
         else:
-            found.append(folders.FolderSource(root))
+            sources.append(folders.FolderSource(root))
     if launch.hub:
         from lorafleet_shard.loader.sources.hub import HubSource
 
-        found.append(HubSource(Path(launch.cache_dir)))
-    return found
+        sources.append(HubSource(Path(launch.cache_dir)))
+    return sources
 
 
 @contextmanager
-def _reported(context: grpc.ServicerContext) -> Iterator[None]:
+def _errors_as_status(context: grpc.ServicerContext) -> Iterator[None]:
+    """Ends the call with the gRPC status by which the router tells a missing adapter, a bad one and a fault apart."""
     try:
         yield
     except AdapterNotFoundError:
@@ -203,6 +234,7 @@ def _reported(context: grpc.ServicerContext) -> Iterator[None]:
 
 
 def _text_files(files: dict[str, bytes]) -> dict[str, str]:
+    """The files that hold the adapter's chat template and token settings, which the router interprets."""
     texts = {}
     for name in files.keys() & TEXT_FILES:
         try:

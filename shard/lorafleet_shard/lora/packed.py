@@ -1,4 +1,4 @@
-"""The packed file: a line of JSON that says where things lie, then the adapter's pages, ready to be copied."""
+"""The packed file: a JSON header that says where things lie, a newline, then the pages as the pool holds them."""
 
 import math
 import sys
@@ -21,11 +21,13 @@ from lorafleet_shard.lora.weights import LoRAWeights
 class PackedHeader(msgspec.Struct):
     """Says where an adapter's tensors lie in its pages.
 
-    After the LoRA tiles come the affines, and then the tensors of the embedding and the head. Each of those starts on
-    a line, which is `LoRALayout.width` elements. A field's `name` is its key in the file.
+    After the LoRA tiles come the affines, and then the tensors of the embedding and the head. Their offsets are counted
+    in lines, as a cache's are: a line is `LoRALayout.width` elements, and every tensor starts at the start of one.
+    A field's `name` is its key in the file.
     """
 
     vocab_size: int = msgspec.field(name="vocab")
+    # For each module: (first tile of A, first tile of B, rank blocks).
     table: list[tuple[int, int, int]]
     # For each affine, the first line of its gain. The shift starts on the line after the gain's last.
     affines: dict[int, int] = msgspec.field(default_factory=dict, name="sites")
@@ -34,13 +36,13 @@ class PackedHeader(msgspec.Struct):
     pages: int = 0
 
 
-class Piece(NamedTuple):
+class _Placement(NamedTuple):
     """A tensor that is to be copied into an adapter's pages, times `scale`, from element `start` on."""
 
     start: int
     tensor: Tensor
     scale: float
-    what: str | None  # its name in an error, or None if it holds no numbers
+    label: str | None  # its name in an error, or None for token ids, which are not checked for NaN
 
 
 def pack(
@@ -50,49 +52,59 @@ def pack(
     dtype: torch.dtype,
     max_pages: int = sys.maxsize,
 ) -> tuple[PackedHeader, Tensor]:
-    """The header, and the elements as (pages, elements of a page). Each element is copied once."""
-    header = PackedHeader(adapter.vocab_size, [(0, 0, 0)] * model_config.num_modules)
-    pieces = list[Piece]()
-    lines = 0
+    """Lays an adapter out as the pool holds it. Returns the header, and the pages as (pages, elements of a page).
 
-    def append(tensor: Tensor, what: str | None, scale: float = 1) -> int:
-        nonlocal lines
-        pieces.append(Piece(lines * layout.width, tensor, scale, what))
-        first = lines
-        lines = lines + layout.columns(tensor.numel())
-        return first
+    The offsets are all worked out first, so that each element is copied only once.
+    """
+    header = PackedHeader(vocab_size=adapter.vocab_size, table=[(0, 0, 0)] * model_config.num_modules)
+    placements = list[_Placement]()
+    num_lines = 0
 
-    for module, update in adapter.loras.items():
+    def append(tensor: Tensor, label: str | None, scale: float = 1) -> int:
+        """Reserves room for a tensor, and returns its first line."""
+        nonlocal num_lines
+        first_line = num_lines
+        placements.append(_Placement(start=first_line * layout.width, tensor=tensor, scale=scale, label=label))
+        num_lines += layout.columns(tensor.numel())
+        return first_line
+
+    for module, lora in adapter.loras.items():
         layer, part = divmod(module, len(model_config.projections))
-        what: str | None = f"layers.{layer}.{model_config.projections[part]}"
-        a = append(_tiles(update.lora_a, layout), what)
-        b = append(_tiles(update.lora_b.T, layout).mT, what, update.scaling)
-        header.table[module] = (a // layout.rank, b // layout.rank, math.ceil(len(update.lora_a) / layout.rank))
-    for affine_id, pair in adapter.affines.items():
-        header.affines[affine_id] = append(F.pad(pair, (0, -pair.shape[1] % layout.width)), "a magnitude, bias or norm")
+        label = f"layers.{layer}.{model_config.projections[part]}"
+        # A tile is `layout.rank` lines.
+        first_a_tile = append(_tiles(lora.lora_a, layout), label) // layout.rank
+        first_b_tile = append(_tiles(lora.lora_b.T, layout).mT, label, lora.scaling) // layout.rank
+        rank_blocks = math.ceil(len(lora.lora_a) / layout.rank)
+        header.table[module] = (first_a_tile, first_b_tile, rank_blocks)
+    for affine_id, affine in adapter.affines.items():
+        padded = F.pad(affine, (0, -affine.shape[1] % layout.width))
+        header.affines[affine_id] = append(padded, "a magnitude, bias or norm")
     for name, tensor in adapter.embed_and_head.items():
         tensor = _pad_rank(name, tensor, layout)
         rows = len(tensor)
-        what = name.partition(".")[0]
-        if not tensor.is_floating_point():  # token ids travel as their bits
+        if tensor.is_floating_point():
+            first_line = append(tensor, label=name.partition(".")[0])
+        else:  # the pool has one dtype, so int32 token ids are stored as their bits, in one element or two
             tensor = tensor.view(dtype)
-            what = None
-        header.embed_and_head[name] = (append(tensor, what), rows, tensor.numel() // rows)
-    pages = _join(pieces, lines, layout, dtype, max_pages)
+            first_line = append(tensor, label=None)
+        header.embed_and_head[name] = (first_line, rows, tensor.numel() // rows)
+    pages = _fill_pages(placements, num_lines, layout, dtype, max_pages)
     header.pages = len(pages)
     return header, pages
 
 
 def packed_path(cache: Path, digest: str, shard: int) -> Path:
+    """Where one shard's part of an adapter lies in the disk cache."""
     return cache / (f"{digest}.{shard}" if shard else digest)
 
 
 def write(path: Path, header: PackedHeader, pages: Tensor) -> int:
-    """The file appears whole or not at all. Returns its size."""
+    """Writes a packed file atomically, by renaming it into place. Returns its size in bytes."""
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, "draft")
         with draft.open("wb") as file:
-            size = file.write(msgspec.json.encode(header) + b"\n") + file.write(raw_bytes(pages))
+            size = file.write(msgspec.json.encode(header) + b"\n")
+            size += file.write(raw_bytes(pages))
         draft.replace(path)
         return size
 
@@ -100,7 +112,8 @@ def write(path: Path, header: PackedHeader, pages: Tensor) -> int:
 def _tiles(matrix: Tensor, layout: LoRALayout) -> Tensor:
     """(rank, size) to (rank blocks, columns, a tile's rank, a tile's width), as a view unless it needs padding."""
     rank, size = matrix.shape
-    if any(padding := (0, -size % layout.width, 0, -rank % layout.rank)):
+    padding = (0, -size % layout.width, 0, -rank % layout.rank)
+    if any(padding):
         matrix = F.pad(matrix, padding)
     return matrix.view(-1, layout.rank, layout.columns(size), layout.width).transpose(1, 2)
 
@@ -114,8 +127,11 @@ def _pad_rank(name: str, tensor: Tensor, layout: LoRALayout) -> Tensor:
     return tensor
 
 
-def _join(pieces: list[Piece], lines: int, layout: LoRALayout, dtype: torch.dtype, max_pages: int) -> Tensor:
-    count = max(1, math.ceil(lines * layout.width / layout.page_elements))
+def _fill_pages(
+    placements: list[_Placement], num_lines: int, layout: LoRALayout, dtype: torch.dtype, max_pages: int
+) -> Tensor:
+    """Copies the tensors into new pages. Refuses an adapter that is too large, or is not finite in `dtype`."""
+    count = max(1, math.ceil(num_lines * layout.width / layout.page_elements))
     page_bytes = layout.page_elements * dtype.itemsize
     if count > max_pages:
         raise AdapterError(
@@ -124,21 +140,21 @@ def _join(pieces: list[Piece], lines: int, layout: LoRALayout, dtype: torch.dtyp
         )
     # NumPy takes pages that the system has zeroed, where PyTorch would write the zeros again.
     flat = torch.from_numpy(np.zeros(count * page_bytes, np.uint8)).view(dtype)
-    places = [flat[start : start + tensor.numel()].view(tensor.shape) for start, tensor, _, _ in pieces]
-    for place, (_, tensor, scale, _) in zip(places, pieces, strict=True):
+    targets = [flat[start : start + tensor.numel()].view(tensor.shape) for start, tensor, _, _ in placements]
+    for target, (_, tensor, scale, _) in zip(targets, placements, strict=True):
         if scale == 1:
-            place.copy_(tensor)
-        else:  # rounded once, to the pool's type
-            torch.mul(tensor if tensor.dtype == dtype else tensor.float(), scale, out=place)
-    if not _is_finite(flat):
-        for place, piece in zip(places, pieces, strict=True):
-            if piece.what and not _is_finite(place):
-                raise AdapterError(f"the weights for {piece.what} hold NaN or infinity, or overflow {dtype}")
+            target.copy_(tensor)
+        else:  # scaled in float32, and rounded only once, to the pool's dtype
+            torch.mul(tensor if tensor.dtype == dtype else tensor.float(), scale, out=target)
+    if not _is_finite(flat):  # the bits of a token id can look like NaN, so this alone proves nothing
+        for target, placement in zip(targets, placements, strict=True):
+            if placement.label and not _is_finite(target):
+                raise AdapterError(f"the weights for {placement.label} hold NaN or infinity, or overflow {dtype}")
     return flat.view(count, -1)
 
 
 def _is_finite(tensor: Tensor) -> bool:
-    """One pass and no temporary, unlike `isfinite`. NaN wins both comparisons."""
+    """Unlike `isfinite`, this takes one pass and no temporary. Any NaN makes the minimum and the maximum NaN."""
     return all(map(math.isfinite, tensor.aminmax()))
 
 

@@ -17,14 +17,14 @@ class LoRALayerWeights:
     lora_b: Tensor  # (outputs, rank)
     scaling: float
 
-    def widened(self) -> "LoRALayerWeights":
+    def to_float32(self) -> "LoRALayerWeights":
         """In float32, for arithmetic. Otherwise the matrices keep their saved dtype, which packing copies fastest."""
         return LoRALayerWeights(self.lora_a.float(), self.lora_b.float(), self.scaling)
 
 
 @dataclass
 class LoRAWeights:
-    """All that an adapter changes. The loader reduces every PEFT variant to these three things.
+    """All that an adapter changes. The loader converts every PEFT variant into these three things.
 
     `loras` holds the LoRA of each target module, by `ModelConfig.module_id`.
 
@@ -81,5 +81,5 @@ def _shard_affine(affine: Tensor, model_config: ModelConfig, layer: int, parts: 
     ranges = [model_config.projection_ranges[layer][part].outputs for part in parts]
     own = torch.cat([piece[:, held.start : held.stop] for piece, held in zip(pieces, ranges, strict=True)], 1)
     if not model_config.adds_bias(parts):
-        own[1] = 0  # the shift
+        own[1] = 0  # every shard's output goes into a sum here, so only the shard that adds the bias adds the shift
     return own

@@ -10,19 +10,21 @@ CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in PEFT's order of preference
 TEXT_FILES = ("chat_template.jinja", "tokenizer_config.json", "special_tokens_map.json", "generation_config.json")
 FILES = (CONFIG, *WEIGHTS, *TEXT_FILES, "tokenizer.json", "added_tokens.json")
-MAX_SIDE_FILE_BYTES = 64 << 20
-MAX_DEPTH = 8
-SETTLE_SECONDS = 1  # new weights beside an old config can look valid, so a change counts once the files are still
+MAX_SIDE_FILE_BYTES = 64 << 20  # for each file other than the weights
+MAX_DEPTH = 8  # the folders in an adapter's name
+# Files count as settled once none has changed for this long. Before that, a trainer may have written the new weights
+# but not yet the new config, and the two can look valid together.
+SETTLE_SECONDS = 1
 
 
 @dataclass(frozen=True)
 class Snapshot:
     """An adapter's files at one moment."""
 
-    sizes: Mapping[str, int]
+    sizes: Mapping[str, int]  # in bytes, for each of FILES that exists
     stamp: str  # changes whenever a file does
-    read: Callable[[str], bytes]
-    settled: bool = True
+    read: Callable[[str], bytes]  # fetches the file of this name
+    settled: bool = True  # see SETTLE_SECONDS
     trust_seconds: float = 1  # how long before the router should ask again
 
     @property
@@ -30,10 +32,15 @@ class Snapshot:
         return any(name in self.sizes for name in (CONFIG, *WEIGHTS))
 
     def read_all(self, max_weight_bytes: int) -> dict[str, bytes]:
-        """Copies, never mappings: a mapped file that is overwritten changes under its reader, or kills it."""
+        """The contents of each file, with only the preferred one of two weights files.
+
+        They are copied and not memory-mapped: a mapped file that is overwritten changes under its reader, or kills it.
+        """
         weights = next((name for name in WEIGHTS if name in self.sizes), None)
-        if CONFIG not in self.sizes or weights is None:
-            raise AdapterError(f"its folder has no {WEIGHTS[0] if CONFIG in self.sizes else CONFIG}")
+        if CONFIG not in self.sizes:
+            raise AdapterError(f"its folder has no {CONFIG}")
+        if weights is None:
+            raise AdapterError(f"its folder has no {WEIGHTS[0]}")
         if self.sizes[weights] > max_weight_bytes:
             raise AdapterError(
                 f"{weights} has {self.sizes[weights]:,} bytes, and the adapter pool takes no file over "
@@ -54,7 +61,11 @@ class Source(Protocol):
 
 
 def is_safe(name: str) -> bool:
-    """Refusing leading dots covers "..", and the hidden folders of tools and of Kubernetes volumes."""
+    """Whether a name stays inside its source when it is used as a path.
+
+    Refusing leading dots covers "..", and also the hidden folders of tools and of Kubernetes volumes.
+    """
     parts = name.split("/")
-    plain = not any(c < " " or "\ud800" <= c <= "\udfff" for c in name)
-    return plain and len(parts) <= MAX_DEPTH and all(part and not part.startswith(".") for part in parts)
+    if any(char < " " or "\ud800" <= char <= "\udfff" for char in name):  # control characters and surrogates
+        return False
+    return len(parts) <= MAX_DEPTH and all(part and not part.startswith(".") for part in parts)

@@ -20,19 +20,20 @@ class FolderSource:
     def look(self, name: str) -> Snapshot | None:
         return _look(self._root / name) if is_safe(name) else None
 
-    def names(self, below: str = "", above: frozenset[int] = frozenset()) -> Iterator[str]:
+    def names(self, below: str = "", ancestors: frozenset[int] = frozenset()) -> Iterator[str]:
+        """The adapters in the subfolder `below`. `ancestors` has the inodes of the folders above, to stop at a loop."""
         folder = self._root / below
         try:
             if below and any((folder / name).exists() for name in (CONFIG, *WEIGHTS)):
                 yield below
-            if (inode := folder.stat().st_ino) in above:
+            if (inode := folder.stat().st_ino) in ancestors:
                 return
             with os.scandir(folder) as entries:
                 children = [f"{below}/{entry.name}".removeprefix("/") for entry in entries if entry.is_dir()]
         except OSError:
             return
         for child in sorted(filter(is_safe, children)):
-            yield from self.names(child, above | {inode})
+            yield from self.names(child, ancestors | {inode})
 
 
 class NamedFolders:
@@ -49,6 +50,7 @@ class NamedFolders:
 
 
 def _look(folder: Path) -> Snapshot:
+    """The state of the adapter's files in this folder. The snapshot has no files if the folder does not exist."""
     present = {}
     for name in FILES:
         try:
@@ -58,7 +60,7 @@ def _look(folder: Path) -> Snapshot:
                 raise AdapterError(f"cannot read {name}: {error.strerror}") from None
 
     def read(name: str) -> bytes:
-        if not stat.S_ISREG(present[name].st_mode):
+        if not stat.S_ISREG(present[name].st_mode):  # reading a named pipe would never end
             raise AdapterError(f"{name} is not a regular file")
         try:
             return (folder / name).read_bytes()
@@ -66,6 +68,10 @@ def _look(folder: Path) -> Snapshot:
             raise AdapterError(f"cannot read {name}: {error.strerror}") from None
 
     # The change time catches copies that keep size and modification time.
-    stamp = repr([(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in present.items()])
+    versions = [
+        (name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        for name, status in present.items()
+    ]
     settled = all(abs(time.time() - status.st_ctime) >= SETTLE_SECONDS for status in present.values())
-    return Snapshot({name: status.st_size for name, status in present.items()}, stamp, read, settled)
+    sizes = {name: status.st_size for name, status in present.items()}
+    return Snapshot(sizes=sizes, stamp=repr(versions), read=read, settled=settled)

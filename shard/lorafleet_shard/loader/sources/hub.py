@@ -12,7 +12,7 @@ from tenacity import retry, stop_after_attempt
 from lorafleet_shard.errors import SourceError
 from lorafleet_shard.loader.sources import FILES, Snapshot
 
-PART = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}"
+PART = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}"  # of a name, between slashes
 NAME = re.compile(rf"(?P<repo>{PART}/{PART})(?:@(?P<revision>{PART}(?:/{PART}){{0,3}}))?")
 TIMEOUT = 10  # seconds
 ATTEMPTS = 2
@@ -38,7 +38,7 @@ class HubSource:
             return None
 
         def read(file: str) -> bytes:
-            """Through a folder that is removed again: the packed file is the only copy that is kept."""
+            """Downloads into a temporary folder, so that the packed file is the only copy that stays on disk."""
             try:
                 with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
                     path = hf_hub_download(repo, file, revision=info.sha, cache_dir=folder, etag_timeout=TIMEOUT)
@@ -47,7 +47,7 @@ class HubSource:
                 raise _failure(error) from None
 
         sizes = {file.rfilename: file.size or 0 for file in info.siblings or () if file.rfilename in FILES}
-        return Snapshot(sizes, str(info.sha), read, trust_seconds=TRUST_SECONDS)
+        return Snapshot(sizes=sizes, stamp=str(info.sha), read=read, trust_seconds=TRUST_SECONDS)
 
     def names(self) -> Iterator[str]:
         return iter(())
@@ -63,5 +63,6 @@ def _model_info(repo: str, revision: str | None) -> ModelInfo | None:
 
 
 def _failure(error: Exception) -> SourceError:
+    """Names only the HTTP status or the error's type, and quotes none of the error's own text."""
     status = getattr(getattr(error, "response", None), "status_code", None)
     return SourceError(f"the Hugging Face Hub failed: {status or type(error).__name__}")

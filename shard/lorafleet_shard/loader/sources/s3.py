@@ -14,10 +14,11 @@ from lorafleet_shard.errors import SourceError
 from lorafleet_shard.loader.sources import CONFIG, FILES, SETTLE_SECONDS, Snapshot, is_safe
 
 ATTEMPTS = 3
-MAX_KEY_BYTES = 900
+TRUST_SECONDS = 2  # longer than for a local folder, since each look is a request
+MAX_KEY_BYTES = 900  # for an adapter's folder, which leaves room for a file's name within S3's limit of 1,024
 OPTIONS = Config(
-    connect_timeout=3,
-    read_timeout=10,
+    connect_timeout=3,  # seconds
+    read_timeout=10,  # seconds
     retries={"mode": "standard", "total_max_attempts": ATTEMPTS},
     max_pool_connections=32,
 )
@@ -42,33 +43,40 @@ class S3Source:
         listed = {entry["Key"].removeprefix(folder): entry for entry in self._list(Prefix=folder, Delimiter="/")}
         present = {file: listed[file] for file in FILES if file in listed}
         stamp = repr([(file, entry["ETag"], entry["Size"]) for file, entry in present.items()])
-        # S3's times are in whole seconds.
+        # S3's times are in whole seconds, so a file may be a second newer than it seems.
         settled = all(
             abs(time.time() - entry["LastModified"].timestamp()) >= SETTLE_SECONDS + 1 for entry in present.values()
         )
         sizes = {file: entry["Size"] for file, entry in present.items()}
-        return Snapshot(sizes, stamp, lambda file: self._read(folder + file, sizes[file]), settled, trust_seconds=2)
+
+        def read(file: str) -> bytes:
+            return self._read(folder + file, sizes[file])
+
+        return Snapshot(sizes=sizes, stamp=stamp, read=read, settled=settled, trust_seconds=TRUST_SECONDS)
 
     def names(self) -> Iterator[str]:
         keys = (entry["Key"].removeprefix(self._prefix).rpartition("/") for entry in self._list(Prefix=self._prefix))
         return (folder for folder, _, file in keys if file == CONFIG and is_safe(folder))
 
     def _list(self, **where: str) -> Iterator[Any]:
-        with self._calling() as client:
+        with self._s3_client() as client:
             for page in client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, **where):
                 yield from page.get("Contents", ())
 
     @retry(retry=retry_if_exception_type(_BrokenDownloadError), stop=stop_after_attempt(ATTEMPTS), reraise=True)
     def _read(self, key: str, size: int) -> bytes:
-        with self._calling() as client:
+        """Downloads an object that was listed with this size. If it has grown since, at most one more byte is read."""
+        with self._s3_client() as client:
             body = client.get_object(Bucket=self._bucket, Key=key)["Body"]
         with contextlib.suppress(BotoCoreError), contextlib.closing(body):
-            if len(data := bytes(body.read(size + 1))) >= size:
+            data = bytes(body.read(size + 1))
+            if len(data) >= size:
                 return data
         raise _BrokenDownloadError(f"S3 failed: the download of {key.rpartition('/')[2]} broke off")
 
     @contextlib.contextmanager
-    def _calling(self) -> Iterator[Any]:
+    def _s3_client(self) -> Iterator[Any]:
+        """Gives boto3's client, which is made on first use, and turns its errors into `SourceError`."""
         try:
             self._client = self._client or boto3.Session().client("s3", config=OPTIONS)
             yield self._client
