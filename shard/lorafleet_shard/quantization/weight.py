@@ -1,4 +1,8 @@
-"""The one form that every format has in memory: a weight is its code's value times its group's scale."""
+"""The one form that every quantisation format has in memory.
+
+Each weight is a code of 4 or 8 bits, and stands for the code's value times its group's scale. That value is the code
+less the group's zero point for int4 and int8, an entry of `LEVELS` for nf4 and fp4, and an E4M3 float for fp8.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -29,12 +33,12 @@ class QuantizedWeight:
     padded with weights of zero to a multiple of RUN columns.
     """
 
-    kind: str
+    kind: str  # a key of BITS
     codes: Tensor  # (rows, width * bits / 8) uint8; of two 4-bit codes, the first is the low half
     scales: Tensor  # (rows, groups) float32, which holds every format's scales exactly
-    zeros: Tensor | None  # (rows, groups) uint8: the code of zero, for the integer kinds
+    zeros: Tensor | None  # (rows, groups) uint8: the zero points, for the integer kinds
     input_order: Tensor | None  # (width,) int32: the input that each column multiplies; None if in order
-    groups: Tensor | None  # (width / RUN,) int32: each run's group, unless all groups are equally wide
+    groups: Tensor | None  # (width / RUN,) int32: the group of each RUN columns; None if all groups are equally wide
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -45,6 +49,7 @@ class QuantizedWeight:
 
     @property
     def width(self) -> int:
+        """The number of columns, with the padding."""
         return self.codes.shape[1] * 8 // BITS[self.kind]
 
     def order_inputs(self, x: Tensor) -> Tensor:
@@ -60,49 +65,64 @@ class QuantizedWeight:
             scales = scales[:, self.groups]
             zeros = None if zeros is None else zeros[:, self.groups]
         if self.kind in LEVELS:
-            values = _pairs(self.kind, codes.device).index_select(0, codes.flatten().int()).view(torch.float32)
-        elif self.kind == "fp8":  # moved into a float16's bits, which is ten times as fast as PyTorch's conversion
+            values = _level_pairs(self.kind, codes.device).index_select(0, codes.flatten().int()).view(torch.float32)
+        elif self.kind == "fp8":
+            # Moving the bits into a float16 is ten times as fast as PyTorch's conversion. The shift by 7 lines up the
+            # mantissas, and the mask clears the copy of the sign that lands in the exponent's top bit. The exponents'
+            # biases differ by 8, for which the scales make up.
             values = codes.view(torch.int8).short().mul_(128).bitwise_and_(~0x4000).view(torch.float16).float()
             scales = scales * 256
         else:
             values = (nibbles(codes) if self.kind == "int4" else codes).float()
-        values = values.view(*scales.shape, -1)
+        values = values.view(*scales.shape, -1)  # (rows, scales in a row, columns that share one)
         if zeros is not None:
             values -= zeros.float()[:, :, None]
         return values.mul_(scales[:, :, None]).flatten(1)
 
     def can_concatenate(self, other: "QuantizedWeight") -> bool:
         """Whether the rows of both can be one matrix."""
-        indexes = ((self.input_order, other.input_order), (self.groups, other.groups))
-        alike = (self.kind, self.width, self.scales.shape[1]) == (other.kind, other.width, other.scales.shape[1])
-        return alike and all(a is b if a is None or b is None else torch.equal(a, b) for a, b in indexes)
+        return (
+            self.kind == other.kind
+            and self.width == other.width
+            and self.scales.shape[1] == other.scales.shape[1]
+            and _same_indices(self.input_order, other.input_order)
+            and _same_indices(self.groups, other.groups)
+        )
 
 
 class ColumnPermutation:
     """Sorts some columns of a matrix by their groups, and pads the groups, as a `QuantizedWeight` has them."""
 
     def __init__(self, groups: Tensor) -> None:
-        self._kept, counts = groups.unique(return_counts=True)
-        runs = (counts + RUN - 1) // RUN
-        of_run = torch.repeat_interleave(runs)
-        self._of_column = of_run.repeat_interleave(RUN)
-        place = (
-            torch.arange(len(self._of_column), device=groups.device) - RUN * (runs.cumsum(0) - runs)[self._of_column]
-        )
-        self._filler = place >= counts[self._of_column]
-        input_order = torch.zeros_like(place).masked_scatter_(~self._filler, groups.argsort(stable=True))
-        self._input_order = input_order.int() if self._filler.any() or (input_order.diff() != 1).any() else None
-        self._groups = of_run.int() if (runs != runs[0]).any() else None
+        """`groups` is (columns,), and has each column's group. A shard's columns may use only some of the groups."""
+        self._used_groups, group_sizes = groups.unique(return_counts=True)
+        runs_in_group = (group_sizes + RUN - 1) // RUN
+        # From here on, groups are numbered by their index in `_used_groups`, and columns are sorted and padded.
+        group_of_run = torch.repeat_interleave(runs_in_group)
+        self._group_of_column = group_of_run.repeat_interleave(RUN)
+        group_starts = RUN * (runs_in_group.cumsum(0) - runs_in_group)
+        columns = torch.arange(len(self._group_of_column), device=groups.device)
+        index_in_group = columns - group_starts[self._group_of_column]
+        self._is_padding = index_in_group >= group_sizes[self._group_of_column]
+        # A column of padding reads input 0, and multiplies it by a weight of zero.
+        input_order = torch.zeros_like(columns).masked_scatter_(~self._is_padding, groups.argsort(stable=True))
+        is_reordered = self._is_padding.any() or (input_order.diff() != 1).any()
+        self._input_order = input_order.int() if is_reordered else None
+        self._groups = group_of_run.int() if (runs_in_group != runs_in_group[0]).any() else None
 
     def pack(self, kind: str, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> QuantizedWeight:
-        """From a byte for each of those columns, and the scales and zero points of all the matrix's groups."""
-        scales = scales[:, self._kept].float()
-        zeros = None if zeros is None else zeros[:, self._kept]
+        """`codes` is (rows, columns), a byte for each. `scales` and `zeros` are (rows, all groups of the matrix)."""
+        scales = scales[:, self._used_groups].float()
+        zeros = None if zeros is None else zeros[:, self._used_groups]
         if self._input_order is not None:
-            zero = LEVELS.get(kind, [0]).index(0) if zeros is None else zeros[:, self._of_column]
-            codes = torch.where(self._filler, zero, codes[:, self._input_order])
+            zero_code: Tensor | int
+            if zeros is not None:
+                zero_code = zeros[:, self._group_of_column]
+            else:
+                zero_code = LEVELS[kind].index(0) if kind in LEVELS else 0
+            codes = torch.where(self._is_padding, zero_code, codes[:, self._input_order])
         if BITS[kind] == 4:
-            codes = codes[:, ::2] | codes[:, 1::2] << 4
+            codes = codes[:, ::2] | (codes[:, 1::2] << 4)
         return QuantizedWeight(
             kind=kind,
             codes=codes.contiguous(),
@@ -124,17 +144,24 @@ def concatenate(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
 
 
 def nibbles(packed: Tensor) -> Tensor:
-    """From bytes to their halves, the low one first."""
-    wide = packed.short()
+    """Unpacks (..., n) bytes into (..., 2 * n) bytes of 4 bits each, the low half first."""
+    wide = packed.short()  # 0x00HL becomes 0x0H0L, whose bytes in little-endian order are L and H
     return wide.bitwise_or_(wide * 16).bitwise_and_(0x0F0F).view(torch.uint8)
 
 
 @cache
 def levels(kind: str, device: torch.device) -> Tensor:
+    """`LEVELS[kind]` as a (16,) tensor on the device."""
     return torch.tensor(LEVELS[kind], dtype=torch.float32, device=device)
 
 
 @cache
-def _pairs(kind: str, device: torch.device) -> Tensor:
-    """The two levels that each byte stands for, as one number."""
+def _level_pairs(kind: str, device: torch.device) -> Tensor:
+    """For each byte, the two float32 levels that it stands for as one int64, so that one look-up decodes both."""
     return levels(kind, device)[nibbles(torch.arange(256, device=device)).int()].view(torch.int64)
+
+
+def _same_indices(first: Tensor | None, second: Tensor | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    return torch.equal(first, second)
