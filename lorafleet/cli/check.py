@@ -15,20 +15,22 @@ from lorafleet_router.errors import StartError
 from lorafleet_shard.config.files import read_config
 from lorafleet_shard.config.modules import VISION_PREFIXES, strip_wrappers
 
-NAME = "adapter"
+NAME = "adapter"  # under which the temporary server knows it
 PROMPTS = ("Hello! Who are you?", "def fibonacci(n):", "Die Hauptstadt von Frankreich ist", "1, 1, 2, 3, 5, 8,")
 NEW_TOKENS = 8
-TOLERANCE = 1e-3
+TOLERANCE = 1e-3  # for the difference between two logprobs of a token, both in float32
 
 
 def check(settings: Settings, adapter: str) -> None:
+    """Raises a `StartError` if the adapter cannot be served, or if its logprobs are not PEFT's."""
     if not Path(adapter).expanduser().is_dir():
         raise StartError(f"ADAPTER {adapter!r} is not a folder")
 
     async def compare(url: str) -> None:
         await asyncio.to_thread(_compare, url, settings, Path(adapter).expanduser())
-        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)  # stops the server, as Ctrl-C would
 
+    # The server is for this process alone, whatever the environment sets for a real one.
     private: dict[str, Any] = {
         "host": "127.0.0.1",
         "port": 0,
@@ -40,15 +42,12 @@ def check(settings: Settings, adapter: str) -> None:
         "tls_key": None,
         "preload_adapter": (),
     }
-    launch(
-        replace(settings, lora_modules=((NAME, adapter),), adapter_dir=(), dtype="float32", **private),
-        compare,
-        quiet=True,
-    )
+    settings = replace(settings, lora_modules=((NAME, adapter),), adapter_dir=(), dtype="float32", **private)
+    launch(settings, on_ready=compare, quiet=True)
 
 
 def _load_base(settings: Settings) -> Any:
-    """A quantised one gets the weights that its codes stand for, so that no other library is needed."""
+    """The base model in Transformers, in float32. A quantised one is dequantised here, so it needs no other library."""
     import torch
     import transformers
 
@@ -69,6 +68,7 @@ def _load_base(settings: Settings) -> Any:
 
 
 def _compare(url: str, settings: Settings, adapter: Path) -> None:
+    """Has the server continue each prompt greedily, and PEFT score the same tokens in one forward pass."""
     import torch
     from peft import PeftModel
 
@@ -86,19 +86,21 @@ def _compare(url: str, settings: Settings, adapter: Path) -> None:
 
     def answer(name: str | None, prompt: str | list[int]) -> Any:
         body = {"model": name, "prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0, "logprobs": 0}
-        return json.loads(call(url, None, "/v1/completions", body | {"ignore_eos": True, "return_token_ids": True}))[
-            "choices"
-        ][0]
+        body |= {"ignore_eos": True, "return_token_ids": True}
+        response = json.loads(call(url, None, "/v1/completions", body))
+        return response["choices"][0]
 
     matches = True
     for text in PROMPTS:
+        # The first request only gets the prompt's tokens. Activated LoRA needs its invocation after them.
         prompt = answer(NAME, text)["prompt_token_ids"] + invocation
-        own = answer(NAME, prompt)
-        tokens = own["token_ids"]
+        served = answer(NAME, prompt)
+        tokens = served["token_ids"]
         with torch.no_grad():
             logits = reference(input_ids=torch.tensor([prompt + tokens[:-1]])).logits[0, -NEW_TOKENS:]
         expected = logits.log_softmax(1)[range(NEW_TOKENS), tokens]
-        difference = float((torch.tensor(own["logprobs"]["token_logprobs"]) - expected).abs().max())
+        logprobs = torch.tensor(served["logprobs"]["token_logprobs"])
+        difference = float((logprobs - expected).abs().max())
         print(f"  {text!r}: logprobs differ from PEFT's by at most {difference:.1e}", flush=True)
         matches &= difference <= TOLERANCE
     if not matches:

@@ -14,16 +14,17 @@ from lorafleet_shard.errors import ModelError
 
 
 def plan(settings: Settings, rank: int) -> str:
+    """The text to print: how the memory would be divided, and how many adapters of this rank would fit."""
     if rank > MAX_RANK:
         raise StartError(f"--rank is {rank}; ranks from 1 to {MAX_RANK} are supported")
     model_config = hub.read_model_config(settings.model, settings.quantize)
     kind = settings.device
-    free = sys.maxsize
+    free = sys.maxsize  # bytes for each shard; with --memory-limit, that alone decides
     try:
         shards = model_config.split(settings.num_shard or 1)
     except ModelError as error:
         raise StartError(str(error)) from None
-    if kind == "auto" or not settings.memory_limit:
+    if kind == "auto" or not settings.memory_limit:  # only then does this machine's own device matter
         from lorafleet_shard.platform.device import Device  # loads torch
 
         try:
@@ -50,11 +51,12 @@ def plan(settings: Settings, rank: int) -> str:
         raise StartError(f"{error}{hint}") from None
     pages = max(choose_lora_layout(shard, triton).pages(shard, rank) for shard in shards)
     capacity = budget.capacity
+    num_adapters = min(capacity.pages // pages, capacity.slots)
     lines = [
         f"Model: {settings.model} ({info.summary})",
         budget.table(),
         f"It fits, with {capacity.blocks * capacity.block_tokens:,} KV tokens and "
-        f"{min(capacity.pages // pages, capacity.slots):,} adapters of rank {rank} on all projections "
+        f"{num_adapters:,} adapters of rank {rank} on all projections "
         f"({format_size(pages * info.sizes.page)} each) in the pool.",
     ]
     if len(shards) > 1:

@@ -16,49 +16,57 @@ from lorafleet_router.errors import StartError
 from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.loader.sources import CONFIG, WEIGHTS
 
-STRENGTH = 0.1  # of an update, for inputs of unit size: enough to change the answers
+STRENGTH = 0.1  # the standard deviation of what a LoRA adds, for inputs with one of 1: enough to change the answers
 
 
 def write_adapters(model: str, folder: Path, count: int, rank: int = 16, weight_files: int | None = None) -> list[str]:
-    """Returns their names. Nothing is overwritten."""
+    """Writes `count` adapters into subfolders of `folder`, and returns their names. Nothing is overwritten.
+
+    With `weight_files`, only so many have weights of their own, to save disk space. The others link to those files,
+    and each has its own alpha, so that the server still sees a different adapter.
+    """
     if rank > MAX_RANK:
         raise StartError(f"--rank is {rank}; ranks from 1 to {MAX_RANK} are supported")
     model_config = hub.read_model_config(model)
-    files = min(weight_files or count, count)
-    names = [f"random-{number:0{max(4, len(str(count - 1)))}}" for number in range(count)]
+    num_files = min(weight_files or count, count)
+    digits = max(4, len(str(count - 1)))
+    names = [f"random-{number:0{digits}}" for number in range(count)]
     if taken := next((name for name in names if (folder / name).exists()), None):
         raise StartError(f"{folder / taken} exists already; name another folder")
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": model, "r": rank}
     config["target_modules"] = sorted({path.rpartition(".")[2] for path in _linears(model_config)})
 
     def write(first: int) -> None:
+        """Writes the adapter with this number, and all those that share its weights."""
         weights = folder / names[first] / WEIGHTS[0]
-        for number in range(first, count, files):
-            (own := folder / names[number]).mkdir(parents=True)
+        for number in range(first, count, num_files):
+            adapter_folder = folder / names[number]
+            adapter_folder.mkdir(parents=True)
             if number == first:
-                save_file(_tensors(model_config, rank, seed=first), weights)
+                save_file(_random_weights(model_config, rank, seed=first), weights)
             else:
-                (own / WEIGHTS[0]).symlink_to(Path("..", names[first], WEIGHTS[0]))
+                (adapter_folder / WEIGHTS[0]).symlink_to(Path("..", names[first], WEIGHTS[0]))
             alpha = rank if number == first else rank * (1 + number / count)
-            (own / CONFIG).write_text(json.dumps(config | {"lora_alpha": alpha}))
+            (adapter_folder / CONFIG).write_text(json.dumps(config | {"lora_alpha": alpha}))
             progress.update()
-        shutil.copymode(weights.with_name(CONFIG), weights)  # safetensors lets no other user read it
+        shutil.copymode(weights.with_name(CONFIG), weights)  # safetensors writes a file that only its owner can read
 
     try:
         with tqdm(total=count, desc="Writing", unit="adapter", disable=None) as progress, ThreadPoolExecutor(8) as pool:
-            list(pool.map(write, range(files)))
+            list(pool.map(write, range(num_files)))
     except (OSError, SafetensorError) as error:
         raise StartError(f"cannot write to {folder}: {error}") from None
     return names
 
 
-def _tensors(model_config: ModelConfig, rank: int, seed: int) -> dict[str, torch.Tensor]:
+def _random_weights(model_config: ModelConfig, rank: int, seed: int) -> dict[str, torch.Tensor]:
     generator = torch.Generator().manual_seed(seed)
     tensors = {}
     for path, (inputs, outputs) in _linears(model_config).items():
-        for half, shape, gain in ("A", (rank, inputs), 1), ("B", (outputs, rank), STRENGTH):
-            values = torch.empty(shape).normal_(std=gain * shape[1] ** -0.5, generator=generator)
-            tensors[f"base_model.model.{path}.lora_{half}.weight"] = values.bfloat16()
+        lora_a = torch.empty(rank, inputs).normal_(std=inputs**-0.5, generator=generator)
+        lora_b = torch.empty(outputs, rank).normal_(std=STRENGTH * rank**-0.5, generator=generator)
+        tensors[f"base_model.model.{path}.lora_A.weight"] = lora_a.bfloat16()
+        tensors[f"base_model.model.{path}.lora_B.weight"] = lora_b.bfloat16()
     return tensors
 
 
