@@ -22,7 +22,7 @@ from lorafleet.cli.bench.random_adapters import write_adapters
 from lorafleet.cli.bench.workload import Workload
 from lorafleet.launch import hub
 
-BATCHED = Workload(16, 8, prompt_tokens=128, output_tokens=64, vocab=49_000)
+BATCHED = Workload(requests=16, concurrency=8, prompt_tokens=128, output_tokens=64, vocab=49_000)
 SINGLE = replace(BATCHED, requests=2, concurrency=1)
 RELEASE = "a799811"  # the last commit without compiled CPU kernels
 PEERS = ("release", "transformers", "vllm", "llama.cpp")
@@ -41,17 +41,20 @@ TARGETS = (
     ("lorafleet, 8 adapters", "lorafleet, base only", 0.75),
     ("lorafleet, base only", "vLLM, base only", 1.25),
 )
-MOST_GROWTH = 1.1  # of resident memory and of the time to ready, over the release's
+MAX_GROWTH = 1.1  # resident memory and the time to ready may be this many times the release's
 
 
 @dataclass(frozen=True)
 class Case:
+    """One contestant under one workload: a line of the results."""
+
     workload: Workload
     rate: Callable[[Workload], float]  # runs a workload, and returns its output tokens/s
-    server: Running | None = None
+    server: Running | None = None  # None for Transformers, which runs in this process
 
 
 def served(server, workload, names=()):
+    """A case for a running server. Requests go to the adapters with these names, or else to the base model."""
     return Case(workload, lambda load: server.run(load, names).output_tokens_per_second, server)
 
 
@@ -78,7 +81,8 @@ class Contest:
         self.model = hub.model_folder(flags.model, hub.EVERYTHING)
         self.adapters = folder / "adapters"
         self.names = write_adapters(flags.model, self.adapters, BATCHED.concurrency)
-        self.sources = {"lorafleet": peers.ROOT}
+        self.batched_loads = {"base only": [], "8 adapters": self.names}
+        self.sources = {"lorafleet": peers.ROOT}  # the folder of each version's code
         if "release" in flags.peers:
             if peers.export_commit(RELEASE, folder / RELEASE):
                 self.sources[RELEASE] = folder / RELEASE
@@ -90,6 +94,7 @@ class Contest:
         return peers.lorafleet(self.sources[version], model or self.model, *flags)
 
     def single_cases(self, versions, stack):
+        """The cases with one request at a time. `versions` has a running server for each version."""
         cases = {}
         for version, server in versions.items():
             cases[f"{version}, one request, adapter"] = served(server, SINGLE, self.names[:1])
@@ -100,10 +105,11 @@ class Contest:
         return cases
 
     def batched_cases(self, versions, stack):
+        """The cases with eight requests at a time."""
         cases = {}
-        for load, names in ("base only", []), ("8 adapters", self.names):
+        for label, names in self.batched_loads.items():
             for version, server in versions.items():
-                cases[f"{version}, {load}"] = served(server, BATCHED, names)
+                cases[f"{version}, {label}"] = served(server, BATCHED, names)
         if "llama.cpp" in self.flags.peers:
             cases |= self.llama_cpp_cases(stack)
         if "vllm" in self.flags.peers:
@@ -124,9 +130,9 @@ class Contest:
             print("Left out vLLM: `make .venv-vllm/ready` installs it.")
             return {}
         cases = {}
-        for load, names in ("base only", []), ("8 adapters", self.names):
+        for label, names in self.batched_loads.items():
             server = stack.enter_context(peers.vllm(self.flags.vllm, self.model, self.adapters, names))
-            cases[f"vLLM, {load}"] = served_alone(server, names)
+            cases[f"vLLM, {label}"] = served_alone(server, names)
         return cases
 
     def transformers_cases(self):
@@ -139,7 +145,7 @@ class Contest:
 
 
 def take_turn(case, cases):
-    """Its output tokens/s, and the percentage of a core that the other cases' servers took meanwhile."""
+    """Runs a case. Returns its output tokens/s, and the percentage of a core that the other servers took meanwhile."""
     idle = {other.server.pid: other.server for other in cases.values() if other.server}
     if case.server:
         del idle[case.server.pid]
@@ -151,7 +157,7 @@ def take_turn(case, cases):
 
 
 def show_throughput(cases, rounds, has_targets):
-    for case in cases.values():
+    for case in cases.values():  # a short run to warm up
         case.rate(replace(case.workload, requests=case.workload.concurrency, output_tokens=4))
     rates = {name: [] for name in cases}
     idle_shares = []
@@ -169,11 +175,11 @@ def show_throughput(cases, rounds, has_targets):
 
 
 def show_cost(what, values, has_targets):
-    """`values` has a list for each version."""
+    """Shows a figure of which less is better. `values` has a list of measurements for each version."""
     for version, own in values.items():
         show(f"{what}: {version}", own, digits=1)
     if RELEASE in values:
-        most = MOST_GROWTH if has_targets else None
+        most = MAX_GROWTH if has_targets else None
         show_ratio(f"  lorafleet / {RELEASE}", values["lorafleet"], values[RELEASE], most=most)
 
 

@@ -1,6 +1,6 @@
 """A shard whose every step takes 8 ms of an imagined device, which runs steps back to back as a GPU does.
 
-After each burst of steps with full rows, it adds a line to the file $IDLE: the share of time that the device was idle.
+After each burst of steps with a full batch, it appends to the file $IDLE the fraction of time that the device idled.
 """
 
 import json
@@ -20,7 +20,7 @@ from lorafleet_shard.config.sizes import shard_info
 from lorafleet_shard.models import load_model_config
 
 STEP_SECONDS = 0.008
-FULL_ROWS = 256
+FULL_ROWS = 256  # the batch when all of the router benchmark's streams are running
 
 
 class FakeShard(shard_pb2_grpc.ShardServicer):
@@ -30,7 +30,8 @@ class FakeShard(shard_pb2_grpc.ShardServicer):
         self.launch = launch
 
     def Info(self, request, context):
-        return shard_info(load_model_config(Path(self.launch["modelDir"])), "bfloat16", "cuda", True, 80 << 30)
+        model_config = load_model_config(Path(self.launch["modelDir"]))
+        return shard_info(model_config, "bfloat16", "cuda", triton=True, free_memory=80 << 30)
 
     def Probe(self, request, context):
         return pb.ProbeReply()
@@ -55,26 +56,28 @@ class FakeShard(shard_pb2_grpc.ShardServicer):
             yield reply
 
     def launch_steps(self, requests, launched):
-        sequences = {}
-        end = 0
-        idle = 0
-        steps = 0
+        """Takes steps as they come, and queues each reply with the time at which the device would have finished it."""
+        sequences = {}  # the id of the sequence in each row
+        end = 0.0  # when the device finishes what it has been given
+        idle_seconds = 0.0
+        full_steps = 0
         for step in requests:
             if step.rows:
                 start = max(end, time.monotonic())
                 if len(step.rows) == FULL_ROWS:
-                    idle = idle + start - end
-                    steps = steps + 1
+                    idle_seconds += start - end
+                    full_steps += 1
                 end = start + STEP_SECONDS
-            elif steps:
+            elif full_steps:  # an empty step ends the burst
                 with Path(os.environ["IDLE"]).open("a") as file:
-                    print(idle / (idle + steps * STEP_SECONDS), file=file)
-                idle = steps = 0
+                    print(idle_seconds / (idle_seconds + full_steps * STEP_SECONDS), file=file)
+                idle_seconds = 0.0
+                full_steps = 0
             for load in step.loads:
                 launched.put((0, pb.StepReply(loaded=pb.LoadResult(digest=load.digest))))
             sequences |= {start.row: start.sequence for start in step.starts}
             sampled = [sequences[row] for row, samples in zip(step.rows, step.samples, strict=True) if samples]
-            tokens = [1000 + (step.step + sequence) % 5000 for sequence in sampled]
+            tokens = [1000 + (step.step + sequence) % 5000 for sequence in sampled]  # varied, and none special
             result = pb.StepResult(epoch=step.epoch, step=step.step, sequences=sampled, tokens=tokens)
             result.logprobs.extend([0] * len(sampled))
             launched.put((end, pb.StepReply(result=result)))
@@ -86,5 +89,5 @@ if __name__ == "__main__":
     shard_pb2_grpc.add_ShardServicer_to_server(FakeShard(launch), server)
     server.add_insecure_port(launch["address"])
     server.start()
-    sys.stdin.buffer.read()
+    sys.stdin.buffer.read()  # until the router closes the pipe
     os._exit(0)

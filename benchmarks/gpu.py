@@ -5,6 +5,7 @@ The targets are for one H100. `--rehearse` runs every part on a tiny shape under
 
 import argparse
 import json
+import statistics
 import tempfile
 import time
 from dataclasses import replace
@@ -14,34 +15,35 @@ import msgspec
 import torch
 
 from benchmarks import gpu_traffic
-from benchmarks.gpu_scale import FULL, RANK, TINY, load
+from benchmarks.gpu_scale import FULL, RANK, TINY, load_adapters
 from benchmarks.harness import SERVE, serving, show
 from lorafleet.cli.bench import report
 from lorafleet.cli.bench.random_adapters import write_adapters
 from lorafleet_shard.config.families import llama
 from lorafleet_shard.config.lora_layout import choose_lora_layout
 
-TOKENS_PER_SECOND = {0: 5700, 1: 5300, 32: 5100, 128: 4200}
+TOKENS_PER_SECOND = {0: 5700, 1: 5300, 32: 5100, 128: 4200}  # the targets, by the number of adapters
 REFERENCE_PARTS = ("start", "throughput", "latency", "gaps", "zipf")
 TRAFFIC_PARTS = ("sampled", "long", "steady", "cold", "rank", "small")
 
 
 def throughput(server, scale, names, rounds):
-    """Returns each count's middle run, or the slower of two."""
-    load(server, scale, names[: scale.counts[-1]])
-    server.run(replace(scale.reference, requests=scale.reference.concurrency, output_tokens=2), [])
+    """Shows the output rate for each number of adapters. Returns the median run of each, or the slower of two."""
+    load_adapters(server, scale, names[: scale.counts[-1]])
+    server.run(replace(scale.reference, requests=scale.reference.concurrency, output_tokens=2), [])  # warm-up
     results = [[server.run(scale.reference, names[:count]) for count in scale.counts] for _ in range(rounds)]
     medians = []
     for count, runs in zip(scale.counts, zip(*results, strict=True), strict=True):
         rates = [run.output_tokens_per_second for run in runs]
         show(f"Output tokens/s, {count} adapters", rates, least=TOKENS_PER_SECOND.get(count))
-        medians.append(runs[rates.index(sorted(rates)[(rounds - 1) // 2])])
+        medians.append(runs[rates.index(statistics.median_low(rates))])
     return medians
 
 
 def latency(server, scale, names, unseen):
+    """One request on an idle server. It takes the adapters that must be new to the server out of `unseen`."""
     single = replace(scale.reference, requests=1, concurrency=1)
-    load(server, scale, names[:1])
+    load_adapters(server, scale, names[:1])
     for what, models, most in ("the base", [], None), ("an adapter", names[:1], 6.4):
         times = [server.run(single, models).per_token_ms.p50 for _ in range(scale.samples)]
         show(f"One request with {what}, ms per token", times, most=most, digits=2)
@@ -56,12 +58,14 @@ def latency(server, scale, names, unseen):
     cold = [unseen.pop() for _ in range(scale.samples)]
     first_token("a loaded adapter", names[:1] * scale.samples, 25)
     first_token("a new adapter, its PEFT file in the page cache", cold, 120)
-    load(server, scale, names[: scale.counts[-1]])
+    load_adapters(server, scale, names[: scale.counts[-1]])  # fills the pool with others, which evicts `cold`
     first_token("an evicted adapter, from its packed file", cold, 120)
 
 
 def gaps(server, scale, names, unseen, rounds):
-    load(server, scale, own := names[: scale.streams.requests])
+    """How much the loading of new adapters delays the tokens of running streams."""
+    own = names[: scale.streams.requests]
+    load_adapters(server, scale, own)
     quiet = []
     loading = []
     for _ in range(rounds):
@@ -75,8 +79,9 @@ def gaps(server, scale, names, unseen, rounds):
 
 
 def zipf(server, scale, names):
+    """Throughput with Zipf-distributed requests, over adapters that all fit in the pool and then over far more."""
     rates = []
-    load(server, scale, names[: scale.counts[-1]])
+    load_adapters(server, scale, names[: scale.counts[-1]])
     for count in scale.counts[-1], scale.fleet:
         if count == scale.fleet:  # so that both caches are full and evicting, as in a server that has run for long
             server.run(replace(scale.zipf, requests=2 * scale.zipf.requests, seed=1), names)
@@ -86,6 +91,7 @@ def zipf(server, scale, names):
 
 
 def reference(server, scale, names, flags):
+    """Runs those of REFERENCE_PARTS that were asked for."""
     if "start" in flags.parts:
         show("Start to ready with the kernels cached, s", [server.start_seconds], most=30, digits=1)
     unseen = names[scale.counts[-1] :]
@@ -106,9 +112,9 @@ def reference(server, scale, names, flags):
 
 
 def traffic(server, scale, names, unseen, flags, folder):
-    """The parts that follow the reference's, on the same server."""
+    """Runs those of TRAFFIC_PARTS that were asked for and can share the reference parts' server."""
     mixed = names[: scale.mixed]
-    load(server, scale, mixed)
+    load_adapters(server, scale, mixed)
     if "sampled" in flags.parts:
         gpu_traffic.sampled(server, scale, mixed, flags.rounds)
     if "long" in flags.parts:
@@ -125,7 +131,8 @@ def traffic(server, scale, names, unseen, flags, folder):
 
 def main(flags, folder):
     began = time.monotonic()
-    scale, env = (TINY, {"TRITON_INTERPRET": "1"}) if flags.rehearse else (FULL, {})
+    scale = TINY if flags.rehearse else FULL
+    env = {"TRITON_INTERPRET": "1"} if flags.rehearse else {}
     if not flags.rehearse and not torch.cuda.is_available():
         raise SystemExit("PyTorch sees no GPU. Without one, try: make bench-gpu ARGS=--rehearse")
     (folder / "config.json").write_text(json.dumps(scale.config))
@@ -133,12 +140,15 @@ def main(flags, folder):
         str(folder), folder / "adapters", scale.fleet + scale.probes.requests, RANK, weight_files=8
     )
     names = written[: scale.fleet]
-    model = llama(scale.config)
-    layout = choose_lora_layout(model, triton=True)
-    pool = (scale.counts[-1] * layout.pages(model, RANK) + 0.5) * layout.page_elements * (4 if flags.rehearse else 2)
+    model_config = llama(scale.config)
+    layout = choose_lora_layout(model_config, triton=True)
+    # The pool holds just the largest count of adapters. The half page keeps rounding from taking one away.
+    pool_pages = scale.counts[-1] * layout.pages(model_config, RANK) + 0.5
+    dtype = torch.float32 if flags.rehearse else torch.bfloat16
+    pool_fraction = pool_pages * layout.page_elements * dtype.itemsize / scale.memory_limit
     serve = [*SERVE, folder, "--load-format", "dummy", "--adapter-dir", folder / "adapters", *scale.flags]
     serve += ["--cache-dir", folder / "cache"]
-    command = [*serve, "--memory-limit", scale.memory_limit, "--adapter-memory-fraction", pool / scale.memory_limit]
+    command = [*serve, "--memory-limit", scale.memory_limit, "--adapter-memory-fraction", pool_fraction]
 
     if "start" in flags.parts:
         with serving(*command, env=env) as server:

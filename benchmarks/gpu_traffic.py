@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from benchmarks.gpu_scale import load
+from benchmarks.gpu_scale import load_adapters
 from benchmarks.harness import show, show_ratio
 from lorafleet_shard.config.sizes import BLOCK_TOKENS
 
 
 def sampled(server, scale, names, rounds):
-    """Random weights give nearly even probabilities, so `top_p` keeps most of the vocabulary."""
+    """The cost of sampling. Random weights give nearly even probabilities, so `top_p` keeps most of the vocabulary."""
     workloads = {
         "greedy": scale.reference,
         "temperature 1": replace(scale.reference, temperature=1),
@@ -25,7 +25,10 @@ def sampled(server, scale, names, rounds):
 
 
 def long_row(server, scale, names, rounds):
-    """All rows decode in the same steps, so the long row's gaps are the others' gaps for as long as it is there."""
+    """How much one very long sequence slows the others.
+
+    All rows decode in the same steps, so the long row's gaps are the others' gaps for as long as it is there.
+    """
     without = []
     beside = []
     for _ in range(rounds):
@@ -38,13 +41,14 @@ def long_row(server, scale, names, rounds):
 
 
 def steady(server, scale, names):
-    """With Poisson arrivals, many steps mix a prompt or two with the decoding rows."""
+    """Latency under Poisson arrivals, where many steps mix a prompt or two with the decoding rows."""
     run = server.run(scale.steady, names)
     show(f"Steady arrivals, {scale.steady.rate:g} a second: output tokens/s", [run.output_tokens_per_second])
     show_latencies(run)
 
 
 def cold(server, scale, names, unseen):
+    """The time to the first token on a busy server, for adapters that are loaded, new and evicted."""
     mixed = names[: scale.mixed]
 
     def first_token(what, adapters):
@@ -54,21 +58,21 @@ def cold(server, scale, names, unseen):
     loaded = first_token("a loaded adapter", mixed)
     new = first_token("a new adapter", unseen)
     show("  as a ratio", [new / loaded], digits=2)
-    load(server, scale, names[: scale.counts[-1]])  # a whole pool of others, which evicts them
-    load(server, scale, mixed)
+    load_adapters(server, scale, names[: scale.counts[-1]])  # fills the pool with others, which evicts `unseen`
+    load_adapters(server, scale, mixed)
     evicted = first_token("an evicted adapter", unseen)
     show("  as a ratio", [evicted / loaded], digits=2)
 
 
 def high_rank(server, scale, names, rounds):
-    load(server, scale, names)
+    load_adapters(server, scale, names)
     rates = [server.run(scale.reference, names).output_tokens_per_second for _ in range(rounds)]
     show(f"Output tokens/s, {len(names)} adapters of rank {scale.high_rank}", rates)
 
 
 def small_card(server, scale, names):
-    """For a server with default budgets in the memory of a 24 GB card. It keeps the speed of the card at hand."""
-    load(server, scale, names)
+    """A server with default budgets in the memory of a 24 GB card, though at the speed of the card at hand."""
+    load_adapters(server, scale, names)
     run = server.run(scale.reference, names)
     metrics = server.metrics()
     limit = f"In {scale.small_memory_limit / 2**30:.3g} GiB"

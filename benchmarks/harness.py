@@ -1,4 +1,4 @@
-"""What the benchmarks share: a server in a process of its own, and a line for each target."""
+"""What the benchmarks share: a server in a process of its own, and the printing of figures beside their targets."""
 
 import asyncio
 import contextlib
@@ -20,20 +20,23 @@ from lorafleet.cli.bench.client import Target
 from lorafleet.cli.bench.command import measure
 
 SERVE = (sys.executable, "-m", "lorafleet", "serve", "--grpc-port", "0", "--served-model-name", "base")
-START_SECONDS = 300
+START_SECONDS = 300  # a first start compiles kernels
 
 
 @dataclass
 class Running:
+    """A server that answers, and the means to load it and watch its processes."""
+
     target: Target
     pid: int
-    start_seconds: float
+    start_seconds: float  # from its launch until /health answered
 
     def run(self, workload, models):
+        """`measure`, for callers that have no event loop."""
         return uvloop.run(self.measure(workload, models))
 
     def run_together(self, *loads):
-        """Each load is a workload and its adapters. Returns the figures of each."""
+        """Runs several (workload, adapters) pairs at the same time, and returns the figures of each."""
 
         async def together():
             return await asyncio.gather(*(self.measure(*load) for load in loads))
@@ -48,7 +51,7 @@ class Running:
         return figures
 
     def metrics(self):
-        """Those that have no labels."""
+        """The values of lorafleet's metrics that have no labels, by their names without the prefix."""
         with urllib.request.urlopen(f"{self.target.url}/metrics", timeout=30) as response:
             samples = [line.split() for line in response.read().decode().splitlines() if line.startswith("lorafleet_")]
         return {sample[0].removeprefix("lorafleet_"): float(sample[1]) for sample in samples if "{" not in sample[0]}
@@ -65,7 +68,7 @@ class Running:
         return sum(own.user + own.system for own in times)
 
     def pause(self):
-        """Stops its process group. lorafleet's shards are not in it."""
+        """Freezes the server's process group. That would not freeze lorafleet's shards, which have their own."""
         os.killpg(self.pid, signal.SIGSTOP)
 
     def resume(self):
@@ -74,7 +77,7 @@ class Running:
 
 @contextlib.contextmanager
 def serving(*command, env=None):
-    """Adds `--port`, and waits for `/health`. The server's log is shown only if something fails."""
+    """Runs a server's command on a free port, and waits for `/health`. Its log is shown only if something fails."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
@@ -89,7 +92,7 @@ def serving(*command, env=None):
                 if server.poll() is not None or time.monotonic() > began + START_SECONDS:
                     raise RuntimeError("the server did not start")
                 time.sleep(0.05)
-            yield Running(Target(url), server.pid, time.monotonic() - began)
+            yield Running(target=Target(url), pid=server.pid, start_seconds=time.monotonic() - began)
         except BaseException:
             log.seek(0)
             print(log.read()[-8000:].decode(errors="replace"), file=sys.stderr)
@@ -97,7 +100,7 @@ def serving(*command, env=None):
         finally:
             server.terminate()
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(server.pid, signal.SIGCONT)
+                os.killpg(server.pid, signal.SIGCONT)  # a paused server cannot act on the signal to end
             with contextlib.suppress(subprocess.TimeoutExpired):
                 server.wait(30)
             with contextlib.suppress(ProcessLookupError):
@@ -110,15 +113,16 @@ def show(name, values, least=None, most=None, digits=0):
     median = statistics.median(values)
     spread = f"({min(values):,.{digits}f} to {max(values):,.{digits}f})" if len(values) > 1 else ""
     verdict = ""
-    if least or most:
-        met = median >= least if least else median <= most
-        verdict = f"{'met' if met else 'MISSED'}: at {'least' if least else 'most'} {least or most:,}"
+    if least:
+        verdict = f"{'met' if median >= least else 'MISSED'}: at least {least:,}"
+    elif most:
+        verdict = f"{'met' if median <= most else 'MISSED'}: at most {most:,}"
     print(f"{name:<72}{median:>9,.{digits}f}  {spread:<22}{verdict}".rstrip(), flush=True)
     return median
 
 
 def show_ratio(name, ours, theirs, **target):
-    """Round by round, so that a slow minute of the machine falls on both sides."""
+    """Shows the ratios of two lists, taken round by round so that a slow minute of the machine falls on both sides."""
     return show(name, [one / other for one, other in zip(ours, theirs, strict=True)], digits=2, **target)
 
 

@@ -6,7 +6,7 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 
-GROUP = 64  # the usual 128 does not divide SmolLM2-135M's width of 576
+GROUP = 64  # columns with one scale; the usual 128 does not divide SmolLM2-135M's width of 576
 ZERO = 8  # the code that stands for 0
 
 
@@ -17,7 +17,7 @@ def write_int4(model, folder, act_order=False):
     for file in model.glob("*.safetensors"):
         for name, tensor in load_file(file).items():
             if name.endswith("_proj.weight"):
-                parts = _quantise(tensor.float(), act_order)
+                parts = _quantize(tensor.float(), act_order)
                 tensors |= {name.removesuffix("weight") + part: value for part, value in parts.items()}
             else:
                 tensors[name] = tensor
@@ -35,7 +35,8 @@ def write_int4(model, folder, act_order=False):
     return folder
 
 
-def _quantise(weight, act_order):
+def _quantize(weight, act_order):
+    """GPTQ's tensors for an (outputs, inputs) matrix, by the rest of their names."""
     outputs, inputs = weight.shape
     groups = torch.arange(inputs) // GROUP
     if act_order:  # projections of one input share an order, as they do after calibration

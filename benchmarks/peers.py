@@ -17,7 +17,7 @@ PACKAGE_FOLDERS = (".", "router", "shard", "proto")
 
 
 def export_commit(commit, folder):
-    """Returns whether this clone has the commit."""
+    """Writes a commit's files into a new folder. Returns False if this clone lacks the commit."""
     try:
         archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=True)
     except (OSError, subprocess.CalledProcessError):
@@ -35,14 +35,17 @@ def lorafleet(source, model, *flags):
 
 
 def check_source(server, source):
-    """Asks Python, with the options, folder and variables of each of the server's processes, where its code lies."""
+    """Fails unless every process of the server runs the code in `source`, and not an installed copy.
+
+    It starts Python with each process's options, folder and variables, and asks where that finds the package.
+    """
     for process in server.processes():
         arguments = process.cmdline()
         if "-m" not in arguments:
             continue
-        at = arguments.index("-m")
-        package = arguments[at + 1].partition(".")[0]
-        question = [*arguments[:at], "-c", f"import {package}; print({package}.__file__)"]
+        flag_index = arguments.index("-m")
+        package = arguments[flag_index + 1].partition(".")[0]
+        question = [*arguments[:flag_index], "-c", f"import {package}; print({package}.__file__)"]
         found = subprocess.check_output(question, cwd=process.cwd(), env=process.environ(), text=True).strip()
         if not Path(found).resolve().is_relative_to(source.resolve()):
             raise RuntimeError(f"{package} should run from {source}, but runs from {found}")

@@ -20,17 +20,21 @@ from lorafleet.launch.launcher import launch
 from lorafleet_router.api.http.listener import raise_file_limit
 
 STREAMS = 256
-TOKENS = 1500
+TOKENS = 1500  # in each stream
 ROUNDS = 3
-WAITING = 4096
-KNOWN_ADAPTERS = 1000
-SCRAPES = 1000
+WAITING = 4096  # requests in the queue when memory is measured
+KNOWN_ADAPTERS = 1000  # while /metrics is scraped
+SCRAPES = 1000  # in each round
 ADAPTERS = [f"adapter-{number}" for number in range(32)]
 
 
 async def stream(url, number):
-    """A bare client, because it shares the machine's cores with the server. Returns its number of chunks."""
-    fields = {"model": ADAPTERS[number % 32], "messages": [{"role": "user", "content": "Hello"}], "stream": True}
+    """Streams one answer and counts its chunks. It uses a bare socket, since it shares the cores with the server."""
+    fields = {
+        "model": ADAPTERS[number % len(ADAPTERS)],
+        "messages": [{"role": "user", "content": "Hello"}],
+        "stream": True,
+    }
     body = json.dumps(fields | {"max_tokens": TOKENS, "stream_options": {"include_usage": True}})
     reader, writer = await asyncio.open_connection("127.0.0.1", url.rpartition(":")[2])
     writer.write(f"POST /v1/chat/completions HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
@@ -40,18 +44,24 @@ async def stream(url, number):
     return data.count(b'"delta"')
 
 
-async def crowd(url):
+async def all_streams(url):
     return sum(await asyncio.gather(*(stream(url, number) for number in range(STREAMS))))
 
 
+def router_cpu_seconds(server):
+    """Of the router's process alone, without the fake shard."""
+    times = psutil.Process(server.pid).cpu_times()
+    return times.user + times.system
+
+
 def streaming(server, idle_file):
-    router = psutil.Process(server.pid)
+    """How many tokens the router can stream on one core, and whether it keeps the device busy."""
     rates = []
     chunk_sizes = []
     for _ in range(ROUNDS):
-        cpu = sum(router.cpu_times()[:2])
-        chunk_sizes.append(STREAMS * TOKENS / uvloop.run(crowd(server.target.url)))
-        rates.append(STREAMS * TOKENS / (sum(router.cpu_times()[:2]) - cpu))
+        cpu = router_cpu_seconds(server)
+        chunk_sizes.append(STREAMS * TOKENS / uvloop.run(all_streams(server.target.url)))
+        rates.append(STREAMS * TOKENS / (router_cpu_seconds(server) - cpu))
         time.sleep(1.5)  # until an empty step has the shard write its figure
     show("Streamed tokens per second of router CPU time", rates, least=25_000)
     show("Tokens in a chunk", chunk_sizes, digits=2)
@@ -61,26 +71,31 @@ def streaming(server, idle_file):
 def scraping(server):
     """The router's CPU time for a whole scrape, HTTP included, with every adapter in the pool and so in the labels."""
     names = [f"customer-{number}/support" for number in range(KNOWN_ADAPTERS)]
-    server.run(Workload(KNOWN_ADAPTERS, 64, prompt_tokens=8, output_tokens=2, choice="turns"), names)
-    router = psutil.Process(server.pid)
+    server.run(
+        Workload(requests=KNOWN_ADAPTERS, concurrency=64, prompt_tokens=8, output_tokens=2, choice="turns"), names
+    )
     times = []
     connection = http.client.HTTPConnection(server.target.url.removeprefix("http://"))
     for _ in range(ROUNDS):
-        cpu = sum(router.cpu_times()[:2])
+        cpu = router_cpu_seconds(server)
         for _ in range(SCRAPES):
             connection.request("GET", "/metrics")
             text = connection.getresponse().read().decode()
-        times.append(1000 * (sum(router.cpu_times()[:2]) - cpu) / SCRAPES)
+        times.append(1000 * (router_cpu_seconds(server) - cpu) / SCRAPES)
     assert all(name in text for name in names)
     show(f"A scrape of /metrics with {KNOWN_ADAPTERS:,} adapters, ms of router CPU time", times, most=2, digits=2)
 
 
 async def memory_while_waiting(server):
+    """The router's resident memory in MB, once the batch is full and WAITING more requests are queued."""
+
     def waiting():
         with urllib.request.urlopen(f"{server.target.url}/metrics") as response:
             return next(float(line.split()[1]) for line in response if line.startswith(b"lorafleet_requests_waiting"))
 
-    workload = Workload(STREAMS + WAITING, STREAMS + WAITING, prompt_tokens=2048, output_tokens=6000)
+    workload = Workload(
+        requests=STREAMS + WAITING, concurrency=STREAMS + WAITING, prompt_tokens=2048, output_tokens=6000
+    )
     load = asyncio.create_task(server.target.send(workload.make_requests(ADAPTERS), workload.concurrency))
     async with asyncio.timeout(120):
         while await asyncio.to_thread(waiting) < WAITING:
@@ -100,7 +115,8 @@ def main():
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        launch(cli.parse(sys.argv[1:], os.environ)[1], None, [sys.executable, "-m", "benchmarks.fake_shard"])
+    if sys.argv[1:]:  # `main` starts this module again as the server, so that it can have the fake shard
+        settings = cli.parse(sys.argv[1:], os.environ)[1]
+        launch(settings, shard_command=[sys.executable, "-m", "benchmarks.fake_shard"])
     else:
         main()

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import torch
 import triton
 
-from benchmarks.harness import show
+from benchmarks.harness import show, show_ratio
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.scheduler.core import Scheduler
 from lorafleet_router.scheduler.sequence import Adapter, Sequence
@@ -21,7 +21,7 @@ from lorafleet_shard.platform.collectives import Collectives
 from lorafleet_shard.platform.device import Device
 from lorafleet_shard.runner.model_runner import ModelRunner, choose_backend
 
-STEPS = 300
+STEPS = 300  # in each round
 ROUNDS = 7
 
 
@@ -31,60 +31,75 @@ class Traffic:
     def __init__(self, rows, waiting, adapters):
         sizes = {"prefill_tokens": 8192, "context": 2048, "block_tokens": 16, "blocks": 128 * rows}
         self.scheduler = Scheduler(pb.Capacity(rows=rows, pages=2 * rows, slots=2 * rows, **sizes))
-        self._open = rows + waiting
-        self._adapters = adapters
+        self._num_sequences = rows + waiting
+        self._num_adapters = adapters
         self._ids = count()
         self._random = random.Random(0)
-        self._owners = {}
+        self._sequence_in_row = {}
         self._result = None
 
     def step(self):
         """The next step, and the scheduler's milliseconds for taking in the last result and building it."""
         scheduler = self.scheduler
         pick = self._random.randrange
-        while len(scheduler.sequences) < self._open:
+        while len(scheduler.sequences) < self._num_sequences:
             prompt = array("i", self._random.choices(range(64), k=pick(256, 768)))
-            adapter = Adapter(str(pick(self._adapters)), 1)
-            length = len(prompt) + pick(64, 960)
-            scheduler.submit(Sequence(next(self._ids), adapter, prompt, length, pb.Sampling(top_p=1), frozenset()))
+            sequence = Sequence(
+                id=next(self._ids),
+                adapter=Adapter(digest=str(pick(self._num_adapters)), pages=1),
+                tokens=prompt,
+                max_length=len(prompt) + pick(64, 960),
+                sampling=pb.Sampling(top_p=1),
+                end_tokens=frozenset(),
+            )
+            scheduler.submit(sequence)
         began = time.perf_counter()
         if self._result:
             scheduler.step_done(self._result)
         step = scheduler.next_step()
         milliseconds = 1000 * (time.perf_counter() - began)
+        # The rest stands in for a shard, which loads adapters at once and always samples token 0.
         for load in step.loads:
             scheduler.adapter_ready(pb.LoadResult(digest=load.digest))
-        self._owners |= {start.row: start.sequence for start in step.starts}
-        sampled = [self._owners[row] for row, samples in zip(step.rows, step.samples, strict=True) if samples]
+        self._sequence_in_row |= {start.row: start.sequence for start in step.starts}
+        sampled = [self._sequence_in_row[row] for row, samples in zip(step.rows, step.samples, strict=True) if samples]
         zeros = [0] * len(sampled)
         self._result = pb.StepResult(step=step.step, sequences=sampled, tokens=zeros, logprobs=zeros)
         return step, milliseconds
 
 
 def scheduling():
+    """The scheduler's time for a step, which should not grow with the queue or the number of adapters."""
     small = Traffic(256, waiting=400, adapters=200)
     large = Traffic(256, waiting=4000, adapters=2000)
-    for _ in range(STEPS):
-        small.step(), large.step()
-    times = [[statistics.mean(one.step()[1] for _ in range(STEPS)) for one in (small, large)] for _ in range(ROUNDS)]
-    show("Scheduling 256 rows, 400 waiting on 200 adapters, ms", [pair[0] for pair in times], most=1, digits=2)
-    show("The same with 4,000 waiting on 2,000 adapters, ms", [pair[1] for pair in times], digits=2)
-    show("  as a ratio", [many / few for few, many in times], most=1.2, digits=2)
+    for _ in range(STEPS):  # until the batch is full and steady
+        small.step()
+        large.step()
+    small_ms = []
+    large_ms = []
+    for _ in range(ROUNDS):
+        small_ms.append(statistics.mean(small.step()[1] for _ in range(STEPS)))
+        large_ms.append(statistics.mean(large.step()[1] for _ in range(STEPS)))
+    show("Scheduling 256 rows, 400 waiting on 200 adapters, ms", small_ms, most=1, digits=2)
+    show("The same with 4,000 waiting on 2,000 adapters, ms", large_ms, digits=2)
+    show_ratio("  as a ratio", large_ms, small_ms, most=1.2)
 
 
 @patch.object(triton.runtime.KernelInterface, "__getitem__", lambda kernel, grid: lambda *_, **__: None)
 @patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros)  # so that a kernel that did not run picks token 0
 def preparing():
-    """The GPU back end with graphs and kernels that do nothing, and tensors so small that only the calls count."""
+    """The shard's time on the host for a decode step with the Triton back end.
+
+    Graphs and kernels do nothing here, and tensors are so small that only the cost of the calls counts.
+    """
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "vocab_size": 64}
-    model = llama({"model_type": "llama", "num_hidden_layers": 1, "max_position_embeddings": 2048} | sizes)
-    device = Device("cpu", "float32", model)
+    model_config = llama({"model_type": "llama", "num_hidden_layers": 1, "max_position_embeddings": 2048} | sizes)
+    device = Device("cpu", "float32", model_config)
     device.triton = True
     device.capture = lambda work: lambda: None
     torch.set_num_threads(1)
-    decoder = Decoder(
-        model, Checkpoint(None, model, device.torch_device, device.dtype), choose_backend(device)[0], Collectives()
-    )
+    dummy_weights = Checkpoint(None, model_config, device.torch_device, device.dtype)
+    decoder = Decoder(model_config, dummy_weights, choose_backend(device)[0], Collectives())
     decoder.forward = lambda x, *_: x
     traffic = Traffic(128, waiting=128, adapters=32)
     runner = ModelRunner(decoder, traffic.scheduler.capacity, device)
@@ -94,8 +109,10 @@ def preparing():
         while len(times) < STEPS:
             data = traffic.step()[0].SerializeToString()
             began = time.perf_counter()
-            result = runner.launch(step := pb.StepRequest.FromString(data))()
-            if len(step.tokens) == len(result.tokens) == 128:
+            step = pb.StepRequest.FromString(data)
+            wait_for_result = runner.launch(step)
+            result = wait_for_result()
+            if len(step.tokens) == len(result.tokens) == 128:  # a full batch with no prompt in it
                 times.append(1000 * (time.perf_counter() - began))
         means.append(statistics.mean(times))
     show("The shard's host work for a 128-row decode step, ms", means, most=1, digits=2)
