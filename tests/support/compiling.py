@@ -1,13 +1,15 @@
 """Compiles Triton launches for real GPUs without having one, and holds each kernel to what the card has.
 
-def launch(target):  # at the top level of any file; it runs in another process, once for each target
-    my_kernel[grid](tensors on the CPU or the meta device)
-    end_warm_up()  # optional: whatever compiles after this is `late`
-    ...
+A test uses it like this:
 
-def test_it_fits():
-    for target, variants in compile_launches(launch).items():
-        assert_fits(target, variants)
+    def launch(target):  # at the top level of any file; it runs in another process, once for each target
+        my_kernel[grid](tensors on the CPU or the meta device)
+        end_warm_up()  # optional: whatever compiles after this is `late`
+        ...
+
+    def test_it_fits():
+        for target, variants in compile_launches(launch).items():
+            assert_fits(target, variants)
 """
 
 import json
@@ -36,7 +38,7 @@ class Variant:
     shared_bytes: int
     registers: int
     spilled_bytes: int
-    late: bool
+    late: bool  # it was first asked for after `end_warm_up`, so it would be compiled while serving
     may_fuse_multiply_adds: bool
 
 
@@ -76,9 +78,14 @@ def _compile():
     def compile_only(kernel, *args, grid, warmup, **kwargs):
         compiled = real_run(kernel, *args, grid=grid, warmup=True, **kwargs)
         if compiled.hash not in variants:
-            metadata = compiled.metadata
+            registers, spilled_bytes = _usage(compiled)
             variants[compiled.hash] = Variant(
-                compiled.name, metadata.shared, *_usage(compiled), _state.warm, metadata.enable_fp_fusion
+                name=compiled.name,
+                shared_bytes=compiled.metadata.shared,
+                registers=registers,
+                spilled_bytes=spilled_bytes,
+                late=_state.warm,
+                may_fuse_multiply_adds=compiled.metadata.enable_fp_fusion,
             )
 
     triton.JITFunction.run = compile_only

@@ -11,6 +11,11 @@ from lorafleet_shard.warmup.self_check import synthetic
 
 
 class RoundingBackend:
+    """Shows how much error sound kernels have in bfloat16, which Triton's interpreter cannot compute in.
+
+    It is both the runner's back end and the decoder's kernels. Its only adapter is the self-check's synthetic one.
+    """
+
     def __init__(self, model, workspace, monkeypatch):
         self.visible_keys = None  # set it for a fault: tokens then see only so many positions
         self.largest_step = 0
@@ -34,7 +39,7 @@ class RoundingBackend:
     def run(self, x, batch, output_indices, eager):
         self.largest_step = max(self.largest_step, len(x))
         self._batch = batch
-        self._adapted = torch.from_numpy(batch.lora_slots > 0)[:, None]
+        self._adapted = torch.from_numpy(batch.lora_slots > 0).float()[:, None]  # (tokens, 1): 1 with the adapter
         return self._model.forward(x, self)[output_indices]
 
     def linear(self, x, linear):
@@ -54,7 +59,7 @@ class RoundingBackend:
         return (F.silu(gate) * up).to(self._dtype)
 
     def add_norm(self, residual, branch, norm):
-        total = residual.float() + (0 if branch is None else _sum(branch))
+        total = residual.float() if branch is None else residual.float() + _sum(branch)
         residual.copy_(total)
         normed = F.rms_norm(total, norm.weight.shape, None, self._model_config.rms_norm_eps)
         if norm.affine_id not in self._adapter.affines:
@@ -67,8 +72,9 @@ class RoundingBackend:
         heads = _sum(qkv).view(len(qkv.y), -1, head_dim)
         qk, v = heads.split([num_heads + num_kv_heads, num_kv_heads], 1)
         cos, sin = self._workspace.cos_sin_caches[attention.layer][batch.positions, None].chunk(2, 2)
-        a, b = qk.chunk(2, 2)
-        q, k = self._round(torch.cat([a * cos - b * sin, b * cos + a * sin], 2)).split([num_heads, num_kv_heads], 1)
+        x1, x2 = qk.chunk(2, 2)
+        rotated = torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], 2)
+        q, k = self._round(rotated).split([num_heads, num_kv_heads], 1)
         cache = self._workspace.kv_caches[attention.layer]
         cache[:, batch.slot_mapping] = torch.stack([k, v]).to(self._dtype)
 
@@ -91,4 +97,5 @@ class RoundingBackend:
 
 
 def _sum(projected):
+    """A linear layer's output with its LoRA delta, in float32."""
     return projected.y.float() + (0 if projected.delta is None else projected.delta)

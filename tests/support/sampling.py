@@ -9,6 +9,7 @@ LOW_HALF = np.uint64(0xFFFFFFFF)
 
 
 def make_rows(settings):
+    """A row of the input batch for each dict of sampling options."""
     rows = np.zeros(len(settings), ROW)
     for row, values in zip(rows, settings, strict=True):
         for name, value in ({"temperature": 1, "top_p": 1} | values).items():

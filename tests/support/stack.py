@@ -20,6 +20,7 @@ from lorafleet_shard.platform.device import Device
 from lorafleet_shard.runner.model_runner import ModelRunner, choose_backend
 from lorafleet_shard.warmup import probe
 
+# Values for a test's `backend`. Without a GPU the Triton kernels run under Triton's interpreter, and with one, on it.
 TRITON = [pytest.param("interpreter", marks=pytest.mark.interpreter), pytest.param("gpu", marks=pytest.mark.gpu)]
 BACKENDS = ["cpu", *TRITON]
 CAPACITY = {
@@ -33,10 +34,12 @@ CAPACITY = {
 }
 
 
-def make_device(backend, model, dtype="float32"):
-    device = Device("cuda" if backend == "gpu" else "cpu", "float32", model)
+def make_device(backend, model_config, dtype="float32"):
+    """The device for one of BACKENDS. It takes any dtype, even one that a server would refuse there."""
+    device = Device("cuda" if backend == "gpu" else "cpu", "float32", model_config)
     device.triton = backend != "cpu"
-    device.dtype_name, device.dtype = dtype, getattr(torch, dtype)
+    device.dtype_name = dtype
+    device.dtype = getattr(torch, dtype)
     return device
 
 
@@ -47,6 +50,8 @@ def with_layers(model_config, **changes):
 
 @dataclass
 class Answer:
+    """What one request got: its tokens with their logprobs, or the reason why it failed."""
+
     adapter: str | None
     prompt: list
     tokens: list = field(default_factory=list)
@@ -55,25 +60,36 @@ class Answer:
 
 
 class Stack:
+    """Serves a model of `tests.support.models` with no processes and no gRPC. `capacity` overrides CAPACITY."""
+
     def __init__(self, model, backend, dtype="float32", quantize="", **capacity):
         self.model = model
         self.capacity = pb.Capacity(**CAPACITY | capacity)
         model_config = load_model_config(model.folder, quantize)
-        self.device = device = make_device(backend, model_config, dtype)
-        self.decoder = load_model(model_config, model.folder, device, choose_backend(device)[0], Collectives())
-        self.runner = ModelRunner(self.decoder, self.capacity, device)
+        self.device = make_device(backend, model_config, dtype)
+        linear_method = choose_backend(self.device)[0]
+        self.decoder = load_model(model_config, model.folder, self.device, linear_method, Collectives())
+        self.runner = ModelRunner(self.decoder, self.capacity, self.device)
         probe.check_transformers_model(self.runner, self.decoder)
         self.scheduler = Scheduler(self.capacity)
-        self._cache = model.adapters.parent / f"packed-{backend}-{dtype}"
-        launch = pb.Launch(model_dir=str(model.folder), dtype=dtype, triton=device.triton, cache_dir=str(self._cache))
-        launch.MergeFrom(pb.Launch(quantize=quantize, shards=1, neighbours=[0]))
-        launch.adapter_dirs.append(str(model.adapters))
+        self.cache_dir = model.adapters.parent / f"packed-{backend}-{dtype}"
+        launch = pb.Launch(
+            model_dir=str(model.folder),
+            adapter_dirs=[str(model.adapters)],
+            cache_dir=str(self.cache_dir),
+            dtype=dtype,
+            quantize=quantize,
+            triton=self.device.triton,
+            shards=1,
+            neighbours=[0],
+        )
         self._loader = Loader(launch)
         self._ids = count()
-        self.steps = []
-        self._invocations = {}
+        self._invocations = {}  # by adapter: the tokens that switch on an activated LoRA
+        self.steps = []  # every step that was launched
 
     def prepare(self, name):
+        """Has the loader read and pack the adapter, and returns it as the scheduler knows it."""
         reply = self._loader.prepare(pb.PrepareRequest(name=name, max_pages=self.capacity.pages))
         self._invocations[name] = tuple(reply.invocation)
         return Adapter(reply.digest, reply.pages)
@@ -82,24 +98,21 @@ class Stack:
         """Runs (adapter, prompt, new tokens) requests together, two steps in flight. `change` gets each sequence."""
         answers = {}
         scheduler = self.scheduler
-        launched = []
-        for name, prompt, new in requests:
-            adapter = self.prepare(name) if name else BASE
-            options = pb.Sampling(logprobs=True, **{"top_p": 1} | sampling)
-            sequence = Sequence(next(self._ids), adapter, array("i", prompt), len(prompt) + new, options, frozenset())
-            if invocation := self._invocations.get(name):
-                sequence.adapter_start = last_occurrence(invocation, sequence.tokens)
+        for name, prompt, new_tokens in requests:
+            sequence = self._make_sequence(name, prompt, new_tokens, sampling)
             if change:
                 change(sequence)
             scheduler.submit(sequence)
             answers[sequence.id] = Answer(name, prompt)
-        while scheduler.sequences or launched:
+        in_flight = []  # for each step, a function that waits for its result
+        while scheduler.sequences or in_flight:
             while step := scheduler.next_step():
-                for one in step.loads:
-                    self._load(one)
+                for load in step.loads:
+                    self._load(load)
                 self.steps.append(step)
-                launched.append(self.runner.launch(step))
-            for output in scheduler.step_done(launched.pop(0)()):
+                in_flight.append(self.runner.launch(step))
+            finish = in_flight.pop(0)
+            for output in scheduler.step_done(finish()):
                 answer = answers[output.sequence]
                 if isinstance(output, Failure):
                     answer.failure = output.reason
@@ -109,12 +122,26 @@ class Stack:
         return list(answers.values())
 
     def assert_matches_peft(self, requests):
-        for answer, (_, _, new) in zip(self.generate(requests), requests, strict=True):
-            assert len(answer.tokens) == new, answer.failure
+        """Runs the requests together, and compares each one's greedy tokens and logprobs with unmerged PEFT's."""
+        for answer, (_, _, new_tokens) in zip(self.generate(requests), requests, strict=True):
+            assert len(answer.tokens) == new_tokens, answer.failure
             self.model.assert_matches(answer.adapter, answer.prompt, answer.tokens, answer.logprobs)
+
+    def _make_sequence(self, name, prompt, new_tokens, sampling):
+        sequence = Sequence(
+            id=next(self._ids),
+            adapter=self.prepare(name) if name else BASE,
+            tokens=array("i", prompt),
+            max_length=len(prompt) + new_tokens,
+            sampling=pb.Sampling(logprobs=True, **{"top_p": 1} | sampling),
+            end_tokens=frozenset(),
+        )
+        if invocation := self._invocations.get(name):
+            sequence.adapter_start = last_occurrence(invocation, sequence.tokens)
+        return sequence
 
     def _load(self, load):
         done = queue.SimpleQueue()
-        self.runner.workspace.pool.load(load, self._cache, done.put)
+        self.runner.workspace.pool.load(load, self.cache_dir, done.put)
         assert done.get(timeout=60) is None
         self.scheduler.adapter_ready(pb.LoadResult(digest=load.digest))

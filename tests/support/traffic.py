@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -34,7 +35,6 @@ class Operators(TorchDispatchMode):
 
 def count_reads(monkeypatch, tensor):
     """A tensor of the same shape that says how often interpreted kernels have loaded each element since this call."""
-    import numpy as np
     from triton.runtime.interpreter import interpreter_builder
 
     reads = torch.zeros(tensor.shape, dtype=torch.int64)
@@ -42,7 +42,8 @@ def count_reads(monkeypatch, tensor):
 
     def counted(pointers, mask, *rest):
         elements = (pointers.data[mask.data].astype(np.int64) - tensor.data_ptr()) // tensor.itemsize
-        np.add.at(reads.numpy().reshape(-1), elements[(elements >= 0) & (elements < tensor.numel())], 1)
+        inside = (elements >= 0) & (elements < tensor.numel())
+        np.add.at(reads.numpy().reshape(-1), elements[inside], 1)
         return load(pointers, mask, *rest)
 
     monkeypatch.setattr(interpreter_builder, "create_masked_load", counted)

@@ -1,3 +1,5 @@
+"""Which quantization_config a checkpoint may have, and the scheme that each gives to a layer."""
+
 import pytest
 
 from lorafleet_shard.config.quantization import QuantScheme, parse_quantization

@@ -25,9 +25,8 @@ def peak_bytes(work):
         work()
         arrays = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    events = sorted(
-        (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
-    )
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
     return arrays + max(accumulate(event.nbytes() for event in events))
 
 
@@ -35,8 +34,8 @@ def peak_bytes(work):
 def test_the_scratch_formula_covers_the_worst_steps_and_is_not_far_above_them(tmp_path, shape):
     tiny = TinyModel(tmp_path, max_position_embeddings=4096, **shape)
     names = [tiny.add_adapter(str(rank), rank).name for rank in (512, 16, 17, 18)]
-    ends = {"vocab": tiny.base.config.vocab_size + 8000, "modules_to_save": ["embed_tokens", "lm_head"]}
-    names.append(tiny.add_adapter("ends", use_dora=True, **ends).name)
+    tables = {"vocab": tiny.base.config.vocab_size + 8000, "modules_to_save": ["embed_tokens", "lm_head"]}
+    names.append(tiny.add_adapter("tables", use_dora=True, **tables).name)
     model = load_model_config(tiny.folder)
     limits = {"memory_limit": 400 << 20, "max_batch_size": 32, "max_batch_prefill_tokens": 512}
     budget = make_budget(Settings("", **limits), shard_info(model, "float32", "cpu", False, 1 << 40))
@@ -54,7 +53,8 @@ def test_the_scratch_formula_covers_the_worst_steps_and_is_not_far_above_them(tm
     sampling = {"temperature": 1, "top_p": 0.9, "top_k": 20000, "typical_p": 0.9, "top_logprobs": 20}
 
     def with_everything(sequence):
-        sequence.rules, sequence.scores = probe.STRICTEST_RULES, pb.Scores()
+        sequence.rules = probe.STRICTEST_RULES
+        sequence.scores = pb.Scores()
 
     traffic = peak_bytes(lambda: stack.generate(requests, with_everything, **sampling))
     assert budget.scratch / 4 < max(warm_up, traffic) <= budget.scratch

@@ -19,18 +19,18 @@ from tests.support.stack import BACKENDS, make_device
 from tests.support.traffic import Operators, count_reads
 
 VOCAB = 150
-ENDS = ("embed_tokens", "lm_head")
+TABLE_MODULES = ("embed_tokens", "lm_head")
 
 
-def make_model(hidden, vocab=VOCAB):
+def make_config(hidden, vocab=VOCAB):
     sizes = {"hidden_size": hidden, "intermediate_size": hidden, "num_attention_heads": 2, "vocab_size": vocab}
     return llama({"model_type": "llama", "num_hidden_layers": 1} | sizes)
 
 
-def make_ends(model_config, device, table, pages, slots):
-    pool = LoRAPool(
-        model_config, choose_lora_layout(model_config, device.triton), pb.Capacity(pages=pages, slots=slots), device
-    )
+def make_embed_and_head(model_config, device, table, pages, slots):
+    """For a model whose embedding and head are both `table`. Returns the LoRA pool too."""
+    layout = choose_lora_layout(model_config, device.triton)
+    pool = LoRAPool(model_config, layout, pb.Capacity(pages=pages, slots=slots), device)
     model = SimpleNamespace(
         config=model_config, collectives=Collectives(), embedding=table, lm_head=lambda x: x @ table.T, head_bias=None
     )
@@ -44,7 +44,7 @@ def small_integers(*shape):
 
 def make_adapter(hidden, vocab=VOCAB, ids=(), rank=0, gain=False, shift=False):
     adapter = LoRAWeights(vocab)
-    for end, outputs in zip(ENDS, (hidden, vocab), strict=True):
+    for module, outputs in zip(TABLE_MODULES, (hidden, vocab), strict=True):
         tensors = {}
         if ids:
             tensors |= {"ids": torch.tensor(ids, dtype=torch.int32), "rows": small_integers(len(ids), hidden)}
@@ -52,9 +52,9 @@ def make_adapter(hidden, vocab=VOCAB, ids=(), rank=0, gain=False, shift=False):
             tensors |= {"tall": small_integers(vocab, rank), "wide": small_integers(rank, hidden)}
         if gain:
             tensors["gain"] = small_integers(outputs)
-        if shift and end == "lm_head":
+        if shift and module == "lm_head":
             tensors["shift"] = small_integers(outputs)
-        adapter.embed_and_head |= {f"{end}.{name}": tensor for name, tensor in tensors.items()}
+        adapter.embed_and_head |= {f"{module}.{name}": tensor for name, tensor in tensors.items()}
     return adapter
 
 
@@ -70,9 +70,9 @@ def install(pool, model_config, adapters):
         pool.set_slot(slot, header, own)
 
 
-def merged(adapter, end, table):
+def merged(adapter, module, table):
     """The whole table, the gain plus 1, and the shift."""
-    tensors = {name.removeprefix(f"{end}."): tensor for name, tensor in adapter.embed_and_head.items()}
+    tensors = {name.removeprefix(f"{module}."): tensor for name, tensor in adapter.embed_and_head.items()}
     table = F.pad(table, (0, 0, 0, adapter.vocab_size - len(table))).clone()
     if "ids" in tensors:
         table[tensors["ids"]] = tensors["rows"]
@@ -85,10 +85,12 @@ def merged(adapter, end, table):
 @pytest.mark.parametrize(("hidden", "dtype"), [(128, "float16"), (72, "float32")])
 def test_a_mixed_batch_gets_what_each_adapters_whole_tables_give(backend, hidden, dtype):
     torch.manual_seed(0)
-    model_config = make_model(hidden)
+    model_config = make_config(hidden)
     device = make_device(backend, model_config, dtype)
     table = small_integers(VOCAB, hidden)
-    ends, pool = make_ends(model_config, device, table.to(device.torch_device, device.dtype), pages=900, slots=5)
+    embed_and_head, pool = make_embed_and_head(
+        model_config, device, table.to(device.torch_device, device.dtype), pages=900, slots=5
+    )
     adapters = [
         LoRAWeights(VOCAB),
         make_adapter(hidden, VOCAB + 3, ids=range(1, VOCAB + 3, 2), rank=17, gain=True, shift=True),
@@ -98,37 +100,38 @@ def test_a_mixed_batch_gets_what_each_adapters_whole_tables_give(backend, hidden
         LoRAWeights(20),
     ]
     install(pool, model_config, adapters[1:])
-    slots = np.array([0, *[1] * 34, 2, 2, 2, 0, 3, 4, 5, 2])  # more tokens than any kernel's span; an adapter twice
+    # Adapter 1 has more tokens than any kernel's span, and adapter 2 comes twice.
+    lora_slots = np.array([0, *[1] * 34, 2, 2, 2, 0, 3, 4, 5, 2])
     tokens = torch.tensor([7, 0, 1, 2, VOCAB + 1, VOCAB + 2, *range(60, 89), 6, 7, 8, 7, 39, 7, 19, 7])
-    states = small_integers(len(slots), hidden)
+    hidden_states = small_integers(len(lora_slots), hidden)
 
-    embedded = ends.embed(tokens.to(device.torch_device), slots).cpu().float()
-    logits = ends.logits(states.to(device.torch_device, device.dtype), slots).cpu().float()
+    embedded = embed_and_head.embed(tokens.to(device.torch_device), lora_slots).cpu().float()
+    logits = embed_and_head.logits(hidden_states.to(device.torch_device, device.dtype), lora_slots).cpu().float()
 
-    for line, slot in enumerate(slots):
+    for index, slot in enumerate(lora_slots):
         embedding, gain, _ = merged(adapters[slot], "embed_tokens", table)
-        assert torch.equal(embedded[line], embedding[tokens[line]] * gain), line
+        assert torch.equal(embedded[index], embedding[tokens[index]] * gain), index
         head, gain, shift = merged(adapters[slot], "lm_head", table)
-        expected = F.pad(head @ states[line] * gain + shift, (0, VOCAB + 3 - len(head)), value=-torch.inf)
-        assert torch.equal(logits[line], expected), line
+        expected = F.pad(head @ hidden_states[index] * gain + shift, (0, VOCAB + 3 - len(head)), value=-torch.inf)
+        assert torch.equal(logits[index], expected), index
 
 
 def saved_head(backend):
-    """The ends of a model with one adapter, which replaces every row."""
+    """The embedding and head, and the pool, of a model with one adapter, which replaces every row."""
     torch.manual_seed(0)
-    model_config = make_model(64)
-    ends, pool = make_ends(
+    model_config = make_config(64)
+    embed_and_head, pool = make_embed_and_head(
         model_config, make_device(backend, model_config), small_integers(VOCAB, 64), pages=300, slots=1
     )
     install(pool, model_config, [make_adapter(64, ids=range(VOCAB))])
-    return ends, pool
+    return embed_and_head, pool
 
 
 @pytest.mark.interpreter
 def test_the_kernels_read_a_saved_head_once_for_32_rows(monkeypatch):
-    ends, pool = saved_head("interpreter")
+    embed_and_head, pool = saved_head("interpreter")
     reads = count_reads(monkeypatch, pool.pages)
-    ends.logits(small_integers(32, 64), np.ones(32, np.int64))
+    embed_and_head.logits(small_integers(32, 64), np.ones(32, np.int64))
     assert reads.max() == 1
     assert reads.sum() == VOCAB * (64 + 1)  # and each row's id
 
@@ -144,32 +147,31 @@ def test_a_cpu_multiplies_a_saved_head_where_it_lies():
 
 
 @pytest.mark.interpreter
-def test_more_adapters_on_the_ends_add_no_operator_and_no_table_is_copied(monkeypatch):
-    model_config = make_model(4096, vocab=128_256)
+def test_more_adapters_on_the_embedding_and_head_add_no_operator_and_no_table_is_copied(monkeypatch):
+    model_config = make_config(4096, vocab=128_256)
     device = make_device("interpreter", model_config, "bfloat16")
     device.torch_device = torch.device("meta")  # its tensors have no values, so any wait for one raises
     seen = Operators(monkeypatch)
-    ends, pool = make_ends(
+    embed_and_head, pool = make_embed_and_head(
         model_config, device, device.zeros(model_config.vocab_size, model_config.hidden_size), pages=8, slots=32
     )
     vocab = model_config.vocab_size + 3
     shapes = {"ids": (vocab, 2), "rows": (vocab, 4096), "tall": (vocab, 16), "wide": (16, 4096), "gain": (4096, 1)}
-    everything = {f"{end}.{name}": (0, *shape) for end in ENDS for name, shape in shapes.items()}
+    everything = {f"{module}.{name}": (0, *shape) for module in TABLE_MODULES for name, shape in shapes.items()}
     for slot in range(1, 33):
-        pool.set_slot(
-            slot, PackedHeader(vocab + slot, [(0, 0, 0)] * model_config.num_modules, embed_and_head=everything), [0]
-        )
+        header = PackedHeader(vocab + slot, [(0, 0, 0)] * model_config.num_modules, embed_and_head=everything)
+        pool.set_slot(slot, header, [0])
     tokens = device.zeros(33, dtype=torch.int64)
-    states = device.zeros(33, model_config.hidden_size)
+    hidden_states = device.zeros(33, model_config.hidden_size)
 
     def step(adapters):
-        slots = np.minimum(np.arange(33), adapters)
+        lora_slots = np.minimum(np.arange(33), adapters)
         seen.counts.clear()
         seen.bytes_written = 0
         with seen:
-            ends.embed(tokens, slots)
-            logits = ends.logits(states, slots)
-        assert seen.bytes_written < 2.1 * logits.nbytes  # the base's product, and its copy with room for more tokens
+            embed_and_head.embed(tokens, lora_slots)
+            logits = embed_and_head.logits(hidden_states, lora_slots)
+        assert seen.bytes_written < 2.1 * logits.nbytes  # the base's logits, and its copy with room for more tokens
         return seen.counts.copy()
 
     assert step(1) == step(32)

@@ -1,3 +1,5 @@
+"""The table of RoPE's cosines and sines, against Transformers'."""
+
 import torch
 import transformers
 from transformers.models.phi3.modeling_phi3 import Phi3RotaryEmbedding

@@ -1,3 +1,5 @@
+"""Blends of adapters: an exact weighted sum, and LoRAX's merge strategies."""
+
 import pytest
 import torch
 from google.protobuf.json_format import MessageToJson
@@ -16,6 +18,7 @@ SECOND = [-1.0, 0.5, -6.0, -2.0]
 
 
 def recipe(names, weights, strategy="sum", density=1):
+    """The adapter name under which the router asks the loader for a blend."""
     return BLEND_PREFIX + MessageToJson(pb.Blend(names=names, weights=weights, strategy=strategy, density=density))
 
 
@@ -64,7 +67,8 @@ def test_dare_drops_at_random_without_rescaling_and_is_the_same_every_time(model
     dropped = _merge(
         torch.ones(1, 100, 100), torch.ones(1, 1, 1), pb.Blend(strategy="dare_linear", density=0.3), torch.Generator()
     )
-    assert (dropped.unique().tolist(), dropped.mean().item()) == ([0, 1], pytest.approx(0.3, abs=0.02))
+    assert dropped.unique().tolist() == [0, 1]
+    assert dropped.mean().item() == pytest.approx(0.3, abs=0.02)
     requests = [(recipe(["a", "other"], [1, 1], "dare_ties", 0.5), prompt(6), 5)]
     assert Stack(model, "cpu").generate(requests) == Stack(model, "cpu").generate(requests)
 

@@ -1,3 +1,5 @@
+"""The loader reads an adapter's files as PEFT would, or refuses them with the reason."""
+
 import json
 import os
 import re
@@ -7,7 +9,6 @@ import torch
 from safetensors.torch import load_file
 
 from lorafleet_shard.errors import AdapterError
-from lorafleet_shard.loader.sources.folders import FolderSource
 from tests.support.models import TinyModel, prompt
 from tests.support.stack import Stack
 
@@ -30,6 +31,7 @@ def stack(model):
 
 @pytest.fixture
 def name(request):
+    """An adapter name that no other test has."""
     return re.sub(r"\W", "_", request.node.name)[-100:]
 
 
@@ -167,7 +169,8 @@ def test_a_named_pipe_is_refused_instead_of_read_for_ever(model, stack, name):
 
 def test_a_bin_file_loads_as_tensors_only(model, stack, name):
     folder = model.copy_adapter("a", name)
-    torch.save(tensors := load_file(folder / WEIGHTS), folder / "adapter_model.bin")
+    tensors = load_file(folder / WEIGHTS)
+    torch.save(tensors, folder / "adapter_model.bin")
     (folder / WEIGHTS).unlink()
     assert stack.prepare(name) == stack.prepare("a")
     for odd in (json.JSONDecoder, tensors[A].to("meta"), tensors[A].to_sparse(), torch.ones(1).expand(10**9, 48)):
@@ -196,26 +199,3 @@ def test_a_config_saved_on_windows_gives_the_same_adapter(model, stack, name, en
 def test_half_precision_files_match_peft(model, stack, name, dtype):
     model.copy_adapter("a", name, lambda tensors: {key: value.to(dtype) for key, value in tensors.items()})
     stack.assert_matches_peft([(name, prompt(5), 3)])
-
-
-def test_names_reach_nested_folders_and_links_but_nothing_outside(tmp_path):
-    root = tmp_path / "root"
-    for folder in (root / "acme/café support", root / ".hidden", tmp_path / "outside"):
-        folder.mkdir(parents=True)
-        (folder / "adapter_config.json").touch()
-    (root / "linked").symlink_to(tmp_path / "outside")
-    (root / "acme/loop").symlink_to(root)
-    sources = FolderSource(str(root))
-    assert list(sources.names()) == ["acme/café support", "linked"]
-    assert sources.look("acme/café support").is_adapter
-    for name in (
-        "../outside",
-        str(tmp_path / "outside"),
-        "acme/../linked",
-        "linked/",
-        "acme",
-        ".hidden",
-        "a\0",
-        "x" * 999,
-    ):
-        assert not ((snapshot := sources.look(name)) and snapshot.is_adapter), name

@@ -45,19 +45,20 @@ class GatedDevice:
             self.reported += 1
             self.changed.notify_all()
 
-    def mark(self):
+    def record_event(self):
+        """An event here is the number of steps that were launched before it."""
         return None if on_copy_thread() else len(self.launched)  # copies have a stream of their own
 
-    def wait(self, mark):
-        if mark is None:
+    def wait_event(self, event):
+        if event is None:
             return
         with self.changed:
             if on_copy_thread():
-                self.copy_waits_for = mark
+                self.copy_waits_for = event
                 self.changed.notify_all()
-                self.changed.wait_for(lambda: self.reported >= mark)
+                self.changed.wait_for(lambda: self.reported >= event)
             else:
-                self.changed.wait_for(lambda: self.finished >= mark)
+                self.changed.wait_for(lambda: self.finished >= event)
 
 
 def on_copy_thread():
@@ -79,7 +80,7 @@ class BusyServer:
         self._requests = queue.SimpleQueue()
         self._reader = ThreadPoolExecutor(1)
         self._watch_runner()
-        shard = Shard(pb.Launch(shards=1, cache_dir=str(self.stack._cache)))
+        shard = Shard(pb.Launch(shards=1, cache_dir=str(self.stack.cache_dir)))
         shard._device = self.stack.device
         shard._runner = self.stack.runner
         shard._loader = SimpleNamespace(restore=None)
@@ -91,7 +92,14 @@ class BusyServer:
 
     def submit(self, name, new_tokens):
         adapter = self.stack.prepare(name) if name else BASE
-        sequence = Sequence(next(self._ids), adapter, array("i", [5, 6]), 2 + new_tokens, pb.Sampling(), frozenset())
+        sequence = Sequence(
+            id=next(self._ids),
+            adapter=adapter,
+            tokens=array("i", [5, 6]),
+            max_length=2 + new_tokens,
+            sampling=pb.Sampling(),
+            end_tokens=frozenset(),
+        )
         self.scheduler.submit(sequence)
         return sequence.id
 
@@ -153,8 +161,8 @@ class BusyServer:
                 self._unreported_copies += 1
                 device.changed.notify_all()
 
-        self.stack.device.mark = device.mark
-        self.stack.device.wait = device.wait
+        self.stack.device.record_event = device.record_event
+        self.stack.device.wait_event = device.wait_event
         runner.launch = watched_launch
         runner.workspace.pool._copy = watched_copy
 
@@ -175,7 +183,8 @@ def test_a_cold_adapter_takes_one_step_more_than_a_resident_one(busy):
 
 def test_a_load_waits_for_the_steps_that_still_read_the_adapter_it_evicts(busy):
     busy.steps_to_first_token(busy.submit("a", new_tokens=50))
-    busy.steps_to_first_token(cancelled := busy.submit("b", new_tokens=50))
+    cancelled = busy.submit("b", new_tokens=50)
+    busy.steps_to_first_token(cancelled)
     busy.scheduler.cancel(cancelled)
     steps = busy.steps_to_first_token(busy.submit("c", new_tokens=1))
     assert not busy.races

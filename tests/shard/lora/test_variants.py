@@ -12,7 +12,7 @@ from tests.support.models import ALL, VOCAB, TinyModel, prompt
 from tests.support.stack import BACKENDS, TRITON, Stack
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
-ENDS = ["embed_tokens", "lm_head"]
+TABLE_MODULES = ["embed_tokens", "lm_head"]
 NORMS = ["norm", "input_layernorm", "post_attention_layernorm", "q_norm", "k_norm"]
 COMBINATIONS = 40
 INVOCATION = [7, 8]
@@ -23,17 +23,17 @@ VARIANTS = {
     "own biases with dora": {"bias": "lora_only", "use_dora": True, "targets": ["k_proj", "o_proj"]},
     "embedding": {"targets": ["embed_tokens"]},
     "head": {"targets": ["lm_head"], "lora_bias": True},
-    "both ends with dora": {"targets": [*ENDS, "v_proj"], "use_dora": True, "tables": True},
+    "embedding and head with dora": {"targets": [*TABLE_MODULES, "v_proj"], "use_dora": True, "tables": True},
     "tied lora": {"targets": ["embed_tokens"], "ensure_weight_tying": True},
     "saved embedding": {"modules_to_save": ["embed_tokens"]},
     "saved head": {"modules_to_save": ["lm_head"]},
     "saved and tied": {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
     "saved, tied and resized": {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True, "vocab": VOCAB + 3},
-    "tied lora with a pattern": {"targets": ENDS, "ensure_weight_tying": True, "rank_pattern": {"lm_head": 5}},
+    "tied lora with a pattern": {"targets": TABLE_MODULES, "ensure_weight_tying": True, "rank_pattern": {"lm_head": 5}},
     "saved norms": {"modules_to_save": NORMS},
     "trained tokens": {"trainable_token_indices": [9, 5]},
     "trained tokens by module": {"trainable_token_indices": {"embed_tokens": [5], "lm_head": [5]}},
-    "added tokens": {"vocab": VOCAB + 3, "modules_to_save": ENDS},
+    "added tokens": {"vocab": VOCAB + 3, "modules_to_save": TABLE_MODULES},
     "added and trained": {"vocab": VOCAB + 3, "trainable_token_indices": [VOCAB, VOCAB + 2]},
     "fewer tokens": {"vocab": VOCAB - 100, "targets": ["q_proj", "lm_head"]},
     "activated": {"alora_invocation_tokens": INVOCATION},
@@ -67,7 +67,13 @@ def test_every_variant_matches_peft_in_one_batch(tmp_path, tied):
 def test_variants_match_peft_through_graphs_and_large_steps(tmp_path, backend, monkeypatch):
     monkeypatch.setattr("lorafleet_shard.kernels.triton.backend.GRAPH_SIZES", (1, 2, 4))
     model = make_model(tmp_path, tied=True)
-    everything = {"use_dora": True, "bias": "all", "modules_to_save": NORMS, "targets": ALL + ENDS, "vocab": VOCAB + 3}
+    everything = {
+        "use_dora": True,
+        "bias": "all",
+        "modules_to_save": NORMS,
+        "targets": ALL + TABLE_MODULES,
+        "vocab": VOCAB + 3,
+    }
     configs = {"everything": everything, "activated": VARIANTS["activated"] | {"lora_bias": True}}
     for name, config in configs.items():
         model.add_adapter(name, **config)
@@ -76,48 +82,53 @@ def test_variants_match_peft_through_graphs_and_large_steps(tmp_path, backend, m
 
 
 @pytest.mark.parametrize("backend", TRITON)
-def test_variants_that_change_the_ends_match_peft_in_one_batch_of_the_triton_kernels(tmp_path, backend):
+def test_variants_on_the_embedding_and_head_match_peft_in_one_batch_of_the_triton_kernels(tmp_path, backend):
     model = make_model(tmp_path, tied=False, num_hidden_layers=1)
-    names = ["embedding", "head", "both ends with dora", "added tokens", "added and trained", "fewer tokens"]
+    names = ["embedding", "head", "embedding and head with dora", "added tokens", "added and trained", "fewer tokens"]
     for name in names:
         model.add_adapter(name, **{"targets": ["q_proj"]} | VARIANTS[name])
     requests = [request(name, VARIANTS[name], 1) for name in names] + [request(None, {}, 1)]
     Stack(model, backend, prefill_tokens=50).assert_matches_peft(requests)
 
 
-def random_config(dice):
-    def some(items, least=0):
-        return dice.sample(items, dice.randint(least, len(items)))
+def random_config(rng):
+    """Options for `add_adapter`. PEFT does not allow every combination of them."""
 
-    config = {"rank": dice.choice([1, 3, 8, 17]), "targets": some(ALL, 1), "lora_alpha": dice.choice([1, 4, 7.5])}
-    ends = {name: dice.choice(["alone", "alone", "lora", "saved", "rows"]) for name in ENDS}
-    config["targets"] += [name for name in ENDS if ends[name] == "lora"]
-    config["modules_to_save"] = [name for name in ENDS if ends[name] == "saved"] + some(NORMS) * (dice.random() < 0.3)
+    def some(items, least=0):
+        return rng.sample(items, rng.randint(least, len(items)))
+
+    config = {"rank": rng.choice([1, 3, 8, 17]), "targets": some(ALL, 1), "lora_alpha": rng.choice([1, 4, 7.5])}
+    treatments = {name: rng.choice(["alone", "alone", "lora", "saved", "rows"]) for name in TABLE_MODULES}
+    config["targets"] += [name for name in TABLE_MODULES if treatments[name] == "lora"]
+    config["modules_to_save"] = [name for name in TABLE_MODULES if treatments[name] == "saved"]
+    norms = some(NORMS)
+    if rng.random() < 0.3:
+        config["modules_to_save"] += norms
     options = {
         "use_rslora": True,
-        dice.choice(["use_dora", "lora_bias"]): True,
-        "bias": dice.choice(["all", "lora_only"]),
-        "rank_pattern": {dice.choice(config["targets"]): 5, r"layers\.1\..*": 2},
-        "alpha_pattern": {dice.choice(config["targets"]): 3},
+        rng.choice(["use_dora", "lora_bias"]): True,
+        "bias": rng.choice(["all", "lora_only"]),
+        "rank_pattern": {rng.choice(config["targets"]): 5, r"layers\.1\..*": 2},
+        "alpha_pattern": {rng.choice(config["targets"]): 3},
         "exclude_modules": ["layers.0.mlp.up_proj"],
         "ensure_weight_tying": True,
-        "vocab": VOCAB + dice.choice([-7, 3]),
+        "vocab": VOCAB + rng.choice([-7, 3]),
         "tables": True,
     }
-    config |= {name: value for name, value in options.items() if dice.random() < 0.3}
-    if rows := {name: [5, 9] for name in ENDS if ends[name] == "rows"}:
-        config["trainable_token_indices"] = [5, 9] if rows.keys() == {"embed_tokens"} and dice.random() < 0.5 else rows
+    config |= {name: value for name, value in options.items() if rng.random() < 0.3}
+    if rows := {name: [5, 9] for name in TABLE_MODULES if treatments[name] == "rows"}:
+        config["trainable_token_indices"] = [5, 9] if rows.keys() == {"embed_tokens"} and rng.random() < 0.5 else rows
     return config
 
 
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
 def test_random_combinations_match_peft(tmp_path, tied):
     model = make_model(tmp_path, tied)
-    dice = random.Random(tied)
+    rng = random.Random(tied)
     requests = []
     stack = Stack(model, "cpu", pages=4096)
     while len(requests) < COMBINATIONS:
-        config = random_config(dice)
+        config = random_config(rng)
         name = " ".join(f"{key}={value}" for key, value in config.items()).replace("\\", "")
         name = "/".join(name[i : i + 200].strip(".") for i in range(0, len(name), 200))  # so that a failure shows it
         try:
@@ -164,7 +175,8 @@ def test_pissa_converted_by_peft_matches_and_leaves_the_base_alone(tmp_path):
     trained.save_pretrained(tmp_path / "initial")
     trained.peft_config["default"].init_lora_weights = "pissa"
     for key, weight in trained.named_parameters():
-        weight.data += 0.1 * torch.randn_like(weight) * ("lora_" in key)
+        if "lora_" in key:
+            weight.data += 0.1 * torch.randn_like(weight)
     trained.save_pretrained(model.adapters / "converted", path_initial_model_for_weight_conversion=tmp_path / "initial")
     Stack(model, "cpu").assert_matches_peft([("converted", prompt(5), 4), (None, prompt(5), 4)])
 

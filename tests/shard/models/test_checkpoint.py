@@ -1,3 +1,5 @@
+"""Reading a base model's files, and refusing those that would be served wrongly."""
+
 import json
 import shutil
 
@@ -72,6 +74,7 @@ def test_a_tied_table_may_be_stored_under_the_heads_name(tmp_path, family):
     model.add_adapter("dora", targets=["embed_tokens", "q_proj"], use_dora=True)
     for path in model.folder.glob("model*.safetensors*"):
         path.unlink()
-    save_model(model.base, path := model.folder / "model.safetensors")
+    path = model.folder / "model.safetensors"
+    save_model(model.base, path)
     assert "model.embed_tokens.weight" not in load_file(path)
     Stack(model, "cpu").assert_matches_peft([(name, prompt(5), 2) for name in (None, "dora")])

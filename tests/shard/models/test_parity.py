@@ -79,9 +79,8 @@ def test_twelve_requests_with_shared_prefixes_and_chunked_prefill_match_peft(tmp
 def test_odd_ranks_and_base_rows_share_a_batch(tmp_path, backend):
     model = TinyModel(tmp_path, num_hidden_layers=1)
     names = [model.add_adapter(f"r{rank}", rank).name for rank in (48, 1, 64, 5, 8)]
-    requests = [
-        (name, prompt(2 + i, i), 2 + (5 * i) % 4) for i, name in enumerate([*names[:2], None, *names[2:], None])
-    ]
+    adapters = [*names[:2], None, *names[2:], None]
+    requests = [(name, prompt(2 + i, i), 2 + (5 * i) % 4) for i, name in enumerate(adapters)]
     Stack(model, backend).assert_matches_peft(requests)
 
 
@@ -103,21 +102,25 @@ def test_a_fused_adapter_equals_its_parts_with_one_a(tmp_path, backend):
     groups = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 
     def share_a(tensors):
-        first = {part: parts[0] for parts in groups.values() for part in parts}
-        return {
-            k: tensors[k.replace(k.split(".")[-3], first[k.split(".")[-3]])] if "lora_A" in k else v
-            for k, v in tensors.items()
-        }
+        """Gives each part of a group the A of its first."""
+        shared = dict(tensors)
+        for first, *others in groups.values():
+            for key, value in tensors.items():
+                if f"{first}.lora_A" in key:
+                    shared |= {key.replace(first, part): value for part in others}
+        return shared
 
     def fuse(tensors):
-        return {
-            key.replace(parts[0], name): torch.cat([tensors[key.replace(parts[0], p)] for p in parts])
-            if "lora_B" in key
-            else value
-            for name, parts in groups.items()
-            for key, value in tensors.items()
-            if parts[0] in key
-        }
+        """Gives each group that one A, and its parts' Bs one above the other."""
+        fused = {}
+        for name, parts in groups.items():
+            first = parts[0]
+            for key, value in tensors.items():
+                if f"{first}.lora_A" in key:
+                    fused[key.replace(first, name)] = value
+                elif f"{first}.lora_B" in key:
+                    fused[key.replace(first, name)] = torch.cat([tensors[key.replace(first, part)] for part in parts])
+        return fused
 
     model = TinyModel(tmp_path)
     model.add_adapter("separate", 4, [part for parts in groups.values() for part in parts])
@@ -213,14 +216,14 @@ def test_a_row_of_nan_fails_alone_and_leaves_nothing_behind(tiny, backend):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("family", ["gemma2", "gemma3", "phi3", "granite"])
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_adapters_change_the_norms_and_scaled_ends_of_these_families(tmp_path, family, backend):
+def test_adapters_change_the_norms_and_the_scaled_embedding_and_head_of_these_families(tmp_path, family, backend):
     model = TinyModel(tmp_path, **FAMILIES[family] | {"tie_word_embeddings": False})
     norms = [name.split(".")[-2] for name, _ in model.base.named_parameters() if "norm" in name]
     model.add_adapter("inside", use_dora=True, targets=[*ALL, "embed_tokens"], modules_to_save=sorted(set(norms)))
-    model.add_adapter("ends", targets=["o_proj", "lm_head"], trainable_token_indices=[5])
+    model.add_adapter("head", targets=["o_proj", "lm_head"], trainable_token_indices=[5])
     model.add_adapter("resized", targets=["o_proj"], vocab=VOCAB + 3)
     stack = Stack(model, backend)
-    stack.assert_matches_peft([(name, [5, 6, 7], 2) for name in ("inside", "ends", "resized", None)])
+    stack.assert_matches_peft([(name, [5, 6, 7], 2) for name in ("inside", "head", "resized", None)])
     if backend != "cpu":
         self_check.run(stack.runner, stack.decoder)
 

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeW
 ATTENTION = ALL[:4]
 EXPERTS = {"num_experts_per_tok": 2, "head_dim": 8}
 # For each: its config, and the modules to adapt.
-HOSTED = {
+FAMILIES = {
     "gpt2": ({"num_key_value_heads": 6, "scale_attn_by_inverse_layer_idx": True}, ["c_attn", "c_proj", "c_fc"]),
     "olmo2": ({}, ALL),
     "phi": ({}, ["q_proj", "v_proj", "dense", "fc1", "fc2"]),
@@ -31,7 +31,7 @@ HOSTED = {
 
 
 def make_model(folder, family):
-    config, targets = HOSTED[family]
+    config, targets = FAMILIES[family]
     model = TinyModel(folder, family, **config)
     model.add_adapter("a", targets=targets)
     model.add_adapter("dora", 3, targets=targets, use_dora=True)
@@ -42,7 +42,7 @@ def requests(*names):
     return [(name, prompt(16) + prompt(1 + i % 3, seed=i + 1), 3) for i, name in enumerate(names)]
 
 
-@pytest.mark.parametrize("family", HOSTED)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_requests_with_shared_prefixes_and_chunked_prefill_match_peft(tmp_path, family):
     stack = Stack(make_model(tmp_path, family), "cpu", prefill_tokens=14)
     stack.assert_matches_peft(requests(*[None, "a", "dora"] * 3))
@@ -64,9 +64,9 @@ def test_half_precision_passes_the_check_at_start(tmp_path, dtype):
 
 
 @pytest.mark.parametrize(("family", "embedding"), [("gpt2", "wte"), ("phi", "embed_tokens")])
-def test_adapters_change_ends_that_have_other_names_or_a_bias(tmp_path, family, embedding):
+def test_adapters_change_an_embedding_and_head_that_have_other_names_or_a_bias(tmp_path, family, embedding):
     model = make_model(tmp_path, family)
-    [first, *_] = HOSTED[family][1]
+    [first, *_] = FAMILIES[family][1]
     configs = {
         "lora": {"targets": [embedding, "lm_head"], "tables": True},
         "head dora": {"targets": ["lm_head"], "use_dora": True},
@@ -104,7 +104,7 @@ def test_adapters_on_experts_are_refused_whole(tmp_path):
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen3_moe"])
 def test_the_budget_counts_what_each_shard_keeps(tmp_path, family):
-    folder = TinyModel(tmp_path, family, **HOSTED[family][0]).folder
+    folder = TinyModel(tmp_path, family, **FAMILIES[family][0]).folder
     whole = sizes(load_model_config(folder), "float16", "cuda", True).weights
     for part in load_model_config(folder).split(3):
         kept = load_shard(part, folder, torch.device("cpu"), torch.float16).parameters()
@@ -114,7 +114,7 @@ def test_the_budget_counts_what_each_shard_keeps(tmp_path, family):
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
 def test_each_shard_keeps_only_its_own_experts(tmp_path, family):
-    folder = TinyModel(tmp_path, family, **HOSTED[family][0]).folder
+    folder = TinyModel(tmp_path, family, **FAMILIES[family][0]).folder
     for part, count in zip(load_model_config(folder).split(2), (2, 1), strict=True):
         kept = load_shard(part, folder, torch.device("cpu"), torch.float16).named_parameters()
         assert {len(weight) for name, weight in kept if ".experts." in name} == {count}
@@ -136,7 +136,7 @@ def test_an_adapter_that_changes_a_norm_is_refused(tmp_path):
         ({"model_type": "bert"}, "an encoder"),
         ({"model_type": "distilbert"}, "not a causal language model"),
         ({"model_type": "olmo2", "is_causal": False}, "an encoder"),
-        ({"model_type": "lfm2"} | {"num_hidden_layers": 1, "layer_types": ["conv"]}, "the kind conv"),
+        ({"model_type": "lfm2", "num_hidden_layers": 1, "layer_types": ["conv"]}, "the kind conv"),
         ({"model_type": "deepseek_v3", "num_hidden_layers": 1}, "kv_lora_rank"),
         ({"model_type": "gpt2", "quantization_config": {"quant_method": "gptq"}}, "cannot be served quantised"),
     ],
@@ -171,7 +171,8 @@ def test_the_check_at_start_refuses_a_class_with_a_habit_that_its_config_does_no
 ):
     model = TinyModel(tmp_path, "olmo2")
     module = getattr(transformers.models.olmo2.modeling_olmo2, part)
-    monkeypatch.setattr(module, "forward", lambda *a, forward=module.forward, **k: change(forward(*a, **k)))
+    forward = module.forward
+    monkeypatch.setattr(module, "forward", lambda *args, **kwargs: change(forward(*args, **kwargs)))
     with pytest.raises(ModelError, match=reason):
         Stack(model, "cpu")
 

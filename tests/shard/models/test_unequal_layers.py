@@ -137,8 +137,14 @@ def test_three_shards_give_the_hidden_states_of_one(model, tmp_path):
 
     def hidden_states(num_shards):
         cache = tmp_path / str(num_shards)
-        launch = pb.Launch(model_dir=str(model.folder), dtype="float32", cache_dir=str(cache))
-        launch.MergeFrom(pb.Launch(shards=num_shards, neighbours=range(num_shards), adapter_dirs=[str(model.adapters)]))
+        launch = pb.Launch(
+            model_dir=str(model.folder),
+            adapter_dirs=[str(model.adapters)],
+            cache_dir=str(cache),
+            dtype="float32",
+            shards=num_shards,
+            neighbours=range(num_shards),
+        )
         adapter = Loader(launch).prepare(pb.PrepareRequest(name="affine", max_pages=CAPACITY["pages"]))
         runners = []
         configs = load_model_config(model.folder).split(num_shards)
@@ -147,9 +153,8 @@ def test_three_shards_give_the_hidden_states_of_one(model, tmp_path):
             decoder = load_model(config, model.folder, device, linear_method, collectives)
             runner = ModelRunner(decoder, pb.Capacity(**CAPACITY), device)
             done = queue.SimpleQueue()
-            runner.workspace.pool.load(
-                pb.Load(digest=adapter.digest, slot=1, pages=range(adapter.pages)), cache, done.put
-            )
+            load = pb.Load(digest=adapter.digest, slot=1, pages=range(adapter.pages))
+            runner.workspace.pool.load(load, cache, done.put)
             assert done.get(timeout=60) is None
             runners.append(runner)
         with ThreadPoolExecutor(num_shards) as threads:

@@ -1,9 +1,11 @@
+"""How the shards of a group meet, and what they send to each other."""
+
 import socket
 
 import pytest
 import torch
 
-from lorafleet_shard.platform import collectives as collectives
+from lorafleet_shard.platform import collectives
 
 
 @pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")

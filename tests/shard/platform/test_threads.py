@@ -18,12 +18,13 @@ from lorafleet_shard.platform import threads as tuning
 def step_until(threads):
     while torch.get_num_threads() != threads:
         x.sin_()
-        own.adjust()
+        tuner.adjust()
     print(threads)
 
 os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 torch.set_num_threads(2)
-x, own = torch.ones(1 << 22), tuning.ThreadTuner()
+x = torch.ones(1 << 22)
+tuner = tuning.ThreadTuner()
 step_until(1)
 tuning.RETRY_SECONDS = 0
 step_until(2)

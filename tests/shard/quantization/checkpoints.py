@@ -24,6 +24,7 @@ SHAPE = {"hidden_size": 192, "intermediate_size": 160, "head_dim": 16, "attentio
 
 @cache
 def plain():
+    """The model before quantisation."""
     return TinyModel(Path(FOLDER.name), **SHAPE, initializer_range=0.08)
 
 

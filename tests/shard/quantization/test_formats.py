@@ -32,6 +32,7 @@ def matrices(folder, flag="", change=None):
 
 
 def assert_holds(found, expected):
+    """The matrices have the expected numbers, whole and in each of CUTS, and take the bytes that are counted."""
     seen = set()
     for name, scheme, matrix, (outputs, inputs) in found:
         assert name == "lm_head.weight" or (scheme is None) == (matrix is None), name
@@ -45,7 +46,10 @@ def assert_holds(found, expected):
             tensors = [value for value in vars(matrix.quantized(rows, columns)).values() if torch.is_tensor(value)]
             real = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
             counted = quantized_bytes(scheme, len(rows), columns, inputs)
-            assert real <= counted if scheme.act_order and len(columns) < inputs else real == counted
+            if scheme.act_order and len(columns) < inputs:  # the count must allow for any order of the columns
+                assert real <= counted
+            else:
+                assert real == counted
     assert seen == set(expected)
 
 

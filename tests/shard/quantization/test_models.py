@@ -24,7 +24,7 @@ from lorafleet_shard.quantization.formats import StoredTensors, quantize
 from tests.shard.config.test_sizes import peak_bytes
 from tests.shard.quantization.checkpoints import NAMES, dequantized, on_bitsandbytes, plain, stored_tensors, written
 from tests.support.models import SHAPE, TinyModel, prompt
-from tests.support.stack import TRITON, Stack
+from tests.support.stack import Stack
 
 CPU = torch.device("cpu")
 
@@ -36,7 +36,7 @@ def assert_serves(model, backend="cpu", quantize=""):
     Stack(model, backend, quantize=quantize).assert_matches_peft(requests)
 
 
-@pytest.mark.parametrize("backend", ["cpu", TRITON[1]])
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", NAMES)
 def test_adapters_on_a_checkpoint_match_peft_on_the_weights_that_its_library_reads(tmp_path, name, backend):
     assert_serves(dequantized(written() / name, tmp_path), backend)
@@ -57,18 +57,23 @@ def test_dora_on_a_checkpoint_quantised_from_bfloat16_has_pefts_rounding(tmp_pat
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     options = {"quantization_config": config, "dtype": torch.bfloat16, "device_map": "cpu"}
     source = TinyModel(tmp_path / "plain").folder
-    transformers.AutoModelForCausalLM.from_pretrained(source, **options).save_pretrained(folder := tmp_path / "nf4")
+    folder = tmp_path / "nf4"
+    transformers.AutoModelForCausalLM.from_pretrained(source, **options).save_pretrained(folder)
     model = on_bitsandbytes(tmp_path, folder)
-    found = Checkpoint(folder, load_model_config(folder), CPU, torch.float32).tensor(
-        "model.layers.1.mlp.down_proj.weight"
-    )
+    checkpoint = Checkpoint(folder, load_model_config(folder), CPU, torch.float32)
+    found = checkpoint.tensor("model.layers.1.mlp.down_proj.weight")
     assert torch.equal(found, dequantize_module_weight(model.base.model.layers[1].mlp.down_proj).float())
     assert_serves(model)
 
 
 @pytest.mark.parametrize(
     ("family", "backend"),
-    [("phi3", "cpu"), ("gemma2", "cpu"), *(pytest.param("qwen2", *b.values, marks=b.marks) for b in TRITON)],
+    [
+        ("phi3", "cpu"),
+        ("gemma2", "cpu"),
+        pytest.param("qwen2", "interpreter", marks=pytest.mark.interpreter),
+        pytest.param("qwen2", "gpu", marks=pytest.mark.gpu),
+    ],
 )
 def test_qlora_on_a_base_quantised_while_loading_matches_peft_on_bitsandbytes(tmp_path, family, backend):
     folder = TinyModel(tmp_path / "plain", family, num_hidden_layers=1, head_dim=8, pad_token_id=None).folder
@@ -95,7 +100,8 @@ def held_bytes(root):
     seen = set()
     waiting = [root]
     while waiting:
-        if id(item := waiting.pop()) in seen:
+        item = waiting.pop()
+        if id(item) in seen:
             continue
         seen.add(id(item))
         if isinstance(item, torch.Tensor):
@@ -109,7 +115,7 @@ def held_bytes(root):
 
 
 def as_given(weight, bias):
-    """Keeps a product's weights in the form that a GPU multiplies."""
+    """Keeps a matmul's weights in the form that a GPU multiplies."""
     return lambda x: (weight, bias)
 
 
@@ -123,7 +129,10 @@ def test_each_shard_holds_the_bytes_that_plan_counts(name, dummy, shards):
         decoder = Decoder(model, weights, as_given, Collectives())
         real = held_bytes(decoder)
         counted = sizes(model, "bfloat16", "cpu", False).weights
-        assert 0.85 * counted < real <= counted if "act-order" in name else real == counted
+        if "act-order" in name:  # the count must allow for any order of the columns
+            assert 0.85 * counted < real <= counted
+        else:
+            assert real == counted
         in_panels = held_bytes(Decoder(model, weights, cpu.linear_method, Collectives()))
         assert real <= in_panels <= counted + packing_bytes(model, item=2)
 
@@ -144,40 +153,39 @@ def test_a_gemma_3_that_sees_images_is_served_and_counted_with_the_modules_that_
     path = folder / "config.json"
     path.write_text(path.read_text().replace("model.language_model", wrapper))
     assert_serves(model)
-    description = load_model_config(folder)
-    decoder = Decoder(description, Checkpoint(folder, description, CPU, torch.bfloat16), as_given, Collectives())
-    assert held_bytes(decoder) == sizes(description, "bfloat16", "cuda", True).weights
+    model_config = load_model_config(folder)
+    decoder = Decoder(model_config, Checkpoint(folder, model_config, CPU, torch.bfloat16), as_given, Collectives())
+    assert held_bytes(decoder) == sizes(model_config, "bfloat16", "cuda", True).weights
 
     fields = json.loads(path.read_text())
     fields["text_config"]["quantization_config"] = fields.pop("quantization_config")  # Transformers looks there too
     path.write_text(json.dumps(fields))
-    assert load_model_config(folder) == description
+    assert load_model_config(folder) == model_config
 
 
 def test_a_70b_model_in_4_bits_is_planned_at_under_a_third_of_its_16_bits(tmp_path):
     shape = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
     config = {"model_type": "llama", "num_hidden_layers": 80, "vocab_size": 32000} | shape
     (tmp_path / "config.json").write_text(json.dumps(config))
-    whole, packed = (
+    whole, quantized = (
         sizes(load_model_config(tmp_path, flag), "bfloat16", "cuda", True) for flag in ("", "bitsandbytes-nf4")
     )
-    assert 4.5 / 16 < packed.weights / whole.weights < 0.29
-    assert 256 << 20 <= packed.scratch_fixed - whole.scratch_fixed < 384 << 20  # less than its largest matrix
+    assert 4.5 / 16 < quantized.weights / whole.weights < 0.29
+    assert 256 << 20 <= quantized.scratch_fixed - whole.scratch_fixed < 384 << 20  # less than its largest matrix
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("kind", "group"), [("int4", 128), ("nf4", 64), ("fp8", 128), ("int8", 0)])
-def test_the_scratch_formula_covers_a_product(kind, group, dtype):
+def test_the_scratch_formula_covers_a_matmul(kind, group, dtype):
     scheme = QuantScheme("dense", kind, group)
     columns = range(3, 1024)
-    packed = quantize(StoredTensors("", {"weight": torch.ones(1200, 1024)}, (1200, 1024), CPU), scheme).quantized(
-        range(1200), columns
-    )
-    product = fused_matmul([packed], None, cpu.linear_method, dtype)
+    stored = StoredTensors("", {"weight": torch.ones(1200, 1024)}, (1200, 1024), CPU)
+    weight = quantize(stored, scheme).quantized(range(1200), columns)
+    matmul = fused_matmul([weight], None, cpu.linear_method, dtype)
     fixed, per_token = matmul_scratch(scheme, 1200, columns, 1024, dtype.itemsize, triton=False)
     for x in (torch.ones(tokens, len(columns), dtype=dtype) for tokens in (1, 512)):
         counted = fixed + len(x) * (per_token + 1200 * dtype.itemsize)
-        assert counted / 3 < peak_bytes(lambda x=x: product(x)) <= counted
+        assert counted / 3 < peak_bytes(lambda x=x: matmul(x)) <= counted
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""`writers.py MODEL O_PROJ NAME...`: saves MODEL in these formats, each by its own library.
+"""`writers.py MODEL OUT NAME...`: saves MODEL under OUT in each of these formats, by the format's own library.
 
 Beside each checkpoint goes `expected.pt`: what that library reads back. This runs as a program of its own, since
 PEFT must not see these libraries, and since only parts of them import without their many dependencies.

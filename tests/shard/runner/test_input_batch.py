@@ -1,3 +1,5 @@
+"""Every index in a step's message is checked before a kernel can use it."""
+
 import numpy as np
 import pytest
 

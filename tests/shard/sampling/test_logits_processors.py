@@ -1,4 +1,4 @@
-"""Rules and prompt scores, through the real scheduler and runner, against Transformers' processors on PEFT's logits."""
+"""Logits processors and prompt logprobs, through the real scheduler and runner, against Transformers and PEFT."""
 
 import re
 from collections import Counter
@@ -23,6 +23,7 @@ TIGHT = {"blocks": 9, "prefill_tokens": 24}
 
 
 def with_rules(every):
+    """A `change` for `Stack.generate` that gives each sequence the next of these rules."""
     every = iter(every)
 
     def change(sequence):
@@ -33,32 +34,32 @@ def with_rules(every):
     return change
 
 
-def expected_picks(tiny, answer, rules):
+def expected_tokens(tiny, answer, rules):
     # The repetition penalty depends on each logit's sign, so it needs logits rather than logprobs.
     tiny.logprobs(answer.adapter, answer.prompt, answer.tokens)
     model = tiny._references[answer.adapter] if answer.adapter else tiny.base
     with torch.no_grad():
         logits = model(input_ids=torch.tensor([answer.prompt + answer.tokens[:-1]])).logits[0, len(answer.prompt) - 1 :]
-    for i, line in enumerate(logits):
+    for i, token_logits in enumerate(logits):
         repetition = RepetitionPenaltyLogitsProcessor(rules.get("repetition_penalty", 1.0))
-        line = repetition(torch.tensor([answer.prompt + answer.tokens[:i]]), line[None])[0]
+        token_logits = repetition(torch.tensor([answer.prompt + answer.tokens[:i]]), token_logits[None])[0]
         for token, count in Counter(answer.tokens[:i]).items():
-            line[token] -= count * rules.get("frequency_penalty", 0) + rules.get("presence_penalty", 0)
-        line[rules.get("biased_tokens", [])] += torch.tensor(rules.get("biases", []))
+            token_logits[token] -= count * rules.get("frequency_penalty", 0) + rules.get("presence_penalty", 0)
+        token_logits[rules.get("biased_tokens", [])] += torch.tensor(rules.get("biases", []))
         if i < rules.get("min_tokens", 0):
-            line[EOS] = -torch.inf
-        yield int(line.argmax())
+            token_logits[EOS] = -torch.inf
+        yield int(token_logits.argmax())
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_penalties_biases_and_a_least_length_pick_as_expected_even_after_a_preemption(tiny, backend):
+def test_penalties_biases_and_min_tokens_give_the_expected_tokens_even_after_a_preemption(tiny, backend):
     stack = Stack(tiny, backend, **TIGHT)
     new = 7 if backend == "interpreter" else 40
     requests = [(["a", None][i % 2], prompt(12 + i, i), new) for i in range(len(RULES))]
     answers = stack.generate(requests, with_rules(RULES))
     assert stack.scheduler.totals.preemptions or backend == "interpreter"
     for answer, rules in zip(answers, RULES, strict=True):
-        assert answer.tokens == list(expected_picks(tiny, answer, rules or {}))
+        assert answer.tokens == list(expected_tokens(tiny, answer, rules or {}))
         own = tiny.logprobs(answer.adapter, answer.prompt, answer.tokens)
         assert answer.logprobs == pytest.approx(own[range(len(own)), answer.tokens].tolist(), abs=1e-3)
         assert (answer.tokens == own.argmax(1).tolist()) == (rules is None) or backend == "interpreter"
@@ -70,7 +71,7 @@ def test_a_grammar_holds_through_preemption_and_leaves_other_rows_alone(tiny, ba
     pytest.importorskip("llguidance")
     pattern = r"(the|lazy|é)( [0-9]{3}){12}\."
     grammar = pb.Grammar(lark=f"start: /{pattern}/", tokenizer_file=str(tiny.folder / "tokenizer.json"), end_token=EOS)
-    rules = [{"grammar": grammar, "end_tokens": [EOS], "min_tokens": 90 * (i == 1)} for i in range(4)] + [None]
+    rules = [{"grammar": grammar, "end_tokens": [EOS], "min_tokens": minimum} for minimum in (0, 90, 0, 0)] + [None]
     requests = [("a", prompt(12 + i, i), 90) for i in range(5)]
     tight = Stack(tiny, backend, **TIGHT)
     roomy = Stack(tiny, backend)
@@ -85,7 +86,7 @@ def test_a_grammar_holds_through_preemption_and_leaves_other_rows_alone(tiny, ba
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_prompt_scores_match_peft_across_chunks_and_bypass_the_prefix_cache(tiny, backend):
+def test_prompt_logprobs_match_peft_across_chunks_and_bypass_the_prefix_cache(tiny, backend):
     stack = Stack(tiny, backend, rows=3, prefill_tokens=20)
     scores = []
     requests = [("a", prompt(37), 1), (None, prompt(1), 2), ("b", prompt(9), 2)]

@@ -1,3 +1,5 @@
+"""The sampler's distribution, its seeds, and its behaviour with extreme options and logits."""
+
 from types import SimpleNamespace
 
 import numpy as np
@@ -47,9 +49,8 @@ def test_draws_follow_the_distribution_that_transformers_gives(sample, backend, 
         "min_p": hf.MinPLogitsWarper,
         "typical_p": hf.TypicalLogitsWarper,
     }
-    expected = hf.LogitsProcessorList(warpers[name](value) for name, value in settings.items())(None, logits).softmax(
-        1
-    )[0]
+    processors = hf.LogitsProcessorList(warpers[name](value) for name, value in settings.items())
+    [expected] = processors(None, logits).softmax(1)
     # The interpreter is too slow for so many searches. The fused kernels are tested to pick as the plain way does.
     kernel = TorchSamplingKernel(triton_noise) if backend == "interpreter" else None
     draws = 8000
@@ -82,7 +83,9 @@ def test_extreme_values_on_float16_logits_leave_one_token_and_harm_no_other_row(
     normal = [{"seed": 3}, {"seed": 3, "top_k": 471476112}]
     logits = torch.randn(len(extreme) + 4, 500, generator=torch.Generator().manual_seed(0))
     logits[: len(extreme)] *= 15000
-    logits[-3], logits[-2, 17], logits[-1, 3] = logits[-4], torch.nan, torch.inf
+    logits[-3] = logits[-4]
+    logits[-2, 17] = torch.nan
+    logits[-1, 3] = torch.inf
     logits = logits.half()
     sampled = sample(logits, [*extreme, *normal, {"top_p": 0.5, "top_logprobs": 5}, {"logprobs": False}])
 
@@ -104,35 +107,20 @@ SEEDED = [
     {"temperature": 1.5, "top_k": 500, "top_p": 0.95, "min_p": 0.01, "typical_p": 0.9},
 ]
 # From the first release, by the size of the vocabulary.
-RELEASED_PICKS = {
+RELEASED_TOKENS = {
     1000: [3, 943, 198, 24, 734, 218, 198, 22, 750, 943, 494, 689, 465, 925, 532, 590],
     49152: [
-        17322,
-        22988,
-        19462,
-        35184,
-        35621,
-        17573,
-        23046,
-        45976,
-        3039,
-        22988,
-        12186,
-        3447,
-        18639,
-        40480,
-        34516,
-        7410,
+        17322, 22988, 19462, 35184, 35621, 17573, 23046, 45976, 3039, 22988, 12186, 3447, 18639, 40480, 34516, 7410,
     ],
-}
+}  # fmt: skip
 
 
 @pytest.mark.parametrize("backend", ["cpu"])
-@pytest.mark.parametrize("vocab", RELEASED_PICKS)
-def test_a_seed_picks_on_a_cpu_what_it_always_has(sample, vocab):
+@pytest.mark.parametrize("vocab", RELEASED_TOKENS)
+def test_a_seed_gives_the_same_tokens_on_a_cpu_as_in_the_first_release(sample, vocab):
     logits = torch.from_numpy(2 * np.random.RandomState(0).randn(1, vocab)).float()
     settings = [values | {"seed": seed} for seed in (7, 2**64 - 1) for values in SEEDED]
-    assert sample(logits, settings, range(len(settings))).tokens.tolist() == RELEASED_PICKS[vocab]
+    assert sample(logits, settings, range(len(settings))).tokens.tolist() == RELEASED_TOKENS[vocab]
 
 
 @pytest.mark.parametrize("backend", ["cpu"])
@@ -140,7 +128,11 @@ def test_on_a_cpu_only_the_rows_that_ask_for_a_filter_are_sorted(sample, monkeyp
     shapes = []
 
     def recording(sort):
-        return lambda values: shapes.append(tuple(values.shape)) or sort(values)
+        def record_and_sort(values):
+            shapes.append(tuple(values.shape))
+            return sort(values)
+
+        return record_and_sort
 
     monkeypatch.setattr(np, "sort", recording(np.sort))
     monkeypatch.setattr(torch.Tensor, "sort", recording(torch.Tensor.sort))

@@ -34,7 +34,7 @@ MUTANTS = {
     "merge takes only the first split": Mutant(
         "attention", "splits < tl.load(entry + MERGE_NUM_SPLITS)", "splits < 1", BASE
     ),
-    "rope_and_store turns the wrong way": Mutant(
+    "rope_and_store rotates the wrong way": Mutant(
         "pointwise", "- x2 * sin\n        rotated2 = x2 * cos +", "+ x2 * sin\n        rotated2 = x2 * cos -", BASE
     ),
     "rope_and_store stores no values": Mutant("pointwise", "(head >= HEADS + KV_HEADS)", "(head < 0)", BASE),
@@ -53,7 +53,9 @@ MUTANTS = {
     "expand reads one rank block for all": Mutant(
         "lora", "+ rank_block * column_tiles + column_tile", "+ column_tile", LONG_ROW
     ),
-    "expand drops the base product": Mutant("lora", ".to(tl.float32) if ADD", ".to(tl.float32) * 0 if ADD", EAGER),
+    "expand drops the base model's output": Mutant(
+        "lora", ".to(tl.float32) if ADD", ".to(tl.float32) * 0 if ADD", EAGER
+    ),
     "expand_activate takes gate's B for up's": Mutant("lora", "gate_module + MODULE_WORDS", "gate_module", EAGER),
     "embed_adapted finds no replaced row": Mutant("embed_and_head", "middle_ids <= ids", "middle_ids < ids", TABLES),
     "head_replace stops after a tile": Mutant(

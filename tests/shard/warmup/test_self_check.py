@@ -56,15 +56,14 @@ def mutate(monkeypatch, folder, module, old, new):
 
 
 def leave_out_other_parts(monkeypatch, part):
-    """This only saves time."""
+    """Leaves only the part of the self-check that must find a mutant, which saves time."""
     if part != TABLES:
         monkeypatch.setattr(self_check, "check_embed_and_head", lambda *_: None)
     if part == SAMPLING:
         monkeypatch.setattr(self_check, "check_forward", lambda *_: None)
     for scenarios in "LORA_SCENARIOS", "AFFINE_SCENARIOS":
-        monkeypatch.setattr(
-            forward, scenarios, [scenario for scenario in getattr(forward, scenarios) if scenario.name == part]
-        )
+        kept = [scenario for scenario in getattr(forward, scenarios) if scenario.name == part]
+        monkeypatch.setattr(forward, scenarios, kept)
 
 
 def test_the_self_check_passes_the_kernels_that_the_mutants_are_made_from(stack):
@@ -83,25 +82,26 @@ def test_the_self_check_stops_a_mutant_and_names_the_way_past_it(stack, monkeypa
 
 def test_the_self_check_has_a_step_for_the_large_graphs_where_the_capacity_allows_one(tiny, monkeypatch):
     stack = Stack(tiny, "interpreter", "float16", prefill_tokens=1024)
-    stack.runner._backend = backend = RoundingBackend(stack.decoder, stack.runner.workspace, monkeypatch)
+    backend = RoundingBackend(stack.decoder, stack.runner.workspace, monkeypatch)
+    stack.runner._backend = backend
     forward.check_forward(stack.runner, stack.decoder, seed=0)
     assert backend.largest_step > OVERLAP_TOKENS
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_the_self_checks_picks_survive_rounding_and_depend_on_each_filter(dtype):
+def test_the_self_checks_sampled_tokens_survive_rounding_and_depend_on_each_filter(dtype):
     from lorafleet_shard.warmup.self_check.sampling import make_inputs
 
-    def pick(logits, **changes):
+    def sample(logits, **changes):
         return TorchSamplingKernel(triton_noise).sample(logits, metadata._replace(**changes)).tokens
 
     logits, metadata = make_inputs(dtype)
-    tokens = pick(logits)
+    tokens = sample(logits)
     generator = torch.Generator().manual_seed(0)
     for _ in range(10):
-        assert torch.equal(pick(logits + 1e-3 * torch.randn(logits.shape, generator=generator)), tokens)
+        assert torch.equal(sample(logits + 1e-3 * torch.randn(logits.shape, generator=generator)), tokens)
     for name, off in ("top_k", 0), ("top_p", 1), ("min_p", 0), ("typical_p", 0):
-        assert not torch.equal(pick(logits, **{name: np.full_like(getattr(metadata, name), off)}), tokens), name
+        assert not torch.equal(sample(logits, **{name: np.full_like(getattr(metadata, name), off)}), tokens), name
     assert (tokens != logits.argmax(1)).tolist() == (metadata.temperature > 0).tolist()
 
 

@@ -1,3 +1,5 @@
+"""Fixtures for the tests of the CPU kernels."""
+
 import pytest
 import torch
 

@@ -55,13 +55,16 @@ def test_a_decode_step_of_a_known_shape_launches_only_the_head_from_python(tiny,
     stack.generate([("c", prompt(2), 1)])
     launched = []
     launch = ThreadPool.launch
-    monkeypatch.setattr(
-        ThreadPool, "launch", lambda thread_pool, *rest: launched.append(rest[0].name) or launch(thread_pool, *rest)
-    )
+
+    def note_and_launch(thread_pool, kernel, *arguments):
+        launched.append(kernel.name)
+        return launch(thread_pool, kernel, *arguments)
+
+    monkeypatch.setattr(ThreadPool, "launch", note_and_launch)
     stack.steps.clear()
     # Other adapters, tokens and blocks, in the same shapes.
     stack.assert_matches_peft([("c", prompt(5, 1), 20), ("a", prompt(6, 2), 20)])
-    assert launched == ["matmul.matmul"] * sum(bool(step.rows) for step in stack.steps)
+    assert launched == ["matmul.matmul" for step in stack.steps if step.rows]
 
 
 def test_graphs_that_were_dropped_are_recorded_again(tiny, monkeypatch):
@@ -75,5 +78,5 @@ def test_graphs_that_were_dropped_are_recorded_again(tiny, monkeypatch):
 def test_no_kernel_is_loaded_once_the_back_end_is_made(awkward, monkeypatch):
     library.load.cache_clear()
     stack = Stack(awkward, "cpu")
-    monkeypatch.setattr(library, "_fetch", lambda name, element: pytest.fail(f"{name} was loaded while serving"))
+    monkeypatch.setattr(library, "_fetch", lambda name, dtype: pytest.fail(f"{name} was loaded while serving"))
     stack.assert_matches_peft([(name, prompt(50), 3) for name in ("a", "dora", None)])

@@ -1,3 +1,5 @@
+"""The reuse of activation buffers from one step to the next."""
+
 from lorafleet_shard.kernels.cpu.buffers import ActivationBuffers
 
 

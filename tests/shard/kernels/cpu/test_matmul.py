@@ -1,3 +1,5 @@
+"""The CPU's matmul on weights packed in panels: its precision, its memory, and the bounds of its buffers."""
+
 import ctypes
 import mmap
 
@@ -14,7 +16,7 @@ from lorafleet_shard.quantization.formats import StoredTensors, quantize
 
 @pytest.mark.parametrize("saved", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("size", [1e-7, 1e-4, 0.02, 1e5])
-def test_a_packed_product_is_as_exact_as_float32_however_the_weights_were_saved(saved, size):
+def test_a_packed_matmul_is_as_exact_as_float32_however_the_weights_were_saved(saved, size):
     generator = torch.Generator().manual_seed(0)
     weight, bias, x = (torch.randn(shape, generator=generator) for shape in ((70, 45), (70,), (9, 45)))
     weight = (weight * size).to(saved).float().nan_to_num(posinf=0, neginf=0)
@@ -23,13 +25,13 @@ def test_a_packed_product_is_as_exact_as_float32_however_the_weights_were_saved(
     assert (linear_method(weight, bias)(x) - exact).norm() <= 1e-6 * exact.norm()
 
 
-@pytest.mark.parametrize("line", ["row", "column", "huge"])
-def test_weights_far_from_the_rest_in_size_keep_their_digits(line):
+@pytest.mark.parametrize("outlier", ["row", "column", "huge"])
+def test_weights_far_from_the_rest_in_size_keep_their_digits(outlier):
     generator = torch.Generator().manual_seed(0)
     weight, x = (torch.randn(shape, generator=generator).bfloat16().float() for shape in ((2100, 45), (9, 45)))
-    if line == "row":
+    if outlier == "row":
         weight[-1] *= 2**-20
-    elif line == "column":
+    elif outlier == "column":
         weight[:, 0] *= 2**-20
         x[:, 0] *= 2**20
     else:
@@ -60,7 +62,7 @@ def before_a_forbidden_page(tokens, width):
 
 
 def make_weight(kind, outputs, inputs):
-    """As the product takes it, and plain."""
+    """The weight as a linear method takes it, and the same numbers in float32."""
     weight = torch.randn(outputs, inputs, generator=torch.Generator().manual_seed(0))
     if kind in ("float32", "float16", "bfloat16"):
         weight[0, 0] *= 2**-60  # too small for any float16
@@ -68,9 +70,9 @@ def make_weight(kind, outputs, inputs):
         return weight, weight
     scheme = QuantScheme("dense", kind, 0 if kind == "fp8" else 64)
     matrix = quantize(StoredTensors("", {"weight": weight}, weight.shape, torch.device("cpu")), scheme)
-    return matrix.quantized(range(outputs), range(3, inputs)), matrix.dense(
-        range(outputs), range(3, inputs), torch.float32
-    )
+    rows = range(outputs)
+    columns = range(3, inputs)
+    return matrix.quantized(rows, columns), matrix.dense(rows, columns, torch.float32)
 
 
 @pytest.mark.parametrize("kind", ["float32", "float16", "bfloat16", "int8", "fp8", "int4", "nf4"])
@@ -78,11 +80,11 @@ def make_weight(kind, outputs, inputs):
 def test_every_height_of_tile_is_right_and_stays_inside_its_buffers(kind):
     weight, plain = make_weight(kind, outputs=101, inputs=1088)
     bias = torch.linspace(-1, 1, len(plain))
-    product = linear_method(weight, bias)
+    matmul = linear_method(weight, bias)
     for tokens in [*range(1, 18), 97]:
         x = before_a_forbidden_page(tokens, plain.shape[1]).normal_(generator=torch.Generator().manual_seed(tokens))
         exact = x.double() @ plain.double().T + bias
-        errors = (product.launch(ThreadPool(), x, before_a_forbidden_page) - exact).norm(dim=1)
+        errors = (matmul.launch(ThreadPool(), x, before_a_forbidden_page) - exact).norm(dim=1)
         assert (errors <= 1e-6 * exact.norm(dim=1)).all(), tokens
 
 

@@ -56,7 +56,12 @@ def make_device(target, model, dtype):
     device.multiprocessors = 132
     device.torch_device = torch.device("meta")
     device.download = lambda tensor: torch.zeros_like(tensor, device="cpu")
-    device.capture = lambda work: work() or work
+
+    def capture(work):
+        work()  # which compiles its kernels
+        return work
+
+    device.capture = capture
     return device
 
 
@@ -93,7 +98,7 @@ def serve(target):
 
 
 def kernels_in_the_source():
-    """The jitted functions that no other calls. Those of packed weights have a compile test of their own."""
+    """The jitted functions that no other calls. Those of quantised weights have a compile test of their own."""
     jitted = set()
     called = set()
     for path in Path(package.__file__).parent.glob("*.py"):

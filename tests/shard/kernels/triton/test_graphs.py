@@ -37,8 +37,18 @@ class Recording(TorchDispatchMode):
             call()
 
 
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """One layer with one head, so that a step takes few programs."""
+    shape = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
+    model = TinyModel(tmp_path_factory.mktemp("graphs"), num_hidden_layers=1, **shape)
+    model.add_three_adapters()
+    return model
+
+
 @pytest.fixture
 def frozen_capture(backend, monkeypatch):
+    """Without a GPU, makes each captured graph a Recording."""
     if backend == "gpu":
         return
     from triton.runtime.interpreter import InterpretedFunction
@@ -61,10 +71,7 @@ def frozen_capture(backend, monkeypatch):
 
 
 @pytest.mark.parametrize("backend", TRITON)
-def test_graphs_captured_with_no_adapter_serve_200_decode_steps(tmp_path, backend, frozen_capture):
-    shape = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
-    model = TinyModel(tmp_path, num_hidden_layers=1, **shape)
-    model.add_three_adapters()
+def test_graphs_captured_with_no_adapter_serve_200_decode_steps(model, backend, frozen_capture):
     graphs = Stack(model, backend)
     eager = Stack(model, "cpu")
     for requests in (
@@ -76,19 +83,17 @@ def test_graphs_captured_with_no_adapter_serve_200_decode_steps(tmp_path, backen
             assert found.tokens == expected.tokens
             assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
             model.assert_matches(found.adapter, found.prompt, found.tokens, found.logprobs)
-    assert sum(set(step.counts) == {1} for step in graphs.steps) >= 200
+    decode_steps = [step for step in graphs.steps if set(step.counts) == {1}]
+    assert len(decode_steps) >= 200
 
 
 @pytest.mark.parametrize("backend", TRITON)
-def test_large_graphs_run_lora_in_line_and_finish_only_the_sampled_tokens(
-    tmp_path, backend, frozen_capture, monkeypatch
+def test_large_graphs_run_lora_without_overlap_and_finish_only_the_sampled_tokens(
+    model, backend, frozen_capture, monkeypatch
 ):
     monkeypatch.setattr("lorafleet_shard.kernels.triton.backend.GRAPH_SIZES", (4, 8, 16))
     monkeypatch.setattr("lorafleet_shard.kernels.triton.backend.OVERLAP_TOKENS", 4)
     monkeypatch.setattr("lorafleet_shard.kernels.triton.backend.TritonBackend._run_eagerly", None)
-    shape = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
-    model = TinyModel(tmp_path, num_hidden_layers=1, **shape)
-    model.add_three_adapters()
     stack = Stack(model, backend, rows=3, prefill_tokens=12)
     stack.assert_matches_peft([("a", prompt(3), 3), (None, prompt(4), 2), ("c", prompt(5), 2)])
     stack.assert_matches_peft([("a", prompt(18, seed=1), 1)])  # a chunk that samples nothing, then a smaller graph

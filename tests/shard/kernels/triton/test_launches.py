@@ -19,7 +19,7 @@ from lorafleet_shard.runner.model_runner import ModelRunner, choose_backend
 from lorafleet_shard.warmup import probe
 
 CAPACITY = {"prefill_tokens": 600, "context": 1024, "block_tokens": 16, "blocks": 1, "pages": 64, "slots": 1}
-BASE = {"add_norm": 2, "linear": 4, "rope_and_store": 1, "attend": 1, "merge": 1}
+BASE_LAUNCHES = {"add_norm": 2, "linear": 4, "rope_and_store": 1, "attend": 1, "merge": 1}
 
 
 def make_runner(layers, where, **widths):
@@ -28,7 +28,9 @@ def make_runner(layers, where, **widths):
     device = Device("cuda" if where == "cuda" else "cpu", "float16", model)
     shapes = model.tensor_shapes()
     if where == "meta":  # its tensors have no values, so any reading of one raises
-        device.triton, device.torch_device, device.download = True, torch.device("meta"), lambda tensor: tensor
+        device.triton = True
+        device.torch_device = torch.device("meta")
+        device.download = lambda tensor: tensor
     weights = Checkpoint(None, model, device.torch_device, device.dtype)
     weights._random = lambda name: device.zeros(*shapes[name])
     decoder = Decoder(model, weights, choose_backend(device)[0], Collectives())
@@ -45,6 +47,8 @@ def make_step(rows, slot, prefill, sampling=probe.COSTLIEST_SAMPLING):
 
 
 class Launches(TorchDispatchMode):
+    """Counts the PyTorch operators that would launch a kernel on a GPU, by name."""
+
     def __init__(self):
         super().__init__()
         self.counts = Counter()
@@ -57,6 +61,7 @@ class Launches(TorchDispatchMode):
 
 @pytest.fixture
 def launches(monkeypatch):
+    """Also counts Triton's launches, which are not run."""
     from triton.runtime.interpreter import InterpretedFunction
 
     mode = Launches()
@@ -68,10 +73,10 @@ def launches(monkeypatch):
 @pytest.mark.parametrize(
     ("rows", "slot", "prefill", "expected"),
     [
-        (32, 0, False, BASE | {"activate": 1}),
-        (32, 1, False, BASE | {"activate": 1, "shrink": 4, "expand": 4}),
-        (1, 1, False, BASE | {"activate": 1, "shrink": 4, "expand": 4}),
-        (32, 1, True, BASE | {"shrink": 4, "expand": 3, "expand_activate": 1, "attend": 2}),
+        (32, 0, False, BASE_LAUNCHES | {"activate": 1}),
+        (32, 1, False, BASE_LAUNCHES | {"activate": 1, "shrink": 4, "expand": 4}),
+        (1, 1, False, BASE_LAUNCHES | {"activate": 1, "shrink": 4, "expand": 4}),
+        (32, 1, True, BASE_LAUNCHES | {"shrink": 4, "expand": 3, "expand_activate": 1, "attend": 2}),
     ],
 )
 def test_each_layer_adds_these_launches_and_the_host_reads_no_value(launches, rows, slot, prefill, expected):
@@ -93,7 +98,7 @@ def test_steps_of_up_to_2048_tokens_replay_a_graph(launches, monkeypatch, tokens
     monkeypatch.setattr(Device, "capture", lambda device, work: lambda: replays.append(work))
     runner = make_runner(1, "meta")
     runner.launch(make_step(32, 1, prefill=True))
-    assert len(replays) == int(graphed)
+    assert len(replays) == (1 if graphed else 0)
     assert launches.counts["attend"] == (0 if graphed else 2)
 
 

@@ -29,13 +29,13 @@ def make_logits(rows, vocab):
     return 2 * torch.randn(rows, vocab, generator=torch.Generator().manual_seed(0))
 
 
-def fused_picks(backend, logits, metadata):
+def sample_fused(backend, logits, metadata):
     device = make_device(backend, None)
     return [tensor.cpu() for tensor in choose_sampling_kernel(device).sample(logits.to(device.torch_device), metadata)]
 
 
 @pytest.mark.parametrize("backend", TRITON)
-def test_fused_picks_are_those_of_plain_pytorch(backend, monkeypatch):
+def test_the_fused_kernels_sample_the_tokens_that_plain_pytorch_does(backend, monkeypatch):
     monkeypatch.setattr("lorafleet_shard.kernels.triton.sampling_launches.TILES_AT_ONCE", 2)
     settings = [*FILTERS, {}, {"temperature": 50}, {"temperature": 0}, {"temperature": 0}, {"top_k": 9, "top_p": 0.9}]
     logits = (make_logits(len(settings), 2 * 1024 + 301) - 4).bfloat16()
@@ -44,13 +44,13 @@ def test_fused_picks_are_those_of_plain_pytorch(backend, monkeypatch):
     logits[-1, :-5] = -torch.inf  # a grammar can leave whole tiles empty, and fewer than k tokens
     metadata = make_metadata(settings, logits.shape[1])
     expected = TorchSamplingKernel(triton_noise).sample(logits, metadata)
-    torch.testing.assert_close(fused_picks(backend, logits, metadata), list(expected), rtol=0, atol=0)
+    torch.testing.assert_close(sample_fused(backend, logits, metadata), list(expected), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("backend", TRITON)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_a_filter_ends_at_the_same_token_as_in_plain_pytorch(backend, dtype):
-    """A random pick rarely falls on a filter's edge, so this finds seeds that favour the tokens on either side."""
+    """A sampled token rarely falls on a filter's edge, so this finds seeds that favour the tokens on either side."""
     vocab = 48
     # Ties, and neighbours that only a search's last round tells apart, on both sides of zero. Closer float32
     # neighbours would merge when the plain way subtracts the best logit.
@@ -61,17 +61,17 @@ def test_a_filter_ends_at_the_same_token_as_in_plain_pytorch(backend, dtype):
     filters = [{"top_k": 30}, {"top_p": 0.7}, {"top_k": 20, "top_p": 0.75}, {"min_p": 0.3}, {"typical_p": 0.5}]
     if dtype != torch.bfloat16:  # the type decides only how many rounds these two take
         filters = filters[:2]
-    free = plain.sample(many, make_metadata([{}] * len(many), vocab)).tokens
+    unfiltered = plain.sample(many, make_metadata([{}] * len(many), vocab)).tokens
     cases = []
     for one in filters:
         metadata = make_metadata([one] * len(many), vocab)
-        survivors = free[plain.sample(many, metadata).tokens == free]
+        survivors = unfiltered[plain.sample(many, metadata).tokens == unfiltered]
         first = int(survivors.min())
         last = int(survivors.max())
         for token in {max(0, first - 1), first, last, last + 1} - {0}:
-            cases.append(metadata.take([int((free == token).nonzero()[0])]))
+            cases.append(metadata.take([int((unfiltered == token).nonzero()[0])]))
     metadata = SamplingMetadata._make(map(np.concatenate, zip(*cases, strict=True)))
-    tokens, _ = fused_picks(backend, many[: len(cases)], metadata)
+    tokens, _ = sample_fused(backend, many[: len(cases)], metadata)
     assert tokens.tolist() == plain.sample(many[: len(cases)], metadata).tokens.tolist()
 
 
@@ -80,7 +80,7 @@ def test_a_row_with_nan_or_with_no_token_shows_in_its_best_logit(backend):
     logits = make_logits(4, 1100).bfloat16()
     logits[:2, 1099] = torch.nan
     logits[2:] = -torch.inf
-    tokens, best = fused_picks(backend, logits, make_metadata([{}, {"top_p": 0.5}] * 2, 1100))
+    tokens, best = sample_fused(backend, logits, make_metadata([{}, {"top_p": 0.5}] * 2, 1100))
     assert not best.isfinite().any()
     assert ((tokens >= 0) & (tokens < 1100)).all()
 
@@ -91,7 +91,7 @@ def test_a_logit_is_read_once_unless_its_own_row_has_a_filter(monkeypatch):
     logits = make_logits(len(settings), 1100).bfloat16()
     logits[:, 0] = 20
     reads = count_reads(monkeypatch, logits)
-    fused_picks("interpreter", logits, make_metadata(settings, 1100))
+    sample_fused("interpreter", logits, make_metadata(settings, 1100))
     assert [row.unique().tolist() for row in reads[:3]] == [[1], [1], [2]]
     # Four rounds for the tile with the nucleus. The other drops out of the search after two.
     assert reads[3, [0, -1]].tolist() == [2 + 4, 2 + 2]
