@@ -21,8 +21,12 @@ from lorafleet_shard.runner.model_runner import ModelRunner, choose_backend
 from lorafleet_shard.warmup import probe
 
 # Values for a test's `backend`. Without a GPU the Triton kernels run under Triton's interpreter, and with one, on it.
-TRITON = [pytest.param("interpreter", marks=pytest.mark.interpreter), pytest.param("gpu", marks=pytest.mark.gpu)]
+GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+TRITON = [pytest.param("interpreter", marks=pytest.mark.interpreter), GPU]
 BACKENDS = ["cpu", *TRITON]
+# The same, for a test that takes seconds under the interpreter. Only that case of it is slow.
+SLOW_TRITON = [pytest.param("interpreter", marks=[pytest.mark.interpreter, pytest.mark.slow]), GPU]
+SLOW_BACKENDS = ["cpu", *SLOW_TRITON]
 CAPACITY = {
     "rows": 12,
     "prefill_tokens": 40,

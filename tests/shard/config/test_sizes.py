@@ -30,7 +30,10 @@ def peak_bytes(work):
     return arrays + max(accumulate(event.nbytes() for event in events))
 
 
-@pytest.mark.parametrize("shape", [{"vocab_size": 30000}, {"hidden_size": 384, "intermediate_size": 1536}])
+@pytest.mark.parametrize(
+    "shape",
+    [{"vocab_size": 30000}, pytest.param({"hidden_size": 384, "intermediate_size": 1536}, marks=pytest.mark.slow)],
+)
 def test_the_scratch_formula_covers_the_worst_steps_and_is_not_far_above_them(tmp_path, shape):
     tiny = TinyModel(tmp_path, max_position_embeddings=4096, **shape)
     names = [tiny.add_adapter(str(rank), rank).name for rank in (512, 16, 17, 18)]

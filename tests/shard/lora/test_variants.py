@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 
 from lorafleet_shard.errors import AdapterError
 from tests.support.models import ALL, VOCAB, TinyModel, prompt
-from tests.support.stack import BACKENDS, TRITON, Stack
+from tests.support.stack import BACKENDS, SLOW_TRITON, TRITON, Stack
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 TABLE_MODULES = ["embed_tokens", "lm_head"]
@@ -63,7 +63,7 @@ def test_every_variant_matches_peft_in_one_batch(tmp_path, tied):
     assert max(len(step.rows) for step in stack.steps) > 16
 
 
-@pytest.mark.parametrize("backend", TRITON)
+@pytest.mark.parametrize("backend", SLOW_TRITON)
 def test_variants_match_peft_through_graphs_and_large_steps(tmp_path, backend, monkeypatch):
     monkeypatch.setattr("lorafleet_shard.kernels.triton.backend.GRAPH_SIZES", (1, 2, 4))
     model = make_model(tmp_path, tied=True)
@@ -121,6 +121,7 @@ def random_config(rng):
     return config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
 def test_random_combinations_match_peft(tmp_path, tied):
     model = make_model(tmp_path, tied)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from lorafleet_shard.warmup import self_check
 from tests.support.models import ALL, SHAPE, VOCAB, TinyModel, prompt
-from tests.support.stack import BACKENDS, TRITON, Stack
+from tests.support.stack import BACKENDS, SLOW_BACKENDS, TRITON, Stack
 
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e4, "factor": 8.0, "original_max_position_embeddings": 64}
 LINEAR_ROPE = {"rope_type": "linear", "factor": 8.0}
@@ -61,8 +61,16 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("family", FAMILIES)
+def each_family_on_each_backend():
+    """Under the interpreter a family takes seconds, so only Gemma 2, which has the most options, is quick."""
+    for family in FAMILIES:
+        slow = [] if family == "gemma2" else [pytest.mark.slow]
+        yield pytest.param(family, "cpu")
+        yield pytest.param(family, "interpreter", marks=[pytest.mark.interpreter, *slow])
+        yield pytest.param(family, "gpu", marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize(("family", "backend"), list(each_family_on_each_backend()))
 def test_twelve_requests_with_shared_prefixes_and_chunked_prefill_match_peft(tmp_path, family, backend):
     model = TinyModel(tmp_path, **FAMILIES[family])
     model.add_three_adapters()
@@ -75,7 +83,7 @@ def test_twelve_requests_with_shared_prefixes_and_chunked_prefill_match_peft(tmp
     assert max(len({start.slot for start in step.starts}) for step in stack.steps) > 1, "adapters never shared a step"
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", SLOW_BACKENDS)
 def test_odd_ranks_and_base_rows_share_a_batch(tmp_path, backend):
     model = TinyModel(tmp_path, num_hidden_layers=1)
     names = [model.add_adapter(f"r{rank}", rank).name for rank in (48, 1, 64, 5, 8)]
@@ -84,7 +92,7 @@ def test_odd_ranks_and_base_rows_share_a_batch(tmp_path, backend):
     Stack(model, backend).assert_matches_peft(requests)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", SLOW_BACKENDS)
 def test_a_reused_slot_shows_nothing_of_its_last_occupant(tmp_path, backend):
     model = TinyModel(tmp_path)
     model.add_adapter("full", 16)
@@ -213,7 +221,7 @@ def test_a_row_of_nan_fails_alone_and_leaves_nothing_behind(tiny, backend):
     stack.assert_matches_peft([(None, prompt(length), 2) for length in (2, 9, 5)])  # in blocks that held NaN
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", SLOW_BACKENDS)
 @pytest.mark.parametrize("family", ["gemma2", "gemma3", "phi3", "granite"])
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_adapters_change_the_norms_and_the_scaled_embedding_and_head_of_these_families(tmp_path, family, backend):

@@ -14,7 +14,7 @@ from lorafleet_shard.models import load_model_config
 from lorafleet_shard.models.transformers_weights import load_shard
 from lorafleet_shard.warmup import self_check, transformers_check
 from tests.support.models import ALL, VOCAB, TinyModel, prompt
-from tests.support.stack import TRITON, Stack
+from tests.support.stack import SLOW_TRITON, Stack
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 ATTENTION = ALL[:4]
@@ -50,7 +50,7 @@ def test_requests_with_shared_prefixes_and_chunked_prefill_match_peft(tmp_path, 
     assert "Transformers" in stack.decoder.config.runs_in
 
 
-@pytest.mark.parametrize("backend", TRITON)
+@pytest.mark.parametrize("backend", SLOW_TRITON)
 def test_the_gpu_kernels_plug_in_too(tmp_path, backend):
     stack = Stack(make_model(tmp_path, "mixtral"), backend, rows=3, context=16)
     stack.assert_matches_peft([(name, prompt(13), 2) for name in (None, "a", "dora")])
@@ -147,6 +147,7 @@ def test_what_cannot_be_served_is_refused_from_its_config(tmp_path, config, reas
         load_model_config(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_router_has_another_process_refuse_it_before_any_download(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "mamba"}))
     with pytest.raises(ModelError, match=r"^model_type 'mamba' cannot be served"):

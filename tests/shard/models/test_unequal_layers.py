@@ -25,7 +25,7 @@ from lorafleet_shard.models.interface import load_model
 from lorafleet_shard.runner.model_runner import ModelRunner
 from lorafleet_shard.warmup import probe, self_check
 from tests.support.models import SHAPE, Model, prompt
-from tests.support.stack import BACKENDS, CAPACITY, TRITON, Stack, make_device
+from tests.support.stack import CAPACITY, SLOW_BACKENDS, SLOW_TRITON, Stack, make_device
 
 # Each layer's changes to config.json. The last has the first's heads, but sees further back.
 LAYERS = [
@@ -80,7 +80,7 @@ def model(tmp_path_factory):
         yield model
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", SLOW_BACKENDS)
 def test_a_mixed_batch_matches_peft_after_warm_up(model, backend):
     stack = Stack(model, backend, rows=3, prefill_tokens=14)
     if backend != "interpreter":  # there it takes long, and the self-check below makes the same launches
@@ -88,7 +88,7 @@ def test_a_mixed_batch_matches_peft_after_warm_up(model, backend):
     stack.assert_matches_peft([("plain", prompt(19), 3), (None, prompt(9, 1), 3), ("affine", prompt(10, 2), 2)])
 
 
-@pytest.mark.parametrize("backend", TRITON)
+@pytest.mark.parametrize("backend", SLOW_TRITON)
 def test_the_self_check_passes_with_an_adapter_on_each_kind_of_layer(model, backend):
     stack = Stack(model, backend, rows=2, prefill_tokens=2, context=16)
     self_check.run(stack.runner, stack.decoder)

@@ -24,7 +24,7 @@ from lorafleet_shard.quantization.formats import StoredTensors, quantize
 from tests.shard.config.test_sizes import peak_bytes
 from tests.shard.quantization.checkpoints import NAMES, dequantized, on_bitsandbytes, plain, stored_tensors, written
 from tests.support.models import SHAPE, TinyModel, prompt
-from tests.support.stack import Stack
+from tests.support.stack import GPU, Stack
 
 CPU = torch.device("cpu")
 
@@ -36,7 +36,7 @@ def assert_serves(model, backend="cpu", quantize=""):
     Stack(model, backend, quantize=quantize).assert_matches_peft(requests)
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", ["cpu", GPU])
 @pytest.mark.parametrize("name", NAMES)
 def test_adapters_on_a_checkpoint_match_peft_on_the_weights_that_its_library_reads(tmp_path, name, backend):
     assert_serves(dequantized(written() / name, tmp_path), backend)

@@ -9,7 +9,7 @@ from transformers import RepetitionPenaltyLogitsProcessor
 
 from lorafleet_proto import shard_pb2 as pb
 from tests.support.models import EOS, VOCAB, prompt
-from tests.support.stack import BACKENDS, Stack
+from tests.support.stack import BACKENDS, GPU, SLOW_BACKENDS, Stack
 
 RULES = [
     {"repetition_penalty": 1.8},
@@ -51,7 +51,7 @@ def expected_tokens(tiny, answer, rules):
         yield int(token_logits.argmax())
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", SLOW_BACKENDS)
 def test_penalties_biases_and_min_tokens_give_the_expected_tokens_even_after_a_preemption(tiny, backend):
     stack = Stack(tiny, backend, **TIGHT)
     new = 7 if backend == "interpreter" else 40
@@ -66,7 +66,7 @@ def test_penalties_biases_and_min_tokens_give_the_expected_tokens_even_after_a_p
     assert [len(answer.tokens) for answer in answers] == [new, new, new, 5, new]
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", ["cpu", GPU])
 def test_a_grammar_holds_through_preemption_and_leaves_other_rows_alone(tiny, backend):
     pytest.importorskip("llguidance")
     pattern = r"(the|lazy|é)( [0-9]{3}){12}\."
@@ -85,7 +85,7 @@ def test_a_grammar_holds_through_preemption_and_leaves_other_rows_alone(tiny, ba
     assert free.tokens == roomy.generate(requests[4:], temperature=1, seed=3)[0].tokens
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", SLOW_BACKENDS)
 def test_prompt_logprobs_match_peft_across_chunks_and_bypass_the_prefix_cache(tiny, backend):
     stack = Stack(tiny, backend, rows=3, prefill_tokens=20)
     scores = []

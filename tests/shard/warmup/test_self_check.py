@@ -121,6 +121,7 @@ def real_runner(name, dtype, context, monkeypatch):
     return runner, model
 
 
+@pytest.mark.slow
 def test_the_self_check_passes_a_real_model_in_bfloat16_and_stops_one_fault_in_it(monkeypatch):
     runner, model = real_runner(SMOL, "bfloat16", 48, monkeypatch)
     with torch.inference_mode():

@@ -23,6 +23,8 @@ from lorafleet_shard.warmup import probe
 from tests.support.compiling import TARGETS, assert_fits, compile_launches, end_warm_up
 from tests.support.stack import with_layers
 
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]  # the first case compiles for all targets
+
 SIZES = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 # Two layers, since large steps take a way of their own through the last one.
 LLAMA = llama({"model_type": "llama", "num_hidden_layers": 2, "vocab_size": 128_256} | SIZES)
@@ -115,14 +117,12 @@ def compiled():
     return compile_launches(serve)
 
 
-@pytest.mark.timeout(900)  # the first case compiles for all targets
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_fits_the_card_and_compiles_in_warm_up_and_none_later(compiled, target):
     assert {variant.name for variant in compiled[target]} == kernels_in_the_source()
     assert_fits(target, compiled[target])
 
 
-@pytest.mark.timeout(900)
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_kernels_that_find_and_apply_a_filters_cut_round_alike(compiled, target):
     fusing = {variant.name for variant in compiled[target] if variant.may_fuse_multiply_adds}

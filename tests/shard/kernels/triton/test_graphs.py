@@ -10,7 +10,7 @@ from lorafleet_shard.platform.device import Device
 from lorafleet_shard.warmup import self_check
 from lorafleet_shard.warmup.self_check import forward
 from tests.support.models import TinyModel, prompt
-from tests.support.stack import TRITON, Stack
+from tests.support.stack import SLOW_TRITON, TRITON, Stack
 
 # The stand-in launches nothing while it records, which leaves whatever was in memory in the padding.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -70,7 +70,7 @@ def frozen_capture(backend, monkeypatch):
     monkeypatch.setattr(Device, "capture", capture)
 
 
-@pytest.mark.parametrize("backend", TRITON)
+@pytest.mark.parametrize("backend", SLOW_TRITON)
 def test_graphs_captured_with_no_adapter_serve_200_decode_steps(model, backend, frozen_capture):
     graphs = Stack(model, backend)
     eager = Stack(model, "cpu")
@@ -101,7 +101,7 @@ def test_large_graphs_run_lora_without_overlap_and_finish_only_the_sampled_token
     assert any(sum(step.counts) > 4 and not any(step.samples) for step in stack.steps)
 
 
-@pytest.mark.parametrize("backend", TRITON)
+@pytest.mark.parametrize("backend", SLOW_TRITON)
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_the_self_check_passes_sound_kernels(tmp_path, backend, dtype, frozen_capture):
     stack = Stack(TinyModel(tmp_path, "qwen3", head_dim=16, num_hidden_layers=1), backend, dtype)

@@ -88,6 +88,7 @@ def launch(target):
     multiply([*range(FUSED_TOKENS + 2), 512, 8192])
 
 
+@pytest.mark.slow
 def test_the_kernels_fit_each_gpu_and_none_compiles_after_the_check_at_start():
     for target, variants in compile_launches(launch).items():
         assert {variant.name for variant in variants} == {"packed_vector", "packed_matrix", "sum_splits", "dequantize"}
