@@ -1,6 +1,7 @@
 """`python -m lorafleet_shard shard|loader LAUNCH`: a process that serves until its parent is gone."""
 
 import ctypes
+import gc
 import os
 import signal
 import sys
@@ -18,7 +19,9 @@ def main() -> None:
     if sys.platform == "linux":  # unlike the wait on stdin below, this works even when the process is frozen
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
-    # The imports take seconds, so they come after the signals are set up.
+    # The imports take seconds, so they come after the signals are set up. They make millions of lasting objects,
+    # which the garbage collector would walk again and again.
+    gc.disable()
     import grpc
     from google.protobuf.json_format import Parse
 
@@ -26,6 +29,9 @@ def main() -> None:
     from lorafleet_shard.guard import SecretInterceptor
     from lorafleet_shard.loader.service import Loader
     from lorafleet_shard.service import Shard
+
+    gc.freeze()
+    gc.enable()
 
     servicer_class = {"shard": Shard, "loader": Loader}[sys.argv[1]]
     launch = Parse(sys.argv[2], shard_pb2.Launch())
