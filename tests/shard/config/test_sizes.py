@@ -32,7 +32,7 @@ def peak_bytes(work):
 
 @pytest.mark.parametrize(
     "shape",
-    [{"vocab_size": 30000}, pytest.param({"hidden_size": 384, "intermediate_size": 1536}, marks=pytest.mark.slow)],
+    [pytest.param({"vocab_size": 30000}, marks=pytest.mark.slow), {"hidden_size": 384, "intermediate_size": 1536}],
 )
 def test_the_scratch_formula_covers_the_worst_steps_and_is_not_far_above_them(tmp_path, shape):
     tiny = TinyModel(tmp_path, max_position_embeddings=4096, **shape)

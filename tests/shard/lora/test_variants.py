@@ -52,7 +52,7 @@ def request(name, config, new=4):
     return name, [*INVOCATION, 5, vocab - 1, *INVOCATION, 9], new
 
 
-@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+@pytest.mark.parametrize("tied", [pytest.param(False, marks=pytest.mark.slow), True], ids=["untied", "tied"])
 def test_every_variant_matches_peft_in_one_batch(tmp_path, tied):
     model = make_model(tmp_path, tied)
     for name, config in VARIANTS.items():

@@ -194,7 +194,7 @@ def test_preempted_sequences_still_match_peft(tiny):
     ("backend", "dtype"),
     [
         ("cpu", "bfloat16"),
-        ("cpu", "float16"),
+        pytest.param("cpu", "float16", marks=pytest.mark.slow),  # each dtype compiles kernels of its own
         pytest.param("interpreter", "float16", marks=pytest.mark.interpreter),
         pytest.param("gpu", "float16", marks=pytest.mark.gpu),
         pytest.param("gpu", "bfloat16", marks=pytest.mark.gpu),

@@ -57,7 +57,7 @@ def test_the_gpu_kernels_plug_in_too(tmp_path, backend):
     self_check.run(stack.runner, stack.decoder)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.slow)])
 def test_half_precision_passes_the_check_at_start(tmp_path, dtype):
     [answer] = Stack(make_model(tmp_path, "mixtral"), "cpu", dtype).generate([("a", prompt(5), 3)])
     assert len(answer.tokens) == 3

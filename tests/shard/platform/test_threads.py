@@ -37,6 +37,7 @@ def test_a_thread_that_finds_no_core_is_given_up_and_tried_again_later():
     assert subprocess.check_output(command, env=environment(), text=True, timeout=120).split() == ["1", "2"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 def test_loading_warm_up_and_steps_share_one_openmp_team(tiny):
     env = {"OMP_NUM_THREADS": "2", "OMP_DISPLAY_AFFINITY": "true", "OMP_AFFINITY_FORMAT": "member %n is %i"}

@@ -36,6 +36,7 @@ def assert_serves(model, backend="cpu", quantize=""):
     Stack(model, backend, quantize=quantize).assert_matches_peft(requests)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cpu", GPU])
 @pytest.mark.parametrize("name", NAMES)
 def test_adapters_on_a_checkpoint_match_peft_on_the_weights_that_its_library_reads(tmp_path, name, backend):

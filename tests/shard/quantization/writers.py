@@ -4,6 +4,7 @@ Beside each checkpoint goes `expected.pt`: what that library reads back. This ru
 PEFT must not see these libraries, and since only parts of them import without their many dependencies.
 """
 
+import gc
 import importlib.util
 import json
 import math
@@ -211,6 +212,7 @@ WRITERS = {
 }
 
 if __name__ == "__main__":
+    gc.disable()  # most of this program's time goes to imports, whose objects the collector would walk again and again
     torch.set_grad_enabled(False)
     source = Path(sys.argv[1])
     root = Path(sys.argv[2])
@@ -220,3 +222,4 @@ if __name__ == "__main__":
         torch.save(expected, root / name / "expected.pt")
         for path in source.glob("tokenizer*"):
             shutil.copy(path, root / name)
+    gc.freeze()  # or it would walk them once more at exit

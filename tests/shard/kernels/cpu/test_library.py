@@ -73,6 +73,7 @@ def test_a_target_that_cannot_run_here_is_refused_by_name(name, monkeypatch):
         target.current.__wrapped__()
 
 
+@pytest.mark.slow
 def test_cached_kernels_need_no_numba_and_no_threads_beside_pytorchs():
     linear_method(torch.ones(64, 64), None)
     script = """if True:
