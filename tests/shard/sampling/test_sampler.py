@@ -51,7 +51,7 @@ def test_draws_follow_the_distribution_that_transformers_gives(sample, backend, 
     }
     processors = hf.LogitsProcessorList(warpers[name](value) for name, value in settings.items())
     [expected] = processors(None, logits).softmax(1)
-    # The interpreter is too slow for so many searches. The fused kernels are tested to pick as the plain way does.
+    # The interpreter is too slow for so many searches. The fused kernels are tested against the plain ones.
     kernel = TorchSamplingKernel(triton_noise) if backend == "interpreter" else None
     draws = 8000
     sampled = sample(logits, [settings | {"seed": i % 7} for i in range(draws)], range(draws), kernel)

@@ -16,6 +16,8 @@ from tests.support.stack import make_device
 
 
 class LoggingStream:
+    """Stands in for a CUDA stream, and logs each wait for another."""
+
     def __init__(self, name, log):
         self.name = name
         self._log = log
