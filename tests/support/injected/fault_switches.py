@@ -26,6 +26,12 @@ def hold(name):
         time.sleep(0.01)
 
 
+def override(module, name, value):
+    """Changes a constant. A plain assignment would go unnoticed once the constant has been renamed."""
+    assert hasattr(module, name), f"{module.__name__} has no {name}"
+    setattr(module, name, value)
+
+
 def before(owner, name):
     """A decorator: the function runs before each call of `owner.name`, with the same positional arguments."""
 

@@ -1,16 +1,16 @@
 """The faults that can be planted in the router."""
 
-from fault_switches import before, on
+from fault_switches import before, on, override
 
 
 def plant_in_router():
     from lorafleet_router.executor import executor, step_stream, supervisor
     from lorafleet_router.scheduler.core import Scheduler
 
-    supervisor.LONGEST_DELAY = 0.5
+    override(supervisor, "MAX_DELAY_SECONDS", 0.5)
     if on("short-deadlines"):
-        step_stream.MIN_LOAD_TIMEOUT_SECONDS = 0
-        executor.CALL_SECONDS = 15
+        override(step_stream, "MIN_LOAD_TIMEOUT_SECONDS", 0)
+        override(executor, "CALL_SECONDS", 15)
 
     @before(Scheduler, "step_done")
     def _(scheduler, result):
