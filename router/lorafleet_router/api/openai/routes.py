@@ -41,7 +41,7 @@ async def models(http: web.Request) -> web.Response:
 
 @routes.get("/v1/models/{name:.+}")
 async def model(http: web.Request) -> web.Response:
-    """One model. Unlike the list, this validates the adapter."""
+    """One model. An adapter that cannot be served gives its error, unless an earlier version of it still can."""
     engine = http.app[ENGINE]
     name = http.match_info["name"]
     vocab_size = await engine.vocab_size(name, authenticate(http))
