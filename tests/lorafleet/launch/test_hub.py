@@ -24,6 +24,8 @@ FILES = {
 
 
 class Hub(BaseHTTPRequestHandler):
+    """As much of the Hugging Face Hub as a download needs, with `FILES` as its one model."""
+
     def do_GET(self):
         path = unquote(self.path.partition("?")[0])
         if "/tree/" in path:
@@ -38,7 +40,8 @@ class Hub(BaseHTTPRequestHandler):
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(data * (self.command == "GET"))
+        if self.command == "GET":
+            self.wfile.write(data)
 
     do_HEAD = do_GET
 

@@ -1,3 +1,5 @@
+"""The tokenizer that the launcher builds for the router gives the ids that Transformers gives."""
+
 import asyncio
 import json
 

@@ -8,7 +8,8 @@ import urllib.request
 
 headers = {"Authorization": f"Bearer {os.environ.get('KEY', '').strip()}", "Content-Type": "application/json"}
 trust = ssl.create_default_context()
-trust.check_hostname, trust.verify_mode = False, ssl.CERT_NONE  # a certificate need not name the Service
+trust.check_hostname = False  # a certificate need not name the Service
+trust.verify_mode = ssl.CERT_NONE
 
 
 def call(path, body=None):
