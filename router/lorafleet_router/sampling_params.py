@@ -35,14 +35,22 @@ def option(
     default: Any,
     expected: str = "",
     is_valid: Callable[[Any], bool] | None = None,
+    *,
     applied_by: Literal["shard", "router"] = "shard",
+    holds_token_ids: bool = False,
 ) -> Any:
     """Declares an option. Its default must leave the answer as it would be without the option.
 
     A value that fails `is_valid` is refused with "NAME is VALUE, but must be EXPECTED". None is never checked.
     Of a mapping, each value is checked. An option that is applied by the router needs no line in shard.proto.
+    With `holds_token_ids`, admission limits how many it lists, and checks each against the adapter's vocabulary.
     """
-    metadata = {"expected": expected, "is_valid": is_valid, "applied_by": applied_by}
+    metadata = {
+        "expected": expected,
+        "is_valid": is_valid,
+        "applied_by": applied_by,
+        "holds_token_ids": holds_token_ids,
+    }
     if isinstance(default, Mapping):  # a dataclass takes no mapping as a plain default
         return field(default_factory=lambda: default, metadata=metadata)
     return field(default=default, metadata=metadata)
@@ -69,12 +77,14 @@ class SamplingParams:
     repetition_penalty: float = option(1, "from 0.001 to 1,000", lambda penalty: 1e-3 <= penalty <= 1e3)
     frequency_penalty: float = option(0, "from -2 to 2", lambda penalty: -2 <= penalty <= 2)
     presence_penalty: float = option(0, "from -2 to 2", lambda penalty: -2 <= penalty <= 2)
-    logit_bias: Mapping[int, float] = option(NO_BIAS, "from -100 to 100", lambda bias: -100 <= bias <= 100)
+    logit_bias: Mapping[int, float] = option(
+        NO_BIAS, "from -100 to 100", lambda bias: -100 <= bias <= 100, holds_token_ids=True
+    )
     constraint: Constraint | None = option(None)  # noqa: RUF009 (`option` makes a field)
 
     # When to stop.
     stop: tuple[str, ...] = option((), applied_by="router")
-    stop_token_ids: tuple[int, ...] = option((), applied_by="router")
+    stop_token_ids: tuple[int, ...] = option((), applied_by="router", holds_token_ids=True)
     include_stop_str_in_output: bool = option(False, applied_by="router")
     ignore_eos: bool = option(False, applied_by="router")
 
@@ -94,9 +104,11 @@ class Option(NamedTuple):
     expected: str
     is_valid: Callable[[Any], bool] | None
     applied_by: str
+    holds_token_ids: bool
 
 
 OPTIONS = {
     declared.name: Option(declared.type, getattr(SamplingParams(), declared.name), **declared.metadata)
     for declared in fields(SamplingParams)
 }
+TOKEN_ID_OPTIONS = [name for name, declared in OPTIONS.items() if declared.holds_token_ids]

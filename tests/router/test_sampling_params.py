@@ -10,7 +10,7 @@ from lorafleet_router.admission.sequences import to_rules, to_sampling
 from lorafleet_router.api.grpc.messages import to_request
 from lorafleet_router.api.http.bodies import validate
 from lorafleet_router.api.lorax.requests import GenerateBody
-from lorafleet_router.api.openai.requests import ChatBody, CompletionBody, parse
+from lorafleet_router.api.openai.requests import UNSUPPORTED, ChatBody, CompletionBody, parse
 from lorafleet_router.errors import RequestError
 from lorafleet_router.sampling_params import OPTIONS, SamplingParams
 from lorafleet_shard.kernels.sampling import SamplingMetadata
@@ -53,6 +53,11 @@ def test_every_option_is_in_the_grpc_api():
 def test_every_grpc_parameter_is_an_option():
     unread = GRPC_PARAMETERS - OPTIONS.keys() - {"json_schema", "regex", "choice", "blend"}
     assert not unread, f"add {unread} to SamplingParams in router/lorafleet_router/sampling_params.py"
+
+
+def test_no_option_is_still_listed_as_unsupported():
+    stale = (OPTIONS.keys() & UNSUPPORTED.keys()) - {"echo"}  # which the chat route lacks
+    assert not stale, f"remove {stale} from UNSUPPORTED in router/lorafleet_router/api/openai/requests.py"
 
 
 def test_every_option_is_in_the_python_client():
@@ -98,3 +103,16 @@ def test_each_bias_is_checked_and_of_two_bad_options_the_one_declared_first_is_n
 
 def test_the_defaults_need_no_logits_processor():
     assert to_rules(SamplingParams(), 2, frozenset([9]), None) is None
+
+
+@pytest.mark.parametrize("name", ["logit_bias", "stop_token_ids"])
+def test_an_option_that_lists_token_ids_is_limited_in_length_and_to_the_vocabulary(name):
+    def listing(ids):
+        return from_completion({name: dict.fromkeys(map(str, ids), 1) if name == "logit_bias" else list(ids)})
+
+    limits.check(listing(range(1024)))
+    with pytest.raises(RequestError, match=f"^{name} has 1,025 tokens"):
+        limits.check(listing(range(1025)))
+    limits.check_option_tokens(listing([0, 99]).params, vocab=100)
+    with pytest.raises(RequestError, match=f"^{name} has token id 100, outside the vocabulary of 100$"):
+        limits.check_option_tokens(listing([0, 100]).params, vocab=100)

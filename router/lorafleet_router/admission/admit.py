@@ -182,8 +182,7 @@ class Admission:
         """Tokenises the prompts and writes the grammar. This runs on a tokenizer thread."""
         params = request.params
         tokenizer = self._tokenizer.with_tokens(chat_config.added_tokens)
-        limits.check_tokens("logit_bias", list(params.logit_bias), chat_config.vocab)
-        limits.check_tokens("stop_token_ids", list(params.stop_token_ids), chat_config.vocab)
+        limits.check_option_tokens(params, chat_config.vocab)
         encoded = [self._encode_prompt(request, prompt, chat_config, tokenizer) for prompt in request.prompts]
         if params.echo:
             _check_echo(request, prompt_tokens=sum(map(len, encoded)))

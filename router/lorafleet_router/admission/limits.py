@@ -1,4 +1,4 @@
-"""The checks of a request that need neither its adapter nor its tokens."""
+"""The checks of a request's values, sizes and token ids."""
 
 import re
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ from lorafleet_router.request import (
     Request,
     Tools,
 )
-from lorafleet_router.sampling_params import OPTIONS
+from lorafleet_router.sampling_params import OPTIONS, TOKEN_ID_OPTIONS, SamplingParams
 
 
 def check(request: Request) -> None:
@@ -40,6 +40,12 @@ def check_tokens(name: str, ids: list[int], vocab: int) -> None:
     for extreme in (min(ids), max(ids)):
         if not 0 <= extreme < vocab:
             raise RequestError(400, f"{name} has token id {extreme}, outside the vocabulary of {vocab:,}", name)
+
+
+def check_option_tokens(params: SamplingParams, vocab: int) -> None:
+    """The same, for every sampling option that lists token ids."""
+    for name in TOKEN_ID_OPTIONS:
+        check_tokens(name, list(getattr(params, name) or ()), vocab)
 
 
 def _check_values(request: Request) -> None:
@@ -79,8 +85,8 @@ def _check_sizes(request: Request) -> None:
     names = request.model.names if isinstance(request.model, Blend) else (request.model or "",)
     check_size("model", "adapters", len(names), 1, MAX_BLENDED)
     check_size("model", "characters", max(map(len, names)), 0, MAX_NAME_LENGTH)
-    check_size("logit_bias", "tokens", len(params.logit_bias), 0, MAX_LISTED_TOKENS)
-    check_size("stop_token_ids", "tokens", len(params.stop_token_ids), 0, MAX_LISTED_TOKENS)
+    for name in TOKEN_ID_OPTIONS:
+        check_size(name, "tokens", len(getattr(params, name) or ()), 0, MAX_LISTED_TOKENS)
     if request.tools:
         check_size("tools", "tools", len(request.tools.functions), 1, MAX_TOOLS)
     check_size("stop", "strings", len(params.stop), 0, MAX_STOPS)
