@@ -1,4 +1,13 @@
-"""From an adapter's source name to its current version on disk. The loaders do the reading; the registry remembers."""
+"""From an adapter's source name to its current version on disk. The loaders do the reading; the registry remembers.
+
+Nothing watches the files. Once a version's `trusted_until` has passed, the next request has the loader compare its
+stamp with the files' (`Loader.prepare`, in the shard's package). If they differ, the loader packs a new version. The
+old one goes on serving in three cases:
+
+- the files have not settled, since they may still be being written. The loader decides that;
+- the check takes longer than RECHECK_WAIT_SECONDS (`_hold_current`);
+- the new files are broken, out of reach or only just gone (`_last_good_version`).
+"""
 
 import asyncio
 import contextlib

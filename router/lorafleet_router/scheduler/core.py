@@ -5,9 +5,9 @@ A sequence either waits in its adapter's queue, or runs with an `Allocation`. Th
 1. A row of the batch, KV blocks for all known tokens and a hold on the adapter's pages are allocated together or not
    at all. A waiting sequence holds nothing, whether it is new or pre-empted.
 2. What is freed accumulates for the sequence at the front, which others may pass only a bounded number of times. If it
-   stalls for MAX_STALLED_STEPS, a sequence of the most-served adapter is pre-empted.
-3. A sequence is not pre-empted before it has yielded a token, so every admission makes progress. Pre-emption is by
-   recomputation: the sequence is prefilled again when it next runs.
+   stalls for MAX_STALLED_STEPS, a running sequence is pre-empted. So is one when a decode finds no free KV block.
+3. The victim is the youngest sequence of the most-served tenant's most-served adapter. It must have yielded a token, so
+   every admission makes progress. Pre-emption is by recomputation: it is prefilled again when it next runs.
 4. `_end` alone ends a sequence, and `_free` alone returns what it held.
 5. Only the adapters of the first LOOKAHEAD queues are loaded, and never in place of one that is ahead of them.
 6. Two steps are in flight (asynchronous scheduling). The shard applies them in order, so a row, block or page may be
@@ -312,7 +312,7 @@ class Scheduler:
         return self._preempt(rivals)
 
     def _preempt(self, allocations: list[Allocation]) -> bool:
-        """Pre-empts the youngest sequence of the most-served adapter. Returns False if none may be pre-empted."""
+        """Pre-empts one of these, chosen by rule 3. Returns False if none may be pre-empted."""
         eligible = (allocation for allocation in reversed(allocations) if allocation.has_yielded)
         if victim := max(eligible, key=lambda allocation: self.queues.served(allocation.sequence), default=None):
             self._put_back(victim)
