@@ -1,12 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # A file's tests share servers, so a worker takes whole files, in the order that tests/conftest.py gives them.
-PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
-INSTALL := $(BIN)/pip install --no-compile -c constraints.txt
-# pip would compile bytecode on one core. A few packages ship files that are not valid Python, which is harmless.
-COMPILE := $(BIN)/python -m compileall -qq -j 0 .venv/lib || true
+PYTEST := $(BIN)/pytest -q --dist loadfile --no-loadscope-reorder
+# pip would compile every installed module, which takes a minute. Python compiles the few that it imports.
+PIP_INSTALL := pip install --no-compile -c constraints.txt
 
-# With this set, each of the tests' hundreds of processes would compile lorafleet's sources again.
+# With this set, each of the tests' hundreds of processes would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-all lint lint-protos stubs check-stubs check-image simulate docs bench bench-gpu llama-cpp
@@ -16,18 +15,19 @@ demo: .venv/serving
 
 # The quick tests. They need nothing beyond what pip installs.
 test: lint
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) -n 2 -m 'not slow'
 
 # The tests that take long, download a model or run an outside program. `.ci/run` installs those programs.
+# Many of them wait for timeouts, so it takes three workers to keep two cores busy.
 test-slow: .venv/ready check-stubs lint-protos
-	$(PYTEST) -m slow
+	$(PYTEST) -n 3 -m slow
 
 test-all: test test-slow
 
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --num-workers 2
 	$(BIN)/lint-imports
 
 lint-protos:
@@ -76,22 +76,32 @@ llama-cpp: .venv-llama/ready
 docs: .venv/ready
 	$(BIN)/python -m tests.generate_docs
 
-# Only what serving needs.
-.venv/serving: pyproject.toml constraints.txt
+$(BIN)/pip:
 	$(PYTHON) -m venv .venv
-	$(INSTALL) -e .
-	@$(COMPILE)
+
+# Only what serving needs.
+.venv/serving: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/$(PIP_INSTALL) -e .
 	touch $@
 
-# Adds the development tools to the same environment.
-.venv/ready: .venv/serving
-	$(INSTALL) -e '.[dev]'
+# All that the tests need, in the same environment. Its two parts install side by side under `make -j`.
+.venv/ready: .venv/dev .venv/writers/ready
+	touch $@
+
+.venv/dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/$(PIP_INSTALL) -e '.[dev]'
 	@# Its own pins conflict with Transformers, and it works without them.
-	$(INSTALL) --no-deps lorax-client
-	@# They write the tests' quantised checkpoints. They stand apart, since PEFT would import them whole, and fail.
-	$(INSTALL) --no-deps --upgrade --target .venv/writers \
+	$(BIN)/$(PIP_INSTALL) --no-deps lorax-client
+	@# This compiles the largest libraries once, before the tests' workers would all do so.
+	$(BIN)/python -c 'import openai, peft'
+	touch .venv/serving $@
+
+# They write the tests' quantised checkpoints. They stand apart, since PEFT would import them whole, and fail.
+# They have a pip of their own, which does not read the main environment while that is being written.
+.venv/writers/ready: constraints.txt
+	$(PYTHON) -m venv .venv-writers
+	.venv-writers/bin/$(PIP_INSTALL) --no-deps --upgrade --target .venv/writers \
 		autoawq compressed-tensors device-smi gptqmodel logbar loguru pypcre threadpoolctl
-	@$(COMPILE)
 	touch $@
 
 # Stubs from grpcio-tools 1.62.3 carry no version check, so they load on every supported grpcio and
