@@ -53,7 +53,7 @@ def test_live_but_unready_until_warm_then_a_drain_at_sigterm_to_the_group(tiny):
 def test_a_drain_waits_for_a_finished_answer_that_is_still_being_read(tiny):
     fields = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, "top_logprobs": 20, "ignore_eos": True}
     with Server(tiny) as server:
-        client = server.send("/v1/chat/completions", fields | {"max_tokens": 5000})
+        client = server.send("/v1/chat/completions", fields | {"n": 20, "max_tokens": 250})
         response = client.getresponse()
         server.process.terminate()
         with pytest.raises(subprocess.TimeoutExpired):

@@ -46,7 +46,8 @@ def compile_launches(launch, targets=TARGETS):
     """For each target, the variants that `launch(target)` asks for. All targets share one process."""
     child = f"from {__name__} import _compile; _compile()"
     command = [sys.executable, "-c", child, launch.__code__.co_filename, launch.__name__, *targets]
-    run = subprocess.run(command, env=environment(), capture_output=True, text=True, check=False)
+    variables = environment(TRITON_DISABLE_LINE_INFO="1")  # line numbers take time, and only profilers read them
+    run = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stderr[-5000:]
     report = json.loads(run.stdout.splitlines()[-1])
     return {target: [Variant(*fields) for fields in found] for target, found in report.items()}
