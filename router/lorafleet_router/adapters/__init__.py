@@ -4,5 +4,6 @@ registry.py    the state: names, versions, where each lies, pins, errors. The ot
 service.py     what the engine calls: use an adapter for a tenant; list, name, unload and pin adapters
 names.py       the forms of a name: name@digest, a path, a blend
 resolver.py    has the loaders read an adapter's files, again when they change, and records the result
+listing.py     the names that the sources hold
 disk_cache.py  decides which packed files stay on disk
 """

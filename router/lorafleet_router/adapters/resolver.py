@@ -75,7 +75,6 @@ class AdapterResolver:
         self._read_chat_config = read_chat_config
         self._base_model = base_model
         self._lookups: dict[str, Lookup] = {}  # those under way, by source name
-        self._listings: dict[int, asyncio.Task[pb.ListReply]] = {}  # by limit
         self._prepare_slots = asyncio.Semaphore(PREPARES_AT_ONCE)
         self._waiting_for_room = asyncio.Lock()  # held by a new adapter while it waits for room in the disk cache
 
@@ -100,18 +99,6 @@ class AdapterResolver:
                 held.callback(self._cache.release, earlier.version)
                 resolved = earlier
             yield resolved
-
-    async def list_sources(self, limit: int = 0) -> list[str]:
-        """The source names, or up to `limit` of them. Those who ask at the same time share one listing."""
-        if limit not in self._listings or self._listings[limit].done():
-            self._listings[limit] = asyncio.create_task(self._executor.list_adapters(limit))
-        try:
-            reply = await asyncio.shield(self._listings[limit])
-        except ShardError as error:
-            raise RequestError(503, f"the adapters cannot be listed: {error}") from None
-        for problem in reply.problems:
-            log.warning("The adapters of one source cannot be listed: %s", problem)
-        return list(reply.names)
 
     async def _hold_current(self, source_name: str) -> ResolvedAdapter:
         """The current version, after a check of its source if one is due. The caller must release it in the cache."""

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 
 from lorafleet_router.adapters import names
 from lorafleet_router.adapters.disk_cache import DiskCache
+from lorafleet_router.adapters.listing import AdapterListing
 from lorafleet_router.adapters.names import Location
 from lorafleet_router.adapters.registry import AdapterRegistry, ResolvedAdapter
 from lorafleet_router.adapters.resolver import AdapterResolver
@@ -32,6 +33,7 @@ class AdapterService:
         self._settings = settings
         self._registry = registry
         self._resolver = resolver
+        self.listing = AdapterListing(executor)
         self._cache = cache
         self._executor = executor
         self._lora_modules = {name for name, _ in settings.lora_modules}
@@ -42,7 +44,7 @@ class AdapterService:
 
     async def preload(self) -> None:
         """Fetches the adapters that the flags name. Waits for the loader in any case, so that no request has to."""
-        await self._resolver.list_sources(limit=1)
+        await self.listing.list_sources(limit=1)
         for name, _ in self._settings.lora_modules:
             async with self._resolver.use(name, name):
                 pass
@@ -51,7 +53,7 @@ class AdapterService:
                 pass
 
     async def list_names(self, tenant: Tenant) -> list[str]:
-        found = {*await self._resolver.list_sources(), *self._registry.aliases} - {self._settings.base_name}
+        found = {*await self.listing.list_sources(), *self._registry.aliases} - {self._settings.base_name}
         return sorted(filter(tenant.may_use, found))
 
     async def describe_all(self) -> list[Json]:

@@ -258,7 +258,7 @@ class Engine:
             shard_output=self._log_handler.write,
             stack=stack,
         )
-        adapters = await core.resolver.list_sources(limit=1)
+        adapters = await core.adapters.listing.list_sources(limit=1)
         graphs = f", {core.warmup.graphs} graphs" if core.warmup.graphs else ""
         log.info("Model: %s (%s%s)", self.settings.base_name, core.warmup.info.summary, graphs)
         if self.settings.adapter_dir and not adapters:
