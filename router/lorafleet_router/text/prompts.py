@@ -4,8 +4,8 @@ from array import array
 
 from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Chat, Prompt, Request, TokenSpan
-from lorafleet_router.text import template
 from lorafleet_router.text.chat_config import ChatConfig
+from lorafleet_router.text.conversation import ConversationError, render_chat
 from lorafleet_router.text.tokenizer import Tokenizer
 
 MAX_TOKENIZED = 1 << 18
@@ -59,6 +59,6 @@ def _render(request: Request, chat: Chat, chat_config: ChatConfig) -> str:
     tools = request.tools and [{"type": "function", "function": function} for function in request.tools.functions]
     variables = {**chat_config.special_tokens, **chat.variables, "tools": tools}
     try:
-        return template.render(source, chat.messages, variables).encode().decode()
-    except Exception as error:  # a template is a program, and can raise anything
-        raise RequestError(400, f"the chat template failed: {error!r}"[:1000], "messages") from None
+        return render_chat(source, chat.messages, variables)
+    except ConversationError as error:
+        raise RequestError(400, error.message, error.field) from None

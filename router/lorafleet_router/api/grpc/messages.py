@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, MutableSequence
 from typing import Any
 
 from lorafleet_proto import inference_pb2 as api
-from lorafleet_router.api import fields
+from lorafleet_router.api import chat_fields, fields
 from lorafleet_router.api.http.bodies import json_object
 from lorafleet_router.engine import OutputProcessor
 from lorafleet_router.errors import RequestError
@@ -111,9 +111,12 @@ def _chat(chat: api.ChatRequest) -> tuple[Chat, Tools | None]:
     return Chat(messages, variables), fields.make_tools(functions, choice=choice, name=name, parallel=parallel)
 
 
-def _message(message: api.Message) -> fields.Message:
-    calls = [fields.ToolCall(fields.FunctionCall(call.name, call.arguments), call.id) for call in message.tool_calls]
-    return fields.Message(
+def _message(message: api.Message) -> chat_fields.Message:
+    calls = [
+        chat_fields.ToolCall(chat_fields.FunctionCall(call.name, call.arguments), call.id)
+        for call in message.tool_calls
+    ]
+    return chat_fields.Message(
         role=message.role,
         content=message.content,
         name=message.name,
@@ -122,9 +125,9 @@ def _message(message: api.Message) -> fields.Message:
     )
 
 
-def _function(tool: api.Tool) -> fields.Function:
+def _function(tool: api.Tool) -> chat_fields.Function:
     parameters = json_object(tool.parameters, "tools") if tool.parameters else None
-    return fields.Function(name=tool.name, description=tool.description or None, parameters=parameters)
+    return chat_fields.Function(name=tool.name, description=tool.description or None, parameters=parameters)
 
 
 class ResponseBuilder:

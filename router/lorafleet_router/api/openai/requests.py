@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
-from lorafleet_router.api import fields
+from lorafleet_router.api import chat_fields, fields
 from lorafleet_router.api.http.bodies import json_object, validate
 from lorafleet_router.api.sampling_fields import sampling_fields, sampling_params
 from lorafleet_router.errors import RequestError
@@ -205,14 +205,14 @@ class CompletionBody(Body, kw_only=True):  # type: ignore[call-arg]
 class Tool(msgspec.Struct):
     """A tool that the model may call or, as the `tool_choice`, the one that it must call."""
 
-    function: fields.Function
+    function: chat_fields.Function
     type: Literal["function"] = "function"
 
 
 class ChatBody(Body, kw_only=True):  # type: ignore[call-arg]
     """A conversation to answer. `model` names an adapter or the base, whose chat template makes the prompt."""
 
-    messages: list[fields.Message]
+    messages: list[chat_fields.Message]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0

@@ -3,7 +3,7 @@
 import msgspec
 from aiohttp import web
 
-from lorafleet_router.api import fields
+from lorafleet_router.api import chat_fields, fields
 from lorafleet_router.api.http.bodies import read_body, read_object, takes, validate
 from lorafleet_router.api.http.middleware import ENGINE, ERROR_SHAPE, authenticate, json_response
 from lorafleet_router.api.lorax import routes as lorax
@@ -33,7 +33,7 @@ class TokenizeBody(msgspec.Struct):
 
     model: str | None = None
     prompt: str | None = None
-    messages: list[fields.Message] | None = None
+    messages: list[chat_fields.Message] | None = None
     tools: list[Tool] = []
     add_generation_prompt: bool = True
     chat_template_kwargs: Json = {}
