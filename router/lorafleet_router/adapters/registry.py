@@ -1,30 +1,26 @@
-"""The one owner of adapters' state: names, versions, where each version lies, pins, traffic and errors. No I/O.
+"""The one owner of adapters' state: names, versions, where each version lies, and pins. No I/O.
 
 An adapter is known in three ways:
 
-    name          what clients and operators say. It has a record of its traffic and errors, and may be pinned.
+    name          what clients and operators say. It may be pinned, and traffic.py counts its requests.
       | (the same, unless /v1/load_lora_adapter has made the name an alias)
     source name   what the adapter is called in --adapter-dir, on S3 or on the Hub. It has a `ResolvedAdapter`.
       |
     digest        the hash of its packed weights. It has an `AdapterVersion`, which is a file in the disk cache.
 
-The scheduler knows only digests. It decides which versions are in the device's pool, and the registry is its only
-contact about that: it tells the scheduler what is pinned, and reads from it what is there.
+The scheduler knows only digests. It decides which versions are in the device's pool, and the registry tells it
+which are pinned.
 """
 
-import contextlib
-from collections import Counter, OrderedDict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_router.request import Json
 from lorafleet_router.scheduler.core import Scheduler
 from lorafleet_router.scheduler.sequence import Adapter
 from lorafleet_router.telemetry.report import NEVER, Period
 from lorafleet_router.text.chat_config import ChatConfig
 
-MAX_RECORDS = 16384
 CURRENT = ""  # in place of a digest: the version that a source name has now
 
 
@@ -58,31 +54,15 @@ class ResolvedAdapter:
     update_error: str = ""  # what is wrong with the files that should have replaced it
 
 
-@dataclass
-class AdapterRecord:
-    """The traffic and the errors of one name."""
-
-    requests: int = 0  # requests for tokens that have ended
-    failures: int = 0  # among those
-    error: str | None = None  # of the adapter itself
-    digest: str | None = None  # of the current version, at its last use
-
-
 class AdapterRegistry:
     """Everything that the router remembers about adapters."""
 
-    def __init__(self, scheduler: Scheduler, page_bytes: int) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._page_bytes = page_bytes
         self._aliases: dict[str, str] = {}  # from a name to its source name
         self._resolved: dict[tuple[str, str], ResolvedAdapter] = {}  # by source name, and CURRENT or an earlier digest
         self._versions: dict[str, AdapterVersion] = {}  # by digest
         self._pins: dict[str, str] = {}  # from a name to its current digest
-        self._records: OrderedDict[str, AdapterRecord] = OrderedDict()  # by name, least recently used first
-        self._resolving = Counter[str]()  # by name, the requests that wait for its source to be checked
-        # /metrics may ask for these names every 50 ms, so they are kept until the pool or a record's digest changes.
-        self._names_on_device = frozenset[str]()
-        self._pool_revision: object = None
 
     # Names
 
@@ -180,6 +160,10 @@ class AdapterRegistry:
 
     # Pins, and the device's pool
 
+    @property
+    def pinned_names(self) -> Collection[str]:
+        return self._pins.keys()
+
     def is_pinned(self, name: str) -> bool:
         return name in self._pins
 
@@ -204,115 +188,3 @@ class AdapterRegistry:
     def evict_from_device(self, version: AdapterVersion) -> None:
         """Frees its pages, unless a running sequence uses them."""
         self._scheduler.pages.evict(version.digest)
-
-    # Traffic and errors
-
-    @contextlib.contextmanager
-    def resolving(self, name: str) -> Iterator[None]:
-        """During the block, a request counts as waiting for this adapter."""
-        self._resolving[name] += 1
-        try:
-            yield
-        finally:
-            self._resolving[name] -= 1
-            if not self._resolving[name]:
-                del self._resolving[name]
-
-    def record_use(self, name: str, resolved: ResolvedAdapter, is_current: bool) -> None:
-        """A pin follows its name to a new version."""
-        record = self._touch_record(name)
-        record.error = resolved.update_error or None
-        if not is_current:
-            return
-        digest = resolved.version.digest
-        if record.digest != digest:
-            record.digest = digest
-            self._pool_revision = None
-        if name in self._pins:
-            self.pin(name, digest)
-
-    def record_error(self, name: str, message: str) -> None:
-        self._touch_record(name).error = message
-
-    def count_request(self, name: str, failed: bool) -> bool:
-        """Returns False, and counts nothing, if the name has no record: nothing was ever found under it."""
-        record = self._records.get(name)
-        if not record:
-            return False
-        record.requests += 1
-        if failed:
-            record.failures += 1
-        return True
-
-    def has_record(self, name: str) -> bool:
-        return name in self._records
-
-    def remove_record(self, name: str) -> None:
-        self._records.pop(name, None)
-        self._pool_revision = None
-
-    def _touch_record(self, name: str) -> AdapterRecord:
-        record = self._records.pop(name, None) or AdapterRecord()
-        self._records[name] = record
-        if len(self._records) > MAX_RECORDS:
-            self.remove_record(next(iter(self._records)))
-        return record
-
-    # Reports
-
-    def names_in_use(self) -> set[str]:
-        """The names that are pinned, or that requests have used and that are still on disk."""
-        return {*self._pins, *(name for name in self._records if self.resolved(self.source_name(name)))}
-
-    def recent_names(self) -> list[str]:
-        """The names that requests have used, latest first."""
-        first_uses = [name for name in self._resolving if name not in self._records]
-        return [*first_uses, *reversed(self._records)]
-
-    def names_on_device(self) -> frozenset[str]:
-        pages = self._scheduler.pages
-        if pages.revision is not self._pool_revision:
-            ready = pages.resident.keys() - pages.loading
-            names = [name for name, record in self._records.items() if record.digest in ready]
-            self._names_on_device = frozenset(names)
-            self._pool_revision = pages.revision
-        return self._names_on_device
-
-    def names_awaited(self) -> frozenset[str]:
-        """The names that requests are waiting to have on the device."""
-        pages = self._scheduler.pages
-        awaited = {digest for digest in self._scheduler.queues.waiting() if not pages.is_ready(digest)}
-        queued = [name for name, record in self._records.items() if record.digest in awaited] if awaited else []
-        return frozenset([*queued, *self._resolving]) - self.names_on_device()
-
-    def describe(self, names: Iterable[str]) -> list[Json]:
-        """The state of each, as GET /v1/adapters gives it."""
-        queued = self._scheduler.queues.waiting()
-        return [self._describe_one(name, queued) for name in names]
-
-    def _describe_one(self, name: str, queued: Counter[str]) -> Json:
-        record = self._records.get(name, AdapterRecord())
-        state: Json = {
-            "name": name,
-            "tier": "source",
-            "digest": None,
-            "rank": None,
-            "bytes": None,
-            "running": 0,
-            "waiting": self._resolving[name],
-            "pinned": name in self._pins,
-            "requests": record.requests,
-            "errors": record.failures,
-            "last_error": record.error,
-        }
-        if resolved := self.resolved(self.source_name(name)):
-            version = resolved.version
-            pages = self._scheduler.pages
-            resident = pages.resident.get(version.digest)
-            state["tier"] = "device" if pages.is_ready(version.digest) else "disk"
-            state["digest"] = version.digest
-            state["rank"] = version.rank
-            state["bytes"] = version.adapter.pages * self._page_bytes
-            state["running"] = resident.holders if resident else 0
-            state["waiting"] += queued[version.digest]
-        return state

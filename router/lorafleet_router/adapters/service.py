@@ -9,6 +9,7 @@ from lorafleet_router.adapters.listing import AdapterListing
 from lorafleet_router.adapters.names import Location
 from lorafleet_router.adapters.registry import AdapterRegistry, ResolvedAdapter
 from lorafleet_router.adapters.resolver import AdapterResolver
+from lorafleet_router.adapters.traffic import AdapterTraffic
 from lorafleet_router.config import Settings
 from lorafleet_router.errors import RequestError, quoted
 from lorafleet_router.executor.executor import Executor
@@ -26,12 +27,14 @@ class AdapterService:
         *,
         settings: Settings,
         registry: AdapterRegistry,
+        traffic: AdapterTraffic,
         resolver: AdapterResolver,
         cache: DiskCache,
         executor: Executor,
     ) -> None:
         self._settings = settings
         self._registry = registry
+        self._traffic = traffic
         self._resolver = resolver
         self.listing = AdapterListing(executor)
         self._cache = cache
@@ -58,7 +61,7 @@ class AdapterService:
 
     async def describe_all(self) -> list[Json]:
         listed = await self.list_names(OPERATOR)  # first, as requests change the registry meanwhile
-        return self._registry.describe(sorted({*listed, *self._registry.names_in_use()}))
+        return self._traffic.describe(sorted({*listed, *self._traffic.names_in_use()}))
 
     def count_request(self, model: str | Blend | None, tenant: Tenant, failed: bool) -> str | None:
         """For a request that has ended. Returns its name in the metrics; None if it named nothing that it may use."""
@@ -68,7 +71,7 @@ class AdapterService:
             return self._settings.base_name
         without_digest, _ = names.split_digest(model[: MAX_NAME_LENGTH + 1])
         name = self._locate(without_digest).name
-        return name if tenant.may_use(name) and self._registry.count_request(name, failed) else None
+        return name if tenant.may_use(name) and self._traffic.count_request(name, failed) else None
 
     async def add_alias(self, name: str, path: str, replace: bool) -> None:
         """`path` is a source name, or a path inside an --adapter-dir. The adapter there is validated first."""
@@ -98,7 +101,8 @@ class AdapterService:
         source_name = registry.source_name(name)
         registry.remove_alias(name)
         # Another alias, or requests that use the source name itself, keep the adapter loaded.
-        is_shared = registry.has_alias_for(source_name) or (source_name != name and registry.has_record(source_name))
+        is_used_directly = source_name != name and self._traffic.has_record(source_name)
+        is_shared = registry.has_alias_for(source_name) or is_used_directly
         resolved = registry.resolved(source_name)
         if not (was_alias or is_shared or resolved):
             raise RequestError(404, f"adapter {quoted(name)} is not loaded", "lora_name", "model_not_found")
@@ -106,7 +110,7 @@ class AdapterService:
             registry.forget(source_name)
             if not resolved.version.resolved_as and self._cache.evict(resolved.version):
                 registry.evict_from_device(resolved.version)
-        registry.remove_record(name)
+        self._traffic.remove_record(name)
 
     async def pin(self, name: str) -> None:
         """Keeps the adapter on disk, and on the device once it is there."""
@@ -124,16 +128,18 @@ class AdapterService:
         async with contextlib.AsyncExitStack() as held:
             try:
                 source_name = self._source_name(name, tenant)
-                with self._registry.resolving(name):
+                with self._traffic.resolving(name):
                     resolved = await held.enter_async_context(self._resolver.use(source_name, name, digest))
             except RequestError as error:
                 if error.status != 404:
-                    self._registry.record_error(name, error.message)
+                    self._traffic.record_error(name, error.message)
                 elif self._registry.is_pinned(name) and error.code == "model_not_found" and tenant.may_use(name):
                     self._registry.unpin(name)  # it has been deleted from its source
                 raise
             location.check_source(resolved.sources, "model")
-            self._registry.record_use(name, resolved, is_current=not digest)
+            self._traffic.record_use(name, resolved, is_current=not digest)
+            if not digest and self._registry.is_pinned(name):  # a pin follows its name to a new version
+                self._registry.pin(name, resolved.version.digest)
             yield resolved
 
     @contextlib.asynccontextmanager

@@ -15,6 +15,7 @@ from lorafleet_router.adapters.disk_cache import DiskCache
 from lorafleet_router.adapters.registry import AdapterRegistry
 from lorafleet_router.adapters.resolver import AdapterResolver
 from lorafleet_router.adapters.service import AdapterService
+from lorafleet_router.adapters.traffic import AdapterTraffic
 from lorafleet_router.admission.admit import TOKENIZER_THREADS, Admission
 from lorafleet_router.admission.concurrency import ConcurrencyLimiter
 from lorafleet_router.admission.grammars import GrammarCompiler
@@ -54,6 +55,7 @@ class EngineCore:
     limiter: ConcurrencyLimiter
     adapters: AdapterService
     registry: AdapterRegistry
+    traffic: AdapterTraffic
     resolver: AdapterResolver
     disk_cache: DiskCache
     step_loop: StepLoop
@@ -135,7 +137,8 @@ async def start_core(
     base_chat_config = chat_config.of_model(model_folder, tokenizer_folder, tokenizer, warmup.info.vocab_size)
 
     scheduler = Scheduler(warmup.budget.capacity)
-    registry = AdapterRegistry(scheduler, page_bytes=warmup.info.sizes.page)
+    registry = AdapterRegistry(scheduler)
+    traffic = AdapterTraffic(registry, scheduler, page_bytes=warmup.info.sizes.page)
     step_loop = StepLoop(scheduler, registry.source_name_of_digest)
     executor = Executor(supervisor, warmup, scheduler)
     start_task(stack, supervisor.run(step_loop))
@@ -150,7 +153,7 @@ async def start_core(
         base_model=settings.model,
     )
     adapters = AdapterService(
-        settings=settings, registry=registry, resolver=resolver, cache=disk_cache, executor=executor
+        settings=settings, registry=registry, traffic=traffic, resolver=resolver, cache=disk_cache, executor=executor
     )
     try:
         await adapters.preload()
@@ -173,6 +176,7 @@ async def start_core(
         limiter=limiter,
         adapters=adapters,
         registry=registry,
+        traffic=traffic,
         resolver=resolver,
         disk_cache=disk_cache,
         step_loop=step_loop,

@@ -166,15 +166,15 @@ class Engine:
 
     def describe_adapters(self, names: Iterable[str]) -> list[Json]:
         """The state of these adapters. This asks no source, so it is quick."""
-        return self._core.registry.describe(names)
+        return self._core.traffic.describe(names)
 
     def recent_adapters(self) -> list[str]:
         """The names that requests have used, latest first."""
-        return self._core.registry.recent_names()
+        return self._core.traffic.recent_names()
 
     def adapter_residency(self) -> AdapterResidency:
-        registry = self._core.registry
-        return AdapterResidency(on_device=registry.names_on_device(), awaited=registry.names_awaited())
+        traffic = self._core.traffic
+        return AdapterResidency(on_device=traffic.names_on_device(), awaited=traffic.names_awaited())
 
     async def add_adapter_alias(self, name: str, path: str, replace: bool) -> None:
         """Makes `name` another name for the adapter at `path`. With `replace`, the name may be an alias already."""

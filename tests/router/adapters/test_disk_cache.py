@@ -49,7 +49,7 @@ async def settle():
 
 def make_cache(cache_bytes):
     executor = FakeExecutor()
-    registry = AdapterRegistry(Scheduler(executor.budget.capacity), page_bytes=1)
+    registry = AdapterRegistry(Scheduler(executor.budget.capacity))
     cache = DiskCache(registry, executor, cache_bytes)
     resolver = AdapterResolver(
         registry=registry, cache=cache, executor=executor, read_chat_config=lambda reply: None, base_model="model"

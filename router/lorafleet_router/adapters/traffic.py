@@ -1,0 +1,148 @@
+"""Counts the requests and errors of each adapter's name, and reports them with where the adapter lies. No I/O."""
+
+import contextlib
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from lorafleet_router.adapters.registry import AdapterRegistry, ResolvedAdapter
+from lorafleet_router.request import Json
+from lorafleet_router.scheduler.core import Scheduler
+
+MAX_RECORDS = 16384
+
+
+@dataclass
+class AdapterRecord:
+    """The traffic and the errors of one name."""
+
+    requests: int = 0  # requests for tokens that have ended
+    failures: int = 0  # among those
+    error: str | None = None  # of the adapter itself
+    digest: str | None = None  # of the current version, at its last use
+
+
+class AdapterTraffic:
+    """What operators and load balancers are told of each name. It only reads the registry and the scheduler."""
+
+    def __init__(self, registry: AdapterRegistry, scheduler: Scheduler, page_bytes: int) -> None:
+        self._registry = registry
+        self._scheduler = scheduler
+        self._page_bytes = page_bytes
+        self._records: OrderedDict[str, AdapterRecord] = OrderedDict()  # by name, least recently used first
+        self._resolving = Counter[str]()  # by name, the requests that wait for its source to be checked
+        # /metrics may ask for these names every 50 ms, so they are kept until the pool or a record's digest changes.
+        self._names_on_device = frozenset[str]()
+        self._pool_revision: object = None
+
+    # Traffic and errors
+
+    @contextlib.contextmanager
+    def resolving(self, name: str) -> Iterator[None]:
+        """During the block, a request counts as waiting for this adapter."""
+        self._resolving[name] += 1
+        try:
+            yield
+        finally:
+            self._resolving[name] -= 1
+            if not self._resolving[name]:
+                del self._resolving[name]
+
+    def record_use(self, name: str, resolved: ResolvedAdapter, is_current: bool) -> None:
+        record = self._touch_record(name)
+        record.error = resolved.update_error or None
+        if not is_current:
+            return
+        digest = resolved.version.digest
+        if record.digest != digest:
+            record.digest = digest
+            self._pool_revision = None
+
+    def record_error(self, name: str, message: str) -> None:
+        self._touch_record(name).error = message
+
+    def count_request(self, name: str, failed: bool) -> bool:
+        """Returns False, and counts nothing, if the name has no record: nothing was ever found under it."""
+        record = self._records.get(name)
+        if not record:
+            return False
+        record.requests += 1
+        if failed:
+            record.failures += 1
+        return True
+
+    def has_record(self, name: str) -> bool:
+        return name in self._records
+
+    def remove_record(self, name: str) -> None:
+        self._records.pop(name, None)
+        self._pool_revision = None
+
+    def _touch_record(self, name: str) -> AdapterRecord:
+        record = self._records.pop(name, None) or AdapterRecord()
+        self._records[name] = record
+        if len(self._records) > MAX_RECORDS:
+            self.remove_record(next(iter(self._records)))
+        return record
+
+    # Reports
+
+    def names_in_use(self) -> set[str]:
+        """The names that are pinned, or that requests have used and that are still on disk."""
+        return {*self._registry.pinned_names, *(name for name in self._records if self._current(name))}
+
+    def recent_names(self) -> list[str]:
+        """The names that requests have used, latest first."""
+        first_uses = [name for name in self._resolving if name not in self._records]
+        return [*first_uses, *reversed(self._records)]
+
+    def names_on_device(self) -> frozenset[str]:
+        pages = self._scheduler.pages
+        if pages.revision is not self._pool_revision:
+            ready = pages.resident.keys() - pages.loading
+            names = [name for name, record in self._records.items() if record.digest in ready]
+            self._names_on_device = frozenset(names)
+            self._pool_revision = pages.revision
+        return self._names_on_device
+
+    def names_awaited(self) -> frozenset[str]:
+        """The names that requests are waiting to have on the device."""
+        pages = self._scheduler.pages
+        awaited = {digest for digest in self._scheduler.queues.waiting() if not pages.is_ready(digest)}
+        queued = [name for name, record in self._records.items() if record.digest in awaited] if awaited else []
+        return frozenset([*queued, *self._resolving]) - self.names_on_device()
+
+    def describe(self, names: Iterable[str]) -> list[Json]:
+        """The state of each, as GET /v1/adapters gives it."""
+        queued = self._scheduler.queues.waiting()
+        return [self._describe_one(name, queued) for name in names]
+
+    def _describe_one(self, name: str, queued: Counter[str]) -> Json:
+        record = self._records.get(name, AdapterRecord())
+        state: Json = {
+            "name": name,
+            "tier": "source",
+            "digest": None,
+            "rank": None,
+            "bytes": None,
+            "running": 0,
+            "waiting": self._resolving[name],
+            "pinned": self._registry.is_pinned(name),
+            "requests": record.requests,
+            "errors": record.failures,
+            "last_error": record.error,
+        }
+        if resolved := self._current(name):
+            version = resolved.version
+            pages = self._scheduler.pages
+            resident = pages.resident.get(version.digest)
+            state["tier"] = "device" if pages.is_ready(version.digest) else "disk"
+            state["digest"] = version.digest
+            state["rank"] = version.rank
+            state["bytes"] = version.adapter.pages * self._page_bytes
+            state["running"] = resident.holders if resident else 0
+            state["waiting"] += queued[version.digest]
+        return state
+
+    def _current(self, name: str) -> ResolvedAdapter | None:
+        return self._registry.resolved(self._registry.source_name(name))
