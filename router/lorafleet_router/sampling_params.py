@@ -92,8 +92,9 @@ class SamplingParams:
     logprobs: int | None = option(None)
     # Reports the prompt's tokens too, with their logprobs if those are asked for. max_tokens may then be 0.
     echo: bool = option(False, applied_by="router")
-    # Keeps only this many of the prompt's last tokens.
+    # Shortens the prompt to this many tokens, by cutting off its start ("left") or its end ("right").
     truncate_prompt_tokens: int | None = option(None, "at least 1", lambda tokens: tokens >= 1, applied_by="router")
+    truncation_side: Literal["left", "right"] = option("left", applied_by="router")
 
 
 class Option(NamedTuple):

@@ -15,8 +15,9 @@ from lorafleet_router.errors import RequestError
 from lorafleet_router.sampling_params import OPTIONS, SamplingParams
 from lorafleet_shard.kernels.sampling import SamplingMetadata
 
-# The gRPC API has `constraint` as a oneof and `echo` beside its parameters, and lacks the other three.
-NOT_GRPC_PARAMETERS = {"constraint", "echo", "typical_p", "include_stop_str_in_output", "truncate_prompt_tokens"}
+# The gRPC API has `constraint` as a oneof and `echo` beside its parameters, and lacks the others.
+NOT_GRPC_PARAMETERS = {"constraint", "echo", "typical_p", "include_stop_str_in_output"}
+NOT_GRPC_PARAMETERS |= {"truncate_prompt_tokens", "truncation_side"}
 # The shard gets these as `grammar`, and as `biased_tokens` and `biases`.
 TRANSLATED_FOR_THE_SHARD = {"constraint", "logit_bias"}
 # The kernels get the seed mixed with the position, as `seeds`, and the sampler computes the logprobs itself.

@@ -37,12 +37,14 @@ def encode(
 ) -> list[int] | None:
     """The prompt's token ids, or None if they are well over `limit`, which is found without encoding all of it."""
     truncate = request.params.truncate_prompt_tokens
+    keeps_start = request.params.truncation_side == "right"
     if isinstance(prompt, list | array):
-        return list(prompt[-(truncate or 0) :])
+        return list(prompt[:truncate] if keeps_start else prompt[-(truncate or 0) :])
     special = isinstance(prompt, str) if request.add_special_tokens is None else request.add_special_tokens
     text = prompt if isinstance(prompt, str) else _render(request, prompt, chat_config)
     if truncate and truncate <= limit:
-        return tokenizer.encode_end(text, special, truncate)
+        encode_part = tokenizer.encode_start if keeps_start else tokenizer.encode_end
+        return encode_part(text, special, truncate)
     return tokenizer.encode(text, special, limit)
 
 

@@ -95,6 +95,15 @@ class Tokenizer:
                 return None
             size *= 2
 
+    def encode_start(self, text: str, add_special_tokens: bool, count: int) -> list[int]:
+        """The first `count` tokens, or all if there are fewer."""
+        size = FIRST_SAMPLE_CHARACTERS * count + 1024
+        while True:  # encodes ever more of the text's start, until that has enough tokens or is all of it
+            ids: list[int] = self.encode_with_offsets(text[:size], add_special_tokens).ids
+            if len(ids) > count + CUT_MARGIN_TOKENS or size >= len(text):
+                return ids[:count]
+            size *= 2
+
     def encode_end(self, text: str, add_special_tokens: bool, count: int) -> list[int]:
         """At most `count` tokens: any that the tokenizer puts first, and then the text's last."""
         size = FIRST_SAMPLE_CHARACTERS * count + 1024

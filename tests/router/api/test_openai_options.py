@@ -97,7 +97,7 @@ def test_stop_tokens_and_strings_are_named_and_can_stay_in_the_text(tiny, server
         assert (choice["text"], choice["finish_reason"], choice["stop_reason"]) == (text, "stop", reason)
 
 
-def test_a_prompt_can_be_cut_to_its_end_or_go_without_special_tokens(tiny, server):
+def test_a_prompt_can_be_cut_on_either_side_or_go_without_special_tokens(tiny, server):
     def ids(text, **fields):
         return server.complete(None, text, 1, **fields)["choices"][0]["prompt_token_ids"]
 
@@ -105,6 +105,9 @@ def test_a_prompt_can_be_cut_to_its_end_or_go_without_special_tokens(tiny, serve
     whole = tiny.tokenizer.encode(text)
     assert ids(text, truncate_prompt_tokens=7) == whole[:1] + whole[-6:]
     assert ids(whole, truncate_prompt_tokens=7) == whole[-7:]
+    for form in (text, whole):
+        assert ids(form, truncate_prompt_tokens=7, truncation_side="right") == whole[:7]
+    assert ids(whole[:9], truncation_side="right") == whole[:9]
     assert ids("the dog", truncate_prompt_tokens=99) == tiny.tokenizer.encode("the dog")
     assert ids("the dog", add_special_tokens=False) == tiny.tokenizer.encode("the dog", add_special_tokens=False)
 
