@@ -41,6 +41,7 @@ MACHINE_OPTIONS = [
 ]
 SECRET_VARIABLE = "LORAFLEET_SHARD_SECRET"
 SECRET_KEY = "lorafleet-secret"  # in a call's metadata
+RETRY_AFTER_KEY = "retry-after"  # in the trailing metadata of a call that failed: the seconds until a retry can help
 
 
 def protocol() -> str:

@@ -13,13 +13,16 @@ class StartError(Exception):
 class RequestError(Exception):
     """One request fails. Every front end translates this to its own wire format."""
 
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None, *, retry_after: int = 1
+    ) -> None:
         """`status` is HTTP's. As in OpenAI's errors, `param` is the field at fault, and `code` is for programs."""
         super().__init__(message)
         self.status = status
         self.message = message
         self.param = param
         self.code = code
+        self.retry_after = retry_after  # in seconds; sent with a 429 or a 503
 
     def body(self) -> dict[str, dict[str, str | None]]:
         """In OpenAI's shape, which is that of every HTTP error but those of LoRAX's routes."""
@@ -30,9 +33,10 @@ class RequestError(Exception):
 class ShardError(Exception):
     """A call to a shard failed. UNAVAILABLE means that a process is dead or frozen; other codes are its own answer."""
 
-    def __init__(self, code: grpc.StatusCode, message: str) -> None:
+    def __init__(self, code: grpc.StatusCode, message: str, retry_after: int = 1) -> None:
         super().__init__(message)
         self.code = code
+        self.retry_after = retry_after  # the seconds until the same call may succeed
 
 
 def quoted(text: str) -> str:

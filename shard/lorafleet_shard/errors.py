@@ -10,7 +10,11 @@ class AdapterError(Exception):
 
 
 class SourceError(Exception):
-    """A remote source failed; the adapter itself may be fine."""
+    """A source cannot supply an adapter's files for now; the adapter itself may be fine."""
+
+    def __init__(self, message: str, retry_after: int = 1) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after  # the seconds until it is worth asking again
 
 
 class AdapterNotFoundError(AdapterError):

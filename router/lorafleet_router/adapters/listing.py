@@ -20,7 +20,7 @@ class AdapterListing:
     async def list_sources(self, limit: int = 0) -> list[str]:
         """The source names, or up to `limit` of them. Those who ask at the same time share one listing."""
         if limit not in self._listings or self._listings[limit].done():
-            self._listings[limit] = asyncio.create_task(self._executor.list_adapters(limit))
+            self._listings[limit] = asyncio.create_task(self._executor.list_adapters(pb.ListRequest(limit=limit)))
         try:
             reply = await asyncio.shield(self._listings[limit])
         except ShardError as error:

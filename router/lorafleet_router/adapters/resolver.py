@@ -229,7 +229,7 @@ class AdapterResolver:
             resolved,
             str(error),
             last_seen=resolved.last_seen if missing else now,
-            trusted_until=now + RECHECK_AFTER_FAILURE_SECONDS,
+            trusted_until=now + max(RECHECK_AFTER_FAILURE_SECONDS, error.retry_after),
         )
         return resolved
 
@@ -241,4 +241,5 @@ def _explain(name: str, error: ShardError) -> RequestError:
         return RequestError(400, f"adapter {quoted(name)} cannot be served: {error}", "model", "invalid_adapter")
     timed_out = error.code == grpc.StatusCode.DEADLINE_EXCEEDED
     reason = f"reading it took over {CALL_SECONDS} s" if timed_out else error
-    return RequestError(503, f"adapter {quoted(name)} could not be prepared: {reason}", "model", "adapter_unavailable")
+    message = f"adapter {quoted(name)} could not be prepared: {reason}"
+    return RequestError(503, message, "model", "adapter_unavailable", retry_after=error.retry_after)

@@ -65,10 +65,10 @@ class Executor:
         await group.release_adapter(digest, CALL_SECONDS)
 
     @_retry_after_restart
-    async def list_adapters(self, limit: int) -> pb.ListReply:
-        """The names in the adapter sources. A limit of 0 lists all."""
+    async def list_adapters(self, request: pb.ListRequest) -> pb.ListReply:
+        """The names in the adapter sources."""
         group = await self._supervisor.running_group()
-        return await group.list_adapters(limit, CALL_SECONDS)
+        return await group.list_adapters(request, CALL_SECONDS)
 
     @_retry_after_restart
     async def prepare_grammar(self, grammar: pb.Grammar) -> pb.GrammarReply:

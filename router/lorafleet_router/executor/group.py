@@ -119,8 +119,8 @@ class ShardGroup:
     async def release_adapter(self, digest: str, timeout: float) -> None:
         await self._unless_dead(self._loaders.release(digest, timeout))
 
-    async def list_adapters(self, limit: int, timeout: float) -> pb.ListReply:
-        return await self._unless_dead(self._shards[0].list_adapters(limit, timeout))
+    async def list_adapters(self, request: pb.ListRequest, timeout: float) -> pb.ListReply:
+        return await self._unless_dead(self._shards[0].list_adapters(request, timeout))
 
     async def prepare_grammar(self, grammar: pb.Grammar, timeout: float) -> pb.GrammarReply:
         """Only the first shard samples, so only it needs the grammar."""

@@ -87,4 +87,4 @@ def _explain(failures: dict[str, ShardError], everywhere: bool) -> ShardError:
         return error
     # An adapter that only some nodes lack does exist, so the client must not get a 404.
     code = grpc.StatusCode.INTERNAL if error.code == grpc.StatusCode.NOT_FOUND else error.code
-    return ShardError(code, f"on {node or 'the machine of the router'} alone: {error}")
+    return ShardError(code, f"on {node or 'the machine of the router'} alone: {error}", error.retry_after)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from lorafleet_proto import CHANNEL_OPTIONS, shard_pb2_grpc
+from lorafleet_proto import CHANNEL_OPTIONS, RETRY_AFTER_KEY, shard_pb2_grpc
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.errors import ShardError
 
@@ -54,8 +54,8 @@ class ShardClient:
     async def release_adapter(self, digest: str, timeout: float) -> pb.ReleaseReply:
         return await self._call(self._stub.ReleaseAdapter, pb.ReleaseRequest(digest=digest), timeout)
 
-    async def list_adapters(self, limit: int, timeout: float) -> pb.ListReply:
-        return await self._call(self._stub.ListAdapters, pb.ListRequest(limit=limit), timeout)
+    async def list_adapters(self, request: pb.ListRequest, timeout: float) -> pb.ListReply:
+        return await self._call(self._stub.ListAdapters, request, timeout)
 
     async def prepare_grammar(self, grammar: pb.Grammar, timeout: float) -> pb.GrammarReply:
         return await self._call(self._stub.PrepareGrammar, grammar, timeout)
@@ -76,4 +76,6 @@ def as_shard_errors() -> Iterator[None]:
     try:
         yield
     except grpc.aio.AioRpcError as error:
-        raise ShardError(error.code(), error.details() or error.code().name) from None
+        trailers = error.trailing_metadata()
+        retry_after = int(trailers.get(RETRY_AFTER_KEY) or 1) if trailers else 1
+        raise ShardError(error.code(), error.details() or error.code().name, retry_after) from None

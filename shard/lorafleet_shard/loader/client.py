@@ -66,6 +66,7 @@ class LoaderClient:
         except grpc.RpcError as error:
             if _loader_died(error):
                 context.abort(grpc.StatusCode.INTERNAL, "the loader process died twice")
+            context.set_trailing_metadata(tuple(error.trailing_metadata() or ()))
             context.abort(error.code(), error.details() or "")
 
     # A call during which the loader dies is tried once more, since it may not have been the cause. Without the wait,

@@ -18,7 +18,7 @@ import torch
 from google.protobuf.json_format import Parse
 from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
-from lorafleet_proto import BLEND_PREFIX, shard_pb2_grpc
+from lorafleet_proto import BLEND_PREFIX, RETRY_AFTER_KEY, shard_pb2_grpc
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.lora_layout import choose_lora_layout
 from lorafleet_shard.errors import AdapterError, AdapterNotFoundError, SourceError
@@ -228,6 +228,7 @@ def _errors_as_status(context: grpc.ServicerContext) -> Iterator[None]:
     except AdapterError as error:
         context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:1200])  # gRPC caps the size of a status
     except SourceError as error:
+        context.set_trailing_metadata(((RETRY_AFTER_KEY, str(error.retry_after)),))
         context.abort(grpc.StatusCode.INTERNAL, str(error))
     except OSError as error:
         context.abort(grpc.StatusCode.INTERNAL, f"cannot write to --cache-dir: {error.strerror}")

@@ -143,7 +143,7 @@ def _error_trailers(error: RequestError) -> dict[str, str]:
     trailers = {
         "error-param": "adapter" if error.param == "model" else error.param,
         "error-code": error.code,
-        "retry-after": "1" if error.status in (429, 503) else None,
+        "retry-after": str(error.retry_after) if error.status in (429, 503) else None,
     }
     return {key: value for key, value in trailers.items() if value}
 

@@ -28,11 +28,11 @@ UNLOGGED = {"/health", "/live", "/metrics", "/", "/ping", "/startup", "/ui/state
 encode = msgspec.json.Encoder().encode
 
 
-def json_response(value: Any, status: int = 200) -> web.Response:
+def json_response(value: Any, status: int = 200, retry_after: int = 1) -> web.Response:
     """Also adds the header that the status calls for, if any."""
     response = web.Response(body=encode(value), status=status, content_type="application/json")
     if status in (429, 503):
-        response.headers["Retry-After"] = "1"
+        response.headers["Retry-After"] = str(retry_after)
     elif status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response
@@ -83,7 +83,7 @@ async def _answer(request: web.Request, handler: Handler) -> web.StreamResponse:
     request[REPORT].fail(failure)
     shape: Callable[[RequestError], tuple[int, Json]] | None = request.get(ERROR_SHAPE)
     status, body = shape(failure) if shape else (failure.status, failure.body())
-    response = json_response(body, status)
+    response = json_response(body, status, failure.retry_after)
     response.headers.extend(allow)
     return response
 
