@@ -197,7 +197,7 @@ class AllocateReply(_message.Message):
     def __init__(self, slowest_step_seconds: _Optional[float] = ..., graphs: _Optional[int] = ...) -> None: ...
 
 class PrepareRequest(_message.Message):
-    __slots__ = ("name", "stamp", "digest", "max_pages", "find_only", "sources", "restore")
+    __slots__ = ("name", "stamp", "digest", "max_pages", "find_only", "sources", "restore", "found")
     NAME_FIELD_NUMBER: _ClassVar[int]
     STAMP_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
@@ -205,6 +205,7 @@ class PrepareRequest(_message.Message):
     FIND_ONLY_FIELD_NUMBER: _ClassVar[int]
     SOURCES_FIELD_NUMBER: _ClassVar[int]
     RESTORE_FIELD_NUMBER: _ClassVar[int]
+    FOUND_FIELD_NUMBER: _ClassVar[int]
     name: str
     stamp: str
     digest: str
@@ -212,10 +213,11 @@ class PrepareRequest(_message.Message):
     find_only: bool
     sources: _containers.RepeatedScalarFieldContainer[int]
     restore: bool
-    def __init__(self, name: _Optional[str] = ..., stamp: _Optional[str] = ..., digest: _Optional[str] = ..., max_pages: _Optional[int] = ..., find_only: bool = ..., sources: _Optional[_Iterable[int]] = ..., restore: bool = ...) -> None: ...
+    found: bool
+    def __init__(self, name: _Optional[str] = ..., stamp: _Optional[str] = ..., digest: _Optional[str] = ..., max_pages: _Optional[int] = ..., find_only: bool = ..., sources: _Optional[_Iterable[int]] = ..., restore: bool = ..., found: bool = ...) -> None: ...
 
 class PrepareReply(_message.Message):
-    __slots__ = ("unchanged", "stamp", "digest", "pages", "file_bytes", "text_files", "added_tokens", "vocab_size", "invocation", "rank", "trust_seconds", "plain_tokens", "base_name", "sources")
+    __slots__ = ("unchanged", "stamp", "digest", "pages", "file_bytes", "text_files", "added_tokens", "vocab_size", "invocation", "rank", "trust_seconds", "plain_tokens", "base_name", "sources", "slow_source", "large", "disk_full", "lacking_bytes")
     class TextFilesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -237,6 +239,10 @@ class PrepareReply(_message.Message):
     PLAIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
     BASE_NAME_FIELD_NUMBER: _ClassVar[int]
     SOURCES_FIELD_NUMBER: _ClassVar[int]
+    SLOW_SOURCE_FIELD_NUMBER: _ClassVar[int]
+    LARGE_FIELD_NUMBER: _ClassVar[int]
+    DISK_FULL_FIELD_NUMBER: _ClassVar[int]
+    LACKING_BYTES_FIELD_NUMBER: _ClassVar[int]
     unchanged: bool
     stamp: str
     digest: str
@@ -251,7 +257,11 @@ class PrepareReply(_message.Message):
     plain_tokens: int
     base_name: str
     sources: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, unchanged: bool = ..., stamp: _Optional[str] = ..., digest: _Optional[str] = ..., pages: _Optional[int] = ..., file_bytes: _Optional[int] = ..., text_files: _Optional[_Mapping[str, str]] = ..., added_tokens: _Optional[_Iterable[_Union[AddedToken, _Mapping]]] = ..., vocab_size: _Optional[int] = ..., invocation: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., trust_seconds: _Optional[float] = ..., plain_tokens: _Optional[int] = ..., base_name: _Optional[str] = ..., sources: _Optional[_Iterable[int]] = ...) -> None: ...
+    slow_source: bool
+    large: bool
+    disk_full: bool
+    lacking_bytes: int
+    def __init__(self, unchanged: bool = ..., stamp: _Optional[str] = ..., digest: _Optional[str] = ..., pages: _Optional[int] = ..., file_bytes: _Optional[int] = ..., text_files: _Optional[_Mapping[str, str]] = ..., added_tokens: _Optional[_Iterable[_Union[AddedToken, _Mapping]]] = ..., vocab_size: _Optional[int] = ..., invocation: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., trust_seconds: _Optional[float] = ..., plain_tokens: _Optional[int] = ..., base_name: _Optional[str] = ..., sources: _Optional[_Iterable[int]] = ..., slow_source: bool = ..., large: bool = ..., disk_full: bool = ..., lacking_bytes: _Optional[int] = ...) -> None: ...
 
 class Blend(_message.Message):
     __slots__ = ("names", "weights", "strategy", "density", "sign_by_frequency")

@@ -8,7 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 PR_SET_PDEATHSIG = 1  # Linux's prctl option that names the signal to get when the parent dies
-GRPC_THREADS = 256  # so many because each call that waits for a hung adapter source holds one
+GRPC_THREADS = 512  # each call that waits for a hung adapter source holds one; the router makes fewer than this
 
 
 def main() -> None:

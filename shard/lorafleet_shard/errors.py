@@ -19,3 +19,15 @@ class SourceError(Exception):
 
 class AdapterNotFoundError(AdapterError):
     """No source has an adapter of this name."""
+
+
+class FilesChangedError(AdapterError):
+    """An adapter's files changed while they were being read."""
+
+
+class DiskFullError(Exception):
+    """A file does not fit into the disk of --cache-dir."""
+
+    def __init__(self, lacking_bytes: int) -> None:
+        super().__init__(f"the disk of --cache-dir is full, and lacks {lacking_bytes:,} bytes")
+        self.lacking_bytes = lacking_bytes

@@ -16,6 +16,15 @@ class _FilesDiffer(ShardError):
     """The nodes packed different digests, perhaps only because the files changed between their reads."""
 
 
+class DiskFullError(ShardError):
+    """A packed file does not fit into the disk of a node's --cache-dir."""
+
+    def __init__(self, lacking_bytes: int) -> None:
+        message = f"the disk of --cache-dir is full, and lacks {lacking_bytes:,} bytes"
+        super().__init__(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
+        self.lacking_bytes = lacking_bytes
+
+
 class Loaders:
     """The loaders of all nodes, as if they were one."""
 
@@ -62,9 +71,10 @@ async def _prepare_on(
     node_request.CopyFrom(request)
     node_request.stamp = stamp
     try:
-        return await shard.prepare_adapter(node_request, timeout)
+        reply = await shard.prepare_adapter(node_request, timeout)
     except ShardError as error:
         return error
+    return DiskFullError(reply.lacking_bytes) if reply.disk_full else reply
 
 
 def _merge(replies: list[pb.PrepareReply]) -> pb.PrepareReply:
@@ -74,6 +84,8 @@ def _merge(replies: list[pb.PrepareReply]) -> pb.PrepareReply:
     merged.stamp = " ".join(reply.stamp for reply in replies)
     merged.pages = max(reply.pages for reply in replies)
     merged.file_bytes = max(reply.file_bytes for reply in replies)
+    merged.lacking_bytes = max(reply.lacking_bytes for reply in replies)
+    merged.slow_source = any(reply.slow_source for reply in replies)
     return merged
 
 
@@ -83,7 +95,7 @@ def _explain(failures: dict[str, ShardError], everywhere: bool) -> ShardError:
         if error.code == grpc.StatusCode.UNAVAILABLE:
             return error
     node, error = next(iter(failures.items()))
-    if everywhere:
+    if everywhere or isinstance(error, DiskFullError):
         return error
     # An adapter that only some nodes lack does exist, so the client must not get a 404.
     code = grpc.StatusCode.INTERNAL if error.code == grpc.StatusCode.NOT_FOUND else error.code

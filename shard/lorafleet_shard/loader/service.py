@@ -7,6 +7,7 @@ can take over from one that died.
 import hashlib
 import os
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
@@ -21,7 +22,8 @@ from tenacity import retry, retry_if_exception_type, stop_after_attempt
 from lorafleet_proto import BLEND_PREFIX, RETRY_AFTER_KEY, shard_pb2_grpc
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.lora_layout import choose_lora_layout
-from lorafleet_shard.errors import AdapterError, AdapterNotFoundError, SourceError
+from lorafleet_shard.errors import AdapterError, AdapterNotFoundError, DiskFullError, FilesChangedError, SourceError
+from lorafleet_shard.loader import disk_space
 from lorafleet_shard.loader.added_tokens import read_added_tokens
 from lorafleet_shard.loader.blend import blend
 from lorafleet_shard.loader.peft_reader import PeftAdapter
@@ -32,12 +34,10 @@ from lorafleet_shard.models.checkpoint import Checkpoint
 
 READ_ATTEMPTS = 3  # for an adapter whose files change while they are read
 REMEMBERED_REFUSALS = 4096  # entries, after which all are forgotten
+REMEMBERED_LOOKS = 4096  # likewise
+SLOW_LOOK_SECONDS = 0.1  # a folder that takes longer is on a network, and is treated as S3 is
 LARGE_BYTES = 512 << 20  # converting takes up to seven times the files' size, so larger adapters go one at a time
 FILE_SLACK_BYTES = 16 << 20  # allowed in a weights file beside its tensors, for its header
-
-
-class _FilesChangedError(AdapterError):
-    """An adapter's files changed while they were being read."""
 
 
 class Loader(shard_pb2_grpc.ShardServicer):
@@ -52,6 +52,9 @@ class Loader(shard_pb2_grpc.ShardServicer):
         self._dtype: torch.dtype = getattr(torch, launch.dtype)
         # Why adapters were refused, by (name, stamp, pages of the pool), so that broken files are fetched only once.
         self._refusals: dict[tuple[str, str, int], str] = {}
+        # What find_only calls saw in remote sources, by name, until the call that reads those files.
+        self._found: dict[str, tuple[list[Snapshot], pb.PrepareReply]] = {}
+        self._disk_lock = threading.Lock()  # so that the free space that a write sees is not blurred by another
         self._large_lock = threading.Lock()
         self._restore_lock = threading.Lock()
         self._sources = _open_sources(launch)
@@ -61,15 +64,19 @@ class Loader(shard_pb2_grpc.ShardServicer):
     def PrepareAdapter(self, request: pb.PrepareRequest, context: grpc.ServicerContext) -> pb.PrepareReply:
         with _errors_as_status(context):
             if not request.restore:
-                return self.prepare(request)
+                try:
+                    return self.prepare(request)
+                except DiskFullError as error:  # the router can make room
+                    return pb.PrepareReply(disk_full=True, lacking_bytes=error.lacking_bytes)
             with self._restore_lock:  # every shard of the machine asks, and the first call does the work for all
                 if self._is_packed(request.digest):
                     return pb.PrepareReply(digest=request.digest)
                 return self.prepare(request)
 
     def ReleaseAdapter(self, request: pb.ReleaseRequest, context: grpc.ServicerContext) -> pb.ReleaseReply:
-        for path in self._packed_paths(request.digest):
-            path.unlink(missing_ok=True)
+        with self._disk_lock:
+            for path in self._packed_paths(request.digest):
+                path.unlink(missing_ok=True)
         return pb.ReleaseReply()
 
     def ListAdapters(self, request: pb.ListRequest, context: grpc.ServicerContext) -> pb.ListReply:
@@ -84,29 +91,36 @@ class Loader(shard_pb2_grpc.ShardServicer):
         reply.names.extend(sorted(set(names)))
         return reply
 
-    @retry(retry=retry_if_exception_type(_FilesChangedError), stop=stop_after_attempt(READ_ATTEMPTS), reraise=True)
+    @retry(retry=retry_if_exception_type(FilesChangedError), stop=stop_after_attempt(READ_ATTEMPTS), reraise=True)
     def prepare(self, request: pb.PrepareRequest) -> pb.PrepareReply:
         """Finds an adapter, and writes a packed file for each shard unless those in the cache are up to date."""
         self._cache.mkdir(parents=True, exist_ok=True)
         recipe = Parse(request.name[1:], pb.Blend()) if request.name.startswith(BLEND_PREFIX) else None
         names = recipe.names if recipe else [request.name]
         last_sources = request.sources or [len(self._sources)] * len(names)
-        snapshots, reply = self._find_all(names, last_sources)
+        found = self._found.pop(request.name, None)
+        snapshots, reply = found if found and request.found else self._find_all(names, last_sources)
+        is_remote = all(snapshot.remote for snapshot in snapshots)
         settled = all(snapshot.settled for snapshot in snapshots)
         is_cached = request.digest and self._is_packed(request.digest)
         # While the files are still being written, the cached version stays in use.
-        if request.find_only or (is_cached and (reply.stamp == request.stamp or not settled)):
+        if is_cached and (reply.stamp == request.stamp or not settled):
             reply.unchanged = True
             return reply
         key = (request.name, reply.stamp, request.max_pages)
         if reason := self._refusals.get(key):
             raise AdapterError(reason)
-        is_large = sum(size for snapshot in snapshots for size in snapshot.sizes.values()) > LARGE_BYTES
-        with self._large_lock if is_large else nullcontext():
+        reply.large = sum(size for snapshot in snapshots for size in snapshot.sizes.values()) > LARGE_BYTES
+        if request.find_only:
+            if len(self._found) >= REMEMBERED_LOOKS:
+                self._found.clear()
+            if is_remote:
+                self._found[request.name] = (snapshots, reply)
+            return reply
+        with self._large_lock if reply.large else nullcontext():
             files = [snapshot.read_all(self._max_weight_bytes(request.max_pages)) for snapshot in snapshots]
-            _, after_reading = self._find_all(names, last_sources)
-            if after_reading.stamp != reply.stamp:
-                raise _FilesChangedError("its files keep changing; try again when they are written")
+            if not is_remote and self._find_all(names, last_sources)[1].stamp != reply.stamp:
+                raise FilesChangedError("its files keep changing; try again when they are written")
             try:
                 return self._pack(files, recipe, request.max_pages, reply)
             except AdapterError as error:
@@ -131,10 +145,13 @@ class Loader(shard_pb2_grpc.ShardServicer):
 
     def _find_all(self, names: Sequence[str], last_sources: Sequence[int]) -> tuple[list[Snapshot], pb.PrepareReply]:
         """Finds one adapter, or those of a blend. The reply has their sources, and one stamp for all their files."""
+        began = time.monotonic()
         sources, snapshots = zip(*map(self._find, names, last_sources), strict=True)
         stamp = _sha256([snapshot.stamp for snapshot in snapshots])
         trust_seconds = min(snapshot.trust_seconds for snapshot in snapshots)
-        return list(snapshots), pb.PrepareReply(stamp=stamp, trust_seconds=trust_seconds, sources=sources)
+        is_slow = any(snapshot.remote for snapshot in snapshots) or time.monotonic() - began > SLOW_LOOK_SECONDS
+        reply = pb.PrepareReply(stamp=stamp, trust_seconds=trust_seconds, sources=sources, slow_source=is_slow)
+        return list(snapshots), reply
 
     def _find(self, name: str, last_source: int) -> tuple[int, Snapshot]:
         """The index of the first source that has this adapter, and its files there.
@@ -177,9 +194,22 @@ class Loader(shard_pb2_grpc.ShardServicer):
         reply.pages = max(len(pages) for _, pages in packs)
         reply.rank = lora_weights.rank
         reply.vocab_size = lora_weights.vocab_size
-        for path, (header, pages) in zip(self._packed_paths(reply.digest), packs, strict=True):
-            reply.file_bytes += packed.write(path, header, pages)
+        size = sum(pages.nbytes for _, pages in packs)
+        with self._disk_lock, disk_space.writing(self._cache, size):
+            reply.file_bytes = self._write_all(reply.digest, packs)
+            reply.lacking_bytes = disk_space.lacking_bytes(self._cache, reply.file_bytes)
         return reply
+
+    def _write_all(self, digest: str, packs: Sequence[tuple[packed.PackedHeader, torch.Tensor]]) -> int:
+        """Writes each shard's file, or leaves none that is new. Returns their bytes."""
+        paths = self._packed_paths(digest)
+        new_paths = [path for path in paths if not path.exists()]
+        try:
+            return sum(packed.write(path, header, pages) for path, (header, pages) in zip(paths, packs, strict=True))
+        except OSError:
+            for path in new_paths:
+                path.unlink(missing_ok=True)
+            raise
 
     @cached_property
     def _base(self) -> Checkpoint:
@@ -227,7 +257,7 @@ def _errors_as_status(context: grpc.ServicerContext) -> Iterator[None]:
         context.abort(grpc.StatusCode.NOT_FOUND, "no such adapter")
     except AdapterError as error:
         context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:1200])  # gRPC caps the size of a status
-    except SourceError as error:
+    except (SourceError, DiskFullError) as error:
         context.set_trailing_metadata(((RETRY_AFTER_KEY, str(error.retry_after)),))
         context.abort(grpc.StatusCode.INTERNAL, str(error))
     except OSError as error:

@@ -26,6 +26,9 @@ class Snapshot:
     read: Callable[[str], bytes]  # fetches the file of this name
     settled: bool = True  # see SETTLE_SECONDS
     trust_seconds: float = 1  # how long before the router should ask again
+    # A look costs a request, so it is made only once. `read` must give the files as they were then, or raise
+    # `FilesChangedError`.
+    remote: bool = False
 
     @property
     def is_adapter(self) -> bool:

@@ -9,7 +9,8 @@ from huggingface_hub import HfApi, ModelInfo, errors, hf_hub_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from tenacity import retry, stop_after_attempt
 
-from lorafleet_shard.errors import SourceError
+from lorafleet_shard.errors import DiskFullError, SourceError
+from lorafleet_shard.loader.disk_space import DISK_FULL, lacking_bytes
 from lorafleet_shard.loader.sources import FILES, Snapshot
 
 PART = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}"  # of a name, between slashes
@@ -39,15 +40,19 @@ class HubSource:
 
         def read(file: str) -> bytes:
             """Downloads into a temporary folder, so that the packed file is the only copy that stays on disk."""
+            if lacking := lacking_bytes(self._scratch, sizes[file]):
+                raise DiskFullError(lacking)
             try:
                 with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
                     path = hf_hub_download(repo, file, revision=info.sha, cache_dir=folder, etag_timeout=TIMEOUT)
                     return Path(path).read_bytes()
             except Exception as error:
+                if getattr(error, "errno", None) in DISK_FULL:
+                    raise DiskFullError(sizes[file]) from None
                 raise _failure(error) from None
 
         sizes = {file.rfilename: file.size or 0 for file in info.siblings or () if file.rfilename in FILES}
-        return Snapshot(sizes=sizes, stamp=str(info.sha), read=read, trust_seconds=TRUST_SECONDS)
+        return Snapshot(sizes=sizes, stamp=str(info.sha), read=read, trust_seconds=TRUST_SECONDS, remote=True)
 
     def names(self) -> Iterator[str]:
         return iter(())

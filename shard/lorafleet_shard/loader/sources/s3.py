@@ -10,7 +10,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
-from lorafleet_shard.errors import SourceError
+from lorafleet_shard.errors import FilesChangedError, SourceError
 from lorafleet_shard.loader.sources import CONFIG, FILES, SETTLE_SECONDS, Snapshot, is_safe
 
 ATTEMPTS = 3
@@ -50,9 +50,9 @@ class S3Source:
         sizes = {file: entry["Size"] for file, entry in present.items()}
 
         def read(file: str) -> bytes:
-            return self._read(folder + file, sizes[file])
+            return self._read(folder + file, sizes[file], present[file]["ETag"])
 
-        return Snapshot(sizes=sizes, stamp=stamp, read=read, settled=settled, trust_seconds=TRUST_SECONDS)
+        return Snapshot(sizes=sizes, stamp=stamp, read=read, settled=settled, trust_seconds=TRUST_SECONDS, remote=True)
 
     def names(self) -> Iterator[str]:
         keys = (entry["Key"].removeprefix(self._prefix).rpartition("/") for entry in self._list(Prefix=self._prefix))
@@ -64,10 +64,10 @@ class S3Source:
                 yield from page.get("Contents", ())
 
     @retry(retry=retry_if_exception_type(_BrokenDownloadError), stop=stop_after_attempt(ATTEMPTS), reraise=True)
-    def _read(self, key: str, size: int) -> bytes:
-        """Downloads an object that was listed with this size. If it has grown since, at most one more byte is read."""
+    def _read(self, key: str, size: int, etag: str) -> bytes:
+        """Downloads an object that was listed with this size and ETag."""
         with self._s3_client() as client:
-            body = client.get_object(Bucket=self._bucket, Key=key)["Body"]
+            body = client.get_object(Bucket=self._bucket, Key=key, IfMatch=etag)["Body"]
         with contextlib.suppress(BotoCoreError), contextlib.closing(body):
             data = bytes(body.read(size + 1))
             if len(data) >= size:
@@ -81,6 +81,8 @@ class S3Source:
             self._client = self._client or boto3.Session().client("s3", config=OPTIONS)
             yield self._client
         except ClientError as error:  # its text can quote the access key
+            if error.response["Error"].get("Code") in ("PreconditionFailed", "NoSuchKey"):
+                raise FilesChangedError("its files keep changing; try again when they are written") from None
             raise SourceError(f"S3 refused: {error.response['Error'].get('Code')}") from None
         except (BotoCoreError, ValueError) as error:
             raise SourceError(f"S3 failed: {type(error).__name__}") from None
