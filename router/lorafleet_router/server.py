@@ -8,11 +8,12 @@ import logging
 import shlex
 import signal
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from aiohttp import web
 
 from lorafleet_router.api.admin import routes as admin_routes
-from lorafleet_router.api.grpc import service as grpc_service
+from lorafleet_router.api.grpc.listener import GrpcListener
 from lorafleet_router.api.http import health, metrics, middleware, openapi, ui
 from lorafleet_router.api.http.listener import Listener, raise_file_limit, tls_context
 from lorafleet_router.api.lorax import routes as lorax_routes
@@ -20,7 +21,8 @@ from lorafleet_router.api.openai import routes as openai_routes
 from lorafleet_router.api.tokenize import routes as tokenize_routes
 from lorafleet_router.config import Settings
 from lorafleet_router.engine import Engine, Launcher
-from lorafleet_router.engine.core import start_task
+from lorafleet_router.errors import INTERNAL_ERROR, StartError
+from lorafleet_router.lifetime import Lifetime
 from lorafleet_router.request import Json
 from lorafleet_router.telemetry.logs import LogHandler
 
@@ -40,41 +42,53 @@ async def serve(
     """Serves until SIGTERM or SIGINT, and then drains. A second signal cuts the drain short.
 
     The ports open before the model loads, so that probes are answered meanwhile. `on_ready` is given the server's URL.
+    If the start or a background task fails, the server drains too, and then raises a `StartError`.
     """
     engine = Engine(settings, log_handler)
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
 
-    async with contextlib.AsyncExitStack() as stack:
-        stack.enter_context(log_handler.in_format(settings.log_format))
-        engine.start_tracing(stack)
-        listener = await _listen_for_http(engine, stack)
+    async with Lifetime() as lifetime:
+        lifetime.enter_context(log_handler.in_format(settings.log_format))
+        engine.start_tracing(lifetime)
+        listener = await _listen_for_http(engine, lifetime)
         host = f"[{listener.host}]" if ":" in listener.host else listener.host
-        grpc_port = await stack.enter_async_context(grpc_service.serve(engine, host))
+        grpc_listener = GrpcListener(engine, host)
+        await grpc_listener.start(lifetime)
         scheme = "https" if settings.tls_cert else "http"
         url = f"{scheme}://{LOOPBACK_FOR.get(host, host)}:{listener.port}"
-        log.info("Listening on %s, and for gRPC on port %d", url, grpc_port)
+        log.info("Listening on %s, and for gRPC on port %d", url, grpc_listener.port)
 
         async def start() -> None:
-            example_model = await engine.start(launcher, listener.max_requests, stack)
+            example_model = await engine.start(launcher, listener.max_requests, lifetime)
             _announce(engine, url, example_model)
             if on_ready:
                 await on_ready(url)
 
-        starting = start_task(stack, start())
-        signalled = start_task(stack, signals.get())
-        await asyncio.wait([starting, signalled], return_when=asyncio.FIRST_COMPLETED)
-        if starting.done():
-            starting.result()  # raises if the start failed
-            await signalled
+        starting = lifetime.start_task(start())
+        signalled = lifetime.start_task(signals.get())
+        ends: list[asyncio.Future[Any]] = [signalled, lifetime.failure]
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         starting.cancel()
+        signalled.cancel()  # the next signal is for the drain
+        failure = _explain(lifetime.failure.result()) if lifetime.failure.done() else None
         if engine.is_started:
-            await _drain(engine, listener, signals)
+            await _drain(engine, listener, grpc_listener, signals)
+        if failure:
+            raise failure
 
 
-async def _listen_for_http(engine: Engine, stack: contextlib.AsyncExitStack) -> Listener:
-    """Serves the HTTP routes until `stack` closes."""
+def _explain(failure: BaseException) -> StartError:
+    """The error to exit with. One that has no message for users is a bug, so its traceback is logged at once."""
+    if isinstance(failure, StartError):
+        return failure
+    log.error("A part of the server failed, so the whole shuts down", exc_info=failure)
+    return StartError(INTERNAL_ERROR)
+
+
+async def _listen_for_http(engine: Engine, lifetime: Lifetime) -> Listener:
+    """Serves the HTTP routes until `lifetime` closes."""
     settings = engine.settings
     file_limit = raise_file_limit()
     listener = Listener(
@@ -103,9 +117,9 @@ async def _listen_for_http(engine: Engine, stack: contextlib.AsyncExitStack) -> 
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1, keepalive_timeout=1e9)
     logging.getLogger("aiohttp.server").addFilter(middleware.is_not_about_a_bad_request)
     await runner.setup()
-    stack.push_async_callback(runner.cleanup)
+    lifetime.push_async_callback(runner.cleanup)
     assert runner.server is not None
-    start_task(stack, listener.run(runner.server))
+    lifetime.start_task(listener.run(runner.server))
     return listener
 
 
@@ -127,17 +141,26 @@ def _announce(engine: Engine, url: str, model: str) -> None:
     log.info("Ready. Try:\n  curl %s/v1/%s %s -d %s", url, route, headers, shlex.quote(json.dumps(body)))
 
 
-async def _drain(engine: Engine, listener: Listener, signals: "asyncio.Queue[None]") -> None:
-    """Gives open requests --drain-timeout to finish, then fails the rest, and gives those errors a second to go out."""
+async def _drain(
+    engine: Engine, listener: Listener, grpc_listener: GrpcListener, signals: "asyncio.Queue[None]"
+) -> None:
+    """Gives open requests --drain-timeout to finish, then fails the rest, and gives those errors a second to go out.
+
+    A load balancer picks a replica for each connection, not for each request. So a client's retry reaches another
+    replica only if its connection to this one has ended. The HTTP port itself stays open, for probes and /metrics.
+    """
 
     async def wait_for_requests(seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while (engine.open_requests or listener.has_unsent) and signals.empty():
+                    listener.close_idle_connections()
                     await asyncio.sleep(DRAIN_POLL_SECONDS)
 
     seconds = engine.settings.drain_timeout
     engine.stop_admitting()
+    listener.draining = True
+    await grpc_listener.drain()
     if engine.open_requests:
         log.info("Shutting down after %d open requests, within %g s", engine.open_requests, seconds)
     await wait_for_requests(seconds)

@@ -1,14 +1,13 @@
 """Starts the shards and wires the router's parts together. This is the one file that knows all of them."""
 
 import asyncio
-import contextlib
 import gc
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.adapters.disk_cache import DiskCache
@@ -28,6 +27,7 @@ from lorafleet_router.executor.processes import OutputSink
 from lorafleet_router.executor.step_loop import StepLoop
 from lorafleet_router.executor.supervisor import Supervisor
 from lorafleet_router.executor.warmup import Warmup
+from lorafleet_router.lifetime import Lifetime
 from lorafleet_router.scheduler.core import Scheduler
 from lorafleet_router.text import chat_config
 from lorafleet_router.text.chat_config import ChatConfig
@@ -35,7 +35,6 @@ from lorafleet_router.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 MIN_DISK_CACHE_BYTES = 8 << 30  # unless --adapter-cache-size says otherwise
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,14 +113,14 @@ async def start_core(
     launcher: Launcher,
     max_connections: int,
     shard_output: OutputSink,
-    stack: contextlib.AsyncExitStack,
+    lifetime: Lifetime,
 ) -> EngineCore:
-    """Starts and warms up the shards, and builds the parts around them. All of it runs until `stack` closes."""
+    """Starts and warms up the shards, and builds the parts around them. All of it runs until `lifetime` closes."""
     launch = await launcher.prepare_model()
     model_folder = Path(launch.model_dir)
     warmup = Warmup(settings)
     supervisor = Supervisor(Nodes(settings, launcher.shard_command, launch, shard_output), warmup)
-    stack.push_async_callback(supervisor.stop)
+    lifetime.push_async_callback(supervisor.stop)
 
     log.info("Starting the shard")
     if launch.dummy_weights and not (model_folder / "tokenizer.json").exists():
@@ -131,8 +130,8 @@ async def start_core(
         tokenizer = Tokenizer.of_numbers(warmup.info.vocab_size)
     else:
         # Both take seconds, so the tokenizer is built while the shards warm up.
-        preparing = start_task(stack, launcher.prepare_tokenizer(model_folder))
-        tokenizer_folder, _ = await asyncio.gather(preparing, start_task(stack, supervisor.start()))
+        preparing = lifetime.start_task(launcher.prepare_tokenizer(model_folder))
+        tokenizer_folder, _ = await asyncio.gather(preparing, lifetime.start_task(supervisor.start()))
         tokenizer = await asyncio.to_thread(Tokenizer.load, tokenizer_folder)
     base_chat_config = chat_config.of_model(model_folder, tokenizer_folder, tokenizer, warmup.info.vocab_size)
 
@@ -141,7 +140,7 @@ async def start_core(
     traffic = AdapterTraffic(registry, scheduler, page_bytes=warmup.info.sizes.page)
     step_loop = StepLoop(scheduler, registry.source_name_of_digest)
     executor = Executor(supervisor, warmup, scheduler)
-    start_task(stack, supervisor.run(step_loop))
+    lifetime.start_task(supervisor.run(step_loop))
 
     disk_cache_bytes = settings.adapter_cache_size or max(MIN_DISK_CACHE_BYTES, 2 * warmup.budget.adapters)
     disk_cache = DiskCache(registry, executor, disk_cache_bytes)
@@ -184,10 +183,3 @@ async def start_core(
         warmup=warmup,
         base_chat_config=base_chat_config,
     )
-
-
-def start_task(stack: contextlib.AsyncExitStack, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-    """Runs the work in the background until the stack closes."""
-    task = asyncio.create_task(work)
-    stack.callback(task.cancel)
-    return task

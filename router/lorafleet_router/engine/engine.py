@@ -24,6 +24,7 @@ from lorafleet_router.engine.core import EngineCore, Launcher, start_core
 from lorafleet_router.engine.output_processor import OutputProcessor
 from lorafleet_router.engine.stats import AdapterResidency, EngineInfo, EngineStats
 from lorafleet_router.errors import RequestError, StartError
+from lorafleet_router.lifetime import Lifetime
 from lorafleet_router.request import OPERATOR, Json, Request, Tenant, TokenSpan
 from lorafleet_router.sampling_params import SamplingParams
 from lorafleet_router.scheduler.sequence import Sequence
@@ -249,14 +250,14 @@ class Engine:
         self._traces = Traces(self.settings.otlp_endpoint)
         stack.callback(self._traces.close)
 
-    async def start(self, launcher: Launcher, max_connections: int, stack: contextlib.AsyncExitStack) -> str:
-        """Warms up the shards, which run until `stack` closes. Returns a model's name, for a first request to try."""
+    async def start(self, launcher: Launcher, max_connections: int, lifetime: Lifetime) -> str:
+        """Warms up the shards, which run until `lifetime` closes. Returns a model's name, for a first request."""
         core = self._started = await start_core(
             settings=self.settings,
             launcher=launcher,
             max_connections=max_connections,
             shard_output=self._log_handler.write,
-            stack=stack,
+            lifetime=lifetime,
         )
         adapters = await core.adapters.listing.list_sources(limit=1)
         graphs = f", {core.warmup.graphs} graphs" if core.warmup.graphs else ""

@@ -1,23 +1,19 @@
-"""The gRPC listener: lorafleet.v1.Inference, with standard health and reflection."""
+"""The gRPC front end: the methods of lorafleet.v1.Inference."""
 
 import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator
-from pathlib import Path
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
 from lorafleet_proto import inference_pb2 as api
 from lorafleet_proto import inference_pb2_grpc
 from lorafleet_router.api.grpc.messages import ResponseBuilder, to_request
 from lorafleet_router.api.headers import REQUEST_ID_HEADER, bearer, begin_report
-from lorafleet_router.api.http.bodies import MAX_BODY_BYTES
 from lorafleet_router.engine import Engine, OutputProcessor
-from lorafleet_router.errors import INTERNAL_ERROR, RequestError, StartError
+from lorafleet_router.errors import INTERNAL_ERROR, RequestError
 from lorafleet_router.request import Request, Tenant
 from lorafleet_router.telemetry.report import Operation, Report
 
@@ -25,7 +21,6 @@ log = logging.getLogger(__name__)
 Context = grpc.aio.ServicerContext[Any, Any]
 GenerationRequest = api.GenerateRequest | api.ChatRequest
 
-SERVICE = api.DESCRIPTOR.services_by_name["Inference"].full_name
 CODE_BY_HTTP_STATUS = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
@@ -35,15 +30,6 @@ CODE_BY_HTTP_STATUS = {
     503: grpc.StatusCode.UNAVAILABLE,
 }
 MAX_DETAILS_BYTES = 2000  # of an error's message, which must fit, escaped, into the 8 KiB of metadata that clients take
-HEALTH_POLL_SECONDS = 0.05
-MAX_PENDING_CALLS = 1 << 16
-SERVER_OPTIONS = [
-    ("grpc.so_reuseport", 0),  # or a second server on the same port would silently take half of the calls
-    ("grpc.max_receive_message_length", MAX_BODY_BYTES),
-    # gRPC would cancel part of a burst of over 1,000 calls before admission could count them.
-    ("grpc.server.max_pending_requests", MAX_PENDING_CALLS),
-    ("grpc.server.max_pending_requests_hard_limit", MAX_PENDING_CALLS),
-]
 
 
 class Inference(inference_pb2_grpc.InferenceServicer):
@@ -146,44 +132,3 @@ def _error_trailers(error: RequestError) -> dict[str, str]:
         "retry-after": str(error.retry_after) if error.status in (429, 503) else None,
     }
     return {key: value for key, value in trailers.items() if value}
-
-
-@contextlib.asynccontextmanager
-async def serve(engine: Engine, host: str) -> AsyncIterator[int]:
-    """Listens until the block ends, and gives it the port. `host` is a numeric address, in brackets if IPv6."""
-    server = grpc.aio.server(options=SERVER_OPTIONS)
-    health_service = health.aio.HealthServicer()
-    settings = engine.settings
-    inference_pb2_grpc.add_InferenceServicer_to_server(Inference(engine), server)
-    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
-    reflection.enable_server_reflection((SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
-    address = f"{host}:{settings.grpc_port}"
-    try:
-        if settings.tls_cert:
-            key = Path(settings.tls_key or settings.tls_cert).read_bytes()
-            certificate = Path(settings.tls_cert).read_bytes()
-            port = server.add_secure_port(address, grpc.ssl_server_credentials([(key, certificate)]))
-        else:
-            port = server.add_insecure_port(address)
-    except RuntimeError:
-        raise StartError(f"cannot listen for gRPC on {address}; change --grpc-port (0 takes a free one)") from None
-    task = asyncio.create_task(_mirror_health(engine, health_service))
-    await server.start()
-    try:
-        yield port
-    finally:
-        task.cancel()
-        await server.stop(grace=0.5)  # the last answers of a drain may still be on their way
-
-
-async def _mirror_health(engine: Engine, health_service: Any) -> None:
-    """Keeps gRPC's health service in step with the engine, since clients may watch it for changes."""
-    statuses = health_pb2.HealthCheckResponse
-    shown = None
-    while True:
-        status = statuses.NOT_SERVING if engine.unhealthy_reason else statuses.SERVING
-        if status != shown:
-            shown = status
-            for name in ("", SERVICE):
-                await health_service.set(name, status)
-        await asyncio.sleep(HEALTH_POLL_SECONDS)

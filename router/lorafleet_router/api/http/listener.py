@@ -68,6 +68,7 @@ class Listener:
         self._socket.setblocking(False)
         self.host, self.port = self._socket.getsockname()[:2]
         self.client_timeout = client_timeout
+        self.draining = False  # the server is shutting down, so each connection closes after its answer
         self._tls = tls
         self._max_connections = max(2, file_limit - RESERVED_FILES)
         self.max_requests = max(self._max_connections // 2, self._max_connections - SPARE_CONNECTIONS)
@@ -96,6 +97,11 @@ class Listener:
                         connection = Connection(self, protocol())
                         self._open.add(connection)
                         tasks.create_task(self._connect(client, connection))
+
+    def close_idle_connections(self) -> None:
+        """Closes the connections that clients keep for a next request, so that they open new ones for it."""
+        for connection in list(self._idle):
+            connection.close_if_between_requests()
 
     def set_idle(self, connection: "Connection", idle: bool) -> None:
         """Stops the connection's idle timer and, with `idle`, starts it again from zero."""
@@ -195,6 +201,12 @@ class Connection(asyncio.Protocol):
         head = f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: application/json\r\nRetry-After: 1\r\n"
         if self._transport:
             self._transport.write(f"{head}Connection: close\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+
+    def close_if_between_requests(self) -> None:
+        """What is left of its last answer still goes out."""
+        between_requests = self._has_had_request and not (self._busy or self._request_begun)
+        if between_requests and self._transport and not self._transport.is_closing():
+            self._transport.close()
 
     def abort(self) -> None:
         if self._transport:

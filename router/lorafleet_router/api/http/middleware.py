@@ -51,7 +51,9 @@ async def handle_request(request: web.Request, handler: Handler) -> web.StreamRe
         connection.set_busy(False)
         if request.method == "POST" or request.path not in UNLOGGED:
             request.app[ENGINE].finish(report)
-    if connection.listener.crowded and not response.prepared:
+    # A client that kept its connection to a server that cannot generate would send its retries there too.
+    should_go_elsewhere = response.status == 503 and request.app[ENGINE].unhealthy_reason
+    if (connection.listener.crowded or connection.listener.draining or should_go_elsewhere) and not response.prepared:
         response.force_close()
     return response
 
