@@ -9,7 +9,7 @@ from lorafleet_router.adapters.listing import AdapterListing
 from lorafleet_router.adapters.names import Location
 from lorafleet_router.adapters.registry import AdapterRegistry, ResolvedAdapter
 from lorafleet_router.adapters.resolver import AdapterResolver
-from lorafleet_router.adapters.traffic import AdapterTraffic
+from lorafleet_router.adapters.traffic import AdapterTraffic, OpenRequest
 from lorafleet_router.config import Settings
 from lorafleet_router.errors import RequestError, quoted
 from lorafleet_router.executor.executor import Executor
@@ -63,15 +63,25 @@ class AdapterService:
         listed = await self.list_names(OPERATOR)  # first, as requests change the registry meanwhile
         return self._traffic.describe(sorted({*listed, *self._traffic.names_in_use()}))
 
+    def track_request(
+        self, model: str | Blend | None, tenant: Tenant, choices: int
+    ) -> contextlib.AbstractContextManager[OpenRequest]:
+        """Counts a request as open under the name that it uses. A blend has weights of its own, and no name."""
+        if isinstance(model, Blend):
+            return self._traffic.track(None, choices)
+        if not model or model == self._settings.base_name:
+            model = self._settings.default_adapter
+            tenant = OPERATOR
+        return self._traffic.track(self._counted_name(model, tenant) if model else None, choices)
+
     def count_request(self, model: str | Blend | None, tenant: Tenant, failed: bool) -> str | None:
         """For a request that has ended. Returns its name in the metrics; None if it named nothing that it may use."""
         if isinstance(model, Blend):
             return ALL_BLENDS
         if not model or model == self._settings.base_name:
             return self._settings.base_name
-        without_digest, _ = names.split_digest(model[: MAX_NAME_LENGTH + 1])
-        name = self._locate(without_digest).name
-        return name if tenant.may_use(name) and self._traffic.count_request(name, failed) else None
+        name = self._counted_name(model, tenant)
+        return name if name and self._traffic.count_request(name, failed) else None
 
     async def add_alias(self, name: str, path: str, replace: bool) -> None:
         """`path` is a source name, or a path inside an --adapter-dir. The adapter there is validated first."""
@@ -153,6 +163,12 @@ class AdapterService:
             for location, source in zip(locations, resolved.sources, strict=True):
                 location.check_source((source,), "model")
             yield resolved
+
+    def _counted_name(self, model: str, tenant: Tenant) -> str | None:
+        """The name in `name@digest` or in a path. None if the tenant may not use it."""
+        without_digest, _ = names.split_digest(model[: MAX_NAME_LENGTH + 1])
+        name = self._locate(without_digest).name
+        return name if tenant.may_use(name) else None
 
     def _source_name(self, name: str, tenant: Tenant) -> str:
         """Another tenant's adapter is refused exactly as one that does not exist, and without asking its source."""

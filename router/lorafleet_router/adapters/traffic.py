@@ -3,11 +3,13 @@
 import contextlib
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain
 
 from lorafleet_router.adapters.registry import AdapterRegistry, ResolvedAdapter
 from lorafleet_router.request import Json
 from lorafleet_router.scheduler.core import Scheduler
+from lorafleet_router.scheduler.sequence import Sequence
 
 MAX_RECORDS = 16384
 
@@ -22,6 +24,14 @@ class AdapterRecord:
     digest: str | None = None  # of the current version, at its last use
 
 
+@dataclass(slots=True, eq=False)
+class OpenRequest:
+    """A request for tokens that has not ended."""
+
+    choices: int
+    groups: list[list[Sequence]] = field(default_factory=list)  # its sequences, once it has been admitted
+
+
 class AdapterTraffic:
     """What operators and load balancers are told of each name. It only reads the registry and the scheduler."""
 
@@ -30,6 +40,7 @@ class AdapterTraffic:
         self._scheduler = scheduler
         self._page_bytes = page_bytes
         self._records: OrderedDict[str, AdapterRecord] = OrderedDict()  # by name, least recently used first
+        self._open: dict[str, set[OpenRequest]] = {}  # by name; no set is empty
         self._resolving = Counter[str]()  # by name, the requests that wait for its source to be checked
         # /metrics may ask for these names every 50 ms, so they are kept until the pool or a record's digest changes.
         self._names_on_device = frozenset[str]()
@@ -38,8 +49,24 @@ class AdapterTraffic:
     # Traffic and errors
 
     @contextlib.contextmanager
+    def track(self, name: str | None, choices: int) -> Iterator[OpenRequest]:
+        """During the block, a request's choices count as running or waiting under this name, if there is one."""
+        request = OpenRequest(choices)
+        if name is None:
+            yield request
+            return
+        requests = self._open.setdefault(name, set())
+        requests.add(request)
+        try:
+            yield request
+        finally:
+            requests.remove(request)
+            if not requests:
+                del self._open[name]
+
+    @contextlib.contextmanager
     def resolving(self, name: str) -> Iterator[None]:
-        """During the block, a request counts as waiting for this adapter."""
+        """During the block, a request waits for this adapter's source."""
         self._resolving[name] += 1
         try:
             yield
@@ -109,40 +136,64 @@ class AdapterTraffic:
         """The names that requests are waiting to have on the device."""
         pages = self._scheduler.pages
         awaited = {digest for digest in self._scheduler.queues.waiting() if not pages.is_ready(digest)}
-        queued = [name for name, record in self._records.items() if record.digest in awaited] if awaited else []
+        queued = [name for name in self._open if self._record(name).digest in awaited] if awaited else []
         return frozenset([*queued, *self._resolving]) - self.names_on_device()
 
     def describe(self, names: Iterable[str]) -> list[Json]:
         """The state of each, as GET /v1/adapters gives it."""
-        queued = self._scheduler.queues.waiting()
-        return [self._describe_one(name, queued) for name in names]
+        return [self._describe_one(name) for name in names]
 
-    def _describe_one(self, name: str, queued: Counter[str]) -> Json:
-        record = self._records.get(name, AdapterRecord())
+    def _describe_one(self, name: str) -> Json:
+        record = self._record(name)
+        running, waiting = self._count_choices(name)
         state: Json = {
             "name": name,
             "tier": "source",
             "digest": None,
             "rank": None,
             "bytes": None,
-            "running": 0,
-            "waiting": self._resolving[name],
+            "running": running,
+            "waiting": waiting,
             "pinned": self._registry.is_pinned(name),
             "requests": record.requests,
             "errors": record.failures,
-            "last_error": record.error,
+            "last_error": self._last_error(name),
         }
         if resolved := self._current(name):
             version = resolved.version
-            pages = self._scheduler.pages
-            resident = pages.resident.get(version.digest)
-            state["tier"] = "device" if pages.is_ready(version.digest) else "disk"
+            state["tier"] = "device" if self._scheduler.pages.is_ready(version.digest) else "disk"
             state["digest"] = version.digest
             state["rank"] = version.rank
             state["bytes"] = version.adapter.pages * self._page_bytes
-            state["running"] = resident.holders if resident else 0
-            state["waiting"] += queued[version.digest]
         return state
+
+    def _count_choices(self, name: str) -> tuple[int, int]:
+        """How many choices of the name's open requests are running, and how many are waiting.
+
+        The scheduler's own counts are by digest, which copies and aliases share. Counting here, when someone asks,
+        costs the steps nothing.
+        """
+        running = 0
+        waiting = 0
+        for request in self._open.get(name, ()):
+            if not request.groups:
+                waiting += request.choices
+            for sequence in chain.from_iterable(request.groups):
+                has_run = sequence.cached_tokens is not None  # a prompt's later choices wait outside the scheduler
+                if sequence.id in self._scheduler.running:
+                    running += 1
+                elif sequence.id in self._scheduler.sequences or not has_run:
+                    waiting += 1
+        return running, waiting
+
+    def _last_error(self, name: str) -> str | None:
+        resolved = self._current(name)
+        update_error = resolved.update_error if resolved else ""
+        return self._record(name).error or update_error or None
+
+    def _record(self, name: str) -> AdapterRecord:
+        """For reading. A name that has no record gets an empty one, which is not kept."""
+        return self._records.get(name) or AdapterRecord()
 
     def _current(self, name: str) -> ResolvedAdapter | None:
         return self._registry.resolved(self._registry.source_name(name))

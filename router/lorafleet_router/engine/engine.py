@@ -76,7 +76,10 @@ class Engine:
         report.tenant = tenant
         report.model = request.model
         async with contextlib.AsyncExitStack() as held:
+            choices = len(request.prompts) * request.params.n
+            open_request = held.enter_context(self._core.adapters.track_request(request.model, tenant, choices))
             admitted = await self._core.admission.admit(request, tenant, report, held)
+            open_request.groups = admitted.groups
             # Stop strings are found here in the router, so they need each token at once, as a stream does.
             every_token = request.stream or bool(request.params.stop)
             queue = step_loop.submit(admitted.groups, every_token, arrived=report.began)

@@ -37,8 +37,10 @@ class EngineStats:
     block_tokens: int
     kv_blocks: int
     kv_blocks_in_use: int
+    kv_blocks_taken: int  # with those that only the prefix cache keeps
     adapter_pages: int
     adapter_pages_in_use: int
+    adapter_pages_taken: int  # with those of idle adapters
     adapters_resident: int
     max_adapters_resident: int  # an estimate, from the sizes of those that are there
     adapter_cache_bytes: int

@@ -28,6 +28,11 @@ class BlockAllocator:
         """Held by sequences, not merely cached."""
         return self.count - self.available
 
+    @property
+    def taken(self) -> int:
+        """Held by sequences, or kept in the prefix cache."""
+        return self.count - len(self._free)
+
     def allocate(self, sequence: Sequence, spare: int) -> tuple[list[int], int] | None:
         """Blocks for all its tokens and how many of them are cache hits, or None if that leaves less than `spare`."""
         length = len(sequence.tokens)

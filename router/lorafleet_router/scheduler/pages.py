@@ -36,10 +36,14 @@ class PageAllocator:
         return len(self.resident) - 1  # without the base
 
     @property
+    def taken(self) -> int:
+        """The pages of all adapters in the pool, idle ones too."""
+        return self.count - len(self._free)
+
+    @property
     def estimated_capacity(self) -> int:
         """How many adapters the pool holds at once, if others are the size of those in it now."""
-        taken_pages = self.count - len(self._free)
-        more = len(self._free) * self.adapter_count // taken_pages if taken_pages else self.count
+        more = len(self._free) * self.adapter_count // self.taken if self.taken else self.count
         return self.adapter_count + min(len(self._slots), more)
 
     def is_ready(self, digest: str) -> bool:
