@@ -217,7 +217,7 @@ class PrepareRequest(_message.Message):
     def __init__(self, name: _Optional[str] = ..., stamp: _Optional[str] = ..., digest: _Optional[str] = ..., max_pages: _Optional[int] = ..., find_only: bool = ..., sources: _Optional[_Iterable[int]] = ..., restore: bool = ..., found: bool = ...) -> None: ...
 
 class PrepareReply(_message.Message):
-    __slots__ = ("unchanged", "stamp", "digest", "pages", "file_bytes", "text_files", "added_tokens", "vocab_size", "invocation", "rank", "trust_seconds", "plain_tokens", "base_name", "sources", "slow_source", "large", "disk_full", "lacking_bytes")
+    __slots__ = ("unchanged", "stamp", "digest", "pages", "file_bytes", "text_files", "added_tokens", "vocab_size", "invocation", "rank", "trust_seconds", "plain_tokens", "base_name", "sources", "slow_source", "large", "disk_full", "lacking_bytes", "text_frame")
     class TextFilesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -243,6 +243,7 @@ class PrepareReply(_message.Message):
     LARGE_FIELD_NUMBER: _ClassVar[int]
     DISK_FULL_FIELD_NUMBER: _ClassVar[int]
     LACKING_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FRAME_FIELD_NUMBER: _ClassVar[int]
     unchanged: bool
     stamp: str
     digest: str
@@ -261,7 +262,8 @@ class PrepareReply(_message.Message):
     large: bool
     disk_full: bool
     lacking_bytes: int
-    def __init__(self, unchanged: bool = ..., stamp: _Optional[str] = ..., digest: _Optional[str] = ..., pages: _Optional[int] = ..., file_bytes: _Optional[int] = ..., text_files: _Optional[_Mapping[str, str]] = ..., added_tokens: _Optional[_Iterable[_Union[AddedToken, _Mapping]]] = ..., vocab_size: _Optional[int] = ..., invocation: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., trust_seconds: _Optional[float] = ..., plain_tokens: _Optional[int] = ..., base_name: _Optional[str] = ..., sources: _Optional[_Iterable[int]] = ..., slow_source: bool = ..., large: bool = ..., disk_full: bool = ..., lacking_bytes: _Optional[int] = ...) -> None: ...
+    text_frame: TextFrame
+    def __init__(self, unchanged: bool = ..., stamp: _Optional[str] = ..., digest: _Optional[str] = ..., pages: _Optional[int] = ..., file_bytes: _Optional[int] = ..., text_files: _Optional[_Mapping[str, str]] = ..., added_tokens: _Optional[_Iterable[_Union[AddedToken, _Mapping]]] = ..., vocab_size: _Optional[int] = ..., invocation: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., trust_seconds: _Optional[float] = ..., plain_tokens: _Optional[int] = ..., base_name: _Optional[str] = ..., sources: _Optional[_Iterable[int]] = ..., slow_source: bool = ..., large: bool = ..., disk_full: bool = ..., lacking_bytes: _Optional[int] = ..., text_frame: _Optional[_Union[TextFrame, _Mapping]] = ...) -> None: ...
 
 class Blend(_message.Message):
     __slots__ = ("names", "weights", "strategy", "density", "sign_by_frequency")
@@ -276,6 +278,14 @@ class Blend(_message.Message):
     density: float
     sign_by_frequency: bool
     def __init__(self, names: _Optional[_Iterable[str]] = ..., weights: _Optional[_Iterable[float]] = ..., strategy: _Optional[str] = ..., density: _Optional[float] = ..., sign_by_frequency: bool = ...) -> None: ...
+
+class TextFrame(_message.Message):
+    __slots__ = ("before", "after")
+    BEFORE_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    before: _containers.RepeatedScalarFieldContainer[int]
+    after: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, before: _Optional[_Iterable[int]] = ..., after: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class AddedToken(_message.Message):
     __slots__ = ("id", "content", "special", "lstrip", "rstrip", "single_word", "normalized")

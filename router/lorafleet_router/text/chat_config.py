@@ -5,11 +5,23 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.errors import StartError
 from lorafleet_router.text.tokenizer import AddedToken, Tokenizer
+
+TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+
+
+class TextFrame(NamedTuple):
+    """The special tokens that a tokenizer puts around a text, such as a start token."""
+
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+
+    def around(self, ids: list[int]) -> list[int]:
+        return [*self.before, *ids, *self.after]
 
 
 @dataclass(frozen=True)
@@ -23,14 +35,14 @@ class ChatConfig:
     added_tokens: tuple[AddedToken, ...] = ()  # beyond the base's
     invocation: tuple[int, ...] = ()  # the tokens from which an activated LoRA (aLoRA) applies
     tool_template: str | None = None  # wins for a request with tools
+    text_frame: TextFrame | None = None  # an adapter's own, in place of what the base's tokenizer adds
 
 
 def of_model(folder: Path, tokenizer_folder: Path, tokenizer: Tokenizer, vocab: int) -> ChatConfig:
     try:
-        paths = [folder / "config.json", folder / "generation_config.json"]
-        paths += [tokenizer_folder / "chat_template.jinja", tokenizer_folder / "tokenizer_config.json"]
-        paths += [tokenizer_folder / "additional_chat_templates/tool_use.jinja"]
-        files = {path.name: path.read_text("utf-8-sig") for path in paths if path.exists()}
+        paths = {name: folder / name for name in ("config.json", "generation_config.json")}
+        paths |= {name: tokenizer_folder / name for name in ("tokenizer_config.json", *TEMPLATE_FILES.values())}
+        files = {name: path.read_text("utf-8-sig") for name, path in paths.items() if path.exists()}
         template = _template(files)
         for_tools = _template(files, "tool_use")
         special = _special_tokens(files)
@@ -73,15 +85,34 @@ def of_adapter(reply: pb.PrepareReply, base: ChatConfig, tokenizer: Tokenizer) -
         added_tokens=added,
         invocation=tuple(reply.invocation),
         tool_template=for_tools,
+        text_frame=_text_frame(reply, special, token_id),
     )
 
 
+def _text_frame(
+    reply: pb.PrepareReply, special: Mapping[str, str], token_id: Callable[[str], int | None]
+) -> TextFrame | None:
+    """As in Transformers, add_bos_token and add_eos_token count only where there is no tokenizer.json."""
+    if reply.HasField("text_frame"):
+        return TextFrame(before=tuple(reply.text_frame.before), after=tuple(reply.text_frame.after))
+    config = _json(reply.text_files, "tokenizer_config.json")
+    if config.get("add_bos_token") is None and not config.get("add_eos_token"):
+        return None
+
+    def added(name: str) -> tuple[int, ...]:
+        number = token_id(special[name]) if config.get(f"add_{name}") and name in special else None
+        return () if number is None else (number,)
+
+    return TextFrame(before=added("bos_token"), after=added("eos_token"))
+
+
 def _template(files: Mapping[str, str], name: str = "default") -> str | None:
-    """A template's own .jinja file wins over tokenizer_config.json, which has one template or a list of named ones."""
-    listed = _json(files, "tokenizer_config.json").get("chat_template")
+    """Templates in .jinja files replace those of tokenizer_config.json, which has one or a list of named ones."""
+    config = _json(files, "tokenizer_config.json")
+    listed = None if files.get(TEMPLATE_FILES["default"]) else config.get("chat_template")
     entries = listed if isinstance(listed, list) else [{"name": "default", "template": listed}]
     named = (entry.get("template") for entry in entries if isinstance(entry, dict) and entry.get("name") == name)
-    template = files.get("chat_template.jinja" if name == "default" else f"{name}.jinja") or next(named, None)
+    template = files.get(TEMPLATE_FILES[name]) or next(named, None)
     if not isinstance(template, str | None):
         raise ValueError("chat_template in tokenizer_config.json is not text")
     return template and sys.intern(template)  # thousands of adapters often hold the same one

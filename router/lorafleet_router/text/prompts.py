@@ -25,10 +25,14 @@ def token_spans(request: Request, chat_config: ChatConfig, tokenizer: Tokenizer)
     tokenize(request, chat_config, tokenizer)  # refuses a text that is too long, without the slower work below
     text = request.prompts[0]
     assert isinstance(text, str)
-    encoding = tokenizer.encode_with_offsets(text, request.add_special_tokens is not False)
+    special = request.add_special_tokens is not False
+    frame = chat_config.text_frame if special else None
+    encoding = tokenizer.encode_with_offsets(text, special and frame is None)
+    before, after = frame or ((), ())
+    offsets = [(0, 0)] * len(before) + encoding.offsets + [(0, 0)] * len(after)
     return [
         TokenSpan(id=token, text=tokenizer.id_to_token(token), start=start, stop=stop)
-        for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True)
+        for token, (start, stop) in zip([*before, *encoding.ids, *after], offsets, strict=True)
     ]
 
 
@@ -41,11 +45,17 @@ def encode(
     if isinstance(prompt, list | array):
         return list(prompt[:truncate] if keeps_start else prompt[-(truncate or 0) :])
     special = isinstance(prompt, str) if request.add_special_tokens is None else request.add_special_tokens
+    frame = chat_config.text_frame if special else None
+    special = special and frame is None  # an adapter's own frame replaces the tokens that the base's tokenizer adds
     text = prompt if isinstance(prompt, str) else _render(request, prompt, chat_config)
     if truncate and truncate <= limit:
         encode_part = tokenizer.encode_start if keeps_start else tokenizer.encode_end
-        return encode_part(text, special, truncate)
-    return tokenizer.encode(text, special, limit)
+        if frame is None:
+            return encode_part(text, special, truncate)
+        room = truncate - len(frame.before) - len(frame.after)
+        return frame.around(encode_part(text, special, room) if room > 0 else [])[:truncate]
+    ids = tokenizer.encode(text, special, limit)
+    return ids if ids is None or frame is None else frame.around(ids)
 
 
 def chat_template(request: Request, chat_config: ChatConfig) -> str:

@@ -27,7 +27,8 @@ from lorafleet_shard.loader import disk_space
 from lorafleet_shard.loader.added_tokens import read_added_tokens
 from lorafleet_shard.loader.blend import blend
 from lorafleet_shard.loader.peft_reader import PeftAdapter
-from lorafleet_shard.loader.sources import TEXT_FILES, Snapshot, Source, folders
+from lorafleet_shard.loader.post_processor import read_text_frame
+from lorafleet_shard.loader.sources import TEXT_FILES, TOOL_TEMPLATE, Snapshot, Source, folders
 from lorafleet_shard.lora import packed
 from lorafleet_shard.models import load_model_config
 from lorafleet_shard.models.checkpoint import Checkpoint
@@ -174,11 +175,14 @@ class Loader(shard_pb2_grpc.ShardServicer):
         adapters = [PeftAdapter(own, self._model_config, lambda: self._base) for own in files]
         first = adapters[0]
         added_tokens, reply.plain_tokens = read_added_tokens(files[0])
-        reply.text_files.update(_text_files(files[0]))
+        reply.text_files.update(_text_files(files[0], TEXT_FILES))
         reply.added_tokens.extend(added_tokens)
         reply.base_name = first.base_name
         reply.invocation.extend(first.invocation)
         text = sorted(reply.text_files.items()), [token.SerializeToString() for token in reply.added_tokens]
+        # These two stay out of `text`, and so out of the digest: users store digests, which must never change.
+        reply.text_files.update(_text_files(files[0], [TOOL_TEMPLATE]))
+        reply.MergeFrom(pb.PrepareReply(text_frame=read_text_frame(files[0])))
         lora_weights = first.lora_weights
         if recipe:
             reply.digest = _blend_digest(recipe, adapters, text)
@@ -264,10 +268,10 @@ def _errors_as_status(context: grpc.ServicerContext) -> Iterator[None]:
         context.abort(grpc.StatusCode.INTERNAL, f"cannot write to --cache-dir: {error.strerror}")
 
 
-def _text_files(files: dict[str, bytes]) -> dict[str, str]:
+def _text_files(files: dict[str, bytes], names: Sequence[str]) -> dict[str, str]:
     """The files that hold the adapter's chat template and token settings, which the router interprets."""
     texts = {}
-    for name in files.keys() & TEXT_FILES:
+    for name in files.keys() & names:
         try:
             texts[name] = files[name].decode("utf-8-sig")
         except UnicodeDecodeError:

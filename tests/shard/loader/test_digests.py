@@ -42,6 +42,7 @@ def write_adapter(folder, shapes, files=None, dtype=torch.float32, **config):
     config = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "target_modules": ["q_proj", "down_proj"]} | config
     (folder / "adapter_config.json").write_text(json.dumps(config))
     for name, text in (files or {}).items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text)
 
 
@@ -58,6 +59,8 @@ def loader(tmp_path_factory):
     root = tmp_path_factory.mktemp("digests")
     model = TinyModel(root)
     write_adapter(model.adapters / "lora", LORA)
+    write_adapter(model.adapters / "tool-template", LORA, {"additional_chat_templates/tool_use.jinja": "{{ tools }}"})
+    write_adapter(model.adapters / "no-start-token", LORA, {"tokenizer.json": '{"post_processor": null}'})
     write_adapter(model.adapters / "rslora", LORA, dtype=torch.bfloat16, use_rslora=True, alpha_pattern={"q_proj": 3})
     write_adapter(model.adapters / "dora", LORA | MAGNITUDES, use_dora=True)
     write_adapter(model.adapters / "activated", LORA, alora_invocation_tokens=[5, 6])
@@ -84,6 +87,8 @@ def digest(loader, name):
     ("name", "expected"),
     [
         ("lora", "e9c5a0cf06bf329e9c30875f5b62655d470b3965ae652d6dc8187190beb83780"),
+        ("tool-template", "e9c5a0cf06bf329e9c30875f5b62655d470b3965ae652d6dc8187190beb83780"),
+        ("no-start-token", "e9c5a0cf06bf329e9c30875f5b62655d470b3965ae652d6dc8187190beb83780"),
         ("rslora", "a84591b143e296b4dbf69596254f9f4fbb2de12dc01048d294b219f30a3855b4"),
         ("dora", "52fba6e8c2fd4eff6e68a7bd931f19dda16388a83ae99babbbafb301daf3bb88"),
         ("activated", "70fde9d53cbbe37cab3c82b4d5c52f9afb5dfc9445466055eeae3a6aaef727d8"),

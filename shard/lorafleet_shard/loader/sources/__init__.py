@@ -9,7 +9,8 @@ from lorafleet_shard.errors import AdapterError
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in PEFT's order of preference
 TEXT_FILES = ("chat_template.jinja", "tokenizer_config.json", "special_tokens_map.json", "generation_config.json")
-FILES = (CONFIG, *WEIGHTS, *TEXT_FILES, "tokenizer.json", "added_tokens.json")
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"  # the only file that lies in a subfolder
+FILES = (CONFIG, *WEIGHTS, *TEXT_FILES, TOOL_TEMPLATE, "tokenizer.json", "added_tokens.json")
 MAX_SIDE_FILE_BYTES = 64 << 20  # for each file other than the weights
 MAX_DEPTH = 8  # the folders in an adapter's name
 # Files count as settled once none has changed for this long. Before that, a trainer may have written the new weights

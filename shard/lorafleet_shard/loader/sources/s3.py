@@ -11,7 +11,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from lorafleet_shard.errors import FilesChangedError, SourceError
-from lorafleet_shard.loader.sources import CONFIG, FILES, SETTLE_SECONDS, Snapshot, is_safe
+from lorafleet_shard.loader.sources import CONFIG, FILES, SETTLE_SECONDS, TOOL_TEMPLATE, Snapshot, is_safe
 
 ATTEMPTS = 3
 TRUST_SECONDS = 2  # longer than for a local folder, since each look is a request
@@ -41,6 +41,8 @@ class S3Source:
         if not is_safe(name) or len(folder.encode()) > MAX_KEY_BYTES:
             return None
         listed = {entry["Key"].removeprefix(folder): entry for entry in self._list(Prefix=folder, Delimiter="/")}
+        if TOOL_TEMPLATE.partition("/")[0] + "/" in listed:  # only such an adapter costs a second request
+            listed |= {entry["Key"].removeprefix(folder): entry for entry in self._list(Prefix=folder + TOOL_TEMPLATE)}
         present = {file: listed[file] for file in FILES if file in listed}
         stamp = repr([(file, entry["ETag"], entry["Size"]) for file, entry in present.items()])
         # S3's times are in whole seconds, so a file may be a second newer than it seems.
@@ -59,9 +61,11 @@ class S3Source:
         return (folder for folder, _, file in keys if file == CONFIG and is_safe(folder))
 
     def _list(self, **where: str) -> Iterator[Any]:
+        """The objects and, with a `Delimiter`, the subfolders, which have only a key."""
         with self._s3_client() as client:
             for page in client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, **where):
                 yield from page.get("Contents", ())
+                yield from ({"Key": subfolder["Prefix"]} for subfolder in page.get("CommonPrefixes", ()))
 
     @retry(retry=retry_if_exception_type(_BrokenDownloadError), stop=stop_after_attempt(ATTEMPTS), reraise=True)
     def _read(self, key: str, size: int, etag: str) -> bytes:
