@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 from collections import OrderedDict
 from collections.abc import AsyncIterator
+from typing import TypeVar
 
 # The waiters for one model, oldest first. This is a mapping so that any of them can leave at once.
 _Waiters = OrderedDict["asyncio.Future[None]", None]
+T = TypeVar("T")
 
 
 class FairSemaphore:
@@ -64,3 +66,9 @@ class FairSemaphore:
             del models[model]
         if not models:
             del self._waiting[tenant]
+
+
+def outlast_caller(work: "asyncio.Future[T]") -> "asyncio.Future[T]":
+    """For work that holds a slot: it goes on if the caller is cancelled, and its error is then not logged as lost."""
+    work.add_done_callback(lambda _: work.cancelled() or work.exception())
+    return asyncio.shield(work)

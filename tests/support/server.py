@@ -148,8 +148,13 @@ class Server:
 
     @property
     def shard(self):
-        [process] = psutil.Process(self.process.pid).children()
+        [process] = self.children("shard")
         return process
+
+    def children(self, word):
+        """The router's own children that have this word in their command line."""
+        children = psutil.Process(self.process.pid).children()
+        return [child for child in children if word in (child.as_dict(["cmdline"])["cmdline"] or ())]
 
     def fault(self, name, on=True):
         path = self.scratch / name

@@ -3,28 +3,24 @@
 import asyncio
 import contextlib
 import itertools
-from array import array
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 from lorafleet_router.adapters.service import AdapterService
 from lorafleet_router.admission import limits
 from lorafleet_router.admission.concurrency import ConcurrencyLimiter
-from lorafleet_router.admission.grammars import GrammarCompiler, unenforceable
+from lorafleet_router.admission.encoder import PromptEncoder, TokenWork, grammar_field, or_raise
+from lorafleet_router.admission.grammars import GrammarCompiler
 from lorafleet_router.admission.sequences import make_sequence_group
 from lorafleet_router.config import Settings
 from lorafleet_router.errors import RequestError
 from lorafleet_router.executor.executor import Executor
-from lorafleet_router.request import OPERATOR, Blend, Prompt, Request, Tenant
+from lorafleet_router.request import OPERATOR, Blend, Request, Tenant
 from lorafleet_router.scheduler.sequence import BASE, Adapter, Sequence
 from lorafleet_router.telemetry.report import NEVER, Period, Report
-from lorafleet_router.text import lark, prompts
 from lorafleet_router.text.chat_config import ChatConfig
 from lorafleet_router.text.tokenizer import Tokenizer
 
-TOKENIZER_THREADS = 4
-MAX_ECHOED_LOGPROBS = 1 << 18  # in one request; writing more of them out would stall the event loop
 T = TypeVar("T")
 
 
@@ -46,14 +42,6 @@ class _Model(NamedTuple):
     source_read: Period = NEVER  # when the adapter was fetched and packed
 
 
-class _Encoded(NamedTuple):
-    """What a tokenizer thread makes of a request."""
-
-    prompts: list["array[int]"]
-    tokenizer: Tokenizer
-    grammar: str | None  # in Lark's syntax
-
-
 class Admission:
     """Everything between a front end's `Request` and the scheduler: limits, adapter, tokens and grammar."""
 
@@ -65,7 +53,7 @@ class Admission:
         adapters: AdapterService,
         limiter: ConcurrencyLimiter,
         grammars: GrammarCompiler,
-        tokenizer: Tokenizer,
+        encoder: PromptEncoder,
         base_chat_config: ChatConfig,
     ) -> None:
         self.draining = False  # the server is shutting down, and takes no new request
@@ -74,9 +62,8 @@ class Admission:
         self._adapters = adapters
         self._limiter = limiter
         self._grammars = grammars
-        self._tokenizer = tokenizer
+        self._encoder = encoder
         self._base = _Model(BASE, base_chat_config)
-        self._threads = ThreadPoolExecutor(TOKENIZER_THREADS, "tokenize")
         self._sequence_ids = itertools.count()
 
     async def admit(
@@ -94,10 +81,10 @@ class Admission:
         async with self._queue_timeout() as start_deadline:
             model = await self._hold_model(request.model, tenant, held)
             report.adapter_read = model.source_read
-            encoded = await self._in_thread(lambda: self._encode(request, model.chat_config))
+            encoded = await self._encoder.encode(request, model.chat_config, tenant)
             grammar = None
             if encoded.grammar:
-                grammar = await self._grammars.prepare(encoded.grammar, _grammar_field(request))
+                grammar = await self._grammars.prepare(encoded.grammar, grammar_field(request))
         lengths = [self._max_new_tokens(request, len(prompt), model.adapter) for prompt in encoded.prompts]
         groups = [
             make_sequence_group(
@@ -120,7 +107,7 @@ class Admission:
             choice_ended=choice_ended,
         )
 
-    async def with_tokenizer(self, request: Request, tenant: Tenant, work: Callable[[ChatConfig, Tokenizer], T]) -> T:
+    async def with_tokenizer(self, request: Request, tenant: Tenant, work: TokenWork[T]) -> T:
         """Runs `work` on a thread, with the chat config and the tokenizer of the request's model.
 
         This may fetch an adapter, so it counts as an open request.
@@ -129,7 +116,7 @@ class Admission:
         async with contextlib.AsyncExitStack() as held, self._queue_timeout():
             held.enter_context(self._count_open_request(tenant, 1))
             config = (await self._hold_model(request.model, tenant, held)).chat_config
-            return await self._in_thread(lambda: work(config, self._tokenizer.with_tokens(config.added_tokens)))
+            return await self._encoder.run(work, request, config, tenant)
 
     async def chat_config(self, model: str, tenant: Tenant) -> ChatConfig:
         """For an adapter, this fetches and validates it, and so counts as an open request."""
@@ -175,40 +162,6 @@ class Admission:
         resolved = await held.enter_async_context(self._adapters.use(model, tenant))
         return _Model(resolved.version.adapter, resolved.chat_config, resolved.source_read)
 
-    async def _in_thread(self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
-
-    def _encode(self, request: Request, chat_config: ChatConfig) -> _Encoded:
-        """Tokenises the prompts and writes the grammar. This runs on a tokenizer thread."""
-        params = request.params
-        tokenizer = self._tokenizer.with_tokens(chat_config.added_tokens)
-        limits.check_option_tokens(params, chat_config.vocab)
-        encoded = [self._encode_prompt(request, prompt, chat_config, tokenizer) for prompt in request.prompts]
-        if params.echo:
-            _check_echo(request, prompt_tokens=sum(map(len, encoded)))
-        template = prompts.chat_template(request, chat_config)
-        try:
-            grammar = lark.grammar(params.constraint, request.tools, template, tokenizer)
-        except ValueError as error:
-            raise unenforceable(_grammar_field(request), str(error)) from None
-        return _Encoded(encoded, tokenizer, grammar)
-
-    def _encode_prompt(
-        self, request: Request, prompt: Prompt, chat_config: ChatConfig, tokenizer: Tokenizer
-    ) -> "array[int]":
-        budget = self._executor.budget
-        field = request.wire_name("prompt")
-        ids = prompts.encode(request, prompt, chat_config, tokenizer, budget.max_input)
-        if ids is None or len(ids) > budget.max_input:
-            length = "too many" if ids is None else f"{len(ids):,}"
-            flag = "--max-input-length" if budget.max_input == self._settings.max_input_length else budget.context_flag
-            message = f"prompt has {length} tokens, over the limit of {budget.max_input:,}; shorten it{_or_raise(flag)}"
-            raise RequestError(400, message, field, "context_length_exceeded")
-        if not ids:
-            raise RequestError(400, "prompt has no tokens", field)
-        limits.check_tokens(field, ids, chat_config.vocab)
-        return array("i", ids)
-
     def _max_new_tokens(self, request: Request, prompt_tokens: int, adapter: Adapter) -> int:
         """How many tokens may follow this prompt. Refuses a sequence or an adapter that cannot fit."""
         self._check_not_dead()
@@ -222,29 +175,10 @@ class Admission:
             message = (
                 f"prompt has {prompt_tokens:,} tokens and {field} is {new_tokens:,}, "
                 f"together {prompt_tokens + new_tokens:,}, over the limit of {capacity.context:,}; "
-                f"ask for less{_or_raise(self._executor.budget.context_flag)}"
+                f"ask for less{or_raise(self._executor.budget.context_flag)}"
             )
             raise RequestError(400, message, field, "context_length_exceeded")
         if adapter.pages > capacity.pages:
             message = f"the adapter takes {adapter.pages:,} pages, and the pool has {capacity.pages:,}"
             raise RequestError(400, f"{message}; raise --adapter-memory-fraction", "model")
         return new_tokens
-
-
-def _check_echo(request: Request, prompt_tokens: int) -> None:
-    params = request.params
-    echoed = params.n * prompt_tokens * (1 + (params.logprobs or 0))
-    if echoed > MAX_ECHOED_LOGPROBS:
-        name = request.wire_name("echo")
-        message = f"{name} would give {echoed:,} tokens and alternatives, over the limit of {MAX_ECHOED_LOGPROBS:,}"
-        raise RequestError(400, message, name)
-
-
-def _grammar_field(request: Request) -> str:
-    """The field that an error in the request's grammar is blamed on."""
-    return "tools" if request.tools and request.tools.choice == "required" else request.wire_name("constraint")
-
-
-def _or_raise(flag: str | None) -> str:
-    """The end of an error about a length. `flag` is the one that would allow more, if any would."""
-    return f" or raise {flag}" if flag else ", as that is all of the model's context"

@@ -15,9 +15,12 @@ from lorafleet_router.adapters.registry import AdapterRegistry
 from lorafleet_router.adapters.resolver import AdapterResolver
 from lorafleet_router.adapters.service import AdapterService
 from lorafleet_router.adapters.traffic import AdapterTraffic
-from lorafleet_router.admission.admit import TOKENIZER_THREADS, Admission
+from lorafleet_router.admission.admit import Admission
+from lorafleet_router.admission.chat_renderer import ChatRenderer
 from lorafleet_router.admission.concurrency import ConcurrencyLimiter
+from lorafleet_router.admission.encoder import PromptEncoder
 from lorafleet_router.admission.grammars import GrammarCompiler
+from lorafleet_router.admission.tokenizer_threads import TOKENIZER_THREADS, TokenizerThreads
 from lorafleet_router.config import Settings
 from lorafleet_router.engine.stats import EngineInfo, EngineStats
 from lorafleet_router.errors import RequestError, StartError
@@ -163,13 +166,19 @@ async def start_core(
     gc.freeze()  # what exists by now lives for good, so the garbage collector need not scan it between steps
 
     limiter = ConcurrencyLimiter(settings.max_concurrent_requests, max_connections)
+    renderer = ChatRenderer()
+    lifetime.push_async_callback(renderer.close)
+    threads = TokenizerThreads()
+    encoder = PromptEncoder(
+        settings=settings, executor=executor, tokenizer=tokenizer, renderer=renderer, threads=threads
+    )
     admission = Admission(
         settings=settings,
         executor=executor,
         adapters=adapters,
         limiter=limiter,
         grammars=GrammarCompiler(executor, tokenizer_folder / "tokenizer.json", base_chat_config.end_tokens),
-        tokenizer=tokenizer,
+        encoder=encoder,
         base_chat_config=base_chat_config,
     )
     return EngineCore(

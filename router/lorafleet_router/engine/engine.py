@@ -14,7 +14,6 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Iterable
-from functools import partial
 from typing import TYPE_CHECKING
 
 from lorafleet_router.admission import limits
@@ -130,12 +129,12 @@ class Engine:
     # Tokens. Each of these takes the request's one prompt, and uses its adapter's template and tokens.
 
     async def tokenize(self, request: Request, tenant: Tenant) -> list[int]:
-        return await self._core.admission.with_tokenizer(request, tenant, partial(prompts.tokenize, request))
+        return await self._core.admission.with_tokenizer(request, tenant, prompts.tokenize)
 
     async def tokenize_with_strings(self, request: Request, tenant: Tenant) -> tuple[list[int], list[str]]:
         """The ids, and each token as the vocabulary has it."""
 
-        def work(chat_config: ChatConfig, tokenizer: Tokenizer) -> tuple[list[int], list[str]]:
+        def work(request: Request, chat_config: ChatConfig, tokenizer: Tokenizer) -> tuple[list[int], list[str]]:
             ids = prompts.tokenize(request, chat_config, tokenizer)
             return ids, [tokenizer.id_to_token(token) for token in ids]
 
@@ -143,12 +142,12 @@ class Engine:
 
     async def tokenize_with_offsets(self, request: Request, tenant: Tenant) -> list[TokenSpan]:
         """Each token with the characters that it came from. The prompt must be a text."""
-        return await self._core.admission.with_tokenizer(request, tenant, partial(prompts.token_spans, request))
+        return await self._core.admission.with_tokenizer(request, tenant, prompts.token_spans)
 
     async def detokenize(self, request: Request, tenant: Tenant) -> str:
         """The text of a prompt of token ids. Special tokens are spelt out."""
 
-        def work(chat_config: ChatConfig, tokenizer: Tokenizer) -> str:
+        def work(request: Request, chat_config: ChatConfig, tokenizer: Tokenizer) -> str:
             ids = prompts.tokenize(request, chat_config, tokenizer)
             limits.check_tokens(request.wire_name("prompt"), ids, chat_config.vocab)
             return tokenizer.decode(ids, continues=False, special=True)

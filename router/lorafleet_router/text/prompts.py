@@ -1,11 +1,11 @@
 """From a prompt in any form to its token ids. This runs off the event loop."""
 
 from array import array
+from typing import Any
 
 from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Chat, Prompt, Request, TokenSpan
 from lorafleet_router.text.chat_config import ChatConfig
-from lorafleet_router.text.conversation import ConversationError, render_chat
 from lorafleet_router.text.tokenizer import Tokenizer
 
 MAX_TOKENIZED = 1 << 18
@@ -44,17 +44,17 @@ def encode(
     keeps_start = request.params.truncation_side == "right"
     if isinstance(prompt, list | array):
         return list(prompt[:truncate] if keeps_start else prompt[-(truncate or 0) :])
-    special = isinstance(prompt, str) if request.add_special_tokens is None else request.add_special_tokens
+    assert isinstance(prompt, str), "a chat is rendered first, in a worker process"
+    special = request.add_special_tokens is not False
     frame = chat_config.text_frame if special else None
     special = special and frame is None  # an adapter's own frame replaces the tokens that the base's tokenizer adds
-    text = prompt if isinstance(prompt, str) else _render(request, prompt, chat_config)
     if truncate and truncate <= limit:
         encode_part = tokenizer.encode_start if keeps_start else tokenizer.encode_end
         if frame is None:
-            return encode_part(text, special, truncate)
+            return encode_part(prompt, special, truncate)
         room = truncate - len(frame.before) - len(frame.after)
-        return frame.around(encode_part(text, special, room) if room > 0 else [])[:truncate]
-    ids = tokenizer.encode(text, special, limit)
+        return frame.around(encode_part(prompt, special, room) if room > 0 else [])[:truncate]
+    ids = tokenizer.encode(prompt, special, limit)
     return ids if ids is None or frame is None else frame.around(ids)
 
 
@@ -62,7 +62,8 @@ def chat_template(request: Request, chat_config: ChatConfig) -> str:
     return (chat_config.tool_template if request.tools else None) or chat_config.template or ""
 
 
-def _render(request: Request, chat: Chat, chat_config: ChatConfig) -> str:
+def chat_arguments(request: Request, chat: Chat, chat_config: ChatConfig) -> tuple[Any, ...]:
+    """What `conversation.render_chat` is called with, in a worker process."""
     if not (source := chat_template(request, chat_config)):
         message = "this model has no chat template; use /v1/completions, or put a chat_template.jinja in its folder"
         raise RequestError(400, message, "messages")
@@ -70,7 +71,4 @@ def _render(request: Request, chat: Chat, chat_config: ChatConfig) -> str:
         raise RequestError(400, f"chat_template_kwargs must not set {min(taken)}", "chat_template_kwargs")
     tools = request.tools and [{"type": "function", "function": function} for function in request.tools.functions]
     variables = {**chat_config.special_tokens, **chat.variables, "tools": tools}
-    try:
-        return render_chat(source, chat.messages, variables)
-    except ConversationError as error:
-        raise RequestError(400, error.message, error.field) from None
+    return source, chat.messages, variables

@@ -1,0 +1,159 @@
+"""Turns a request's prompts into token ids, and its constraint into a grammar, off the event loop."""
+
+import pickle
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from lorafleet_router.admission import limits
+from lorafleet_router.admission.chat_renderer import ChatRenderer
+from lorafleet_router.admission.grammars import unenforceable
+from lorafleet_router.admission.tokenizer_threads import SHORT_JOB_SIZE, TokenizerThreads
+from lorafleet_router.config import Settings
+from lorafleet_router.errors import RequestError
+from lorafleet_router.executor.executor import Executor
+from lorafleet_router.request import Chat, Prompt, Request, Tenant
+from lorafleet_router.text import lark, prompts
+from lorafleet_router.text.chat_config import ChatConfig
+from lorafleet_router.text.tokenizer import Tokenizer
+
+MAX_ECHOED_LOGPROBS = 1 << 18  # in one request; writing more of them out would stall the event loop
+T = TypeVar("T")
+TokenWork = Callable[[Request, ChatConfig, Tokenizer], T]  # is given the request with its chats rendered as texts
+
+
+class Encoded(NamedTuple):
+    """What the encoder makes of a request."""
+
+    prompts: list["array[int]"]
+    tokenizer: Tokenizer
+    grammar: str | None  # in Lark's syntax
+
+
+class PromptEncoder:
+    """Has a worker process render each chat, and threads do the rest. Tenants take turns at both."""
+
+    def __init__(
+        self,
+        *,
+        settings: Settings,
+        executor: Executor,
+        tokenizer: Tokenizer,
+        renderer: ChatRenderer,
+        threads: TokenizerThreads,
+    ) -> None:
+        self._settings = settings
+        self._executor = executor
+        self._tokenizer = tokenizer
+        self._renderer = renderer
+        self._threads = threads
+
+    async def encode(self, request: Request, chat_config: ChatConfig, tenant: Tenant) -> Encoded:
+        """A request with many prompts takes a turn for each few of them, so that others get in between."""
+        params = request.params
+        limits.check_option_tokens(params, chat_config.vocab)
+        rendered = await self._render_chats(request, chat_config, tenant)
+        in_thread = partial(self._threads.run, tenant=tenant.name, model=_queue_name(request))
+
+        def encode_batch(batch: list[Prompt]) -> tuple[Tokenizer, list["array[int]"]]:
+            tokenizer = self._tokenizer_of(chat_config)
+            return tokenizer, [self._encode_prompt(rendered, prompt, chat_config, tokenizer) for prompt in batch]
+
+        encoded = []
+        for batch, size in _batches(rendered.prompts):
+            tokenizer, ids = await in_thread(partial(encode_batch, batch), size=size)
+            encoded += ids
+        if params.echo:
+            _check_echo(request, prompt_tokens=sum(map(len, encoded)))
+        grammar = None
+        if params.constraint or request.tools:
+            size = len(pickle.dumps((params.constraint, request.tools)))
+            grammar = await in_thread(partial(_write_grammar, request, chat_config, tokenizer), size=size)
+        return Encoded(encoded, tokenizer, grammar)
+
+    async def run(self, work: TokenWork[T], request: Request, chat_config: ChatConfig, tenant: Tenant) -> T:
+        """Runs `work` on a thread, with the tokenizer of the request's model."""
+        rendered = await self._render_chats(request, chat_config, tenant)
+        return await self._threads.run(
+            lambda: work(rendered, chat_config, self._tokenizer_of(chat_config)),
+            size=sum(map(len, rendered.prompts)),
+            tenant=tenant.name,
+            model=_queue_name(request),
+        )
+
+    def _tokenizer_of(self, chat_config: ChatConfig) -> Tokenizer:
+        return self._tokenizer.with_tokens(chat_config.added_tokens)
+
+    async def _render_chats(self, request: Request, chat_config: ChatConfig, tenant: Tenant) -> Request:
+        """The request with a text in place of its chat, if it has one. A chat is always a request's only prompt."""
+        chat = request.prompts[0]
+        if not isinstance(chat, Chat):
+            return request
+        arguments = prompts.chat_arguments(request, chat, chat_config)
+        text = await self._renderer.render(arguments, chat_config, tenant.name, _queue_name(request))
+        # The template writes the special tokens, so the tokenizer adds its own only if the request says so.
+        return replace(request, prompts=(text,), add_special_tokens=bool(request.add_special_tokens))
+
+    def _encode_prompt(
+        self, request: Request, prompt: Prompt, chat_config: ChatConfig, tokenizer: Tokenizer
+    ) -> "array[int]":
+        budget = self._executor.budget
+        field = request.wire_name("prompt")
+        ids = prompts.encode(request, prompt, chat_config, tokenizer, budget.max_input)
+        if ids is None or len(ids) > budget.max_input:
+            length = "too many" if ids is None else f"{len(ids):,}"
+            flag = "--max-input-length" if budget.max_input == self._settings.max_input_length else budget.context_flag
+            message = f"prompt has {length} tokens, over the limit of {budget.max_input:,}; shorten it{or_raise(flag)}"
+            raise RequestError(400, message, field, "context_length_exceeded")
+        if not ids:
+            raise RequestError(400, "prompt has no tokens", field)
+        limits.check_tokens(field, ids, chat_config.vocab)
+        return array("i", ids)
+
+
+def _queue_name(request: Request) -> str:
+    """What a tenant's requests are told apart by in the fair queues."""
+    return str(request.model or "")
+
+
+def _batches(all_prompts: Sequence[Prompt]) -> Iterator[tuple[list[Prompt], int]]:
+    """Runs of prompts that together are a short job, or else one prompt. Each comes with its size."""
+    batch: list[Prompt] = []
+    size = 0
+    for prompt in all_prompts:
+        if batch and size + len(prompt) > SHORT_JOB_SIZE:
+            yield batch, size
+            batch = []
+            size = 0
+        batch.append(prompt)
+        size += len(prompt)
+    yield batch, size
+
+
+def _write_grammar(request: Request, chat_config: ChatConfig, tokenizer: Tokenizer) -> str | None:
+    template = prompts.chat_template(request, chat_config)
+    try:
+        return lark.grammar(request.params.constraint, request.tools, template, tokenizer)
+    except ValueError as error:
+        raise unenforceable(grammar_field(request), str(error)) from None
+
+
+def _check_echo(request: Request, prompt_tokens: int) -> None:
+    params = request.params
+    echoed = params.n * prompt_tokens * (1 + (params.logprobs or 0))
+    if echoed > MAX_ECHOED_LOGPROBS:
+        name = request.wire_name("echo")
+        message = f"{name} would give {echoed:,} tokens and alternatives, over the limit of {MAX_ECHOED_LOGPROBS:,}"
+        raise RequestError(400, message, name)
+
+
+def grammar_field(request: Request) -> str:
+    """The field that an error in the request's grammar is blamed on."""
+    return "tools" if request.tools and request.tools.choice == "required" else request.wire_name("constraint")
+
+
+def or_raise(flag: str | None) -> str:
+    """The end of an error about a length. `flag` is the one that would allow more, if any would."""
+    return f" or raise {flag}" if flag else ", as that is all of the model's context"
