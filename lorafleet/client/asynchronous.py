@@ -84,8 +84,8 @@ class AsyncClient(Connection):
     @cached_property
     def _channel(self) -> grpc.aio.Channel:
         if self._credentials:
-            return grpc.aio.secure_channel(self._address, self._credentials, CHANNEL_OPTIONS)
-        return grpc.aio.insecure_channel(self._address, CHANNEL_OPTIONS)
+            return grpc.aio.secure_channel(self._address, self._credentials, list(CHANNEL_OPTIONS.items()))
+        return grpc.aio.insecure_channel(self._address, list(CHANNEL_OPTIONS.items()))
 
     @cached_property
     def _stub(self) -> AsyncStub:

@@ -81,9 +81,9 @@ class Client(Connection):
     @cached_property
     def _channel(self) -> grpc.Channel:
         if self._credentials:
-            opened = grpc.secure_channel(self._address, self._credentials, CHANNEL_OPTIONS)
+            opened = grpc.secure_channel(self._address, self._credentials, list(CHANNEL_OPTIONS.items()))
         else:
-            opened = grpc.insecure_channel(self._address, CHANNEL_OPTIONS)
+            opened = grpc.insecure_channel(self._address, list(CHANNEL_OPTIONS.items()))
         # Threads may get here together. `setdefault` is atomic, so all use the one channel that `close` will close.
         channel: grpc.Channel = vars(self).setdefault("_channel", opened)
         return channel

@@ -19,12 +19,21 @@ BACKOFF = tenacity.wait_combine(
     tenacity.wait_exponential(multiplier=FIRST_DELAY / 2, max=LONGEST_DELAY / 2),
     tenacity.wait_random_exponential(multiplier=FIRST_DELAY / 2, max=LONGEST_DELAY / 2),
 )
-CHANNEL_OPTIONS = [
-    ("grpc.max_receive_message_length", -1),  # no limit
+CHANNEL_OPTIONS = {
+    "grpc.max_receive_message_length": -1,  # no limit
     # While gRPC waits to reconnect, every call fails, even if the server is back. Its own waits grow to two minutes.
-    ("grpc.initial_reconnect_backoff_ms", 250),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-]
+    "grpc.initial_reconnect_backoff_ms": 250,
+    "grpc.max_reconnect_backoff_ms": 1000,
+    # A call may wait in the server's queue for an hour. Pings show meanwhile whether the server is still there.
+    "grpc.keepalive_time_ms": 60_000,
+    "grpc.keepalive_timeout_ms": 20_000,
+    "grpc.http2.ping_timeout_ms": 20_000,
+    "grpc.http2.max_pings_without_data": 0,  # no limit
+    # If the host has several addresses, as a headless Service does, calls take turns among them.
+    "grpc.lb_policy_name": "round_robin",
+    # A connection that ends makes gRPC look the host up again. Its own pause of 30 s would outlast the retries.
+    "grpc.dns_min_time_between_resolutions_ms": 5000,
+}
 
 
 class Connection:

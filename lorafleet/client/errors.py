@@ -44,6 +44,7 @@ class DeadlineExceededError(LorafleetError):
     """The time ran out. The server has stopped the work."""
 
 
+CLOSED_BY_CALLER = "Channel closed!"  # gRPC's details for a blocking call that was open at `close`
 ERROR_BY_STATUS = {
     grpc.StatusCode.INVALID_ARGUMENT: InvalidRequestError,
     grpc.StatusCode.UNAUTHENTICATED: AuthenticationError,
@@ -70,6 +71,9 @@ def translate(error: Any) -> LorafleetError:
     # gRPC refuses a message that is too large with the status of an overload, but no retry would help.
     if error_type is OverloadedError and "larger than max" in error.details():
         error_type = InvalidRequestError
+    # A server that begins to drain cancels the calls that cross with its GOAWAY. Another replica can take them.
+    if error.code() == grpc.StatusCode.CANCELLED and error.details() != CLOSED_BY_CALLER:
+        error_type = UnavailableError
     return error_type(
         error.details() or error.code().name,
         param=trailers.get("error-param"),

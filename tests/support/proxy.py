@@ -20,6 +20,7 @@ class Proxy(ThreadingTCPServer):
         self.backend = backend
         self.address = f"127.0.0.1:{self.server_address[1]}"
         self.connections = 0  # how many there have been
+        self.reads = 0  # how often bytes have passed, either way
         self.flowing = threading.Event()
         self.flowing.set()
         threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.01}).start()
@@ -45,5 +46,6 @@ class _Forwarder(BaseRequestHandler):
             while data := source.recv(1 << 16):
                 self.server.flowing.wait()
                 target.sendall(data)
+                self.server.reads += 1
         with contextlib.suppress(OSError):
             target.shutdown(socket.SHUT_WR)

@@ -110,6 +110,22 @@ def test_an_overloaded_or_unavailable_server_is_tried_again(scripted, delays, ca
 
 
 @every_call
+def test_a_call_that_a_draining_server_cancels_is_tried_again(scripted, delays, call):
+    scripted.script = [[StatusCode.CANCELLED], ["Hello"]]
+    texts = []
+    call(scripted.address, texts)
+    assert texts == ["Hello"]
+
+
+def test_a_call_that_is_open_when_its_client_closes_is_not_tried_again(scripted):
+    scripted.script = [[HANG], ["Hello"]]
+    with ThreadPoolExecutor(1) as thread, lorafleet.Client(scripted.address) as client:
+        call = thread.submit(client.generate, "Hi")
+        assert scripted.hanging.wait(30)
+    assert type(call.exception()) is lorafleet.LorafleetError
+
+
+@every_call
 def test_delays_double_up_to_a_limit_and_the_last_error_is_raised(scripted, delays, call):
     scripted.script = [[StatusCode.RESOURCE_EXHAUSTED]] * 10
     with pytest.raises(lorafleet.OverloadedError, match="attempt 9"):
