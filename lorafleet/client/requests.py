@@ -54,6 +54,7 @@ class ChatOptions(Options, total=False):
     tool_choice: str | Fields  # "auto", "none", "required" or a tool's name
     parallel_tool_calls: bool
     chat_template_kwargs: Fields
+    continue_final_message: bool
 
 
 def generate(prompt: Prompt, options: Fields) -> api.GenerateRequest:
@@ -78,6 +79,7 @@ def chat(messages: Sequence[Fields], options: Fields) -> api.ChatRequest:
             required_tool=required_tool,
             parallel_tool_calls=rest.pop("parallel_tool_calls", None),
             chat_template_kwargs=json.dumps(rest.pop("chat_template_kwargs", {})),
+            continue_final_message=rest.pop("continue_final_message", False),
             parameters=_parameters(rest),  # last, because it takes every option that is left
         )
 
@@ -139,13 +141,20 @@ def _parameters(values: dict[str, Any]) -> api.Parameters:
 
 
 def _message(message: Fields) -> api.Message:
-    content = message.get("content") or ""
+    content = message.get("content") or message.get("refusal") or ""
+    if not isinstance(content, str):
+        content = "\n".join(part["refusal" if part.get("type") == "refusal" else "text"] for part in content)
+    calls = message.get("tool_calls") or ()
+    if not calls and message.get("function_call"):  # OpenAI's older form of a call
+        calls = [{"function": message["function_call"]}]
+    reasonings = (message.get(name) for name in ("reasoning_content", "thinking", "reasoning"))
     return api.Message(
         role=message["role"],
-        content=content if isinstance(content, str) else "\n".join(part["text"] for part in content),
+        content=content,
         name=message.get("name"),
-        tool_calls=[_tool_call(call) for call in message.get("tool_calls") or ()],
+        tool_calls=[_tool_call(call) for call in calls],
         tool_call_id=message.get("tool_call_id"),
+        reasoning_content=next((text for text in reasonings if text is not None), None),
     )
 
 
@@ -159,4 +168,6 @@ def _tool_call(call: ToolCall | Fields) -> api.ToolCall:
 
 def _tool(function: Fields) -> api.Tool:
     schema = json.dumps(function["parameters"]) if function.get("parameters") is not None else None
-    return api.Tool(name=function["name"], description=function.get("description"), parameters=schema)
+    return api.Tool(
+        name=function["name"], description=function.get("description"), parameters=schema, strict=function.get("strict")
+    )

@@ -43,8 +43,13 @@ OPERATOR = Tenant("", ("*",))  # whoever brings --api-key or --admin-key; or eve
 class Chat(NamedTuple):
     """A conversation, which the model's chat template turns into a prompt."""
 
-    messages: list[Json]  # as a template reads them
-    variables: Mapping[str, Any] = {}  # further variables for the template
+    messages: list[Json]  # in OpenAI's form, each with a role and a content
+    variables: Mapping[str, Any] = {}  # further keyword arguments, as Transformers' apply_chat_template takes them
+
+    @property
+    def continues(self) -> bool:
+        """Whether the answer goes on with the final message, and opens no turn of its own."""
+        return bool(self.variables.get("continue_final_message"))
 
 
 # Token ids in an array take a fifth of a list's memory while the request waits.

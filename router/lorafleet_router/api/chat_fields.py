@@ -3,14 +3,12 @@
 /openapi.json publishes the name and the docstring of each class here, so those are written for users of the API.
 """
 
-import contextlib
 from typing import Literal
 
 import msgspec
 
-from lorafleet_router.api.http.bodies import json_object
 from lorafleet_router.errors import RequestError
-from lorafleet_router.request import Json
+from lorafleet_router.request import Chat, Json
 
 
 class Function(msgspec.Struct, omit_defaults=True):
@@ -19,6 +17,7 @@ class Function(msgspec.Struct, omit_defaults=True):
     name: str
     description: str | None = None
     parameters: Json | None = None
+    strict: bool | None = None
 
 
 class FunctionCall(msgspec.Struct):
@@ -27,6 +26,9 @@ class FunctionCall(msgspec.Struct):
     name: str
     arguments: str | Json | None = None
 
+    def plain(self) -> Json:
+        return {"name": self.name, "arguments": self.arguments or {}}
+
 
 class ToolCall(msgspec.Struct):
     """A call that the model made earlier in the conversation."""
@@ -34,37 +36,76 @@ class ToolCall(msgspec.Struct):
     function: FunctionCall
     id: str | None = None
 
-    def for_template(self) -> Json:
-        """Chat templates expect the arguments as an object. Text that is not valid JSON is passed on as it is."""
-        arguments = self.function.arguments or {}
-        if isinstance(arguments, str):
-            with contextlib.suppress(RequestError):
-                arguments = json_object(arguments)
-        function = {"name": self.function.name, "arguments": arguments}
-        return {"id": self.id or "", "type": "function", "function": function}
+    def plain(self) -> Json:
+        return {"id": self.id or "", "type": "function", "function": self.function.plain()}
 
 
-class TextPart(msgspec.Struct):
-    """One part of a message's content. Only text is supported, and the parts are joined with newlines."""
+class ContentPart(msgspec.Struct):
+    """One part of a message's content: a `text`, or an assistant's `refusal`. Images and audio are not supported."""
 
-    type: Literal["text"]
-    text: str
+    type: Literal["text", "refusal"]
+    text: str | None = None
+    refusal: str | None = None
+
+    def plain(self) -> Json:
+        text = getattr(self, self.type)
+        if text is None:
+            raise RequestError(400, f"a part of type {self.type} needs the field {self.type}", "messages")
+        return {"type": self.type, self.type: text}
 
 
 class Message(msgspec.Struct):
-    """One message of a conversation. Only an assistant's message may have no content."""
+    """One message of a conversation. Only an assistant's message may have no content.
+
+    `reasoning_content`, `reasoning` and `thinking` are three names for what an assistant thought before it answered.
+    """
 
     role: str
-    content: str | list[TextPart] | None = None
+    content: str | list[ContentPart] | None = None
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+    function_call: FunctionCall | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    thinking: str | None = None
+    refusal: str | None = None
 
-    def for_template(self) -> Json:
-        """The message as a chat template reads it: one text, and none of the optional fields that are empty."""
+    def plain(self) -> Json:
+        """The message as plain data, without the optional fields that are empty."""
         if self.content is None and self.role != "assistant":
             raise RequestError(400, "only an assistant's message may have no content", "messages")
-        text = "\n".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
-        calls = [call.for_template() for call in self.tool_calls or ()]
-        optional = {"name": self.name, "tool_calls": calls, "tool_call_id": self.tool_call_id}
-        return {"role": self.role, "content": text or ""} | {key: value for key, value in optional.items() if value}
+        content = [part.plain() for part in self.content] if isinstance(self.content, list) else self.content
+        optional = {
+            "name": self.name or None,
+            "tool_calls": [call.plain() for call in self.tool_calls] if self.tool_calls else None,
+            "tool_call_id": self.tool_call_id or None,
+            "function_call": self.function_call.plain() if self.function_call else None,
+            "reasoning_content": self.reasoning_content,  # some templates tell empty reasoning from none
+            "reasoning": self.reasoning,
+            "thinking": self.thinking,
+            "refusal": self.refusal or None,
+        }
+        given = {key: value for key, value in optional.items() if value is not None}
+        return {"role": self.role, "content": content or "", **given}
+
+
+def make_chat(
+    messages: list[Message],
+    template_kwargs: Json,
+    *,
+    add_generation_prompt: bool | None = None,
+    continue_final_message: bool = False,
+    documents: list[Json] | None = None,
+) -> Chat:
+    """`template_kwargs` win over the options of the same names."""
+    variables: Json = {}
+    if add_generation_prompt is not None:
+        variables["add_generation_prompt"] = add_generation_prompt
+    if continue_final_message:
+        variables["continue_final_message"] = True
+    if documents:
+        variables["documents"] = documents
+    if not isinstance(template_kwargs.get("continue_final_message", False), bool):
+        raise RequestError(400, "continue_final_message must be true or false", "chat_template_kwargs")
+    return Chat([message.plain() for message in messages], variables | template_kwargs)

@@ -134,7 +134,8 @@ class Choice:
         self._tokenizer = tokenizer
         self._characters = 0  # decoded so far
         # A chat's answer loses its first space in some tokenizers, but not one that a constraint asks for.
-        continues = params.constraint is not None or not isinstance(request.prompts[0], Chat)
+        prompt = request.prompts[0]
+        continues = params.constraint is not None or not isinstance(prompt, Chat) or prompt.continues
         self._detokenizer = detokenizer(tokenizer, continues)
         self._stop_checker = StopChecker(params.stop, params.include_stop_str_in_output) if params.stop else None
         self._stop_token_ids = params.stop_token_ids

@@ -1,5 +1,9 @@
 """From a conversation to the text of its prompt, as Transformers' `apply_chat_template` makes it.
 
+    template_profile.py   finds out what a template reads
+    messages.py           gives it the messages in that form
+    omissions.py          finds a message that it would leave out
+
 Everything here takes and returns plain data, and imports little, so that it can run in another process.
 """
 
@@ -7,6 +11,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from lorafleet_router.text import template
+from lorafleet_router.text.messages import for_template
+from lorafleet_router.text.omissions import find_omission
+from lorafleet_router.text.template_profile import Message, profile_of, render_or_nothing
+
+# Marks where a final message ends, so that what the template writes after it can be cut off. The space shows whether
+# the template trims the message.
+END_MARKER = "7193_END_OF_FINAL_MESSAGE "
 
 
 class ConversationError(Exception):
@@ -21,14 +32,54 @@ class ConversationError(Exception):
         return self.message
 
 
-def render_chat(source: str, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+def render_chat(source: str, messages: list[Message], variables: Mapping[str, Any]) -> str:
     """The prompt that the template `source` makes, or a `ConversationError`.
 
     `variables` are the special tokens and the keyword arguments of `apply_chat_template`, such as `tools`.
     """
+    variables = dict(variables)
+    continues = variables.pop("continue_final_message", False)
+    if variables.setdefault("add_generation_prompt", not continues) and continues:
+        reason = (
+            "add_generation_prompt opens a new turn, and continue_final_message goes on with the last; set only one"
+        )
+        raise ConversationError(reason, "continue_final_message")
+    profile = profile_of(source, bool(variables.get("tools")))
+    if variables.get("documents") and "documents" not in profile.words:
+        raise ConversationError(
+            "this model's chat template has no place for documents; put them in a message", "documents"
+        )
+
+    messages = [for_template(message, profile) for message in messages]
+    prompt = (_render_unfinished if continues else _render)(source, messages, variables)
+    if omission := find_omission(messages, profile, lambda trial: render_or_nothing(source, trial, variables)):
+        raise ConversationError(omission)
+    return prompt
+
+
+def _render(source: str, messages: list[Message], variables: Mapping[str, Any]) -> str:
     try:
-        return template.render(source, messages, variables).encode().decode()
+        return template.render(source, messages, variables).encode().decode()  # which refuses a lone surrogate
     except MemoryError:
         raise
     except Exception as error:  # a template is a program, and can raise anything
         raise ConversationError(f"the chat template failed: {error!r}"[:1000]) from None
+
+
+def _render_unfinished(source: str, messages: list[Message], variables: Mapping[str, Any]) -> str:
+    """The prompt up to the end of the final message's text, for the model to go on from there."""
+    *earlier, final = messages
+    content = final["content"]
+    if isinstance(content, str):
+        text = content
+        content = text + END_MARKER
+    else:
+        *others, last = content
+        text = last[last["type"]]
+        content = [*others, last | {last["type"]: text + END_MARKER}]
+    prompt = _render(source, [*earlier, final | {"content": content}], variables)
+    end = prompt.rfind(END_MARKER.strip())
+    if end < 0 or text.strip() not in prompt:
+        reason = "this model's chat template rewrites or leaves out the final message, so it cannot be continued"
+        raise ConversationError(reason, "continue_final_message")
+    return prompt[:end] if prompt.startswith(END_MARKER, end) else prompt[:end].rstrip()

@@ -102,13 +102,14 @@ def _chat(chat: api.ChatRequest) -> tuple[Chat, Tools | None]:
         raise RequestError(400, reason, "messages")
     if len(chat.tools) > MAX_TOOLS:
         raise RequestError(400, f"tools is over the limit of {MAX_TOOLS}", "tools")
-    messages = [_message(message).for_template() for message in chat.messages]
+    messages = [_message(message) for message in chat.messages]
     functions = [_function(tool) for tool in chat.tools]
     name = chat.required_tool if chat.HasField("required_tool") else None
     parallel = chat.parallel_tool_calls if chat.HasField("parallel_tool_calls") else True
     choice = TOOL_CHOICES[chat.tool_choice] if name is None else "required"
     variables = json_object(chat.chat_template_kwargs or "{}", "chat_template_kwargs")
-    return Chat(messages, variables), fields.make_tools(functions, choice=choice, name=name, parallel=parallel)
+    conversation = chat_fields.make_chat(messages, variables, continue_final_message=chat.continue_final_message)
+    return conversation, fields.make_tools(functions, choice=choice, name=name, parallel=parallel)
 
 
 def _message(message: api.Message) -> chat_fields.Message:
@@ -122,12 +123,16 @@ def _message(message: api.Message) -> chat_fields.Message:
         name=message.name,
         tool_calls=calls,
         tool_call_id=message.tool_call_id,
+        reasoning_content=message.reasoning_content if message.HasField("reasoning_content") else None,
     )
 
 
 def _function(tool: api.Tool) -> chat_fields.Function:
     parameters = json_object(tool.parameters, "tools") if tool.parameters else None
-    return chat_fields.Function(name=tool.name, description=tool.description or None, parameters=parameters)
+    strict = tool.strict if tool.HasField("strict") else None
+    return chat_fields.Function(
+        name=tool.name, description=tool.description or None, parameters=parameters, strict=strict
+    )
 
 
 class ResponseBuilder:

@@ -12,7 +12,7 @@ from lorafleet_router.api import chat_fields, fields
 from lorafleet_router.api.http.bodies import json_object, validate
 from lorafleet_router.api.sampling_fields import sampling_fields, sampling_params
 from lorafleet_router.errors import RequestError
-from lorafleet_router.request import Blend, Chat, Json, Prompt, Request, Tools
+from lorafleet_router.request import Blend, Json, Prompt, Request, Tools
 from lorafleet_router.sampling_params import ANY_OBJECT, Constraint
 
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
@@ -33,19 +33,19 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "guided_grammar": (),
     "functions": ([],),
     "function_call": ("none", "auto"),
-    "documents": ([],),
     "modalities": (["text"],),
     "audio": (),
     "reasoning_effort": (),
     "web_search_options": (),
     "chat_template": (),
-    "continue_final_message": (False,),
     "adapter_id": ("",),
     "api_token": (),
     "tool_prompt": (),
     "guideline": (),
     # Only one of the two routes has these:
     "echo": (False,),
+    "continue_final_message": (False,),
+    "documents": ([],),
     "tools": ([],),
     "tool_choice": ("none", "auto"),
 }
@@ -219,14 +219,21 @@ class ChatBody(Body, kw_only=True):  # type: ignore[call-arg]
     tools: list[Tool] = msgspec.field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    documents: list[Json] | None = None
     chat_template_kwargs: Json = msgspec.field(default_factory=dict)
 
     def request(self, base: str) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise RequestError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-        variables = {"add_generation_prompt": self.add_generation_prompt} | self.chat_template_kwargs
-        chat = Chat([message.for_template() for message in self.messages], variables)
+        chat = chat_fields.make_chat(
+            self.messages,
+            self.chat_template_kwargs,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            documents=self.documents,
+        )
         length_field = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         return self._request(
             base,

@@ -10,7 +10,7 @@ from lorafleet_router.api.lorax import routes as lorax
 from lorafleet_router.api.lorax.requests import WIRE_NAMES
 from lorafleet_router.api.openai.requests import Tool
 from lorafleet_router.errors import RequestError
-from lorafleet_router.request import Chat, Json, Request
+from lorafleet_router.request import Json, Request
 
 routes = web.RouteTableDef()
 
@@ -35,7 +35,9 @@ class TokenizeBody(msgspec.Struct):
     prompt: str | None = None
     messages: list[chat_fields.Message] | None = None
     tools: list[Tool] = []
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    documents: list[Json] | None = None
     chat_template_kwargs: Json = {}
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
@@ -43,8 +45,13 @@ class TokenizeBody(msgspec.Struct):
     def request(self) -> Request:
         if (self.prompt is None) == (self.messages is None):
             raise RequestError(400, "give one of prompt, messages and inputs", "prompt")
-        variables = {"add_generation_prompt": self.add_generation_prompt} | self.chat_template_kwargs
-        chat = Chat([message.for_template() for message in self.messages or ()], variables)
+        chat = chat_fields.make_chat(
+            self.messages or [],
+            self.chat_template_kwargs,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            documents=self.documents,
+        )
         tools = fields.make_tools([tool.function for tool in self.tools], choice="auto")
         return Request(
             model=self.model,
