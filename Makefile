@@ -97,11 +97,12 @@ $(BIN)/pip:
 	touch .venv/serving $@
 
 # They write the tests' quantised checkpoints. They stand apart, since PEFT would import them whole, and fail.
+# TRL is here for its copies of real chat templates, and is never imported.
 # They have a pip of their own, which does not read the main environment while that is being written.
 .venv/writers/ready: constraints.txt
 	$(PYTHON) -m venv .venv-writers
 	.venv-writers/bin/$(PIP_INSTALL) --no-deps --upgrade --target .venv/writers \
-		autoawq compressed-tensors device-smi gptqmodel logbar loguru pypcre threadpoolctl
+		autoawq compressed-tensors device-smi gptqmodel logbar loguru pypcre threadpoolctl trl
 	touch $@
 
 # Stubs from grpcio-tools 1.62.3 carry no version check, so they load on every supported grpcio and

@@ -3,7 +3,7 @@
 /openapi.json publishes the name and the docstring of each class here, so those are written for users of the API.
 """
 
-from typing import Literal
+from typing import Literal, Required, TypedDict
 
 import msgspec
 
@@ -11,13 +11,18 @@ from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Chat, Json
 
 
-class Function(msgspec.Struct, omit_defaults=True):
+# The schema of a function's result, under the names that Transformers' get_json_schema and Gemma's templates use.
+_Result = TypedDict("_Result", {"return": Json | None, "response": Json | None}, total=False)
+
+
+# A dictionary and not a struct, so that it keeps the caller's order of keys, which many templates print.
+class Function(_Result, total=False):
     """A function that the model may call. `parameters` is the JSON Schema of its arguments."""
 
-    name: str
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
+    name: Required[str]
+    description: str | None
+    parameters: Json | None
+    strict: bool | None
 
 
 class FunctionCall(msgspec.Struct):

@@ -73,7 +73,8 @@ def make_tools(
     """`choice` is "auto", "none" or "required", and `name` is the one function that is required, if any."""
     if not functions and choice != "required":
         return None
-    return Tools(functions=msgspec.to_builtins(functions), choice=choice, name=name, parallel=parallel)
+    without_nulls = [{key: value for key, value in function.items() if value is not None} for function in functions]
+    return Tools(functions=without_nulls, choice=choice, name=name, parallel=parallel)
 
 
 def adapter_name(name: str, source: AdapterSource | None) -> str:

@@ -10,6 +10,7 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.request import Chat, Request, Tools
 from lorafleet_router.sampling_params import SamplingParams
 from lorafleet_router.text import chat_config, prompts
+from lorafleet_router.text.conversation import render_chat
 from lorafleet_router.text.tokenizer import Tokenizer
 from lorafleet_shard.errors import AdapterError
 from lorafleet_shard.loader.service import Loader
@@ -106,5 +107,6 @@ def test_a_request_with_tools_gets_the_adapters_template_for_tools(tiny, read, i
     function = {"name": "weather"}
 
     for tools, wrapped in ((None, None), (Tools([function]), [{"type": "function", "function": function}])):
-        expected = own.apply_chat_template(messages, wrapped, add_generation_prompt=True, return_dict=False)
-        assert tokens(read(folder), Chat(messages), tools=tools) == expected
+        expected = own.apply_chat_template(messages, wrapped, add_generation_prompt=True, tokenize=False)
+        request = Request(model=None, prompts=(Chat(messages),), tools=tools)
+        assert render_chat(*prompts.chat_arguments(request, *request.prompts, read(folder)[0])) == expected

@@ -248,7 +248,7 @@ class ChatBody(Body, kw_only=True):  # type: ignore[call-arg]
         functions = [tool.function for tool in self.tools]
         parallel = self.parallel_tool_calls
         if isinstance(self.tool_choice, Tool):
-            required = self.tool_choice.function.name
+            required = self.tool_choice.function["name"]
             return fields.make_tools(functions, choice="required", name=required, parallel=parallel)
         return fields.make_tools(functions, choice=self.tool_choice, parallel=parallel)
 
