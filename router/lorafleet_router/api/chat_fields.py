@@ -10,7 +10,6 @@ import msgspec
 from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Chat, Json
 
-
 # The schema of a function's result, under the names that Transformers' get_json_schema and Gemma's templates use.
 _Result = TypedDict("_Result", {"return": Json | None, "response": Json | None}, total=False)
 
