@@ -97,8 +97,8 @@ def test_the_snippets_for_structured_output_print_json_and_a_tool_call(local):
 def test_the_batch_example_writes_a_result(local, tmp_path):
     [requests] = blocks("docs/guides/run-a-batch.md", "json")
     (tmp_path / "requests.jsonl").write_text(requests)
-    [line] = commands("docs/guides/run-a-batch.md")
-    shell(local(line), cwd=tmp_path)
+    for line in commands("docs/guides/run-a-batch.md"):
+        shell(local(line), cwd=tmp_path)
     assert json.loads((tmp_path / "results.jsonl").read_text())["response"]["status_code"] == 200
 
 

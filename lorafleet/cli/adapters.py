@@ -32,9 +32,11 @@ def call(url: str, key: str | None, route: str, body: dict[str, Any] | None = No
         with urllib.request.urlopen(request, timeout=600) as response:
             return str(response.read().decode())
     except urllib.error.HTTPError as error:
-        if error.headers.get_content_type() == "application/json":
-            raise StartError(json.load(error)["error"]["message"]) from None
-        raise StartError(f"{address}: {error}") from None
+        try:
+            message = json.load(error)["error"]["message"]
+        except (ValueError, TypeError, KeyError):  # the answer is a proxy's, or another program's
+            message = f"{address}: {error}"
+        raise StartError(message) from None
     except (OSError, ValueError) as error:
         raise StartError(f"no answer from {address} ({type(error).__name__}); is the server running there?") from None
 

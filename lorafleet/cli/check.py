@@ -11,23 +11,33 @@ from lorafleet.cli.adapters import call
 from lorafleet.launch import hub
 from lorafleet.launch.launcher import launch
 from lorafleet_router.config import Settings, format_size
-from lorafleet_router.errors import StartError
+from lorafleet_router.errors import StartError, quoted
 from lorafleet_shard.config.files import read_config
 from lorafleet_shard.config.modules import VISION_PREFIXES, strip_wrappers
 
-NAME = "adapter"  # under which the temporary server knows it
+# What the temporary server calls the adapter, since not every path can be a name. Errors give the path in its place.
+NAME = "adapter-to-check"
 PROMPTS = ("Hello! Who are you?", "def fibonacci(n):", "Die Hauptstadt von Frankreich ist", "1, 1, 2, 3, 5, 8,")
 NEW_TOKENS = 8
 TOLERANCE = 1e-3  # for the difference between two logprobs of a token, both in float32
 
 
 def check(settings: Settings, adapter: str) -> None:
-    """Raises a `StartError` if the adapter cannot be served, or if its logprobs are not PEFT's."""
+    """Raises a `StartError` if the adapter cannot be served, or if its logprobs are not PEFT's.
+
+    With --load-format dummy, the base's weights are not needed, and nothing is compared.
+    """
     if not Path(adapter).expanduser().is_dir():
         raise StartError(f"ADAPTER {adapter!r} is not a folder")
 
-    async def compare(url: str) -> None:
-        await asyncio.to_thread(_compare, url, settings, Path(adapter).expanduser())
+    has_weights = settings.load_format != "dummy"
+
+    async def examine(url: str) -> None:
+        await asyncio.to_thread(_run_one_token, url)
+        if has_weights:
+            await asyncio.to_thread(_compare, url, settings, Path(adapter).expanduser())
+        else:
+            print("No logits were compared with PEFT's, since --load-format dummy gives the base random weights.")
         signal.raise_signal(signal.SIGINT)  # stops the server, as Ctrl-C would
 
     # The server is for this process alone, whatever the environment sets for a real one.
@@ -43,7 +53,16 @@ def check(settings: Settings, adapter: str) -> None:
         "preload_adapter": (),
     }
     settings = replace(settings, lora_modules=((NAME, adapter),), adapter_dir=(), dtype="float32", **private)
-    launch(settings, on_ready=compare, quiet=True)
+    try:
+        launch(settings, on_ready=examine, quiet=True)
+    except StartError as error:
+        raise StartError(str(error).replace(quoted(NAME), quoted(adapter))) from None
+
+
+def _run_one_token(url: str) -> None:
+    """Shows that the adapter fits on the device and runs there."""
+    state = json.loads(call(url, None, "/v1/adapters/load", {"name": NAME}))
+    print(f"It can be served: rank {state['rank']}, {format_size(state['bytes'])} in float32, digest {state['digest']}")
 
 
 def _load_base(settings: Settings) -> Any:
@@ -72,8 +91,6 @@ def _compare(url: str, settings: Settings, adapter: Path) -> None:
     import torch
     from peft import PeftModel
 
-    [state] = json.loads(call(url, None, "/v1/adapters"))["data"]
-    print(f"It can be served: rank {state['rank']}, {format_size(state['bytes'])} in float32, digest {state['digest']}")
     vocab = json.loads(call(url, None, f"/v1/models/{NAME}"))["vocab_size"]
     base = _load_base(settings)
     if vocab != base.get_input_embeddings().num_embeddings:

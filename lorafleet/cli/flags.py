@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -14,6 +15,25 @@ Parse = Callable[[str], Any]
 
 SETTINGS = [field for field in dataclasses.fields(Settings) if field.metadata]
 DEFAULT_URL = "http://127.0.0.1:8000"
+SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://\S+:\d+")
+
+
+def settings_named(*names: str) -> list[Setting]:
+    """For a command that reads only these, so that a server's other variables cannot stop it."""
+    return [setting for setting in SETTINGS if setting.name in names]
+
+
+def without_service_links(environment: Mapping[str, str]) -> dict[str, str]:
+    """Leaves out the variables in which Kubernetes gives a Service's address, since they are no settings.
+
+    A Service named lorafleet sets LORAFLEET_PORT=tcp://10.0.0.1:8000 in the pods of its namespace, and one named
+    lorafleet-grpc sets LORAFLEET_GRPC_PORT.
+    """
+    return {
+        name: value
+        for name, value in environment.items()
+        if not (name.endswith("_PORT") and SERVICE_LINK.fullmatch(value))
+    }
 
 
 def add_server_command(commands: Commands, name: str, summary: str) -> argparse.ArgumentParser:
@@ -27,7 +47,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 
 def add_url(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--url", default=DEFAULT_URL, help="The server. Default: %(default)s")
+    parser.add_argument("--url", default=DEFAULT_URL, help="The server, with or without /v1. Default: %(default)s")
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
@@ -77,6 +97,7 @@ def read_settings(arguments: argparse.Namespace, environment: Mapping[str, str])
 
     With `set_defaults`, a command may narrow the `settings` that it reads, and give `setting_defaults` of its own.
     """
+    environment = without_service_links(environment)
     values: dict[str, Any] = dict(getattr(arguments, "setting_defaults", {}))
     for setting in getattr(arguments, "settings", SETTINGS):
         value = getattr(arguments, setting.name, None)

@@ -2,9 +2,9 @@
 
 
 def server_url(typed: str) -> str:
-    """The --url as typed, with a scheme and with no slash at its end."""
+    """The --url as typed, with a scheme, and without the /v1 that OpenAI's clients want at its end."""
     url = typed if "://" in typed else f"http://{typed}"
-    return url.rstrip("/")
+    return url.rstrip("/").removesuffix("/v1")
 
 
 def json_headers(key: str | None) -> dict[str, str]:

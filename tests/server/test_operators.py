@@ -217,4 +217,15 @@ def test_check_compares_with_peft_or_says_why_it_cannot_be_served(model):
     bad = run_lorafleet("check", model.folder, model.copy_adapter("spare", "pissa", init_lora_weights="pissa"), *flags)
     assert bad.returncode == 1
     assert "init_lora_weights" in bad.stderr
+    assert f"adapter {str(model.adapters / 'pissa')!r} cannot be served" in bad.stderr
     assert "Traceback" not in bad.stderr
+
+
+@pytest.mark.slow
+def test_check_with_dummy_weights_needs_only_a_config_and_says_that_it_compared_nothing(model, tmp_path):
+    (tmp_path / "config.json").write_bytes((model.folder / "config.json").read_bytes())
+    flags = ("--load-format", "dummy", "--device", "cpu", "--memory-limit", "50MiB", "--cache-dir", tmp_path / "cache")
+    run = run_lorafleet("check", tmp_path, model.adapters / "spare", *flags)
+    assert run.returncode == 0, run.stderr
+    assert "It can be served" in run.stdout
+    assert "No logits were compared" in run.stdout

@@ -153,7 +153,7 @@ class Target:
         return aiohttp.ClientSession(headers=headers, timeout=timeout, connector=aiohttp.TCPConnector(limit=0))
 
     def _address(self, route: str) -> str:
-        return server_url(self.url).removesuffix("/v1") + route
+        return server_url(self.url) + route
 
 
 async def _sleep_until(moment: float) -> None:

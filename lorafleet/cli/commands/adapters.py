@@ -8,7 +8,7 @@ from lorafleet_router.config import Settings
 
 def add_parser(commands: flags.Commands) -> None:
     parser = commands.add_parser("adapters", help="list, load, unload or pin the adapters of a running server")
-    parser.set_defaults(run=run, model="", name=None, path=None)
+    parser.set_defaults(run=run, model="", settings=flags.settings_named("admin_key"), name=None, path=None)
     actions = parser.add_subparsers(dest="action", required=True)
     for name in ("list", "load", "unload", "pin", "unpin"):
         action = actions.add_parser(name)

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from lorafleet.cli.flags import DEFAULT_URL, Commands, Parse, argument_type
+from lorafleet.cli.flags import DEFAULT_URL, Commands, Parse, argument_type, settings_named
 from lorafleet_router import config
 
 COUNT = argument_type(config.count)
@@ -17,7 +17,7 @@ PROBABILITY = argument_type(config.number(float, 1e-6, 1, "a number above 0, and
 def add_parser(commands: Commands) -> None:
     summary = "measure any OpenAI-compatible server under load"
     parser = commands.add_parser("bench", help=summary, description=summary, allow_abbrev=False)
-    parser.set_defaults(run=run, model="")
+    parser.set_defaults(run=run, model="", settings=settings_named("api_key"))
 
     group = parser.add_argument_group("server")
     _add(group, "--url", "URL", str, "The server, with or without /v1.", default=DEFAULT_URL)

@@ -23,7 +23,7 @@ SHARD_SETTINGS = {
 
 def add_parser(commands: flags.Commands) -> None:
     parser = flags.add_server_command(commands, "shard", "run shards on this machine, for a router elsewhere")
-    settings = [setting for setting in flags.SETTINGS if setting.name in SHARD_SETTINGS]
+    settings = flags.settings_named(*SHARD_SETTINGS)
     parser.set_defaults(run=run, settings=settings, setting_defaults={"port": SHARD_PORT})
     flags.add_model(parser)
     for setting in settings:

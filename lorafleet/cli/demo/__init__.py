@@ -1,6 +1,7 @@
 """The work of `lorafleet demo`: three small adapters, trained once and then served together."""
 
 import asyncio
+import secrets
 import subprocess
 import sys
 import textwrap
@@ -10,6 +11,7 @@ from pathlib import Path
 import aiohttp
 
 from lorafleet.cli.demo.lessons import STYLES
+from lorafleet.cli.remote import json_headers
 from lorafleet.launch import hub
 from lorafleet.launch.launcher import cache_folder, launch
 from lorafleet_router.config import Settings
@@ -21,12 +23,15 @@ QUESTION = "What is the capital of Italy?"
 def demo(settings: Settings) -> None:
     adapters = cache_folder(settings) / "demo"
     _train_missing_adapters(settings.model, adapters)
+    if settings.tenants and not settings.api_key:
+        # No tenant need be allowed the demo's adapters, so it asks with a key of its own, which nobody else learns.
+        settings = replace(settings, api_key=secrets.token_urlsafe())
 
     async def ask_all(url: str) -> None:
         models = {"base": settings.base_name} | {name: name for name in STYLES}
         # The server calls itself, by an address that its certificate need not name.
         connector = aiohttp.TCPConnector(ssl=False)
-        headers = {"Authorization": f"Bearer {settings.api_key}"}
+        headers = json_headers(settings.api_key)
         async with aiohttp.ClientSession(url, connector=connector, headers=headers) as session:
             answers = await asyncio.gather(*(_ask(session, model) for model in models.values()))
         print(f"\nOne question, to the base model and {len(STYLES)} adapters at once: {QUESTION}\n")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from lorafleet import cli
+from lorafleet.cli.flags import without_service_links
 from lorafleet.cli.lorax.flags import HARMLESS, HONORED, LISTS, NOT_NEEDED, REFUSED, SWITCHES, by_flag
 from lorafleet.launch import hub
 from lorafleet_router.config import Settings
@@ -104,7 +105,7 @@ def translate(given: Given, environment: MutableMapping[str, str], report: Repor
         "LORAFLEET_SERVED_MODEL_NAME": name,
         "LORAFLEET_ADAPTER_SOURCE": "hub" if source == "hub" else "local",
     }
-    _, settings, _ = cli.parse(argv, lorax_defaults | dict(environment))
+    _, settings, _ = cli.parse(argv, lorax_defaults | without_service_links(environment))
     settings = _with_adapters(settings, given)
 
     if source != "hub" and not settings.adapter_dir:
@@ -162,8 +163,8 @@ def _pass_on_variables(given: Given, environment: MutableMapping[str, str]) -> N
     for variable, value in (
         ("HF_HUB_CACHE", given.get("huggingface-hub-cache")),
         ("HF_TOKEN", environment.get("HUGGING_FACE_HUB_TOKEN") or environment.get("HF_API_TOKEN")),
-        ("AWS_ENDPOINT_URL", account and f"https://{account}.r2.cloudflarestorage.com"),
-        ("AWS_ENDPOINT_URL", environment.get("S3_ENDPOINT_URL")),
+        ("AWS_ENDPOINT_URL_S3", account and f"https://{account}.r2.cloudflarestorage.com"),
+        ("AWS_ENDPOINT_URL_S3", environment.get("S3_ENDPOINT_URL")),
     ):
         if value:
             environment[variable] = value

@@ -36,13 +36,28 @@ def test_a_flag_wins_over_its_variable_and_lists_repeat():
         ("", {"LORAFLEET_API_KEY": ""}, "LORAFLEET_API_KEY: expected a value"),
         ("--tenants=", {}, "--tenants: expected a value"),
         ("--lora-modules path", {}, "NAME=PATH"),
-        ("", {"LORAFLEET_PORT": "tcp://host:80"}, "LORAFLEET_PORT: expected a port"),
+        ("", {"LORAFLEET_PORT": "http://host:80"}, "LORAFLEET_PORT: expected a port"),
     ],
 )
 def test_a_bad_value_names_its_flag_or_variable(line, variables, message, capsys):
     with pytest.raises(SystemExit):
         settings(f"serve m {line}", **variables)
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "line", ["serve m", "shard m", "plan m", "check m a", "demo", "adapters list", "batch in out", "bench"]
+)
+def test_the_addresses_that_kubernetes_puts_in_the_environment_are_no_settings(line):
+    links = {"LORAFLEET_PORT": "tcp://10.0.0.1:8000", "LORAFLEET_GRPC_PORT": "tcp://[fd00::1]:50051"}
+    assert settings(line, **links) == settings(line)
+
+
+def test_a_command_that_calls_a_server_reads_only_its_key():
+    variables = {"LORAFLEET_API_KEY": "api", "LORAFLEET_ADMIN_KEY": "admin", "LORAFLEET_DTYPE": "int3"}
+    assert settings("batch in out", **variables).api_key == "api"
+    assert settings("bench", **variables).api_key == "api"
+    assert settings("adapters list", **variables).admin_key == "admin"
 
 
 @pytest.mark.parametrize(("module", "heavy"), [("lorafleet.cli", "aiohttp"), ("lorafleet.cli.demo", "transformers")])
@@ -53,7 +68,8 @@ def test_imports_stay_light(module, heavy):
 
 def test_the_commands_that_call_a_server_run_as_programs(server, tmp_path):
     def output(*arguments):
-        return subprocess.check_output([*LORAFLEET, *arguments, "--url", server.url], env=environment(), text=True)
+        command = [*LORAFLEET, *arguments, "--url", f"{server.url}/v1"]
+        return subprocess.check_output(command, env=environment(), text=True)
 
     request = {"custom_id": "one", "url": "/v1/completions", "body": body("a", "Hi", 1)}
     (tmp_path / "in").write_text(json.dumps(request))

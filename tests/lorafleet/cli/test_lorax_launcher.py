@@ -14,7 +14,9 @@ def start(line, **variables):
 
 
 def test_the_defaults_are_loraxs_and_a_flag_wins_over_its_variable():
-    settings, notes, _ = start("", HOSTNAME="pod-7f9", COMPILE="false", ENV="production")
+    settings, notes, _ = start(
+        "", HOSTNAME="pod-7f9", COMPILE="false", ENV="production", LORAFLEET_PORT="tcp://10.0.0.1:80"
+    )
     assert (settings.host, settings.port, settings.adapter_source, notes) == ("0.0.0.0", 3000, "hub", "")
     settings, _, _ = start(
         "-p 81 --dtype=float16", PORT="80", MODEL_ID="org/m@v2", LORAFLEET_API_KEY="k", HOSTNAME="::1"
@@ -29,7 +31,7 @@ def test_adapters_and_credentials_are_passed_on():
     assert (settings.preload_adapter, settings.adapter_dir) == (("s3://b/p/y", "s3://b/p/z", "org/x"), ("s3://b/p",))
     assert settings.default_adapter == "org/x"
     assert start("--preloaded-adapter-ids org/x")[0].default_adapter is None
-    assert (variables["HF_TOKEN"], variables["AWS_ENDPOINT_URL"]) == ("t", "http://127.0.0.1:9")
+    assert (variables["HF_TOKEN"], variables["AWS_ENDPOINT_URL_S3"]) == ("t", "http://127.0.0.1:9")
     assert "every request can use the adapters that the server's Hub token can read" in notes
 
 
