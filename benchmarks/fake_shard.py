@@ -39,6 +39,9 @@ class FakeShard(shard_pb2_grpc.ShardServicer):
     def Allocate(self, request, context):
         return pb.AllocateReply()
 
+    def LoadVocabulary(self, request, context):
+        return pb.GrammarReply()
+
     def ListAdapters(self, request, context):
         return pb.ListReply()
 

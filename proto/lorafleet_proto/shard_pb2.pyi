@@ -353,15 +353,27 @@ class Sampling(_message.Message):
     typical_p: float
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., logprobs: bool = ..., top_logprobs: _Optional[int] = ..., typical_p: _Optional[float] = ...) -> None: ...
 
-class Grammar(_message.Message):
-    __slots__ = ("lark", "tokenizer_file", "end_token")
-    LARK_FIELD_NUMBER: _ClassVar[int]
+class Vocabulary(_message.Message):
+    __slots__ = ("tokenizer_file", "end_token")
     TOKENIZER_FILE_FIELD_NUMBER: _ClassVar[int]
     END_TOKEN_FIELD_NUMBER: _ClassVar[int]
-    lark: str
     tokenizer_file: str
     end_token: int
-    def __init__(self, lark: _Optional[str] = ..., tokenizer_file: _Optional[str] = ..., end_token: _Optional[int] = ...) -> None: ...
+    def __init__(self, tokenizer_file: _Optional[str] = ..., end_token: _Optional[int] = ...) -> None: ...
+
+class Grammar(_message.Message):
+    __slots__ = ("id", "lark")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    LARK_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    lark: str
+    def __init__(self, id: _Optional[int] = ..., lark: _Optional[str] = ...) -> None: ...
+
+class CompiledGrammar(_message.Message):
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    def __init__(self, id: _Optional[int] = ...) -> None: ...
 
 class GrammarReply(_message.Message):
     __slots__ = ("error",)
@@ -388,8 +400,8 @@ class Rules(_message.Message):
     biases: _containers.RepeatedScalarFieldContainer[float]
     min_tokens: int
     end_tokens: _containers.RepeatedScalarFieldContainer[int]
-    grammar: Grammar
-    def __init__(self, prompt_tokens: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., biased_tokens: _Optional[_Iterable[int]] = ..., biases: _Optional[_Iterable[float]] = ..., min_tokens: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ...) -> None: ...
+    grammar: CompiledGrammar
+    def __init__(self, prompt_tokens: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., biased_tokens: _Optional[_Iterable[int]] = ..., biases: _Optional[_Iterable[float]] = ..., min_tokens: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., grammar: _Optional[_Union[CompiledGrammar, _Mapping]] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("digest", "slot", "pages", "name", "unread")
@@ -426,7 +438,7 @@ class Start(_message.Message):
     def __init__(self, row: _Optional[int] = ..., sequence: _Optional[int] = ..., slot: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., adapter_start: _Optional[int] = ..., rules: _Optional[_Union[Rules, _Mapping]] = ..., scores: bool = ..., tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class StepRequest(_message.Message):
-    __slots__ = ("epoch", "step", "loads", "starts", "new_blocks", "rows", "positions", "counts", "samples", "tokens")
+    __slots__ = ("epoch", "step", "loads", "starts", "new_blocks", "rows", "positions", "counts", "samples", "tokens", "evicted_grammars")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     LOADS_FIELD_NUMBER: _ClassVar[int]
@@ -437,6 +449,7 @@ class StepRequest(_message.Message):
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_GRAMMARS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     step: int
     loads: _containers.RepeatedCompositeFieldContainer[Load]
@@ -447,7 +460,8 @@ class StepRequest(_message.Message):
     counts: _containers.RepeatedScalarFieldContainer[int]
     samples: _containers.RepeatedScalarFieldContainer[bool]
     tokens: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., loads: _Optional[_Iterable[_Union[Load, _Mapping]]] = ..., starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., new_blocks: _Optional[_Iterable[int]] = ..., rows: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[bool]] = ..., tokens: _Optional[_Iterable[int]] = ...) -> None: ...
+    evicted_grammars: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., loads: _Optional[_Iterable[_Union[Load, _Mapping]]] = ..., starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., new_blocks: _Optional[_Iterable[int]] = ..., rows: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[bool]] = ..., tokens: _Optional[_Iterable[int]] = ..., evicted_grammars: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TopLogprobs(_message.Message):
     __slots__ = ("tokens", "logprobs")
@@ -466,7 +480,7 @@ class Scores(_message.Message):
     def __init__(self, logprobs: _Optional[_Iterable[float]] = ..., top: _Optional[_Union[TopLogprobs, _Mapping]] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("epoch", "step", "sequences", "tokens", "logprobs", "top", "failures", "scores")
+    __slots__ = ("epoch", "step", "sequences", "tokens", "logprobs", "top", "failures", "scores", "invalid")
     class TopEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -496,6 +510,7 @@ class StepResult(_message.Message):
     TOP_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
+    INVALID_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     step: int
     sequences: _containers.RepeatedScalarFieldContainer[int]
@@ -504,7 +519,8 @@ class StepResult(_message.Message):
     top: _containers.MessageMap[int, TopLogprobs]
     failures: _containers.ScalarMap[int, str]
     scores: _containers.MessageMap[int, Scores]
-    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., sequences: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., top: _Optional[_Mapping[int, TopLogprobs]] = ..., failures: _Optional[_Mapping[int, str]] = ..., scores: _Optional[_Mapping[int, Scores]] = ...) -> None: ...
+    invalid: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., sequences: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., top: _Optional[_Mapping[int, TopLogprobs]] = ..., failures: _Optional[_Mapping[int, str]] = ..., scores: _Optional[_Mapping[int, Scores]] = ..., invalid: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class LoadResult(_message.Message):
     __slots__ = ("digest", "error")

@@ -54,6 +54,11 @@ class ShardStub(object):
                 request_serializer=lorafleet__proto_dot_shard__pb2.ListRequest.SerializeToString,
                 response_deserializer=lorafleet__proto_dot_shard__pb2.ListReply.FromString,
                 )
+        self.LoadVocabulary = channel.unary_unary(
+                '/lorafleet.shard.Shard/LoadVocabulary',
+                request_serializer=lorafleet__proto_dot_shard__pb2.Vocabulary.SerializeToString,
+                response_deserializer=lorafleet__proto_dot_shard__pb2.GrammarReply.FromString,
+                )
         self.PrepareGrammar = channel.unary_unary(
                 '/lorafleet.shard.Shard/PrepareGrammar',
                 request_serializer=lorafleet__proto_dot_shard__pb2.Grammar.SerializeToString,
@@ -124,8 +129,15 @@ class ShardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadVocabulary(self, request, context):
+        """Builds the vocabulary that grammars are compiled for. That would pause steps, so it comes before the first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def PrepareGrammar(self, request, context):
-        """Compiles a grammar away from the step thread, and keeps it for a while.
+        """Compiles a grammar away from the step thread, and keeps it until a step evicts it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -180,6 +192,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.ListAdapters,
                     request_deserializer=lorafleet__proto_dot_shard__pb2.ListRequest.FromString,
                     response_serializer=lorafleet__proto_dot_shard__pb2.ListReply.SerializeToString,
+            ),
+            'LoadVocabulary': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadVocabulary,
+                    request_deserializer=lorafleet__proto_dot_shard__pb2.Vocabulary.FromString,
+                    response_serializer=lorafleet__proto_dot_shard__pb2.GrammarReply.SerializeToString,
             ),
             'PrepareGrammar': grpc.unary_unary_rpc_method_handler(
                     servicer.PrepareGrammar,
@@ -334,6 +351,23 @@ class Shard(object):
         return grpc.experimental.unary_unary(request, target, '/lorafleet.shard.Shard/ListAdapters',
             lorafleet__proto_dot_shard__pb2.ListRequest.SerializeToString,
             lorafleet__proto_dot_shard__pb2.ListReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def LoadVocabulary(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/lorafleet.shard.Shard/LoadVocabulary',
+            lorafleet__proto_dot_shard__pb2.Vocabulary.SerializeToString,
+            lorafleet__proto_dot_shard__pb2.GrammarReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -24,7 +24,6 @@ from lorafleet_shard.platform.collectives import Collectives
 from lorafleet_shard.platform.device import Device, is_out_of_memory
 from lorafleet_shard.platform.threads import ThreadTuner
 from lorafleet_shard.runner.model_runner import ModelRunner, choose_backend
-from lorafleet_shard.sampling import grammars
 from lorafleet_shard.warmup import probe, self_check
 
 # What the other threads hand to the step stream. None ends it.
@@ -38,8 +37,9 @@ class Shard(shard_pb2_grpc.ShardServicer):
     2. Join connects the shards of a tensor-parallel group. If they span machines, OpenMeeting comes first.
     3. Probe measures the scratch memory, unless the router has a memory budget already.
     4. Allocate makes the KV cache and the LoRA pool, and warms up.
+    5. LoadVocabulary prepares the first shard, which alone samples, for grammars.
 
-    The weights load in whichever of the last two comes first. Calls about adapters go on to the loader process.
+    The weights load in Probe or Allocate, whichever comes first. Calls about adapters go on to the loader process.
     """
 
     def __init__(self, launch: pb.Launch) -> None:
@@ -98,10 +98,15 @@ class Shard(shard_pb2_grpc.ShardServicer):
     def ListAdapters(self, request: pb.ListRequest, context: grpc.ServicerContext) -> Any:
         return self._loader.list_adapters(request, context)
 
+    def LoadVocabulary(self, request: pb.Vocabulary, context: grpc.ServicerContext) -> pb.GrammarReply:
+        with _reported(context):
+            # If the router is on another machine, this one has its own copy of the tokenizer.
+            request.tokenizer_file = self._launch.tokenizer_file or request.tokenizer_file
+            return pb.GrammarReply(error=self._runner.grammars.load_vocabulary(request))
+
     def PrepareGrammar(self, request: pb.Grammar, context: grpc.ServicerContext) -> pb.GrammarReply:
         with _reported(context):
-            matcher = grammars.compile_grammar(self._use_local_tokenizer(request), self._model_config.vocab_size)
-            return pb.GrammarReply(error=matcher.get_error())
+            return pb.GrammarReply(error=self._runner.grammars.compile(request))
 
     def Step(self, requests: Iterator[pb.StepRequest], context: grpc.ServicerContext) -> Iterator[pb.StepReply]:
         """One long stream, with steps in, and the results of steps and of adapter loads out.
@@ -152,11 +157,6 @@ class Shard(shard_pb2_grpc.ShardServicer):
         gc.freeze()  # a full collection over torch's many objects would pause a step
         return reply
 
-    def _use_local_tokenizer(self, grammar: pb.Grammar) -> pb.Grammar:
-        """Points the grammar, in place, at this machine's copy of the tokenizer, if the router is on another."""
-        grammar.tokenizer_file = self._launch.tokenizer_file or grammar.tokenizer_file
-        return grammar
-
     def _launch_steps(self, requests: Iterator[pb.StepRequest], send: Callable[[Outgoing], None]) -> None:
         """The step thread's loop. A second thread waits for the results, in order, so this one can launch ahead."""
 
@@ -177,9 +177,6 @@ class Shard(shard_pb2_grpc.ShardServicer):
             for step in requests:
                 for load in step.loads:
                     pool.load(load, cache_dir, partial(report_load, load.digest), self._loader.restore)
-                for start in step.starts:
-                    if start.rules.grammar.lark:
-                        self._use_local_tokenizer(start.rules.grammar)
                 results.submit(report_step, self._runner.launch(step))
                 if thread_tuner:
                     thread_tuner.adjust()

@@ -112,6 +112,7 @@ def test_the_name_of_a_special_token_is_text_like_any_other(server):
 
     assert text(choice=["a</s>b<s>"]) == text(regex="a[<]/s>b<s>") == "a</s>b<s>"
     assert json.loads(text(json={"const": {"<s>": "</s>"}})) == {"<s>": "</s>"}
+    assert json.loads(text(json={"type": "string", "pattern": "^a[<]/s>b$"})) == "a</s>b"
 
 
 def test_only_the_literals_of_a_schema_must_be_exact(server):
@@ -119,6 +120,8 @@ def test_only_the_literals_of_a_schema_must_be_exact(server):
     assert server.complete("a", prompt(5), 1, guided_json=schema)["choices"][0]["text"].startswith("{")
 
 
+# It compiles, but after some tokens there are more ways to read the answer than llguidance will follow.
+COSTLY = {"type": "string", "pattern": "^b(.{1,900}a){900}$"}
 # 4,000 definitions, each of which refers to the next.
 CHAIN = {"$defs": {f"d{i}": record(a={"$ref": f"#/$defs/d{i + 1}"}) for i in range(4000)} | {"d4000": WORD}}
 
@@ -150,11 +153,19 @@ def test_a_bad_constraint_is_a_400_before_the_stream_and_harms_nothing(server, c
     assert server.metrics()["shard_restarts_total"] == 0
 
 
-def test_a_grammar_that_becomes_too_costly_fails_alone(server):
+@pytest.mark.parametrize(
+    ("schema", "cure"),
+    [
+        (record(a={"$ref": "#/$defs/loop"}) | {"$defs": {"loop": {"$ref": "#/$defs/loop"}}}, "leads only to itself"),
+        (COSTLY, "simplify the schema"),
+    ],
+)
+def test_a_grammar_that_cannot_go_on_is_a_400_and_fails_alone(server, schema, cure):
     other = server.stream("a", prompt(5), 200, guided_regex="[a-z]{999}")
-    status, message = server.refusal("a", max_tokens=2000, guided_json={"type": "string", "pattern": "^a{1000000000}$"})
-    assert status == 500
+    status, message = server.refusal("a", max_tokens=2000, guided_json=schema)
+    assert status == 400
     assert message.startswith("the grammar cannot go on")
+    assert cure in message
     assert len(other.read().tokens) == 200
 
 

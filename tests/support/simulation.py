@@ -51,6 +51,7 @@ class FakeShard:
         self.kv = {}  # by block and position in it, a checksum of the token, all before it and the adapter
         self.pages = {}  # by page, the digest of the adapter in it
         self.slots = {}  # by LoRA slot, its pages
+        self.grammars = {}  # by id, the key of each that is compiled
         self.rows = {}
         self.results = deque()  # of the steps in flight
         self.loads = []  # those that have not finished
@@ -67,6 +68,8 @@ class FakeShard:
             self.pages |= dict.fromkeys(load.pages, "half written")
             self.slots[load.slot] = load.pages
             self.loads.append(load)
+        for grammar_id in step.evicted_grammars:
+            self.grammars.pop(grammar_id, None)
         for start in step.starts:
             self.rows[start.row] = {"start": start, "blocks": {}, "last": None}
         triples = step.new_blocks
@@ -105,6 +108,7 @@ class Simulation:
         self.shard = FakeShard()
         self.steps = 0
         self.crashes = 0
+        self.compiles = []  # those under way: the grammar, its id and the shard that was asked
         self.expected = {}
         self.tokens = {}
         self.endings = {}
@@ -133,6 +137,7 @@ class Simulation:
             assert len(step.rows) <= capacity.rows
             assert sum(count for count in step.counts if count > 1) <= capacity.prefill_tokens
             self.check_allocators()
+            self._check_grammars(step)
             entries = self.scheduler.in_flight[-1].entries
             if any(self._crashes_the_shard(allocation, end) for allocation, end in entries):
                 self.finish_step()
@@ -141,6 +146,9 @@ class Simulation:
                 self.shard.apply(step)
                 if step.rows:
                     self.steps += 1
+        grammars = self.scheduler.grammars
+        self.compiles += [(sequence.grammar, grammars.begin_compile(), self.shard) for sequence in grammars.wanted]
+        grammars.wanted.clear()
 
     def finish_step(self):
         if self.shard.results:
@@ -153,6 +161,14 @@ class Simulation:
                 self.shard.pages |= dict.fromkeys(load.pages, load.digest)
             self._receive(self.scheduler.adapter_ready(pb.LoadResult(digest=load.digest, error=error)))
 
+    def finish_compile(self, which=0, error=""):
+        if self.compiles:
+            grammar, grammar_id, shard = self.compiles.pop(which % len(self.compiles))
+            if not error:
+                shard.grammars[grammar_id] = grammar.key
+            self.scheduler.grammars.finish_compile(grammar, grammar_id, succeeded=not error)
+            self._receive(self.scheduler.grammar_ready(grammar, error))
+
     def lose_shard(self):
         stale = self.shard.results
         self.shard = FakeShard()
@@ -163,9 +179,11 @@ class Simulation:
 
     def tick(self):
         self.send()
-        assert self.shard.results or self.shard.loads or not self.scheduler.sequences, "work waits, and nothing runs"
+        under_way = self.shard.results or self.shard.loads or self.compiles
+        assert under_way or not self.scheduler.sequences, "work waits, and nothing runs"
         self.finish_step()
         self.finish_load()
+        self.finish_compile()
 
     def drain(self):
         """Runs until every request has ended, which must happen within a bound.
@@ -211,6 +229,13 @@ class Simulation:
         assert all(queue.waiting == len(queue.sequences) for queue in queues)
         waiting = [number for queue in queues for number in queue.sequences]
         assert sorted([*scheduler.running, *waiting]) == sorted(scheduler.sequences)
+
+    def _check_grammars(self, step):
+        for start in step.starts:
+            if grammar := self.scheduler.sequences[start.sequence].grammar:
+                grammar_id = start.rules.grammar.id
+                compiled = self.shard.grammars.get(grammar_id) == grammar.key
+                assert compiled and grammar_id not in step.evicted_grammars, "a row starts without its grammar"
 
     def _crashes_the_shard(self, allocation, end):
         return allocation.sequence.id in self.poisonous and end >= allocation.prefill_end + self.poison_delay

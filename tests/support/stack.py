@@ -98,6 +98,12 @@ class Stack:
         self._invocations[name] = tuple(reply.invocation)
         return Adapter(reply.digest, reply.pages)
 
+    def compile_grammar(self, grammar, end_token):
+        """Compiles it in the runner, so that a sequence's rules can name its id."""
+        vocabulary = pb.Vocabulary(tokenizer_file=str(self.model.folder / "tokenizer.json"), end_token=end_token)
+        assert not self.runner.grammars.load_vocabulary(vocabulary)
+        assert not self.runner.grammars.compile(grammar)
+
     def generate(self, requests, change=None, **sampling):
         """Runs (adapter, prompt, new tokens) requests together, two steps in flight. `change` gets each sequence."""
         answers = {}

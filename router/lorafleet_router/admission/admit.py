@@ -84,7 +84,7 @@ class Admission:
             encoded = await self._encoder.encode(request, model.chat_config, tenant)
             grammar = None
             if encoded.grammar:
-                grammar = await self._grammars.prepare(encoded.grammar, grammar_field(request))
+                grammar = await self._grammars.prepare(encoded.grammar, grammar_field(request), tenant.name)
         lengths = [self._max_new_tokens(request, len(prompt), model.adapter) for prompt in encoded.prompts]
         groups = [
             make_sequence_group(

@@ -3,81 +3,125 @@
 import asyncio
 import contextlib
 import hashlib
+import logging
 import re
 import sys
 from collections import OrderedDict
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.admission import grammar_trial
 from lorafleet_router.errors import RequestError, ShardError, last_line
 from lorafleet_router.executor.executor import Executor
+from lorafleet_router.executor.step_loop import StepLoop
+from lorafleet_router.fair_semaphore import FairSemaphore
+from lorafleet_router.scheduler.sequence import Grammar, Sequence
 
+log = logging.getLogger(__name__)
 MAX_GRAMMAR_LENGTH = 1 << 20  # characters
 TRIALS_AT_ONCE = 4  # each is a process; see grammar_trial.py
 COMPILES_AT_ONCE = 16  # each takes one of the shard's threads
-REMEMBERED_TRIALS = 4096  # results in an LRU cache, so that a schema in regular use starts no process
+REMEMBERED_TRIALS = 4096  # the latest results, so that a schema in regular use starts no process
 
 
 class GrammarCompiler:
     """Checks and compiles the grammars of structured outputs and of required tool calls, for llguidance."""
 
-    def __init__(self, executor: Executor, tokenizer_file: Path, end_tokens: frozenset[int]) -> None:
+    def __init__(self, executor: Executor) -> None:
         self._executor = executor
-        self._end_token = min(end_tokens, default=None)
-        self._tokenizer_file = str(tokenizer_file) if tokenizer_file.exists() else None
-        self._trials: OrderedDict[bytes, asyncio.Task[str]] = OrderedDict()  # by the grammar's hash
-        self._compiles: dict[bytes, asyncio.Task[str]] = {}  # the calls to the shard that are under way, likewise
-        self._trial_slots = asyncio.Semaphore(TRIALS_AT_ONCE)
-        self._compile_slots = asyncio.Semaphore(COMPILES_AT_ONCE)
+        self._unavailable = "the model has no tokenizer or no end token"  # why no grammar can be compiled, if so
+        self._verdicts: OrderedDict[bytes, str] = OrderedDict()  # by the grammar's key, what its trial found wrong
+        self._trials = _FairJobs(TRIALS_AT_ONCE, self._try)
+        self._compiles = _FairJobs(COMPILES_AT_ONCE, self._compile)
 
-    async def prepare(self, lark: str, field: str) -> pb.Grammar:
+    async def start(self, tokenizer_file: Path, end_tokens: frozenset[int]) -> None:
+        """Has the shard build its vocabulary. A model that cannot have grammars still serves other requests."""
+        if not tokenizer_file.exists() or not end_tokens:
+            return
+        vocabulary = pb.Vocabulary(tokenizer_file=str(tokenizer_file), end_token=min(end_tokens))
+        try:
+            error = await self._executor.load_vocabulary(vocabulary)
+        except ShardError as failure:
+            error = last_line(failure)
+        self._unavailable = f"llguidance cannot use this model's tokenizer: {error}" if error else ""
+        if error:
+            log.warning("Structured output is off, since %s", self._unavailable)
+
+    async def prepare(self, lark: str, field: str, tenant: str) -> Grammar:
         """Returns the grammar once the shard has compiled it. Errors blame `field`, which is where it came from."""
-        grammar = pb.Grammar(lark=lark, tokenizer_file=self._tokenizer_file, end_token=self._end_token)
-        if self._tokenizer_file is None or self._end_token is None:
-            error = "the model has no tokenizer or no end token"
-        elif len(lark) > MAX_GRAMMAR_LENGTH:
-            error = f"its grammar has {len(lark):,} characters, over the limit of {MAX_GRAMMAR_LENGTH:,}"
-        else:
-            data = lark.encode()
-            key = hashlib.sha256(data).digest()
-            try:
-                error = await self._trial_error(key, data) or await self._compile_error(key, grammar)
-            except (ShardError, OSError) as failure:
-                raise RequestError(503, f"{field} could not be compiled: {last_line(failure)}", field) from None
+        if self._unavailable:
+            raise unenforceable(field, self._unavailable)
+        if len(lark) > MAX_GRAMMAR_LENGTH:
+            reason = f"its grammar has {len(lark):,} characters, over the limit of {MAX_GRAMMAR_LENGTH:,}"
+            raise unenforceable(field, reason)
+        grammar = Grammar(key=hashlib.sha256(lark.encode()).digest(), lark=lark)
+        if self._executor.has_grammar(grammar):
+            return grammar
+        try:
+            error = self._verdicts.get(grammar.key)
+            if error is None:
+                error = await self._trials.run(grammar, tenant)
+            error = error or await self._compiles.run(grammar, tenant)
+        except (ShardError, OSError) as failure:
+            raise RequestError(503, f"{field} could not be compiled: {last_line(failure)}", field) from None
         if error:
             raise unenforceable(field, _explain(error))
         return grammar
 
-    async def _trial_error(self, key: bytes, data: bytes) -> str:
-        """What a trial found wrong, if anything. Requests with the same grammar share one trial."""
-        trial = self._trials.pop(key, None)
-        if trial is None or (trial.done() and trial.exception()):
-            # The slot comes before the task, so that a request that leaves while it waits leaves no work behind.
-            await self._trial_slots.acquire()
-            trial = self._trials.pop(key, None) or asyncio.create_task(_run_trial(data))
-            trial.add_done_callback(lambda _: self._trial_slots.release())
-        self._trials[key] = trial
-        if len(self._trials) > REMEMBERED_TRIALS:
-            self._trials.popitem(last=False)
-        return await asyncio.shield(trial)
+    async def restore_missing(self, step_loop: StepLoop) -> None:
+        """Compiles grammars again that the shard lost while their sequences were open. It runs until cancelled."""
 
-    async def _compile_error(self, key: bytes, grammar: pb.Grammar) -> str:
-        """What the shard found wrong, if anything. Requests that come together share one call.
-
-        No result is remembered, since the shard may forget a grammar, or be replaced.
-        """
-
-        async def call() -> str:
+        async def restore(sequence: Sequence) -> None:
+            assert sequence.grammar
             try:
-                async with self._compile_slots:
-                    return (await self._executor.prepare_grammar(grammar)).error
-            finally:
-                del self._compiles[key]
+                error = await self._compiles.run(sequence.grammar, sequence.tenant)
+            except (ShardError, RequestError) as failure:
+                error = last_line(failure)
+            step_loop.receive_grammar(sequence.grammar, error)
 
-        if key not in self._compiles:
-            self._compiles[key] = asyncio.create_task(call())
-        return await asyncio.shield(self._compiles[key])
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                tasks.create_task(restore(await step_loop.missing_grammars.get()))
+
+    async def _try(self, grammar: Grammar) -> str:
+        if grammar.key not in self._verdicts:  # another request's trial may have ended while this one waited
+            self._verdicts[grammar.key] = await _run_trial(grammar.lark.encode())
+            if len(self._verdicts) > REMEMBERED_TRIALS:
+                self._verdicts.popitem(last=False)
+        return self._verdicts[grammar.key]
+
+    async def _compile(self, grammar: Grammar) -> str:
+        if self._executor.has_grammar(grammar):
+            return ""
+        return await self._executor.prepare_grammar(grammar)
+
+
+class _FairJobs:
+    """Runs a job on a few grammars at once. Tenants take turns, and requests with the same grammar share one run."""
+
+    def __init__(self, at_once: int, job: Callable[[Grammar], Awaitable[str]]) -> None:
+        self._slots = FairSemaphore(at_once)
+        self._job = job
+        self._running: dict[bytes, asyncio.Task[str]] = {}  # by the grammar's key
+
+    async def run(self, grammar: Grammar, tenant: str) -> str:
+        """Returns what the job found wrong, if anything."""
+        if grammar.key not in self._running:
+            # The slot comes before the task, so that a request that leaves while it waits leaves no work behind.
+            await self._slots.acquire(tenant)
+            if grammar.key in self._running:
+                self._slots.release()
+            else:
+                self._running[grammar.key] = asyncio.create_task(self._run_in_slot(grammar))
+        return await asyncio.shield(self._running[grammar.key])
+
+    async def _run_in_slot(self, grammar: Grammar) -> str:
+        try:
+            return await self._job(grammar)
+        finally:
+            del self._running[grammar.key]
+            self._slots.release()
 
 
 def unenforceable(field: str, reason: str) -> RequestError:

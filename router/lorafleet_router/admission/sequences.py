@@ -12,7 +12,7 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Request, Tenant
 from lorafleet_router.sampling_params import OPTIONS, SamplingParams
-from lorafleet_router.scheduler.sequence import BASE, Adapter, Sequence
+from lorafleet_router.scheduler.sequence import BASE, Adapter, Grammar, Sequence
 from lorafleet_router.text.chat_config import ChatConfig
 
 SEED_STRIDE = 0xD1B54A32D192ED03  # between the seeds of choices; odd and large, so that neighbouring seeds share none
@@ -27,7 +27,7 @@ def make_sequence_group(
     max_new_tokens: int,
     adapter: Adapter,
     chat_config: ChatConfig,
-    grammar: pb.Grammar | None,
+    grammar: Grammar | None,
     tenant: Tenant,
     ids: Iterator[int],
 ) -> list[Sequence]:
@@ -63,6 +63,7 @@ def make_sequence_group(
             tenant=tenant.name,
             weight=tenant.weight,
             rules=rules,
+            grammar=grammar,
         )
         for choice in range(params.n)
     ]
@@ -94,7 +95,7 @@ def to_sampling(params: SamplingParams, seed: int, vocab: int) -> pb.Sampling:
 
 
 def to_rules(
-    params: SamplingParams, prompt_tokens: int, end_tokens: frozenset[int], grammar: pb.Grammar | None
+    params: SamplingParams, prompt_tokens: int, end_tokens: frozenset[int], grammar: Grammar | None
 ) -> pb.Rules | None:
     """The options of the shard's logits processors. One that has its default is left out, and so reads as 0.
 
@@ -104,7 +105,7 @@ def to_rules(
     rules = pb.Rules(
         biased_tokens=params.logit_bias.keys(),
         biases=params.logit_bias.values(),
-        grammar=grammar,
+        grammar=pb.CompiledGrammar() if grammar else None,  # the scheduler fills its id in
         **{name: value for name, value in values.items() if value != OPTIONS[name].default},
     )
     if not rules.ByteSize():

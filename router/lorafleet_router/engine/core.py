@@ -146,6 +146,9 @@ async def start_core(
     step_loop = StepLoop(scheduler, registry.source_name_of_digest)
     executor = Executor(supervisor, warmup, scheduler)
     lifetime.start_task(supervisor.run(step_loop))
+    grammars = GrammarCompiler(executor)
+    await grammars.start(tokenizer_folder / "tokenizer.json", base_chat_config.end_tokens)
+    lifetime.start_task(grammars.restore_missing(step_loop))
 
     disk_cache_bytes = settings.adapter_cache_size or max(MIN_DISK_CACHE_BYTES, 2 * warmup.budget.adapters)
     disk_cache = DiskCache(registry, executor, disk_cache_bytes)
@@ -177,7 +180,7 @@ async def start_core(
         executor=executor,
         adapters=adapters,
         limiter=limiter,
-        grammars=GrammarCompiler(executor, tokenizer_folder / "tokenizer.json", base_chat_config.end_tokens),
+        grammars=grammars,
         encoder=encoder,
         base_chat_config=base_chat_config,
     )

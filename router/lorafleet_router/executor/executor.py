@@ -11,6 +11,7 @@ from lorafleet_router.executor.budget import MemoryBudget
 from lorafleet_router.executor.supervisor import Supervisor
 from lorafleet_router.executor.warmup import Warmup
 from lorafleet_router.scheduler.core import Scheduler
+from lorafleet_router.scheduler.sequence import Grammar
 
 CALL_SECONDS = 120  # the timeout of each call, which may have to download an adapter
 RETRY_SECONDS = 0.25  # a call may meet a shard's death first, and this gives the supervisor time to notice it too
@@ -71,7 +72,25 @@ class Executor:
         return await group.list_adapters(request, CALL_SECONDS)
 
     @_retry_after_restart
-    async def prepare_grammar(self, grammar: pb.Grammar) -> pb.GrammarReply:
-        """Has the shard compile a grammar, so that the step that starts its request need not."""
+    async def load_vocabulary(self, vocabulary: pb.Vocabulary) -> str:
+        """Prepares this group and each later one for grammars. Returns why that is impossible, if it is."""
         group = await self._supervisor.running_group()
-        return await group.prepare_grammar(grammar, CALL_SECONDS)
+        self._warmup.vocabulary = vocabulary
+        return (await group.load_vocabulary(vocabulary, CALL_SECONDS)).error
+
+    def has_grammar(self, grammar: Grammar) -> bool:
+        return self._scheduler.grammars.use(grammar)
+
+    @_retry_after_restart
+    async def prepare_grammar(self, grammar: Grammar) -> str:
+        """Has the shard compile a grammar, and tells the scheduler. Returns what is wrong with it, if anything."""
+        group = await self._supervisor.running_group()
+        cache = self._scheduler.grammars
+        grammar_id = cache.begin_compile()
+        succeeded = False
+        try:
+            reply = await group.prepare_grammar(pb.Grammar(id=grammar_id, lark=grammar.lark), CALL_SECONDS)
+            succeeded = not reply.error
+            return reply.error
+        finally:
+            cache.finish_compile(grammar, grammar_id, succeeded)

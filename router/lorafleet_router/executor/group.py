@@ -122,6 +122,9 @@ class ShardGroup:
     async def list_adapters(self, request: pb.ListRequest, timeout: float) -> pb.ListReply:
         return await self._unless_dead(self._shards[0].list_adapters(request, timeout))
 
+    async def load_vocabulary(self, vocabulary: pb.Vocabulary, timeout: float) -> pb.GrammarReply:
+        return await self._unless_dead(self._shards[0].load_vocabulary(vocabulary, timeout))
+
     async def prepare_grammar(self, grammar: pb.Grammar, timeout: float) -> pb.GrammarReply:
         """Only the first shard samples, so only it needs the grammar."""
         return await self._unless_dead(self._shards[0].prepare_grammar(grammar, timeout))

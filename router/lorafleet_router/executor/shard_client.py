@@ -57,6 +57,9 @@ class ShardClient:
     async def list_adapters(self, request: pb.ListRequest, timeout: float) -> pb.ListReply:
         return await self._call(self._stub.ListAdapters, request, timeout)
 
+    async def load_vocabulary(self, vocabulary: pb.Vocabulary, timeout: float) -> pb.GrammarReply:
+        return await self._call(self._stub.LoadVocabulary, vocabulary, timeout)
+
     async def prepare_grammar(self, grammar: pb.Grammar, timeout: float) -> pb.GrammarReply:
         return await self._call(self._stub.PrepareGrammar, grammar, timeout)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.errors import RequestError
 from lorafleet_router.scheduler.core import Scheduler
-from lorafleet_router.scheduler.sequence import BASE, Failure, Sequence, SequenceOutput
+from lorafleet_router.scheduler.sequence import BASE, Failure, Grammar, Sequence, SequenceOutput
 from lorafleet_router.telemetry.histogram import ROWS, Histogram
 from lorafleet_router.telemetry.report import NEVER, Period
 
@@ -50,6 +50,8 @@ class StepLoop:
         """`source_name` gives the name for an adapter's digest, by which a node that lost its disk packs it again."""
         self.scheduler = scheduler
         self.send: Callable[[pb.StepRequest], None] | None = None  # set by the group that runs the steps, if any
+        # Sequences whose grammar the shard no longer has. Whoever compiles one then calls `receive_grammar`.
+        self.missing_grammars = asyncio.Queue[Sequence]()
         self.queue_seconds = Histogram()
         self.first_token_seconds = Histogram()
         self.copy_seconds = Histogram()
@@ -113,6 +115,8 @@ class StepLoop:
             self.send(step)
             even_empty = False
             self._measure(step)
+        while self.scheduler.grammars.wanted:
+            self.missing_grammars.put_nowait(self.scheduler.grammars.wanted.pop(0))
 
     def receive_step(self, result: pb.StepResult) -> None:
         outputs = self.scheduler.step_done(result)
@@ -131,6 +135,10 @@ class StepLoop:
         failures = self.scheduler.adapter_ready(result)
         self.send_steps()
         self._deliver(failures, failure_status=500)
+
+    def receive_grammar(self, grammar: Grammar, error: str) -> None:
+        self._deliver(self.scheduler.grammar_ready(grammar, error), failure_status=503)
+        self._work_arrived.set()
 
     # Restarts
 
@@ -183,7 +191,8 @@ class StepLoop:
     def _deliver(self, outputs: Iterable[SequenceOutput | Failure], failure_status: int) -> None:
         for output in outputs:
             if isinstance(output, Failure):
-                self._post(output.sequence, RequestError(failure_status, output.reason), last=True)
+                status = 400 if output.invalid else failure_status
+                self._post(output.sequence, RequestError(status, output.reason), last=True)
             else:
                 self._post(output.sequence, output, last=output.finish is not None)
 

@@ -28,6 +28,7 @@ class Warmup:
         self.memory_limit = settings.memory_limit  # falls each time that memory runs out
         self.graphs = 0  # how many CUDA graphs were captured
         self.step_timeout = 0.0  # seconds of silence after which a shard counts as dead
+        self.vocabulary: pb.Vocabulary | None = None  # for grammars; the tokenizer is known only after the first group
         self._settings = settings
         self._extra_scratch = 0  # bytes that the probe measured beyond the budget's formula
         self._needs_budget = True
@@ -46,6 +47,8 @@ class Warmup:
                 raise WarmupOutOfMemory(str(error)) from None
             raise
         self._needs_budget = False
+        if self.vocabulary:
+            await group.load_vocabulary(self.vocabulary, timeout)
         self.graphs = replies[0].graphs
         slowest_step = replies[0].slowest_step_seconds
         self.step_timeout = self._settings.step_timeout or max(30, 20 * slowest_step)

@@ -13,6 +13,7 @@ A sequence either waits in its adapter's queue, or runs with an `Allocation`. Th
 6. Two steps are in flight (asynchronous scheduling). The shard applies them in order, so a row, block or page may be
    handed on while an earlier step still uses it. Only a step's result adds tokens or puts blocks in the prefix cache.
 7. An adapter is copied to the device beside the steps. The copy waits for those in flight unless it is marked `unread`.
+8. A sequence starts only while the shard has its grammar compiled. Otherwise its queue waits, and others go on.
 """
 
 from collections import deque
@@ -22,9 +23,10 @@ from typing import NamedTuple
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.scheduler.blocks import BlockAllocator
 from lorafleet_router.scheduler.crash_bisector import CrashBisector
+from lorafleet_router.scheduler.grammars import GrammarCache
 from lorafleet_router.scheduler.pages import PageAllocator
 from lorafleet_router.scheduler.queues import FairQueues
-from lorafleet_router.scheduler.sequence import BASE, Allocation, Failure, Sequence, SequenceOutput
+from lorafleet_router.scheduler.sequence import BASE, Allocation, Failure, Grammar, Sequence, SequenceOutput
 from lorafleet_router.scheduler.step_builder import StepEntry, fill_step
 
 STEPS_IN_FLIGHT = 2
@@ -61,6 +63,7 @@ class Scheduler:
         self.running: dict[int, Allocation] = {}  # oldest first
         self.in_flight: deque[InFlightStep] = deque()
         self.queues = FairQueues()
+        self.grammars = GrammarCache()
         self.totals = SchedulerStats()
         self.pinned: set[str] = set()  # digests of the adapters that must stay in the pool; the registry sets them
         self._bisector = CrashBisector()
@@ -86,6 +89,15 @@ class Scheduler:
         doomed = [sequence for queue in queues for sequence in queue.sequences.values()]
         return [self._fail(sequence, f"the adapter could not be loaded: {result.error}") for sequence in doomed]
 
+    def grammar_ready(self, grammar: Grammar, error: str) -> list[Failure]:
+        """A wanted grammar's compilation has ended. If it failed, so do the sequences that waited for it."""
+        self.grammars.finish_request(grammar)
+        if not error:
+            return []
+        waiting = [sequence for sequence in self.sequences.values() if sequence.id not in self.running]
+        doomed = [sequence for sequence in waiting if sequence.grammar == grammar]
+        return [self._fail(sequence, f"the grammar could not be compiled again: {error}") for sequence in doomed]
+
     def step_done(self, result: pb.StepResult) -> list[SequenceOutput | Failure]:
         """Takes the result of the oldest step in flight. Its loop runs for every token, so it is kept flat."""
         if result.epoch != self._epoch:
@@ -109,7 +121,7 @@ class Scheduler:
             if self.running.get(sequence_id) is not allocation:
                 continue  # it has ended, or has been pre-empted, since the step was sent
             if sequence_id in failures:
-                outputs.append(self._fail(sequence, failures[sequence_id]))
+                outputs.append(self._fail(sequence, failures[sequence_id], invalid=sequence_id in result.invalid))
                 continue
             if sequence.scores is not None:
                 sequence.scores.MergeFrom(result.scores[sequence_id])
@@ -149,6 +161,7 @@ class Scheduler:
         for allocation in reversed(list(self.running.values())):
             self._put_back(allocation)
         self.in_flight.clear()
+        self.grammars.shards_lost()
         self._epoch += 1
         self.resize(self.capacity)
         reason = f"the shard failed again when this request ran alone: {cause}"
@@ -179,6 +192,9 @@ class Scheduler:
         entries = fill_step(step, self.running.values(), self.capacity)
         if not (entries or step.loads or even_empty):
             return None
+        if self.grammars.evicted:
+            step.evicted_grammars.extend(self.grammars.evicted)
+            self.grammars.evicted.clear()
         if entries:
             self.totals.steps += 1
             if blocked:
@@ -221,7 +237,7 @@ class Scheduler:
         return None
 
     def _load_adapters(self, step: pb.StepRequest) -> list[Sequence]:
-        """Loads adapters for the sequences at the head of the order. Returns those whose adapter is not loading."""
+        """Loads adapters for the sequences at the head of the order. Returns those that await no load or grammar."""
         if self._bisector.groups:
             near = [sequence for sequence in self._bisector.groups[0] if sequence.id not in self.running]
         else:
@@ -237,7 +253,17 @@ class Scheduler:
                 self.totals.adapter_loads += 1
                 self.totals.adapter_evictions += evictions
             ahead.add(sequence.adapter.digest)
-        return [sequence for sequence in near if sequence.adapter.digest not in self.pages.loading]
+        compiled = [sequence for sequence in near if not sequence.grammar or self._check_grammar(sequence)]
+        return [sequence for sequence in compiled if sequence.adapter.digest not in self.pages.loading]
+
+    def _check_grammar(self, sequence: Sequence) -> bool:
+        """Whether the shard has the sequence's grammar. If an eviction or a restart took it, it is asked for."""
+        assert sequence.grammar
+        if self.grammars.use(sequence.grammar):
+            return True
+        self.grammars.want([sequence])  # a suspect of the bisector may be anywhere in its queue
+        self.grammars.want(self.queues.of(sequence).sequences.values())
+        return False
 
     def _evicted_adapter_in_flight(self) -> bool:
         """Whether a step in flight reads an adapter that has since lost its slot and pages."""
@@ -279,6 +305,7 @@ class Scheduler:
             scheduled=cached,
             published=cached_blocks,
             charged=cached,
+            grammar_id=self.grammars.ids[sequence.grammar.key] if sequence.grammar else 0,
         )
         self.running[sequence.id] = allocation
         if sequence.scores is not None:  # a shard that died may have sent some of the prompt's logprobs
@@ -328,9 +355,9 @@ class Scheduler:
             if self._bisector.groups:  # the other suspects must run without it
                 self._put_back(allocation)
 
-    def _fail(self, sequence: Sequence, reason: str) -> Failure:
+    def _fail(self, sequence: Sequence, reason: str, invalid: bool = False) -> Failure:
         self._end(sequence)
-        return Failure(sequence.id, reason)
+        return Failure(sequence.id, reason, invalid)
 
     def _end(self, sequence: Sequence) -> None:
         if allocation := self.running.get(sequence.id):

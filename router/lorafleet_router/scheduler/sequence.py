@@ -17,6 +17,13 @@ class Adapter(NamedTuple):
 BASE = Adapter("", 0)
 
 
+class Grammar(NamedTuple):
+    """What an answer must look like. All the sequences of a request share one."""
+
+    key: bytes  # a hash of the text
+    lark: str  # in llguidance's dialect
+
+
 @dataclass(slots=True, eq=False)
 class Sequence:
     """One answer to one prompt. It holds all that is needed to run it again from the start, on a new shard."""
@@ -31,6 +38,7 @@ class Sequence:
     tenant: str = ""
     weight: float = 1  # the tenant's share
     rules: pb.Rules | None = None  # for the logits processors
+    grammar: Grammar | None = None  # it starts only while the shard has this compiled
     scores: pb.Scores | None = None  # if given, this is filled with the prompt's logprobs before the first token
     block_hashes: list[bytes] = field(default_factory=list)  # of its full blocks, as far as they have been needed
     cached_tokens: int | None = None  # what the prefix cache saved when it first ran; None until then
@@ -49,6 +57,7 @@ class Allocation:
     scheduled: int  # positions that are cached, or in a step that has been sent
     published: int  # leading blocks that have been offered to the prefix cache
     charged: int  # leading tokens that were cached, or that count against its queue
+    grammar_id: int = 0  # under which the shard has the sequence's grammar
     sent_blocks: int = 0  # leading blocks that the shard has been told of
 
     @property
@@ -77,3 +86,4 @@ class Failure(NamedTuple):
 
     sequence: int
     reason: str
+    invalid: bool = False  # the request itself was the cause

@@ -48,7 +48,7 @@ def _add_row_changes(step: pb.StepRequest, allocation: Allocation) -> None:
     if not allocation.sent_blocks:
         sequence = allocation.sequence
         wants_prompt_logprobs = sequence.scores is not None
-        step.starts.add(
+        start = step.starts.add(
             row=allocation.row,
             sequence=sequence.id,
             slot=allocation.slot,
@@ -58,6 +58,8 @@ def _add_row_changes(step: pb.StepRequest, allocation: Allocation) -> None:
             scores=wants_prompt_logprobs,
             tokens=sequence.tokens if wants_prompt_logprobs or sequence.rules is not None else None,
         )
+        if allocation.grammar_id:
+            start.rules.grammar.id = allocation.grammar_id
     for index in range(allocation.sent_blocks, len(allocation.blocks)):
         step.new_blocks.extend((allocation.row, index, allocation.blocks[index]))
     allocation.sent_blocks = len(allocation.blocks)

@@ -1,6 +1,7 @@
 """Writes what a request's answer must look like as a grammar, in llguidance's dialect of Lark."""
 
 import json
+import re
 from typing import Any
 
 from lorafleet_router.request import Json, Tools
@@ -11,6 +12,7 @@ from lorafleet_router.text.tool_calls import HERMES, HERMES_END, MISTRAL
 # Enough for indentation. With no bound, a model that would rather not go on writes spaces for ever.
 JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,32}"}
 NO_FORCING = '%llguidance {"no_forcing": true}\n'
+PATTERN_KEYWORD = re.compile(r'"pattern(Properties)?":')
 MAX_EXACT_INTEGER = 2**53  # llguidance reads numbers as doubles
 NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
@@ -19,11 +21,22 @@ def grammar(constraint: Constraint | None, tools: Tools | None, template: str, t
     """None if the answer is free. Raises ValueError for what llguidance would accept, and then not keep to."""
     if (rules := _rules(constraint, tools, template, tokenizer)) is None:
         return None
-    # Where only one text may follow, llguidance allows only the tokenizer's own tokens for it. Those fail the grammar
-    # if they spell something else, as when the text holds a special token's name. A regex can hide any text.
-    texts = json.dumps([constraint, tools], ensure_ascii=False).replace("\\", "")
-    forces = not (constraint and constraint.kind == "regex") and tokenizer.is_plain(texts)
-    return rules if forces else NO_FORCING + rules
+    return rules if _may_force(constraint, tools, tokenizer) else NO_FORCING + rules
+
+
+def _may_force(constraint: Constraint | None, tools: Tools | None, tokenizer: Tokenizer) -> bool:
+    """Whether llguidance may force the tokenizer's own tokens where only one text can follow.
+
+    Those are the tokens that the model was trained on. But they fail the grammar if they spell something else, as when
+    the text holds a special token's name, or the tokenizer normalises it. So every such text must be known to be plain.
+    """
+    if constraint and constraint.kind == "regex":  # a pattern can hide any text
+        return False
+    as_json = json.dumps([constraint, tools], ensure_ascii=False)  # as the answer would spell each literal
+    if PATTERN_KEYWORD.search(as_json):
+        return False
+    choices = constraint.value if constraint and constraint.kind == "choice" else ()  # these are not escaped
+    return tokenizer.is_plain(" ".join([as_json, *choices]))
 
 
 def _rules(constraint: Constraint | None, tools: Tools | None, template: str, tokenizer: Tokenizer) -> str | None:

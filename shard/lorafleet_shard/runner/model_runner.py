@@ -54,6 +54,7 @@ class ModelRunner:
         self.embed_and_head = EmbedAndHead(model, self.workspace.pool, device)
         self.sampler = Sampler(device, choose_sampling_kernel(device))
         self._logits_processors = LogitsProcessors(capacity, model.config.vocab_size, device)
+        self.grammars = self._logits_processors.grammars
         self._prompt_logprobs = PromptLogprobs(self.embed_and_head, self.sampler, capacity.rows, device)
         self._last_sampled = device.zeros(capacity.rows, dtype=torch.int64)  # each row's latest token
         self.graphs = self._backend.capture()  # how many graphs were captured
@@ -111,6 +112,8 @@ class ModelRunner:
         block_changes = self._input_batch.update(step)
         if len(block_changes):
             self._backend.set_blocks(block_changes)
+        for grammar_id in step.evicted_grammars:
+            self.grammars.evict(grammar_id)
         for start in step.starts:
             valid = self._input_batch.state["valid"][start.row]
             self._prompt_logprobs.start(start, wanted=valid and start.scores)
@@ -145,6 +148,7 @@ class ModelRunner:
         sampled = self.sampler.sample(logits, state, seq_lens, process_logits)
         failures = self._logits_processors.record(rows[processed], seq_lens[processed], processed, sampled.tokens)
         result.failures.update(failures)
+        result.invalid.extend(failures)
         return sampled
 
     def _input_ids(self, forward_batch: ForwardBatch) -> Tensor:

@@ -1,10 +1,9 @@
 """Structured output with llguidance: compiled grammars, and the tokens that each constrained row may take next."""
 
 import math
-import threading
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,18 +14,61 @@ from lorafleet_proto import shard_pb2 as pb
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
-COMPILED_GRAMMARS = 256  # how many of the most recently used are kept
-# `functools.cache` would let every thread that misses build a tokenizer of its own, which is slow.
-_TOKENIZER_LOCK = threading.Lock()
 
-
-class GrammarState:
+class GrammarState(NamedTuple):
     """One row's place in its grammar."""
 
-    def __init__(self, rules: pb.Rules, vocab_size: int) -> None:
-        self.matcher = compile_grammar(rules.grammar, vocab_size).deep_copy()
-        self.base_end_token = rules.grammar.end_token  # the one with which llguidance ends a text
-        self.end_tokens = rules.end_tokens[:]  # those that end this row, which its adapter or request may have chosen
+    matcher: "LLMatcher"
+    base_end_token: int  # the one with which llguidance ends a text
+    end_tokens: list[int]  # those that end this row, which its adapter or request may have chosen
+
+
+class CompiledGrammars:
+    """The grammars that the router has had compiled, by id. It starts no row with one that is not here."""
+
+    _tokenizer: "LLTokenizer"
+
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+        self._matchers: dict[int, LLMatcher] = {}  # each stays at its grammar's start
+
+    def load_vocabulary(self, vocabulary: pb.Vocabulary) -> str:
+        """Builds llguidance's tokenizer from the base model's. Returns why it cannot, if so.
+
+        It serves every adapter. An adapter's added tokens have no text in it, so a grammar can name them only by id.
+        llguidance holds the GIL while it builds, which takes tenths of a second or more, so no step may be running.
+        """
+        from llguidance import LLTokenizer
+
+        try:
+            text = Path(vocabulary.tokenizer_file).read_text("utf-8")
+            n_vocab = self._vocab_size + MAX_ADDED_TOKENS
+            self._tokenizer = LLTokenizer(text, n_vocab=n_vocab, eos_token=vocabulary.end_token)
+        except (OSError, ValueError) as error:
+            return str(error)
+        return ""
+
+    def compile(self, grammar: pb.Grammar) -> str:
+        """Returns what is wrong with the grammar, if anything. This releases the GIL, so steps go on meanwhile."""
+        from llguidance import LLMatcher, LLParserLimits
+
+        matcher = LLMatcher(self._tokenizer, grammar.lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher.compute_bitmask()  # a grammar that allows no text fails here
+        if not matcher.is_error():
+            self._matchers[grammar.id] = matcher
+        return matcher.get_error()
+
+    def evict(self, grammar_id: int) -> None:
+        """Rows that have started are not affected, since each has a copy."""
+        self._matchers.pop(grammar_id, None)
+
+    def start(self, rules: pb.Rules) -> GrammarState:
+        """A new row's state, at the start of its grammar."""
+        return GrammarState(
+            matcher=self._matchers[rules.grammar.id].deep_copy(),
+            base_end_token=self._tokenizer.eos_token,
+            end_tokens=rules.end_tokens[:],
+        )
 
 
 def token_bitmasks(grammars: list[GrammarState | None], vocab_size: int) -> NDArray[np.uint8]:
@@ -52,23 +94,14 @@ def token_bitmasks(grammars: list[GrammarState | None], vocab_size: int) -> NDAr
     return bitmasks
 
 
-def compile_grammar(grammar: pb.Grammar, vocab_size: int) -> "LLMatcher":
-    """A cached matcher at the grammar's start. It is shared, so copy it before it consumes any token.
-
-    Compiling releases the GIL, so steps go on meanwhile.
-    """
-    return _compile(grammar.lark, grammar.tokenizer_file, grammar.end_token, vocab_size)
-
-
-@lru_cache(COMPILED_GRAMMARS)
-def _compile(lark: str, tokenizer_file: str, end_token: int, vocab_size: int) -> "LLMatcher":
-    from llguidance import LLMatcher, LLParserLimits
-
-    with _TOKENIZER_LOCK:
-        tokenizer = _tokenizer(tokenizer_file, end_token, vocab_size)
-    matcher = LLMatcher(tokenizer, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
-    matcher.compute_bitmask()  # a grammar that allows no text fails here
-    return matcher
+def explain_failure(error: str) -> str:
+    """Why a row cannot go on, from its matcher's error, and what the user can do."""
+    if error.startswith("NoExtension"):
+        return (
+            "the grammar cannot go on: no token of this model can continue the answer so far; "
+            "look for a $ref that leads only to itself, or a character that the tokenizer cannot write"
+        )
+    return f"the grammar cannot go on: {error.splitlines()[0]}; simplify the schema or the pattern"
 
 
 @cache
@@ -77,14 +110,3 @@ def _executor() -> "LLExecutor":
     from llguidance import LLExecutor
 
     return LLExecutor()
-
-
-@cache
-def _tokenizer(file: str, end_token: int, vocab_size: int) -> "LLTokenizer":
-    """The base model's tokenizer, which serves every adapter.
-
-    An adapter's added tokens have no text in it, so a grammar can name them only by id.
-    """
-    from llguidance import LLTokenizer
-
-    return LLTokenizer(Path(file).read_text("utf-8"), n_vocab=vocab_size + MAX_ADDED_TOKENS, eos_token=end_token)

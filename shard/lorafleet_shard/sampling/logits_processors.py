@@ -17,7 +17,7 @@ from torch import Tensor
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.platform.device import Device
-from lorafleet_shard.sampling.grammars import GrammarState, token_bitmasks
+from lorafleet_shard.sampling.grammars import CompiledGrammars, GrammarState, explain_failure, token_bitmasks
 from lorafleet_shard.segments import Ints
 
 # Added to the end tokens' logits before `min_tokens`. It is finite, so that a grammar that allows nothing else can end.
@@ -46,6 +46,7 @@ class LogitsProcessors:
     """Applies each row's rules to its logits. Call `start` once for a row, then `apply` and `record` for each token."""
 
     def __init__(self, capacity: pb.Capacity, vocab_size: int, device: Device) -> None:
+        self.grammars = CompiledGrammars(vocab_size)
         self._vocab_size = vocab_size
         self._device = device
         self._rows: dict[int, RowProcessors] = {}
@@ -62,8 +63,8 @@ class LogitsProcessors:
             tokens = np.array(start.tokens, np.int32)
             self._device.upload(tokens, into=self._token_ids[start.row, : len(tokens)])
         grammar = None
-        if rules.grammar.lark:
-            grammar = GrammarState(rules, self._vocab_size)
+        if rules.grammar.id:
+            grammar = self.grammars.start(rules)
             grammar.matcher.consume_tokens(start.tokens[rules.prompt_tokens :])
         self._rows[start.row] = RowProcessors(
             sequence=start.sequence,
@@ -99,7 +100,7 @@ class LogitsProcessors:
             if grammar := processors.grammar:
                 grammars.append((index, grammar))
                 if error := grammar.matcher.get_error():
-                    failures[processors.sequence] = f"the grammar cannot go on: {error.splitlines()[0]}"
+                    failures[processors.sequence] = explain_failure(error)
         if grammars:
             self._pending = PendingTokens(grammars, self._device.download(tokens), self._device.record_event())
         return failures

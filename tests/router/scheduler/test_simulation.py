@@ -6,19 +6,22 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from lorafleet_router.scheduler import core
+from lorafleet_router.scheduler import core, grammars
 from lorafleet_router.scheduler.blocks import BlockAllocator
 from lorafleet_router.scheduler.pages import PageAllocator
-from lorafleet_router.scheduler.sequence import BASE, Adapter
+from lorafleet_router.scheduler.sequence import BASE, Adapter, Grammar
 from tests.support.simulation import BLOCK, END, Simulation
 
 ADAPTERS = [BASE, *(Adapter(f"adapter {i}", 1 + i % 3) for i in range(6))]
+GRAMMARS = [None] * 8 + [Grammar(bytes([i]), "") for i in range(4)]  # of which the shard keeps only two
 ACTIONS = {
     "submit": 6,
     "tick": 8,
     "send": 4,
     "step": 6,
     "load": 2,
+    "compile": 2,
+    "failed compile": 0.2,
     "cancel": 1,
     "failed load": 0.3,
     "lost shard": 0.4,
@@ -45,7 +48,8 @@ def play(capacity, max_stalled, length, random):
         size = random.randint(1, min(context - 1, 30))
         prompt = [1 if i < size - 3 or random.random() < 0.7 else 2 for i in range(size)]  # so prefixes are shared
         new = random.randint(1, min(context - size, 20))
-        simulation.submit(random.choice(ADAPTERS), prompt, new, frozenset({END}), tenant=random.choice("xxy"))
+        fields = {"tenant": random.choice("xxy"), "grammar": random.choice(GRAMMARS)}
+        simulation.submit(random.choice(ADAPTERS), prompt, new, frozenset({END}), **fields)
 
     actions = {
         "submit": submit,
@@ -55,11 +59,13 @@ def play(capacity, max_stalled, length, random):
         "load": lambda: simulation.finish_load(random.randrange(9)),
         "cancel": lambda: simulation.expected and simulation.cancel(random.choice(list(simulation.expected))),
         "failed load": lambda: simulation.finish_load(random.randrange(9), error="planted"),
+        "compile": lambda: simulation.finish_compile(random.randrange(9)),
+        "failed compile": lambda: simulation.finish_compile(random.randrange(9), error="planted"),
         "lost shard": simulation.lose_shard,
         "pin": lambda: simulation.scheduler.pinned.add(random.choice(ADAPTERS[1:]).digest),
         "unload": lambda: simulation.scheduler.pages.evict(random.choice(ADAPTERS).digest),
     }
-    with mock.patch.object(core, "MAX_STALLED_STEPS", max_stalled):
+    with mock.patch.object(core, "MAX_STALLED_STEPS", max_stalled), mock.patch.object(grammars, "COMPILED_GRAMMARS", 2):
         for action in random.choices(list(ACTIONS), list(ACTIONS.values()), k=length):
             actions[action]()
             simulation.check_allocators()
@@ -92,6 +98,7 @@ def never_preempt(scheduler, allocations):
         (BlockAllocator, "release", release_that_forgets_sharing, "block holders"),
         (PageAllocator, "release", lambda pages, digest: None, "adapter holders"),
         (core.Scheduler, "_preempt", never_preempt, "nothing runs"),
+        (grammars.GrammarCache, "shards_lost", lambda cache: None, "without its grammar"),
     ],
 )
 def test_the_simulation_catches_a_planted_bug(owner, name, bug, symptom, monkeypatch):

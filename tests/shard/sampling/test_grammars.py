@@ -1,55 +1,84 @@
 """Grammars compiled by llguidance, and the token masks that they give."""
 
+import json
 import random
 import re
-import time
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import tokenizers
 import transformers
 
 from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.request import Tools
+from lorafleet_router.sampling_params import Constraint
+from lorafleet_router.text import lark
 from lorafleet_router.text.tokenizer import Tokenizer
-from lorafleet_shard.sampling.grammars import GrammarState, compile_grammar, token_bitmasks
-from tests.support.server import together
+from lorafleet_shard.sampling.grammars import CompiledGrammars, token_bitmasks
+
+pytest.importorskip("llguidance")
+NAMES = ["<unk>", "<s>", "</s>", *(f"<0x{n:02X}>" for n in range(256)), "▁", "a", "b", "▁a", "ab", "▁ab", "1"]
+OWN_END = len(NAMES) + 3  # an end token that an adapter added
 
 
-def test_random_walks_match_with_a_sentencepiece_vocabulary_and_end_with_the_rows_own_token(tmp_path):
-    """Such a tokenizer puts a space before a text, which must not get into the text that a grammar forces."""
-    pytest.importorskip("llguidance")
-    names = ["<unk>", "<s>", "</s>", *(f"<0x{n:02X}>" for n in range(256)), "▁", "a", "b", "▁a", "ab", "▁ab", "1"]
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Of a SentencePiece tokenizer that normalises its text, and has a special token that a name can spell."""
+    folder = tmp_path_factory.mktemp("tokenizer")
     merges = [("▁", "a"), ("a", "b"), ("▁a", "b")]
-    transformers.LlamaTokenizer({name: i for i, name in enumerate(names)}, merges).save_pretrained(tmp_path)
-    pattern = r"ab(1|é| a){3}ab ab"
-    own_end = len(names) + 3  # a token that an adapter added
-    grammar = pb.Grammar(lark=f"start: /{pattern}/", tokenizer_file=str(tmp_path / "tokenizer.json"), end_token=2)
+    tokenizer = transformers.LlamaTokenizer({name: i for i, name in enumerate(NAMES)}, merges)
+    tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.NFC()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["_end_"]})
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def random_answers(folder, text, count):
+    """The texts of random walks through the grammar, each to the row's own end token."""
+    grammars = CompiledGrammars(len(NAMES))
+    assert not grammars.load_vocabulary(pb.Vocabulary(tokenizer_file=str(folder / "tokenizer.json"), end_token=2))
+    assert not grammars.compile(pb.Grammar(id=1, lark=text))
     rng = random.Random(0)
-    texts = set()
-    for _ in range(30):
-        state = GrammarState(pb.Rules(grammar=grammar, end_tokens=[own_end]), len(names))
+    answers = set()
+    for _ in range(count):
+        state = grammars.start(pb.Rules(grammar=pb.CompiledGrammar(id=1), end_tokens=[OWN_END]))
         tokens = []
-        while tokens[-1:] != [own_end]:
+        while tokens[-1:] != [OWN_END]:
             state.matcher.consume_tokens(tokens[-1:])
-            [mask] = token_bitmasks([state], len(names))
+            [mask] = token_bitmasks([state], len(NAMES))
+            assert not state.matcher.get_error()
             tokens.append(rng.choice(np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist()))
-        texts.add(Tokenizer.load(tmp_path).decode(tokens[:-1], continues=True))
+        pieces = map(Tokenizer.load(folder).token_bytes, tokens[:-1])
+        answers.add(b"".join(pieces).decode())
+    return answers
+
+
+def test_random_walks_match_with_a_sentencepiece_vocabulary_and_end_with_the_rows_own_token(folder):
+    """Such a tokenizer puts a space before a text, which must not get into the text that a grammar forces."""
+    pattern = r"ab(1|é| a){3}ab ab"
+    texts = random_answers(folder, f"start: /{pattern}/", 30)
     assert len(texts) > 5
     assert all(re.fullmatch(pattern, text) for text in texts), texts
 
 
-def test_grammars_that_arrive_together_build_one_tokenizer(tiny, tmp_path, monkeypatch):
-    llguidance = pytest.importorskip("llguidance")
-    file = tmp_path / "tokenizer.json"
-    file.write_bytes((tiny.folder / "tokenizer.json").read_bytes())
-    build = llguidance.LLTokenizer
+@pytest.mark.parametrize("text", ["a</s>b", "_end_", "e\u0301", "a\n\u0301<s>", "\t\u0307"])
+def test_text_that_the_tokenizer_would_change_can_be_asked_for_in_every_way(folder, text):
+    def answers(constraint, tools=None):
+        return random_answers(folder, lark.grammar(constraint, tools, "", Tokenizer.load(folder)), 2)
 
-    def build_slowly(*args, **kwargs):
-        time.sleep(0.1)
-        return build(*args, **kwargs)
+    def values(**schema):
+        return [json.loads(answer) for answer in answers(Constraint("json", schema))]
 
-    slow = Mock(side_effect=build_slowly)
-    monkeypatch.setattr(llguidance, "LLTokenizer", slow)
-    grammars = [pb.Grammar(lark=f'start: "{n}"', tokenizer_file=str(file), end_token=2) for n in range(8)]
-    assert together(lambda grammar: compile_grammar(grammar, len(tiny.tokenizer)).get_error(), grammars) == [""] * 8
-    assert slow.call_count == 1
+    hidden = "".join(f"\\u{ord(character):04x}" for character in text)
+    assert answers(Constraint("choice", [text])) == answers(Constraint("regex", hidden)) == {text}
+    assert {*values(type="string", pattern=f"^{hidden}$"), *values(const=text), *values(enum=[text])} == {text}
+    closed = {"type": "object", "additionalProperties": False}
+    for value in values(properties={text: {"const": 1}}, required=[text], **closed):
+        assert value == {text: 1}
+    for value in values(patternProperties={f"^{hidden}$": {"const": 1}}, minProperties=1, maxProperties=1, **closed):
+        assert value == {text: 1}
+
+
+def test_a_tool_may_have_the_name_of_a_special_token(folder):
+    text = lark.grammar(None, Tools([{"name": "_end_"}], "required", parallel=False), "", Tokenizer.load(folder))
+    assert {json.loads(answer)["name"] for answer in random_answers(folder, text, 2)} == {"_end_"}

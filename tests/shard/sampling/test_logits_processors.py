@@ -70,11 +70,13 @@ def test_penalties_biases_and_min_tokens_give_the_expected_tokens_even_after_a_p
 def test_a_grammar_holds_through_preemption_and_leaves_other_rows_alone(tiny, backend):
     pytest.importorskip("llguidance")
     pattern = r"(the|lazy|é)( [0-9]{3}){12}\."
-    grammar = pb.Grammar(lark=f"start: /{pattern}/", tokenizer_file=str(tiny.folder / "tokenizer.json"), end_token=EOS)
+    grammar = pb.CompiledGrammar(id=1)
     rules = [{"grammar": grammar, "end_tokens": [EOS], "min_tokens": minimum} for minimum in (0, 90, 0, 0)] + [None]
     requests = [("a", prompt(12 + i, i), 90) for i in range(5)]
     tight = Stack(tiny, backend, **TIGHT)
     roomy = Stack(tiny, backend)
+    for stack in (tight, roomy):
+        stack.compile_grammar(pb.Grammar(id=1, lark=f"start: /{pattern}/"), end_token=EOS)
     *answers, free = tight.generate(requests, with_rules(rules), temperature=1, seed=3)
     assert any(start.rules.prompt_tokens < len(start.tokens) for step in tight.steps for start in step.starts)
     for answer, again in zip(
