@@ -204,6 +204,13 @@ class Settings:
         "What each shard may use for weights, scratch, adapters and KV, such as `2GiB`. Default: 92% of a GPU's "
         "free memory; on a CPU, 1.5 times the weights plus 2 GiB, within 80% of what is free.",
     )
+    memory_retry_interval: float = _setting(
+        300,
+        _deadline,
+        "S",
+        "Shards that run out of memory restart with less. After this long, they restart with the full budget again, "
+        "when they are idle.",
+    )
     adapter_memory_fraction: float | None = _setting(
         None,
         _fraction,

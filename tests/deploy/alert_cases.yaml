@@ -42,6 +42,17 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: lorafleet, instance: a}
             exp_annotations: {summary: a restarted its shards at least 3 times in 30 minutes.}
+  - name: a memory budget that comes back is no alert, and one that stays small is
+    interval: 1m
+    input_series:
+      - {series: 'lorafleet_memory_withheld_bytes{job="lorafleet", instance="a"}', values: 1000x31 0x10 1000x60}
+    alert_rule_test:
+      - {alertname: LorafleetMemoryWithheld, eval_time: 60m}
+      - alertname: LorafleetMemoryWithheld
+        eval_time: 95m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: lorafleet, instance: a}
+            exp_annotations: {summary: "a ran out of memory, and has had a smaller KV cache for 45 minutes."}
   - name: clients' own mistakes do not count
     interval: 1m
     input_series:

@@ -101,7 +101,7 @@ def test_a_request_that_keeps_crashing_shards_fails_alone(tiny, server):
 
 
 @pytest.mark.slow
-def test_an_allocation_that_fails_brings_a_new_probe_and_a_replay(server):
+def test_an_allocation_that_fails_brings_a_smaller_budget_and_a_replay(server):
     expected = server.tokens("a", prompt(5), 60)
     stream = server.stream("a", prompt(5), 60).read(2)
     pages = server.metrics()["adapter_pages"]
@@ -110,6 +110,7 @@ def test_an_allocation_that_fails_brings_a_new_probe_and_a_replay(server):
     assert "can't allocate memory" in server.log
     assert "The new shard is ready. Memory budget" in server.log
     assert server.metrics()["adapter_pages"] < pages
+    assert server.metrics()["memory_withheld_bytes"] > 0
 
 
 @pytest.mark.slow

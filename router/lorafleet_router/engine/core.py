@@ -102,6 +102,7 @@ class EngineCore:
             max_adapters_resident=scheduler.pages.estimated_capacity,
             adapter_cache_bytes=self.disk_cache.cached_bytes,
             adapter_cache_bytes_in_use=self.disk_cache.used_bytes,
+            memory_withheld_bytes=self.warmup.withheld_bytes,
             shard_restarts=self.supervisor.restarts,
             shard_pids=list(self.supervisor.pids),
             queue_seconds=self.step_loop.queue_seconds,
@@ -124,7 +125,8 @@ async def start_core(
     launch = await launcher.prepare_model()
     model_folder = Path(launch.model_dir)
     warmup = Warmup(settings)
-    supervisor = Supervisor(Nodes(settings, launcher.shard_command, launch, shard_output), warmup)
+    nodes = Nodes(settings, launcher.shard_command, launch, shard_output)
+    supervisor = Supervisor(nodes, warmup, settings.memory_retry_interval)
     lifetime.push_async_callback(supervisor.stop)
 
     log.info("Starting the shard")

@@ -45,6 +45,7 @@ class EngineStats:
     max_adapters_resident: int  # an estimate, from the sizes of those that are there
     adapter_cache_bytes: int
     adapter_cache_bytes_in_use: int
+    memory_withheld_bytes: int  # of each shard's full budget, since memory ran out
     shard_restarts: int
     shard_pids: list[int]
     # The histograms are not copied, so read them before the next await.

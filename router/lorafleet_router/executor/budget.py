@@ -94,6 +94,19 @@ def make_budget(settings: Settings, info: pb.InfoReply, extra_scratch: int = 0) 
     raise StartError("\n".join([problem, replace(budget, notes=()).table(), *_advice(settings, info, extra_scratch)]))
 
 
+def shrink_budget(
+    settings: Settings, info: pb.InfoReply, extra_scratch: int, *, limit: int, context: int, pages: int
+) -> MemoryBudget | None:
+    """The largest budget within `limit` that has at least this context and these adapter pages, if there is one."""
+    settings = replace(settings, memory_limit=limit)
+    budget = _fit(settings, info, extra_scratch)
+    if budget.capacity.context < context:  # the pool and the batch make way instead
+        kept = _fit(replace(settings, max_total_tokens=context), info, extra_scratch)
+        budget = replace(kept, context_flag=budget.context_flag, notes=())
+    fits = budget.total <= limit and budget.capacity.context >= context and budget.capacity.pages >= pages
+    return budget if fits else None
+
+
 def _check_lengths(settings: Settings, info: pb.InfoReply) -> None:
     total = settings.max_total_tokens or info.context
     if not 2 <= total <= info.context:

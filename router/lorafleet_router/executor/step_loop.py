@@ -5,6 +5,7 @@ import time
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from enum import Enum, auto
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.errors import RequestError
@@ -17,6 +18,14 @@ from lorafleet_router.telemetry.report import NEVER, Period
 # send a step, so each must be short, or the device would wait.
 READERS_AT_ONCE = 8
 CANARY_ID = -1  # a sequence id that no request has
+
+
+class Blame(Enum):
+    """What is known of the cause when shards crash."""
+
+    UNKNOWN = auto()
+    REQUEST = auto()  # one that crashed them alone, and has now failed
+    SHARDS = auto()  # they crash on anything, so no restart will help
 
 
 class OutputQueue:
@@ -142,16 +151,16 @@ class StepLoop:
 
     # Restarts
 
-    def shards_lost(self, cause: str) -> bool:
+    def shards_lost(self, cause: str) -> Blame:
         """Puts running sequences back in their queues, and fails the one that is found to crash the shards, if any.
 
         A trivial sequence, the canary, follows each one that is blamed. If the canary is blamed too, the fault was not
-        a request's and no restart will help: this then returns False.
+        a request's.
         """
         blamed = self.scheduler.shards_lost(cause)
         self._deliver(blamed, failure_status=500)
         if blamed and blamed[0].sequence == CANARY_ID:
-            return False
+            return Blame.SHARDS
         if blamed and CANARY_ID not in self.scheduler.sequences:
             canary = Sequence(
                 id=CANARY_ID,
@@ -162,10 +171,10 @@ class StepLoop:
                 end_tokens=frozenset(),
             )
             self.scheduler.submit(canary)
-        return True
+        return Blame.REQUEST if blamed else Blame.UNKNOWN
 
-    def shards_restarted(self, capacity: pb.Capacity) -> None:
-        """The new shards may have less memory. Sequences that no longer fit fail."""
+    def resize(self, capacity: pb.Capacity) -> None:
+        """Sets the capacity of the next group of shards. Sequences that no longer fit fail."""
         self._deliver(self.scheduler.resize(capacity), failure_status=503)
 
     def _submit_rest_of_groups(self, outputs: list[SequenceOutput | Failure]) -> None:

@@ -3,14 +3,16 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 
 import grpc
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt
 
 from lorafleet_router.errors import RequestError, ShardError, StartError, last_line
 from lorafleet_router.executor.group import ShardGroup
+from lorafleet_router.executor.memory_backoff import MemoryBackoff
 from lorafleet_router.executor.nodes import Nodes
-from lorafleet_router.executor.step_loop import StepLoop
+from lorafleet_router.executor.step_loop import Blame, StepLoop
 from lorafleet_router.executor.warmup import Warmup, WarmupOutOfMemory
 
 log = logging.getLogger(__name__)
@@ -28,11 +30,12 @@ MAX_DELAY_SECONDS = 10
 class Supervisor:
     """Keeps one `ShardGroup` running. The group is up, or restarting, or dead: no restart has helped so far."""
 
-    def __init__(self, nodes: Nodes, warmup: Warmup) -> None:
+    def __init__(self, nodes: Nodes, warmup: Warmup, memory_retry_interval: float) -> None:
         self.restarts = 0
         self.dead_reason: str | None = None  # why only a restart of the whole server can help
         self._nodes = nodes
         self._warmup = warmup
+        self._memory = MemoryBackoff(warmup, memory_retry_interval)
         self._group: ShardGroup | None = None
         self._step_loop: StepLoop | None = None
         self._start_timeout: float = FIRST_START_SECONDS
@@ -56,7 +59,7 @@ class Supervisor:
     async def start(self) -> None:
         """Starts and warms up the first group."""
         try:
-            seconds = await self._start_group()
+            seconds = await self._start_group(shrink=self._warmup.lower_memory_limit)
         except ShardError as error:
             explains_itself = error.code == grpc.StatusCode.FAILED_PRECONDITION
             raise StartError(str(error) if explains_itself else f"the shard failed to start: {error}") from None
@@ -71,20 +74,28 @@ class Supervisor:
             while self._group:
                 began = time.monotonic()
                 try:
-                    await self._group.run_steps(step_loop, self._warmup.step_timeout)
+                    await self._run_until_memory_retry(self._group, step_loop)
                 except ShardError as error:
                     log.error("The shard failed, and is being replaced: %s", error)
                     early_failures = early_failures + 1 if time.monotonic() - began < STEADY_SECONDS else 0
-                    self._is_up = False
-                    self._up_or_dead.clear()
-                    worth_restarting = step_loop.shards_lost(last_line(error))
-                    await self.stop()
-                    if not worth_restarting:
+                    self._mark_down()
+                    blame = step_loop.shards_lost(last_line(error))
+                    if blame is Blame.SHARDS:
+                        await self.stop()
                         self.give_up("every shard fails on the simplest request; the server's log says why")
                         return
-                    await self._restart(early_failures, out_of_memory=error.code == grpc.StatusCode.RESOURCE_EXHAUSTED)
-                    step_loop.shards_restarted(self._warmup.budget.capacity)
-                    self._mark_up()
+                    if error.code == grpc.StatusCode.RESOURCE_EXHAUSTED:
+                        self._memory.step_ran_out(step_loop.scheduler, request_was_blamed=blame is Blame.REQUEST)
+                        step_loop.resize(self._warmup.budget.capacity)  # so that admission checks against it by now
+                else:
+                    early_failures = 0
+                    self._mark_down()
+                    step_loop.scheduler.shards_stopped()
+                    self._memory.retry_full_budget()
+                await self.stop()
+                await self._restart(step_loop, early_failures)
+                step_loop.resize(self._warmup.budget.capacity)
+                self._mark_up()
         except Exception as error:
             log.exception("The scheduler failed")
             self.give_up(f"the scheduler failed with {error!r}")
@@ -108,11 +119,21 @@ class Supervisor:
         if self._group:
             await self._group.stop()
 
-    async def _restart(self, early_failures: int, *, out_of_memory: bool) -> None:
+    async def _run_until_memory_retry(self, group: ShardGroup, step_loop: StepLoop) -> None:
+        """Runs steps until the group should make way for one with more memory. Raises if a shard fails first."""
+        steps = asyncio.create_task(group.run_steps(step_loop, self._warmup.step_timeout))
+        retry_is_due = asyncio.create_task(self._memory.wait_for_retry(step_loop.scheduler))
+        retry_is_due.add_done_callback(lambda _: steps.cancel())
+        try:
+            await asyncio.wait([steps])
+        finally:
+            steps.cancel()
+            retry_is_due.cancel()
+        if not steps.cancelled():
+            steps.result()
+
+    async def _restart(self, step_loop: StepLoop, early_failures: int) -> None:
         """Tries until a new group is warm. After a few failures the server counts as dead, but the tries go on."""
-        memory_limit = self._warmup.memory_limit
-        if out_of_memory:
-            self._warmup.lower_memory_limit()
         if early_failures:
             await asyncio.sleep(_restart_delay(early_failures))
         start_failures = (ShardError, StartError, OSError)
@@ -123,19 +144,17 @@ class Supervisor:
             with attempt:
                 self.restarts += 1
                 try:
-                    await self._start_group()
+                    await self._start_group(shrink=lambda: self._memory.warmup_ran_out(step_loop.scheduler))
                 except start_failures as error:
                     log.error("The new shard failed to start: %s", error)
-                    self._warmup.restore_memory_limit(memory_limit)  # the memory may be free again by the next try
-                    out_of_memory = False
                     if attempt.retry_state.attempt_number >= FAILED_STARTS_UNTIL_DEAD:
                         self.give_up("the shard cannot start; the server's log says why")
                     await self.stop()
                     raise
-        log.info("The new shard is ready%s", f". {self._warmup.budget.table()}" if out_of_memory else "")
+        log.info("The new shard is ready%s", f". {self._warmup.budget.table()}" if self._warmup.withheld_bytes else "")
 
-    async def _start_group(self) -> float:
-        """Starts and warms up a group. If memory runs out, fresh processes try a smaller budget.
+    async def _start_group(self, shrink: Callable[[], None]) -> float:
+        """Starts and warms up a group. If memory runs out, fresh processes try again after a call of `shrink`.
 
         Returns the seconds that the warm-up took, without the wait for other machines.
         """
@@ -143,14 +162,14 @@ class Supervisor:
             retry=retry_if_exception_type(WarmupOutOfMemory), stop=stop_after_attempt(MEMORY_ATTEMPTS), reraise=True
         )
         try:
-            return await retrying(self._start_group_once)
+            return await retrying(self._start_group_once, shrink)
         except WarmupOutOfMemory as error:
             raise StartError(
                 f"warm-up ran out of memory {MEMORY_ATTEMPTS} times, each with a smaller budget; is another process "
                 f"taking the device's memory? The last error was: {error}\n{self._warmup.budget.table()}"
             ) from None
 
-    async def _start_group_once(self) -> float:
+    async def _start_group_once(self, shrink: Callable[[], None]) -> float:
         self._group = await self._nodes.start(self._start_timeout)
         began = time.monotonic()
         try:
@@ -158,9 +177,13 @@ class Supervisor:
         except WarmupOutOfMemory as error:
             log.warning("Warm-up ran out of memory, and starts again with less: %s", error)
             await self.stop()
-            self._warmup.lower_memory_limit()
+            shrink()
             raise
         return time.monotonic() - began
+
+    def _mark_down(self) -> None:
+        self._is_up = False
+        self._up_or_dead.clear()
 
     def _mark_up(self) -> None:
         self._is_up = True

@@ -153,19 +153,23 @@ class Scheduler:
         return outputs
 
     def shards_lost(self, cause: str) -> list[Failure]:
-        """Everything on the device is gone. Running sequences wait again, to replay their confirmed tokens."""
+        """The shards have crashed. Fails the sequence that is found to be the cause, if any."""
         in_steps = [allocation.sequence for sent in self.in_flight for allocation, _ in sent.entries]
         involved = [sequence for sequence in in_steps if sequence.id in self.running]
         involved += [queue.first for digest in sorted(self.pages.loading) for queue in self.queues.for_adapter(digest)]
         culprit = self._bisector.crashed(list(dict.fromkeys(involved)))
+        self.shards_stopped()
+        reason = f"the shard failed again when this request ran alone: {cause}"
+        return [self._fail(culprit, reason)] if culprit else []
+
+    def shards_stopped(self) -> None:
+        """Everything on the device is gone. Running sequences wait again, to replay their confirmed tokens."""
         for allocation in reversed(list(self.running.values())):
             self._put_back(allocation)
         self.in_flight.clear()
         self.grammars.shards_lost()
         self._epoch += 1
         self.resize(self.capacity)
-        reason = f"the shard failed again when this request ran alone: {cause}"
-        return [self._fail(culprit, reason)] if culprit else []
 
     def resize(self, capacity: pb.Capacity) -> list[Failure]:
         """Starts with empty allocators, so nothing may be running. Fails the sequences that no longer fit."""

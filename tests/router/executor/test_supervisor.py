@@ -63,7 +63,7 @@ def delays(monkeypatch):
 async def supervise_one_request(shards):
     """Returns the supervisor once it has given up, and what the request got."""
     warmup = Warmup(Settings(""))
-    running = supervisor.Supervisor(shards, warmup)
+    running = supervisor.Supervisor(shards, warmup, memory_retry_interval=300)
     await running.start()
     step_loop = StepLoop(Scheduler(warmup.budget.capacity), source_name=str)
     queue = step_loop.submit([[make_sequence(prompt=[5], max_length=9)]], every_token=True)

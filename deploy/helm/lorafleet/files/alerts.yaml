@@ -19,6 +19,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} restarted its shards at least 3 times in 30 minutes."
+      - alert: LorafleetMemoryWithheld
+        expr: lorafleet_memory_withheld_bytes{job="lorafleet"} > 0
+        for: 45m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} ran out of memory, and has had a smaller KV cache for 45 minutes."
       - alert: LorafleetServerErrors
         expr: |
           sum by (namespace, job) (rate(lorafleet_request_errors_total{job="lorafleet", cause=~"internal|generation_failed|unavailable"}[5m]))

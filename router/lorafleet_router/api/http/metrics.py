@@ -69,6 +69,7 @@ def _load_metrics(stats: EngineStats) -> Iterator[str]:
             "Packed adapters that open requests refer to.",
             stats.adapter_cache_bytes_in_use,
         ),
+        ("memory_withheld_bytes", "Of each shard's budget, since memory ran out.", stats.memory_withheld_bytes),
         ("steps_total", "Steps with tokens in them.", totals.steps),
         ("prompt_tokens_total", "Prompt tokens admitted.", totals.prompt_tokens),
         ("cached_prompt_tokens_total", "Prompt tokens found in the prefix cache.", totals.cached_tokens),

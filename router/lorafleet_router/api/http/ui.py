@@ -48,6 +48,7 @@ async def figures(http: web.Request) -> web.Response:
         "errors": engine.request_metrics.errors,
         "histograms": {name: {"bounds": one.bounds, "counts": one.counts} for name, one in histograms.items()},
         "memory_limit": info.memory_limit,
+        "memory_withheld": stats.memory_withheld_bytes,
         "memory": [
             {"name": "Weights", "bytes": info.weights_bytes, "in_use": None},
             {"name": "Scratch", "bytes": info.scratch_bytes, "in_use": None},
