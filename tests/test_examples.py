@@ -112,6 +112,7 @@ def test_the_grpcurl_example_gets_an_answer(local):
 def test_the_readmes_helm_command_and_the_manuals_values_render():
     [line] = commands("README.md", "helm")
     assert '"REGISTRY/lorafleet:' in shell(line.replace("install", "template"), Path(tool("helm")).parent)
-    examples = blocks("docs/guides/kubernetes.md", "yaml")
+    # An example that is not for this chart opens with a comment that says what it is for.
+    examples = [text for text in blocks("docs/guides/kubernetes.md", "yaml") if not text.startswith("# For ")]
     kinds = [render({"model": "org/model"} | yaml.safe_load(text)) for text in examples]
     assert {"Deployment", "InferencePool", "LeaderWorkerSet", "ScaledObject"} < set().union(*kinds)

@@ -1,4 +1,4 @@
-# Every option of the chart, apart from the LeaderWorkerSet.
+# Every option of the chart, apart from the LeaderWorkerSet and the headless Service.
 model: org/model
 image: {repository: registry.example.com/lorafleet, tag: "1", pullSecrets: [registry]}
 gpus: 2

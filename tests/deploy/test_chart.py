@@ -5,6 +5,7 @@ import json
 import os
 from pathlib import Path
 
+import boto3
 import pytest
 import yaml
 
@@ -195,6 +196,31 @@ def test_values_reach_the_command_as_they_were_meant():
     assert (settings.max_batch_total_tokens, settings.adapter_memory_fraction) == (2_000_000, 0.25)
     assert (settings.preload_adapter, settings.adapter_dir) == (("a", "b"), ("/adapters", "s3://bucket/adapters"))
     assert (settings.adapter_source, settings.metrics_names, settings.num_shard) == ("hub", "public", 2)
+
+
+def test_a_stores_endpoint_moves_s3_and_no_other_service_of_aws(monkeypatch):
+    [container] = render(EVERYTHING)["Deployment"]["spec"]["template"]["spec"]["containers"]
+    for variable in container["env"]:
+        if variable["name"].startswith("AWS_"):
+            monkeypatch.setenv(variable["name"], variable["value"])
+    session = boto3.Session(aws_access_key_id="none", aws_secret_access_key="none")
+    assert session.client("s3").meta.endpoint_url == "https://s3.example.com"
+    assert session.client("sts").meta.endpoint_url.endswith(".amazonaws.com")
+
+
+@pytest.mark.parametrize(("omit", "timeouts"), [(False, {"request": "0s"}), (None, {"request": "0s"}), (True, None)])
+def test_the_route_turns_the_gateways_timeout_off_unless_it_must_not_mention_it(omit, timeouts):
+    """An upgrade with --reuse-values has no value for `omitTimeouts`, just as when it is null."""
+    route = {"enabled": True, "parentRefs": [{"name": "gateway"}], "omitTimeouts": omit}
+    [rule] = render({"model": "org/model", "httpRoute": route})["HTTPRoute"]["spec"]["rules"]
+    assert rule.get("timeouts") == timeouts
+
+
+def test_the_headless_service_has_the_same_pods_and_only_the_grpc_port(cluster):
+    cluster("helm install h deploy/helm/lorafleet --set model=ORG/NAME,service.headless=true")
+    usual, headless = json.loads(cluster("kubectl get service h-lorafleet h-lorafleet-headless -o json"))["items"]
+    assert (headless["spec"]["clusterIP"], headless["spec"]["selector"]) == ("None", usual["spec"]["selector"])
+    assert headless["spec"]["ports"] == usual["spec"]["ports"][1:]
 
 
 def test_a_value_that_is_empty_by_default_may_be_null():

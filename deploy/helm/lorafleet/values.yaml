@@ -19,6 +19,7 @@ ports:
 service:
   type: ClusterIP
   annotations: {}
+  headless: false  # adds a second Service, NAME-headless, through which one gRPC client can use every replica
 
 # Any other flag of `lorafleet serve`, such as `max-batch-size: 64`. A repeatable flag takes a list.
 settings:
@@ -92,7 +93,7 @@ leaderWorkerSet:
 # Routing by adapter, with the Gateway API Inference Extension. It makes adapters' names in /metrics public.
 inferencePool:
   enabled: false
-  endpointPicker:  # its Service in this namespace, which you install separately
+  endpointPicker:  # its Service in this namespace, which you install separately, with the plugin lora-affinity-scorer
     name: ""
     port: 9002
     failureMode: FailOpen
@@ -102,6 +103,7 @@ httpRoute:  # to the InferencePool if there is one, and otherwise to the Service
   parentRefs: []  # such as {name: my-gateway}
   hostnames: []
   paths: [/v1]
+  omitTimeouts: false  # the route turns the gateway's timeout off; true for a gateway that refuses that, such as GKE's
 
 ingress:
   enabled: false

@@ -118,7 +118,7 @@ spec:
         - {name: LORAFLEET_KERNEL_CACHE, value: /cache/kernels}
         - {name: HF_HUB_DISABLE_PROGRESS_BARS, value: "1"}
         {{- with $v.adapters.s3.endpoint }}
-        - {name: AWS_ENDPOINT_URL, value: {{ quote . }}}
+        - {name: AWS_ENDPOINT_URL_S3, value: {{ quote . }}}
         {{- end }}
         {{- with $v.adapters.s3.region }}
         - {name: AWS_DEFAULT_REGION, value: {{ quote . }}}

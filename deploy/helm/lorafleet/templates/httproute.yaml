@@ -12,8 +12,10 @@ spec:
         {{- range .Values.httpRoute.paths }}
         - path: {type: PathPrefix, value: {{ quote . }}}
         {{- end }}
+      {{- if not .Values.httpRoute.omitTimeouts }}
       {{- /* No limit: a gateway's own default would cut long answers. */}}
       timeouts: {request: 0s}
+      {{- end }}
       backendRefs:
         - name: {{ include "lorafleet.name" . }}
           {{- if .Values.inferencePool.enabled }}
