@@ -126,6 +126,13 @@ class Settings:
         "NAME",
         "An adapter to fetch from its source at start. One that cannot be served stops the start.",
     )
+    adapter_recheck_interval: float | None = _setting(
+        None,
+        _seconds,
+        "SECONDS",
+        "How long an adapter in use goes without a look for changed files. "
+        "Default: 1 for a folder, 2 for S3 and 60 for the Hub.",
+    )
     adapter_source: str = _setting(
         "local",
         _one_of("local", "hub"),

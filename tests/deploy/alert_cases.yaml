@@ -98,6 +98,19 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: lorafleet, cause: adapter_unavailable}
             exp_annotations: {summary: Requests keep failing with adapter_unavailable.}
+  - name: a copy that is broken for a moment passes; one that stays broken fires, until it is mended
+    interval: 1m
+    input_series:
+      - {series: 'lorafleet_adapters_outdated{job="lorafleet", instance="a"}', values: 1x2 0x6 2x9 0x10}
+      - {series: 'lorafleet_adapters_outdated{job="lorafleet", instance="b"}', values: 0x30}
+    alert_rule_test:
+      - {alertname: LorafleetAdaptersOutdated, eval_time: 2m}
+      - alertname: LorafleetAdaptersOutdated
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: lorafleet}
+            exp_annotations: {summary: "Adapters stay at their last good version (2), and a fresh replica could not serve them."}
+      - {alertname: LorafleetAdaptersOutdated, eval_time: 21m}
   - name: evictions and pre-emptions count against the requests
     interval: 1m
     input_series:

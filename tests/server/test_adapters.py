@@ -9,7 +9,9 @@ from array import array
 import pytest
 import tokenizers
 
+from lorafleet.cli import adapters as adapters_command
 from lorafleet_router.admission.sequences import last_occurrence
+from lorafleet_router.errors import StartError
 from tests.support.models import OTHER_END, VOCAB, prompt
 from tests.support.server import Server, assert_matches_peft, wait_for
 
@@ -112,6 +114,62 @@ def test_a_broken_copy_leaves_the_old_version_and_a_good_one_replaces_it(tiny, s
     wait_for(lambda: server.call("/v1/completions", {"model": "trained", "prompt": [5], "max_tokens": 1})[0] == 404, 10)
     assert server.refusal(f"trained@{old}")[0] == 404
     server.wait_until_idle()
+
+
+def test_routes_that_validate_or_load_report_broken_files_while_the_last_good_version_answers(tiny, server):
+    def state():
+        return next(state for state in server.call("/v1/adapters")[1]["data"] if state["name"] == "released")
+
+    weights = tiny.add_adapter("released", seed=1) / "adapter_model.safetensors"
+    old = fingerprint(server, "released")
+    whole = weights.read_bytes()
+    wait_for(lambda: server.metrics()["adapters_outdated"] == 0)
+    weights.write_bytes(whole[:2000])
+    for path, fields in (
+        ("/v1/models/released", None),
+        ("/v1/adapters/load", {"name": "released"}),
+        ("/v1/adapters/pin", {"name": "released"}),
+        ("/v1/load_lora_adapter", {"lora_name": "live", "lora_path": "released"}),
+    ):
+        status, answer = server.call(path, fields)
+        assert (status, answer["error"]["code"]) == (400, "invalid_adapter")
+        assert weights.name in answer["error"]["message"]
+        assert old in answer["error"]["message"]
+    with pytest.raises(StartError, match="cannot be served"):
+        adapters_command.run(server.url, None, "load", "released", None)
+    assert fingerprint(server, "released") == old
+    assert server.status(f"/v1/models/released@{old}") == 200
+    assert server.metrics()["adapters_outdated"] == 1
+    assert not state()["pinned"]
+    assert weights.name in state()["last_error"]
+
+    weights.write_bytes(whole)
+    wait_for(lambda: server.metrics()["adapters_outdated"] == 0, 30)  # with no request for it
+    assert state()["last_error"] is None
+    assert server.status("/v1/models/released") == 200
+    shutil.rmtree(weights.parent)
+    assert server.status("/v1/models/released") == 404
+
+
+def test_the_start_of_a_digest_names_a_version_unless_it_is_an_adapters_own_name(tiny, server):
+    tiny.add_adapter("shortened", seed=7)
+    digest = fingerprint(server, "shortened")
+    for given in (digest[:12], digest[:12], digest[:13].upper(), digest.upper()):
+        assert fingerprint(server, f"shortened@{given}") == digest
+    assert server.status(f"/v1/models/shortened@{digest[:12]}") == 200
+    _, state = server.call("/v1/adapters/load", {"name": f"shortened@{digest[:12]}"})
+    assert (state["name"], state["digest"], state["requests"]) == ("shortened", digest, 5)
+
+    status, message = server.refusal(f"shortened@{digest[:11]}")
+    assert status == 404
+    assert "needs 12 to 64 characters, and this has 11" in message
+    status, message = server.refusal(f"shortened@{'0' * 12}")
+    assert status == 404
+    assert digest in message
+
+    for name in (f"shortened@{digest[:14]}", f"shortened@{'0' * 12}", "shortened@abc", f"alone@{'f' * 40}"):
+        tiny.copy_adapter("b", name)
+        assert fingerprint(server, name) == fingerprint(server, "b")
 
 
 def test_new_weights_are_seen_though_size_and_modification_time_stay(tiny, server):

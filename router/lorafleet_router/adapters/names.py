@@ -13,6 +13,9 @@ from lorafleet_router.errors import RequestError, quoted
 from lorafleet_router.request import Blend
 
 WITH_DIGEST = re.compile(r"(.+)@([0-9a-f]{64})")
+WITH_HEX = re.compile(r"(.+)@([0-9a-fA-F]+)")
+DIGEST_LENGTH = 64
+SHORT_DIGEST_LENGTH = 12  # as `lorafleet adapters list` prints it
 
 
 class Location(NamedTuple):
@@ -31,6 +34,17 @@ def split_digest(model: str) -> tuple[str, str]:
     """The digest is empty if there is none."""
     match = WITH_DIGEST.fullmatch(model)
     return (match[1], match[2]) if match else (model, "")
+
+
+def split_short_digest(model: str) -> tuple[str, str]:
+    """For a digest that is cut short or in capitals. It is empty if there is none, and otherwise in small letters.
+
+    A folder or a revision on the Hub can have a name of this form too, so the caller must rule those out first.
+    """
+    match = WITH_HEX.fullmatch(model)
+    if match and SHORT_DIGEST_LENGTH <= len(match[2]) <= DIGEST_LENGTH:
+        return match[1], match[2].lower()
+    return model, ""
 
 
 def locate(path: str, adapter_dirs: Sequence[str]) -> Location:
@@ -59,6 +73,11 @@ def not_found(name: str) -> RequestError:
     message = f"the model {quoted(name)} does not exist; GET /v1/models lists those that do"
     if name.startswith(("/", "s3://")):
         message += ". A path or an s3:// address must lie inside an --adapter-dir (LORAFLEET_ADAPTER_DIR)"
+    elif split_short_digest(name)[1]:
+        message += ". Here an adapter is named without a digest"
+    elif match := WITH_HEX.fullmatch(name):
+        lengths = f"{SHORT_DIGEST_LENGTH} to {DIGEST_LENGTH}"
+        message += f". A digest after the @ needs {lengths} characters, and this has {len(match[2])}"
     return RequestError(404, message, "model", "model_not_found")
 
 

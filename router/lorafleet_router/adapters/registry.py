@@ -16,6 +16,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.errors import ShardError
 from lorafleet_router.scheduler.core import Scheduler
 from lorafleet_router.scheduler.sequence import Adapter
 from lorafleet_router.telemetry.report import NEVER, Period
@@ -50,8 +51,14 @@ class ResolvedAdapter:
     source_read: Period = NEVER  # when it was fetched and packed
     last_seen: float = 0  # when its folder was last there
     trusted_until: float = 0  # a use after this checks its files again
-    must_reread: bool = False  # the next check takes the files as they are, even if they have only just changed
-    update_error: str = ""  # what is wrong with the files that should have replaced it
+    recheck_seconds: float = 0  # from one check to the next
+    slow_source: bool = False  # a look at its files takes too long for requests to wait for it
+    is_being_replaced: bool = False  # at the last check, other files were still being written
+    failure: ShardError | None = None  # what is wrong with the files that should have replaced it
+
+    @property
+    def update_error(self) -> str:
+        return str(self.failure or "")
 
 
 class AdapterRegistry:
@@ -60,7 +67,8 @@ class AdapterRegistry:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._aliases: dict[str, str] = {}  # from a name to its source name
-        self._resolved: dict[tuple[str, str], ResolvedAdapter] = {}  # by source name, and CURRENT or an earlier digest
+        self._resolved: dict[str, dict[str, ResolvedAdapter]] = {}  # by source name, then CURRENT or an earlier digest
+        self._failing: set[str] = set()  # the source names whose current version has a `failure`
         self._versions: dict[str, AdapterVersion] = {}  # by digest
         self._pins: dict[str, str] = {}  # from a name to its current digest
 
@@ -89,9 +97,20 @@ class AdapterRegistry:
         """Of all versions in the disk cache. This is a live view."""
         return self._versions.keys()
 
-    def resolved(self, source_name: str, digest: str = CURRENT) -> ResolvedAdapter | None:
-        """What the source name has now or, with a digest, one of its earlier versions that is still on disk."""
-        return self._resolved.get((source_name, digest))
+    @property
+    def failing(self) -> Collection[str]:
+        """The source names that stay at their last good version. This is a live view."""
+        return self._failing
+
+    def resolved(self, source_name: str) -> ResolvedAdapter | None:
+        """What the source name has now."""
+        versions = self._resolved.get(source_name)
+        return versions.get(CURRENT) if versions else None
+
+    def with_digest(self, source_name: str, prefix: str) -> list[ResolvedAdapter]:
+        """Those of its versions on disk, current or earlier, whose digest starts with the prefix."""
+        versions = self._resolved.get(source_name, {})
+        return [resolved for resolved in versions.values() if resolved.version.digest.startswith(prefix)]
 
     def source_name_of_digest(self, digest: str) -> str:
         version = self._versions.get(digest)
@@ -111,8 +130,8 @@ class AdapterRegistry:
     def remove_version(self, version: AdapterVersion) -> None:
         """For a version that leaves the disk cache. The next use of its source names reads their files again."""
         del self._versions[version.digest]
-        for key in version.resolved_as:
-            del self._resolved[key]
+        for source_name, digest in list(version.resolved_as):
+            self.forget(source_name, digest)
 
     def set_current(self, source_name: str, resolved: ResolvedAdapter) -> None:
         """The version before it can still be asked for by its digest, until the disk cache drops it."""
@@ -125,37 +144,49 @@ class AdapterRegistry:
 
     def forget(self, source_name: str, digest: str = CURRENT) -> None:
         """The version itself stays in the disk cache."""
-        if resolved := self._resolved.pop((source_name, digest), None):
-            resolved.version.resolved_as.remove((source_name, digest))
+        versions = self._resolved.get(source_name, {})
+        resolved = versions.pop(digest, None)
+        if not resolved:
+            return
+        resolved.version.resolved_as.remove((source_name, digest))
+        if not versions:
+            del self._resolved[source_name]
+        if digest == CURRENT:
+            resolved.failure = None
+            self._failing.discard(source_name)
 
-    def mark_checked(self, source_name: str, resolved: ResolvedAdapter, at: float, reply: pb.PrepareReply) -> None:
-        """A check of the source, begun `at` that time, has found this version to be the current one."""
+    def mark_checked(
+        self,
+        source_name: str,
+        resolved: ResolvedAdapter,
+        *,
+        at: float,
+        recheck_seconds: float,
+        slow_source: bool,
+        is_being_replaced: bool,
+    ) -> None:
+        """A check of the source, which ended `at` that time, has found this version to be the one to serve."""
         resolved.version.source_name = source_name
         resolved.last_seen = at
-        resolved.trusted_until = at + reply.trust_seconds
-        if reply.stamp == resolved.stamp:
-            resolved.update_error = ""
+        resolved.trusted_until = at + recheck_seconds
+        resolved.recheck_seconds = recheck_seconds
+        resolved.slow_source = slow_source
+        resolved.is_being_replaced = is_being_replaced
+        if not is_being_replaced:
+            resolved.failure = None
+            self._failing.discard(source_name)
 
-    def mark_failed(self, resolved: ResolvedAdapter, error: str, last_seen: float, trusted_until: float) -> None:
-        """A check of the source has failed, and this version goes on serving."""
-        resolved.update_error = error
+    def mark_failed(self, source_name: str, error: ShardError, last_seen: float, trusted_until: float) -> None:
+        """A check of the source has failed, and its current version goes on serving."""
+        resolved = self._resolved[source_name][CURRENT]
+        resolved.failure = error
+        resolved.is_being_replaced = False
         resolved.last_seen = last_seen
         resolved.trusted_until = trusted_until
-
-    def mark_stale(self, source_name: str) -> None:
-        """The next use reads the files as they are then, even if they have only just changed."""
-        if resolved := self.resolved(source_name):
-            resolved.trusted_until = 0
-            resolved.must_reread = True
-
-    def take_must_reread(self, resolved: ResolvedAdapter) -> bool:
-        """Whether it was marked stale. The mark is cleared, since the caller is about to read the files."""
-        must_reread = resolved.must_reread
-        resolved.must_reread = False
-        return must_reread
+        self._failing.add(source_name)
 
     def _remember(self, source_name: str, digest: str, resolved: ResolvedAdapter) -> None:
-        self._resolved[source_name, digest] = resolved
+        self._resolved.setdefault(source_name, {})[digest] = resolved
         resolved.version.resolved_as.add((source_name, digest))
 
     # Pins, and the device's pool
@@ -166,6 +197,13 @@ class AdapterRegistry:
 
     def is_pinned(self, name: str) -> bool:
         return name in self._pins
+
+    def is_pinned_version(self, version: AdapterVersion) -> bool:
+        return version.digest in self._scheduler.pinned
+
+    @property
+    def pinned_file_bytes(self) -> int:
+        return sum(self._versions[digest].file_bytes for digest in self._scheduler.pinned)
 
     def pin(self, name: str, digest: str) -> None:
         self._pins[name] = digest
@@ -183,7 +221,7 @@ class AdapterRegistry:
 
     def device_needs_file(self, version: AdapterVersion) -> bool:
         """Whether it is being copied to the device, or is pinned and so may have to be copied again."""
-        return version.digest in self._scheduler.pinned or version.digest in self._scheduler.pages.loading
+        return self.is_pinned_version(version) or version.digest in self._scheduler.pages.loading
 
     def evict_from_device(self, version: AdapterVersion) -> None:
         """Frees its pages, unless a running sequence uses them."""

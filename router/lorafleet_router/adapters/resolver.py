@@ -1,222 +1,235 @@
-"""From an adapter's source name to its current version on disk. The loaders do the reading; the registry remembers.
+"""From an adapter's source name to the version that serves: when its source is checked, and who waits for that.
 
-Nothing watches the files. Once a version's `trusted_until` has passed, the next request has the loader compare its
-stamp with the files' (`Loader.prepare`, in the shard's package). If they differ, the loader packs a new version. The
-old one goes on serving in three cases:
+Nothing watches the files. Once a version's `trusted_until` has passed, the next request starts a `Lookup`, in which the
+loader compares the version's stamp with the files' (reader.py). If they differ, it packs a new version. The old one
+goes on serving in three cases:
 
 - the files have not settled, since they may still be being written. The loader decides that;
-- the check takes longer than RECHECK_WAIT_SECONDS (`_hold_current`);
-- the new files are broken, out of reach or only just gone (`_last_good_version`).
+- the request does not wait for the lookup, or not for that long (`_wait_for_recheck`);
+- the new files are broken, out of reach or only just gone (`_hold_last_good_version`).
 """
 
 import asyncio
 import contextlib
+import enum
 import logging
-import re
 import time
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
 
 import grpc
-from tenacity import retry, retry_if_exception_type
+from tenacity import AsyncRetrying, retry_if_result, stop_after_delay, wait_fixed
 
-from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.adapters import failures
 from lorafleet_router.adapters.disk_cache import DiskCache
-from lorafleet_router.adapters.names import not_found
+from lorafleet_router.adapters.lookup import Lookup
+from lorafleet_router.adapters.reader import AdapterReader
 from lorafleet_router.adapters.registry import AdapterRegistry, ResolvedAdapter
 from lorafleet_router.errors import RequestError, ShardError, quoted
-from lorafleet_router.executor.executor import CALL_SECONDS, Executor
-from lorafleet_router.telemetry.histogram import Histogram
-from lorafleet_router.text.chat_config import ChatConfig
+from lorafleet_router.request import OPERATOR
 
 log = logging.getLogger(__name__)
 
-RECHECK_AFTER_FAILURE_SECONDS = 1  # before files that are broken or out of reach are checked again
+RECHECK_WAIT_SECONDS = 3  # if a recheck takes longer, requests go ahead with the known version
+LONG_OVERDUE_SECONDS = 30  # from then on, a request gives even a slow source a moment to answer
+SLOW_LOOK_WAIT_SECONDS = 0.5  # that moment
 MISSING_SECONDS = 3  # a folder that was there this recently may be in the middle of being replaced
-RECHECK_WAIT_SECONDS = 3  # if the check of a known adapter takes longer, requests go ahead with the known version
-PREPARES_AT_ONCE = 8  # of adapters that are not on disk yet
+MAX_FAILURE_RECHECK_SECONDS = 60  # however long the interval is otherwise
+FAILING_ROUND_SECONDS = 2  # between the rounds of `recheck_failing`
+SETTLE_WAIT_SECONDS = 5  # for `Freshness.SETTLED`
+SETTLE_POLL_SECONDS = 0.3
 
 
-class _RemovedMeanwhile(Exception):
-    """The disk cache was removing a file just when the loaders wrote or found it."""
+class Freshness(enum.Enum):
+    """How well the caller must know an adapter's files."""
 
-
-@dataclass
-class Lookup:
-    """One check of a source name, shared by all who wait for it. Its result is held on disk until all have seen it."""
-
-    task: "asyncio.Task[ResolvedAdapter | None]"
-    references: int = 1  # the waiters, and the task itself
-    began: float = field(default_factory=time.monotonic)
-
-    @property
-    def has_waiters(self) -> bool:
-        """Whether any request still waits for it. This is right only while the task runs, as that is one reference."""
-        return self.references > 1
+    RECENT = enum.auto()  # as requests for tokens do: the last check holds until the next is due
+    SETTLED = enum.auto()  # they are checked now. If they are being written, the check waits a little for the end
+    REREAD = enum.auto()  # they are read now, as they are, since the caller vouches that they are complete
 
 
 class AdapterResolver:
-    """Fetches an adapter at its first use, and checks its source again whenever the last check has expired."""
+    """Fetches an adapter at its first use, and checks its source again whenever the last check has expired.
 
-    def __init__(
-        self,
-        *,
-        registry: AdapterRegistry,
-        cache: DiskCache,
-        executor: Executor,
-        read_chat_config: Callable[[pb.PrepareReply], ChatConfig],
-        base_model: str,
-    ) -> None:
-        self.read_seconds = Histogram()  # from the source to the disk cache
+    Each method whose name starts with `_hold` returns a version that its caller must release in the disk cache.
+    """
+
+    def __init__(self, *, registry: AdapterRegistry, cache: DiskCache, reader: AdapterReader) -> None:
         self._registry = registry
         self._cache = cache
-        self._executor = executor
-        self._read_chat_config = read_chat_config
-        self._base_model = base_model
+        self._reader = reader
         self._lookups: dict[str, Lookup] = {}  # those under way, by source name
-        self._prepare_slots = asyncio.Semaphore(PREPARES_AT_ONCE)
-        self._waiting_for_room = asyncio.Lock()  # held by a new adapter while it waits for room in the disk cache
 
     @contextlib.asynccontextmanager
-    async def use(self, source_name: str, shown_as: str, digest: str = "") -> AsyncIterator[ResolvedAdapter]:
-        """The current version, or the one with that digest. Errors call the adapter `shown_as`, as the client did.
+    async def use(
+        self, source_name: str, *, shown_as: str, tenant: str, digest: str = "", freshness: Freshness = Freshness.RECENT
+    ) -> AsyncIterator[ResolvedAdapter]:
+        """The current version, or the one whose digest starts with `digest`. Errors call the adapter `shown_as`.
 
         The version stays on disk until the block ends, so a request keeps it even through a restart of the shards.
         """
         try:
-            resolved = await self._hold_current(source_name)
+            if freshness is Freshness.REREAD:
+                resolved = await self._hold_looked_up(source_name, tenant, since=time.monotonic(), reread=True)
+            elif freshness is Freshness.SETTLED:
+                resolved = await self._hold_settled(source_name, tenant)
+            elif digest and not self._registry.with_digest(source_name, digest):  # it may have just been released
+                resolved = await self._hold_looked_up(source_name, tenant, since=time.monotonic())
+            else:
+                resolved = await self._hold_recent(source_name, tenant)
         except ShardError as error:
-            raise _explain(shown_as, error) from None
-        with contextlib.ExitStack() as held:
-            held.callback(self._cache.release, resolved.version)
-            if digest and digest != resolved.version.digest:
-                earlier = self._registry.resolved(source_name, digest)
-                if not earlier:
-                    message = f"this server lacks that version of {quoted(shown_as)}; it has {resolved.version.digest}"
-                    raise RequestError(404, message, "model", "version_not_found")
-                self._cache.hold(earlier.version)
-                held.callback(self._cache.release, earlier.version)
-                resolved = earlier
-            yield resolved
-
-    async def _hold_current(self, source_name: str) -> ResolvedAdapter:
-        """The current version, after a check of its source if one is due. The caller must release it in the cache."""
-        if self._registry.resolved(source_name) and self._waiting_for_room.locked():
-            # Requests for known adapters queue behind the new one, or they could keep the cache full for ever.
-            async with self._waiting_for_room:
-                pass
-        resolved = self._registry.resolved(source_name)
-        while not resolved or time.monotonic() >= resolved.trusted_until:
-            lookup = self._lookups.get(source_name) or self._start_lookup(source_name)
-            lookup.references += 1
+            raise failures.explain(shown_as, error) from None
+        if digest:
+            current = resolved
             try:
-                timeout = None
-                if resolved and not resolved.must_reread:
-                    timeout = max(0, lookup.began + RECHECK_WAIT_SECONDS - time.monotonic())
-                await asyncio.wait([lookup.task], timeout=timeout)
-                resolved = lookup.task.result() if lookup.task.done() else self._registry.resolved(source_name)
-                if resolved:
-                    self._cache.hold(resolved.version)
-                    return resolved
+                resolved = self._hold_with_digest(source_name, shown_as, digest, current)
             finally:
-                self._leave(lookup)
+                self._cache.release(current.version)
+        try:
+            yield resolved
+        finally:
+            self._cache.release(resolved.version)
+
+    async def recheck_failing(self) -> None:
+        """Runs for ever. Keeps checking the adapters whose update failed, so that a repair shows with no request."""
+        while True:
+            await asyncio.sleep(FAILING_ROUND_SECONDS)
+            for source_name in list(self._registry.failing):
+                resolved = self._registry.resolved(source_name)
+                if resolved and time.monotonic() >= resolved.trusted_until:
+                    with self._join(source_name, OPERATOR.name) as lookup:
+                        await asyncio.wait([lookup.task])
+
+    async def _hold_recent(self, source_name: str, tenant: str) -> ResolvedAdapter:
+        """The current version. If a check of its source is due, that is started."""
+        if resolved := self._registry.resolved(source_name):
+            await self._cache.wait_behind_new_adapters(tenant, resolved.version)
+            resolved = self._registry.resolved(source_name)
+        if resolved and time.monotonic() >= resolved.trusted_until:
+            with self._join(source_name, tenant) as lookup:
+                await self._wait_for_recheck(lookup, resolved)
+                if checked := self._hold_result(lookup):
+                    return checked
+            resolved = self._registry.resolved(source_name)
+        if not resolved:
+            return await self._hold_looked_up(source_name, tenant, since=0)
         self._cache.hold(resolved.version)
         return resolved
 
-    def _start_lookup(self, source_name: str) -> Lookup:
-        lookup = self._lookups[source_name] = Lookup(asyncio.create_task(self._look_up(source_name)))
-        lookup.task.add_done_callback(lambda _: self._leave(lookup))
-        return lookup
+    async def _wait_for_recheck(self, lookup: Lookup, known: ResolvedAdapter) -> None:
+        """A local folder answers at once, so requests wait for it. The recheck of a slow source runs behind them.
 
-    def _leave(self, lookup: Lookup) -> None:
-        """Drops one reference to a lookup. The last one releases the version that the lookup held on disk."""
-        lookup.references -= 1
-        self._cache.changed.set()  # a lookup that waits for room may have lost its last waiter
-        task = lookup.task
-        if lookup.references or task.cancelled() or task.exception():
-            return
-        if resolved := task.result():
-            self._cache.release(resolved.version)
+        An adapter that has long been idle may have been replaced long ago, though. Its slow source gets a moment to
+        say so, and then the request waits for the new files as it would for a folder's.
+        """
+        if known.slow_source:
+            if time.monotonic() < known.trusted_until + LONG_OVERDUE_SECONDS:
+                return
+            await _wait_for_any(lookup.task, lookup.found_new_files, until=lookup.began + SLOW_LOOK_WAIT_SECONDS)
+            if not lookup.found_new_files.done():
+                return
+        await _wait_for_any(lookup.task, until=lookup.began + RECHECK_WAIT_SECONDS)
 
-    async def _look_up(self, source_name: str) -> ResolvedAdapter | None:
-        """Returns the version, held for the waiters; or None if all of them left before it could be fetched."""
-        try:
-            if self._registry.resolved(source_name):
-                resolved: ResolvedAdapter | None = await self._prepare(source_name)
-            else:
-                resolved = await self._prepare_new(source_name, self._lookups[source_name])
-        except ShardError as error:
-            resolved = self._last_good_version(source_name, error)
-            if not resolved:
-                self._registry.forget(source_name)
-                if error.code != grpc.StatusCode.NOT_FOUND:
-                    log.warning("Adapter %s cannot be served: %r", quoted(source_name), str(error))
-                raise
-        finally:
-            del self._lookups[source_name]
+    async def _hold_settled(self, source_name: str, tenant: str) -> ResolvedAdapter:
+        """The current version after a new check. It is still `is_being_replaced` if the files did not settle."""
+        with contextlib.ExitStack() as held:
+
+            async def check() -> ResolvedAdapter:
+                held.close()  # the version from the attempt before
+                resolved = await self._hold_looked_up(source_name, tenant, since=time.monotonic())
+                held.callback(self._cache.release, resolved.version)
+                return resolved
+
+            polling = AsyncRetrying(
+                retry=retry_if_result(lambda resolved: resolved.is_being_replaced),
+                wait=wait_fixed(SETTLE_POLL_SECONDS),
+                stop=stop_after_delay(SETTLE_WAIT_SECONDS),
+                retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+            )
+            settled: ResolvedAdapter = await polling(check)
+            held.pop_all()
+            return settled
+
+    async def _hold_looked_up(
+        self, source_name: str, tenant: str, since: float, reread: bool = False
+    ) -> ResolvedAdapter:
+        """The result of a lookup that began after `since`. One that was under way before then has to end first."""
+        while True:
+            with self._join(source_name, tenant, reread) as lookup:
+                await asyncio.wait([lookup.task])
+                is_fresh = lookup.began >= since and (lookup.reread or not reread)
+                if is_fresh and (resolved := self._hold_result(lookup)):
+                    return resolved
+
+    def _hold_with_digest(
+        self, source_name: str, shown_as: str, digest: str, current: ResolvedAdapter
+    ) -> ResolvedAdapter:
+        matches = self._registry.with_digest(source_name, digest)
+        if not matches:
+            message = f"this server lacks that version of {quoted(shown_as)}; it has {current.version.digest}"
+            raise RequestError(404, message, "model", "version_not_found")
+        if len(matches) > 1:
+            digests = ", ".join(sorted(match.version.digest for match in matches))
+            message = f"{len(matches)} versions of {quoted(shown_as)} start with {digest}; give one of {digests}"
+            raise RequestError(400, message, "model", "ambiguous_version")
+        self._cache.hold(matches[0].version)
+        return matches[0]
+
+    def _hold_result(self, lookup: Lookup) -> ResolvedAdapter | None:
+        """None if the lookup has not ended, or was given up. Raises its error."""
+        if not lookup.task.done() or lookup.task.cancelled():
+            return None
+        resolved = lookup.task.result()
         if resolved:
             self._cache.hold(resolved.version)
         return resolved
 
-    async def _prepare_new(self, source_name: str, lookup: Lookup) -> ResolvedAdapter | None:
-        # Finding it comes first, so that a misspelt name, or one whose source hangs, holds up no other adapter.
-        await self._executor.prepare_adapter(pb.PrepareRequest(name=source_name, find_only=True))
-        if self._cache.is_full:
-            log.warning("Adapter %s waits for room in the disk cache; raise --adapter-cache-size", quoted(source_name))
-        async with self._prepare_slots:
-            async with self._waiting_for_room:
-                while self._cache.is_full and lookup.has_waiters:
-                    self._cache.changed.clear()
-                    await self._cache.changed.wait()
-            return await self._prepare(source_name) if lookup.has_waiters else None
-
-    @retry(retry=retry_if_exception_type(_RemovedMeanwhile))
-    async def _prepare(self, source_name: str) -> ResolvedAdapter:
-        """Has the loaders check the files, and pack them if they have changed."""
-        began = time.monotonic()
-        known = self._registry.resolved(source_name)
-        request = pb.PrepareRequest(name=source_name, max_pages=self._executor.budget.capacity.pages)
-        if known:
-            request.sources.extend(known.sources)
-            if not self._registry.take_must_reread(known):
-                request.stamp = known.stamp
-                request.digest = known.version.digest
-        with self._cache.watch_removals() as removed:
-            reply = await self._executor.prepare_adapter(request, self._registry.digests)
-        if (digest := reply.digest or request.digest) in removed:
-            await self._cache.wait_for_removal(digest)
-            raise _RemovedMeanwhile
-        resolved = known if known and reply.unchanged else self._register(source_name, reply, began)
-        self._registry.mark_checked(source_name, resolved, began, reply)
-        return resolved
-
-    def _register(self, source_name: str, reply: pb.PrepareReply, began: float) -> ResolvedAdapter:
-        """Makes what the loaders have packed the current version of the source name."""
-        version = self._cache.add(source_name, reply)
+    @contextlib.contextmanager
+    def _join(self, source_name: str, tenant: str, reread: bool = False) -> Iterator[Lookup]:
+        """The lookup that is under way, or a new one. Its result stays on disk until the block ends."""
+        lookup = self._lookups.get(source_name)
+        if not lookup or lookup.task.done():
+            is_recheck = self._registry.resolved(source_name) is not None
+            lookup = Lookup(
+                source_name=source_name, tenant=tenant, is_recheck=is_recheck, reread=reread, work=self._look_up
+            )
+            self._lookups[source_name] = lookup
+            lookup.task.add_done_callback(lambda _: self._end(lookup))
+        lookup.join(tenant)
         try:
-            chat_config = self._read_chat_config(reply)
-        except ValueError as error:
-            if not version.resolved_as:
-                self._cache.evict(version)
-            raise ShardError(grpc.StatusCode.INVALID_ARGUMENT, str(error)) from None
-        log.info("Adapter %s has digest %s and takes %d pages", quoted(source_name), reply.digest, reply.pages)
-        # A folder of the Hub's cache has the model's name after two hyphens.
-        if reply.base_name and Path(self._base_model).name not in re.split("/|--", reply.base_name):
-            log.warning("Adapter %s says that it was trained on %r", quoted(source_name), reply.base_name)
-        ended = time.monotonic()
-        self.read_seconds.observe(ended - began)
-        resolved = ResolvedAdapter(
-            version=version,
-            chat_config=chat_config,
-            stamp=reply.stamp,
-            sources=tuple(reply.sources),
-            source_read=(began, ended),
-        )
-        self._registry.set_current(source_name, resolved)
-        return resolved
+            yield lookup
+        finally:
+            lookup.leave()
+            self._release_if_unused(lookup)
 
-    def _last_good_version(self, source_name: str, error: ShardError) -> ResolvedAdapter | None:
+    def _end(self, lookup: Lookup) -> None:
+        if self._lookups.get(lookup.source_name) is lookup:
+            del self._lookups[lookup.source_name]
+        lookup.has_ended = True
+        self._release_if_unused(lookup)
+
+    def _release_if_unused(self, lookup: Lookup) -> None:
+        """A lookup holds its result until it has ended and its last waiter has left, whichever comes later."""
+        task = lookup.task
+        if not lookup.has_ended or lookup.waiters or task.cancelled() or task.exception():
+            return
+        if resolved := task.result():
+            self._cache.release(resolved.version)
+
+    async def _look_up(self, lookup: Lookup) -> ResolvedAdapter | None:
+        """Returns the version, held for the waiters; or None if all of them left before it could be fetched."""
+        source_name = lookup.source_name
+        try:
+            return await self._reader.hold_current(lookup)
+        except ShardError as error:
+            if resolved := self._hold_last_good_version(source_name, error):
+                return resolved
+            self._registry.forget(source_name)
+            if error.code != grpc.StatusCode.NOT_FOUND:
+                log.warning("Adapter %s cannot be served: %r", quoted(source_name), str(error))
+            raise
+
+    def _hold_last_good_version(self, source_name: str, error: ShardError) -> ResolvedAdapter | None:
         """While an adapter's files are broken, half written or out of reach, its last good version goes on serving."""
         resolved = self._registry.resolved(source_name)
         now = time.monotonic()
@@ -225,21 +238,18 @@ class AdapterResolver:
             return None
         if resolved.update_error != str(error):
             log.warning("Adapter %s stays at its last good version: %r", quoted(source_name), str(error))
+        recheck_seconds = 0 if missing else min(resolved.recheck_seconds, MAX_FAILURE_RECHECK_SECONDS)
         self._registry.mark_failed(
-            resolved,
-            str(error),
+            source_name,
+            error,
             last_seen=resolved.last_seen if missing else now,
-            trusted_until=now + max(RECHECK_AFTER_FAILURE_SECONDS, error.retry_after),
+            trusted_until=now + max(recheck_seconds, error.retry_after),
         )
+        self._cache.hold(resolved.version)
         return resolved
 
 
-def _explain(name: str, error: ShardError) -> RequestError:
-    if error.code == grpc.StatusCode.NOT_FOUND:
-        return not_found(name)
-    if error.code == grpc.StatusCode.INVALID_ARGUMENT:
-        return RequestError(400, f"adapter {quoted(name)} cannot be served: {error}", "model", "invalid_adapter")
-    timed_out = error.code == grpc.StatusCode.DEADLINE_EXCEEDED
-    reason = f"reading it took over {CALL_SECONDS} s" if timed_out else error
-    message = f"adapter {quoted(name)} could not be prepared: {reason}"
-    return RequestError(503, message, "model", "adapter_unavailable", retry_after=error.retry_after)
+async def _wait_for_any(*futures: "asyncio.Future[Any]", until: float) -> None:
+    """`until` is a time of the monotonic clock."""
+    if (seconds := until - time.monotonic()) > 0:
+        await asyncio.wait(futures, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)

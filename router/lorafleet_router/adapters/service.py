@@ -3,12 +3,14 @@
 import contextlib
 from collections.abc import AsyncIterator
 
-from lorafleet_router.adapters import names
+from cachetools import LRUCache
+
+from lorafleet_router.adapters import failures, names
 from lorafleet_router.adapters.disk_cache import DiskCache
 from lorafleet_router.adapters.listing import AdapterListing
 from lorafleet_router.adapters.names import Location
 from lorafleet_router.adapters.registry import AdapterRegistry, ResolvedAdapter
-from lorafleet_router.adapters.resolver import AdapterResolver
+from lorafleet_router.adapters.resolver import AdapterResolver, Freshness
 from lorafleet_router.adapters.traffic import AdapterTraffic, OpenRequest
 from lorafleet_router.config import Settings
 from lorafleet_router.errors import RequestError, quoted
@@ -17,6 +19,7 @@ from lorafleet_router.request import MAX_NAME_LENGTH, OPERATOR, Blend, Json, Ten
 
 ALL_BLENDS = "(blend)"  # the name under which metrics count every blend
 MAX_ALIASES = 16384
+REMEMBERED_SHORT_DIGESTS = 4096
 
 
 class AdapterService:
@@ -40,16 +43,25 @@ class AdapterService:
         self._cache = cache
         self._executor = executor
         self._lora_modules = {name for name, _ in settings.lora_modules}
+        # By tenant and `name@short digest`: no source has an adapter of that very name, so none need be asked again.
+        self._short_digests = LRUCache[tuple[str, str], bool](REMEMBERED_SHORT_DIGESTS)
 
-    def use(self, model: str | Blend, tenant: Tenant) -> contextlib.AbstractAsyncContextManager[ResolvedAdapter]:
-        """Fetches the adapter if need be, and keeps it on disk until the block ends."""
-        return self._use_blend(model, tenant) if isinstance(model, Blend) else self._use_one(model, tenant)
+    def use(
+        self, model: str | Blend, tenant: Tenant, verify: bool = False
+    ) -> contextlib.AbstractAsyncContextManager[ResolvedAdapter]:
+        """Fetches the adapter if need be, and keeps it on disk until the block ends.
+
+        With `verify`, its files are checked now, and the last good version does not stand in for broken ones.
+        """
+        if isinstance(model, Blend):
+            return self._use_blend(model, tenant)
+        return self._use_one(model, tenant, Freshness.SETTLED if verify else Freshness.RECENT)
 
     async def preload(self) -> None:
         """Fetches the adapters that the flags name. Waits for the loader in any case, so that no request has to."""
         await self.listing.list_sources(limit=1)
         for name, _ in self._settings.lora_modules:
-            async with self._resolver.use(name, name):
+            async with self._resolver.use(name, shown_as=name, tenant=OPERATOR.name):
                 pass
         for name in self._settings.preload_adapter:
             async with self.use(name, OPERATOR):
@@ -83,6 +95,11 @@ class AdapterService:
         name = self._counted_name(model, tenant)
         return name if name and self._traffic.count_request(name, failed) else None
 
+    def plain_name(self, model: str, tenant: Tenant) -> str:
+        """The name in `name@digest` or in a path."""
+        without_digest, _ = self._split_digest(model[: MAX_NAME_LENGTH + 1], tenant)
+        return self._locate(without_digest).name
+
     async def add_alias(self, name: str, path: str, replace: bool) -> None:
         """`path` is a source name, or a path inside an --adapter-dir. The adapter there is validated first."""
         location = names.locate(path, self._settings.adapter_dir)
@@ -95,11 +112,9 @@ class AdapterService:
             raise RequestError(400, f"{quoted(name)} is loaded already; set load_inplace to replace it", "lora_name")
         if name not in aliases and len(aliases) >= MAX_ALIASES:
             raise RequestError(400, f"{MAX_ALIASES:,} names are loaded, which is the limit; unload some", "lora_name")
-        self._registry.mark_stale(location.name)
-        async with self._resolver.use(location.name, path) as resolved:
-            if resolved.update_error:
-                message = f"adapter {quoted(path)} cannot be served: {resolved.update_error}"
-                raise RequestError(400, message, "lora_path")
+        rereading = self._resolver.use(location.name, shown_as=path, tenant=OPERATOR.name, freshness=Freshness.REREAD)
+        async with rereading as resolved:
+            failures.check_is_current(path, resolved, "lora_path")
             location.check_source(resolved.sources, "lora_path")
             self._registry.add_alias(name, location.name)
 
@@ -124,33 +139,58 @@ class AdapterService:
 
     async def pin(self, name: str) -> None:
         """Keeps the adapter on disk, and on the device once it is there."""
-        async with self._resolver.use(self._source_name(name, OPERATOR), name) as resolved:
+        source_name = self._source_name(name, OPERATOR)
+        verifying = self._resolver.use(source_name, shown_as=name, tenant=OPERATOR.name, freshness=Freshness.SETTLED)
+        async with verifying as resolved:
+            failures.check_is_current(name, resolved, "name")
             if not self._registry.can_pin(name, self._executor.budget.capacity):
                 message = "pins must leave room for one more adapter; unpin one, or raise --adapter-memory-fraction"
                 raise RequestError(400, message, "name")
             self._registry.pin(name, resolved.version.digest)
 
     @contextlib.asynccontextmanager
-    async def _use_one(self, model: str, tenant: Tenant) -> AsyncIterator[ResolvedAdapter]:
-        without_digest, digest = names.split_digest(model)
-        location = self._locate(without_digest)
-        name = location.name
+    async def _use_one(self, model: str, tenant: Tenant, freshness: Freshness) -> AsyncIterator[ResolvedAdapter]:
+        """An adapter whose own name looks like `name@short digest` wins over that reading of it."""
         async with contextlib.AsyncExitStack() as held:
+            name, digest = self._split_digest(model, tenant)
             try:
-                source_name = self._source_name(name, tenant)
-                with self._traffic.resolving(name):
-                    resolved = await held.enter_async_context(self._resolver.use(source_name, name, digest))
+                resolved = await self._hold(name, digest, tenant, freshness, held)
             except RequestError as error:
-                if error.status != 404:
-                    self._traffic.record_error(name, error.message)
-                elif self._registry.is_pinned(name) and error.code == "model_not_found" and tenant.may_use(name):
-                    self._registry.unpin(name)  # it has been deleted from its source
-                raise
-            location.check_source(resolved.sources, "model")
-            self._traffic.record_use(name, resolved, is_current=not digest)
-            if not digest and self._registry.is_pinned(name):  # a pin follows its name to a new version
-                self._registry.pin(name, resolved.version.digest)
+                if error.status == 404:
+                    self._short_digests.pop((tenant.name, model), None)
+                name, short_digest = names.split_short_digest(model)
+                if digest or not short_digest or error.code != "model_not_found":
+                    raise
+                resolved = await self._hold(name, short_digest, tenant, freshness, held)
+                self._short_digests[tenant.name, model] = True
             yield resolved
+
+    async def _hold(
+        self, name_or_path: str, digest: str, tenant: Tenant, freshness: Freshness, held: contextlib.AsyncExitStack
+    ) -> ResolvedAdapter:
+        """Finds a version, which stays on disk until `held` closes, and records the outcome under the name."""
+        location = self._locate(name_or_path)
+        name = location.name
+        try:
+            source_name = self._source_name(name, tenant)
+            use = self._resolver.use(source_name, shown_as=name, tenant=tenant.name, digest=digest, freshness=freshness)
+            with self._traffic.resolving(name):
+                resolved = await held.enter_async_context(use)
+        except RequestError as error:
+            if error.status != 404:
+                self._traffic.record_error(name, error.message)
+            elif self._registry.is_pinned(name) and error.code == "model_not_found" and tenant.may_use(name):
+                self._registry.unpin(name)  # it has been deleted from its source
+            raise
+        location.check_source(resolved.sources, "model")
+        self._traffic.record_use(name, resolved, is_current=not digest)
+        if digest:
+            return resolved
+        if self._registry.is_pinned(name):  # a pin follows its name to a new version
+            self._registry.pin(name, resolved.version.digest)
+        if freshness is Freshness.SETTLED:
+            failures.check_is_current(name, resolved, "model")
+        return resolved
 
     @contextlib.asynccontextmanager
     async def _use_blend(self, blend: Blend, tenant: Tenant) -> AsyncIterator[ResolvedAdapter]:
@@ -159,15 +199,23 @@ class AdapterService:
         locations = [self._locate(name) for name in blend.names]
         source_names = tuple(self._source_name(location.name, tenant) for location in locations)
         recipe = names.blend_source_name(blend._replace(names=source_names))
-        async with self._resolver.use(recipe, shown_as=" + ".join(blend.names)) as resolved:
+        async with self._resolver.use(recipe, shown_as=" + ".join(blend.names), tenant=tenant.name) as resolved:
             for location, source in zip(locations, resolved.sources, strict=True):
                 location.check_source((source,), "model")
             yield resolved
 
+    def _split_digest(self, model: str, tenant: Tenant) -> tuple[str, str]:
+        """The name, and the digest if there is one. A short digest counts only once it has proved to be one."""
+        if "@" not in model:
+            return model, ""
+        is_name = self._registry.resolved(self._registry.source_name(model)) or model in self._registry.aliases
+        if not is_name and self._short_digests.get((tenant.name, model)):
+            return names.split_short_digest(model)
+        return names.split_digest(model)
+
     def _counted_name(self, model: str, tenant: Tenant) -> str | None:
-        """The name in `name@digest` or in a path. None if the tenant may not use it."""
-        without_digest, _ = names.split_digest(model[: MAX_NAME_LENGTH + 1])
-        name = self._locate(without_digest).name
+        """None if the tenant may not use it."""
+        name = self.plain_name(model, tenant)
         return name if tenant.may_use(name) else None
 
     def _source_name(self, name: str, tenant: Tenant) -> str:

@@ -77,7 +77,7 @@ class AdapterTraffic:
 
     def record_use(self, name: str, resolved: ResolvedAdapter, is_current: bool) -> None:
         record = self._touch_record(name)
-        record.error = resolved.update_error or None
+        record.error = None  # a failed update is read from the registry, which knows when it is mended
         if not is_current:
             return
         digest = resolved.version.digest

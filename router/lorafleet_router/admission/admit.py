@@ -119,12 +119,12 @@ class Admission:
             return await self._encoder.run(work, request, config, tenant)
 
     async def chat_config(self, model: str, tenant: Tenant) -> ChatConfig:
-        """For an adapter, this fetches and validates it, and so counts as an open request."""
+        """For an adapter, this checks its files as they are now, and so counts as an open request."""
         if model == self._settings.base_name and not self._settings.default_adapter:
             return self._base.chat_config
         async with contextlib.AsyncExitStack() as held, self._queue_timeout():
             held.enter_context(self._count_open_request(tenant, 1))
-            return (await self._hold_model(model, tenant, held)).chat_config
+            return (await self._hold_model(model, tenant, held, verify=True)).chat_config
 
     def waited_too_long(self) -> RequestError:
         message = f"the request did not start within {self._settings.queue_timeout:g} s (--queue-timeout)"
@@ -152,14 +152,16 @@ class Admission:
         except TimeoutError:
             raise self.waited_too_long() from None
 
-    async def _hold_model(self, model: str | Blend | None, tenant: Tenant, held: contextlib.AsyncExitStack) -> _Model:
+    async def _hold_model(
+        self, model: str | Blend | None, tenant: Tenant, held: contextlib.AsyncExitStack, verify: bool = False
+    ) -> _Model:
         """Finds what the request names. An adapter is fetched if need be, and stays on disk until `held` closes."""
         if not model or model == self._settings.base_name:
             if not self._settings.default_adapter:
                 return self._base
             model = self._settings.default_adapter
             tenant = OPERATOR  # like the base, the default adapter is open to everyone
-        resolved = await held.enter_async_context(self._adapters.use(model, tenant))
+        resolved = await held.enter_async_context(self._adapters.use(model, tenant, verify))
         return _Model(resolved.version.adapter, resolved.chat_config, resolved.source_read)
 
     def _max_new_tokens(self, request: Request, prompt_tokens: int, adapter: Adapter) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.adapters.disk_cache import DiskCache
+from lorafleet_router.adapters.reader import AdapterReader
 from lorafleet_router.adapters.registry import AdapterRegistry
 from lorafleet_router.adapters.resolver import AdapterResolver
 from lorafleet_router.adapters.service import AdapterService
@@ -58,7 +59,7 @@ class EngineCore:
     adapters: AdapterService
     registry: AdapterRegistry
     traffic: AdapterTraffic
-    resolver: AdapterResolver
+    reader: AdapterReader
     disk_cache: DiskCache
     step_loop: StepLoop
     supervisor: Supervisor
@@ -100,6 +101,7 @@ class EngineCore:
             adapter_pages_taken=scheduler.pages.taken,
             adapters_resident=scheduler.pages.adapter_count,
             max_adapters_resident=scheduler.pages.estimated_capacity,
+            adapters_outdated=len(self.registry.failing),
             adapter_cache_bytes=self.disk_cache.cached_bytes,
             adapter_cache_bytes_in_use=self.disk_cache.used_bytes,
             memory_withheld_bytes=self.warmup.withheld_bytes,
@@ -108,7 +110,7 @@ class EngineCore:
             queue_seconds=self.step_loop.queue_seconds,
             first_token_seconds=self.step_loop.first_token_seconds,
             batch_size=self.step_loop.batch_size,
-            adapter_read_seconds=self.resolver.read_seconds,
+            adapter_read_seconds=self.reader.read_seconds,
             adapter_copy_seconds=self.step_loop.copy_seconds,
         )
 
@@ -154,13 +156,16 @@ async def start_core(
 
     disk_cache_bytes = settings.adapter_cache_size or max(MIN_DISK_CACHE_BYTES, 2 * warmup.budget.adapters)
     disk_cache = DiskCache(registry, executor, disk_cache_bytes)
-    resolver = AdapterResolver(
+    reader = AdapterReader(
         registry=registry,
         cache=disk_cache,
         executor=executor,
         read_chat_config=partial(chat_config.of_adapter, base=base_chat_config, tokenizer=tokenizer),
         base_model=settings.model,
+        recheck_seconds=settings.adapter_recheck_interval,
     )
+    resolver = AdapterResolver(registry=registry, cache=disk_cache, reader=reader)
+    lifetime.start_task(resolver.recheck_failing())
     adapters = AdapterService(
         settings=settings, registry=registry, traffic=traffic, resolver=resolver, cache=disk_cache, executor=executor
     )
@@ -192,7 +197,7 @@ async def start_core(
         adapters=adapters,
         registry=registry,
         traffic=traffic,
-        resolver=resolver,
+        reader=reader,
         disk_cache=disk_cache,
         step_loop=step_loop,
         supervisor=supervisor,

@@ -160,7 +160,7 @@ class Engine:
         return await self._core.adapters.list_names(tenant)
 
     async def vocab_size(self, model: str, tenant: Tenant) -> int:
-        """Of the base or of an adapter, which this fetches and validates."""
+        """Of the base or of an adapter, whose files this validates as they are now."""
         return (await self._core.admission.chat_config(model, tenant)).vocab
 
     async def describe_all_adapters(self) -> list[Json]:
@@ -182,6 +182,11 @@ class Engine:
     async def add_adapter_alias(self, name: str, path: str, replace: bool) -> None:
         """Makes `name` another name for the adapter at `path`. With `replace`, the name may be an alias already."""
         await self._core.adapters.add_alias(name, path, replace)
+
+    async def verify_adapter(self, model: str) -> str:
+        """Raises unless the adapter's files can be served as they are now. Returns its name, without any digest."""
+        await self._core.admission.chat_config(model, OPERATOR)
+        return self._core.adapters.plain_name(model, OPERATOR)
 
     async def load_adapter(self, name: str, report: Report) -> None:
         """Brings an adapter to the device by generating one token, which queues fairly and proves that it runs."""

@@ -43,6 +43,7 @@ class EngineStats:
     adapter_pages_taken: int  # with those of idle adapters
     adapters_resident: int
     max_adapters_resident: int  # an estimate, from the sizes of those that are there
+    adapters_outdated: int  # they stay at their last good version, since their files cannot be served
     adapter_cache_bytes: int
     adapter_cache_bytes_in_use: int
     memory_withheld_bytes: int  # of each shard's full budget, since memory ran out

@@ -11,6 +11,8 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.errors import ShardError
 from lorafleet_router.executor.shard_client import ShardClient
 
+DISK_FULL_RETRY_SECONDS = 10  # each attempt reads the whole adapter
+
 
 class _FilesDiffer(ShardError):
     """The nodes packed different digests, perhaps only because the files changed between their reads."""
@@ -19,9 +21,10 @@ class _FilesDiffer(ShardError):
 class DiskFullError(ShardError):
     """A packed file does not fit into the disk of a node's --cache-dir."""
 
-    def __init__(self, lacking_bytes: int) -> None:
-        message = f"the disk of --cache-dir is full, and lacks {lacking_bytes:,} bytes"
-        super().__init__(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
+    def __init__(self, lacking_bytes: int, node: str = "") -> None:
+        where = f" on {node}" if node else ""
+        message = f"the disk of --cache-dir{where} is full, and lacks {lacking_bytes:,} bytes"
+        super().__init__(grpc.StatusCode.RESOURCE_EXHAUSTED, message, DISK_FULL_RETRY_SECONDS)
         self.lacking_bytes = lacking_bytes
 
 
@@ -95,7 +98,9 @@ def _explain(failures: dict[str, ShardError], everywhere: bool) -> ShardError:
         if error.code == grpc.StatusCode.UNAVAILABLE:
             return error
     node, error = next(iter(failures.items()))
-    if everywhere or isinstance(error, DiskFullError):
+    if isinstance(error, DiskFullError):
+        return DiskFullError(error.lacking_bytes, node)
+    if everywhere:
         return error
     # An adapter that only some nodes lack does exist, so the client must not get a 404.
     code = grpc.StatusCode.INTERNAL if error.code == grpc.StatusCode.NOT_FOUND else error.code

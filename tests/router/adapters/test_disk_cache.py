@@ -1,74 +1,27 @@
-"""The disk cache and the resolver, against a loader that answers when the test says so."""
+"""The disk cache, against a loader that answers when the test says so, and against a real one on a small disk."""
 
 import asyncio
-import contextlib
+import shutil
+import subprocess
 from types import SimpleNamespace
 
-import grpc
 import pytest
 
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_router.adapters.disk_cache import DiskCache
-from lorafleet_router.adapters.registry import AdapterRegistry
-from lorafleet_router.adapters.resolver import AdapterResolver
-from lorafleet_router.errors import RequestError, ShardError
-from lorafleet_router.scheduler.core import Scheduler
-
-
-class FakeExecutor:
-    """Packs each adapter into a file of 10 bytes, named as it is. Removals wait while `releases` is cleared."""
-
-    budget = SimpleNamespace(capacity=pb.Capacity(pages=9))
-
-    def __init__(self):
-        self.files = set()
-        self.prepared = []
-        self.releases = asyncio.Event()
-        self.releases.set()
-
-    async def release_adapter(self, digest):
-        await self.releases.wait()
-        self.files.discard(digest)
-
-    async def prepare_adapter(self, request, known_digests=()):
-        if request.name == "misspelt":
-            raise ShardError(grpc.StatusCode.NOT_FOUND, "")
-        if request.find_only:
-            return pb.PrepareReply()
-        self.files.add(request.name)
-        self.prepared.append(request.name)
-        await asyncio.sleep(0)
-        return pb.PrepareReply(digest=request.name, pages=1, file_bytes=10, stamp="1", trust_seconds=60)
-
-
-async def settle():
-    """Lets every task run until it waits for something that only the test can bring about."""
-    for _ in range(30):
-        await asyncio.sleep(0)
-
-
-def make_cache(cache_bytes):
-    executor = FakeExecutor()
-    registry = AdapterRegistry(Scheduler(executor.budget.capacity))
-    cache = DiskCache(registry, executor, cache_bytes)
-    resolver = AdapterResolver(
-        registry=registry, cache=cache, executor=executor, read_chat_config=lambda reply: None, base_model="model"
-    )
-    return executor, cache, resolver
-
-
-async def use(resolver, name, until=None):
-    async with resolver.use(name, name):
-        if until:
-            await until.wait()
+from lorafleet_router.errors import RequestError
+from lorafleet_router.executor.loaders import Loaders
+from lorafleet_shard.loader.service import Loader
+from tests.support.adapter_cache import Adapters, FakeExecutor, cancel, run, settle
 
 
 def test_a_file_that_is_being_removed_is_written_again_before_it_is_used():
     async def scenario():
-        executor, cache, resolver = make_cache(cache_bytes=5)
+        executor = FakeExecutor()
+        adapters = Adapters(executor, cache_bytes=5)
+        cache = adapters.cache
         executor.releases.clear()
-        await use(resolver, "a")
-        again = asyncio.create_task(use(resolver, "a", asyncio.Event()))
+        await adapters.use("a")
+        again = adapters.start("a", until=asyncio.Event())
         await settle()
         executor.releases.set()
         await settle()
@@ -77,31 +30,32 @@ def test_a_file_that_is_being_removed_is_written_again_before_it_is_used():
         await settle()
         assert (executor.files, cache.used_bytes, cache.cached_bytes) == (set(), 0, 0)
 
-    asyncio.run(scenario())
+    run(scenario())
 
 
 def test_with_a_full_cache_a_misspelt_name_or_a_client_that_left_holds_nobody_up():
     async def scenario():
-        _, _, resolver = make_cache(cache_bytes=10)
-        async with resolver.use("hot", "hot"), asyncio.timeout(10):
+        adapters = Adapters(FakeExecutor(), cache_bytes=10)
+        async with adapters.hold("hot"):
             with pytest.raises(RequestError, match="does not exist"):
-                await use(resolver, "misspelt")
-            cold = asyncio.create_task(use(resolver, "cold"))
+                await adapters.use("misspelt")
+            cold = adapters.start("cold")
             await settle()
             cold.cancel()
-            await use(resolver, "hot")
+            await adapters.use("hot")
 
-    asyncio.run(scenario())
+    run(scenario())
 
 
 def test_a_popular_adapter_cannot_keep_a_cold_one_out_of_a_full_cache_and_leavers_cost_nothing():
     async def scenario():
-        executor, cache, resolver = make_cache(cache_bytes=10)
+        executor = FakeExecutor()
+        adapters = Adapters(executor, cache_bytes=10)
         first_ends = asyncio.Event()
         never = asyncio.Event()
         tasks = []
         for name, until in (("hot", first_ends), ("left", never), ("cold", None), ("hot", never)):
-            tasks.append(asyncio.create_task(use(resolver, name, until)))
+            tasks.append(adapters.start(name, until=until))
             await settle()
         tasks[1].cancel()
         assert executor.prepared == ["hot"]
@@ -109,9 +63,113 @@ def test_a_popular_adapter_cannot_keep_a_cold_one_out_of_a_full_cache_and_leaver
         await settle()
         assert tasks[2].done()
         assert "left" not in executor.prepared
-        with contextlib.suppress(asyncio.CancelledError):
-            tasks[3].cancel()
-            await tasks[3]
-        assert cache.used_bytes == 0
+        await cancel(tasks[3])
+        assert adapters.cache.used_bytes == 0
 
-    asyncio.run(scenario())
+    run(scenario())
+
+
+class LoaderOnThreads:
+    """An executor whose one node is a real loader in this process."""
+
+    budget = SimpleNamespace(capacity=pb.Capacity(pages=100_000))
+
+    def __init__(self, tiny, adapter_dir, cache_dir):
+        launch = pb.Launch(model_dir=str(tiny.folder), dtype="float32", shards=1, neighbours=[0])
+        launch.MergeFrom(pb.Launch(adapter_dirs=[str(adapter_dir)], cache_dir=str(cache_dir)))
+        self.loader = Loader(launch)
+        self.reads = 0
+        self._loaders = Loaders({"": SimpleNamespace(prepare_adapter=self._prepare)})
+
+    async def _prepare(self, request, timeout):
+        self.reads += not request.find_only
+        return await asyncio.to_thread(self.loader.PrepareAdapter, request, None)
+
+    async def prepare_adapter(self, request, known_digests=()):
+        return await self._loaders.prepare(request, known_digests, timeout=60)
+
+    async def release_adapter(self, digest):
+        await asyncio.to_thread(self.loader.ReleaseAdapter, pb.ReleaseRequest(digest=digest), None)
+
+
+NAMES = [f"small-{number}" for number in range(12)]
+
+
+@pytest.fixture(scope="module")
+def sources(tiny, tmp_path_factory):
+    """Twelve adapters of one size, and `huge`, which is larger than four of them."""
+    folder = tmp_path_factory.mktemp("sources")
+    for alpha, name in enumerate(NAMES, 1):
+        shutil.move(tiny.copy_adapter("a", f"on-a-small-disk-{name}", lora_alpha=alpha), folder / name)
+    shutil.move(tiny.add_adapter("on-a-small-disk-huge", 200), folder / "huge")
+    return folder
+
+
+@pytest.fixture
+def small_disk(tiny, sources, tmp_path):
+    """A file system with room for three of the small adapters, and a little more."""
+    packed = LoaderOnThreads(tiny, sources, tmp_path).loader.prepare(pb.PrepareRequest(name=NAMES[0], max_pages=999))
+    folder = tmp_path / "disk"
+    folder.mkdir()
+    size = int(3.7 * packed.file_bytes)
+    mount = ["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder]
+    if not shutil.which("mount") or subprocess.run(mount, capture_output=True, check=False).returncode:
+        pytest.skip("mounting a tmpfs needs privileges")
+    yield folder
+    subprocess.run(["umount", folder], check=True)
+
+
+def fill(disk):
+    """Takes all the free space with a file that is not the cache's."""
+    with (disk / "another program's").open("ab", buffering=0) as file:
+        file.write(bytes(shutil.disk_usage(disk).free))
+
+
+def test_idle_files_make_way_on_a_disk_smaller_than_the_cache_and_no_adapter_is_read_twice(tiny, sources, small_disk):
+    async def scenario():
+        executor = LoaderOnThreads(tiny, sources, small_disk)
+        adapters = Adapters(executor)
+        digests = {await adapters.use(name) for name in NAMES}
+        assert executor.reads == len(digests) == len(NAMES)
+        await asyncio.gather(*map(adapters.cache.wait_for_removal, digests))
+        fill(small_disk)
+        digest = await adapters.use(NAMES[0])
+        assert any(small_disk.glob(f"{digest}*"))
+
+    run(scenario())
+
+
+def test_requests_wait_for_the_files_that_others_hold_on_a_small_disk(tiny, sources, small_disk):
+    async def scenario():
+        executor = LoaderOnThreads(tiny, sources, small_disk)
+        adapters = Adapters(executor)
+        ending = asyncio.Event()
+        requests = [adapters.start(name, until=ending) for name in NAMES]
+        while not adapters.cache._waiting_for_room:
+            await asyncio.sleep(0.01)
+        ending.set()
+        assert len(set(await asyncio.gather(*requests))) == len(NAMES)
+        await settle()
+        assert adapters.cache.used_bytes == 0
+
+    run(scenario())
+
+
+def test_what_cannot_fit_blames_the_disk_and_evicts_nothing(tiny, sources, small_disk):
+    async def scenario():
+        adapters = Adapters(LoaderOnThreads(tiny, sources, small_disk))
+        digest = await adapters.use(NAMES[0])
+        with pytest.raises(RequestError, match=r"the disk of --cache-dir is full, and lacks [\d,]+ bytes") as refusal:
+            await adapters.use("huge")
+        assert refusal.value.status == 503
+        assert list(adapters.registry.digests) == [digest]
+
+        adapters.registry.pin(NAMES[0], digest)
+        fill(small_disk)
+        with pytest.raises(RequestError, match="Free some space there"):
+            await adapters.use(NAMES[1])
+        (small_disk / "another program's").unlink()
+        await adapters.use(NAMES[1])
+        assert len(list(small_disk.iterdir())) == 2
+
+    run(scenario())

@@ -53,6 +53,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Requests keep failing with {{ $labels.cause }}."
+      - alert: LorafleetAdaptersOutdated
+        expr: max by (namespace, job) (lorafleet_adapters_outdated{job="lorafleet"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Adapters stay at their last good version ({{ $value }}), and a fresh replica could not serve them."
       - alert: LorafleetPoolThrashing
         expr: |
           rate(lorafleet_adapter_evictions_total{job="lorafleet"}[5m]) > 1

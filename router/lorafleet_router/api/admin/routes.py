@@ -49,12 +49,14 @@ async def describe_adapters(http: web.Request) -> web.Response:
 @routes.post("/v1/adapters/unpin")
 @takes(Named)
 async def change_residency(http: web.Request) -> web.Response:
-    """Admin: changes where an adapter is kept."""
+    """Admin: changes where an adapter is kept. Loading and pinning fail if its files cannot be served now."""
     engine = _engine_for_admin(http)
     name = (await read_body(http, Named)).name
     match http.path.rpartition("/")[2]:
         case "load":
-            await engine.load_adapter(name, http[REPORT])
+            model = name
+            name = await engine.verify_adapter(model)
+            await engine.load_adapter(model, http[REPORT])
         case "unload":
             engine.unload_adapter(name)
         case "pin":

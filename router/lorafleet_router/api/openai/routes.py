@@ -41,7 +41,7 @@ async def models(http: web.Request) -> web.Response:
 
 @routes.get("/v1/models/{name:.+}")
 async def model(http: web.Request) -> web.Response:
-    """One model. An adapter that cannot be served gives its error, unless an earlier version of it still can."""
+    """One model. An adapter whose files cannot be served gives its error, even while an earlier version answers."""
     engine = http.app[ENGINE]
     name = http.match_info["name"]
     vocab_size = await engine.vocab_size(name, authenticate(http))
