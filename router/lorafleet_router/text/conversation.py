@@ -12,7 +12,7 @@ from typing import Any
 
 from lorafleet_router.text import template
 from lorafleet_router.text.messages import for_template
-from lorafleet_router.text.omissions import find_omission
+from lorafleet_router.text.omissions import find_omission, is_plainly_complete
 from lorafleet_router.text.template_profile import Message, profile_of, render_or_nothing
 
 # Marks where a final message ends, so that what the template writes after it can be cut off. The space shows whether
@@ -52,6 +52,8 @@ def render_chat(source: str, messages: list[Message], variables: Mapping[str, An
 
     messages = [for_template(message, profile) for message in messages]
     prompt = (_render_unfinished if continues else _render)(source, messages, variables)
+    if not variables.get("tools") and is_plainly_complete(messages, source, prompt):
+        return prompt
     if omission := find_omission(messages, profile, lambda trial: render_or_nothing(source, trial, variables)):
         raise ConversationError(omission)
     return prompt

@@ -26,6 +26,16 @@ class _Marked(NamedTuple):
     calls: list[str]
 
 
+def is_plainly_complete(messages: list[Message], source: str, prompt: str) -> bool:
+    """Saves the second rendering for a first turn, whose texts are in the prompt and can have no other origin."""
+    if len(messages) > 2 or any("tool_calls" in one or not isinstance(one["content"], str) for one in messages):
+        return False
+    texts = [message["content"].strip() for message in messages]
+    if len(texts) == 2 and (texts[0] in texts[1] or texts[1] in texts[0]):
+        return False
+    return all(text in prompt and text not in source for text in texts)
+
+
 def find_omission(
     messages: list[Message], profile: TemplateProfile, render: Callable[[list[Message]], str]
 ) -> str | None:
