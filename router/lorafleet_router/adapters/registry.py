@@ -12,7 +12,7 @@ The scheduler knows only digests. It decides which versions are in the device's 
 which are pinned.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from lorafleet_proto import shard_pb2 as pb
@@ -68,7 +68,7 @@ class AdapterRegistry:
         self._scheduler = scheduler
         self._aliases: dict[str, str] = {}  # from a name to its source name
         self._resolved: dict[str, dict[str, ResolvedAdapter]] = {}  # by source name, then CURRENT or an earlier digest
-        self._failing: set[str] = set()  # the source names whose current version has a `failure`
+        self._failing: dict[str, float] = {}  # since when the current version of a source name has had a `failure`
         self._versions: dict[str, AdapterVersion] = {}  # by digest
         self._pins: dict[str, str] = {}  # from a name to its current digest
 
@@ -98,8 +98,8 @@ class AdapterRegistry:
         return self._versions.keys()
 
     @property
-    def failing(self) -> Collection[str]:
-        """The source names that stay at their last good version. This is a live view."""
+    def failing(self) -> Mapping[str, float]:
+        """The source names that stay at their last good version, and since when. This is a live view."""
         return self._failing
 
     def resolved(self, source_name: str) -> ResolvedAdapter | None:
@@ -153,7 +153,7 @@ class AdapterRegistry:
             del self._resolved[source_name]
         if digest == CURRENT:
             resolved.failure = None
-            self._failing.discard(source_name)
+            self._failing.pop(source_name, None)
 
     def mark_checked(
         self,
@@ -174,16 +174,19 @@ class AdapterRegistry:
         resolved.is_being_replaced = is_being_replaced
         if not is_being_replaced:
             resolved.failure = None
-            self._failing.discard(source_name)
+            self._failing.pop(source_name, None)
 
-    def mark_failed(self, source_name: str, error: ShardError, last_seen: float, trusted_until: float) -> None:
-        """A check of the source has failed, and its current version goes on serving."""
+    def mark_failed(
+        self, source_name: str, error: ShardError, *, at: float, was_there: bool, recheck_seconds: float
+    ) -> None:
+        """A check of the source has failed `at` that time, and its current version goes on serving."""
         resolved = self._resolved[source_name][CURRENT]
         resolved.failure = error
         resolved.is_being_replaced = False
-        resolved.last_seen = last_seen
-        resolved.trusted_until = trusted_until
-        self._failing.add(source_name)
+        if was_there:
+            resolved.last_seen = at
+        resolved.trusted_until = at + recheck_seconds
+        self._failing.setdefault(source_name, at)
 
     def _remember(self, source_name: str, digest: str, resolved: ResolvedAdapter) -> None:
         self._resolved.setdefault(source_name, {})[digest] = resolved

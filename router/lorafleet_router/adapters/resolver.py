@@ -94,9 +94,13 @@ class AdapterResolver:
         """Runs for ever. Keeps checking the adapters whose update failed, so that a repair shows with no request."""
         while True:
             await asyncio.sleep(FAILING_ROUND_SECONDS)
-            for source_name in list(self._registry.failing):
+            for source_name, since in list(self._registry.failing.items()):
                 resolved = self._registry.resolved(source_name)
-                if resolved and time.monotonic() >= resolved.trusted_until:
+                if not resolved:
+                    continue
+                # A check may download the files again, so the longer they have been broken, the rarer it is.
+                backoff = min((resolved.trusted_until - since) / 4, MAX_FAILURE_RECHECK_SECONDS)
+                if time.monotonic() >= resolved.trusted_until + backoff:
                     with self._join(source_name, OPERATOR.name) as lookup:
                         await asyncio.wait([lookup.task])
 
@@ -239,12 +243,8 @@ class AdapterResolver:
         if resolved.update_error != str(error):
             log.warning("Adapter %s stays at its last good version: %r", quoted(source_name), str(error))
         recheck_seconds = 0 if missing else min(resolved.recheck_seconds, MAX_FAILURE_RECHECK_SECONDS)
-        self._registry.mark_failed(
-            source_name,
-            error,
-            last_seen=resolved.last_seen if missing else now,
-            trusted_until=now + max(recheck_seconds, error.retry_after),
-        )
+        recheck_seconds = max(recheck_seconds, error.retry_after)
+        self._registry.mark_failed(source_name, error, at=now, was_there=not missing, recheck_seconds=recheck_seconds)
         self._cache.hold(resolved.version)
         return resolved
 

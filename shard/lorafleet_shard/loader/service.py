@@ -261,7 +261,9 @@ def _errors_as_status(context: grpc.ServicerContext) -> Iterator[None]:
         context.abort(grpc.StatusCode.NOT_FOUND, "no such adapter")
     except AdapterError as error:
         context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:1200])  # gRPC caps the size of a status
-    except (SourceError, DiskFullError) as error:
+    except DiskFullError as error:
+        context.abort(grpc.StatusCode.INTERNAL, str(error))
+    except SourceError as error:
         context.set_trailing_metadata(((RETRY_AFTER_KEY, str(error.retry_after)),))
         context.abort(grpc.StatusCode.INTERNAL, str(error))
     except OSError as error:
