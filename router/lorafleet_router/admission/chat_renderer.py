@@ -119,11 +119,11 @@ class ChatRenderer:
         if self._pool.is_used:
             await self._run(pickle.dumps(("{{ messages[0].content }}", GREETING, {})), CPU_SECONDS)
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         for task in self._running:
             task.cancel()
         await asyncio.gather(*self._running, return_exceptions=True)
-        await self._pool.close()
+        await self._pool.aclose()
 
     async def _run_in(self, lane: _Lane, job: _Job) -> Reply | None:
         """None if the job is too much for this lane."""

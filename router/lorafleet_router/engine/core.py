@@ -177,7 +177,7 @@ async def start_core(
 
     limiter = ConcurrencyLimiter(settings.max_concurrent_requests, max_connections)
     renderer = ChatRenderer()
-    lifetime.push_async_callback(renderer.close)
+    lifetime.push_async_callback(renderer.aclose)
     threads = TokenizerThreads()
     encoder = PromptEncoder(
         settings=settings, executor=executor, tokenizer=tokenizer, renderer=renderer, threads=threads

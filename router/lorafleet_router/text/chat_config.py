@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.errors import StartError
-from lorafleet_router.text.tokenizer import AddedToken, Tokenizer
+from lorafleet_router.text.token_overlay import AddedToken
+from lorafleet_router.text.tokenizer import Tokenizer
 
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 
@@ -62,8 +63,10 @@ def of_adapter(reply: pb.PrepareReply, base: ChatConfig, tokenizer: Tokenizer) -
     """Raises ValueError with the reason. What the adapter leaves unsaid is as in the base."""
     files = reply.text_files
     special = _special_tokens(reply.text_files)
-    own = [token for token in reply.added_tokens if tokenizer.token_id(token.content) != token.id]
-    added = tuple(AddedToken(*(getattr(token, name) for name in AddedToken._fields)) for token in own)
+    listed = (AddedToken(*(getattr(token, name) for name in AddedToken._fields)) for token in reply.added_tokens)
+    # added_tokens.json alone has only texts and ids.
+    has_flags = reply.plain_tokens > 0 or "added_tokens_decoder" in _json(files, "tokenizer_config.json")
+    added = tokenizer.own_tokens(listed, has_flags)
     tokenizer.check_tokens(added, reply.plain_tokens)
 
     def token_id(text: str) -> int | None:

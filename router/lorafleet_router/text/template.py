@@ -38,7 +38,7 @@ def _to_json(
 class _DictFactory:
     """Stands in for `dict`. Given the class itself, a template could call the methods that change a dictionary."""
 
-    def __call__(self, /, *items: Any, **named: Any) -> dict[Any, Any]:
+    def __call__(self, *items: Any, **named: Any) -> dict[Any, Any]:
         return dict(*items, **named)
 
     def fromkeys(self, keys: Any, value: Any = None, /) -> dict[Any, Any]:

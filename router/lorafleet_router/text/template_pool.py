@@ -45,7 +45,7 @@ class TemplatePool:
                 return await self._run_on(self._idle.pop(), message)
         return await self._run_on_new_worker(message)
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         self._idle.clear()
         await asyncio.gather(*map(self._discard, list(self._workers)))
 

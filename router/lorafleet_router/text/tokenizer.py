@@ -1,14 +1,16 @@
 """The base model's tokenizer, and what each token adds to a text."""
 
-import json
+import copy
 import re
+from collections.abc import Callable, Iterable
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 import tokenizers
 
 from lorafleet_router.errors import StartError
+from lorafleet_router.text.token_overlay import AddedToken, BaseVocabulary, Encoding, TokenOverlay
 
 # Byte-level tokenizers write each byte as a visible character: itself if it is one, else the next from 256 up.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -16,19 +18,7 @@ _BYTES = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(
 FIRST_SAMPLE_CHARACTERS = 8  # of a long text that are encoded at first, for each token that is allowed
 CUT_MARGIN_TOKENS = 64  # more than cutting a text at an arbitrary character could add to its tokens
 MAX_PLAIN_TOKENS = 1 << 16  # `is_plain` gives up on a longer text
-EXTENDED_TOKENIZERS = 8  # each is a whole copy
-
-
-class AddedToken(NamedTuple):
-    """A token that an adapter adds to the vocabulary, with the fields that tokenizer.json has for it."""
-
-    id: int
-    content: str
-    special: bool
-    lstrip: bool
-    rstrip: bool
-    single_word: bool
-    normalized: bool
+EXTENDED_TOKENIZERS = 256  # in an LRU cache; each is small, and quick to make again
 
 
 class Tokenizer:
@@ -37,16 +27,16 @@ class Tokenizer:
     def __init__(self, inner: tokenizers.Tokenizer) -> None:
         inner.no_truncation()  # a trainer's settings are often saved into the file
         inner.no_padding()
-        self._inner = inner
+        self._inner: tokenizers.Tokenizer | TokenOverlay = inner
+        self._base = BaseVocabulary(inner)
+        self._own: dict[int, AddedToken] = {}  # an adapter's added tokens, by id
         decoder = repr(inner.decoder)
         self.byte_level = "ByteLevel" in decoder
         self._byte_fallback = "ByteFallback" in decoder
-        self._special = {token_id for token_id, token in inner.get_added_tokens_decoder().items() if token.special}
         # A token to put before others, so that they are decoded as in the middle of a text.
         self._anchor = inner.encode("0", add_special_tokens=False).ids[-1:]
-        self.piece = cache(self._piece)
+        self.piece: Callable[[int], tuple[bytes, bool]] = cache(self._piece)
         self._extended = lru_cache(EXTENDED_TOKENIZERS)(self._extend)
-        self._added = inner.get_added_tokens_decoder().keys()
         self._size = inner.get_vocab_size()
 
     @classmethod
@@ -64,24 +54,38 @@ class Tokenizer:
         inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
         return cls(inner)
 
+    def own_tokens(self, listed: Iterable[AddedToken], has_flags: bool) -> tuple[AddedToken, ...]:
+        """Those of an adapter's added tokens that the base lacks or, if the list `has_flags`, treats differently."""
+        own = []
+        for token in listed:
+            inherited = self._base.added.get(token.id)
+            if inherited and inherited.content == token.content:
+                # Transformers makes a token special if a config names it, whatever tokenizer.json says.
+                token = token._replace(special=token.special or inherited.special) if has_flags else inherited
+            if token != inherited:
+                own.append(token)
+        return tuple(own)
+
     def check_tokens(self, added: tuple[AddedToken, ...], plain: int) -> None:
         """Raises ValueError unless `with_tokens` can make the tokenizer that has these added and plain tokens."""
-        if plain > self._size - len(self._added):
+        if plain > self._size - len(self._base.added):
             raise ValueError(
                 "its tokenizer.json has a larger vocabulary than the base's; only added tokens are supported"
             )
         free = self._size  # the next id that no token has
         seen = set()
         for token in added:
-            taken = token.content in seen or self.token_id(token.content) is not None
-            if taken or not token.content or (token.id != free and token.id not in self._added):
+            known_id = self.token_id(token.content)
+            may_be_new = token.id == free or token.id in self._base.added
+            fits = may_be_new if known_id is None else known_id == token.id
+            if not fits or not token.content or token.content in seen:
                 raise ValueError(f"its added token {token.content[:200]!r} cannot have id {token.id} in this tokenizer")
             if token.id == free:
                 free += 1
             seen.add(token.content)
 
     def with_tokens(self, added: tuple[AddedToken, ...]) -> "Tokenizer":
-        """This tokenizer with an adapter's added tokens. It is a whole copy, and so is slow to make the first time."""
+        """This tokenizer with an adapter's added tokens. The two share everything else."""
         return self._extended(added) if added else self
 
     def encode(self, text: str, add_special_tokens: bool, limit: int) -> list[int] | None:
@@ -91,7 +95,7 @@ class Tokenizer:
             [encoding] = self._inner.encode_batch_fast([text[:size]], add_special_tokens=add_special_tokens)
             if size >= len(text):
                 return list(encoding.ids)
-            if len(encoding) > limit + CUT_MARGIN_TOKENS:
+            if len(encoding.ids) > limit + CUT_MARGIN_TOKENS:
                 return None
             size *= 2
 
@@ -109,7 +113,7 @@ class Tokenizer:
         size = FIRST_SAMPLE_CHARACTERS * count + 1024
         while True:  # encodes ever more of the text's end, until that has enough tokens or is all of it
             encoding = self.encode_with_offsets(text[-size:], add_special_tokens)
-            if len(encoding) > count + CUT_MARGIN_TOKENS or size >= len(text):
+            if len(encoding.ids) > count + CUT_MARGIN_TOKENS or size >= len(text):
                 break
             size *= 2
         ids: list[int] = encoding.ids
@@ -117,17 +121,20 @@ class Tokenizer:
         tail_start = max(leading_special, len(ids) - (count - leading_special))
         return ids[:leading_special] + ids[tail_start:]
 
-    def encode_with_offsets(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
-        """With each token's vocabulary entry and its offsets, in characters."""
+    def encode_with_offsets(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding | Encoding:
+        """With each token's offsets, in characters."""
         return self._inner.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 
     def is_plain(self, text: str) -> bool:
         """Whether its tokens are known to spell the same text, with no added token among them."""
         ids = self.encode(text, add_special_tokens=False, limit=MAX_PLAIN_TOKENS)
-        return ids is not None and self._added.isdisjoint(ids) and self.decode(ids, continues=False) == text
+        if ids is None or not (self._base.added.keys().isdisjoint(ids) and self._own.keys().isdisjoint(ids)):
+            return False
+        return self.decode(ids, continues=False) == text
 
     def is_special(self, token_id: int) -> bool:
-        return token_id in self._special
+        token = self._own.get(token_id) or self._base.added.get(token_id)
+        return token is not None and token.special
 
     def id_to_token(self, token_id: int) -> str:
         """The token as the vocabulary has it."""
@@ -145,28 +152,26 @@ class Tokenizer:
 
     def token_bytes(self, token_id: int) -> bytes:
         """A token as logprobs show it, special ones included."""
-        return self._inner.id_to_token(token_id).encode() if token_id in self._special else self.piece(token_id)[0]
+        return self.id_to_token(token_id).encode() if self.is_special(token_id) else self.piece(token_id)[0]
 
     def token_text(self, token_id: int) -> str:
         """`token_bytes` as text. Part of a character is shown as escapes, so that two such tokens stay apart."""
         return self.token_bytes(token_id).decode(errors="backslashreplace")
 
     def _extend(self, added: tuple[AddedToken, ...]) -> "Tokenizer":
-        """A token may also take the id of one of the base's added tokens, as with Llama 3's reserved ones."""
-        fields = json.loads(self._inner.to_str())
-        tokens = {token["id"]: token for token in fields["added_tokens"]}
-        vocab = fields["model"]["vocab"]
-        for token in added:
-            if token.id in tokens and tokens[token.id]["content"] in vocab:
-                vocab[token.content] = vocab.pop(tokens[token.id]["content"])
-            tokens[token.id] = token._asdict()
-        fields["added_tokens"] = [tokens[token_id] for token_id in sorted(tokens)]
-        return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(fields)))
+        overlay = TokenOverlay(self._base, added)
+        extended = copy.copy(self)
+        extended._inner = overlay
+        extended._own = overlay.own
+        # All adapters share the base's cache of pieces, which grows to the size of the vocabulary.
+        own_pieces = {token_id: extended._piece(token_id) for token_id in overlay.own}
+        extended.piece = lambda token_id: own_pieces.get(token_id) or self.piece(token_id)
+        return extended
 
     def _piece(self, token_id: int) -> tuple[bytes, bool]:
         """The bytes that it adds in the middle of a text, and whether it is a byte-fallback token."""
         token = self._inner.id_to_token(token_id)
-        if token is None or token_id in self._special:
+        if token is None or self.is_special(token_id):
             return b"", False
         if self.byte_level:
             return bytes(map(_BYTES.__getitem__, token)) if _BYTES.keys() >= set(token) else token.encode(), False
