@@ -54,6 +54,11 @@ class ShardStub(object):
                 request_serializer=lorafleet__proto_dot_shard__pb2.ListRequest.SerializeToString,
                 response_deserializer=lorafleet__proto_dot_shard__pb2.ListReply.FromString,
                 )
+        self.PingLoader = channel.unary_unary(
+                '/lorafleet.shard.Shard/PingLoader',
+                request_serializer=lorafleet__proto_dot_shard__pb2.PingRequest.SerializeToString,
+                response_deserializer=lorafleet__proto_dot_shard__pb2.PingReply.FromString,
+                )
         self.LoadVocabulary = channel.unary_unary(
                 '/lorafleet.shard.Shard/LoadVocabulary',
                 request_serializer=lorafleet__proto_dot_shard__pb2.Vocabulary.SerializeToString,
@@ -129,6 +134,13 @@ class ShardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PingLoader(self, request, context):
+        """Returns when the loader has answered. It asks no adapter source, so a slow one does not delay it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def LoadVocabulary(self, request, context):
         """Builds the vocabulary that grammars are compiled for. That would pause steps, so it comes before the first.
         """
@@ -192,6 +204,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.ListAdapters,
                     request_deserializer=lorafleet__proto_dot_shard__pb2.ListRequest.FromString,
                     response_serializer=lorafleet__proto_dot_shard__pb2.ListReply.SerializeToString,
+            ),
+            'PingLoader': grpc.unary_unary_rpc_method_handler(
+                    servicer.PingLoader,
+                    request_deserializer=lorafleet__proto_dot_shard__pb2.PingRequest.FromString,
+                    response_serializer=lorafleet__proto_dot_shard__pb2.PingReply.SerializeToString,
             ),
             'LoadVocabulary': grpc.unary_unary_rpc_method_handler(
                     servicer.LoadVocabulary,
@@ -351,6 +368,23 @@ class Shard(object):
         return grpc.experimental.unary_unary(request, target, '/lorafleet.shard.Shard/ListAdapters',
             lorafleet__proto_dot_shard__pb2.ListRequest.SerializeToString,
             lorafleet__proto_dot_shard__pb2.ListReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def PingLoader(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/lorafleet.shard.Shard/PingLoader',
+            lorafleet__proto_dot_shard__pb2.PingRequest.SerializeToString,
+            lorafleet__proto_dot_shard__pb2.PingReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

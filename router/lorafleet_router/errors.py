@@ -1,6 +1,9 @@
 """What can fail: the start, one request, or a call to a shard."""
 
-import grpc
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # template workers import this module, and must start quickly
+    import grpc
 
 INTERNAL_ERROR = "internal error; the server's log has the cause"
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
@@ -33,7 +36,7 @@ class RequestError(Exception):
 class ShardError(Exception):
     """A call to a shard failed. UNAVAILABLE means that a process is dead or frozen; other codes are its own answer."""
 
-    def __init__(self, code: grpc.StatusCode, message: str, retry_after: int = 1) -> None:
+    def __init__(self, code: "grpc.StatusCode", message: str, retry_after: int = 1) -> None:
         super().__init__(message)
         self.code = code
         self.retry_after = retry_after  # the seconds until the same call may succeed

@@ -92,6 +92,9 @@ class Shard(shard_pb2_grpc.ShardServicer):
     def PrepareAdapter(self, request: pb.PrepareRequest, context: grpc.ServicerContext) -> Any:
         return self._loader.prepare(request, context)
 
+    def PingLoader(self, request: pb.PingRequest, context: grpc.ServicerContext) -> Any:
+        return self._loader.ping(request, context)
+
     def ReleaseAdapter(self, request: pb.ReleaseRequest, context: grpc.ServicerContext) -> Any:
         return self._loader.release(request, context)
 

@@ -1,6 +1,8 @@
 """One server, and one thing after another going wrong in it."""
 
+import contextlib
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import psutil
@@ -11,6 +13,7 @@ from tests.support.models import prompt
 from tests.support.server import Server, assert_matches_peft, body, together, wait_for
 
 POISON = 7777  # a request with this seed crashes a shard whose faults are planted
+TEMPLATE_WORKER = "lorafleet_router.text.template_worker"
 
 
 @pytest.fixture(scope="module")
@@ -210,6 +213,85 @@ def test_work_stops_when_the_client_leaves_at_any_stage(tiny, server, stream, n)
     assert server.call("/v1/adapters/unload", {"name": name})[0] == 200
 
 
+@contextlib.contextmanager
+def switched_on(server, *faults):
+    for fault in faults:
+        server.fault(fault)
+    try:
+        yield
+    finally:
+        for fault in faults:
+            server.fault(fault, on=False)
+
+
+def wait_for_trouble(server, path, words):
+    wait_for(lambda: words in str(server.call(path)[1]))
+    assert server.status(path) == 503
+
+
+def chat(server, model):
+    fields = {"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
+    return server.call("/v1/chat/completions", fields)
+
+
+def test_stuck_tokenizer_threads_fail_health_and_then_liveness(server):
+    with switched_on(server, "impatient-health", "hung-tokenizer"):
+        waiting = server.send("/v1/completions", body("a", "Hello", 1))
+        wait_for_trouble(server, "/health", "the tokenizer threads are stuck")
+        with grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}") as channel:
+            check = health_pb2_grpc.HealthStub(channel).Check
+            request = health_pb2.HealthCheckRequest()
+            wait_for(lambda: check(request).status == health_pb2.HealthCheckResponse.NOT_SERVING)
+        wait_for_trouble(server, "/live", "the tokenizer threads are stuck")
+    assert waiting.getresponse().status == 200
+    assert server.status("/live") == 200
+
+
+def test_a_frozen_loader_fails_health_and_a_slow_source_does_not(tiny, server):
+    tiny.add_adapter("slow-source")
+    with switched_on(server, "hung-read-slow-source"):
+        waiting = server.send("/v1/completions", body("slow-source", prompt(5), 1))
+        reads = server.scratch / "reads"
+        wait_for(lambda: reads.exists() and "slow-source" in reads.read_text())
+        [loader] = server.shard.children()
+        with switched_on(server, "impatient-health"):
+            loader.suspend()
+            wait_for_trouble(server, "/health", "the adapter loader is not answering")
+            loader.resume()
+            server.wait_until_healthy()  # while the read still hangs
+    assert waiting.getresponse().status == 200
+
+
+def test_template_workers_that_cannot_start_fail_health(server):
+    with switched_on(server, "impatient-health", "broken-template-worker"):
+        for worker in server.children(TEMPLATE_WORKER):
+            worker.kill()
+        assert chat(server, "a")[0] == 503
+        wait_for_trouble(server, "/health", "chat templates cannot be run")
+    assert chat(server, "a")[0] == 200
+
+
+def test_grammar_trials_that_cannot_start_fail_health(server):
+    with switched_on(server, "impatient-health", "broken-grammar-trial"):
+        assert server.refusal("a", guided_regex="never tried")[0] == 503
+        wait_for_trouble(server, "/health", "new grammars cannot be tried")
+
+
+@pytest.mark.slow
+def test_an_endless_template_fails_alone(tiny, server):
+    loops = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+    (tiny.copy_adapter("a", "endless") / "chat_template.jinja").write_text(loops)
+    with ThreadPoolExecutor(8) as clients:
+        endless = [clients.submit(chat, server, "endless") for _ in range(8)]
+        wait_for(lambda: server.metrics()["requests_waiting"] == 8)
+        assert chat(server, "a")[0] == 200
+        assert server.status("/health") == 200
+        assert not all(answer.done() for answer in endless)
+    for status, answer in (answer.result() for answer in endless):
+        assert status == 400
+        assert "takes over 2 s" in answer["error"]["message"]
+
+
 def test_a_broken_scheduler_fails_both_probes_and_no_child_outlives_the_router(running):
     """Last, because it ends the server."""
     stream = running.stream("a", prompt(5), 2000).read(1)
@@ -220,7 +302,9 @@ def test_a_broken_scheduler_fails_both_probes_and_no_child_outlives_the_router(r
     assert running.refusal("a")[0] == 503
 
     children = psutil.Process(running.process.pid).children(recursive=True)
-    assert len(children) == 2
+    assert len(children) == 2 + len(running.children(TEMPLATE_WORKER))
+    for worker in running.children(TEMPLATE_WORKER):
+        worker.suspend()
     running.shard.suspend()
     running.process.send_signal(signal.SIGKILL)
     wait_for(lambda: all(map(is_gone, children)), 10)

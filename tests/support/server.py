@@ -113,7 +113,7 @@ class Server:
             arguments += ["--served-model-name", "base", "--port", self.port, "--grpc-port", 0, "--device", "cpu"]
             arguments += ["--cache-dir", self.scratch / "cache", *flags]
         if faults is not None:
-            env = {"FAULTS": str(self.scratch)} | env
+            env = {"FAULTS": str(self.scratch), "PYTHON_FAULTS": str(self.scratch)} | env
         paths = [INJECTED] if "FAULTS" in env or "TRITON_INTERPRET" in env else []
         with self.log_file.open("wb") as log:
             self.process = subprocess.Popen(

@@ -21,6 +21,7 @@ from lorafleet_router.scheduler.sequence import Grammar, Sequence
 log = logging.getLogger(__name__)
 MAX_GRAMMAR_LENGTH = 1 << 20  # characters
 TRIALS_AT_ONCE = 4  # each is a process; see grammar_trial.py
+TRIAL_SECONDS = 60  # on the clock, for a process that is frozen, and so never reaches its limit of CPU time
 COMPILES_AT_ONCE = 16  # each takes one of the shard's threads
 REMEMBERED_TRIALS = 4096  # the latest results, so that a schema in regular use starts no process
 
@@ -32,6 +33,8 @@ class GrammarCompiler:
         self._executor = executor
         self._unavailable = "the model has no tokenizer or no end token"  # why no grammar can be compiled, if so
         self._verdicts: OrderedDict[bytes, str] = OrderedDict()  # by the grammar's key, what its trial found wrong
+        self._trial_failed = False  # the latest trial gave no verdict
+        self._tried_at_last_probe: set[bytes] = set()
         self._trials = _FairJobs(TRIALS_AT_ONCE, self._try)
         self._compiles = _FairJobs(COMPILES_AT_ONCE, self._compile)
 
@@ -84,9 +87,25 @@ class GrammarCompiler:
             while True:
                 tasks.create_task(restore(await step_loop.missing_grammars.get()))
 
+    async def probe(self) -> None:
+        """Raises OSError if trials cannot run. That takes a process, so it is tried only after a sign of trouble."""
+        is_slow = not self._tried_at_last_probe.isdisjoint(self._trials.running)
+        self._tried_at_last_probe = set(self._trials.running)
+        if is_slow or self._trial_failed:
+            await self._run_trial('start: "a"')
+
+    async def _run_trial(self, lark: str) -> str:
+        try:
+            verdict = await _trial_in_process(lark.encode())
+        except OSError:
+            self._trial_failed = True
+            raise
+        self._trial_failed = False
+        return verdict
+
     async def _try(self, grammar: Grammar) -> str:
         if grammar.key not in self._verdicts:  # another request's trial may have ended while this one waited
-            self._verdicts[grammar.key] = await _run_trial(grammar.lark.encode())
+            self._verdicts[grammar.key] = await self._run_trial(grammar.lark)
             if len(self._verdicts) > REMEMBERED_TRIALS:
                 self._verdicts.popitem(last=False)
         return self._verdicts[grammar.key]
@@ -103,24 +122,24 @@ class _FairJobs:
     def __init__(self, at_once: int, job: Callable[[Grammar], Awaitable[str]]) -> None:
         self._slots = FairSemaphore(at_once)
         self._job = job
-        self._running: dict[bytes, asyncio.Task[str]] = {}  # by the grammar's key
+        self.running: dict[bytes, asyncio.Task[str]] = {}  # by the grammar's key
 
     async def run(self, grammar: Grammar, tenant: str) -> str:
         """Returns what the job found wrong, if anything."""
-        if grammar.key not in self._running:
+        if grammar.key not in self.running:
             # The slot comes before the task, so that a request that leaves while it waits leaves no work behind.
             await self._slots.acquire(tenant)
-            if grammar.key in self._running:
+            if grammar.key in self.running:
                 self._slots.release()
             else:
-                self._running[grammar.key] = asyncio.create_task(self._run_in_slot(grammar))
-        return await asyncio.shield(self._running[grammar.key])
+                self.running[grammar.key] = asyncio.create_task(self._run_in_slot(grammar))
+        return await asyncio.shield(self.running[grammar.key])
 
     async def _run_in_slot(self, grammar: Grammar) -> str:
         try:
             return await self._job(grammar)
         finally:
-            del self._running[grammar.key]
+            del self.running[grammar.key]
             self._slots.release()
 
 
@@ -128,14 +147,16 @@ def unenforceable(field: str, reason: str) -> RequestError:
     return RequestError(400, f"{field} cannot be enforced: {reason}", field, "invalid_grammar")
 
 
-async def _run_trial(lark: bytes) -> str:
+async def _trial_in_process(lark: bytes) -> str:
     """Returns what is wrong with the grammar, or an empty string."""
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
         sys.executable, "-P", grammar_trial.__file__, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
     )
     try:
-        verdict, errors = await process.communicate(lark)
+        verdict, errors = await asyncio.wait_for(process.communicate(lark), TRIAL_SECONDS)
+    except TimeoutError:
+        raise OSError(f"its trial gave no answer in {TRIAL_SECONDS} s") from None
     finally:
         with contextlib.suppress(ProcessLookupError):
             process.kill()

@@ -21,8 +21,9 @@ from lorafleet_router.admission.chat_renderer import ChatRenderer
 from lorafleet_router.admission.concurrency import ConcurrencyLimiter
 from lorafleet_router.admission.encoder import PromptEncoder
 from lorafleet_router.admission.grammars import GrammarCompiler
-from lorafleet_router.admission.tokenizer_threads import TOKENIZER_THREADS, TokenizerThreads
+from lorafleet_router.admission.tokenizer_threads import LONGEST_JOB_SECONDS, TOKENIZER_THREADS, TokenizerThreads
 from lorafleet_router.config import Settings
+from lorafleet_router.engine.health import HealthMonitor, Stage
 from lorafleet_router.engine.stats import EngineInfo, EngineStats
 from lorafleet_router.errors import RequestError, StartError
 from lorafleet_router.executor.executor import Executor
@@ -63,6 +64,7 @@ class EngineCore:
     disk_cache: DiskCache
     step_loop: StepLoop
     supervisor: Supervisor
+    health: HealthMonitor
     warmup: Warmup
     base_chat_config: ChatConfig
 
@@ -191,6 +193,20 @@ async def start_core(
         encoder=encoder,
         base_chat_config=base_chat_config,
     )
+    encode_a_word = partial(tokenizer.encode, "Hello", add_special_tokens=True, limit=8)
+    stages = [
+        Stage(trouble="the tokenizer threads are stuck", probe=partial(threads.probe, encode_a_word)),
+        Stage(
+            trouble="the tokenizer threads for long prompts are stuck",
+            probe=threads.probe_long_jobs,
+            slowest_job_seconds=LONGEST_JOB_SECONDS,
+        ),
+        Stage(trouble="chat templates cannot be run", probe=renderer.probe),
+        Stage(trouble="new grammars cannot be tried", probe=grammars.probe),
+        Stage(trouble="the adapter loader is not answering", probe=executor.ping_loaders),
+    ]
+    health = HealthMonitor(stages, shards_are_down=lambda: supervisor.unhealthy_reason)
+    lifetime.start_task(health.run())
     return EngineCore(
         admission=admission,
         limiter=limiter,
@@ -201,6 +217,7 @@ async def start_core(
         disk_cache=disk_cache,
         step_loop=step_loop,
         supervisor=supervisor,
+        health=health,
         warmup=warmup,
         base_chat_config=base_chat_config,
     )

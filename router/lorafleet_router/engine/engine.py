@@ -221,14 +221,14 @@ class Engine:
             return "the server is starting"
         if self._started.admission.draining:
             return "the server is shutting down"
-        return self._started.supervisor.unhealthy_reason
+        return self._started.supervisor.unhealthy_reason or self._started.health.unhealthy_reason
 
     @property
     def dead_reason(self) -> str | None:
         """Why only a restart of the whole server would help, if that is so."""
         if self._started is None or self._started.admission.draining:
             return None
-        return self._started.supervisor.dead_reason
+        return self._started.supervisor.dead_reason or self._started.health.dead_reason
 
     @property
     def open_requests(self) -> int:

@@ -60,6 +60,12 @@ class Executor:
         return await group.prepare_adapter(request, known_digests, CALL_SECONDS)
 
     @_retry_after_restart
+    async def ping_loaders(self) -> None:
+        """Returns once every node's loader has answered. One that stays silent until the timeout is replaced."""
+        group = await self._supervisor.running_group()
+        await group.ping_loaders(CALL_SECONDS)
+
+    @_retry_after_restart
     async def release_adapter(self, digest: str) -> None:
         """Removes a packed adapter from every node's disk cache."""
         group = await self._supervisor.running_group()

@@ -116,6 +116,9 @@ class ShardGroup:
     ) -> pb.PrepareReply:
         return await self._unless_dead(self._loaders.prepare(request, known_digests, timeout))
 
+    async def ping_loaders(self, timeout: float) -> None:
+        await self._unless_dead(self._loaders.ping(timeout))
+
     async def release_adapter(self, digest: str, timeout: float) -> None:
         await self._unless_dead(self._loaders.release(digest, timeout))
 

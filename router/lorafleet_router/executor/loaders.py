@@ -62,6 +62,9 @@ class Loaders:
             raise _explain(failures, everywhere=not replies)
         raise _FilesDiffer(grpc.StatusCode.INTERNAL, "its files are not the same on every machine")
 
+    async def ping(self, timeout: float) -> None:
+        await asyncio.gather(*(shard.ping_loader(timeout) for shard in self._first_shards.values()))
+
     async def release(self, digest: str, timeout: float) -> None:
         await asyncio.gather(*(shard.release_adapter(digest, timeout) for shard in self._first_shards.values()))
 

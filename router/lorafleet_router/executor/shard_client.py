@@ -51,6 +51,9 @@ class ShardClient:
     async def prepare_adapter(self, request: pb.PrepareRequest, timeout: float) -> pb.PrepareReply:
         return await self._call(self._stub.PrepareAdapter, request, timeout)
 
+    async def ping_loader(self, timeout: float) -> pb.PingReply:
+        return await self._call(self._stub.PingLoader, pb.PingRequest(), timeout)
+
     async def release_adapter(self, digest: str, timeout: float) -> pb.ReleaseReply:
         return await self._call(self._stub.ReleaseAdapter, pb.ReleaseRequest(digest=digest), timeout)
 

@@ -8,6 +8,7 @@ the router runs nothing that this process sends.
 """
 
 import contextlib
+import ctypes
 import os
 import pickle
 import resource
@@ -21,6 +22,7 @@ import msgspec
 
 from lorafleet_router.text.conversation import ConversationError, render_chat
 
+PR_SET_PDEATHSIG = 1  # Linux's prctl option that names the signal to get when the parent dies
 HEADER = struct.Struct("<I")
 LIMITS = struct.Struct("<dI")  # these precede the pickle: seconds of CPU time, and characters in the prompt
 MEMORY_BYTES = 512 << 20  # of address space
@@ -42,6 +44,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # ends the process, even in the middle of a call into C
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # a busy or frozen process does not see its input close
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(ValueError):  # the hard limit is lower already
         resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))

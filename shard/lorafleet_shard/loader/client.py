@@ -53,6 +53,9 @@ class LoaderClient:
     def prepare(self, request: pb.PrepareRequest, context: grpc.ServicerContext) -> Any:
         return self._forward(self._stub.PrepareAdapter, request, context)
 
+    def ping(self, request: pb.PingRequest, context: grpc.ServicerContext) -> Any:
+        return self._forward(self._stub.PingLoader, request, context)
+
     def release(self, request: pb.ReleaseRequest, context: grpc.ServicerContext) -> Any:
         return self._forward(self._stub.ReleaseAdapter, request, context)
 

@@ -74,6 +74,9 @@ class Loader(shard_pb2_grpc.ShardServicer):
                     return pb.PrepareReply(digest=request.digest)
                 return self.prepare(request)
 
+    def PingLoader(self, request: pb.PingRequest, context: grpc.ServicerContext) -> pb.PingReply:
+        return pb.PingReply()
+
     def ReleaseAdapter(self, request: pb.ReleaseRequest, context: grpc.ServicerContext) -> pb.ReleaseReply:
         with self._disk_lock:
             for path in self._packed_paths(request.digest):

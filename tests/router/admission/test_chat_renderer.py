@@ -57,7 +57,10 @@ def run(scenario):
         ("{{ 9 ** (9 ** 9) }}", "takes over 0.15 s or 512 MiB even for one short message"),  # as it compiles
         ("{{ 'x' * 10 ** 10 }}", "takes over 0.15 s or 512 MiB even for one short message"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "RecursionError"),
-        ("{{ messages[0].content * 10 ** 6 }}", "wrote 2,000,000 characters, over the limit"),
+        (
+            "{{ 'x' * 2 * 10 ** 6 if messages[0].content == 'Hi' else messages[0].content }}",
+            "wrote 2,000,000 characters, over the limit",
+        ),
         ("x" * (2 << 20), "has 2,097,152 characters, over the limit of 1,048,576"),
     ],
     ids=["power", "memory", "recursion", "output", "source"],

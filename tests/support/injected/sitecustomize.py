@@ -6,8 +6,11 @@ It plants the faults that files in $FAULTS switch on, and it speeds up Triton's 
 import os
 import sys
 
+if "PYTHON_FAULTS" in os.environ:  # a template worker inherits only variables with names like this
+    os.environ["FAULTS"] = os.environ["PYTHON_FAULTS"]
+
 if "FAULTS" in os.environ:
-    from router_faults import plant_in_router
+    from router_faults import plant_in_router, plant_in_worker
     from shard_faults import plant_in_loader, plant_in_shard
 
     if "serve" in sys.orig_argv:
@@ -16,6 +19,10 @@ if "FAULTS" in os.environ:
         plant_in_loader()
     elif "shard" in sys.orig_argv:
         plant_in_shard()
+    elif sys.orig_argv[-1].endswith("template_worker"):
+        plant_in_worker("template-worker")
+    elif sys.orig_argv[-1].endswith("grammar_trial.py"):
+        plant_in_worker("grammar-trial")
 
 if "TRITON_INTERPRET" in os.environ and "shard" in sys.orig_argv:
     from tests.support.interpreter import speed_up
