@@ -74,6 +74,7 @@ class Message(msgspec.Struct):
     reasoning: str | None = None
     thinking: str | None = None
     refusal: str | None = None
+    audio: None = None  # declared so that a spoken answer is refused, and does not become an empty turn
 
     def plain(self) -> Json:
         """The message as plain data, without the optional fields that are empty."""

@@ -1,12 +1,16 @@
 """From a prompt in any form to its token ids. This runs off the event loop."""
 
+import logging
 from array import array
+from functools import lru_cache
 from typing import Any
 
-from lorafleet_router.errors import RequestError
+from lorafleet_router.errors import RequestError, quoted
 from lorafleet_router.request import Chat, Prompt, Request, TokenSpan
 from lorafleet_router.text.chat_config import ChatConfig
 from lorafleet_router.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 MAX_TOKENIZED = 1 << 18
 
@@ -69,6 +73,15 @@ def chat_arguments(request: Request, chat: Chat, chat_config: ChatConfig) -> tup
         raise RequestError(400, message, "messages")
     if taken := {"messages", "tools"} & chat.variables.keys():
         raise RequestError(400, f"chat_template_kwargs must not set {min(taken)}", "chat_template_kwargs")
+    if request.tools and request.tools.choice == "auto" and "tools" not in source:
+        _warn_of_unseen_tools(str(request.model or ""))
     tools = request.tools and [{"type": "function", "function": function} for function in request.tools.functions]
     variables = {**chat_config.special_tokens, **chat.variables, "tools": tools}
     return source, chat.messages, variables
+
+
+@lru_cache(4096)  # so that each model is warned of once
+def _warn_of_unseen_tools(model: str) -> None:
+    """This is no refusal, since an adapter may have learnt its tools, or a message may describe them."""
+    name = quoted(model) if model else "the base model"
+    log.warning("A request offers tools, but the chat template of %s does not show them to the model", name)

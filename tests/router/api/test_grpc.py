@@ -162,3 +162,25 @@ def test_grpcurl_finds_the_service_by_reflection_and_calls_it(server, address, f
 def test_the_client_loads_neither_torch_nor_aiohttp():
     code = "import sys; from lorafleet import Client; print(sorted(sys.modules.keys() & {'torch', 'aiohttp', 'numpy'}))"
     assert subprocess.check_output([sys.executable, "-c", code], env=environment(), text=True) == "[]\n"
+
+
+def test_a_continued_chat_with_reasoning_and_a_strict_tool_has_one_prompt_on_every_route(tiny, server, fleet):
+    template = "{{ tools | tojson }}{% for m in messages %}[{{ m.role }}]{{ m.thinking }} {{ m.content }};{% endfor %}"
+    (tiny.copy_adapter("a", "continued") / "chat_template.jinja").write_text(template)
+    turns = [*HELLO, {"role": "assistant", "content": "the lazy", "reasoning": "the fox"}]
+    options = {
+        "tools": [{"type": "function", "function": {"name": "f", "strict": True}}],
+        "continue_final_message": True,
+    }
+    ids = tiny.tokenizer.apply_chat_template(
+        [{"role": "system", "content": "Be brief"}, *turns], chat_template=template, return_dict=False, **options
+    )
+    messages = [{"role": "developer", "content": "Be brief"}, *turns]
+    body = {"model": "continued", "messages": messages, **options}
+
+    assert server.call("/tokenize", body)[1]["tokens"] == ids
+    _, chat = server.call("/v1/chat/completions", body | GREEDY | {"return_token_ids": True})
+    assert chat["prompt_token_ids"] == ids
+    answer = fleet.chat(messages, adapter="continued", **options, **GREEDY)
+    assert (answer.usage.prompt_tokens, answer.text) == (len(ids), chat["choices"][0]["message"]["content"])
+    assert answer.text == fleet.generate(ids, adapter="continued", **GREEDY).text

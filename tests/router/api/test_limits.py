@@ -183,6 +183,15 @@ def test_chat_with_no_template_is_a_clear_400(small):
     assert "no chat template" in answer["error"]["message"]
 
 
+def test_an_adapters_template_works_where_the_base_has_none(small):
+    (small.model.copy_adapter("a", "chatty") / "chat_template.jinja").write_text("{{ messages[0].content }}!")
+    chat = {"model": "chatty", "messages": [{"role": "user", "content": "Hi"}]}
+    ids = small.model.tokenizer.encode("Hi!", add_special_tokens=False)
+    assert small.call("/tokenize", chat)[1]["tokens"] == ids
+    _, answer = small.call("/v1/chat/completions", chat | {"max_tokens": 1, "return_token_ids": True})
+    assert answer["prompt_token_ids"] == ids
+
+
 def test_the_choices_of_a_request_that_waits_too_long_all_leave(small):
     small.fault("hung-step")
     running = small.stream(None, prompt(5), 5)

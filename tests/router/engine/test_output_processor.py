@@ -94,6 +94,11 @@ def test_output_ends_just_before_the_earliest_stop_string(tokens, stop, pieces, 
     assert (whole.text, whole.finish, len(whole.tokens)) == ("".join(pieces), finish, len(pieces))
 
 
+def test_a_continued_message_keeps_the_space_that_a_new_turn_loses():
+    assert texts(run("byte fallback", words(" the"))) == ["the"]
+    assert texts(run("byte fallback", words(" the"), prompt=Chat([], {"continue_final_message": True}))) == [" the"]
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_split_characters_wait_and_invalid_bytes_do_not(kind):
     events = run(kind, [*"🙂".encode(), *words("ing"), *"中文".encode(), *words("ing"), *"文".encode()[:2]])

@@ -108,3 +108,15 @@ def test_documents_need_a_template_that_reads_them():
     assert prompt_of("{{ documents[0].text }}" + TWO_ROLES, [USER], documents=documents) == "It is far.Hi;"
     with pytest.raises(ConversationError, match="no place for documents"):
         prompt_of(TWO_ROLES, [USER], documents=documents)
+
+
+def test_tools_that_a_template_never_shows_are_warned_of_once_for_each_model(caplog):
+    for template in ("{{ tools }}" + TWO_ROLES, TWO_ROLES, TWO_ROLES):
+        prompt_of(template, [USER], model="no-tools", tools=[{"function": {"name": "now"}}])
+        assert caplog.text.count("'no-tools' does not show them") == (template == TWO_ROLES)
+
+
+@pytest.mark.parametrize("fields", [{"audio": {"id": "a"}}, {"content": [{"type": "image_url", "image_url": {}}]}])
+def test_what_is_not_text_is_refused(fields):
+    with pytest.raises(RequestError, match=r"messages\[1\]"):
+        prompt_of(ANY_ROLE, [USER, {"role": "assistant", **fields}])
