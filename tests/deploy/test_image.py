@@ -88,3 +88,4 @@ def test_the_install_steps_give_a_server_that_answers_as_peft_does(tiny, tmp_pat
     with Server(tiny, *flags, command=command, cwd=tmp_path, env=variables) as server:
         assert_matches_peft(tiny, "a", prompt(5), server.complete("a", prompt(5)))
         assert "Playground" in server.call("/ui")[1]
+        assert server.status("/ui/static/main.js") == server.status("/ui/static/style.css") == 200

@@ -14,6 +14,7 @@ class AdapterListing:
     """Asks the loader which adapters there are."""
 
     def __init__(self, executor: Executor) -> None:
+        self.problems: list[str] = []  # of the sources that the latest listing could not read
         self._executor = executor
         self._listings: dict[int, asyncio.Task[pb.ListReply]] = {}  # by limit
 
@@ -26,5 +27,7 @@ class AdapterListing:
         except ShardError as error:
             raise RequestError(503, f"the adapters cannot be listed: {error}") from None
         for problem in reply.problems:
-            log.warning("The adapters of one source cannot be listed: %s", problem)
+            if problem not in self.problems:  # the status page lists again and again
+                log.warning("The adapters of one source cannot be listed: %s", problem)
+        self.problems = list(reply.problems)
         return list(reply.names)

@@ -2,9 +2,10 @@
 
 import contextlib
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
+from typing import NamedTuple
 
 from lorafleet_router.adapters.registry import AdapterRegistry, ResolvedAdapter
 from lorafleet_router.request import Json
@@ -20,7 +21,8 @@ class AdapterRecord:
 
     requests: int = 0  # requests for tokens that have ended
     failures: int = 0  # among those
-    error: str | None = None  # of the adapter itself
+    latest_failed: bool = False
+    error: str | None = None  # why the adapter itself could not be had
     digest: str | None = None  # of the current version, at its last use
 
 
@@ -32,13 +34,24 @@ class OpenRequest:
     groups: list[list[Sequence]] = field(default_factory=list)  # its sequences, once it has been admitted
 
 
+class UsedNames(NamedTuple):
+    """Within each kind, names with open requests come first, and then those that were used last."""
+
+    failing: list[str]  # those with an error of their own, and then those whose latest request failed
+    others: list[str]
+
+
 class AdapterTraffic:
     """What operators and load balancers are told of each name. It only reads the registry and the scheduler."""
 
-    def __init__(self, registry: AdapterRegistry, scheduler: Scheduler, page_bytes: int) -> None:
+    def __init__(
+        self, registry: AdapterRegistry, scheduler: Scheduler, page_bytes: int, hub_source: int | None = None
+    ) -> None:
+        """`hub_source` is the Hub's number among the sources, if it is one of them."""
         self._registry = registry
         self._scheduler = scheduler
         self._page_bytes = page_bytes
+        self._hub_source = hub_source
         self._records: OrderedDict[str, AdapterRecord] = OrderedDict()  # by name, least recently used first
         self._open: dict[str, set[OpenRequest]] = {}  # by name; no set is empty
         self._resolving = Counter[str]()  # by name, the requests that wait for its source to be checked
@@ -94,6 +107,7 @@ class AdapterTraffic:
         if not record:
             return False
         record.requests += 1
+        record.latest_failed = failed
         if failed:
             record.failures += 1
         return True
@@ -118,10 +132,21 @@ class AdapterTraffic:
         """The names that are pinned, or that requests have used and that are still on disk."""
         return {*self._registry.pinned_names, *(name for name in self._records if self._current(name))}
 
-    def recent_names(self) -> list[str]:
-        """The names that requests have used, latest first."""
-        first_uses = [name for name in self._resolving if name not in self._records]
-        return [*first_uses, *reversed(self._records)]
+    def used_names(self, listed: Container[str] | None) -> UsedNames:
+        """The names that requests have used. With all that the sources have `listed`, deleted ones are left out."""
+        broken = []
+        failed = []
+        others = []
+        for name in dict.fromkeys([*self._open, *reversed(self._records)]):
+            if listed is not None and name not in listed and not self._may_be_unlisted(name):
+                continue
+            if self._last_error(name):
+                broken.append(name)
+            elif self._record(name).latest_failed:
+                failed.append(name)
+            else:
+                others.append(name)
+        return UsedNames(failing=broken + failed, others=others)
 
     def names_on_device(self) -> frozenset[str]:
         pages = self._scheduler.pages
@@ -190,6 +215,14 @@ class AdapterTraffic:
         resolved = self._current(name)
         update_error = resolved.update_error if resolved else ""
         return self._record(name).error or update_error or None
+
+    def _may_be_unlisted(self, name: str) -> bool:
+        """Whether a name that no source lists still matters: it holds memory, or it is the Hub's, which has no list."""
+        if name in self._open or self._registry.is_pinned(name):
+            return True
+        if resolved := self._current(name):
+            return self._hub_source in resolved.sources
+        return self._hub_source is not None and "/" in name
 
     def _record(self, name: str) -> AdapterRecord:
         """For reading. A name that has no record gets an empty one, which is not kept."""

@@ -148,7 +148,8 @@ async def start_core(
 
     scheduler = Scheduler(warmup.budget.capacity)
     registry = AdapterRegistry(scheduler)
-    traffic = AdapterTraffic(registry, scheduler, page_bytes=warmup.info.sizes.page)
+    hub_source = len(settings.adapter_dir) + 1 if settings.adapter_source == "hub" else None  # it is searched last
+    traffic = AdapterTraffic(registry, scheduler, page_bytes=warmup.info.sizes.page, hub_source=hub_source)
     step_loop = StepLoop(scheduler, registry.source_name_of_digest)
     executor = Executor(supervisor, warmup, scheduler)
     lifetime.start_task(supervisor.run(step_loop))

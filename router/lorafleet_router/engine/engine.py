@@ -13,9 +13,10 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Container, Iterable
 from typing import TYPE_CHECKING
 
+from lorafleet_router.adapters.traffic import UsedNames
 from lorafleet_router.admission import limits
 from lorafleet_router.admission.tenants import Access
 from lorafleet_router.config import Settings
@@ -159,6 +160,15 @@ class Engine:
     async def list_adapters(self, tenant: Tenant) -> list[str]:
         return await self._core.adapters.list_names(tenant)
 
+    @property
+    def listing_problems(self) -> list[str]:
+        """Why sources were left out of the latest list of adapters, if any were."""
+        return self._core.adapters.listing.problems
+
+    async def has_chat_template(self, model: str, tenant: Tenant) -> bool:
+        """Of the base or of an adapter, which this fetches and validates."""
+        return bool((await self._core.admission.chat_config(model, tenant)).template)
+
     async def vocab_size(self, model: str, tenant: Tenant) -> int:
         """Of the base or of an adapter, whose files this validates as they are now."""
         return (await self._core.admission.chat_config(model, tenant)).vocab
@@ -171,9 +181,9 @@ class Engine:
         """The state of these adapters. This asks no source, so it is quick."""
         return self._core.traffic.describe(names)
 
-    def recent_adapters(self) -> list[str]:
-        """The names that requests have used, latest first."""
-        return self._core.traffic.recent_names()
+    def used_adapters(self, listed: Container[str] | None) -> UsedNames:
+        """The names that requests have used. With all that the sources have `listed`, deleted ones are left out."""
+        return self._core.traffic.used_names(listed)
 
     def adapter_residency(self) -> AdapterResidency:
         traffic = self._core.traffic

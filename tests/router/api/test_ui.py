@@ -1,19 +1,29 @@
-"""The status page, in headless Chromium."""
+"""The status page, in headless Chromium. All tests share one browser and one server, which the last of them kills."""
 
+import json
 import re
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.models import TinyModel, prompt
-from tests.support.server import Server, body
+from tests.support.models import TEMPLATE, TinyModel, prompt
+from tests.support.server import Server, body, wait_for
 from tests.support.tools import tool
 
 pytestmark = pytest.mark.slow
 MARKUP = "<img src=x onerror=alert(1)>"
 TENANTS = '[[tenants]]\nname = "acme"\nkey = "acme-key"\nadapters = ["acme/*"]'
 ADMIN = {"Authorization": "Bearer admin-key"}
-expect.set_options(timeout=60_000)
+COPIES = [f"copy-{number:03}" for number in range(500)]
+LONG_NAMES = [f"research/support-assistant-with-a-cosine-schedule/checkpoint-{step}" for step in (1000, 2000)]
+RUNNING = 4  # the index of that column in the table
+# Polls come ten times as often, so that tests wait less. The page's other timers are left as they are.
+QUICK_POLLS = "const later = setTimeout; window.setTimeout = (work, ms) => later(work, ms === 1000 ? 100 : ms);"
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
@@ -24,31 +34,74 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def server(browser, tmp_path_factory):
+def model(browser, tmp_path_factory):
+    """The base has no chat template, and the adapter `talker` has one."""
     model = TinyModel(tmp_path_factory.mktemp("ui"), max_position_embeddings=16384)
-    for name in ("acme/one", "other", "unused", MARKUP):
+    (model.folder / "chat_template.jinja").unlink()
+    for name in ("acme/one", "other", "talker"):
         model.add_adapter(name)
-    model.copy_adapter("other", "wrong", peft_type="<b>BOLD</b>")
+    (model.adapters / "talker/chat_template.jinja").write_text(TEMPLATE)
+    for name in ("an-unused-one", MARKUP, *LONG_NAMES):
+        model.copy_adapter("other", name)
+    for name in COPIES:
+        (model.adapters / name).symlink_to("other")
+    model.copy_adapter("other", "zz-Wrong", peft_type="<b>BOLD</b>")
+    return model
+
+
+@pytest.fixture(scope="module")
+def fleet(model):
+    """A server with keys and a small pool. `zz-Wrong` has failed, and then each of the 500 copies has been used."""
     tenants = model.folder.parent / "tenants.toml"
     tenants.write_text(TENANTS)
-    with Server(model, "--tenants", tenants, "--admin-key", "admin-key") as server:
-        yield server
+    keys = ("--tenants", tenants, "--api-key", "api-key", "--admin-key", "admin-key")
+    with Server(model, *keys, "--adapter-memory-fraction", 0.002, faults=["slow-steps"]) as fleet:
+        assert use(fleet, "zz-Wrong") == 400
+        with ThreadPoolExecutor(32) as threads:
+            assert set(threads.map(lambda name: use(fleet, name), COPIES)) == {200}
+        yield fleet
 
 
 @pytest.fixture
-def page(browser, server):
-    """It must raise no error, break no rule of its policy, and ask nothing of any other server."""
-    page = browser.new_page()
+def open_tab(browser):
+    """Opens tabs of one window. None may raise an error, break a rule of its policy, or ask any other server."""
+    window = browser.new_context()
+    window.add_init_script(QUICK_POLLS)
     problems = []
-    urls = []
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("console", lambda line: "Content Security Policy" in line.text and problems.append(line.text))
-    page.on("request", lambda request: urls.append(request.url))
-    page.goto(f"{server.url}/ui")
-    yield page
-    page.close()
+
+    def open_tab(server, key=None):
+        def check(request):
+            if not request.url.startswith(server.url) or "-key" in request.url:
+                problems.append(request.url)
+
+        page = window.new_page()
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("console", lambda line: "Content Security Policy" in line.text and problems.append(line.text))
+        page.on("request", check)
+        page.goto(f"{server.url}/ui")
+        if key:
+            sign_in(page, key)
+        return page
+
+    yield open_tab
+    window.close()
     assert problems == []
-    assert [url for url in urls if not url.startswith(server.url) or "-key" in url] == []
+
+
+@pytest.fixture
+def page(open_tab, fleet):
+    """Signed in as the admin."""
+    page = open_tab(fleet, "admin-key")
+    expect(page.get_by_label("Model 2")).not_to_have_value("")
+    return page
+
+
+def use(fleet, name):
+    return fleet.call("/v1/completions", body(name, prompt(9), 1), ADMIN)[0]
+
+
+def keep_running(fleet, name, **fields):
+    return closing(fleet.send("/v1/completions", body(name, prompt(9), 16000, **fields), ADMIN))
 
 
 def sign_in(page, key):
@@ -60,78 +113,306 @@ def cells(page, name):
     return page.locator("#adapters tr", has=page.get_by_text(name, exact=True)).locator("td")
 
 
+def row_names(page):
+    return page.locator("#adapters td:first-child")
+
+
 def suggestions(page):
-    expect(page.get_by_label("Model 1")).to_have_value("base")
-    return [option.get_attribute("value") for option in page.locator("#names option").all()]
+    expect(page.get_by_label("Model 2")).not_to_have_value("")
+    return page.locator("#names option").evaluate_all("options => options.map(option => option.value)")
 
 
-def test_each_key_sees_only_what_it_may(page, server):
+def send(page, names, tokens=12):
+    for number, name in enumerate([*names, "", "", ""][:4], 1):
+        page.get_by_label(f"Model {number}").fill(name)
+    page.get_by_label("Tokens", exact=True).fill(str(tokens))
+    page.get_by_role("button", name="Send").click()
+
+
+def add_to_requests(page, **fields):
+    """Changes the playground's requests on their way, to give them options that it does not have."""
+    page.route("**/completions", lambda route: route.continue_(post_data=route.request.post_data_json | fields))
+
+
+def progress(page):
+    return page.locator(".lane small")
+
+
+# Keys
+
+
+def test_each_key_sees_only_what_it_may(open_tab, fleet):
+    page = open_tab(fleet)
     expect(page.get_by_role("status")).to_have_text("This server needs a key")
     sign_in(page, "guess")
     expect(page.get_by_role("status")).to_have_text("That key is not valid")
     expect(page.locator("main")).to_be_hidden()
     sign_in(page, "admin-key")
-    assert "other" in suggestions(page)
+    assert "copy-000" in suggestions(page)
     sign_in(page, "acme-key")
     assert suggestions(page) == ["base", "acme/one"]
+    expect(page.locator("#model")).to_contain_text("as the tenant acme")
     expect(page.locator("#note")).to_contain_text("shown to the --admin-key")
     expect(page.locator("#adapters tr")).to_have_count(0)
-    assert server.call("/ui/state", headers={"Authorization": "Bearer acme-key"})[1]["adapters"] is None
+    acme = {"Authorization": "Bearer acme-key"}
+    assert "copy" not in json.dumps(fleet.call("/ui/state?filter=copy&suggest=copy", headers=acme)[1])
+    assert fleet.call("/ui/model?name=talker", headers=acme)[0] == 404
+    assert fleet.status("/ui/model?name=talker") == 401
 
 
-def test_plots_budget_and_adapters_follow_the_server_and_names_stay_text(page, server):
+def test_a_wrong_admin_key_gets_a_message(open_tab, fleet):
+    page = open_tab(fleet, "api-key")
+    expect(page.get_by_role("alert")).to_contain_text("That key is not the admin key")
     sign_in(page, "admin-key")
-    expect(cells(page, "unused").nth(1)).to_have_text("source")
-    for name in (MARKUP, "wrong"):
-        server.call("/v1/completions", body(name, prompt(9), 8), ADMIN)
-    running = server.send("/v1/completions", body("other", prompt(9), 16000), ADMIN)
-    expect(cells(page, "other").nth(4)).to_have_text("1")
-    expect(page.locator("#plots")).to_contain_text(re.compile("generated [1-9].*running 1"))
-    running.close()
+    expect(row_names(page)).to_have_count(200)
+    expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_a_revoked_key_clears_the_page(page):
+    send(page, ["other"], tokens=2)
+    expect(progress(page).first).to_contain_text("the first after")
+    expect(row_names(page)).to_have_count(200)
+    page.route("**/ui/state*", lambda route: route.continue_(headers={"Authorization": "Bearer revoked"}))
+    expect(page.get_by_role("status")).to_have_text("That key is not valid")
+    expect(page.locator("main")).to_be_hidden()
+    expect(page.locator("#adapters tr, #names option")).to_have_count(0)
+    expect(page.locator(".reply")).to_have_text([""] * 4)
+
+
+def test_only_the_pages_own_files_are_served_and_run(page, fleet):
+    for name in ("absent.js", "..%2Froutes.py", "%2Fetc%2Fpasswd"):
+        assert fleet.status(f"/ui/static/{name}") == 404
+    policy = page.request.get(f"{fleet.url}/ui").headers["content-security-policy"]
+    assert "default-src 'none'; script-src 'self';" in policy
+    assert "unsafe" not in policy
+    assert "/ui/static" not in fleet.log
+
+
+# Figures
+
+
+def test_plots_budget_and_adapters_follow_the_server_and_names_stay_text(page, fleet):
+    use(fleet, MARKUP)
+    with keep_running(fleet, "other"):
+        expect(cells(page, "other").nth(RUNNING)).to_have_text("1")
+        expect(page.locator("#plots")).to_contain_text(re.compile("generated [1-9].*running 1"))
+        fleet.call("/v1/completions", body("other", prompt(9), 8), ADMIN)
     expect(cells(page, MARKUP)).to_have_text([MARKUP, "device", "8", re.compile("KiB"), "0", "0", "1", "0", ""])
-    expect(cells(page, "wrong").nth(7)).to_have_text("1")
-    expect(cells(page, "wrong").last).to_contain_text("<b>BOLD</b>")
+    expect(cells(page, "zz-Wrong").nth(7)).to_have_text("1")
+    expect(cells(page, "zz-Wrong").last).to_contain_text("<b>BOLD</b>")
     expect(page.locator("#adapters img, #adapters b")).to_have_count(0)
     for title in ("Tokens a second", "Requests", "Time to first token", "Time per token"):
         expect(page.get_by_role("img", name=title).locator("path.c0")).to_have_attribute("d", re.compile(r"^M[\d. ]+L"))
-    weights = re.search(r"weights +([\d.]+) KiB", server.log)[1]
+    weights = re.search(r"weights +([\d.]+) KiB", fleet.log)[1]
     expect(page.locator("#memory")).to_contain_text(f"Weights {float(weights):.1f} KiB")
     expect(page.locator("#limit")).to_contain_text("of 200.0 MiB")
-    page.get_by_label("Filter by name").fill("<img")
-    expect(page.locator("#adapters tr")).to_have_count(1)
+    page.get_by_label("Filter by name").fill("unused")
+    expect(cells(page, "an-unused-one").nth(1)).to_have_text("source")
 
 
-def test_the_playground_streams_to_several_adapters_side_by_side(page, server):
-    sign_in(page, "admin-key")
-    suggestions(page)
-    names = ["base", "acme/one", "other", "<i>absent</i>"]
-    messages = [{"role": "user", "content": "the quick fox"}]
-    for number, name in enumerate(names, 1):
+def test_a_full_idle_pool_says_what_is_resident(page, fleet, model):
+    names = [f"filler-{number}" for number in range(8)]
+    for number, name in enumerate(names):
+        model.copy_adapter("other", name, lora_alpha=100 + number)
+        assert use(fleet, name) == 200
+    fleet.wait_until_idle()
+    metrics = fleet.metrics()
+    assert metrics["adapter_evictions_total"] > 0
+    pool = page.locator("#memory > div", has_text="Adapter pool")
+    expect(pool).to_contain_text(f"Full, with {metrics['adapters_resident']:.0f} adapters resident")
+    expect(pool.locator(".faint")).to_have_text("0% held by requests")
+
+
+# The table
+
+
+def test_requests_are_counted_by_name_and_not_by_weights(page, fleet, model):
+    def state_of(name):
+        return fleet.call("/v1/adapters/load", {"name": name}, ADMIN)[1]
+
+    def busy():
+        states = fleet.call("/v1/adapters", headers=ADMIN)[1]["data"]
+        return {one["name"]: one["running"] for one in states if one["running"] or one["waiting"]}
+
+    with keep_running(fleet, "copy-007"):
+        expect(cells(page, "copy-007").nth(RUNNING)).to_have_text("1")
+        running = page.locator(f"#adapters td:nth-child({RUNNING + 1})").all_text_contents()
+        assert sorted(running) == ["0"] * 199 + ["1"]
+        assert busy() == {"copy-007": 1}
+
+    model.copy_adapter("other", "changing")
+    earlier = state_of("changing")["digest"]
+    model.copy_adapter("other", "changing", lora_alpha=3)
+    fleet.call("/v1/load_lora_adapter", {"lora_name": "alias", "lora_path": "changing"}, ADMIN)
+    assert state_of("changing")["digest"] != earlier
+    blend = {"inputs": "Hi", "parameters": {"merged_adapters": {"ids": ["other", "talker"], "weights": [1, 1]}}}
+    blend["parameters"] |= {"max_new_tokens": 16000, "ignore_eos_token": True}
+    with (
+        keep_running(fleet, "alias", n=3),
+        keep_running(fleet, f"changing@{earlier}", n=2),
+        keep_running(fleet, str(model.adapters / "copy-008")),
+        closing(fleet.send("/generate", blend, ADMIN)),
+    ):
+        wait_for(lambda: fleet.metrics()["requests_running"] == 7)
+        assert busy() == {"alias": 3, "changing": 2, "copy-008": 1}
+        expect(cells(page, "alias").nth(RUNNING)).to_have_text("3")
+    fleet.wait_until_idle()
+    assert busy() == {}
+
+
+def test_failing_adapters_come_first_and_the_filter_ignores_case_and_outer_spaces(page, fleet):
+    """`zz-Wrong` is last by name, and was used before 500 others."""
+    assert fleet.call("/v1/completions", body("copy-499", prompt(9), 20000), ADMIN)[0] == 400
+    expect(page.locator("#failing")).to_have_text("2 adapters failing")
+    assert row_names(page).all_text_contents()[:2] == ["zz-Wrong", "copy-499"]
+    use(fleet, "copy-499")
+    expect(page.locator("#failing")).to_have_text("1 adapter failing")
+    expect(page.locator("#note")).to_have_text(re.compile(r"^3\d\d more; filter to find them.$"))
+    for typed, found in (("  zZ-wRONG ", ["zz-Wrong"]), ("UNUSED ", ["an-unused-one"]), ("<IMG", [MARKUP]), ("?", [])):
+        page.get_by_label("Filter by name").fill(typed)
+        expect(row_names(page)).to_have_text(found)
+    expect(page.locator("#note")).to_have_text("No adapter matches the filter.")
+
+
+def test_new_adapters_appear_and_deleted_ones_go(page, fleet, model):
+    names = ["fresh-broken", "fresh-used", "fresh-idle"]
+    page.get_by_label("Filter by name").fill("fresh")
+    expect(row_names(page)).to_have_count(0)
+    for name in names:
+        model.copy_adapter("zz-Wrong" if "broken" in name else "other", name)
+    assert [use(fleet, name) for name in names[:2]] == [400, 200]
+    expect(row_names(page)).to_have_text(names)
+    page.get_by_label("Model 1").fill(" FRESH-i")
+    expect(page.locator("#names option")).to_have_count(1)
+    assert suggestions(page) == ["fresh-idle"]
+    for name in names:
+        shutil.rmtree(model.adapters / name)
+    expect(page.locator("#adapters tr, #names option")).to_have_count(0)
+
+
+def test_long_names_and_errors_can_be_read_on_a_phone(page):
+    page.set_viewport_size({"width": 360, "height": 740})
+    error = cells(page, "zz-Wrong").last
+    expect(page.locator("#failing")).to_be_in_viewport(ratio=1)
+    page.locator("#failing").click()
+    expect(error).to_be_in_viewport(ratio=1)
+    for number, name in enumerate(LONG_NAMES, 1):
         page.get_by_label(f"Model {number}").fill(name)
+    expect(page.locator(".full-name:visible")).to_contain_text(LONG_NAMES)
+    send(page, LONG_NAMES, tokens=2)
+    page.get_by_label("Filter by name").fill("checkpoint")
+    expect(row_names(page)).to_have_text(LONG_NAMES)
+    expect(page.locator(".author:visible")).to_contain_text(LONG_NAMES)
+    overflowing = "all => all.filter(one => one.scrollWidth > one.clientWidth).map(one => one.outerHTML)"
+    assert page.locator("html, .scroll, td, .author").evaluate_all(overflowing) == []
+
+
+# The playground
+
+
+def test_the_playground_streams_to_several_adapters_side_by_side(open_tab, server):
+    """On the server that has no keys, and whose base has a chat template."""
+    page = open_tab(server)
+    expect(page.get_by_label("Model 1")).to_have_value("base")
+    names = ["base", "a", "b", "<i>absent</i>"]
+    messages = [{"role": "user", "content": "the quick fox"}]
     page.get_by_label("Prompt").fill(messages[0]["content"])
-    page.get_by_label("Tokens", exact=True).fill("12")
-    page.get_by_text("Send").click()
-    expect(page.locator(".lane small")).to_contain_text([*["tokens, the first after"] * 3, "'<i>absent</i>' does not"])
+    send(page, names)
+    expect(progress(page)).to_contain_text([*["tokens, the first after"] * 3, "'<i>absent</i>' does not"])
     fields = {"messages": messages, "max_tokens": 12, "temperature": 0}
-    answers = [server.call("/v1/chat/completions", fields | {"model": name}, ADMIN)[1] for name in names[:3]]
+    answers = [server.call("/v1/chat/completions", fields | {"model": name})[1] for name in names[:3]]
     texts = [answer["choices"][0]["message"]["content"] for answer in answers]
     assert page.locator(".answer").all_text_contents() == [*texts, ""]
     assert len(set(texts)) == 3
 
 
-def test_model_output_stays_text_and_stop_ends_the_work(page, server):
-    """The requests are changed on their way, to make the model write markup, and then to make it go on."""
-    extra = {"guided_choice": [MARKUP]}
-    page.route("**/v1/chat/completions", lambda route: route.continue_(post_data=route.request.post_data_json | extra))
-    sign_in(page, "acme-key")
-    suggestions(page)
-    page.get_by_text("Send").click()
-    expect(page.locator(".answer")).to_have_text([MARKUP, MARKUP, "", ""])
-    expect(page.locator(".answer *")).to_have_count(0)
+def test_an_adapters_own_chat_template_is_used_when_the_base_has_none(page, fleet):
+    page.get_by_label("Prompt").fill("the quick fox")
+    send(page, ["talker", "base", "zz-Wrong"])
+    expect(progress(page)).to_contain_text(["the first after", "the first after", "cannot be served", ""])
+    fields = {"max_tokens": 12, "temperature": 0}
+    messages = [{"role": "user", "content": "the quick fox"}]
+    chat = fleet.call("/v1/chat/completions", fields | {"model": "talker", "messages": messages}, ADMIN)[1]
+    plain = fleet.call("/v1/completions", fields | {"model": "base", "prompt": "the quick fox"}, ADMIN)[1]
+    texts = [chat["choices"][0]["message"]["content"], plain["choices"][0]["text"]]
+    assert page.locator(".answer").all_text_contents() == [*texts, "", ""]
 
-    extra = {"ignore_eos": True, "max_tokens": 16000}
-    page.get_by_text("Send").click()
-    expect(page.locator(".lane small")).to_have_text(["Streaming", "Streaming", "", ""])
-    page.get_by_text("Stop", exact=True).click()
-    expect(page.locator(".lane small")).to_have_text(["Stopped", "Stopped", "", ""])
-    server.wait_until_idle()
+
+def test_an_answer_keeps_its_models_name_and_is_marked_if_cut_off(page, fleet):
+    add_to_requests(page, guided_choice=[MARKUP])
+    digest = fleet.call("/v1/adapters/load", {"name": "other"}, ADMIN)[1]["digest"]
+    send(page, ["other", "base"], tokens=3)
+    page.get_by_label("Model 1").fill("talker")
+    expect(page.locator(".cut")).to_have_text([*["Cut off at the limit of 3 tokens"] * 2, "", ""])
+    page.get_by_label("Model 2").fill("")
+    expect(page.locator(".author")).to_have_text([f"other@{digest[:12]}", "base", "", ""])
+
+    send(page, ["base"], tokens=64)
+    expect(progress(page).first).to_contain_text("the first after")
+    expect(page.locator(".author")).to_have_text(["base", "", "", ""])
+    expect(page.locator(".answer")).to_have_text([MARKUP, "", "", ""])
+    expect(page.locator(".answer *, .cut:visible")).to_have_count(0)
+
+
+def test_stop_stops_whatever_is_in_the_form(page, fleet):
+    add_to_requests(page, ignore_eos=True)
+    send(page, ["base", "other"], tokens=16000)
+    expect(progress(page)).to_have_text(["Streaming", "Streaming", "", ""])
+    page.get_by_label("Prompt").fill("")
+    page.get_by_label("Tokens", exact=True).fill("-1")
+    page.get_by_role("button", name="Stop").click()
+    expect(progress(page)).to_have_text(["Stopped", "Stopped", "", ""])
+    expect(page.locator(".cut")).to_have_text([*["Cut off before its end"] * 2, "", ""])
+    expect(page.get_by_role("button", name="Send")).to_be_enabled()
+    fleet.wait_until_idle()
+
+
+def test_tabs_that_stream_leave_a_connection_for_the_figures(open_tab, fleet):
+    first, second = tabs = [open_tab(fleet, "admin-key") for _ in range(2)]
+    queued = "Waiting for answers in other tabs to end"
+    for tab, expected in zip(tabs, (["Streaming"] * 4, ["Streaming", queued, queued, queued]), strict=True):
+        add_to_requests(tab, ignore_eos=True)
+        suggestions(tab)
+        send(tab, ["base"] * 4, tokens=16000)
+        expect(progress(tab)).to_have_text(expected)
+    third = open_tab(fleet, "admin-key")
+    for tab in (first, second, third):
+        expect(tab.locator("#plots")).to_contain_text("running 5")
+        expect(tab.get_by_role("status")).to_have_text("Serving")
+
+    first.close(run_before_unload=True)  # as a person closes it
+    expect(progress(second)).to_have_text(["Streaming"] * 4)
+    add_to_requests(third, ignore_eos=True)
+    send(third, ["base"] * 2, tokens=16000)
+    expect(progress(third)).to_have_text(["Streaming", queued, "", ""])
+    third.get_by_role("button", name="Stop").click()
+    expect(progress(third)).to_have_text(["Stopped", "Stopped", "", ""])
+    expect(third.locator("#plots")).to_contain_text("running 4")
+
+
+# This comes last, since it ends the server.
+
+
+def test_the_figures_of_a_frozen_or_dead_server_are_dimmed_and_dated(page, fleet):
+    def expect_stale(status):
+        expect(page.get_by_role("status")).to_have_text(status)
+        expect(page.locator("#stale-note")).to_have_text(re.compile(r"not live.* last updated on .*\d:\d\d:\d\d"))
+        expect(page.locator("#plots")).not_to_contain_text(re.compile("now|ago"))
+        for figures in page.locator(".figures").all():
+            expect(figures).to_have_css("opacity", "0.45")
+
+    fleet.process.send_signal(signal.SIGSTOP)
+    expect_stale("Waiting for the server")
+    fleet.process.send_signal(signal.SIGCONT)
+    expect(page.get_by_role("status")).to_have_text("Serving")
+    expect(page.locator("#stale-note")).to_be_hidden()
+    expect(page.locator("#plots")).to_contain_text("now")
+    expect(page.locator("#plots")).to_have_css("opacity", "1")
+
+    add_to_requests(page, ignore_eos=True)
+    send(page, ["base"], tokens=16000)
+    expect(progress(page).first).to_have_text("Streaming")
+    fleet.process.kill()
+    expect_stale("No answer from the server")
+    expect(progress(page).first).to_have_text("The connection to the server was lost")
+    expect(page.locator(".cut").first).to_have_text("Cut off before its end")

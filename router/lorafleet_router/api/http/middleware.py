@@ -25,6 +25,7 @@ ERROR_SHAPE = "error_shape"  # a function from a RequestError to a status and a 
 
 # These paths are polled all the time, so only a POST to one of them is logged.
 UNLOGGED = {"/health", "/live", "/metrics", "/", "/ping", "/startup", "/ui/state"}
+UNLOGGED_FOLDER = "/ui/static/"  # the status page's files, a dozen for each visit
 encode = msgspec.json.Encoder().encode
 
 
@@ -49,7 +50,8 @@ async def handle_request(request: web.Request, handler: Handler) -> web.StreamRe
         report.outcome = response.status
     finally:
         connection.set_busy(False)
-        if request.method == "POST" or request.path not in UNLOGGED:
+        is_routine = request.path in UNLOGGED or request.path.startswith(UNLOGGED_FOLDER)
+        if request.method == "POST" or not is_routine:
             request.app[ENGINE].finish(report)
     # A client that kept its connection to a server that cannot generate would send its retries there too.
     should_go_elsewhere = response.status == 503 and request.app[ENGINE].unhealthy_reason

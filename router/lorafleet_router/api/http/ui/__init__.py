@@ -1,0 +1,8 @@
+"""The status page. It is plain HTML, CSS and JavaScript modules, with no build step and nothing from another host.
+
+routes.py         serves the page's files, and the private routes that it calls
+figures.py        the load, the latencies and the memory budget
+adapter_table.py  which adapters the table shows
+listing.py        the adapters' names, kept fresh without making a poll wait for a source
+static/           the page. Start at main.js
+"""
