@@ -21,7 +21,7 @@ class Lifetime(contextlib.AsyncExitStack):
 
     def start_task(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         """Runs the work in the background until the stack closes. If it raises, that is the `failure`."""
-        task = asyncio.create_task(work, name=work.__qualname__)
+        task = asyncio.create_task(work)
         task.add_done_callback(self._task_ended)
         self.callback(task.cancel)
         return task
@@ -32,6 +32,6 @@ class Lifetime(contextlib.AsyncExitStack):
         elif task.cancelling():  # it was told to stop
             error = None
         else:
-            error = RuntimeError(f"{task.get_name()} ended, because something that it awaited was cancelled")
+            error = RuntimeError(f"a task ended because something that it awaited was cancelled: {task.get_coro()}")
         if error and not self.failure.done():
             self.failure.set_result(error)

@@ -29,7 +29,7 @@ def test_only_a_task_that_nobody_stopped_is_a_failure():
             awaited = asyncio.get_running_loop().create_future()
             lifetime.start_task(wait_on(awaited))
             awaited.cancel()
-            assert "wait_on ended" in str(await lifetime.failure)
+            assert "wait_on" in str(await lifetime.failure)
         await asyncio.wait([lasting])
         assert lasting.cancelled()
 

@@ -31,6 +31,7 @@ def test_live_but_unready_until_warm_then_a_drain_at_sigterm_to_the_group(tiny):
         assert server.status("/live") == 200
         assert server.status("/health") == 503
         assert server.refusal("a")[0] == 503
+        assert server.send("/v1/models").getresponse().will_close  # so that a retry may reach another replica
         server.fault("slow-start", on=False)
         server.wait_until_healthy()
 

@@ -7,13 +7,16 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
+from grpc import insecure_channel
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 import lorafleet
 from tests.support.proxy import Proxy
 from tests.support.server import Server, wait_for
 
 POOLED = 5  # idle connections in one client, which is more than the three tries that OpenAI's client makes
-LONG = 400  # tokens
+LONG = 1000  # tokens
 
 
 def ask_openai(client):
@@ -74,12 +77,15 @@ def test_no_request_fails_while_a_service_moves_from_a_draining_server_to_a_new_
         Proxy(old.grpc_port) as grpc,
         openai.OpenAI(base_url=f"http://{http.address}/v1", api_key="-") as pooling,
         lorafleet.Client(grpc.address) as streaming,
+        insecure_channel(grpc.address) as watcher,
         ThreadPoolExecutor(1) as thread,
     ):
         # Responses that are open together each have a connection, which stays in the pool once they are read.
         for response in [pooling.models.with_streaming_response.list().__enter__() for _ in range(POOLED)]:
             response.read()
         assert http.connections == POOLED
+        health = HealthStub(watcher).Watch(HealthCheckRequest())
+        wait_for(lambda: next(health).status == HealthCheckResponse.SERVING)
         http_stream = old.stream("a", "Hi", LONG).read(1)
         grpc_stream = streaming.generate_stream("Hi", max_tokens=LONG, ignore_eos=True)
         first_piece = next(grpc_stream)
@@ -93,6 +99,7 @@ def test_no_request_fails_while_a_service_moves_from_a_draining_server_to_a_new_
             grpc.backend = server.grpc_port
             old.process.terminate()
             wait_for(lambda: old.status("/health") == 503)
+            assert next(health).status == HealthCheckResponse.NOT_SERVING
             assert ask_openai(pooling) == 1
             assert ask_lorafleet(streaming) == 1
             wait_for_answers()

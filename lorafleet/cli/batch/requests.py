@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lorafleet_router.errors import StartError
+from lorafleet_router.errors import StartError, quoted
 
 ROUTES = ("/v1/chat/completions", "/v1/completions")
 
@@ -53,11 +53,13 @@ def read_requests(source: Path) -> Iterator[BatchRequest]:
     """One for each line that is not blank. A line that cannot be sent has a `problem`, and spoils no other."""
     custom_ids: set[str | None] = set()
     for number, line in _read_lines(source):
+        fields = {}
         try:
             fields = json.loads(line.encode())
             problem = _find_problem(fields, custom_ids)
+        except json.JSONDecodeError as error:  # its own message would call every line "line 1"
+            problem = f"it is not valid JSON: {error.msg}, at column {error.pos + 1}"
         except (ValueError, RecursionError) as error:
-            fields = {}
             problem = f"it is not valid JSON: {error}"
         custom_id = _custom_id(fields)
         if problem:
@@ -90,8 +92,10 @@ def _find_problem(fields: Any, earlier_ids: set[str | None]) -> str | None:
         return "it must be an object with a text as custom_id"
     if fields["custom_id"] in earlier_ids:
         return "an earlier line has the same custom_id"
-    if str(fields.get("method", "POST")).upper() != "POST" or fields.get("url") not in ROUTES:
-        return f"method must be POST, and url {' or '.join(ROUTES)}"
+    if str(fields.get("method", "POST")).upper() != "POST":
+        return f"method must be POST, not {quoted(str(fields['method']))}"
+    if fields.get("url") not in ROUTES:
+        return f"url must be {' or '.join(ROUTES)}, not {quoted(str(fields.get('url', '')))}"
     if not isinstance(fields.get("body"), dict):
         return "body must be an object"
     return None

@@ -174,6 +174,10 @@ def test_a_grpc_stream_is_drained_at_sigterm(running):
     """Last, because it ends the server."""
     stream = connect(running).generate_stream("Hi", max_tokens=60, ignore_eos=True)
     first = next(stream)
+    idle = running.send("/live")
+    idle.getresponse().read()
     running.process.terminate()
+    assert idle.sock.recv(1) == b""
     assert sum(len(piece.token_ids) for piece in (first, *stream)) == 60
     assert running.process.wait(30) == 0
+    assert "Traceback" not in running.log
