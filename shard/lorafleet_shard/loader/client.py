@@ -64,9 +64,14 @@ class LoaderClient:
 
     def _forward(self, method: Callable[..., Any], request: Message, context: grpc.ServicerContext) -> Any:
         """Returns the loader's reply, or ends the router's call with the loader's error."""
+        # Only the loader that has had the call from its start is killed. The calls that hung in the last one reach
+        # their deadlines one after another, and would otherwise kill each successor before it could serve anyone.
+        process = self._process
         try:
             return self._call(method, request, context)
         except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED and process:
+                process.kill()  # the only way to take back a thread that hangs in a read
             if _loader_died(error):
                 context.abort(grpc.StatusCode.INTERNAL, "the loader process died twice")
             context.set_trailing_metadata(tuple(error.trailing_metadata() or ()))
@@ -78,13 +83,7 @@ class LoaderClient:
         retry=retry_if_exception(_loader_died), stop=stop_after_attempt(2), wait=wait_fixed(RESTART_DELAY), reraise=True
     )
     def _call(self, method: Callable[..., Any], request: Message, context: grpc.ServicerContext) -> Any:
-        process = self._process
-        try:
-            return method(request, timeout=context.time_remaining() - REPORT_SECONDS, wait_for_ready=True)
-        except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED and process:
-                process.kill()  # the only way to take back a thread that hangs in a read
-            raise
+        return method(request, timeout=context.time_remaining() - REPORT_SECONDS, wait_for_ready=True)
 
     def _keep_running(self, command: list[str]) -> None:
         """Starts a new loader whenever the last one ends, for as long as this process lives."""
