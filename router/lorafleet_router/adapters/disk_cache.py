@@ -37,7 +37,8 @@ class DiskCache:
         self._watchers: dict[int, set[str]] = {}  # see `watch_removals`
         self._removal_slots = asyncio.Semaphore(REMOVALS_AT_ONCE)
         self._room_queue = FairSemaphore(1)  # its one slot is held by the adapter that gets the next room
-        self._waiting_for_room = 0
+        self._waiting_for_room = Counter[str]()  # the new adapters in that queue, by tenant; no count is zero
+        self._requests = Counter[str]()  # by tenant, those that hold an unpinned version
         self._released = asyncio.Event()
         self._has_warned_of_disk = False
 
@@ -72,6 +73,17 @@ class DiskCache:
             self._released.set()
             self._trim()
 
+    @contextlib.contextmanager
+    def hand_over(self, version: AdapterVersion, tenant: str) -> Iterator[None]:
+        """During the block, a hold on the version counts as one of this tenant's requests. Then it is released."""
+        count = 0 if self._registry.is_pinned_version(version) else 1  # the end of such a request makes no room
+        self._requests[tenant] += count
+        try:
+            yield
+        finally:
+            self._requests[tenant] -= count
+            self.release(version)
+
     def evict(self, version: AdapterVersion) -> bool:
         """Has the file removed. Returns False instead if a request, a pin or a copy to the device needs it."""
         if self._holders[version] or self._registry.device_needs_file(version):
@@ -94,8 +106,12 @@ class DiskCache:
                 await self._wait_for_release()
 
     async def wait_behind_new_adapters(self, tenant: str, version: AdapterVersion) -> None:
-        """Requests for cached adapters take turns with the new ones, or they could keep the cache full for ever."""
-        if self._waiting_for_room and not self._registry.is_pinned_version(version):
+        """Requests for cached adapters take turns with the new ones, or they could keep the cache full for ever.
+
+        A tenant that holds files can make its own room, so until it holds none, only its own requests wait for it.
+        """
+        must_wait = any(other == tenant or not self._requests[other] for other in self._waiting_for_room)
+        if must_wait and not self._registry.is_pinned_version(version):
             async with self._room_queue.slot(tenant):
                 pass
 
@@ -152,12 +168,12 @@ class DiskCache:
 
     @contextlib.asynccontextmanager
     async def _first_in_line(self, tenant: str) -> AsyncIterator[None]:
-        self._waiting_for_room += 1
+        self._waiting_for_room[tenant] += 1
         try:
             async with self._room_queue.slot(tenant):
                 yield
         finally:
-            self._waiting_for_room -= 1
+            self._waiting_for_room -= Counter([tenant])
 
     async def _wait_for_release(self) -> None:
         self._released.clear()

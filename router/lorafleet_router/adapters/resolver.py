@@ -85,10 +85,8 @@ class AdapterResolver:
                 resolved = self._hold_with_digest(source_name, shown_as, digest, current)
             finally:
                 self._cache.release(current.version)
-        try:
+        with self._cache.hand_over(resolved.version, tenant):
             yield resolved
-        finally:
-            self._cache.release(resolved.version)
 
     async def recheck_failing(self) -> None:
         """Runs for ever. Keeps checking the adapters whose update failed, so that a repair shows with no request."""

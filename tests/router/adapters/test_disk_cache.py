@@ -69,6 +69,25 @@ def test_a_popular_adapter_cannot_keep_a_cold_one_out_of_a_full_cache_and_leaver
     run(scenario())
 
 
+def test_a_tenant_that_fills_the_cache_holds_up_only_itself_but_one_that_has_nothing_in_it_gets_its_turn():
+    async def scenario():
+        adapters = Adapters(FakeExecutor(), cache_bytes=10)
+        ends = asyncio.Event()
+        requests = []
+        for name, tenant in (("hot", "flood"), ("cold", "flood"), ("hot", "flood"), ("hot", "other")):
+            requests.append(adapters.start(name, tenant, until=None if requests else ends))
+            await settle()
+        assert [request.done() for request in requests] == [False, False, False, True]
+        for name, tenant in (("new", "third"), ("hot", "other")):
+            requests.append(adapters.start(name, tenant))
+            await settle()
+        assert not requests[-1].done()
+        ends.set()
+        await asyncio.gather(*requests)
+
+    run(scenario())
+
+
 class LoaderOnThreads:
     """An executor whose one node is a real loader in this process."""
 
