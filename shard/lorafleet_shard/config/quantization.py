@@ -12,6 +12,7 @@ Config = Mapping[str, Any]
 BITS = {"int4": 4, "nf4": 4, "fp4": 4, "int8": 8, "fp8": 8}  # in one weight of each kind
 RUN = 8  # in memory, each group of columns that share a scale is padded to whole runs of this many
 BITSANDBYTES_BLOCK = 64  # the weights that share a scale in bitsandbytes' 4-bit formats, by default
+FP8_BLOCK = 128  # the rows and the columns that share a scale in Transformers' FP8, by default
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class QuantScheme:
     block_rows: int = 1  # the rows that share a scale in the file
     symmetric: bool = True  # if not, a compressed-tensors checkpoint has zero points
     act_order: bool = False  # GPTQ's desc_act: a group's columns need not be adjacent
+    blocks_assumed: bool = False  # the config gives no block size, so the file may have a scale for each row or tensor
 
     def group_size(self, inputs: int) -> int:
         """The columns that share a scale, in a matrix with this many inputs."""
@@ -62,6 +64,18 @@ ONLINE_SCHEMES = {
     "bitsandbytes": QuantScheme("dense", "int8"),
     "fp8": QuantScheme("dense", "fp8"),
 }
+# What each preset of compressed-tensors does to the weights. Some differ only in what they do to activations.
+PRESET_WEIGHTS: dict[str, Config] = {
+    "UNQUANTIZED": {},
+    **{name: {"num_bits": 4, "group_size": 128} for name in ("W4A4", "W4A8", "W4A16", "W4AFP8")},
+    "W4A16_ASYM": {"num_bits": 4, "group_size": 128, "symmetric": False},
+    "W8A16": {"num_bits": 8, "group_size": 128},
+    "W8A8": {"num_bits": 8},
+    "INT8": {"num_bits": 8},
+    "FP8": {"type": "float"},
+    "FP8_DYNAMIC": {"type": "float"},
+    "FP8_BLOCK": {"type": "float", "block_structure": [128, 128]},
+}
 
 
 def parse_quantization(config: Config, flag: str) -> QuantizationConfig | None:
@@ -73,7 +87,8 @@ def parse_quantization(config: Config, flag: str) -> QuantizationConfig | None:
     if not config:
         return None
     try:
-        config = {name: value for name, value in config.items() if value is not None}
+        # A null stands for a field's default, except that a null block size means no blocks.
+        config = {name: value for name, value in config.items() if value is not None or name == "weight_block_size"}
         if config.get("load_in_4bit") or config.get("load_in_8bit"):  # the oldest such configs name no method
             config = {"quant_method": "bitsandbytes"} | config
         method = _one_of(config, "quant_method", list(METHODS))
@@ -134,9 +149,13 @@ def _fp8(config: Config) -> QuantizationConfig:
     _one_of(config, "fmt", ["e4m3"], default="e4m3")
     # GPTQModel sets this. Its scales have the usual name, but divide the weights instead of multiplying them.
     _refuse(config, "weight_scale_semantics")
-    rows, columns = config.get("weight_block_size", (1, -1))
     skipped = config.get("modules_to_not_convert") or config.get("ignored_layers", ())
-    scheme = QuantScheme("bytes", "fp8", group=_group_size(columns), block_rows=_group_size(rows) or 1)
+    if "weight_block_size" not in config and config["quant_method"].lower() == "fp8":
+        # Transformers takes that for its default blocks, while AutoFP8 writes it for a scale per tensor.
+        scheme = QuantScheme("bytes", "fp8", group=FP8_BLOCK, block_rows=FP8_BLOCK, blocks_assumed=True)
+    else:
+        rows, columns = config.get("weight_block_size") or (1, -1)
+        scheme = QuantScheme("bytes", "fp8", group=_group_size(columns), block_rows=_group_size(rows) or 1)
     return _all_projections_except(skipped, scheme)
 
 
@@ -152,18 +171,27 @@ def _compressed_tensors(config: Config) -> QuantizationConfig:
     _one_of(config.get("sparsity_config", {}), "format", ["dense"], default="dense")
     _one_of(config, "quantization_status", ["compressed", "frozen"], default="compressed")
     schemes: dict[str, QuantScheme] = {}  # by target
-    for group in config.get("config_groups", {}).values():
-        if not isinstance(group, Mapping) or not group.get("weights"):
-            raise ModelError("config_groups in quantization_config are supported only if each describes its weights")
+    for name, given in config.get("config_groups", {}).items():
+        group = given if isinstance(given, Mapping) else {"targets": given, "weights": _preset_weights(name)}
+        if not group.get("weights"):  # it quantises only activations, which stay unquantised here
+            continue
         format = group.get("format") or config.get("format")
         schemes |= dict.fromkeys(group["targets"], _compressed_tensors_scheme(group["weights"], format))
     if not schemes:
-        raise ModelError("quantization_config has no config_groups, so it does not say how the weights are stored")
+        raise ModelError("quantization_config has no config_groups that say how the weights are stored")
     # The most specific target decides: names come first, then patterns, then the class.
     targets = sorted(schemes, key=lambda target: (target == "Linear", target.startswith("re:"), target))
     rules: list[Rule] = [(pattern(target), None) for target in config.get("ignore", ())]
     rules += [(pattern(target), schemes[target]) for target in targets]
     return QuantizationConfig(schemes[targets[-1]], tuple(rules))
+
+
+def _preset_weights(name: str) -> Config:
+    """A group may be only a list of targets, under the name of one of the library's presets."""
+    if name.upper() not in PRESET_WEIGHTS:
+        supported = ", ".join(PRESET_WEIGHTS)
+        raise ModelError(f"the preset {name!r} in quantization_config is not supported; these are: {supported}")
+    return PRESET_WEIGHTS[name.upper()]
 
 
 def _compressed_tensors_scheme(weights: Config, format: str | None) -> QuantScheme:
@@ -172,7 +200,8 @@ def _compressed_tensors_scheme(weights: Config, format: str | None) -> QuantSche
     number_type = _one_of(weights, "type", ["int"] if packed else ["int", "float"], default="int")
     bits = _one_of(weights, "num_bits", [4, 8] if packed else [8], default=8)
     symmetric = _one_of(weights, "symmetric", [True, False] if number_type == "int" else [True], default=True)
-    _one_of(weights, "strategy", ["tensor", "channel", "group", "block"])
+    if weights.get("strategy"):  # if not, it follows from the group size
+        _one_of(weights, "strategy", ["tensor", "channel", "group", "block"])
     _refuse(weights, "dynamic")
     rows, columns = weights.get("block_structure") or (1, weights.get("group_size") or -1)
     return QuantScheme(

@@ -7,7 +7,7 @@ Each format has a function that checks a module's tensors and returns a `Quantiz
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from lorafleet_shard.quantization.weight import LEVELS, ColumnPermutation, Quant
 PIECE = 1 << 22  # weights that are unpacked at a time, which bounds the temporary memory while a model loads
 NAMED_FLOATS = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 FLOATS = tuple(NAMED_FLOATS.values())
+SCALES = (*FLOATS, torch.float8_e8m0fnu)  # the dtypes of scales in FP8 and compressed-tensors checkpoints
 AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # AWQ interleaves eight outputs in a word: output i is the code at AWQ_ORDER[i]
 
 
@@ -184,6 +185,10 @@ def _fp8_or_compressed_tensors(stored: StoredTensors, scheme: QuantScheme) -> Qu
     inputs = stored.inputs
     bits = BITS[scheme.kind]
     device = stored.device
+    # Despite its name, weight_scale_inv multiplies the codes just as weight_scale does.
+    scale_name = "weight_scale_inv" if "weight_scale_inv" in stored.tensors else "weight_scale"
+    if scheme.blocks_assumed and stored.take(scale_name, SCALES).shape in ((), (1,), (1, 1), (outputs,), (outputs, 1)):
+        scheme = replace(scheme, group=0, block_rows=1)
     group_size = scheme.group_size(inputs)
     num_groups = math.ceil(inputs / group_size)
     is_integer = scheme.kind != "fp8"
@@ -191,9 +196,7 @@ def _fp8_or_compressed_tensors(stored: StoredTensors, scheme: QuantScheme) -> Qu
     shapes: list[tuple[int, ...]] = [(math.ceil(outputs / scheme.block_rows), num_groups)]
     if not scheme.group:  # one scale for each row, or one for the whole matrix
         shapes += [(outputs,), (), (1,), (1, 1)]
-    # Despite its name, weight_scale_inv multiplies the codes just as weight_scale does.
-    scale_name = "weight_scale_inv" if "weight_scale_inv" in stored.tensors else "weight_scale"
-    scales = stored.take(scale_name, (*FLOATS, torch.float8_e8m0fnu), *shapes).reshape(-1, num_groups)
+    scales = stored.take(scale_name, SCALES, *shapes).reshape(-1, num_groups)
     rows_per_scale = scheme.block_rows if len(scales) > 1 else outputs
 
     if scheme.format == "words":

@@ -8,6 +8,7 @@ from lorafleet_shard.errors import ModelError
 AWQ = {"quant_method": "awq", "bits": 4}
 GPTQ = {"quant_method": "gptq", "bits": 4}
 UP = "model.layers.1.mlp.up_proj"
+ATTENTION = {"targets": ["LlamaAttention"], "weights": None, "input_activations": {"num_bits": 8, "type": "float"}}
 
 
 def compressed(format="pack-quantized", **weights):
@@ -41,6 +42,8 @@ def compressed(format="pack-quantized", **weights):
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         (compressed() | {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
         (compressed() | {"config_groups": {}}, "no config_groups"),
+        (compressed() | {"config_groups": {"NVFP4": ["Linear"]}}, "preset 'NVFP4' .* W4A16"),
+        (compressed() | {"config_groups": {"attention": ATTENTION}}, "no config_groups that say"),
         ("awq", "not valid"),
     ],
 )
@@ -68,6 +71,18 @@ def test_a_checkpoint_is_not_quantised_twice():
         ({"quant_method": "fp8", "ignored_layers": [UP]}, None),
         ({"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}, QuantScheme("bytes", "fp8")),
         (compressed(actorder="group"), QuantScheme("words", "int4", 128, act_order=True)),
+        (compressed(strategy=None), QuantScheme("words", "int4", 128)),
+        (compressed(strategy=None, group_size=-1), QuantScheme("words", "int4")),
+        (
+            compressed() | {"config_groups": {"attention": ATTENTION, "w4a16_asym": ["Linear"]}},
+            QuantScheme("words", "int4", 128, symmetric=False),
+        ),
+        (
+            compressed("float-quantized") | {"config_groups": {"FP8_BLOCK": ["Linear"]}},
+            QuantScheme("bytes", "fp8", 128, block_rows=128),
+        ),
+        ({"quant_method": "fp8"}, QuantScheme("bytes", "fp8", 128, block_rows=128, blocks_assumed=True)),
+        ({"quant_method": "fp8", "weight_block_size": None}, QuantScheme("bytes", "fp8")),
     ],
 )
 def test_older_spellings_are_understood(config, scheme):

@@ -65,6 +65,16 @@ def test_quantising_while_loading_gives_the_numbers_of_the_librarys_own_checkpoi
     assert_holds(matrices(plain().folder, flag), read_back(written() / name))
 
 
+@pytest.mark.parametrize("grid", [(2, 3), (256, 1), (1, 1)])
+def test_fp8_without_a_block_size_has_the_blocks_that_its_scales_show(grid):
+    codes = torch.randn(256, 384, generator=torch.Generator().manual_seed(0)).to(torch.float8_e4m3fn)
+    scales = torch.arange(1.0, 1 + grid[0] * grid[1]).view(grid)
+    stored = StoredTensors("up_proj", {"weight": codes, "weight_scale_inv": scales}, codes.shape, torch.device("cpu"))
+    matrix = open_matrix(stored, parse_quantization({"quant_method": "fp8"}, ""))
+    expected = codes.float() * torch.kron(scales, torch.ones(256 // grid[0], 384 // grid[1]))
+    assert torch.equal(matrix.dense(range(256), range(384), torch.float32), expected)
+
+
 @pytest.mark.parametrize("flag", ["bitsandbytes-nf4", "bitsandbytes", "fp8"])
 def test_rows_of_zeros_stay_zero_and_odd_widths_work(flag):
     weight = torch.randn(7, 45, generator=torch.Generator().manual_seed(0))
