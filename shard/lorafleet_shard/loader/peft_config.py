@@ -33,8 +33,27 @@ IGNORED_FIELDS = frozenset(
         "velora_config",
     }
 )
+# Notes that trainers and people add to the file. PEFT does not know them, and none can stand for a feature.
+NOTE_FIELDS = regex.compile(
+    r"""
+    unsloth_.*
+    | lora_dtype | lorap_lr_ratio | lorap_emb_lr  # ms-swift's, for training only
+    | (transformers|torch|trl|axolotl|swift|llamafactory|bitsandbytes|accelerate)_version
+    | _name_or_path | _commit_hash
+    | _*(comments?|notes?) | description | authors? | license | tags | created_(at|by) | trained_(at|by|on|with)
+    | learning_rate | (num_(train_)?)?epochs | batch_size | datasets? | run_(id|name)
+    """,
+    regex.VERBOSE,
+)
+# PEFT's fields for variants that are not served. Unlike an unknown field, none of them may simply be removed.
+UNSUPPORTED_FIELDS = frozenset(
+    {"arrow_config", "kasa_config", "layer_replication", "megatron_config", "target_parameters", "use_bdlora"}
+)
+# Initialisations that alter the base model's weights, in a way that PEFT can fold into a plain LoRA.
+CONVERTIBLE_INITS = ("pissa", "corda", "astra", "olora", "lora_ga")
 # Initialisations that leave the base model's weights as they are.
 SUPPORTED_INITS = ("gaussian", "orthogonal", "eva", "mica", "nora")
+MERGE_ADVICE = "merge this adapter into its base and serve the result as the model"
 # The time limit for matching one regular expression. Whoever made the adapter wrote it, and it may backtrack for ever.
 PATTERN_SECONDS = 0.1
 
@@ -122,13 +141,9 @@ def read_config(data: bytes) -> LoraConfig:
         raise AdapterError(f"peft_type is {config.peft_type!r}; only LORA is supported")
     if config.task_type.upper() != "CAUSAL_LM":
         raise AdapterError(f"task_type is {config.task_type!r}; only CAUSAL_LM is supported")
-    if isinstance(config.init_lora_weights, str) and config.init_lora_weights.lower() not in SUPPORTED_INITS:
-        raise AdapterError(
-            f"init_lora_weights is {config.init_lora_weights!r}, which alters the base model's weights; convert it "
-            "to plain LoRA with save_pretrained(..., path_initial_model_for_weight_conversion=...)"
-        )
-    known = IGNORED_FIELDS | set(LoraConfig.__struct_fields__)
-    refused = [name for name, value in fields.items() if value and name not in known]
+    _check_init(config.init_lora_weights)
+    switched_on = [name for name, value in fields.items() if value]
+    refused = [name for name in switched_on if name in UNSUPPORTED_FIELDS]
     if config.alora_invocation_tokens:
         # Activated LoRA must leave the positions before its invocation alone, and these options would change them.
         others = ("modules_to_save", "trainable_token_indices", "use_dora", "bias")
@@ -140,9 +155,27 @@ def read_config(data: bytes) -> LoraConfig:
     if refused:
         raise AdapterError(
             f"adapter_config.json switches on {', '.join(refused)}, which is not supported; "
-            "train a plain LoRA, or merge this adapter into its base and serve the result as the model"
+            f"train a plain LoRA, or {MERGE_ADVICE}"
+        )
+    known = IGNORED_FIELDS | set(LoraConfig.__struct_fields__)
+    if unknown := [name for name in switched_on if name not in known and not NOTE_FIELDS.fullmatch(name)]:
+        raise AdapterError(
+            f"adapter_config.json sets {', '.join(map(repr, unknown))}, which this server does not know and which may "
+            "change the answers; if that is only a note from the trainer, remove it from the file, or else "
+            f"{MERGE_ADVICE}"
         )
     return config
+
+
+def _check_init(init: bool | str) -> None:
+    if isinstance(init, bool) or init.lower() in SUPPORTED_INITS:
+        return
+    advice = MERGE_ADVICE
+    if init.lower().startswith(CONVERTIBLE_INITS):
+        advice = "convert it to plain LoRA with save_pretrained(..., path_initial_model_for_weight_conversion=...)"
+    elif init.lower() == "loftq":
+        advice = "save the base that LoftQ made, serve that as the model, and set init_lora_weights to true"
+    raise AdapterError(f"init_lora_weights is {init!r}, so the adapter may need other base weights; {advice}")
 
 
 def _selects(selector: list[str] | str, path: str) -> bool:

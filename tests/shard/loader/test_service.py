@@ -104,7 +104,9 @@ def test_tensors_that_cannot_all_be_used_refuse_the_adapter_by_key(model, stack,
         ({"trainable_token_indices": [3]}, "trainable_token_indices calls for"),
         ({"trainable_token_indices": [999]}, "below 320"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
-        ({"use_next_years_idea": True}, "use_next_years_idea"),
+        ({"use_next_years_idea": True}, "'use_next_years_idea'.* remove it from the file"),
+        ({"init_lora_weights": "loftq"}, "save the base that LoftQ made"),
+        ({"kasa_config": {"beta": 1}}, "kasa_config, which is not supported; train a plain LoRA"),
         ({"target_modules": ["q_proj"]}, "target_modules"),
         ({"layers_to_transform": 0}, "layers.1"),
         ({"exclude_modules": ".*v_proj"}, "v_proj"),
@@ -116,6 +118,12 @@ def test_a_config_that_cannot_be_honoured_is_refused_by_name(model, stack, name,
     model.copy_adapter("a", name, **config)
     with pytest.raises(AdapterError, match=message):
         stack.prepare(name)
+
+
+def test_a_trainers_notes_in_the_config_give_the_same_adapter(model, stack, name):
+    notes = {"unsloth_training_method": "qlora", "unsloth_load_in_4bit": True, "lorap_emb_lr": 1e-6, "_comment": "v2"}
+    model.copy_adapter("a", name, transformers_version="5.17.0", **notes)
+    assert stack.prepare(name) == stack.prepare("a")
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
