@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from lorafleet_router.errors import StartError
 from lorafleet_shard.config import sizes
@@ -74,8 +75,11 @@ def model_folder(model: str, files: list[str]) -> Path:
 
 
 def _download(model: str, files: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import get_session, snapshot_download
 
+    hooks = get_session().event_hooks["request"]
+    if _limit_silence not in hooks:
+        hooks.append(_limit_silence)
     try:
         repository, _, revision = model.partition("@")
         folder = Path(snapshot_download(repository, revision=revision or None, allow_patterns=files))
@@ -86,6 +90,14 @@ def _download(model: str, files: list[str]) -> Path:
         return folder
     except Exception as error:  # its own errors, its HTTP library's and the disk's have no common type
         raise StartError(f"{model!r} is not a folder, and the Hugging Face Hub did not supply it: {error}") from None
+
+
+def _limit_silence(request: Any) -> None:
+    """Gives a timeout to a request that has none, so that a Hub that never answers leads to the cached model."""
+    from huggingface_hub.constants import HF_HUB_ETAG_TIMEOUT
+
+    timeouts = request.extensions["timeout"]  # in seconds, for connecting, reading and so on
+    request.extensions["timeout"] = {phase: seconds or HF_HUB_ETAG_TIMEOUT for phase, seconds in timeouts.items()}
 
 
 if __name__ == "__main__":

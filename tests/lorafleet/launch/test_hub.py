@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import socket
 import subprocess
 import sys
 import threading
@@ -54,3 +55,16 @@ def test_the_files_that_the_index_names_are_downloaded_and_no_other_weights(tmp_
         folder = Path(subprocess.check_output([sys.executable, "-c", program], env=env, text=True).strip())
         hub.shutdown()
     assert {path.name for path in folder.iterdir()} == set(FILES) - {"consolidated.safetensors"}
+
+
+def test_a_hub_that_never_answers_leads_to_the_cached_model(tmp_path):
+    repository = tmp_path / "hub/models--org--m"
+    for path, text in (("refs/main", COMMIT), (f"snapshots/{COMMIT}/config.json", "{}")):
+        (repository / path).parent.mkdir(parents=True)
+        (repository / path).write_text(text)
+    program = "from lorafleet.launch import hub; print(hub.model_folder('org/m', ['config.json']))"
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        env = environment(HF_ENDPOINT=endpoint, HF_HOME=str(tmp_path), HF_HUB_OFFLINE="0", HF_HUB_ETAG_TIMEOUT="1")
+        printed = subprocess.check_output([sys.executable, "-c", program], env=env, text=True, timeout=60)
+    assert Path(printed.strip()) == repository / "snapshots" / COMMIT
