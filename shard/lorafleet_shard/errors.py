@@ -21,8 +21,15 @@ class AdapterNotFoundError(AdapterError):
     """No source has an adapter of this name."""
 
 
-class FilesChangedError(AdapterError):
-    """An adapter's files changed while they were being read."""
+class IncompleteAdapterError(AdapterError):
+    """One of the adapter's files is missing or cut off, as it would be in the middle of a copy."""
+
+
+class StillWrittenError(SourceError):
+    """An adapter's files are being written, so they may not belong together."""
+
+    def __init__(self, sign: str = "they keep changing") -> None:
+        super().__init__(f"its files are still being written ({sign}); try again when that is over")
 
 
 class DiskFullError(Exception):

@@ -2,7 +2,9 @@
 
 import contextlib
 import hashlib
+import io
 import json
+import random
 import shutil
 import socket
 import subprocess
@@ -15,7 +17,10 @@ import boto3
 import botocore
 import psutil
 import pytest
+from botocore.response import StreamingBody
 
+from lorafleet_shard.errors import SourceError
+from lorafleet_shard.loader.sources.s3 import S3Source
 from tests.support.models import prompt
 from tests.support.server import Server, assert_matches_peft, free_port, together, wait_for
 from tests.support.tools import tool
@@ -75,6 +80,8 @@ def hub(tiny):
             revision = parts[3] if len(parts) > 3 else "main"
             commit = COMMITS.get(revision, revision)
             server.requests.append((self.command, self.path))
+            if parts[1] == "limited":
+                return self.reply(429, b"", RateLimit='"api";r=0;t=200')
             if parts[1] == "flaky" and server.failures:
                 server.failures -= 1
                 return self.reply(500, b"")
@@ -132,6 +139,10 @@ def server(tiny, env, tmp_path_factory):
         yield server
 
 
+def listed(server, path="/v1/models", field="id"):
+    return {entry[field] for entry in server.call(path)[1]["data"]}
+
+
 def upload(s3, folder, prefix):
     for name in FILES:
         s3.put_object(Bucket="adapters", Key=f"{prefix}/{name}", Body=(folder / name).read_bytes())
@@ -145,6 +156,16 @@ def test_of_10000_adapters_only_the_one_asked_for_is_read(tiny, server):
     assert not (server.scratch / "reads").exists()
     assert_serves(tiny, server, "customer-7777", "c")
     assert (server.scratch / "reads").read_text() == "customer-7777\n"
+
+
+def test_among_10000_adapters_a_new_one_and_a_deleted_one_show_at_once(tiny, server):
+    before = listed(server)
+    assert len(before) > 10_000
+    folder = tiny.copy_adapter("a", 'newcomers/"first",')
+    assert listed(server) == before | {'newcomers/"first",'}
+    assert listed(server, "/v1/adapters", "name") >= {'newcomers/"first",', "customer-9999"}
+    shutil.rmtree(folder)
+    assert listed(server) == before
 
 
 def test_hub_adapters_by_revision_are_downloaded_once_and_leave_no_second_copy(tiny, hub, server):
@@ -195,6 +216,19 @@ def test_a_name_reaches_nothing_outside_the_sources(tiny, s3, hub, server):
     assert hub.requests == []
 
 
+def test_a_multipart_upload_passes_the_stores_checksum_unless_a_byte_is_changed(s3, env, monkeypatch):
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    data = random.Random(0).randbytes(11 << 20)
+    s3.upload_fileobj(io.BytesIO(data), "adapters", f"private/large/{FILES[1]}")
+    snapshot = S3Source("s3://adapters/private").look("large")
+    assert snapshot.read(FILES[1]) == data
+    read = StreamingBody.read
+    monkeypatch.setattr(StreamingBody, "read", lambda body, amt=None: read(body, amt).replace(data[-8:], bytes(8)))
+    with pytest.raises(SourceError, match="does not match its checksum"):
+        snapshot.read(FILES[1])
+
+
 def test_a_later_source_does_not_stand_in_for_an_adapter_that_is_shadowing_it_or_being_replaced(tiny, s3, server):
     upload(s3, tiny.adapters / "b", "live/both")
     folder = tiny.copy_adapter("a", "both")
@@ -219,6 +253,13 @@ def test_a_hung_source_does_not_delay_new_adapters_from_an_earlier_one(tiny, s3,
     assert server.metrics()["requests_waiting"] == 20
     s3.process.resume()
     assert {client.getresponse().status for client in stuck} == {404}
+
+
+def test_the_end_of_the_hubs_rate_limit_reaches_the_client(server):
+    """From here on, this server leaves the Hub alone."""
+    response = server.send("/v1/completions", {"model": "org/limited", "prompt": [5]}).getresponse()
+    assert response.status == 503
+    assert 190 < int(response.headers["Retry-After"]) <= 200
 
 
 def test_s3_adapters_are_listed_served_replaced_and_outlast_an_outage(tiny, s3, server):

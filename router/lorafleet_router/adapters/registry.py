@@ -98,6 +98,11 @@ class AdapterRegistry:
         return self._versions.keys()
 
     @property
+    def source_names(self) -> Collection[str]:
+        """Those that have a version in the disk cache. This is a live view."""
+        return self._resolved.keys()
+
+    @property
     def failing(self) -> Mapping[str, float]:
         """The source names that stay at their last good version, and since when. This is a live view."""
         return self._failing

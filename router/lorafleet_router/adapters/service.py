@@ -7,15 +7,15 @@ from cachetools import LRUCache
 
 from lorafleet_router.adapters import failures, names
 from lorafleet_router.adapters.disk_cache import DiskCache
-from lorafleet_router.adapters.listing import AdapterListing
+from lorafleet_router.adapters.listing import AdapterListing, with_names
 from lorafleet_router.adapters.names import Location
 from lorafleet_router.adapters.registry import AdapterRegistry, ResolvedAdapter
 from lorafleet_router.adapters.resolver import AdapterResolver, Freshness
-from lorafleet_router.adapters.traffic import AdapterTraffic, OpenRequest
+from lorafleet_router.adapters.traffic import AdapterStates, AdapterTraffic, OpenRequest
 from lorafleet_router.config import Settings
 from lorafleet_router.errors import RequestError, quoted
 from lorafleet_router.executor.executor import Executor
-from lorafleet_router.request import MAX_NAME_LENGTH, OPERATOR, Blend, Json, Tenant
+from lorafleet_router.request import MAX_NAME_LENGTH, OPERATOR, Blend, Tenant
 
 ALL_BLENDS = "(blend)"  # the name under which metrics count every blend
 MAX_ALIASES = 16384
@@ -39,7 +39,7 @@ class AdapterService:
         self._registry = registry
         self._traffic = traffic
         self._resolver = resolver
-        self.listing = AdapterListing(executor)
+        self.listing = AdapterListing(executor, settings.base_name)
         self._cache = cache
         self._executor = executor
         self._lora_modules = {name for name, _ in settings.lora_modules}
@@ -59,7 +59,7 @@ class AdapterService:
 
     async def preload(self) -> None:
         """Fetches the adapters that the flags name. Waits for the loader in any case, so that no request has to."""
-        await self.listing.list_sources(limit=1)
+        await self.listing.first_name()
         for name, _ in self._settings.lora_modules:
             async with self._resolver.use(name, shown_as=name, tenant=OPERATOR.name):
                 pass
@@ -68,12 +68,11 @@ class AdapterService:
                 pass
 
     async def list_names(self, tenant: Tenant) -> list[str]:
-        found = {*await self.listing.list_sources(), *self._registry.aliases} - {self._settings.base_name}
-        return sorted(filter(tenant.may_use, found))
+        return await self.listing.names(tenant, self._registry.aliases)
 
-    async def describe_all(self) -> list[Json]:
+    async def describe_all(self) -> AdapterStates:
         listed = await self.list_names(OPERATOR)  # first, as requests change the registry meanwhile
-        return self._traffic.describe(sorted({*listed, *self._traffic.names_in_use()}))
+        return self._traffic.describe_many(with_names(listed, self._traffic.names_in_use()))
 
     def track_request(
         self, model: str | Blend | None, tenant: Tenant, choices: int

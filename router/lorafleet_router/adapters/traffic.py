@@ -41,6 +41,15 @@ class UsedNames(NamedTuple):
     others: list[str]
 
 
+@dataclass(frozen=True)
+class AdapterStates:
+    """The states of many adapters, most of which nothing has touched."""
+
+    names: Iterable[str]
+    touched: dict[str, Json]  # by name
+    untouched: Json  # the state of each of the others, but for its name
+
+
 class AdapterTraffic:
     """What operators and load balancers are told of each name. It only reads the registry and the scheduler."""
 
@@ -167,6 +176,13 @@ class AdapterTraffic:
     def describe(self, names: Iterable[str]) -> list[Json]:
         """The state of each, as GET /v1/adapters gives it."""
         return [self._describe_one(name) for name in names]
+
+    def describe_many(self, names: Iterable[str]) -> AdapterStates:
+        """Like `describe`, at a cost that does not grow with the number of adapters that lie unused in a source."""
+        registry = self._registry
+        touched = {*self._records, *self._open, *registry.pinned_names, *registry.aliases, *registry.source_names}
+        states = {name: self._describe_one(name) for name in touched}
+        return AdapterStates(names=names, touched=states, untouched=self._describe_one(""))
 
     def _describe_one(self, name: str) -> Json:
         record = self._record(name)

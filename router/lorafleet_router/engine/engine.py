@@ -16,7 +16,7 @@ import time
 from collections.abc import AsyncIterator, Container, Iterable
 from typing import TYPE_CHECKING
 
-from lorafleet_router.adapters.traffic import UsedNames
+from lorafleet_router.adapters.traffic import AdapterStates, UsedNames
 from lorafleet_router.admission import limits
 from lorafleet_router.admission.tenants import Access
 from lorafleet_router.config import Settings
@@ -173,7 +173,7 @@ class Engine:
         """Of the base or of an adapter, whose files this validates as they are now."""
         return (await self._core.admission.chat_config(model, tenant)).vocab
 
-    async def describe_all_adapters(self) -> list[Json]:
+    async def describe_all_adapters(self) -> AdapterStates:
         """The state of every adapter that the sources list, or that is in use."""
         return await self._core.adapters.describe_all()
 
@@ -276,13 +276,13 @@ class Engine:
             shard_output=self._log_handler.write,
             lifetime=lifetime,
         )
-        adapters = await core.adapters.listing.list_sources(limit=1)
+        adapter = await core.adapters.listing.first_name()
         graphs = f", {core.warmup.graphs} graphs" if core.warmup.graphs else ""
         log.info("Model: %s (%s%s)", self.settings.base_name, core.warmup.info.summary, graphs)
-        if self.settings.adapter_dir and not adapters:
+        if self.settings.adapter_dir and not adapter:
             log.warning("There is no adapter under --adapter-dir yet")
         log.info("%s", core.warmup.budget.table())
-        return adapters[0] if adapters else self.settings.base_name
+        return adapter or self.settings.base_name
 
     def stop_admitting(self) -> None:
         """New requests get a 503, and open ones go on."""

@@ -74,7 +74,7 @@ class LoaderClient:
                 process.kill()  # the only way to take back a thread that hangs in a read
             if _loader_died(error):
                 context.abort(grpc.StatusCode.INTERNAL, "the loader process died twice")
-            context.set_trailing_metadata(tuple(error.trailing_metadata() or ()))
+            context.set_trailing_metadata(tuple((item.key, item.value) for item in error.trailing_metadata() or ()))
             context.abort(error.code(), error.details() or "")
 
     # A call during which the loader dies is tried once more, since it may not have been the cause. Without the wait,

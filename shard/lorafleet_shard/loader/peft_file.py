@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lorafleet_shard.config.modules import VISION_PREFIXES, strip_wrappers
-from lorafleet_shard.errors import AdapterError
+from lorafleet_shard.errors import AdapterError, IncompleteAdapterError
 from lorafleet_shard.loader.sources import WEIGHTS
 from lorafleet_shard.lora.packed import raw_bytes
 
@@ -140,7 +140,7 @@ def _read_tensors(files: Mapping[str, bytes]) -> dict[str, Tensor]:
         try:
             return safetensors.torch.load(files[safetensors_name])
         except (safetensors.SafetensorError, KeyError, ValueError) as error:
-            raise AdapterError(f"{safetensors_name} is empty, cut off or damaged ({error})") from None
+            raise IncompleteAdapterError(f"{safetensors_name} is empty, cut off or damaged ({error})") from None
     try:
         loaded = torch.load(io.BytesIO(files[pickle_name]), map_location="cpu", weights_only=True)
     except Exception:  # a damaged pickle can raise nearly anything

@@ -11,21 +11,28 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 
 import grpc
 import torch
 from google.protobuf.json_format import Parse
-from tenacity import retry, retry_if_exception_type, stop_after_attempt
+from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from lorafleet_proto import BLEND_PREFIX, RETRY_AFTER_KEY, shard_pb2_grpc
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.lora_layout import choose_lora_layout
-from lorafleet_shard.errors import AdapterError, AdapterNotFoundError, DiskFullError, FilesChangedError, SourceError
+from lorafleet_shard.errors import (
+    AdapterError,
+    AdapterNotFoundError,
+    DiskFullError,
+    IncompleteAdapterError,
+    SourceError,
+    StillWrittenError,
+)
 from lorafleet_shard.loader import disk_space
 from lorafleet_shard.loader.added_tokens import read_added_tokens
 from lorafleet_shard.loader.blend import blend
+from lorafleet_shard.loader.listing import Listing
 from lorafleet_shard.loader.peft_reader import PeftAdapter
 from lorafleet_shard.loader.post_processor import read_text_frame
 from lorafleet_shard.loader.sources import TEXT_FILES, TOOL_TEMPLATE, Snapshot, Source, folders
@@ -33,7 +40,8 @@ from lorafleet_shard.lora import packed
 from lorafleet_shard.models import load_model_config
 from lorafleet_shard.models.checkpoint import Checkpoint
 
-READ_ATTEMPTS = 3  # for an adapter whose files change while they are read
+COPY_WAIT_SECONDS = 10  # for files that are being written, if no earlier version can be served meanwhile
+COPY_POLL_SECONDS = 0.25
 REMEMBERED_REFUSALS = 4096  # entries, after which all are forgotten
 REMEMBERED_LOOKS = 4096  # likewise
 SLOW_LOOK_SECONDS = 0.1  # a folder that takes longer is on a network, and is treated as S3 is
@@ -59,6 +67,7 @@ class Loader(shard_pb2_grpc.ShardServicer):
         self._large_lock = threading.Lock()
         self._restore_lock = threading.Lock()
         self._sources = _open_sources(launch)
+        self._listing = Listing(self._sources)
         self._launch = launch
         self._cache = Path(launch.cache_dir)
 
@@ -84,18 +93,14 @@ class Loader(shard_pb2_grpc.ShardServicer):
         return pb.ReleaseReply()
 
     def ListAdapters(self, request: pb.ListRequest, context: grpc.ServicerContext) -> pb.ListReply:
-        reply = pb.ListReply()
-        names = list[str]()
-        for source in self._sources:
-            remaining = request.limit - len(names) if request.limit else None
-            try:
-                names += islice(source.names(), remaining)
-            except SourceError as error:
-                reply.problems.append(str(error))
-        reply.names.extend(sorted(set(names)))
-        return reply
+        return self._listing.list_adapters(request)
 
-    @retry(retry=retry_if_exception_type(FilesChangedError), stop=stop_after_attempt(READ_ATTEMPTS), reraise=True)
+    @retry(
+        retry=retry_if_exception_type(StillWrittenError),
+        wait=wait_fixed(COPY_POLL_SECONDS),
+        stop=stop_after_delay(COPY_WAIT_SECONDS),
+        reraise=True,
+    )
     def prepare(self, request: pb.PrepareRequest) -> pb.PrepareReply:
         """Finds an adapter, and writes a packed file for each shard unless those in the cache are up to date."""
         self._cache.mkdir(parents=True, exist_ok=True)
@@ -108,9 +113,15 @@ class Loader(shard_pb2_grpc.ShardServicer):
         settled = all(snapshot.settled for snapshot in snapshots)
         is_cached = request.digest and self._is_packed(request.digest)
         # While the files are still being written, the cached version stays in use.
-        if is_cached and (reply.stamp == request.stamp or not settled):
+        if is_cached and (reply.stamp == request.stamp or not settled or _unfinished_copy(snapshots)):
             reply.unchanged = True
             return reply
+        if temporary_file := _unfinished_copy(snapshots):
+            raise StillWrittenError(f"a copy is filling {temporary_file!r}")
+        # Files that have only just changed are taken at once if they are all new, or if the router knows the adapter
+        # and has been told to load it again.
+        if not request.sources and not all(snapshot.settled or snapshot.is_new for snapshot in snapshots):
+            raise StillWrittenError
         key = (request.name, reply.stamp, request.max_pages)
         if reason := self._refusals.get(key):
             raise AdapterError(reason)
@@ -122,9 +133,14 @@ class Loader(shard_pb2_grpc.ShardServicer):
                 self._found[request.name] = (snapshots, reply)
             return reply
         with self._large_lock if reply.large else nullcontext():
-            files = [snapshot.read_all(self._max_weight_bytes(request.max_pages)) for snapshot in snapshots]
+            try:
+                files = [snapshot.read_all(self._max_weight_bytes(request.max_pages)) for snapshot in snapshots]
+            except IncompleteAdapterError:
+                if not settled:  # the missing file may be about to arrive
+                    raise StillWrittenError from None
+                raise
             if not is_remote and self._find_all(names, last_sources)[1].stamp != reply.stamp:
-                raise FilesChangedError("its files keep changing; try again when they are written")
+                raise StillWrittenError
             try:
                 return self._pack(files, recipe, request.max_pages, reply)
             except AdapterError as error:
@@ -132,6 +148,8 @@ class Loader(shard_pb2_grpc.ShardServicer):
                     self._refusals.clear()
                 if settled:  # otherwise a quick repair might leave the stamp as it is
                     self._refusals[key] = str(error)
+                elif isinstance(error, IncompleteAdapterError):
+                    raise StillWrittenError from None
                 raise
 
     def _max_weight_bytes(self, max_pages: int) -> int:
@@ -224,6 +242,10 @@ class Loader(shard_pb2_grpc.ShardServicer):
         if self._launch.dummy_weights:
             raise AdapterError("it builds on the base model's weights, which --load-format dummy does not have")
         return Checkpoint(Path(self._launch.model_dir), self._model_config, torch.device("cpu"), torch.float32)
+
+
+def _unfinished_copy(snapshots: Sequence[Snapshot]) -> str | None:
+    return next(filter(None, (snapshot.unfinished_copy() for snapshot in snapshots)), None)
 
 
 def _blend_digest(recipe: pb.Blend, adapters: Sequence[PeftAdapter], text: object) -> str:

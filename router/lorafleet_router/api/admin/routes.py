@@ -7,6 +7,7 @@ from aiohttp import web
 
 from lorafleet_router.api.http.bodies import read_body, takes
 from lorafleet_router.api.http.middleware import ENGINE, REPORT, bearer_key, json_response
+from lorafleet_router.api.http.name_lists import list_response
 from lorafleet_router.engine import Engine
 from lorafleet_router.request import MAX_NAME_LENGTH
 
@@ -40,7 +41,8 @@ class Load(Unload):
 @routes.get("/v1/adapters")
 async def describe_adapters(http: web.Request) -> web.Response:
     """Admin: the state of each adapter."""
-    return json_response({"object": "list", "data": await _engine_for_admin(http).describe_all_adapters()})
+    states = await _engine_for_admin(http).describe_all_adapters()
+    return list_response(states.names, name_field="name", usual=states.untouched, unusual=states.touched)
 
 
 @routes.post("/v1/adapters/load")

@@ -6,6 +6,7 @@ from aiohttp import web
 
 from lorafleet_router.api.http.bodies import read_object, takes
 from lorafleet_router.api.http.middleware import ENGINE, REPORT, EventStream, authenticate, json_response
+from lorafleet_router.api.http.name_lists import list_response
 from lorafleet_router.api.openai.requests import ChatBody, CompletionBody, parse
 from lorafleet_router.api.openai.responses import ResponseBuilder
 from lorafleet_router.errors import RequestError
@@ -36,7 +37,8 @@ async def models(http: web.Request) -> web.Response:
     base = engine.settings.base_name
     names = [base, *await engine.list_adapters(authenticate(http))]
     context = engine.info().max_total_tokens
-    return json_response({"object": "list", "data": [_describe(name, base, context) for name in names]})
+    of_adapter = _describe("", base, context)
+    return list_response(names, name_field="id", usual=of_adapter, unusual={base: _describe(base, base, context)})
 
 
 @routes.get("/v1/models/{name:.+}")

@@ -1,10 +1,10 @@
 """Where adapters come from: folders, S3 and the Hugging Face Hub. A name reaches nothing outside them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from lorafleet_shard.errors import AdapterError
+from lorafleet_shard.errors import AdapterError, IncompleteAdapterError
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in PEFT's order of preference
@@ -26,9 +26,12 @@ class Snapshot:
     stamp: str  # changes whenever a file does
     read: Callable[[str], bytes]  # fetches the file of this name
     settled: bool = True  # see SETTLE_SECONDS
+    is_new: bool = False  # all of it was written just now, so no file can be left from an earlier version
+    # The temporary file of a copy that is under way, if any. It is a function since most looks need not know.
+    unfinished_copy: Callable[[], str | None] = lambda: None
     trust_seconds: float = 1  # how long before the router should ask again
     # A look costs a request, so it is made only once. `read` must give the files as they were then, or raise
-    # `FilesChangedError`.
+    # `StillWrittenError`.
     remote: bool = False
 
     @property
@@ -42,9 +45,9 @@ class Snapshot:
         """
         weights = next((name for name in WEIGHTS if name in self.sizes), None)
         if CONFIG not in self.sizes:
-            raise AdapterError(f"its folder has no {CONFIG}")
+            raise IncompleteAdapterError(f"its folder has no {CONFIG}")
         if weights is None:
-            raise AdapterError(f"its folder has no {WEIGHTS[0]}")
+            raise IncompleteAdapterError(f"its folder has no {WEIGHTS[0]}")
         if self.sizes[weights] > max_weight_bytes:
             raise AdapterError(
                 f"{weights} has {self.sizes[weights]:,} bytes, and the adapter pool takes no file over "
@@ -57,11 +60,13 @@ class Snapshot:
 
 
 class Source(Protocol):
-    """A place that holds adapters. `look` finds one's files without reading them, and `names` lists them all."""
+    """A place that holds adapters. Many threads call it at once."""
 
-    def look(self, name: str) -> Snapshot | None: ...
+    def look(self, name: str) -> Snapshot | None:
+        """Finds an adapter's files, without reading them."""
 
-    def names(self) -> Iterator[str]: ...
+    def names(self, limit: int = 0) -> Sequence[str]:
+        """Lists up to `limit` adapters, or all. Listing all again must be cheap, and keep their order."""
 
 
 def is_safe(name: str) -> bool:

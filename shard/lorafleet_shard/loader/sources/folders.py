@@ -1,14 +1,17 @@
 """Adapters in local folders. Links inside one are followed, because its owner made them."""
 
+import contextlib
 import errno
-import os
 import stat
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from lorafleet_shard.errors import AdapterError
 from lorafleet_shard.loader.sources import CONFIG, FILES, SETTLE_SECONDS, WEIGHTS, Snapshot, is_safe
+from lorafleet_shard.loader.sources.copies import find_unfinished_copy
+from lorafleet_shard.loader.sources.folder_index import FolderIndex
 
 
 class FolderSource:
@@ -16,24 +19,13 @@ class FolderSource:
 
     def __init__(self, root: str) -> None:
         self._root = Path(root)
+        self._index = FolderIndex(root)
 
     def look(self, name: str) -> Snapshot | None:
         return _look(self._root / name) if is_safe(name) else None
 
-    def names(self, below: str = "", ancestors: frozenset[int] = frozenset()) -> Iterator[str]:
-        """The adapters in the subfolder `below`. `ancestors` has the inodes of the folders above, to stop at a loop."""
-        folder = self._root / below
-        try:
-            if below and any((folder / name).exists() for name in (CONFIG, *WEIGHTS)):
-                yield below
-            if (inode := folder.stat().st_ino) in ancestors:
-                return
-            with os.scandir(folder) as entries:
-                children = [f"{below}/{entry.name}".removeprefix("/") for entry in entries if entry.is_dir()]
-        except OSError:
-            return
-        for child in sorted(filter(is_safe, children)):
-            yield from self.names(child, ancestors | {inode})
+    def names(self, limit: int = 0) -> Sequence[str]:
+        return self._index.first_names(limit) if limit else self._index.names()
 
 
 class NamedFolders:
@@ -45,8 +37,8 @@ class NamedFolders:
     def look(self, name: str) -> Snapshot | None:
         return _look(Path(self._folders[name])) if name in self._folders else None
 
-    def names(self) -> Iterator[str]:
-        return iter(self._folders)
+    def names(self, limit: int = 0) -> Sequence[str]:
+        return sorted(self._folders)[: limit or None]
 
 
 def _look(folder: Path) -> Snapshot:
@@ -72,6 +64,22 @@ def _look(folder: Path) -> Snapshot:
         (name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         for name, status in present.items()
     ]
-    settled = all(abs(time.time() - status.st_ctime) >= SETTLE_SECONDS for status in present.values())
-    sizes = {name: status.st_size for name, status in present.items()}
-    return Snapshot(sizes=sizes, stamp=repr(versions), read=read, settled=settled)
+    fresh = {name for name, status in present.items() if _is_fresh(status.st_ctime)}
+    is_new = False
+    if fresh and fresh >= present.keys() & {CONFIG, *WEIGHTS}:
+        # Writing over a file leaves its folder's time as it was, while creating one does not.
+        with contextlib.suppress(OSError):
+            is_new = _is_fresh(folder.stat().st_ctime)
+    return Snapshot(
+        sizes={name: status.st_size for name, status in present.items()},
+        stamp=repr(versions),
+        read=read,
+        settled=not fresh,
+        is_new=is_new,
+        unfinished_copy=partial(find_unfinished_copy, folder),
+    )
+
+
+def _is_fresh(changed_at: float) -> bool:
+    """The clock of a network disk may be ahead of this machine's."""
+    return abs(time.time() - changed_at) < SETTLE_SECONDS

@@ -1,20 +1,30 @@
 """Adapters under an S3 prefix. Endpoint and credentials are the operator's, found as the AWS tools find them."""
 
 import contextlib
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import boto3
 from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError
+from botocore.exceptions import BotoCoreError, ClientError, FlexibleChecksumError, NoCredentialsError
+from botocore.httpchecksum import StreamingChecksumBody
 from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
-from lorafleet_shard.errors import FilesChangedError, SourceError
-from lorafleet_shard.loader.sources import CONFIG, FILES, SETTLE_SECONDS, TOOL_TEMPLATE, Snapshot, is_safe
+from lorafleet_shard.errors import SourceError, StillWrittenError
+from lorafleet_shard.loader.sources import CONFIG, FILES, SETTLE_SECONDS, TOOL_TEMPLATE, WEIGHTS, Snapshot, is_safe
+from lorafleet_shard.loader.sources.s3_checksums import Response, find_checksum
+from lorafleet_shard.loader.sources.s3_index import S3Index
 
 ATTEMPTS = 3
 TRUST_SECONDS = 2  # longer than for a local folder, since each look is a request
+DAMAGED_SECONDS = 10  # before an object that failed its checksum is worth downloading again
+# With these answers, the credentials may have been replaced since the client read them.
+STALE_CREDENTIALS = ("ExpiredToken", "InvalidAccessKeyId", "InvalidToken", "SignatureDoesNotMatch")
+PARTS_NOT_SUPPORTED = (400, 405, 416, 501)  # how a store may answer a question about one part of an object
 MAX_KEY_BYTES = 900  # for an adapter's folder, which leaves room for a file's name within S3's limit of 1,024
 OPTIONS = Config(
     connect_timeout=3,  # seconds
@@ -25,7 +35,7 @@ OPTIONS = Config(
 
 
 class _BrokenDownloadError(SourceError):
-    """An object's body ended early. boto3 retries a failed request by itself, but not this."""
+    """An object's body ended early, or was damaged. boto3 retries a failed request by itself, but not this."""
 
 
 class S3Source:
@@ -35,6 +45,8 @@ class S3Source:
         self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
         self._prefix = f"{prefix.strip('/')}/".removeprefix("/")
         self._client: Any = None
+        self._client_lock = threading.Lock()  # making a client is slow, so threads share one attempt
+        self._index = S3Index(self._list_names)
 
     def look(self, name: str) -> Snapshot | None:
         folder = f"{self._prefix}{name}/"
@@ -46,47 +58,104 @@ class S3Source:
         present = {file: listed[file] for file in FILES if file in listed}
         stamp = repr([(file, entry["ETag"], entry["Size"]) for file, entry in present.items()])
         # S3's times are in whole seconds, so a file may be a second newer than it seems.
-        settled = all(
-            abs(time.time() - entry["LastModified"].timestamp()) >= SETTLE_SECONDS + 1 for entry in present.values()
-        )
+        fresh = {
+            file
+            for file, entry in present.items()
+            if abs(time.time() - entry["LastModified"].timestamp()) < SETTLE_SECONDS + 1
+        }
         sizes = {file: entry["Size"] for file, entry in present.items()}
+        self._index.record(name, exists=CONFIG in present)
+        return Snapshot(
+            sizes=sizes,
+            stamp=stamp,
+            read=lambda file: self._read(folder + file, sizes[file], present[file]["ETag"]),
+            settled=not fresh,
+            is_new=fresh >= present.keys() & {CONFIG, *WEIGHTS},
+            trust_seconds=TRUST_SECONDS,
+            remote=True,
+        )
 
-        def read(file: str) -> bytes:
-            return self._read(folder + file, sizes[file], present[file]["ETag"])
+    def names(self, limit: int = 0) -> Sequence[str]:
+        return list(islice(chain.from_iterable(self._list_names()), limit)) if limit else self._index.names()
 
-        return Snapshot(sizes=sizes, stamp=stamp, read=read, settled=settled, trust_seconds=TRUST_SECONDS, remote=True)
-
-    def names(self) -> Iterator[str]:
-        keys = (entry["Key"].removeprefix(self._prefix).rpartition("/") for entry in self._list(Prefix=self._prefix))
-        return (folder for folder, _, file in keys if file == CONFIG and is_safe(folder))
+    def _list_names(self) -> Iterator[list[str]]:
+        """The adapters on each page of a listing of all keys."""
+        for page in self._pages(Prefix=self._prefix):
+            keys = (entry["Key"].removeprefix(self._prefix).rpartition("/") for entry in page.get("Contents", ()))
+            yield [folder for folder, _, file in keys if file == CONFIG and is_safe(folder)]
 
     def _list(self, **where: str) -> Iterator[Any]:
         """The objects and, with a `Delimiter`, the subfolders, which have only a key."""
+        for page in self._pages(**where):
+            yield from page.get("Contents", ())
+            yield from ({"Key": subfolder["Prefix"]} for subfolder in page.get("CommonPrefixes", ()))
+
+    def _pages(self, **where: str) -> Iterator[Any]:
         with self._s3_client() as client:
-            for page in client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, **where):
-                yield from page.get("Contents", ())
-                yield from ({"Key": subfolder["Prefix"]} for subfolder in page.get("CommonPrefixes", ()))
+            yield from client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, **where)
 
     @retry(retry=retry_if_exception_type(_BrokenDownloadError), stop=stop_after_attempt(ATTEMPTS), reraise=True)
     def _read(self, key: str, size: int, etag: str) -> bytes:
         """Downloads an object that was listed with this size and ETag."""
+        file = key.rpartition("/")[2]
         with self._s3_client() as client:
-            body = client.get_object(Bucket=self._bucket, Key=key, IfMatch=etag)["Body"]
-        with contextlib.suppress(BotoCoreError), contextlib.closing(body):
-            data = bytes(body.read(size + 1))
-            if len(data) >= size:
-                return data
-        raise _BrokenDownloadError(f"S3 failed: the download of {key.rpartition('/')[2]} broke off")
+            response = client.get_object(Bucket=self._bucket, Key=key, IfMatch=etag)
+        damaged = _BrokenDownloadError(f"S3 failed: {file} does not match its checksum", DAMAGED_SECONDS)
+        broken_off = _BrokenDownloadError(f"S3 failed: the download of {file} broke off")
+        try:
+            with contextlib.closing(response["Body"]) as body:
+                data = bytes(body.read(size))
+                surplus = body.read(1)  # boto3 checks the length and the checksum only when a read finds the end
+        except FlexibleChecksumError:
+            raise damaged from None
+        except BotoCoreError:
+            raise broken_off from None
+        if surplus:  # the store has ignored IfMatch
+            raise StillWrittenError
+        if len(data) < size:
+            raise broken_off
+        if not isinstance(body, StreamingChecksumBody) and not self._is_intact(key, data, response):
+            raise damaged
+        return data
+
+    def _is_intact(self, key: str, data: bytes, response: Response) -> bool:
+        """For an object that boto3 has not checked. It passes if it has no checksum, or if the operator wants none."""
+        checksum = find_checksum(response, self._bucket)
+        with self._s3_client() as client:
+            if not checksum or client.meta.config.response_checksum_validation == "when_required":
+                return True
+        return checksum.matches(data, partial(self._describe_part, key, response["ETag"]))
+
+    def _describe_part(self, key: str, etag: str, number: int) -> Response:
+        """Starts to download one part, only for its headers. To a HEAD, some stores give the whole object's size."""
+        with self._s3_client() as client:
+            try:
+                response: Response = client.get_object(Bucket=self._bucket, Key=key, IfMatch=etag, PartNumber=number)
+            except ClientError as error:
+                if error.response["ResponseMetadata"]["HTTPStatusCode"] in PARTS_NOT_SUPPORTED:
+                    return {}
+                raise
+        response["Body"].close()
+        return response
 
     @contextlib.contextmanager
     def _s3_client(self) -> Iterator[Any]:
-        """Gives boto3's client, which is made on first use, and turns its errors into `SourceError`."""
+        """Gives boto3's client, which is made on first use, and turns its errors into `SourceError`.
+
+        A client looks for credentials only when it is made, so one that has none, or outdated ones, is dropped.
+        """
         try:
-            self._client = self._client or boto3.Session().client("s3", config=OPTIONS)
-            yield self._client
+            with self._client_lock:
+                client = self._client = self._client or boto3.Session().client("s3", config=OPTIONS)
+            yield client
         except ClientError as error:  # its text can quote the access key
-            if error.response["Error"].get("Code") in ("PreconditionFailed", "NoSuchKey"):
-                raise FilesChangedError("its files keep changing; try again when they are written") from None
-            raise SourceError(f"S3 refused: {error.response['Error'].get('Code')}") from None
+            code = error.response["Error"].get("Code")
+            if code in ("PreconditionFailed", "NoSuchKey"):
+                raise StillWrittenError from None
+            if code in STALE_CREDENTIALS:
+                self._client = None
+            raise SourceError(f"S3 refused: {code}") from None
         except (BotoCoreError, ValueError) as error:
+            if isinstance(error, NoCredentialsError):
+                self._client = None
             raise SourceError(f"S3 failed: {type(error).__name__}") from None
