@@ -390,7 +390,7 @@ class GrammarReply(_message.Message):
     def __init__(self, error: _Optional[str] = ...) -> None: ...
 
 class Rules(_message.Message):
-    __slots__ = ("prompt_tokens", "repetition_penalty", "frequency_penalty", "presence_penalty", "biased_tokens", "biases", "min_tokens", "end_tokens", "grammar")
+    __slots__ = ("prompt_tokens", "repetition_penalty", "frequency_penalty", "presence_penalty", "biased_tokens", "biases", "min_tokens", "end_tokens", "grammar", "allowed_bitmask", "bad_word_tokens", "bad_word_lengths")
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
     FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
@@ -400,6 +400,9 @@ class Rules(_message.Message):
     MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
     END_TOKENS_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_BITMASK_FIELD_NUMBER: _ClassVar[int]
+    BAD_WORD_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BAD_WORD_LENGTHS_FIELD_NUMBER: _ClassVar[int]
     prompt_tokens: int
     repetition_penalty: float
     frequency_penalty: float
@@ -409,7 +412,10 @@ class Rules(_message.Message):
     min_tokens: int
     end_tokens: _containers.RepeatedScalarFieldContainer[int]
     grammar: CompiledGrammar
-    def __init__(self, prompt_tokens: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., biased_tokens: _Optional[_Iterable[int]] = ..., biases: _Optional[_Iterable[float]] = ..., min_tokens: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., grammar: _Optional[_Union[CompiledGrammar, _Mapping]] = ...) -> None: ...
+    allowed_bitmask: bytes
+    bad_word_tokens: _containers.RepeatedScalarFieldContainer[int]
+    bad_word_lengths: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, prompt_tokens: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., biased_tokens: _Optional[_Iterable[int]] = ..., biases: _Optional[_Iterable[float]] = ..., min_tokens: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., grammar: _Optional[_Union[CompiledGrammar, _Mapping]] = ..., allowed_bitmask: _Optional[bytes] = ..., bad_word_tokens: _Optional[_Iterable[int]] = ..., bad_word_lengths: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("digest", "slot", "pages", "name", "unread")

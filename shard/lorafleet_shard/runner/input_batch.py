@@ -166,7 +166,9 @@ class InputBatch:
         rules = start.rules
         if not 0 < len(start.tokens) <= self._capacity.context or len(rules.biased_tokens) != len(rules.biases):
             return False
-        lists = (start.tokens, rules.biased_tokens, rules.end_tokens)
+        if sum(rules.bad_word_lengths) != len(rules.bad_word_tokens) or min(rules.bad_word_lengths, default=1) < 1:
+            return False
+        lists = (start.tokens, rules.biased_tokens, rules.end_tokens, rules.bad_word_tokens)
         tokens = np.concatenate([np.array(ids, np.int64) for ids in lists])
         return bool(((tokens >= 0) & (tokens < self._vocab_sizes[start.slot])).all())
 

@@ -25,6 +25,10 @@ from lorafleet_shard.sampling.sampler import Sampler, SamplerOutput, choose_samp
 from lorafleet_shard.segments import Ints
 
 NOT_FINITE = "the model's logits are NaN or infinite; a wider --dtype may cure an overflow"
+NO_TOKEN_LEFT = (
+    "no token may come next: allowed_token_ids, bad_words and the answer's required form together forbid them all; "
+    "relax one of them"
+)
 
 
 def choose_backend(device: Device) -> tuple[LinearMethod, Callable[[ForwardModel, Workspace], Backend]]:
@@ -159,16 +163,21 @@ class ModelRunner:
 
 
 def _report_sampled(result: pb.StepResult, state: NDArray[np.void], *sampled: Tensor) -> None:
-    """Adds the fields of a `SamplerOutput`, on the host, to the result. A NaN logprob fails its sequence."""
+    """Adds the fields of a `SamplerOutput`, on the host, to the result. A logprob may mark a failure."""
     tokens, logprobs, top_tokens, top_logprobs = (tensor.numpy() for tensor in sampled)
     sequences = state["sequence"].tolist()
     num_top = state["top_logprobs"]
     result.sequences.extend(sequences)
     result.tokens.extend(tokens.tolist())
     result.logprobs.extend(logprobs.tolist())
-    for i in np.isnan(logprobs).nonzero()[0]:
-        if sequences[i] not in result.failures:
+    for i in (~(logprobs < np.inf)).nonzero()[0]:
+        if sequences[i] in result.failures:
+            continue
+        if np.isnan(logprobs[i]):
             result.failures[sequences[i]] = NOT_FINITE
+        else:
+            result.failures[sequences[i]] = NO_TOKEN_LEFT
+            result.invalid.append(sequences[i])
     for i in num_top.nonzero()[0]:
         result.top[sequences[i]].tokens.extend(top_tokens[i, : num_top[i]].tolist())
         result.top[sequences[i]].logprobs.extend(top_logprobs[i, : num_top[i]].tolist())

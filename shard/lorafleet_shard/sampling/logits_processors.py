@@ -1,10 +1,10 @@
-"""The logits processors: penalties, logit biases, a minimum length and grammars, which change a row's logits.
+"""The logits processors: penalties, logit biases, a minimum length, forbidden tokens and grammars.
 
 Their options are the fields of shard.proto's `Rules`. To apply a new one, read it from `row.rules` in
 `LogitsProcessors.apply`. It is 0 for a row that has not set it.
 
-Penalties read the row's tokens on the device. Only a grammar needs the last token on the host. Its mask is made after
-the forward pass is launched, so the device works while the host waits for that token and computes the mask.
+Penalties and bad words read the row's tokens on the device. Only a grammar needs the last token on the host. Its mask
+is made after the forward pass is launched, so the device works while the host waits for that token and computes it.
 """
 
 import math
@@ -17,10 +17,11 @@ from torch import Tensor
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.platform.device import Device
+from lorafleet_shard.sampling.bad_words import BadWords, BadWordsRow, forbid_bad_words
 from lorafleet_shard.sampling.grammars import CompiledGrammars, GrammarState, explain_failure, token_bitmasks
 from lorafleet_shard.segments import Ints
 
-# Added to the end tokens' logits before `min_tokens`. It is finite, so that a grammar that allows nothing else can end.
+# Holds the end tokens back, as before `min_tokens`. It is finite, so that a row that may take nothing else can end.
 EARLY_END_BIAS = -1e30
 
 
@@ -32,6 +33,8 @@ class RowProcessors(NamedTuple):
     biased_tokens: Ints
     biases: NDArray[np.float32]  # one for each of `biased_tokens`
     grammar: GrammarState | None
+    allowed_bitmask: NDArray[np.uint8] | None
+    bad_words: BadWords | None
 
 
 class PendingTokens(NamedTuple):
@@ -50,7 +53,7 @@ class LogitsProcessors:
         self._vocab_size = vocab_size
         self._device = device
         self._rows: dict[int, RowProcessors] = {}
-        # (rows, positions): each row's token ids, prompt included. They are complete only for rows with penalties.
+        # (rows, positions): each row's token ids, prompt included. Only rows that read them have the prompt.
         self._token_ids = device.zeros(capacity.rows, capacity.context + 1, dtype=torch.int32)
         self._bit_values = device.upload(1 << np.arange(8, dtype=np.uint8))  # for unpacking the grammars' bitmasks
         self._pending: PendingTokens | None = None
@@ -59,19 +62,26 @@ class LogitsProcessors:
         """Sets a row up from all its tokens so far, which also restores it after a pre-emption or a shard's restart."""
         rules = pb.Rules()
         rules.CopyFrom(start.rules)  # a reference would keep the whole step's message alive
-        if _has_penalties(rules):
+        if _has_penalties(rules) or rules.bad_word_tokens:
             tokens = np.array(start.tokens, np.int32)
             self._device.upload(tokens, into=self._token_ids[start.row, : len(tokens)])
         grammar = None
         if rules.grammar.id:
             grammar = self.grammars.start(rules)
             grammar.matcher.consume_tokens(start.tokens[rules.prompt_tokens :])
+        allowed_bitmask = None
+        if rules.allowed_bitmask:
+            allowed_bitmask = np.frombuffer(rules.allowed_bitmask, np.uint8).copy()
+            if grammar:
+                _allow_end_as_last_resort(allowed_bitmask, rules)
         self._rows[start.row] = RowProcessors(
             sequence=start.sequence,
             rules=rules,
             biased_tokens=np.array(rules.biased_tokens, np.int64),
             biases=np.array(rules.biases, np.float32),
             grammar=grammar,
+            allowed_bitmask=allowed_bitmask,
+            bad_words=BadWords(rules) if rules.bad_word_tokens else None,
         )
 
     def apply(self, logits: Tensor, rows: Ints, seq_lens: Ints) -> None:
@@ -83,8 +93,15 @@ class LogitsProcessors:
         if any(_has_penalties(row.rules) for row in processors):
             self._apply_penalties(logits, rows, seq_lens, [row.rules for row in processors])
         self._apply_biases(logits, processors, seq_lens)
-        if any(row.rules.HasField("grammar") for row in processors):
-            self._apply_grammars(logits, processors)
+        with_bad_words = [
+            BadWordsRow(words=row.bad_words, logits_row=index, batch_row=rows[index], seq_len=seq_lens[index])
+            for index, row in enumerate(processors)
+            if row.bad_words
+        ]
+        if with_bad_words:
+            forbid_bad_words(logits, self._token_ids, with_bad_words, self._device)
+        if any(row.rules.HasField("grammar") or row.allowed_bitmask is not None for row in processors):
+            self._apply_bitmasks(logits, processors)
 
     def record(self, rows: Ints, seq_lens: Ints, indices: Ints, sampled: Tensor) -> dict[int, str]:
         """Appends `sampled[indices]` to these rows. Returns, by sequence, why any cannot go on."""
@@ -148,9 +165,12 @@ class LogitsProcessors:
             upload = self._device.upload
             logits.view(-1).index_add_(0, upload(np.concatenate(flat_indices)), upload(np.concatenate(biases)))
 
-    def _apply_grammars(self, logits: Tensor, processors: list[RowProcessors]) -> None:
-        """Gives minus infinity to each token that a row's grammar forbids. This waits for the last step's tokens."""
-        if pending := self._pending:
+    def _apply_bitmasks(self, logits: Tensor, processors: list[RowProcessors]) -> None:
+        """Gives minus infinity to each token that a row's grammar forbids, or that its own bitmask lacks.
+
+        If a row has a grammar, this waits for the last step's tokens.
+        """
+        if (pending := self._pending) and any(row.grammar for row in processors):
             self._pending = None
             self._device.wait_event(pending.copied)
             tokens = pending.tokens.tolist()
@@ -158,8 +178,23 @@ class LogitsProcessors:
                 grammar.matcher.consume_token(tokens[index])
         width = logits.shape[1]
         bitmasks = token_bitmasks([row.grammar for row in processors], self._vocab_size)[:, : math.ceil(width / 8)]
+        for bitmask, row in zip(bitmasks, processors, strict=True):
+            if row.allowed_bitmask is not None:
+                allowed = row.allowed_bitmask[: len(bitmask)]
+                bitmask[: len(allowed)] &= allowed
+                bitmask[len(allowed) :] = 0  # the tokens of another row's adapter
         forbidden = (self._device.upload(bitmasks)[:, :, None] & self._bit_values).flatten(1) == 0
         logits.masked_fill_(forbidden[:, :width], -torch.inf)
+
+
+def _allow_end_as_last_resort(allowed_bitmask: NDArray[np.uint8], rules: pb.Rules) -> None:
+    """Lets a row whose grammar is complete end, even if its end tokens are forbidden, when it has no other token."""
+    for token in rules.end_tokens:
+        byte, bit = divmod(token, 8)
+        if byte < len(allowed_bitmask) and not allowed_bitmask[byte] & (1 << bit):
+            allowed_bitmask[byte] |= 1 << bit
+            rules.biased_tokens.append(token)
+            rules.biases.append(EARLY_END_BIAS)
 
 
 def _has_penalties(rules: pb.Rules) -> bool:

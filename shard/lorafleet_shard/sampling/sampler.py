@@ -24,7 +24,9 @@ class SamplerOutput:
     """A step's sampled tokens and logprobs, on the device, with one row for each row of logits."""
 
     tokens: Tensor  # (rows,)
-    logprobs: Tensor  # (rows,): the model's own; 0 where not asked for, and NaN if the row's logits were not finite
+    # (rows,): the model's own, or 0 where not asked for. Two values mark a row that cannot go on: NaN if its logits
+    # were not finite, and plus infinity if its logits processors have left no token.
+    logprobs: Tensor
     top_tokens: Tensor  # (rows, the most alternatives that any row asked for)
     top_logprobs: Tensor  # of `top_tokens`
 
@@ -58,7 +60,9 @@ class Sampler:
         first_pass = rows.copy()
         first_pass["temperature"][rows["has_processors"]] = 0
         tokens, best = self._kernel.sample(logits, SamplingMetadata.of(first_pass, positions, vocab_size))
+        no_token_left = None
         if process_logits:
+            no_token_left = torch.zeros_like(tokens, dtype=torch.bool)
             # Penalties take about four times as much memory for each of a row's tokens as for each logit.
             row_elements = vocab_size + 4 * int(positions.max())
             for chunk in row_chunks(rows["has_processors"], row_elements, self._device.kind):
@@ -67,9 +71,11 @@ class Sampler:
                 process_logits(processed, chunk)
                 drawn = self._kernel.sample(processed, SamplingMetadata.of(rows[chunk], positions[chunk], vocab_size))
                 tokens.index_copy_(0, index, drawn.tokens)
-                best.index_add_(0, index, drawn.best * 0)  # NaN if the processors have left no token
+                no_token_left.index_copy_(0, index, ~drawn.best.isfinite())
         num_top = int(rows["top_logprobs"].max())
         logprobs, top_tokens, top_logprobs = self.score(logits, tokens, rows["logprobs"], num_top)
+        if no_token_left is not None:
+            logprobs.masked_fill_(no_token_left, torch.inf)
         # Zero times infinity or NaN is NaN. That marks the broken rows with no need to wait for the device.
         logprobs += best * 0
         return SamplerOutput(tokens, logprobs, top_tokens, top_logprobs)

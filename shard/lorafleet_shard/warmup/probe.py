@@ -22,8 +22,15 @@ from lorafleet_shard.platform.device import Device
 from lorafleet_shard.runner.model_runner import ModelRunner
 
 COSTLIEST_SAMPLING = pb.Sampling(temperature=1, top_p=0.9, min_p=0.01, logprobs=True, top_logprobs=MAX_TOP_LOGPROBS)
-# Turns on each kind of logits processor: penalties, logit biases and a grammar's mask.
-STRICTEST_RULES = pb.Rules(repetition_penalty=2, biased_tokens=[0], biases=[1], grammar=pb.CompiledGrammar())
+# Turns on each kind of logits processor: penalties, logit biases, bad words and a grammar's mask.
+STRICTEST_RULES = pb.Rules(
+    repetition_penalty=2,
+    biased_tokens=[0],
+    biases=[1],
+    bad_word_tokens=[0, 0],
+    bad_word_lengths=[2],
+    grammar=pb.CompiledGrammar(),
+)
 DUMMY_SLOT = 1  # the LoRA slot of the dummy adapter
 DUMMY_BLOCK = 1  # the one block of the KV cache that all dummy tokens use
 PROFILING_PAGES = 64  # the most pages in the LoRA pool while memory is profiled

@@ -5,9 +5,10 @@ from collections import Counter
 
 import pytest
 import torch
-from transformers import RepetitionPenaltyLogitsProcessor
+from transformers import NoBadWordsLogitsProcessor, RepetitionPenaltyLogitsProcessor
 
 from lorafleet_proto import shard_pb2 as pb
+from lorafleet_shard.runner.model_runner import NO_TOKEN_LEFT
 from tests.support.models import EOS, VOCAB, prompt
 from tests.support.stack import BACKENDS, GPU, SLOW_BACKENDS, Stack
 
@@ -32,6 +33,14 @@ def with_rules(every):
             sequence.end_tokens = frozenset(sequence.rules.end_tokens)
 
     return change
+
+
+def bitmask(tokens):
+    return sum(1 << token for token in tokens).to_bytes(VOCAB // 8, "little")
+
+
+def bad_words(words):
+    return {"bad_word_tokens": [token for word in words for token in word], "bad_word_lengths": list(map(len, words))}
 
 
 def expected_tokens(tiny, answer, rules):
@@ -88,6 +97,36 @@ def test_a_grammar_holds_through_preemption_and_leaves_other_rows_alone(tiny, ba
 
 
 @pytest.mark.parametrize("backend", SLOW_BACKENDS)
+def test_allowed_tokens_and_bad_words_hold_as_in_transformers_even_after_a_preemption(tiny, backend):
+    allowed = [7, 8, 9, 300]
+    words = [[7, 7], [8, 8], [9, 9], [300, 300], [7, 8, 7], [8, 7, 8], [9, 300], [300, 7, 9, 8]]
+    both = {"allowed_bitmask": bitmask(allowed), **bad_words(words)}
+    every = [both, {"allowed_bitmask": bitmask(allowed)}, None, both, both]
+    stack = Stack(tiny, backend, **TIGHT)
+    new = 7 if backend == "interpreter" else 40
+    # A word does not begin in the prompt, so the token that ends it forbids nothing.
+    requests = [(["a", None][i % 2], [*prompt(11 + i, i), allowed[i % 4]], new) for i in range(len(every))]
+    answers = stack.generate(requests, with_rules(every))
+    assert stack.scheduler.totals.preemptions or backend == "interpreter"
+    for answer, rules in zip(answers, every, strict=True):
+        assert len(answer.tokens) == new
+        for i, scores in enumerate(tiny.logprobs(answer.adapter, answer.prompt, answer.tokens)):
+            if rules is both:
+                so_far = torch.tensor([[0, 0, 0, 0, *answer.tokens[:i]]])
+                scores = NoBadWordsLogitsProcessor(words)(so_far, scores[None])[0]
+            assert answer.tokens[i] == max(allowed if rules else range(VOCAB), key=scores.tolist().__getitem__)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 1, "top_p": 0.9}])
+def test_a_row_with_no_token_left_says_so_and_leaves_the_others_alone(tiny, backend, sampling):
+    every = [{"allowed_bitmask": bitmask([7]), **bad_words([[7, 7]])}, {"allowed_bitmask": bitmask([7])}]
+    stuck, other = Stack(tiny, backend).generate([(None, prompt(3), 2)] * 2, with_rules(every), **sampling)
+    assert (stuck.tokens, stuck.failure) == ([7], NO_TOKEN_LEFT)
+    assert (other.tokens, other.failure) == ([7, 7], None)
+
+
+@pytest.mark.parametrize("backend", SLOW_BACKENDS)
 def test_prompt_logprobs_match_peft_across_chunks_and_bypass_the_prefix_cache(tiny, backend):
     stack = Stack(tiny, backend, rows=3, prefill_tokens=20)
     scores = []
@@ -109,9 +148,10 @@ def test_prompt_logprobs_match_peft_across_chunks_and_bypass_the_prefix_cache(ti
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_rule_with_a_token_out_of_range_fails_its_own_sequence(tiny, backend):
-    rules = [{"biased_tokens": [VOCAB], "biases": [1]}, {"end_tokens": [-1]}, {"biases": [1]}, {"min_tokens": 1}]
-    answers = Stack(tiny, backend).generate([(None, prompt(3), 1)] * 4, with_rules(rules))
-    assert [bool(answer.failure) for answer in answers] == [True, True, True, False]
+    rules = [{"biased_tokens": [VOCAB], "biases": [1]}, {"end_tokens": [-1]}, {"biases": [1]}]
+    rules += [bad_words([[1, VOCAB]]), bad_words([[1, 2], []]), {"bad_word_tokens": [1, 2]}, {"min_tokens": 1}]
+    answers = Stack(tiny, backend).generate([(None, prompt(3), 1)] * 7, with_rules(rules))
+    assert [bool(answer.failure) for answer in answers] == [True] * 6 + [False]
 
 
 @pytest.mark.gpu
@@ -119,7 +159,7 @@ def test_only_a_grammar_makes_a_step_wait_for_the_gpu(tiny):
     stack = Stack(tiny, "gpu")
     step = pb.StepRequest(rows=[0], positions=[0], counts=[9], samples=[True], tokens=prompt(9), new_blocks=[0, 0, 1])
     sampling = pb.Sampling(temperature=1, top_p=0.9, typical_p=0.9, logprobs=True, top_logprobs=2)
-    rules = pb.Rules(**RULES[1] | RULES[3])
+    rules = pb.Rules(**RULES[1] | RULES[3] | bad_words([[7, 8]]), allowed_bitmask=bitmask([7, 8]))
     step.starts.add(sampling=sampling, rules=rules, scores=True, tokens=prompt(9))
     stack.runner.launch(step)()  # compiles
     torch.cuda.set_sync_debug_mode("error")
