@@ -12,6 +12,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from lorafleet_router.api.http.middleware import ENGINE
+from lorafleet_router.api.http.whole_floats import whole_floats_as_ints
 from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Json
 
@@ -77,11 +78,20 @@ def json_object(text: str | bytes, field: str | None = None) -> Json:
 def validate(fields: Any, kind: type[T]) -> T:
     """Converts decoded JSON to a request body's type, or raises a 400 that names the field at fault."""
     try:
-        return msgspec.convert(fields, kind)
+        return _convert(fields, kind)
     except msgspec.ValidationError as error:
         # msgspec names the field only in its message.
         field = re.search(r"(?:at `\$\.|in `\$\.|^Object missing required field `(?=\w+`$))(\w+)", str(error))
         raise RequestError(400, str(error)[:1000], field[1] if field else None) from None
+
+
+def _convert(fields: Any, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        if "got `float`" not in str(error):
+            raise
+    return msgspec.convert(whole_floats_as_ints(fields, kind), kind)
 
 
 def _complexity_problem(data: bytes) -> str | None:
