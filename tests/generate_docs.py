@@ -14,7 +14,6 @@ import pkgutil
 import re
 import subprocess
 import tempfile
-import textwrap
 from functools import cache
 from pathlib import Path
 from unittest import mock
@@ -25,7 +24,11 @@ import lorafleet_router
 from benchmarks.gpu_scale import LLAMA_3_8B
 from lorafleet.cli import SETTINGS, describe, parse
 from lorafleet.cli.lorax import flags as lorax_flags
-from lorafleet_router.api.openai.requests import UNSUPPORTED
+from lorafleet_router.api.field_rules import treatment
+from lorafleet_router.api.field_table import FIELDS
+from lorafleet_router.api.lorax.requests import Parameters
+from lorafleet_router.api.openai.requests import ChatBody, CompletionBody
+from lorafleet_router.api.tokenize.routes import DetokenizeBody, TokenizeBody
 from lorafleet_router.config import flag
 from tests.support.server import LORAFLEET, ROOT, Server, environment
 
@@ -42,6 +45,12 @@ LIMITS = [
     ("`model`", "{MAX_NAME_LENGTH:,} characters", "400"),
     ("A blend", "{MAX_BLENDED} adapters", "400"),
     ("`logit_bias`, `stop_token_ids`", "{MAX_LISTED_TOKENS:,} tokens each", "400"),
+    ("`allowed_token_ids`", "From 1 to {MAX_ALLOWED_TOKENS:,} tokens", "400"),
+    (
+        "`bad_words`",
+        "{MAX_BAD_WORDS:,} words, each of 1 to {MAX_BAD_WORD_LENGTH} characters; {MAX_BAD_WORD_TOKENS:,} tokens in all",
+        "400",
+    ),
     ("`stop`", "{MAX_STOPS} strings, each of 1 to {MAX_STOP_LENGTH:,} characters", "400"),
     ("`logprobs`, `top_logprobs`", "{MAX_TOP_LOGPROBS} alternatives", "400"),
     ("`echo`", "{MAX_ECHOED_LOGPROBS:,} prompt tokens and alternatives, over all choices", "400"),
@@ -83,8 +92,8 @@ class Generator:
                 return flags_in_help(command)
             case ["launcher", "flags"]:
                 return launcher_flags()
-            case ["refused", "fields"]:
-                return self.refused_fields()
+            case ["fields"]:
+                return request_fields()
             case ["limits"]:
                 return limits()
             case ["plan"]:
@@ -116,12 +125,6 @@ class Generator:
                 rows.append((f"`{name}`", family.type, code_list(sorted(labels)), family.documentation))
         return rows
 
-    def refused_fields(self):
-        """Those that neither route implements. A field that one of them has is described with the others."""
-        schemas = self.server.call("/openapi.json")[1]["components"]["schemas"]
-        implemented = {*schemas["ChatBody"]["properties"], *schemas["CompletionBody"]["properties"]}
-        return textwrap.fill(code_list(sorted(UNSUPPORTED.keys() - implemented)) + ".", 120)
-
 
 def table(headings, rows):
     lines = [f"| {' | '.join(cells)} |" for cells in (headings, *rows)]
@@ -140,6 +143,19 @@ def keeping_descriptions(headings, rows, old_table):
     kept = [(*current[key][:-1], description) for key, description in descriptions.items() if key in current]
     added = [row for row in rows if row[0] not in descriptions]
     return table(headings, kept + added)
+
+
+def request_fields():
+    """Fields that every route treats alike, and that have the same note, share a row."""
+    bodies = [ChatBody, CompletionBody, TokenizeBody, DetokenizeBody, Parameters]
+    words = {"honoured": "Yes", "ignored": "Ignored", "refused": "**No**"}
+    names_by_cells = {}
+    for name, row in FIELDS.items():
+        treatments = [words[treatment(name, body)] for body in bodies]
+        neutral = ", ".join(f"`{json.dumps(value)}`" for value in row.neutral) if "**No**" in treatments else ""
+        names_by_cells.setdefault((*treatments, neutral, row.note), []).append(name)
+    headings = ["Field", "Chat", "Completions", "`/tokenize`", "`/detokenize`", "LoRAX", "Neutral values", "Note"]
+    return table(headings, [(code_list(names), *cells) for cells, names in names_by_cells.items()])
 
 
 def settings():

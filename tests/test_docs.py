@@ -4,7 +4,6 @@ import re
 
 import pytest
 
-from lorafleet_router.api.openai.requests import UNSUPPORTED
 from tests.generate_docs import GENERATED, PAGES, Generator, keeping_descriptions
 from tests.support.server import ROOT
 
@@ -31,9 +30,9 @@ def test_a_regenerated_table_keeps_what_people_wrote_and_follows_the_code():
 
 
 def test_every_field_of_the_openai_routes_is_documented(server):
-    page = (ROOT / "docs/reference/requests.md").read_text()
+    page = (ROOT / "docs/reference/requests.md").read_text().partition("<!-- make docs")[0]
     schemas = server.call("/openapi.json")[1]["components"]["schemas"]
-    fields = {*schemas["ChatBody"]["properties"], *schemas["CompletionBody"]["properties"], *UNSUPPORTED}
+    fields = {*schemas["ChatBody"]["properties"], *schemas["CompletionBody"]["properties"]}
     assert [name for name in sorted(fields) if f"`{name}`" not in page] == []
 
 

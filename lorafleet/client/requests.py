@@ -32,8 +32,14 @@ class Options(TypedDict, total=False):
     frequency_penalty: float
     presence_penalty: float
     logit_bias: Mapping[int, float]
+    allowed_token_ids: Sequence[int]
+    bad_words: Sequence[str]
     stop: str | Sequence[str]
     stop_token_ids: Sequence[int]
+    include_stop_str_in_output: bool
+    skip_special_tokens: bool
+    truncate_prompt_tokens: int
+    truncation_side: str
     ignore_eos: bool
     logprobs: int
     json_schema: Fields
@@ -51,7 +57,7 @@ class ChatOptions(Options, total=False):
     """The keywords of `chat` and `chat_stream`."""
 
     tools: Sequence[Fields]  # functions, bare or wrapped as for OpenAI
-    tool_choice: str | Fields  # "auto", "none", "required" or a tool's name
+    tool_choice: str | Fields  # "auto", "none", "required", a tool's name, or an object as for OpenAI
     parallel_tool_calls: bool
     chat_template_kwargs: Fields
     continue_final_message: bool
@@ -69,7 +75,7 @@ def generate(prompt: Prompt, options: Fields) -> api.GenerateRequest:
 
 def chat(messages: Sequence[Fields], options: Fields) -> api.ChatRequest:
     with _checked(options, ChatOptions.__optional_keys__) as rest:
-        choice = rest.pop("tool_choice", "auto")
+        choice, allowed_tools = _split_allowed_tools(rest.pop("tool_choice", "auto"))
         required_tool = _required_tool(choice)
         return api.ChatRequest(
             adapter=rest.pop("adapter", None),
@@ -77,6 +83,7 @@ def chat(messages: Sequence[Fields], options: Fields) -> api.ChatRequest:
             tools=[_tool(tool.get("function", tool)) for tool in rest.pop("tools", ())],
             tool_choice=TOOL_CHOICES["required" if required_tool else choice],
             required_tool=required_tool,
+            allowed_tools=allowed_tools,
             parallel_tool_calls=rest.pop("parallel_tool_calls", None),
             chat_template_kwargs=json.dumps(rest.pop("chat_template_kwargs", {})),
             continue_final_message=rest.pop("continue_final_message", False),
@@ -117,6 +124,19 @@ def _checked(options: Fields, known: frozenset[str]) -> Iterator[dict[str, Any]]
         raise InvalidRequestError(f"an argument has the wrong type or range: {error!r}") from error
 
 
+def _split_allowed_tools(tool_choice: str | Fields) -> tuple[Any, list[str]]:
+    """A choice of the type "allowed_tools" as its mode and its tools' names. Any other is returned with no names."""
+    if not isinstance(tool_choice, Mapping) or tool_choice.get("type") != "allowed_tools":
+        return tool_choice, []
+    mode = tool_choice["allowed_tools"]["mode"]
+    names = [tool.get("function", tool)["name"] for tool in tool_choice["allowed_tools"]["tools"]]
+    if mode == "auto" and not names:  # on the wire, an empty list allows every tool
+        return "none", []
+    if mode not in ("auto", "required") or not names:
+        raise InvalidRequestError('allowed_tools needs the mode "auto", or "required" and a tool', "tool_choice")
+    return mode, names
+
+
 def _required_tool(tool_choice: str | Fields) -> Any:
     """The name of the one tool that the model must call, or None for "auto", "none" and "required"."""
     if isinstance(tool_choice, Mapping):
@@ -127,8 +147,12 @@ def _required_tool(tool_choice: str | Fields) -> Any:
 def _parameters(values: dict[str, Any]) -> api.Parameters:
     if len(values.keys() & {"json_schema", "regex", "choice"}) > 1:
         raise InvalidRequestError("give only one of json_schema, regex and choice")
-    if isinstance(values.get("choice"), str):  # each letter would pass for a choice
-        raise InvalidRequestError("choice is a single text; put it in a list", "choice")
+    for name in ("choice", "bad_words"):
+        if isinstance(values.get(name), str):  # each letter would pass for an item
+            raise InvalidRequestError(f"{name} is a single text; put it in a list", name)
+    if "allowed_token_ids" in values and not len(values["allowed_token_ids"]):  # on the wire, that allows every token
+        raise InvalidRequestError("allowed_token_ids is empty, but must list a token", "allowed_token_ids")
+    values = {name: _whole(value) for name, value in values.items()}
     converters: dict[str, Any] = {
         "blend": lambda blend: [api.WeightedAdapter(name=name, weight=weight) for name, weight in blend.items()],
         "stop": lambda stop: [stop] if isinstance(stop, str) else stop,
@@ -138,6 +162,11 @@ def _parameters(values: dict[str, Any]) -> api.Parameters:
     }
     fields = {name: converters[name](value) if name in converters else value for name, value in values.items()}
     return api.Parameters(**fields)
+
+
+def _whole(value: Any) -> Any:
+    """2.0 as 2, which suits every field for a number. Protobuf refuses a float in one for an integer."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _message(message: Fields) -> api.Message:

@@ -19,7 +19,9 @@ MAX_NAME_LENGTH = 1024  # characters in an adapter's name
 MAX_BLENDED = 8  # adapters in a blend
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 1024
-MAX_LISTED_TOKENS = 1024  # in each sampling option that lists token ids, such as logit_bias
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_LENGTH = 128  # characters
+MAX_BAD_WORD_TOKENS = 8192  # of all bad words together
 MAX_CHOICE_TEXTS = 10_000
 MAX_TOOLS = 512
 TOOL_NAME = r"[A-Za-z0-9_.:/-]{1,128}"
@@ -73,6 +75,15 @@ class Tools(NamedTuple):
     choice: Literal["auto", "none", "required"] = "auto"
     name: str | None = None  # the one that is required
     parallel: bool = True
+    allowed: tuple[str, ...] | None = None  # the names of the only ones that may be called; the prompt still has all
+
+    def callable_functions(self) -> list[Json]:
+        allowed = None if self.allowed is None else set(self.allowed)
+        return [
+            function
+            for function in self.functions
+            if self.name in (None, function["name"]) and (allowed is None or function["name"] in allowed)
+        ]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -18,6 +18,8 @@ from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 MAX_N = 128
+MAX_LISTED_TOKENS = 1024  # in an option that lists token ids, such as logit_bias
+MAX_ALLOWED_TOKENS = 1 << 19  # more than any vocabulary has, since users forbid a few tokens by allowing all others
 NO_BIAS: Mapping[int, float] = MappingProxyType({})  # a bias is given by token id
 
 
@@ -37,19 +39,19 @@ def option(
     is_valid: Callable[[Any], bool] | None = None,
     *,
     applied_by: Literal["shard", "router"] = "shard",
-    holds_token_ids: bool = False,
+    max_token_ids: int = 0,
 ) -> Any:
     """Declares an option. Its default must leave the answer as it would be without the option.
 
     A value that fails `is_valid` is refused with "NAME is VALUE, but must be EXPECTED". None is never checked.
     Of a mapping, each value is checked. An option that is applied by the router needs no line in shard.proto.
-    With `holds_token_ids`, admission limits how many it lists, and checks each against the adapter's vocabulary.
+    An option that lists token ids gives `max_token_ids`. Admission then also checks each id against the vocabulary.
     """
     metadata = {
         "expected": expected,
         "is_valid": is_valid,
         "applied_by": applied_by,
-        "holds_token_ids": holds_token_ids,
+        "max_token_ids": max_token_ids,
     }
     if isinstance(default, Mapping):  # a dataclass takes no mapping as a plain default
         return field(default_factory=lambda: default, metadata=metadata)
@@ -65,9 +67,9 @@ class SamplingParams:
     min_tokens: int = option(0, "at least 0", lambda tokens: tokens >= 0)
     n: int = option(1, f"from 1 to {MAX_N}", lambda n: 1 <= n <= MAX_N, applied_by="router")  # choices per prompt
 
-    # The sampler. A temperature of 0 is greedy.
+    # The sampler. A temperature or a top_p of 0 is greedy.
     temperature: float = option(1, "from 0 to 1,000,000", lambda temperature: 0 <= temperature <= 1e6)
-    top_p: float = option(1, "above 0 and at most 1", lambda p: 0 < p <= 1)
+    top_p: float = option(1, "from 0 to 1", lambda p: 0 <= p <= 1)
     typical_p: float = option(1, "above 0 and at most 1", lambda p: 0 < p <= 1)
     min_p: float = option(0, "from 0 to 1", lambda p: 0 <= p <= 1)
     top_k: int = option(0, "at least 1, or 0 or -1 for no limit", lambda k: k >= -1)
@@ -78,23 +80,31 @@ class SamplingParams:
     frequency_penalty: float = option(0, "from -2 to 2", lambda penalty: -2 <= penalty <= 2)
     presence_penalty: float = option(0, "from -2 to 2", lambda penalty: -2 <= penalty <= 2)
     logit_bias: Mapping[int, float] = option(
-        NO_BIAS, "from -100 to 100", lambda bias: -100 <= bias <= 100, holds_token_ids=True
+        NO_BIAS, "from -100 to 100", lambda bias: -100 <= bias <= 100, max_token_ids=MAX_LISTED_TOKENS
     )
+    allowed_token_ids: tuple[int, ...] | None = option(
+        None, "a list of at least one token id", lambda ids: len(ids) > 0, max_token_ids=MAX_ALLOWED_TOKENS
+    )
+    bad_words: tuple[str, ...] = option(())
     constraint: Constraint | None = option(None)  # noqa: RUF009 (`option` makes a field)
 
     # When to stop.
     stop: tuple[str, ...] = option((), applied_by="router")
-    stop_token_ids: tuple[int, ...] = option((), applied_by="router", holds_token_ids=True)
+    stop_token_ids: tuple[int, ...] = option((), applied_by="router", max_token_ids=MAX_LISTED_TOKENS)
     include_stop_str_in_output: bool = option(False, applied_by="router")
     ignore_eos: bool = option(False, applied_by="router")
 
+    # If false, special tokens are spelled out in the text.
+    skip_special_tokens: bool = option(True, applied_by="router")
     # How many alternatives to report beside each token's own logprob. None reports no logprobs.
     logprobs: int | None = option(None)
     # Reports the prompt's tokens too, with their logprobs if those are asked for. max_tokens may then be 0.
     echo: bool = option(False, applied_by="router")
     # Shortens the prompt to this many tokens, by cutting off its start ("left") or its end ("right").
     truncate_prompt_tokens: int | None = option(None, "at least 1", lambda tokens: tokens >= 1, applied_by="router")
-    truncation_side: Literal["left", "right"] = option("left", applied_by="router")
+    truncation_side: Literal["left", "right"] = option(
+        "left", "left or right", lambda side: side in ("left", "right"), applied_by="router"
+    )
 
 
 class Option(NamedTuple):
@@ -105,11 +115,11 @@ class Option(NamedTuple):
     expected: str
     is_valid: Callable[[Any], bool] | None
     applied_by: str
-    holds_token_ids: bool
+    max_token_ids: int
 
 
 OPTIONS = {
     declared.name: Option(declared.type, getattr(SamplingParams(), declared.name), **declared.metadata)
     for declared in fields(SamplingParams)
 }
-TOKEN_ID_OPTIONS = [name for name, declared in OPTIONS.items() if declared.holds_token_ids]
+TOKEN_ID_OPTIONS = [name for name, declared in OPTIONS.items() if declared.max_token_ids]

@@ -7,19 +7,19 @@ from lorafleet_proto import inference_pb2 as api
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.admission import limits
 from lorafleet_router.admission.sequences import to_rules, to_sampling
+from lorafleet_router.api.field_rules import parse
 from lorafleet_router.api.grpc.messages import to_request
 from lorafleet_router.api.http.bodies import validate
 from lorafleet_router.api.lorax.requests import GenerateBody
-from lorafleet_router.api.openai.requests import UNSUPPORTED, ChatBody, CompletionBody, parse
+from lorafleet_router.api.openai.requests import ChatBody, CompletionBody
 from lorafleet_router.errors import RequestError
 from lorafleet_router.sampling_params import OPTIONS, SamplingParams
 from lorafleet_shard.kernels.sampling import SamplingMetadata
 
-# The gRPC API has `constraint` as a oneof and `echo` beside its parameters, and lacks the others.
-NOT_GRPC_PARAMETERS = {"constraint", "echo", "typical_p", "include_stop_str_in_output"}
-NOT_GRPC_PARAMETERS |= {"truncate_prompt_tokens", "truncation_side"}
-# The shard gets these as `grammar`, and as `biased_tokens` and `biases`.
-TRANSLATED_FOR_THE_SHARD = {"constraint", "logit_bias"}
+# The gRPC API has `constraint` as a oneof and `echo` beside its parameters, and lacks `typical_p`.
+NOT_GRPC_PARAMETERS = {"constraint", "echo", "typical_p"}
+# The shard gets these as `grammar`, `biases`, `allowed_bitmask` and `bad_word_tokens`.
+TRANSLATED_FOR_THE_SHARD = {"constraint", "logit_bias", "allowed_token_ids", "bad_words"}
 # The kernels get the seed mixed with the position, as `seeds`, and the sampler computes the logprobs itself.
 NOT_PASSED_TO_KERNELS = {"seed", "logprobs", "top_logprobs"}
 GRPC_PARAMETERS = set(api.Parameters.DESCRIPTOR.fields_by_name)
@@ -56,11 +56,6 @@ def test_every_grpc_parameter_is_an_option():
     assert not unread, f"add {unread} to SamplingParams in router/lorafleet_router/sampling_params.py"
 
 
-def test_no_option_is_still_listed_as_unsupported():
-    stale = (OPTIONS.keys() & UNSUPPORTED.keys()) - {"echo"}  # which the chat route lacks
-    assert not stale, f"remove {stale} from UNSUPPORTED in router/lorafleet_router/api/openai/requests.py"
-
-
 def test_every_option_is_in_the_python_client():
     missing = OPTIONS.keys() - NOT_GRPC_PARAMETERS - client_requests.Options.__optional_keys__
     assert not missing, f"add {missing} to Options in lorafleet/client/requests.py"
@@ -94,6 +89,22 @@ def test_options_travel_from_each_front_end_to_the_shards_messages(front_end):
 def test_each_front_end_refuses_a_value_out_of_range_in_the_same_words(front_end):
     with pytest.raises(RequestError, match=r"^presence_penalty is 2\.5, but must be from -2 to 2$"):
         limits.check(front_end({"presence_penalty": 2.5}))
+
+
+@pytest.mark.parametrize("front_end", FRONT_ENDS)
+def test_each_front_end_has_the_options_on_forbidden_and_special_tokens(front_end):
+    options = {"allowed_token_ids": (4, 5), "bad_words": ("x",), "skip_special_tokens": False}
+    options |= {"truncation_side": "right", "include_stop_str_in_output": True}
+    params = front_end(options).params
+    assert {name: getattr(params, name) for name in options} == options
+
+
+@pytest.mark.parametrize("front_end", FRONT_ENDS)
+def test_each_front_end_takes_whole_floats_and_a_top_p_of_zero(front_end):
+    request = front_end({"top_k": 2.0, "seed": 7.0, "top_p": 0})
+    limits.check(request)
+    assert (repr(request.params.top_k), repr(request.params.seed)) == ("2", "7")
+    assert to_sampling(request.params, seed=7, vocab=100).temperature == 0
 
 
 def test_each_bias_is_checked_and_of_two_bad_options_the_one_declared_first_is_named():

@@ -94,6 +94,7 @@ class Admission:
                 adapter=model.adapter,
                 chat_config=model.chat_config,
                 grammar=grammar,
+                forbidden=encoded.forbidden,
                 tenant=tenant,
                 ids=self._sequence_ids,
             )

@@ -7,8 +7,10 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.admission import limits
 from lorafleet_router.admission.chat_renderer import ChatRenderer
+from lorafleet_router.admission.forbidden_tokens import forbidden_tokens
 from lorafleet_router.admission.grammars import unenforceable
 from lorafleet_router.admission.tokenizer_threads import SHORT_JOB_SIZE, TokenizerThreads
 from lorafleet_router.config import Settings
@@ -30,6 +32,7 @@ class Encoded(NamedTuple):
     prompts: list["array[int]"]
     tokenizer: Tokenizer
     grammar: str | None  # in Lark's syntax
+    forbidden: pb.Rules | None  # for allowed_token_ids and bad_words
 
 
 class PromptEncoder:
@@ -71,7 +74,12 @@ class PromptEncoder:
         if params.constraint or request.tools:
             size = len(pickle.dumps((params.constraint, request.tools)))
             grammar = await in_thread(partial(_write_grammar, request, chat_config, tokenizer), size=size)
-        return Encoded(encoded, tokenizer, grammar)
+        forbidden = None
+        if params.allowed_token_ids or params.bad_words:
+            size = len(params.allowed_token_ids or ()) + sum(map(len, params.bad_words))
+            work = partial(forbidden_tokens, params, chat_config, tokenizer, has_grammar=grammar is not None)
+            forbidden = await in_thread(work, size=size)
+        return Encoded(encoded, tokenizer, grammar, forbidden)
 
     async def run(self, work: TokenWork[T], request: Request, chat_config: ChatConfig, tenant: Tenant) -> T:
         """Runs `work` on a thread, with the tokenizer of the request's model."""
@@ -135,7 +143,8 @@ def _batches(all_prompts: Sequence[Prompt]) -> Iterator[tuple[list[Prompt], int]
 def _write_grammar(request: Request, chat_config: ChatConfig, tokenizer: Tokenizer) -> str | None:
     template = prompts.chat_template(request, chat_config)
     try:
-        return lark.grammar(request.params.constraint, request.tools, template, tokenizer)
+        may_force = request.params.allowed_token_ids is None  # or the tokens that it forces may not be allowed
+        return lark.grammar(request.params.constraint, request.tools, template, tokenizer, may_force)
     except ValueError as error:
         raise unenforceable(grammar_field(request), str(error)) from None
 

@@ -7,9 +7,10 @@ from typing import Any
 from lorafleet_proto import MAX_TOP_LOGPROBS
 from lorafleet_router.errors import RequestError, quoted
 from lorafleet_router.request import (
+    MAX_BAD_WORD_LENGTH,
+    MAX_BAD_WORDS,
     MAX_BLENDED,
     MAX_CHOICE_TEXTS,
-    MAX_LISTED_TOKENS,
     MAX_MESSAGES,
     MAX_NAME_LENGTH,
     MAX_PROMPTS,
@@ -51,7 +52,8 @@ def check_option_tokens(params: SamplingParams, vocab: int) -> None:
 def _check_values(request: Request) -> None:
     def refusal(field: str, value: Any, expected: str) -> RequestError:
         name = request.wire_name(field)
-        return RequestError(400, f"{name} is {value}, but must be {expected}", name)
+        shown = "empty" if value == () else quoted(value) if isinstance(value, str) else value
+        return RequestError(400, f"{name} is {shown}, but must be {expected}", name)
 
     params = request.params
     fewest_tokens = 0 if params.echo else 1
@@ -86,12 +88,15 @@ def _check_sizes(request: Request) -> None:
     check_size("model", "adapters", len(names), 1, MAX_BLENDED)
     check_size("model", "characters", max(map(len, names)), 0, MAX_NAME_LENGTH)
     for name in TOKEN_ID_OPTIONS:
-        check_size(name, "tokens", len(getattr(params, name) or ()), 0, MAX_LISTED_TOKENS)
+        check_size(name, "tokens", len(getattr(params, name) or ()), 0, OPTIONS[name].max_token_ids)
     if request.tools:
         check_size("tools", "tools", len(request.tools.functions), 1, MAX_TOOLS)
     check_size("stop", "strings", len(params.stop), 0, MAX_STOPS)
     for stop in params.stop:
         check_size("stop", "characters in a string", len(stop), 1, MAX_STOP_LENGTH)
+    check_size("bad_words", "words", len(params.bad_words), 0, MAX_BAD_WORDS)
+    for word in params.bad_words:
+        check_size("bad_words", "characters in a word", len(word), 1, MAX_BAD_WORD_LENGTH)
 
 
 def _check_tools(tools: Tools) -> None:
@@ -100,5 +105,9 @@ def _check_tools(tools: Tools) -> None:
         if not re.fullmatch(TOOL_NAME, name) or names.count(name) > 1:
             message = f"tools has the name {quoted(name)}, but each must be unique and match {TOOL_NAME}"
             raise RequestError(400, message, "tools")
-    if tools.name is not None and tools.name not in names:
-        raise RequestError(400, f"tool_choice names {quoted(tools.name)}, which is not among the tools", "tool_choice")
+    chosen = set(tools.allowed or ()) if tools.name is None else {tools.name}
+    if unknown := chosen.difference(names):
+        message = f"tool_choice names {quoted(min(unknown))}, which is not among the tools"
+        raise RequestError(400, message, "tool_choice")
+    if tools.choice == "required" and not tools.callable_functions():
+        raise RequestError(400, "tool_choice requires a call, but allows no tool that could be called", "tool_choice")

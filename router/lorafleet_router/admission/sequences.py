@@ -16,6 +16,7 @@ from lorafleet_router.scheduler.sequence import BASE, Adapter, Grammar, Sequence
 from lorafleet_router.text.chat_config import ChatConfig
 
 SEED_STRIDE = 0xD1B54A32D192ED03  # between the seeds of choices; odd and large, so that neighbouring seeds share none
+SMALLEST_PROBABILITY = 1e-30  # that is sent to the shard, where a float32 could round a smaller one to 0
 SAMPLING_OPTIONS = [name for name in OPTIONS if name in pb.Sampling.DESCRIPTOR.fields_by_name]
 RULES_OPTIONS = [name for name in OPTIONS if name in pb.Rules.DESCRIPTOR.fields_by_name]
 
@@ -28,6 +29,7 @@ def make_sequence_group(
     adapter: Adapter,
     chat_config: ChatConfig,
     grammar: Grammar | None,
+    forbidden: pb.Rules | None,
     tenant: Tenant,
     ids: Iterator[int],
 ) -> list[Sequence]:
@@ -37,9 +39,7 @@ def make_sequence_group(
         message = f"min_tokens is {params.min_tokens}, but there is room for only {max_new_tokens:,}"
         raise RequestError(400, message, "min_tokens")
 
-    # A grammar can only end with an end token, so it overrules ignore_eos.
-    eos_tokens = () if params.ignore_eos and not grammar else chat_config.end_tokens
-    end_tokens = frozenset(token for token in (*eos_tokens, *params.stop_token_ids) if 0 <= token < chat_config.vocab)
+    end_tokens = end_tokens_of(params, chat_config, has_grammar=grammar is not None)
 
     # An activated LoRA (aLoRA) applies from its invocation tokens on. Without them, the request runs on the base.
     adapter_start = 0
@@ -50,7 +50,7 @@ def make_sequence_group(
             adapter_start = 0
 
     seed = random.getrandbits(64) if params.seed is None else params.seed
-    rules = to_rules(params, len(prompt), end_tokens, grammar)
+    rules = to_rules(params, len(prompt), end_tokens, grammar, forbidden)
     group = [
         Sequence(
             id=next(ids),
@@ -72,6 +72,12 @@ def make_sequence_group(
     return group
 
 
+def end_tokens_of(params: SamplingParams, chat_config: ChatConfig, has_grammar: bool) -> frozenset[int]:
+    """The tokens that end an answer. A grammar can only end with one of them, so it overrules ignore_eos."""
+    eos_tokens = () if params.ignore_eos and not has_grammar else chat_config.end_tokens
+    return frozenset(token for token in (*eos_tokens, *params.stop_token_ids) if 0 <= token < chat_config.vocab)
+
+
 def last_occurrence(wanted: tuple[int, ...], tokens: "array[int]") -> int:
     """Where `wanted` last begins, or -1. The search is on bytes, so a match counts only where a token begins."""
     pattern = array("i", wanted).tobytes()
@@ -90,16 +96,23 @@ def to_sampling(params: SamplingParams, seed: int, vocab: int) -> pb.Sampling:
     values["top_logprobs"] = params.logprobs
     # In the message, 0 turns these two off. A typical_p that is too small for a float32 must not round to that.
     values["top_k"] = params.top_k if 0 < params.top_k < vocab else 0
-    values["typical_p"] = max(params.typical_p, 1e-30) if params.typical_p < 1 else 0
+    values["typical_p"] = max(params.typical_p, SMALLEST_PROBABILITY) if params.typical_p < 1 else 0
+    if params.top_p < SMALLEST_PROBABILITY:  # only the likeliest token is left
+        values["temperature"] = 0
     return pb.Sampling(**values)
 
 
 def to_rules(
-    params: SamplingParams, prompt_tokens: int, end_tokens: frozenset[int], grammar: Grammar | None
+    params: SamplingParams,
+    prompt_tokens: int,
+    end_tokens: frozenset[int],
+    grammar: Grammar | None,
+    forbidden: pb.Rules | None = None,
 ) -> pb.Rules | None:
     """The options of the shard's logits processors. One that has its default is left out, and so reads as 0.
 
-    Returns None if all are left out, so that the request's row costs the shard nothing more.
+    `forbidden` is what `forbidden_tokens` made of the options. Returns None if there are no rules at all, so that the
+    request's row costs the shard nothing more.
     """
     values = {name: getattr(params, name) for name in RULES_OPTIONS}
     rules = pb.Rules(
@@ -108,6 +121,8 @@ def to_rules(
         grammar=pb.CompiledGrammar() if grammar else None,  # the scheduler fills its id in
         **{name: value for name, value in values.items() if value != OPTIONS[name].default},
     )
+    if forbidden is not None:
+        rules.MergeFrom(forbidden)
     if not rules.ByteSize():
         return None
     rules.MergeFrom(pb.Rules(prompt_tokens=prompt_tokens, end_tokens=end_tokens))

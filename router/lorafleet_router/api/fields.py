@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from lorafleet_router.api.chat_fields import Function
-from lorafleet_router.errors import RequestError
+from lorafleet_router.errors import RequestError, quoted
 from lorafleet_router.request import Blend, Json, Tools
 from lorafleet_router.sampling_params import ANY_OBJECT, Constraint
 
@@ -16,19 +16,31 @@ MAX_WEIGHT = 1_000_000  # of one adapter in a blend, positive or negative
 Weight = Annotated[float, msgspec.Meta(ge=-MAX_WEIGHT, le=MAX_WEIGHT)]
 # LoRAX's field for where an adapter lies. Only "s3" has an effect; otherwise the server's flags say where to look.
 AdapterSource = Literal["local", "s3", "hub"]
+LORAX_BASE = "__base_model__"  # LoRAX's name for no adapter
+MERGE_STRATEGIES = ("linear", "ties", "dare_linear", "dare_ties")
+SIGN_METHODS = ("total", "frequency")
+TokenId = Annotated[str, msgspec.Meta(pattern="^[0-9]{1,10}$")]  # as a key of logit_bias, which JSON makes a string
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class MergedAdapters(msgspec.Struct):
-    """Several adapters to merge for this request, as in LoRAX. There is one weight for each id."""
+    """Several adapters to merge for this request, as in LoRAX. There is one weight for each id.
+
+    `merge_strategy` is linear, ties, dare_linear or dare_ties, and `majority_sign_method` is total or frequency. Case
+    makes no difference.
+    """
 
     ids: list[str]
     weights: list[Weight]
-    merge_strategy: Literal["linear", "ties", "dare_linear", "dare_ties"] | None = None
+    merge_strategy: str | None = None
     density: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
-    majority_sign_method: Literal["total", "frequency"] | None = None
+    majority_sign_method: str | None = None
 
     def blend(self, source: AdapterSource | None) -> Blend:
-        strategy = self.merge_strategy or "linear"
+        strategy = _one_of(MERGE_STRATEGIES, "merge_strategy", self.merge_strategy)
+        sign_method = _one_of(SIGN_METHODS, "majority_sign_method", self.majority_sign_method)
+        if LORAX_BASE in self.ids:
+            raise RequestError(400, f"{LORAX_BASE} cannot be merged; leave it out of ids", "merged_adapters")
         if len(self.ids) != len(self.weights):
             raise RequestError(
                 400, f"merged_adapters has {len(self.ids)} ids and {len(self.weights)} weights", "merged_adapters"
@@ -41,8 +53,16 @@ class MergedAdapters(msgspec.Struct):
             weights=tuple(self.weights),
             strategy=strategy,
             density=self.density or 1,
-            sign_by_frequency=self.majority_sign_method == "frequency",
+            sign_by_frequency=sign_method == "frequency",
         )
+
+
+def _one_of(known: tuple[str, ...], field: str, given: str | None) -> str:
+    """A value of `merged_adapters` in lower case. The first of those that are known is the default."""
+    value = known[0] if given is None else given.lower()
+    if value not in known:
+        raise RequestError(400, f"{field} is {quoted(value)}, but must be one of {', '.join(known)}", "merged_adapters")
+    return value
 
 
 class JsonSchema(msgspec.Struct):
@@ -68,23 +88,34 @@ class ResponseFormat(msgspec.Struct):
 
 
 def make_tools(
-    functions: list[Function], *, choice: Any, name: str | None = None, parallel: bool = True
+    functions: list[Function],
+    *,
+    choice: Any,
+    name: str | None = None,
+    parallel: bool = True,
+    allowed: tuple[str, ...] | None = None,
 ) -> Tools | None:
-    """`choice` is "auto", "none" or "required", and `name` is the one function that is required, if any."""
+    """`choice` is "auto", "none" or "required", and `name` is the one function that is required, if any.
+
+    With `allowed`, only the functions of those names may be called.
+    """
     if not functions and choice != "required":
         return None
+    if allowed == () and choice == "auto":
+        choice = "none"
     without_nulls = [{key: value for key, value in function.items() if value is not None} for function in functions]
-    return Tools(functions=without_nulls, choice=choice, name=name, parallel=parallel)
+    return Tools(functions=without_nulls, choice=choice, name=name, parallel=parallel, allowed=allowed)
 
 
 def adapter_name(name: str, source: AdapterSource | None) -> str:
-    """The name to look up. With a source of "s3", LoRAX's clients may leave the s3:// out."""
+    """The name to look up, empty for the base. With a source of "s3", LoRAX's clients may leave the s3:// out."""
+    if name == LORAX_BASE:
+        return ""
     return f"s3://{name.removeprefix('s3://')}" if name and source == "s3" else name
 
 
-def unsupported(name: str, *neutral: Any) -> RequestError:
-    """The error for an unsupported field. `neutral` are the values of it that change nothing, and so are accepted."""
-    message = f"{name} is not supported; leave it out"
-    if neutral:
-        message += f", or set it to {msgspec.json.encode(neutral[0]).decode()}"
-    return RequestError(400, message, name, "unsupported_parameter")
+def with_reasoning_effort(template_kwargs: Json, effort: ReasoningEffort | None) -> Json:
+    """The template's variables, as vLLM sets them. Many templates have only the switch `enable_thinking`."""
+    if effort is None:
+        return template_kwargs
+    return {"enable_thinking": effort != "none"} | template_kwargs | {"reasoning_effort": effort}

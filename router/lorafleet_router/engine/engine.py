@@ -146,12 +146,12 @@ class Engine:
         return await self._core.admission.with_tokenizer(request, tenant, prompts.token_spans)
 
     async def detokenize(self, request: Request, tenant: Tenant) -> str:
-        """The text of a prompt of token ids. Special tokens are spelt out."""
+        """The text of a prompt of token ids. Special tokens are spelt out unless the request skips them."""
 
         def work(request: Request, chat_config: ChatConfig, tokenizer: Tokenizer) -> str:
             ids = prompts.tokenize(request, chat_config, tokenizer)
             limits.check_tokens(request.wire_name("prompt"), ids, chat_config.vocab)
-            return tokenizer.decode(ids, continues=False, special=True)
+            return tokenizer.decode(ids, continues=False, special=not request.params.skip_special_tokens)
 
         return await self._core.admission.with_tokenizer(request, tenant, work)
 

@@ -3,15 +3,17 @@
 from collections.abc import AsyncIterator, Callable, Iterable
 
 from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.engine.special_tokens import SpecialTokens
 from lorafleet_router.errors import RequestError
 from lorafleet_router.executor.step_loop import OutputQueue
 from lorafleet_router.request import Chat, Event, Request, Token, ToolCallDelta
 from lorafleet_router.scheduler.sequence import Sequence, SequenceOutput
 from lorafleet_router.telemetry.report import GenerationStats
 from lorafleet_router.text.detokenizer import detokenizer
-from lorafleet_router.text.stops import StopChecker
+from lorafleet_router.text.reasoning import REASONING_MARKERS, ReasoningTracker
+from lorafleet_router.text.stops import SpecialStopChecker, StopChecker
 from lorafleet_router.text.tokenizer import Tokenizer
-from lorafleet_router.text.tool_calls import MARKERS, ToolCallParser
+from lorafleet_router.text.tool_calls import ToolCallParser
 
 
 class OutputProcessor:
@@ -35,6 +37,7 @@ class OutputProcessor:
         self._end_choice = end_choice
         self._first_sequences = [group[0] for group in groups]
         self._unfinished: dict[int, Choice] = {}  # by sequence id
+        special_tokens = SpecialTokens(request, groups[0][0].tokens, tokenizer)
         for group in groups:
             for sequence in group:
                 choice = Choice(
@@ -43,6 +46,7 @@ class OutputProcessor:
                     sequence=sequence,
                     prompt_logprobs=group[0].scores,
                     tokenizer=tokenizer,
+                    special_tokens=special_tokens,
                 )
                 self.choices.append(choice)
                 self._unfinished[sequence.id] = choice
@@ -123,6 +127,7 @@ class Choice:
         sequence: Sequence,
         prompt_logprobs: pb.Scores | None,
         tokenizer: Tokenizer,
+        special_tokens: SpecialTokens,
     ) -> None:
         """The scheduler fills `prompt_logprobs` in before the first token."""
         params = request.params
@@ -137,14 +142,20 @@ class Choice:
         prompt = request.prompts[0]
         continues = params.constraint is not None or not isinstance(prompt, Chat) or prompt.continues
         self._detokenizer = detokenizer(tokenizer, continues)
-        self._stop_checker = StopChecker(params.stop, params.include_stop_str_in_output) if params.stop else None
+        self._special_tokens = special_tokens
         self._stop_token_ids = params.stop_token_ids
         self._include_stop = params.include_stop_str_in_output
         self._min_tokens = params.min_tokens
         self._prompt_only = params.max_tokens == 0
-        self._tool_parser = ToolCallParser(request.tools) if request.tools and request.tools.choice != "none" else None
-        # The markers of a tool call are special tokens in some tokenizers, and would otherwise have no text.
-        self._markers = {tokenizer.token_id(marker): marker for marker in MARKERS} if self._tool_parser else {}
+        self._shows_end_token = params.include_stop_str_in_output and not params.skip_special_tokens
+        self._stop_checker: StopChecker | SpecialStopChecker | None = None
+        if special_tokens.stops:
+            self._stop_checker = SpecialStopChecker(params.stop, special_tokens.stops, keep=self._include_stop)
+        elif params.stop:
+            self._stop_checker = StopChecker(params.stop, keep=self._include_stop)
+        self._tool_parser = None
+        if request.tools and special_tokens.parses_calls:
+            self._tool_parser = ToolCallParser(request.tools, ReasoningTracker(special_tokens.reasoning_opener))
 
     @property
     def seed(self) -> int:
@@ -154,7 +165,7 @@ class Choice:
     def prompt_ids(self) -> list[int]:
         return self._sequence.tokens[: self.prompt_tokens].tolist()
 
-    def prompt(self) -> list[Token]:
+    def prompt(self, skip_special_tokens: bool = True) -> list[Token]:
         """The prompt's tokens. They have logprobs if the request asked for them, once it has had its first event."""
         scores = self._prompt_logprobs or pb.Scores()
         reader = detokenizer(self._tokenizer, continues=False)
@@ -165,7 +176,10 @@ class Choice:
         tokens = []
         offset = 0
         for position, token in enumerate(self.prompt_ids):
-            text = reader.push(token)
+            if not skip_special_tokens and self._tokenizer.is_special(token):
+                text = reader.spell(self._tokenizer.token_text(token))
+            else:
+                text = reader.push(token)
             if position == self.prompt_tokens - 1:
                 text += reader.flush()
             top = alternatives[(position - 1) * per_token : position * per_token] if position else []
@@ -185,10 +199,11 @@ class Choice:
         if finish == "stop" and token in self._stop_token_ids:
             event.stop = token
 
-        if token in self._markers:
-            text = self._detokenizer.flush() + self._markers[token]
-        elif finish != "stop" or (self._include_stop and event.stop is not None):
+        placeholder = ""
+        if finish != "stop" or self._shows_end_token or (self._include_stop and event.stop is not None):
             text = self._detokenizer.push(token)
+            if not text and self._tokenizer.is_special(token):
+                text, placeholder = self._read_special(token)
         else:
             text = ""  # an end token is counted, but not shown
         if finish:
@@ -197,7 +212,7 @@ class Choice:
         self._characters += len(text)
 
         if self._stop_checker and self.new_tokens >= self._min_tokens:
-            text, stop = self._stop_checker.push(text, self._detokenizer.held)
+            text, stop = self._stop_checker.push(text + placeholder, self._detokenizer.held)
             if stop:
                 finish = "stop"
                 event.stop = stop
@@ -214,6 +229,20 @@ class Choice:
         event.tokens.append(Token(token, output.logprob, alternatives, offset, text))
         event.text += text
         event.finish = finish
+
+    def _read_special(self, token: int) -> tuple[str, str]:
+        """The text that comes with a special token, and its placeholder if it is hidden but part of a stop string."""
+        special = self._special_tokens
+        name = self._tokenizer.token_text(token)
+        if special.is_shown(name):
+            return self._detokenizer.spell(name), ""
+        text = ""
+        if self._tool_parser and name in REASONING_MARKERS:
+            text = self._detokenizer.flush()
+            self._tool_parser.add_hidden_marker(name, position=self._characters + len(text))
+        if special.stops and token in special.stops.placeholders:
+            return text + self._detokenizer.flush(), special.stops.placeholders[token]
+        return text, ""
 
 
 def join_calls(calls: tuple[ToolCallDelta, ...], more: Iterable[ToolCallDelta]) -> tuple[ToolCallDelta, ...]:

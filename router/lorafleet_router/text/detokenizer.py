@@ -20,6 +20,10 @@ class ByteLevelDetokenizer:
     def flush(self) -> str:
         return self._decode(b"", True)
 
+    def spell(self, text: str) -> str:
+        """Takes a special token that is to be shown, as this text."""
+        return self.flush() + text
+
 
 class ByteFallbackDetokenizer:
     """Tokens are text, apart from runs of single bytes, as in SentencePiece.
@@ -53,6 +57,13 @@ class ByteFallbackDetokenizer:
         self._run = []
         self.held = ""
         self._continues = True
+        return text
+
+    def spell(self, text: str) -> str:
+        """Takes a special token that is to be shown, as this text."""
+        text = self.flush() + text
+        self._continues = True
+        self._valid = True
         return text
 
     def _push_byte(self, token: int) -> str:

@@ -17,11 +17,13 @@ MAX_EXACT_INTEGER = 2**53  # llguidance reads numbers as doubles
 NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
 
-def grammar(constraint: Constraint | None, tools: Tools | None, template: str, tokenizer: Tokenizer) -> str | None:
+def grammar(
+    constraint: Constraint | None, tools: Tools | None, template: str, tokenizer: Tokenizer, may_force: bool = True
+) -> str | None:
     """None if the answer is free. Raises ValueError for what llguidance would accept, and then not keep to."""
     if (rules := _rules(constraint, tools, template, tokenizer)) is None:
         return None
-    return rules if _may_force(constraint, tools, tokenizer) else NO_FORCING + rules
+    return rules if may_force and _may_force(constraint, tools, tokenizer) else NO_FORCING + rules
 
 
 def _may_force(constraint: Constraint | None, tools: Tools | None, tokenizer: Tokenizer) -> bool:
@@ -81,7 +83,7 @@ def _calls(tools: Tools, template: str, tokenizer: Tokenizer) -> str:
         after = '"]"'
     elif '"parameters"' in template:
         key = "parameters"
-    functions = [function for function in tools.functions if tools.name in (None, function["name"])]
+    functions = tools.callable_functions()
     more = f"({between} call)*" if tools.parallel and not tools.name else ""
     lines = [f"calls: {before} call {more} {after}", "call: " + " | ".join(f"c{i}" for i in range(len(functions)))]
     for i, function in enumerate(functions):

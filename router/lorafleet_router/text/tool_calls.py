@@ -3,16 +3,20 @@
 Hermes, Qwen   <tool_call>{"name": "f", "arguments": {}}</tool_call>, for each call
 Llama 3        {"name": "f", "parameters": {}}; ..., at the start of the answer or after <|python_tag|>
 Mistral        [TOOL_CALLS][{"name": "f", "arguments": {}}, ...], or [TOOL_CALLS]f[ARGS]{} for each call
+
+Nothing inside the model's reasoning is a call, and the answer counts as starting again after it.
 """
 
 import json
 import random
 import string
+from collections import deque
 from collections.abc import Generator
 
 import regex
 
 from lorafleet_router.request import TOOL_NAME, ToolCallDelta, Tools
+from lorafleet_router.text.reasoning import ReasoningTracker
 
 HERMES = "<tool_call>"
 HERMES_END = "</tool_call>"
@@ -37,9 +41,14 @@ Reader = Generator[None, str, None]  # a parser written as a coroutine: each `yi
 class ToolCallParser:
     """Splits a streamed answer into text and tool calls. What turns out not to be a call to a known tool is text."""
 
-    def __init__(self, tools: Tools) -> None:
+    def __init__(self, tools: Tools, reasoning: ReasoningTracker | None = None) -> None:
+        """`reasoning` is needed if the prompt has opened it."""
         self.count = 0
-        self._names = {function["name"] for function in tools.functions}
+        self._names = {function["name"] for function in tools.callable_functions()}
+        self._reasoning = reasoning or ReasoningTracker()
+        self._hidden_markers = deque[tuple[int, str]]()  # those that the text has not reached yet
+        self._position = 0  # characters so far
+        self._in_call = False  # past a call's first brace, where a marker of reasoning is only part of an argument
         self._parallel = tools.parallel
         self._held = ""  # text that may yet turn out to be part of a call
         self._text = ""  # text that is certain, and has not been returned yet
@@ -48,9 +57,20 @@ class ToolCallParser:
         self._reader = self._read()
         next(self._reader)
 
+    def add_hidden_marker(self, marker: str, position: int) -> None:
+        """Notes a marker of reasoning that is a special token, and so is missing from the text at this position."""
+        self._hidden_markers.append((position, marker))
+
     def push(self, text: str, last: bool) -> tuple[str, list[ToolCallDelta]]:
         for character in text:
-            self._reader.send(character)
+            while self._hidden_markers and self._hidden_markers[0][0] <= self._position:
+                self._follow_reasoning(self._hidden_markers.popleft()[1])
+            if self._reasoning.is_open:
+                self._text += character
+            else:
+                self._reader.send(character)
+            self._follow_reasoning(character)
+            self._position += 1
         if last:
             self._release(len(self._held))
         text = self._text
@@ -59,13 +79,21 @@ class ToolCallParser:
         self._calls = []
         return text, [call for call in calls if self._parallel or not call.number]
 
+    def _follow_reasoning(self, piece: str) -> None:
+        if not self._in_call and self._reasoning.push(piece):
+            self._release(len(self._held))
+            self._lead = AT_START
+
     def _read(self) -> Reader:
         while True:
-            self._held += yield
+            self._in_call = False
+            character = yield
+            self._held += character
             while not (match := self._lead.fullmatch(self._held, partial=True)):
                 self._release(1)
             if match.partial:
                 continue
+            self._in_call = True
             if not match["name"]:
                 yield from self._read_call()
             elif match["name"] in self._names:

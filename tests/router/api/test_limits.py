@@ -9,7 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorafleet_router.api.openai.requests import UNSUPPORTED, ChatBody, CompletionBody
+from lorafleet_router.api.field_rules import treatment
+from lorafleet_router.api.field_table import FIELDS
+from lorafleet_router.api.openai.requests import ChatBody, CompletionBody
 from lorafleet_router.text.tokenizer import Tokenizer
 from tests.support.models import VOCAB, TinyModel, prompt
 from tests.support.server import Server, assert_matches_peft, body, wait_for
@@ -21,7 +23,16 @@ from tests.support.server import Server, assert_matches_peft, body, wait_for
         ({"temperature": -0.1}, "temperature is -0.1"),
         ({"temperature": 1e300}, "temperature"),
         ({"temperature": "hot"}, "$.temperature"),
-        ({"top_p": 0}, "top_p is 0"),
+        ({"top_p": -0.1}, "top_p is -0.1"),
+        ({"max_tokens": 2.5}, "$.max_tokens"),
+        ({"truncation_side": "top"}, "$.truncation_side"),
+        ({"allowed_token_ids": []}, "allowed_token_ids is empty"),
+        ({"allowed_token_ids": [VOCAB]}, f"token id {VOCAB}"),
+        ({"bad_words": [""]}, "bad_words has 0 characters"),
+        ({"bad_words": ["x"] * 1025}, "bad_words has 1,025 words"),
+        ({"bad_words": [f"{n}" * 40 for n in range(100, 140)]}, "over the limit of 8,192"),
+        ({"bad_words": ["<end>"], "allowed_token_ids": [2]}, "forbids every one"),
+        ({"min_tokens": 1, "allowed_token_ids": [7], "stop_token_ids": [7]}, "every token that is allowed ends"),
         ({"top_p": 1.5}, "top_p is 1.5"),
         ({"min_p": 2}, "min_p is 2"),
         ({"top_k": -2}, "top_k is -2"),
@@ -95,7 +106,8 @@ def test_a_compressed_body_counts_at_its_full_size(server):
 
 
 def test_nulls_neutral_values_unknown_fields_and_a_bom_change_nothing(server):
-    neutral = {name: values[0] if values else None for name, values in UNSUPPORTED.items()}
+    refused = [name for name in FIELDS if "." not in name and treatment(name, CompletionBody) == "refused"]
+    neutral = {name: next(iter(FIELDS[name].neutral), None) for name in refused}
     brackets = "\\" + '"[{,' * 300_000 + "\\"  # inside a string, they count towards no limit on nesting
     fields = body("a", prompt(4), 5, top_p=None, stop=None, top_k=471476112, user=brackets, **neutral)
     status, answer = server.call("/v1/completions", json.dumps(fields).encode("utf-8-sig"))

@@ -3,8 +3,10 @@
 import openai
 import pytest
 
-from tests.support.models import EOS, prompt
-from tests.support.server import assert_matches_peft
+import lorafleet
+from lorafleet_shard.runner.model_runner import NO_TOKEN_LEFT
+from tests.support.models import BOS, EOS, OTHER_END, VOCAB, prompt
+from tests.support.server import assert_matches_peft, body
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 IDS = {"ignore_eos": True, "return_token_ids": True}
@@ -141,3 +143,68 @@ def test_errors_name_the_field_that_was_sent_and_null_is_unset_in_a_call(server)
     assert "merged_adapters has 9" in server.call("/generate", {"inputs": "Hi", "parameters": nine})[1]["error"]
     said = {"role": "assistant", "tool_calls": [{"id": None, "function": {"name": "f", "arguments": None}}]}
     assert server.call("/tokenize", {"messages": [*HELLO, said]})[0] == 200
+
+
+def test_allowed_tokens_and_bad_words_reach_the_shard(tiny, server):
+    x, y, the = tiny.tokenizer.convert_tokens_to_ids(["x", "y", "Ġthe"])
+    assert set(server.tokens("a", prompt(5), 30, allowed_token_ids=[x, y], temperature=50, seed=1)) == {x, y}
+    favoured = {"logit_bias": {str(the): 100, str(x): 70, str(y): 40}}
+    assert server.tokens("a", prompt(5), 4, **favoured, bad_words=["the"]) == [x] * 4
+    assert server.tokens("a", prompt(5), 4, **favoured, bad_words=["the", "xx"]) == [x, y, x, y]
+    assert server.tokens("a", prompt(5), 9, allowed_token_ids=list(range(VOCAB))) == server.tokens("a", prompt(5), 9)
+
+
+def test_a_grammar_ends_cleanly_within_the_allowed_tokens_or_is_a_400(tiny, server):
+    letters = tiny.tokenizer.convert_tokens_to_ids(list("the"))  # which the tokenizer would write as one token
+    fields = body("a", prompt(5), 9, allowed_token_ids=letters)
+    status, answer = server.call("/v1/completions", fields | {"guided_choice": ["the"]})
+    assert (status, answer["choices"][0]["token_ids"]) == (200, [*letters, EOS])
+    status, answer = server.call("/v1/completions", fields | {"guided_choice": ["then"]})
+    assert (status, answer["error"]["message"]) == (400, NO_TOKEN_LEFT)
+
+
+def test_a_top_p_of_zero_is_greedy_and_a_whole_float_is_an_integer(server):
+    assert server.tokens("a", prompt(5), 9.0, top_p=0, temperature=5) == server.tokens("a", prompt(5), 9)
+
+
+def test_a_special_token_can_be_shown_or_stop_the_answer_on_every_front_end(server):
+    writes_it = {"logit_bias": {str(OTHER_END): 100}}
+    [shown] = server.complete("a", [BOS], 2, **writes_it, skip_special_tokens=False, echo=True)["choices"]
+    assert shown["text"] == "<s><end><end>"
+    [stopped] = server.complete("a", prompt(5), 9, **writes_it, stop="<end>")["choices"]
+    assert (stopped["text"], stopped["token_ids"], stopped["stop_reason"]) == ("", [OTHER_END], "<end>")
+    parameters = {**writes_it, "stop": ["<end>"], "max_new_tokens": 9, "details": True}
+    _, result = server.call("/generate", {"inputs": "Hello", "parameters": parameters})
+    assert (result["generated_text"], result["details"]["finish_reason"]) == ("<end>", "stop_sequence")
+    with lorafleet.Client(f"127.0.0.1:{server.grpc_port}") as client:
+        completion = client.generate("Hello", allowed_token_ids=[OTHER_END], stop="<end>", max_tokens=9)
+    assert (list(completion.token_ids), completion.finish_reason) == ([OTHER_END], "stop")
+
+
+def test_logprobs_can_name_tokens_by_id(client):
+    options = {"model": "a", "max_tokens": 3, "extra_body": IDS | {"return_tokens_as_token_ids": True}}
+    [choice] = client.completions.create(prompt=[5, 6], echo=True, logprobs=2, **options).choices
+    assert choice.logprobs.tokens == [f"token_id:{token}" for token in [5, 6, *choice.token_ids]]
+    assert all(name.startswith("token_id:") for top in choice.logprobs.top_logprobs[1:] for name in top)
+    [choice] = client.chat.completions.create(messages=HELLO, logprobs=True, top_logprobs=1, **options).choices
+    assert [entry.token for entry in choice.logprobs.content] == [f"token_id:{token}" for token in choice.token_ids]
+    assert all(entry.top_logprobs[0].token.startswith("token_id:") for entry in choice.logprobs.content)
+
+
+def test_a_required_call_goes_to_an_allowed_tool(client):
+    tools = [{"type": "function", "function": {"name": name}} for name in ("first", "second")]
+    for tool in tools:
+        choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [tool]}}
+        answer = client.chat.completions.create(
+            model="a", messages=HELLO, tools=tools, tool_choice=choice, parallel_tool_calls=False, temperature=0
+        )
+        assert [call.function.name for call in answer.choices[0].message.tool_calls] == [tool["function"]["name"]]
+
+
+def test_the_table_of_fields_holds_on_the_other_routes(server):
+    status, answer = server.call("/generate", {"inputs": "Hello", "parameters": {"max_tokens": 1}})
+    assert (status, "max_new_tokens" in answer["error"]) == (422, True)
+    assert server.call("/tokenize", {"messages": HELLO, "chat_template": ""})[1]["error"]["param"] == "chat_template"
+    cut = {"prompt": "the lazy dog", "truncate_prompt_tokens": 1, "truncation_side": "right"}
+    assert server.call("/tokenize", cut)[1]["tokens"] == [BOS]
+    assert server.call("/detokenize", {"tokens": [BOS], "skip_special_tokens": True}) == (200, {"prompt": ""})

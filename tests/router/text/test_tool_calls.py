@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from lorafleet_router.engine.output_processor import join_calls
 from lorafleet_router.request import Tools
+from lorafleet_router.text.reasoning import CLOSERS
 from lorafleet_router.text.tool_calls import MARKERS, ToolCallParser
 
 TOOLS = Tools([{"name": "f"}, {"name": "get.time"}])
@@ -82,8 +83,33 @@ def test_without_parallel_calls_only_the_first_counts():
     assert parse([f"{F}; {G}"], TOOLS._replace(parallel=False)) == ("", [("f", A)])
 
 
-@given(st.lists(st.sampled_from([*MARKERS, F, G, A, *'{}[]",; \n\\f']), min_size=1, max_size=10))
+@given(st.lists(st.sampled_from([*MARKERS, "<think>", "</think>", F, G, A, *'{}[]",; \n\\f']), min_size=1, max_size=10))
 def test_the_pieces_make_no_difference_and_no_text_is_lost(pieces):
     text, calls = parse(pieces)
     assert (text, calls) == parse(["".join(pieces)])
     assert calls or text == "".join(pieces)
+
+
+CALLS = [f"<tool_call>{F}</tool_call>", f"<|python_tag|>{F}", F, f"[TOOL_CALLS][{F}]", f"[TOOL_CALLS]f[ARGS]{A}"]
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize(("opener", "closer"), CLOSERS.items())
+def test_nothing_inside_reasoning_is_a_call_but_what_follows_it_can_be(call, opener, closer):
+    reasoning = f"{opener}{call}, or {call}? I will not.{closer}"
+    for split in (list, lambda answer: [answer]):
+        for no_call in (f"{reasoning}No.", f"Well. {reasoning}", reasoning.removesuffix(closer)):
+            assert parse(split(no_call)) == (no_call, [])
+        assert parse(split(f"{reasoning}\n\n{call}")) == (reasoning, [("f", A)])
+        assert parse(split(f"{call}\n{reasoning}{call}")) == (reasoning, [("f", A)] * 2)
+
+
+def test_a_marker_of_reasoning_in_an_argument_opens_nothing():
+    call = '<tool_call>{"name": "f", "arguments": {"q": "<think>"}}</tool_call>'
+    assert parse([call * 2]) == ("", [("f", '{"q": "<think>"}')] * 2)
+
+
+def test_a_call_to_a_tool_that_is_not_allowed_stays_text():
+    tools = TOOLS._replace(allowed=("get.time",))
+    assert parse([F], tools) == (F, [])
+    assert parse([G], tools) == ("", [("get.time", "{}")])

@@ -100,7 +100,7 @@ def _chat(chat: api.ChatRequest) -> tuple[Chat, Tools | None]:
     if len(chat.messages) > MAX_MESSAGES or sum(len(one.tool_calls) for one in chat.messages) > MAX_TOOL_CALLS:
         reason = f"messages is over the limit of {MAX_MESSAGES:,}, or {MAX_TOOL_CALLS:,} calls"
         raise RequestError(400, reason, "messages")
-    if len(chat.tools) > MAX_TOOLS:
+    if max(len(chat.tools), len(chat.allowed_tools)) > MAX_TOOLS:
         raise RequestError(400, f"tools is over the limit of {MAX_TOOLS}", "tools")
     messages = [_message(message) for message in chat.messages]
     functions = [_function(tool) for tool in chat.tools]
@@ -109,7 +109,8 @@ def _chat(chat: api.ChatRequest) -> tuple[Chat, Tools | None]:
     choice = TOOL_CHOICES[chat.tool_choice] if name is None else "required"
     variables = json_object(chat.chat_template_kwargs or "{}", "chat_template_kwargs")
     conversation = chat_fields.make_chat(messages, variables, continue_final_message=chat.continue_final_message)
-    return conversation, fields.make_tools(functions, choice=choice, name=name, parallel=parallel)
+    allowed = tuple(chat.allowed_tools) or None
+    return conversation, fields.make_tools(functions, choice=choice, name=name, parallel=parallel, allowed=allowed)
 
 
 def _message(message: api.Message) -> chat_fields.Message:

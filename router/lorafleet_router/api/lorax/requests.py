@@ -3,11 +3,12 @@
 /openapi.json publishes the name and the docstring of each class here, so those are written for users of the API.
 """
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import msgspec
 
 from lorafleet_router.api import fields
+from lorafleet_router.api.field_table import LORAX
 from lorafleet_router.api.sampling_fields import sampling_fields, sampling_params
 from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Request
@@ -25,28 +26,27 @@ WIRE_NAMES = {
     "ignore_eos": "ignore_eos_token",
     "truncate_prompt_tokens": "truncate",
 }
-NOT_IN_LORAX = {"min_tokens", "min_p", "logit_bias", "stop_token_ids", "include_stop_str_in_output"}
-SamplingFields = sampling_fields(without={*WIRE_NAMES, *NOT_IN_LORAX}, nullable=True)
+SamplingFields = sampling_fields(without={*WIRE_NAMES, "logit_bias"}, nullable=True)
 
 
 class Parameters(SamplingFields):  # type: ignore[misc, valid-type]
     """The adapter and the sampling options, under LoRAX's names. Any of them may be null.
 
-    Decoding is greedy unless `do_sample`, `temperature`, `top_k`, `top_p` or `typical_p` asks for sampling.
+    Decoding is greedy unless `do_sample`, `temperature`, `top_k`, `top_p`, `min_p` or `typical_p` asks for sampling.
     """
 
+    route: ClassVar[str] = LORAX
     adapter_id: str | None = None
     adapter_source: fields.AdapterSource | None = None
     merged_adapters: fields.MergedAdapters | None = None
-    api_token: str | None = None
     max_new_tokens: Positive | None = None
     best_of: Positive | None = None
     do_sample: bool | None = None
     top_k: Positive | None = None
     seed: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    logit_bias: dict[fields.TokenId, float] | None = None
     ignore_eos_token: bool | None = None
     return_full_text: bool | None = None
-    watermark: bool | None = None
     truncate: Positive | None = None
     details: bool | None = None
     decoder_input_details: bool | None = None
@@ -57,7 +57,7 @@ class Parameters(SamplingFields):  # type: ignore[misc, valid-type]
     def is_sampling(self) -> bool:
         """LoRAX is greedy unless `do_sample` is set, or an option that only makes sense with sampling."""
         reshaped = any(value not in (None, 1) for value in (self.temperature, self.top_p, self.typical_p))
-        return self.temperature != 0 and bool(self.do_sample or reshaped or self.top_k)
+        return self.temperature != 0 and bool(self.do_sample or reshaped or self.top_k or self.min_p)
 
 
 class GenerateBody(msgspec.Struct):
@@ -70,10 +70,7 @@ class GenerateBody(msgspec.Struct):
     def request(self, stream: bool) -> Request:
         given = self.parameters
         best_of = given.best_of or 1
-        for name in ("api_token", "watermark"):
-            if getattr(given, name):
-                raise fields.unsupported(name)
-        if given.adapter_id and given.merged_adapters:
+        if given.adapter_id not in (None, "", fields.LORAX_BASE) and given.merged_adapters:
             raise RequestError(400, "give only one of adapter_id and merged_adapters")
         if best_of > 1 and (stream or not given.is_sampling):
             raise RequestError(400, "best_of above 1 needs sampling, and cannot be streamed")
@@ -91,7 +88,8 @@ class GenerateBody(msgspec.Struct):
             constraint=given.response_format.constraint() if given.response_format else None,
             logprobs=(given.return_k_alternatives or 0) if needs_logprobs else None,
             echo=given.decoder_input_details,
-            include_stop_str_in_output=True,
+            logit_bias={int(token): bias for token, bias in (given.logit_bias or {}).items()},
+            include_stop_str_in_output=given.include_stop_str_in_output is not False,
             ignore_eos=given.ignore_eos_token,
             truncate_prompt_tokens=given.truncate,
         )

@@ -7,9 +7,11 @@ from urllib.parse import quote
 from aiohttp import web
 
 from lorafleet_router import version
-from lorafleet_router.api.http.bodies import read_body, takes
+from lorafleet_router.api import fields
+from lorafleet_router.api.field_rules import refuse_unsupported
+from lorafleet_router.api.http.bodies import read_object, takes, validate
 from lorafleet_router.api.http.middleware import ENGINE, ERROR_SHAPE, REPORT, EventStream, authenticate, json_response
-from lorafleet_router.api.lorax.requests import GenerateBody
+from lorafleet_router.api.lorax.requests import GenerateBody, Parameters
 from lorafleet_router.config import Settings
 from lorafleet_router.engine import OutputProcessor
 from lorafleet_router.errors import RequestError
@@ -105,7 +107,7 @@ async def _generate(http: web.Request, streams: bool | None) -> web.StreamRespon
     http[ERROR_SHAPE] = error_shape
     report.operation = "text_completion"
     tenant = authenticate(http)
-    body = await read_body(http, GenerateBody)
+    body = _parse(await read_object(http))
     as_list = streams is None
     streams = body.stream if streams is None else streams
     engine.check_started()
@@ -130,6 +132,12 @@ async def _generate(http: web.Request, streams: bool | None) -> web.StreamRespon
             _, error_body = error_shape(error)
             await stream.send(error_body)
         return stream.response
+
+
+def _parse(given: Json) -> GenerateBody:
+    if isinstance(parameters := given.get("parameters"), dict):
+        refuse_unsupported(parameters, Parameters)
+    return validate(given, GenerateBody)
 
 
 def _mean_logprob(event: Event) -> float:
@@ -211,7 +219,7 @@ def _headers(body: GenerateBody, settings: Settings) -> dict[str, str]:
         "x-compute-characters": str(len(body.inputs)),
     }
     adapters = ",".join(given.merged_adapters.ids) if given.merged_adapters else given.adapter_id
-    if adapters:
+    if adapters and adapters != fields.LORAX_BASE:
         headers["x-adapter-id"] = adapters
         headers["x-adapter-source"] = given.adapter_source or settings.adapter_source
     return {name: quote(value, safe="/:@,+")[:MAX_HEADER_CHARACTERS] for name, value in headers.items()}

@@ -4,52 +4,19 @@
 """
 
 from array import array
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any, ClassVar, Literal
 
 import msgspec
 
 from lorafleet_router.api import chat_fields, fields
-from lorafleet_router.api.http.bodies import json_object, validate
+from lorafleet_router.api.field_table import CHAT, COMPLETIONS
+from lorafleet_router.api.http.bodies import json_object
 from lorafleet_router.api.sampling_fields import sampling_fields, sampling_params
 from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Blend, Json, Prompt, Request, Tools
 from lorafleet_router.sampling_params import ANY_OBJECT, Constraint
 
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
-
-# Fields of OpenAI, vLLM and LoRAX that would change the answer, each with the values that leave it as it is.
-# Any other field that a body does not declare, such as `user` or `metadata`, is ignored.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "best_of": (1,),
-    "suffix": ("",),
-    "length_penalty": (1,),
-    "use_beam_search": (False,),
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-    "skip_special_tokens": (True,),
-    "prompt_logprobs": (),
-    "prompt_embeds": (),
-    "cache_salt": (),
-    "guided_grammar": (),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "modalities": (["text"],),
-    "audio": (),
-    "reasoning_effort": (),
-    "web_search_options": (),
-    "chat_template": (),
-    "adapter_id": ("",),
-    "api_token": (),
-    "tool_prompt": (),
-    "guideline": (),
-    # Only one of the two routes has these:
-    "echo": (False,),
-    "continue_final_message": (False,),
-    "documents": ([],),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-}
-TokenId = Annotated[str, msgspec.Meta(pattern="^[0-9]{1,10}$")]  # as a key of logit_bias, which JSON makes a string
 
 
 class StreamOptions(msgspec.Struct):
@@ -60,28 +27,24 @@ class StreamOptions(msgspec.Struct):
 
 
 class StructuredOutputs(msgspec.Struct):
-    """Constrains the answer, as in vLLM: give one of `json` (a schema), `json_object`, `regex` and `choice`.
-
-    `grammar` and `structural_tag` are not supported.
-    """
+    """Constrains the answer, as in vLLM: give one of `json` (a schema), `json_object`, `regex` and `choice`."""
 
     json: Json | str | None = None
     json_object: bool | None = None
     regex: str | None = None
     choice: list[str] | None = None
-    grammar: str | None = None
-    structural_tag: str | None = None
 
 
-# Only LoRAX's routes have typical_p. The bodies below have the others in OpenAI's own form.
-SamplingFields = sampling_fields(without={"typical_p", "logit_bias", "stop", "constraint", "logprobs", "echo"})
+# The bodies below have these in OpenAI's own form.
+SamplingFields = sampling_fields(without={"logit_bias", "stop", "constraint", "logprobs", "echo"})
 
 
 class Body(SamplingFields, kw_only=True):  # type: ignore[misc, valid-type, call-arg]
     """What a completion and a chat completion have in common."""
 
     model: str | None = None
-    logit_bias: dict[TokenId, float] = msgspec.field(default_factory=dict)
+    max_completion_tokens: int | None = None
+    logit_bias: dict[fields.TokenId, float] = msgspec.field(default_factory=dict)
     stop: str | list[str] = msgspec.field(default_factory=list)
     ignore_eos_token: bool = False  # LoRAX's name for ignore_eos
     add_special_tokens: bool | None = None
@@ -93,6 +56,7 @@ class Body(SamplingFields, kw_only=True):  # type: ignore[misc, valid-type, call
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     blend: dict[str, fields.Weight] | None = None
     merged_adapters: fields.MergedAdapters | None = None
     adapter_source: fields.AdapterSource | None = None
@@ -103,13 +67,17 @@ class Body(SamplingFields, kw_only=True):  # type: ignore[misc, valid-type, call
         prompts: tuple[Prompt, ...],
         wire_names: dict[str, str],
         tools: Tools | None = None,
+        default_max_tokens: int | None = None,
         **route_options: Any,
     ) -> Request:
         """`base` is the base model's name. `route_options` are the sampling options in which the two routes differ."""
         constraint_field, constraint = self._constraint()
+        length_field = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        max_tokens = getattr(self, length_field)
         params = sampling_params(
             self,
             SamplingFields,
+            max_tokens=default_max_tokens if max_tokens is None else max_tokens,
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
             stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop),
             ignore_eos=self.ignore_eos or self.ignore_eos_token,
@@ -123,12 +91,12 @@ class Body(SamplingFields, kw_only=True):  # type: ignore[misc, valid-type, call
             tools=tools,
             add_special_tokens=self.add_special_tokens,
             stream=self.stream,
-            wire_names=wire_names | {"constraint": constraint_field},
+            wire_names=wire_names | {"constraint": constraint_field, "max_tokens": length_field},
         )
 
     def _model(self, base: str) -> str | Blend | None:
         """The adapter or the blend that the body names; None for the base."""
-        is_base = self.model in (None, "", base)
+        is_base = self.model in (None, "", base, fields.LORAX_BASE)
         if self.blend is None and self.merged_adapters is None:
             return None if is_base else fields.adapter_name(self.model or "", self.adapter_source)
         if not is_base or (self.blend is not None and self.merged_adapters):
@@ -141,10 +109,6 @@ class Body(SamplingFields, kw_only=True):  # type: ignore[misc, valid-type, call
     def _constraint(self) -> tuple[str, Constraint | None]:
         """The name of the field that constrains the answer, and its constraint."""
         nested = self.structured_outputs
-        for name in ("grammar", "structural_tag"):
-            if getattr(nested, name) is not None:
-                message = f"structured_outputs.{name} is not supported; give json, regex or choice"
-                raise RequestError(400, message, "structured_outputs", "unsupported_parameter")
         candidates: list[tuple[str, Any, Any]] = [
             ("structured_outputs", "json", nested.json),
             ("structured_outputs", "regex", nested.regex),
@@ -171,6 +135,7 @@ class Body(SamplingFields, kw_only=True):  # type: ignore[misc, valid-type, call
 class CompletionBody(Body, kw_only=True):  # type: ignore[call-arg]
     """A prompt to continue: a text, a list of token ids, or a list of either. `model` names an adapter or the base."""
 
+    route: ClassVar[str] = COMPLETIONS
     prompt: str | list[str | int | list[int]]
     logprobs: int | None = None
     echo: bool = False
@@ -180,7 +145,7 @@ class CompletionBody(Body, kw_only=True):  # type: ignore[call-arg]
             base,
             prompts=self._take_prompts(),
             wire_names={},
-            max_tokens=DEFAULT_COMPLETION_TOKENS if self.max_tokens is None else self.max_tokens,
+            default_max_tokens=DEFAULT_COMPLETION_TOKENS,
             logprobs=self.logprobs,
             echo=self.echo,
         )
@@ -203,25 +168,41 @@ class CompletionBody(Body, kw_only=True):  # type: ignore[call-arg]
 
 
 class Tool(msgspec.Struct):
-    """A tool that the model may call or, as the `tool_choice`, the one that it must call."""
+    """A tool that the model may call."""
 
     function: chat_fields.Function
     type: Literal["function"] = "function"
 
 
+class AllowedTools(msgspec.Struct):
+    """The only tools that may be called, each given by its name. With the mode `required`, one of them must be."""
+
+    mode: Literal["auto", "required"]
+    tools: list[Tool]
+
+
+class ToolChoice(msgspec.Struct):
+    """The one `function` that the model must call, or the `allowed_tools` that it may choose from."""
+
+    type: Literal["function", "allowed_tools"] = "function"
+    function: chat_fields.Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+
 class ChatBody(Body, kw_only=True):  # type: ignore[call-arg]
     """A conversation to answer. `model` names an adapter or the base, whose chat template makes the prompt."""
 
+    route: ClassVar[str] = CHAT
     messages: list[chat_fields.Message]
-    max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
     tools: list[Tool] = msgspec.field(default_factory=list)
-    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     documents: list[Json] | None = None
+    reasoning_effort: fields.ReasoningEffort | None = None
     chat_template_kwargs: Json = msgspec.field(default_factory=dict)
 
     def request(self, base: str) -> Request:
@@ -229,36 +210,28 @@ class ChatBody(Body, kw_only=True):  # type: ignore[call-arg]
             raise RequestError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         chat = chat_fields.make_chat(
             self.messages,
-            self.chat_template_kwargs,
+            fields.with_reasoning_effort(self.chat_template_kwargs, self.reasoning_effort),
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             documents=self.documents,
         )
-        length_field = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         return self._request(
             base,
             prompts=(chat,),
-            wire_names={"prompt": "messages", "logprobs": "top_logprobs", "max_tokens": length_field},
+            wire_names={"prompt": "messages", "logprobs": "top_logprobs"},
             tools=self._tools(),
-            max_tokens=getattr(self, length_field),
             logprobs=self.top_logprobs if self.logprobs else None,
         )
 
     def _tools(self) -> Tools | None:
         functions = [tool.function for tool in self.tools]
         parallel = self.parallel_tool_calls
-        if isinstance(self.tool_choice, Tool):
-            required = self.tool_choice.function["name"]
-            return fields.make_tools(functions, choice="required", name=required, parallel=parallel)
-        return fields.make_tools(functions, choice=self.tool_choice, parallel=parallel)
-
-
-BodyType = TypeVar("BodyType", bound=Body)
-
-
-def parse(given: Json, kind: type[BodyType]) -> BodyType:
-    """Validates a body, and refuses a field that would change the answer but is not supported."""
-    for name in sorted(given.keys() & UNSUPPORTED.keys()):
-        if name not in kind.__struct_fields__ and given[name] not in UNSUPPORTED[name]:
-            raise fields.unsupported(name, *UNSUPPORTED[name])
-    return validate(given, kind)
+        choice = self.tool_choice
+        if isinstance(choice, str):
+            return fields.make_tools(functions, choice=choice, parallel=parallel)
+        if choice.type == "function" and choice.function:
+            return fields.make_tools(functions, choice="required", name=choice.function["name"], parallel=parallel)
+        if choice.type == "allowed_tools" and choice.allowed_tools:
+            allowed = tuple(tool.function["name"] for tool in choice.allowed_tools.tools)
+            return fields.make_tools(functions, choice=choice.allowed_tools.mode, allowed=allowed, parallel=parallel)
+        raise RequestError(400, f"a tool_choice of type {choice.type} needs the field {choice.type}", "tool_choice")

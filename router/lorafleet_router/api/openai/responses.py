@@ -20,6 +20,8 @@ class ResponseBuilder:
         self._is_chat = isinstance(body, ChatBody)
         self._stream_options = body.stream_options
         self._return_token_ids = body.return_token_ids
+        self._tokens_as_ids = body.return_tokens_as_token_ids
+        self._skip_special_tokens = request.params.skip_special_tokens
         self._logprobs = request.params.logprobs is not None
         self._echo = request.params.echo
         self._n = request.params.n
@@ -88,10 +90,11 @@ class ResponseBuilder:
 
     def _echo_of(self, index: int) -> tuple[str, list[Token]]:
         """The text and the tokens of a choice's prompt."""
-        tokens = self._generation.choices[index].prompt()
+        choice = self._generation.choices[index]
         prompt = self._prompts[index // self._n] if self._prompts else None
         if isinstance(prompt, str):
-            return prompt, list(self._with_offsets_in(prompt, tokens))
+            return prompt, list(self._with_offsets_in(prompt, choice.prompt()))
+        tokens = choice.prompt(self._skip_special_tokens)
         return "".join(token.text for token in tokens), tokens
 
     def _with_offsets_in(self, prompt: str, tokens: list[Token]) -> Iterator[Token]:
@@ -136,7 +139,7 @@ class ResponseBuilder:
         """A completion's logprobs. Each token is among its own `top_logprobs`, but a prompt's first token has none."""
         tokens = echoed + event.tokens
         offset = self._echo_lengths[event.index]
-        token_text = self._generation.tokenizer.token_text
+        token_text = _token_id_text if self._tokens_as_ids else self._generation.tokenizer.token_text
         return {
             "tokens": [token_text(token.id) for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
@@ -151,4 +154,10 @@ class ResponseBuilder:
 
     def _logprob_entry(self, token: int, logprob: float | None) -> Json:
         tokenizer = self._generation.tokenizer
-        return {"token": tokenizer.token_text(token), "logprob": logprob, "bytes": list(tokenizer.token_bytes(token))}
+        text = _token_id_text(token) if self._tokens_as_ids else tokenizer.token_text(token)
+        return {"token": text, "logprob": logprob, "bytes": list(tokenizer.token_bytes(token))}
+
+
+def _token_id_text(token: int) -> str:
+    """How vLLM names a token under `return_tokens_as_token_ids`."""
+    return f"token_id:{token}"

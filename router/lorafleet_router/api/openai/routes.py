@@ -4,10 +4,11 @@ import time
 
 from aiohttp import web
 
+from lorafleet_router.api.field_rules import parse
 from lorafleet_router.api.http.bodies import read_object, takes
 from lorafleet_router.api.http.middleware import ENGINE, REPORT, EventStream, authenticate, json_response
 from lorafleet_router.api.http.name_lists import list_response
-from lorafleet_router.api.openai.requests import ChatBody, CompletionBody, parse
+from lorafleet_router.api.openai.requests import ChatBody, CompletionBody
 from lorafleet_router.api.openai.responses import ResponseBuilder
 from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Json

@@ -1,16 +1,21 @@
 """Text to tokens and back. LoRAX and vLLM share the path /tokenize, and `inputs` tells LoRAX's body from vLLM's."""
 
+from typing import ClassVar, Literal
+
 import msgspec
 from aiohttp import web
 
 from lorafleet_router.api import chat_fields, fields
-from lorafleet_router.api.http.bodies import read_body, read_object, takes, validate
+from lorafleet_router.api.field_rules import parse
+from lorafleet_router.api.field_table import DETOKENIZE, TOKENIZE
+from lorafleet_router.api.http.bodies import read_object, takes, validate
 from lorafleet_router.api.http.middleware import ENGINE, ERROR_SHAPE, authenticate, json_response
 from lorafleet_router.api.lorax import routes as lorax
 from lorafleet_router.api.lorax.requests import WIRE_NAMES
 from lorafleet_router.api.openai.requests import Tool
 from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Json, Request
+from lorafleet_router.sampling_params import SamplingParams
 
 routes = web.RouteTableDef()
 
@@ -31,6 +36,7 @@ class LoraxTokenizeBody(msgspec.Struct):
 class TokenizeBody(msgspec.Struct):
     """A `prompt` or `messages`, as vLLM takes them. `model` names the adapter whose template and tokens apply."""
 
+    route: ClassVar[str] = TOKENIZE
     model: str | None = None
     prompt: str | None = None
     messages: list[chat_fields.Message] | None = None
@@ -38,8 +44,11 @@ class TokenizeBody(msgspec.Struct):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     documents: list[Json] | None = None
+    reasoning_effort: fields.ReasoningEffort | None = None
     chat_template_kwargs: Json = {}
     add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
     return_token_strs: bool = False
 
     def request(self) -> Request:
@@ -47,7 +56,7 @@ class TokenizeBody(msgspec.Struct):
             raise RequestError(400, "give one of prompt, messages and inputs", "prompt")
         chat = chat_fields.make_chat(
             self.messages or [],
-            self.chat_template_kwargs,
+            fields.with_reasoning_effort(self.chat_template_kwargs, self.reasoning_effort),
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             documents=self.documents,
@@ -56,6 +65,9 @@ class TokenizeBody(msgspec.Struct):
         return Request(
             model=self.model,
             prompts=(chat if self.prompt is None else self.prompt,),
+            params=SamplingParams(
+                truncate_prompt_tokens=self.truncate_prompt_tokens, truncation_side=self.truncation_side
+            ),
             tools=tools,
             add_special_tokens=self.add_special_tokens,
             wire_names={"prompt": "messages"} if self.prompt is None else {},
@@ -65,8 +77,10 @@ class TokenizeBody(msgspec.Struct):
 class DetokenizeBody(msgspec.Struct):
     """Token ids to turn into text. `model` names the adapter whose added tokens apply."""
 
+    route: ClassVar[str] = DETOKENIZE
     tokens: list[int]
     model: str | None = None
+    skip_special_tokens: bool = False
 
 
 @routes.post("/tokenize")
@@ -83,7 +97,7 @@ async def tokenize(http: web.Request) -> web.Response:
     if is_lorax:
         return json_response(await engine.tokenize_with_offsets(validate(given, LoraxTokenizeBody).request(), tenant))
 
-    body = validate(given, TokenizeBody)
+    body = parse(given, TokenizeBody)
     strings = None
     if body.return_token_strs:
         ids, strings = await engine.tokenize_with_strings(body.request(), tenant)
@@ -98,6 +112,7 @@ async def tokenize(http: web.Request) -> web.Response:
 async def detokenize(http: web.Request) -> web.Response:
     """vLLM: the text of these tokens, special ones included."""
     tenant = authenticate(http)
-    body = await read_body(http, DetokenizeBody)
-    request = Request(model=body.model, prompts=(body.tokens,), wire_names={"prompt": "tokens"})
+    body = parse(await read_object(http), DetokenizeBody)
+    params = SamplingParams(skip_special_tokens=body.skip_special_tokens)
+    request = Request(model=body.model, prompts=(body.tokens,), params=params, wire_names={"prompt": "tokens"})
     return json_response({"prompt": await http.app[ENGINE].detokenize(request, tenant)})

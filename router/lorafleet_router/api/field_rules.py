@@ -1,0 +1,88 @@
+"""Applies the table of fields to a request's body, so that no field that would change the result is ignored."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from lorafleet_router.api.field_table import FIELDS
+from lorafleet_router.api.http.bodies import validate
+from lorafleet_router.errors import RequestError
+from lorafleet_router.request import Json
+
+T = TypeVar("T")  # the type of a body, whose class variable `route` names its column in the table
+
+
+def parse(given: Json, kind: type[T]) -> T:
+    """Refuses any field that is not supported, and validates the others."""
+    refuse_unsupported(given, kind)
+    return validate(given, kind)
+
+
+def refuse_unsupported(given: Json, kind: type) -> None:
+    refused = _refused_paths(kind)
+    for name in sorted(given.keys() & refused.keys()):
+        for path in refused[name]:
+            neutral = (None, *FIELDS[path].neutral)
+            if any(value not in neutral for value in _values_at(path, given)):
+                raise _unsupported(path)
+
+
+def treatment(path: str, kind: Any) -> Literal["honoured", "ignored", "refused"]:
+    """What the route of this type of body does with a field. One inside a field that it lacks goes with that field."""
+    declared = declared_paths(kind)
+    outermost = path.partition(".")[0]
+    if path in declared:
+        return "honoured"
+    row = FIELDS[path if outermost in declared else outermost]
+    return "refused" if kind.route in row.matters_to else "ignored"
+
+
+@cache
+def declared_paths(kind: type[msgspec.Struct]) -> frozenset[str]:
+    """The names of a body's fields, and of those inside them, such as "stream_options.include_usage"."""
+    return frozenset(_paths(inspect.type_info(kind), prefix=""))
+
+
+def _paths(info: inspect.Type, prefix: str) -> Iterator[str]:
+    if isinstance(info, inspect.StructType | inspect.TypedDictType):
+        for field in info.fields:
+            yield prefix + field.encode_name
+            yield from _paths(field.type, f"{prefix}{field.encode_name}.")
+    elif isinstance(info, inspect.UnionType):
+        for member in info.types:
+            yield from _paths(member, prefix)
+    elif isinstance(info, inspect.ListType):
+        yield from _paths(info.item_type, prefix)
+
+
+@cache
+def _refused_paths(kind: type) -> dict[str, list[str]]:
+    """What this type of body refuses, by the name of the outermost field."""
+    refused: dict[str, list[str]] = {}
+    for path in FIELDS:
+        outermost = path.partition(".")[0]
+        if treatment(path, kind) == "refused" and (path == outermost or outermost in declared_paths(kind)):
+            refused.setdefault(outermost, []).append(path)
+    return refused
+
+
+def _values_at(path: str, given: Json) -> list[Any]:
+    """All that a path leads to. A value of the wrong type leads nowhere, and is left to validation."""
+    values: list[Any] = [given]
+    for name in path.split("."):
+        objects = [item for value in values for item in (value if isinstance(value, list) else [value])]
+        values = [item[name] for item in objects if isinstance(item, dict) and name in item]
+    return values
+
+
+def _unsupported(path: str) -> RequestError:
+    row = FIELDS[path]
+    message = f"{path} is not supported; leave it out"
+    if row.neutral:
+        message += f", or set it to {msgspec.json.encode(row.neutral[0]).decode()}"
+    if row.note:
+        message += f". {row.note.replace('`', '')}"
+    return RequestError(400, message, path.partition(".")[0], "unsupported_parameter")
