@@ -197,6 +197,5 @@ def _tool_call(call: ToolCall | Fields) -> api.ToolCall:
 
 def _tool(function: Fields) -> api.Tool:
     schema = json.dumps(function["parameters"]) if function.get("parameters") is not None else None
-    return api.Tool(
-        name=function["name"], description=function.get("description"), parameters=schema, strict=function.get("strict")
-    )
+    strict: Any = function.get("strict")  # None leaves the field unset
+    return api.Tool(name=function["name"], description=function.get("description"), parameters=schema, strict=strict)

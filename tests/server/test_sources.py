@@ -28,6 +28,8 @@ from tests.support.tools import tool
 pytestmark = pytest.mark.slow
 FILES = ("adapter_config.json", "adapter_model.safetensors")
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+FOR_TOOLS = b"{{ tools[0].function.name }}: {{ messages[0].content }}"
 
 
 def free_ports():
@@ -91,9 +93,10 @@ def hub(tiny):
             folder = tiny.adapters / commit[0]
             if self.path.startswith("/api"):
                 files = [{"rfilename": name, "size": (folder / name).stat().st_size} for name in FILES]
+                files.append({"rfilename": TOOL_TEMPLATE, "size": len(FOR_TOOLS)})
                 listing = {"id": "/".join(parts[:2]), "sha": commit, "siblings": files}
                 return self.reply(200, json.dumps(listing).encode())
-            data = (folder / parts[4]).read_bytes()
+            data = FOR_TOOLS if "/".join(parts[4:]) == TOOL_TEMPLATE else (folder / parts[4]).read_bytes()
             return self.reply(200, data, ETag=hashlib.sha1(data).hexdigest(), **{"X-Repo-Commit": commit})
 
         do_HEAD = do_GET
@@ -175,6 +178,16 @@ def test_hub_adapters_by_revision_are_downloaded_once_and_leave_no_second_copy(t
         assert_serves(tiny, server, name, adapter)
     assert [server.refusal(name)[0] for name in ("org/none", "org/tuned@v9")] == [404, 404]
     assert not [path for path in server.scratch.glob("cache/packed-*/*") if path.is_dir()]
+
+
+def test_a_template_for_tools_is_fetched_from_s3_and_from_the_hub(tiny, s3, server):
+    upload(s3, tiny.adapters / "a", "live/caller")
+    s3.put_object(Bucket="adapters", Key=f"live/caller/{TOOL_TEMPLATE}", Body=FOR_TOOLS)
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "tools": [{"function": {"name": "now"}}]}
+    for name in ("caller", "org/tuned@v2"):
+        assert tiny.tokenizer.decode(server.call("/tokenize", chat | {"model": name})[1]["tokens"]) == "now: Hi"
+    for file in (*FILES, TOOL_TEMPLATE):
+        s3.delete_object(Bucket="adapters", Key=f"live/caller/{file}")
 
 
 def test_a_failure_of_the_hub_fails_one_adapter_and_is_retried(tiny, hub, server):

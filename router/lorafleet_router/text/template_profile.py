@@ -62,6 +62,8 @@ class TemplateProfile:
     @cached_property
     def shows_history(self) -> bool:
         """False for one that picks a turn by its place, as a classifier's may show only the last."""
+        if "for" not in self.words:
+            return False
         messages = [self._message("user", FIRST), self._message("assistant"), self._message("user", SECOND)]
         prompt = self._render(messages)
         return (FIRST in prompt) == (SECOND in prompt)

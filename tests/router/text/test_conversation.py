@@ -43,13 +43,19 @@ def test_a_message_that_the_template_leaves_out_is_refused_even_if_another_says_
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
-        ("{{ messages[-1].content }}", "Bye"),
+        ("{{ messages[1].content }}", "Yes"),
+        ("{% for m in messages[-1:] %}{{ m.content }}{% endfor %}", "Bye"),
         ("{% for m in messages %}{{ m.content[:2] | upper }}{% endfor %}", "HIYEBY"),
         ("{% for m in messages %}{{ {'Hi': 1, 'Yes': 2, 'Bye': 3}[m.content] + 1 }}{% endfor %}", "234"),
     ],
 )
 def test_a_template_may_pick_its_turns_or_rewrite_their_texts(template, expected):
     assert prompt_of(template, [USER, message("assistant", "Yes"), message("user", "Bye")]) == expected
+
+
+def test_a_turn_that_is_read_in_no_known_form_is_refused():
+    with pytest.raises(ConversationError, match=r"leave out messages\[0\]"):
+        prompt_of("{% for m in messages %}[{{ m.value }}]{% endfor %}", [USER])
 
 
 def test_an_empty_message_loses_nothing_by_being_left_out():
