@@ -13,7 +13,7 @@ from lorafleet.launch.launcher import launch
 from lorafleet_router.config import Settings, format_size
 from lorafleet_router.errors import StartError, quoted
 from lorafleet_shard.config.files import read_config
-from lorafleet_shard.config.modules import VISION_PREFIXES, strip_wrappers
+from lorafleet_shard.config.modules import TOWER_PREFIXES, strip_wrappers
 
 # What the temporary server calls the adapter, since not every path can be a name. Errors give the path in its place.
 NAME = "adapter-to-check"
@@ -81,7 +81,7 @@ def _load_base(settings: Settings) -> Any:
     base = transformers.AutoModelForCausalLM.from_config(transformers_config(read_config(folder)), dtype=torch.float32)
     weights = Checkpoint(folder, model_config, torch.device("cpu"), torch.float32)
     for name, weight in base.named_parameters():
-        if not strip_wrappers(name).startswith(VISION_PREFIXES):
+        if not strip_wrappers(name).startswith(TOWER_PREFIXES):
             weight.data = weights.tensor(model_config.module_path(strip_wrappers(name)), exact=True)
     return base
 

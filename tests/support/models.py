@@ -39,6 +39,15 @@ SHAPE = {
     "bos_token_id": BOS,
     "eos_token_id": EOS,
 }
+# Its queries grow every 8 positions.
+MINISTRAL_ROPE = {
+    "rope_type": "yarn",
+    "factor": 64.0,
+    "original_max_position_embeddings": 8,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.3,
+}
 
 
 def prompt(length, seed=0, vocab=VOCAB):
@@ -84,7 +93,7 @@ class Model:
         """
         torch.manual_seed(zlib.crc32(name.encode()) if seed is None else seed)
         # PEFT adds to the lists that it is given, so it gets copies.
-        targets = list(targets)
+        targets = copy.copy(targets)
         config = copy.deepcopy(config)
         if self.base.config.model_type == "phi3":
             targets = sorted({JOINED.get(name, name) for name in targets})
@@ -139,7 +148,7 @@ class Model:
         index = torch.tensor(tokens)[:, None]
         assert tokens == expected.argmax(1).tolist(), adapter
         torch.testing.assert_close(torch.tensor(logprobs), expected.gather(1, index)[:, 0], atol=1e-3, rtol=0)
-        if adapter and max(prompt + tokens) < self.base.config.vocab_size:
+        if adapter and max(prompt + tokens) < self.base.config.get_text_config().vocab_size:
             base = self.logprobs(None, prompt, tokens).gather(1, index)[:, 0]
             assert (base - torch.tensor(logprobs)).abs().max() > 0.01, f"{adapter} changes nothing"
 
@@ -151,12 +160,19 @@ class Model:
 
 
 class TinyModel(Model):
-    """A random model of a Transformers family, saved with a tokenizer. `config` overrides fields of SHAPE."""
+    """A random model of a Transformers family, saved with a tokenizer.
+
+    `config` overrides fields of SHAPE. For a multimodal family, its `text_config` does.
+    """
 
     def __init__(self, root, family="llama", **config):
         torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(family, **copy.deepcopy(SHAPE | config))
-        base = transformers.AutoModelForCausalLM.from_config(config)
+        if "text_config" in config:
+            config["text_config"] = SHAPE | config["text_config"]
+        else:
+            config = SHAPE | config
+        config = transformers.AutoConfig.for_model(family, **copy.deepcopy(config))
+        base = _causal_lm_class(config).from_config(config)
         for key, weight in base.named_parameters():
             if weight.ndim == 1:  # norms and biases start as ones and zeros, which would hide mistakes
                 torch.nn.init.normal_(weight, mean=1.0 if "norm" in key else 0.0, std=0.3)
@@ -164,3 +180,9 @@ class TinyModel(Model):
         self.tokenizer = byte_level_tokenizer()
         self.tokenizer.save_pretrained(root / "model")
         super().__init__(root, root / "model", base)
+
+
+def _causal_lm_class(config):
+    """A multimodal model gets the class that its real checkpoints name."""
+    is_multimodal = config.get_text_config() is not config
+    return transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM

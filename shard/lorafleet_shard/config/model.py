@@ -83,6 +83,8 @@ class ModelConfig:
     embedding_scale: float = 1
     attention_scale: float = 0  # multiplies the scores; 0 for the usual 1 / sqrt(head_dim)
     logit_scale: float = 1
+    llama_4_scaling_beta: float = 0  # how fast queries grow with their position; see `rope.query_scales`
+    is_multimodal: bool = False  # its class wraps the text model together with towers for images or sound
     # A soft cap turns x into cap * tanh(x / cap); 0 for none.
     attn_logit_softcapping: float = 0
     final_logit_softcapping: float = 0
@@ -113,7 +115,7 @@ class ModelConfig:
     def quant_config(self) -> QuantizationConfig | None:
         """Says how each module is quantised, or is None if none is."""
         parsed = parse_quantization(self.quantization_config, self.quantize)
-        return parsed and replace(parsed, is_multimodal=self.model_type == "gemma3")
+        return parsed and replace(parsed, is_multimodal=self.is_multimodal)
 
     @cached_property
     def attention_windows(self) -> Mapping[AttentionShape, set[int]]:
@@ -277,6 +279,13 @@ class ModelConfig:
         first, dot, rest = module.partition(".")
         paths = self.transformers_info.paths if self.transformers_info else {HEAD: HEAD}
         return paths.get(first, f"model.{first}") + dot + rest
+
+    def trained_paths(self, module: str) -> tuple[str, ...]:
+        """Each name that a trainer's config may have for a module: `module_path`, and that within a wrapper."""
+        path = self.module_path(module)
+        if self.is_multimodal and module != HEAD:
+            return path, f"model.language_model.{module}"
+        return (path,)
 
     def weight_slice(self, layer: int, part: int) -> WeightSlice:
         """Where this shard's part of a projection lies in the checkpoint."""

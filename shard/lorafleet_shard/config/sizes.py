@@ -106,6 +106,8 @@ def sizes(model_config: ModelConfig, dtype: str, device: str, triton: bool) -> p
     }
     result.scratch_fixed += max((fixed for fixed, _ in quantized_matmuls), default=0)
     result.scratch_per_token += max((per_token for _, per_token in quantized_matmuls), default=0)
+    if model_config.llama_4_scaling_beta:
+        result.scratch_per_position += 4  # the factor on its queries
     if model_config.num_shards > 1:  # the shards' logits as they arrive, before they are concatenated
         result.scratch_per_row += 2 * item * model_config.vocab_size
     if model_config.transformers_info:

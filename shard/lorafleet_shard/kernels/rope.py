@@ -37,6 +37,12 @@ def cos_sin_cache(rope: Mapping[str, Any], head_dim: int, positions: int) -> Ten
     return torch.cat([angles.cos(), angles.sin()], 1) * attention_factor
 
 
+def query_scales(rope: Mapping[str, Any], beta: float, positions: int) -> Tensor:
+    """(positions,): Llama 4's factor on each position's queries, which steps up with each original context length."""
+    contexts = torch.arange(positions) // rope["original_max_position_embeddings"]
+    return 1 + beta * torch.log(1 + contexts)
+
+
 def _interpolate(inv_freq: Tensor, factor: float, extrapolation: Tensor) -> Tensor:
     """Position interpolation by parts, as in YaRN and Llama 3.
 

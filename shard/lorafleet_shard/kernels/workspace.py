@@ -19,6 +19,7 @@ class Workspace:
     kv_caches:       for each layer, (2, KV slots, num_kv_heads, head_dim): the keys, then the values
     pool:            the weights of every loaded adapter
     cos_sin_caches:  for each layer, (context, rotary_dim), or None
+    query_scales:    (context,), a factor on the queries at each position, or None
     """
 
     def __init__(self, model_config: ModelConfig, capacity: pb.Capacity, device: Device) -> None:
@@ -29,6 +30,10 @@ class Workspace:
         self.kv_caches = _allocate_kv_caches(model_config, capacity.blocks, device)
         self.pool = LoRAPool(model_config, choose_lora_layout(model_config, device.triton), capacity, device)
         self.cos_sin_caches = _make_cos_sin_caches(model_config, capacity.context, device)
+        self.query_scales = None
+        if beta := model_config.llama_4_scaling_beta:
+            scales = rope.query_scales(model_config.layers[0].rope_parameters, beta, capacity.context)
+            self.query_scales = scales.to(device.torch_device)
 
 
 def _allocate_kv_caches(model_config: ModelConfig, num_blocks: int, device: Device) -> list[Tensor]:

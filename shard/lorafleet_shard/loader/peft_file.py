@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from lorafleet_shard.config.modules import VISION_PREFIXES, strip_wrappers
+from lorafleet_shard.config.modules import TOWER_PREFIXES, strip_wrappers
 from lorafleet_shard.errors import AdapterError, IncompleteAdapterError
 from lorafleet_shard.loader.sources import WEIGHTS
 from lorafleet_shard.lora.packed import raw_bytes
@@ -46,7 +46,8 @@ class PeftFile:
             raise AdapterError("its weights file holds no tensors")
         self.saved_paths: dict[str, str] = {}  # each module's path with the trainer's prefix
         self._keys: dict[tuple[str, str], str] = {}  # each tensor's key in the file, by (module, role)
-        text_keys = [key for key in self._tensors if not strip_wrappers(key).startswith(VISION_PREFIXES)]
+        text_keys = [key for key in self._tensors if not strip_wrappers(key).startswith(TOWER_PREFIXES)]
+        self.unused_tensors = len(self._tensors) - len(text_keys)  # how many play no part in text
         paths = {key: _module_path(key, modules) for key in text_keys}
         if unknown := [key for key, path in paths.items() if not path]:
             if experts := [key for key in unknown if ".experts." in key]:

@@ -50,6 +50,7 @@ class PeftAdapter:
         self._file = PeftFile(files, _adaptable_modules(model_config, linears, self._base_shapes))
         if self._config.use_qalora and model_config.quantization_config.get("quant_method") == "gptq":
             raise AdapterError("adapter_config.json switches on use_qalora, which is not supported; train a plain LoRA")
+        self.unused_tensors = self._file.unused_tensors
         self.default_scaling = self._config.default_scaling
         self.base_name = ascii(self._config.base_model_name_or_path).strip("'")[:200]
         self.invocation = self._config.alora_invocation_tokens  # activated LoRA applies from these token ids on
@@ -76,7 +77,7 @@ class PeftAdapter:
         return self._file.digest((self._digest_settings, self.invocation, text))
 
     def _saves(self, module: str) -> bool:
-        return self._config.saves(self._model_config.module_path(module))
+        return any(map(self._config.saves, self._model_config.trained_paths(module)))
 
     def _base_tensor(self, module: str, kind: str) -> Tensor:
         """The base model's "weight" or "bias" of this module."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lorafleet_shard.config.files import weight_files
 from lorafleet_shard.config.model import ModelConfig, WeightSlice
-from lorafleet_shard.config.modules import VISION_PREFIXES, strip_wrappers
+from lorafleet_shard.config.modules import TOWER_PREFIXES, strip_wrappers
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels import LinearMethod, Matmul
 from lorafleet_shard.models.linear import fused_matmul
@@ -126,7 +126,7 @@ class Checkpoint:
             try:
                 with safe_open(path, "pt") as file:
                     for key in file.keys():  # noqa: SIM118 (not a dict)
-                        if not (name := strip_wrappers(key)).startswith(VISION_PREFIXES):
+                        if not (name := strip_wrappers(key)).startswith(TOWER_PREFIXES):
                             self._locations[name] = path, key
                             shapes[self._model_config.module_path(name)] = tuple(file.get_slice(key).get_shape())
             except (OSError, SafetensorError) as error:

@@ -33,6 +33,8 @@ def load(folder):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"is_causal": False}, "an encoder"),
         ({"model_type": "gemma3", "text_config": {"use_bidirectional_attention": True}}, "an encoder"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "model_type 'mistral4'"),
+        ({"model_type": "ministral3"}, "llama_4_scaling_beta"),
         ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
         ({"hidden_size": None}, "hidden_size"),
         ({"num_key_value_heads": 4}, "multiple of the KV heads"),

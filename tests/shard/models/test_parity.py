@@ -4,10 +4,9 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from lorafleet_shard.warmup import self_check
-from tests.support.models import ALL, SHAPE, VOCAB, TinyModel, prompt
+from tests.support.models import ALL, MINISTRAL_ROPE, VOCAB, TinyModel, prompt
 from tests.support.stack import BACKENDS, SLOW_BACKENDS, TRITON, Stack
 
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e4, "factor": 8.0, "original_max_position_embeddings": 64}
@@ -26,6 +25,7 @@ FAMILIES = {
         "rope_parameters": LLAMA3_ROPE | {"low_freq_factor": 1.0, "high_freq_factor": 4.0},
     },
     "mistral": {"family": "mistral", "sliding_window": 13, "head_dim": 12},
+    "ministral3": {"family": "ministral3", "head_dim": 12, "rope_parameters": MINISTRAL_ROPE},
     "qwen2": {
         "family": "qwen2",
         "hidden_size": 56,
@@ -234,16 +234,6 @@ def test_adapters_change_the_norms_and_the_scaled_embedding_and_head_of_these_fa
     stack.assert_matches_peft([(name, [5, 6, 7], 2) for name in ("inside", "head", "resized", None)])
     if backend != "cpu":
         self_check.run(stack.runner, stack.decoder)
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_the_text_of_a_gemma_3_that_also_sees_images_is_served(tmp_path):
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    text = SHAPE | GEMMA | {"sliding_window_pattern": 2}
-    model = TinyModel(tmp_path, "gemma3", text_config=text, vision_config=vision | {"image_size": 32})
-    model.base.config.vocab_size = VOCAB
-    assert any("vision_tower" in key for key in load_file(model.add_adapter("a") / "adapter_model.safetensors"))
-    Stack(model, "cpu").assert_matches_peft([("a", prompt(20), 3), (None, prompt(20), 3)])
 
 
 def test_gemma_3_in_its_older_spelling_matches(tmp_path):

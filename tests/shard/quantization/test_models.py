@@ -23,7 +23,7 @@ from lorafleet_shard.platform.collectives import Collectives
 from lorafleet_shard.quantization.formats import StoredTensors, quantize
 from tests.shard.config.test_sizes import peak_bytes
 from tests.shard.quantization.checkpoints import NAMES, dequantized, on_bitsandbytes, plain, stored_tensors, written
-from tests.support.models import SHAPE, TinyModel, prompt
+from tests.support.models import TinyModel, prompt
 from tests.support.stack import GPU, Stack
 
 CPU = torch.device("cpu")
@@ -142,7 +142,7 @@ def test_each_shard_holds_the_bytes_that_plan_counts(name, dummy, shards):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_gemma_3_that_sees_images_is_served_and_counted_with_the_modules_that_it_leaves_plain(tmp_path, wrapper):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    shape = {"text_config": SHAPE | {"head_dim": 8}, "vision_config": vision | {"image_size": 32}}
+    shape = {"text_config": {"head_dim": 8}, "vision_config": vision | {"image_size": 32}}
     source = TinyModel(tmp_path / "plain", "gemma3", **shape).folder
     folder = tmp_path / "nf4"
     config = transformers.BitsAndBytesConfig(
@@ -150,7 +150,6 @@ def test_a_gemma_3_that_sees_images_is_served_and_counted_with_the_modules_that_
     )
     on_bitsandbytes(tmp_path / "plain/model", source, quantization_config=config).base.save_pretrained(folder)
     model = on_bitsandbytes(tmp_path, folder)
-    model.base.config.vocab_size = SHAPE["vocab_size"]
     path = folder / "config.json"
     path.write_text(path.read_text().replace("model.language_model", wrapper))
     assert_serves(model)

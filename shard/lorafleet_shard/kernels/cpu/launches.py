@@ -90,7 +90,8 @@ class CpuKernels:
             self._rope_and_store_kernel, self._count_jobs(plan.tokens),
             _float32(qkv.y), queries, key_cache, value_cache, plan.tokens,
             plan.positions, plan.slot_mapping, num_heads, num_kv_heads, head_dim,
-            qk_norm, self._model_config.rms_norm_eps, cos_sin_cache, rotary_pairs, attention.scale,
+            qk_norm, self._model_config.rms_norm_eps, cos_sin_cache, rotary_pairs,
+            attention.scale, self._workspace.query_scales,
         )  # fmt: skip
         self._thread_pool.launch(
             self._attend_kernel, plan.item_count * num_kv_heads,

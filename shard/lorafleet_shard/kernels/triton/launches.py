@@ -129,7 +129,7 @@ class TritonKernels:
         rotary_dim = head_dim if cos_sin_cache is None else cos_sin_cache.shape[1]
         q = qkv.y.new_empty(plan.tokens, num_heads * head_dim)  # attention overwrites the queries with its output
         pointwise.rope_and_store[plan.tokens, triton.cdiv(num_heads + 2 * num_kv_heads, ROPE_HEADS)](
-            qkv.y, qkv.delta, q, k_cache, v_cache, qk_norm, cos_sin_cache,
+            qkv.y, qkv.delta, q, k_cache, v_cache, qk_norm, cos_sin_cache, self._workspace.query_scales,
             plan.positions, plan.slot_mapping, self._model_config.rms_norm_eps,
             HEADS=num_heads, KV_HEADS=num_kv_heads, HEAD_DIM=head_dim, PADDED_HEAD_DIM=padded_head_dim,
             TILE=ROPE_HEADS, ROTARY_PAIRS=rotary_dim // 2, num_warps=2,

@@ -84,7 +84,7 @@ def _store_pairs(
 @triton.jit
 def rope_and_store(
     qkv: tl.tensor, delta: tl.tensor, q: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor, qk_norm: tl.tensor,
-    cos_sin_cache: tl.tensor, positions: tl.tensor, slot_mapping: tl.tensor, eps: float,
+    cos_sin_cache: tl.tensor, query_scales: tl.tensor, positions: tl.tensor, slot_mapping: tl.tensor, eps: float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED_HEAD_DIM: tl.constexpr,
     TILE: tl.constexpr, ROTARY_PAIRS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -100,6 +100,7 @@ def rope_and_store(
     k_cache, v_cache:  (KV slots, KV_HEADS, HEAD_DIM)
     qk_norm:           (2, HEAD_DIM), the RMSNorm weights of the queries and of the keys, or None
     cos_sin_cache:     (context, 2 * ROTARY_PAIRS), each position's cosines and then its sines, or None for no RoPE
+    query_scales:      (context,), a factor on the queries at each position, or None
     positions:         (tokens,)
     slot_mapping:      (tokens,), each token's slot in the KV cache
     """
@@ -135,6 +136,10 @@ def rope_and_store(
         rotated2 = x2 * cos + x1 * sin
         x1 = rotated1
         x2 = rotated2
+    if query_scales is not None:
+        factor = tl.where(head < HEADS, tl.load(query_scales + tl.load(positions + token)), 1.0)
+        x1 *= factor
+        x2 *= factor
 
     # Each head passes the mask of just one store. Values are stored raw: they are neither normalised nor rotated.
     k_offsets = (tl.load(slot_mapping + token).to(tl.int64) * KV_HEADS + head - HEADS) * HEAD_DIM

@@ -60,6 +60,8 @@ class ReferenceKernels:
         if (cos_sin_cache := self._workspace.cos_sin_caches[attention.layer]) is not None:
             q = _apply_rope(q, cos_sin_cache[:length])
             k = _apply_rope(k, cos_sin_cache[:length])
+        if (query_scales := self._workspace.query_scales) is not None:
+            q = q * query_scales[:length, None].to(q)
         self._observe(attention.layer, torch.stack([k, v]).transpose(1, 2))
 
         # Grouped-query attention: each query head gets a copy of its KV head.

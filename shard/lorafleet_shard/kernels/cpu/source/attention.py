@@ -57,7 +57,8 @@ class SoftmaxState(NamedTuple):
 def rope_and_store(
     job: int, jobs: int, qkv: Floats, queries: Floats, key_cache: Stored, value_cache: Stored, tokens: int,
     positions: Ints, slot_mapping: Ints, heads: int, kv_heads: int, head_size: int,
-    qk_norm: Stored, eps: float, cos_sin_cache: Floats, rotary_pairs: int, scale: float,
+    qk_norm: Stored, eps: float, cos_sin_cache: Floats, rotary_pairs: int,
+    scale: float, query_scales: Floats,
 ) -> None:  # fmt: skip
     """Applies RMSNorm and RoPE to queries and keys, and writes keys and values to the cache. A job has some tokens.
 
@@ -67,6 +68,7 @@ def rope_and_store(
     slot_mapping   (tokens,): where each token goes in the cache, as block * BLOCK_TOKENS + its offset in the block
     qk_norm        (2, head_size): the RMSNorm weights for queries and for keys, or null for no norm
     cos_sin_cache  (context, 2 * rotary_pairs): each position's cosines, then its sines; no pairs means no RoPE
+    query_scales   (context,): a further factor on the queries at each position, or null
     """
     group = heads // kv_heads
     vector = stack_floats(head_size)
@@ -74,6 +76,7 @@ def rope_and_store(
     for token in range(start, stop):
         token_qkv = qkv + token * (heads + 2 * kv_heads) * head_size
         cos_sin = cos_sin_cache + positions[token] * 2 * rotary_pairs
+        query_scale = scale * query_scales[positions[token]] if is_given(query_scales) else scale
         block, block_offset = divmod(slot_mapping[token], BLOCK_TOKENS)
         for head in range(heads + kv_heads):  # the query heads, then the key heads
             is_query = head < heads
@@ -86,7 +89,7 @@ def rope_and_store(
                 query_row = (head // group * tokens + token) * group + head % group
                 query = queries + query_row * head_size
                 for i in range(head_size):
-                    query[i] = vector[i] * scale
+                    query[i] = vector[i] * query_scale
             else:
                 head_start = (block * kv_heads + head - heads) * BLOCK_TOKENS * head_size
                 for i in range(head_size):
