@@ -176,6 +176,9 @@ class TinyModel(Model):
         for key, weight in base.named_parameters():
             if weight.ndim == 1:  # norms and biases start as ones and zeros, which would hide mistakes
                 torch.nn.init.normal_(weight, mean=1.0 if "norm" in key else 0.0, std=0.3)
+        for key, buffer in base.named_buffers():
+            if key.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.5)
         base.save_pretrained(root / "model", max_shard_size="60KB")
         self.tokenizer = byte_level_tokenizer()
         self.tokenizer.save_pretrained(root / "model")

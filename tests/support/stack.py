@@ -87,14 +87,14 @@ class Stack:
             shards=1,
             neighbours=[0],
         )
-        self._loader = Loader(launch)
+        self.loader = Loader(launch)
         self._ids = count()
         self._invocations = {}  # by adapter: the tokens that switch on an activated LoRA
         self.steps = []  # every step that was launched
 
     def prepare(self, name):
         """Has the loader read and pack the adapter, and returns it as the scheduler knows it."""
-        reply = self._loader.prepare(pb.PrepareRequest(name=name, max_pages=self.capacity.pages))
+        reply = self.loader.prepare(pb.PrepareRequest(name=name, max_pages=self.capacity.pages))
         self._invocations[name] = tuple(reply.invocation)
         return Adapter(reply.digest, reply.pages)
 

@@ -14,6 +14,7 @@ from lorafleet.launch import hub
 from lorafleet_proto import MAX_RANK
 from lorafleet_router.errors import StartError
 from lorafleet_shard.config.model import ModelConfig
+from lorafleet_shard.config.tensors import tensor_shapes
 from lorafleet_shard.loader.sources import CONFIG, WEIGHTS
 
 STRENGTH = 0.1  # the standard deviation of what a LoRA adds, for inputs with one of 1: enough to change the answers
@@ -72,10 +73,10 @@ def _random_weights(model_config: ModelConfig, rank: int, seed: int) -> dict[str
 
 def _linears(model_config: ModelConfig) -> dict[str, tuple[int, int]]:
     """(inputs, outputs) of each target module, by its path."""
-    stored = model_config.tensor_shapes()
+    stored = tensor_shapes(model_config)
     linears = {}
     for layer in range(model_config.num_hidden_layers):
-        for part in range(len(model_config.projections)):
+        for part in model_config.parts_in(layer):
             path, rows, columns = model_config.weight_slice(layer, part)
             if f"{path}.weight" in stored:
                 linears[path] = columns.stop, rows.stop  # in a stacked matrix, the last part's end gives the size

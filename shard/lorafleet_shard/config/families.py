@@ -7,7 +7,15 @@ default that Transformers gives it.
 from collections.abc import Callable
 from dataclasses import replace
 
-from lorafleet_shard.config.gemma import gemma2, gemma3, gemma3_text
+from lorafleet_shard.config.gemma import (
+    gemma2,
+    gemma3,
+    gemma3_text,
+    gemma4,
+    gemma4_text,
+    gemma4_unified,
+    gemma4_unified_text,
+)
 from lorafleet_shard.config.llama_like import (
     Config,
     attention_biases,
@@ -48,7 +56,7 @@ def ministral3(config: Config) -> ModelConfig:
     config = defaults | config
     model_config = mistral(config | {"rope_parameters": config.get("rope_parameters") or MINISTRAL_ROPE})
     beta = model_config.layers[0].rope_parameters.get("llama_4_scaling_beta")
-    if type(beta) not in (int, float):
+    if not isinstance(beta, int | float):
         raise ModelError(f"llama_4_scaling_beta in config.json's rope_parameters is {beta!r}; it must be a number")
     return replace(model_config, llama_4_scaling_beta=beta)
 
@@ -126,6 +134,10 @@ FAMILIES: dict[str, Callable[[Config], ModelConfig]] = {
         gemma2,
         gemma3_text,
         gemma3,
+        gemma4_text,
+        gemma4,
+        gemma4_unified_text,
+        gemma4_unified,
         phi3,
         granite,
     )

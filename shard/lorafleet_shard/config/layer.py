@@ -48,14 +48,22 @@ class LayerConfig:
     sliding_window: int = 0  # how many of the latest positions a token attends to; 0 for all
     # Empty if the kernels apply no RoPE, as when a Transformers class deals with positions itself.
     rope_parameters: Mapping[str, Any] = field(default_factory=dict)
+    # With KV sharing, the earlier layer whose keys and values this one reads. It then computes and keeps none itself.
+    kv_source: int | None = None
+    values_from_keys: bool = False  # k_proj's output serves as the values too, before its norm and RoPE
 
     @cached_property
     def attention_shape(self) -> AttentionShape:
         return AttentionShape(self.num_attention_heads, self.num_key_value_heads, self.head_dim)
 
+    @cached_property
+    def projected_shape(self) -> AttentionShape:
+        """The heads that the layer's own projections give. With KV sharing, those are only the queries."""
+        return self.attention_shape if self.kv_source is None else self.attention_shape._replace(num_kv_heads=0)
+
     @property
     def kv_cache_spec(self) -> KVCacheSpec:
-        return KVCacheSpec(self.num_key_value_heads, self.head_dim, self.sliding_window)
+        return KVCacheSpec(self.projected_shape.num_kv_heads, self.head_dim, self.sliding_window)
 
     @property
     def rope_key(self) -> tuple[int, str]:

@@ -19,6 +19,7 @@ ROPE_TYPES = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": ("factor",),
     "longrope": ("short_factor",),
+    "proportional": (),
 }
 # Each supported `hidden_act`, and whether it is GELU rather than SiLU.
 IS_GELU = {"silu": False, "swish": False, "gelu_pytorch_tanh": True, "gelu_new": True}
@@ -36,47 +37,51 @@ def positive_number(config: Config, name: str, default: float) -> float:
     return float(value)
 
 
-def llama_like(config: Config, partial_rope: bool = False) -> ModelConfig:
-    """A model of equal Llama layers, from the fields that all families share. `partial_rope` allows that option."""
+def positive_size(config: Config, name: str, fallback: int | None = None) -> int:
+    value = fallback if config.get(name) is None else config[name]
+    if type(value) is not int or value < 1:
+        raise ModelError(f"{name} in config.json is {value!r}; it must be a whole number above 0")
+    return value
 
-    def size(name: str, fallback: int | None = None) -> int:
-        value = fallback if config.get(name) is None else config[name]
-        if type(value) is not int or value < 1:
-            raise ModelError(f"{name} in config.json is {value!r}; it must be a whole number above 0")
-        return value
 
-    hidden_size = size("hidden_size")
-    heads = size("num_attention_heads")
-    num_layers = size("num_hidden_layers")
-    kv_heads = size("num_key_value_heads", heads)
-    head_dim = size("head_dim", hidden_size // heads)
+def layer_config(config: Config, partial_rope: bool = False) -> LayerConfig:
+    """A layer of full attention with these fields. `partial_rope` allows that option."""
+    heads = positive_size(config, "num_attention_heads")
+    kv_heads = positive_size(config, "num_key_value_heads", heads)
+    head_dim = positive_size(config, "head_dim", positive_size(config, "hidden_size") // heads)
     if heads % kv_heads or head_dim % 2:
         raise ModelError(
             f"config.json has {heads} heads of size {head_dim} and {kv_heads} KV heads; "
             "the heads must be a multiple of the KV heads, and their size even"
         )
-    max_model_len = size("max_position_embeddings")
+    rope = rope_parameters(config, positive_size(config, "max_position_embeddings"), head_dim)
+    if rope["partial_rotary_factor"] not in (None, 1) and rope["rope_type"] != "proportional" and not partial_rope:
+        raise ModelError(f"partial_rotary_factor in config.json is not supported for {config['model_type']}")
+    return LayerConfig(
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        head_dim=head_dim,
+        intermediate_size=positive_size(config, "intermediate_size"),
+        rope_parameters=rope,
+    )
+
+
+def llama_like(config: Config, partial_rope: bool = False) -> ModelConfig:
+    """A model of equal Llama layers, from the fields that all families share. `partial_rope` allows that option."""
+    layer = layer_config(config, partial_rope)
+    rope = layer.rope_parameters
+    max_model_len = positive_size(config, "max_position_embeddings")
     if (activation := config.get("hidden_act", "silu")) not in IS_GELU:
         raise ModelError(f"hidden_act {activation!r} in config.json is not supported; these are: {', '.join(IS_GELU)}")
-    rope = rope_parameters(config, max_model_len, head_dim)
-    if rope["partial_rotary_factor"] not in (None, 1) and not partial_rope:
-        raise ModelError(f"partial_rotary_factor in config.json is not supported for {config['model_type']}")
     if rope["rope_type"] == "longrope":  # past this length, Transformers rotates all earlier positions by other angles
         max_model_len = min(max_model_len, rope["original_max_position_embeddings"])
     if rope["rope_type"] == "yarn":  # Qwen's instructions add the scaling and leave max_position_embeddings as it was
         max_model_len = max(max_model_len, int(rope["original_max_position_embeddings"] * rope["factor"]))
-    layer = LayerConfig(
-        num_attention_heads=heads,
-        num_key_value_heads=kv_heads,
-        head_dim=head_dim,
-        intermediate_size=size("intermediate_size"),
-        rope_parameters=rope,
-    )
     return ModelConfig(
         model_type=config["model_type"],
-        layers=(layer,) * num_layers,
-        hidden_size=hidden_size,
-        vocab_size=size("vocab_size"),
+        layers=(layer,) * positive_size(config, "num_hidden_layers"),
+        hidden_size=positive_size(config, "hidden_size"),
+        vocab_size=positive_size(config, "vocab_size"),
         max_model_len=max_model_len,
         rms_norm_eps=config.get("rms_norm_eps", 1e-6),
         tie_word_embeddings=bool(config.get("tie_word_embeddings")),
@@ -101,6 +106,8 @@ def rope_parameters(config: Config, max_model_len: int, head_dim: int) -> Config
     if missing := [name for name in ROPE_TYPES[rope["rope_type"]] if name not in rope]:
         raise ModelError(f"RoPE type {rope['rope_type']!r} needs {', '.join(missing)} in config.json")
     rotary_dim = int(head_dim * positive_number(rope, "partial_rotary_factor", 1))
+    if rope["rope_type"] == "proportional":  # it turns whole pairs, whatever the factor
+        rotary_dim -= rotary_dim % 2
     if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
         raise ModelError(
             f"partial_rotary_factor in config.json makes {rotary_dim} of a head's {head_dim} elements turn"

@@ -1,4 +1,4 @@
-"""`ModelConfig`: a model's layers, its optional parts and the names of its tensors, whole or as one shard holds it."""
+"""`ModelConfig`: a model's layers, its optional parts and its projections, whole or as one shard holds it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -8,13 +8,18 @@ from typing import Any, NamedTuple, Self
 from lorafleet_shard.config.layer import AttentionShape, LayerConfig
 from lorafleet_shard.config.modules import (
     DOWN,
-    EMBEDDING,
     FUSED_LINEARS,
     HEAD,
+    K_PROJ,
+    MODEL_PROJECTION,
     O_PROJ,
+    PER_LAYER_GATE,
+    PER_LAYER_INPUT,
+    PER_LAYER_OUTPUT,
+    PER_LAYER_PROJECTIONS,
     PROJECTIONS,
-    QK_NORMS,
     STACKED_MODULES,
+    V_PROJ,
     NormKind,
 )
 from lorafleet_shard.config.quantization import QuantizationConfig, parse_quantization
@@ -76,15 +81,20 @@ class ModelConfig:
     # How a family departs from Llama:
     biased_linears: tuple[range, ...] = ()  # which of `fused_linears` have a bias
     use_qk_norm: bool = False  # each head of the queries and keys has an RMS norm before RoPE
+    use_value_norm: bool = False  # each head of the values has an RMS norm with no weight
     use_gelu: bool = False  # the MLP has GELU, in its tanh form, in place of SiLU
     stacked_checkpoint: bool = False  # the checkpoint holds the matrices of STACKED_MODULES
     norm_weight_offset: int = 0  # added to every norm's weight
     sandwich_norms: bool = False  # the outputs of attention and of the MLP have norms too
+    layer_scalars: bool = False  # each layer ends by multiplying the residual by a number from the checkpoint
+    per_layer_input_size: int = 0  # the width of Gemma 4's per-layer inputs; 0 for none
     embedding_scale: float = 1
     attention_scale: float = 0  # multiplies the scores; 0 for the usual 1 / sqrt(head_dim)
     logit_scale: float = 1
     llama_4_scaling_beta: float = 0  # how fast queries grow with their position; see `rope.query_scales`
     is_multimodal: bool = False  # its class wraps the text model together with towers for images or sound
+    # Pairs of token ids. The first, such as an image's placeholder, is embedded as the second.
+    embedded_as: tuple[tuple[int, int], ...] = ()
     # A soft cap turns x into cap * tanh(x / cap); 0 for none.
     attn_logit_softcapping: float = 0
     final_logit_softcapping: float = 0
@@ -124,6 +134,11 @@ class ModelConfig:
         for layer in self.layers:
             windows.setdefault(layer.attention_shape, set()).add(layer.kv_cache_spec.sliding_window)
         return windows
+
+    @property
+    def per_layer_input_elements(self) -> int:
+        """For one token, all layers' per-layer inputs, which are computed first, and three temporaries as wide."""
+        return (self.num_hidden_layers + 3) * self.per_layer_input_size
 
     # Tensor parallelism
 
@@ -180,20 +195,30 @@ class ModelConfig:
     @cached_property
     def projections(self) -> tuple[str, ...]:
         """Their names within a layer."""
-        return tuple(self.transformers_info.linears) if self.transformers_info else PROJECTIONS
+        if self.transformers_info:
+            return tuple(self.transformers_info.linears)
+        return PROJECTIONS + PER_LAYER_PROJECTIONS if self.per_layer_input_size else PROJECTIONS
 
     @property
     def fused_linears(self) -> tuple[range, ...]:
         """The ranges of `projections` that each run as one matmul."""
         if self.transformers_info:
             return tuple(range(part, part + 1) for part in range(len(self.projections)))
+        if self.per_layer_input_size:
+            return *FUSED_LINEARS, PER_LAYER_GATE, PER_LAYER_OUTPUT, PER_LAYER_INPUT
         return FUSED_LINEARS
+
+    def parts_in(self, layer: int, parts: range | None = None) -> list[int]:
+        """Those of these projections, or of all, that the layer has. With KV sharing, it lacks k_proj and v_proj."""
+        shapes = self.projection_shapes[layer]
+        return [part for part in parts or range(len(shapes)) if shapes[part].outputs]
 
     @cached_property
     def projection_ranges(self) -> tuple[tuple[ProjectionRanges, ...], ...]:
         """The inputs and outputs that this shard holds of each projection, indexed by layer and then by part.
 
         A column-parallel projection has its outputs divided among the shards, and a row-parallel one its inputs.
+        A projection that the layer lacks has neither.
         """
         return tuple(self._projection_ranges(layer) for layer in range(self.num_hidden_layers))
 
@@ -208,15 +233,22 @@ class ModelConfig:
         hidden = range(self.hidden_size)
         queries = range(heads.start * head_dim, heads.stop * head_dim)
         keys = range(kv_heads.start * head_dim, kv_heads.stop * head_dim)
-        return (
+        shares_kv = self.layers[layer].kv_source is not None
+        kv_proj = ProjectionRanges(range(0), range(0)) if shares_kv else ProjectionRanges(hidden, keys)
+        ranges = [
             ProjectionRanges(hidden, queries),  # q_proj
-            ProjectionRanges(hidden, keys),  # k_proj
-            ProjectionRanges(hidden, keys),  # v_proj
+            kv_proj,  # k_proj
+            kv_proj,  # v_proj
             ProjectionRanges(queries, hidden),  # o_proj
             ProjectionRanges(hidden, intermediate),  # gate_proj
             ProjectionRanges(hidden, intermediate),  # up_proj
             ProjectionRanges(intermediate, hidden),  # down_proj
-        )
+        ]
+        if per_layer := range(self.per_layer_input_size):  # these are small, so every shard holds all of them
+            ranges.append(ProjectionRanges(hidden, per_layer))  # per_layer_input_gate
+            ranges.append(ProjectionRanges(per_layer, hidden))  # per_layer_projection
+            ranges.append(ProjectionRanges(hidden, per_layer))  # its stretch of per_layer_model_projection
+        return tuple(ranges)
 
     @cached_property
     def projection_shapes(self) -> tuple[tuple[ProjectionShape, ...], ...]:
@@ -246,7 +278,7 @@ class ModelConfig:
         An affine is a gain and a shift for each output of a linear layer or norm; see `LoRAWeights`.
         A linear layer's has the id of its first module. Those of the norms follow all of these, layer by layer.
         """
-        norms_in_layer = len(NormKind) if self.sandwich_norms else NormKind.QK + 1
+        norms_in_layer = max([NormKind.QK, *self.layer_norms]) + 1
         return self.num_modules + norms_in_layer * layer + kind
 
     @property
@@ -254,25 +286,34 @@ class ModelConfig:
         """The final norm counts as the first norm of a layer after the last."""
         return self.norm_affine_id(self.num_hidden_layers, NormKind.BEFORE_ATTENTION)
 
+    @property
+    def per_layer_norm_affine_id(self) -> int:
+        """Of the one norm that the per-layer inputs of all layers go through."""
+        return self.final_norm_affine_id + 1
+
     @cached_property
     def num_affines(self) -> int:
-        return self.final_norm_affine_id + 1
+        last = self.per_layer_norm_affine_id if self.per_layer_input_size else self.final_norm_affine_id
+        return last + 1
 
     # The checkpoint
 
-    @property
+    @cached_property
     def layer_norms(self) -> dict[NormKind, str]:
         """The names of a layer's norms that are as wide as the hidden state."""
         if self.transformers_info:
             return {}
         if not self.sandwich_norms:
             return {NormKind.BEFORE_ATTENTION: "input_layernorm", NormKind.BEFORE_MLP: "post_attention_layernorm"}
-        return {
+        norms = {
             NormKind.BEFORE_ATTENTION: "input_layernorm",
             NormKind.BEFORE_MLP: "pre_feedforward_layernorm",
             NormKind.AFTER_ATTENTION: "post_attention_layernorm",
             NormKind.AFTER_MLP: "post_feedforward_layernorm",
         }
+        if self.per_layer_input_size:
+            norms[NormKind.AFTER_PER_LAYER_INPUT] = "post_per_layer_input_norm"
+        return norms
 
     def module_path(self, module: str) -> str:
         """Transformers' name for a module such as EMBEDDING or "layers.0.mlp.up_proj"."""
@@ -292,50 +333,19 @@ class ModelConfig:
         inputs, outputs = self.projection_ranges[layer][part]
         name = self.projections[part]
         first_row = 0
+        if part == V_PROJ and self.layers[layer].values_from_keys:  # so that no kernel need know of this
+            name = self.projections[K_PROJ]
         if self.stacked_checkpoint:
             for stacked_name, parts in STACKED_MODULES.items():
                 if part in parts:
                     name = stacked_name
                     first_row = self.unsharded.output_size(layer, range(parts.start, part))
+        module = f"layers.{layer}.{name}"
+        if name == MODEL_PROJECTION:
+            module = name
+            first_row = layer * self.per_layer_input_size
         rows = range(first_row + outputs.start, first_row + outputs.stop)
-        return WeightSlice(self.module_path(f"layers.{layer}.{name}"), rows, inputs)
-
-    def sharded_tensors(self) -> dict[str, tuple[int, range]]:
-        """For a Transformers class: each tensor that shards divide, with the dimension and this shard's range."""
-        info = self.transformers_info
-        assert info
-        output_dimension = 1 if info.transposed else 0
-        sharded = {f"{self.module_path(module)}.weight": (0, self.vocab_range) for module in (EMBEDDING, HEAD)}
-        for layer in range(self.num_hidden_layers):
-            for part in range(len(self.projections)):
-                path, rows, _ = self.weight_slice(layer, part)
-                sharded[f"{path}.weight"] = output_dimension, rows
-                sharded[f"{path}.bias"] = 0, rows
-        for name in info.tensors:
-            if num_experts := info.experts.get(name.rpartition(".")[0]):
-                sharded[name] = 0, divide(range(num_experts), self.num_shards)[self.shard]
-        return {name: held for name, held in sharded.items() if name in info.tensors}
-
-    def tensor_shapes(self) -> Mapping[str, tuple[int, ...]]:
-        """The name and shape of every tensor in the whole checkpoint, were it not quantised."""
-        if self.transformers_info:
-            return self.transformers_info.tensors
-        table = (self.vocab_size, self.hidden_size)
-        shapes = {"model.embed_tokens.weight": table, "model.norm.weight": (self.hidden_size,)}
-        if not self.tie_word_embeddings:
-            shapes["lm_head.weight"] = table
-        for index, layer in enumerate(self.layers):
-            for norm in self.layer_norms.values():
-                shapes[f"model.layers.{index}.{norm}.weight"] = (self.hidden_size,)
-            if self.use_qk_norm:
-                for norm in QK_NORMS:
-                    shapes[f"model.layers.{index}.{norm}.weight"] = (layer.head_dim,)
-            for part in range(len(PROJECTIONS)):  # in a stacked matrix, the last part's end gives the size
-                module, rows, columns = self.unsharded.weight_slice(index, part)
-                shapes[f"{module}.weight"] = (rows.stop, columns.stop)
-                if any(part in parts for parts in self.biased_linears):
-                    shapes[f"{module}.bias"] = (rows.stop,)
-        return shapes
+        return WeightSlice(self.module_path(module), rows, inputs)
 
 
 def _partition(layer: LayerConfig, shard: int, num_shards: int) -> LayerPartition:

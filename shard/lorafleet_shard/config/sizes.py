@@ -13,6 +13,7 @@ from lorafleet_shard.config.quantization import QuantScheme
 from lorafleet_shard.config.quantized_sizes import matmul_scratch, quantized_bytes
 from lorafleet_shard.config.scratch import cpu as cpu_scratch
 from lorafleet_shard.config.scratch import triton as triton_scratch
+from lorafleet_shard.config.tensors import sharded_tensors, tensor_shapes
 
 BLOCK_TOKENS = 16  # in one block of the paged KV cache
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}  # in one element; code here calls this `item`
@@ -125,9 +126,10 @@ def _activation_elements(model_config: ModelConfig, triton: bool) -> int:
     """The activations that a forward pass holds at once, for each token."""
     attention = [3 * shape.qkv_size for shape in model_config.attention_windows]
     mlp = [4 * size for size in {layer.intermediate_size for layer in model_config.layers}]
+    throughout = 6 * model_config.hidden_size + model_config.per_layer_input_elements
     if triton:  # PyTorch's allocator gives one layer's memory to the next
-        return 6 * model_config.hidden_size + max(attention) + max(mlp)
-    return 6 * model_config.hidden_size + sum(attention) + sum(mlp)  # the CPU back end keeps buffers of each width
+        return throughout + max(attention) + max(mlp)
+    return throughout + sum(attention) + sum(mlp)  # the CPU back end keeps buffers of each width
 
 
 def _weight_bytes(model_config: ModelConfig, dtype: str, triton: bool) -> int:
@@ -137,19 +139,23 @@ def _weight_bytes(model_config: ModelConfig, dtype: str, triton: bool) -> int:
     # The CPU's kernels repack the head, so there it cannot share the embedding's memory even if they are tied.
     tied_head = table if model_config.tie_word_embeddings and not triton else 0
     if model_config.transformers_info:
-        shapes = {name: list(shape) for name, shape in model_config.tensor_shapes().items()}
-        for name, (dimension, held) in model_config.sharded_tensors().items():
+        shapes = {name: list(shape) for name, shape in tensor_shapes(model_config).items()}
+        for name, (dimension, held) in sharded_tensors(model_config).items():
             shapes[name][dimension] = len(held)
         return item * (sum(map(math.prod, shapes.values())) + tied_head)
 
     embedding_and_head = table + tied_head if model_config.tie_word_embeddings else 2 * table
-    norms = sum(shape[0] for name, shape in model_config.tensor_shapes().items() if name.endswith("norm.weight"))
+    norms = sum(shape[0] for name, shape in tensor_shapes(model_config).items() if name.endswith("norm.weight"))
     biases = sum(
         model_config.output_size(layer, parts)
         for layer, parts in product(range(model_config.num_hidden_layers), model_config.biased_linears)
         if model_config.adds_bias(parts)
     )
     total = item * (embedding_and_head + norms + biases)
+    # Every shard holds the whole table of per-layer embeddings.
+    total += item * model_config.vocab_size * model_config.num_hidden_layers * model_config.per_layer_input_size
+    if model_config.layer_scalars:
+        total += 4 * model_config.num_hidden_layers
     for (_, rows, columns), scheme, whole_inputs, _ in _projections(model_config):
         if scheme:
             total += quantized_bytes(scheme, len(rows), columns, whole_inputs)
@@ -161,7 +167,7 @@ def _weight_bytes(model_config: ModelConfig, dtype: str, triton: bool) -> int:
 def _projections(model_config: ModelConfig) -> Iterator[_Projection]:
     quant_config = model_config.quant_config
     for layer, parts in product(range(model_config.num_hidden_layers), model_config.fused_linears):
-        for part in parts:
+        for part in model_config.parts_in(layer, parts):
             weight_slice = model_config.weight_slice(layer, part)
             yield _Projection(
                 weight_slice=weight_slice,

@@ -45,6 +45,7 @@ class Norm(NamedTuple):
 
     weight: Tensor  # (hidden_size,)
     affine_id: int  # see `affine`
+    input_scale: Tensor | None = None  # (1,) in float32: `add_norm` multiplies the residual by it before the norm
 
 
 class Attention(NamedTuple):
@@ -56,6 +57,13 @@ class Attention(NamedTuple):
     scale: float  # multiplies the scores before the softmax
     softcap: float  # the scores become softcap * tanh(score / softcap), as in Gemma 2; 0 for none
     qk_norm: Norm | None = None  # its weight is (2, head_dim): for the queries, then for the keys
+    value_norm: bool = False  # each head of the values gets an RMSNorm with no weight
+    shares_kv: bool = False  # the layer has only queries. `layer` is then the earlier one whose KV cache it reads
+
+    @property
+    def projected_shape(self) -> AttentionShape:
+        """The heads that the fused projection gives."""
+        return self.shape._replace(num_kv_heads=0) if self.shares_kv else self.shape
 
 
 class LinearOutput(NamedTuple):
@@ -93,6 +101,9 @@ class Kernels(Protocol):
     def positions(self) -> Tensor:
         """(tokens,): each token's position in its sequence."""
 
+    def token_ids(self) -> Tensor:
+        """(tokens,) in int32. Only a model with per-layer inputs has them."""
+
     def linear(self, x: Tensor, linear: Linear) -> LinearOutput:
         """x @ weight.T + bias, plus the LoRA term x @ A.T @ B.T of each token's own adapter."""
 
@@ -111,6 +122,12 @@ class Kernels(Protocol):
 
         Returns RMSNorm(residual) * weight as a new tensor.
         """
+
+    def add(self, residual: Tensor, branch: LinearOutput) -> None:
+        """`add_norm` without the norm."""
+
+    def gate_per_layer_input(self, gate: LinearOutput, projected: Tensor, table: Tensor, token_ids: Tensor) -> Tensor:
+        """activation(gate) * (projected + table[token_ids]) / sqrt(2), as (tokens, per_layer_input_size)."""
 
 
 class OutputSelection(NamedTuple):
@@ -167,6 +184,12 @@ class EmbedAndHeadKernels(Protocol):
 
         `hidden` is (tokens, hidden_size), and `logits` is wide enough for the largest of those vocabularies.
         """
+
+
+def normalize(output: LinearOutput, norm: Norm, kernels: Kernels) -> Tensor:
+    """The RMSNorm of a linear layer's output, which it overwrites."""
+    delta = None if output.delta is None else LinearOutput(output.delta)
+    return kernels.add_norm(output.y, delta, norm)
 
 
 def expand_to_qkv(qk: Tensor, shape: AttentionShape, value: float) -> Tensor:

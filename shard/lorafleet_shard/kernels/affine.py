@@ -34,10 +34,19 @@ class AffineKernels:
     def __init__(self, inner: SupportsAffine, model_config: ModelConfig) -> None:
         self._inner = inner
         self._rms_norm_eps = model_config.rms_norm_eps
-        self._ones: Tensor | None = None
+        self._ones: dict[int, Tensor] = {}  # by width
 
     def positions(self) -> Tensor:
         return self._inner.positions()
+
+    def token_ids(self) -> Tensor:
+        return self._inner.token_ids()
+
+    def add(self, residual: Tensor, branch: LinearOutput) -> None:
+        self._inner.add(residual, branch)
+
+    def gate_per_layer_input(self, gate: LinearOutput, projected: Tensor, table: Tensor, token_ids: Tensor) -> Tensor:
+        return self._inner.gate_per_layer_input(gate, projected, table, token_ids)
 
     def linear(self, x: Tensor, linear: Linear) -> LinearOutput:
         projected = self._inner.linear(x, linear)
@@ -50,16 +59,17 @@ class AffineKernels:
         if attention.qk_norm is not None:
             # The fused kernel knows only the base model's QK-norm weight. So PyTorch normalises the heads here with no
             # weight, and the affine applies the weight together with each adapter's change to it.
-            num_heads, num_kv_heads, head_dim = attention.shape
+            num_heads, num_kv_heads, head_dim = attention.projected_shape
             qk = qkv.y.view(len(qkv.y), -1, head_dim)[:, : num_heads + num_kv_heads]
             qk.copy_(F.rms_norm(qk, (head_dim,), None, self._rms_norm_eps))
-            weight = expand_to_qkv(attention.qk_norm.weight, attention.shape, value=1)
+            weight = expand_to_qkv(attention.qk_norm.weight, attention.projected_shape, value=1)
             self._inner.apply_affine(qkv, attention.qk_norm.affine_id, weight)
         return self._inner.attend(qkv, attention._replace(qk_norm=None))
 
     def add_norm(self, residual: Tensor, branch: LinearOutput | None, norm: Norm) -> Tensor:
         """Normalises with a weight of ones, and leaves the real weight to the affine, which adds the gain to it."""
-        if self._ones is None:
-            self._ones = torch.ones_like(norm.weight)
-        unweighted = self._inner.add_norm(residual, branch, Norm(self._ones, norm.affine_id))
+        width = len(norm.weight)
+        if width not in self._ones:
+            self._ones[width] = torch.ones_like(norm.weight)
+        unweighted = self._inner.add_norm(residual, branch, norm._replace(weight=self._ones[width]))
         return self._inner.apply_affine(LinearOutput(unweighted), norm.affine_id, norm.weight)

@@ -13,7 +13,8 @@ def cos_sin_cache(rope: Mapping[str, Any], head_dim: int, positions: int) -> Ten
 
     `rope` is a config's `rope_parameters`. Its `rope_type` names the scaling that extends the model's context.
     """
-    rotary_dim = int(head_dim * (rope.get("partial_rotary_factor") or 1))
+    partial_dim = int(head_dim * (rope.get("partial_rotary_factor") or 1))
+    rotary_dim = head_dim if rope["rope_type"] == "proportional" else partial_dim
     # For each pair of elements, the positions that it takes to rotate by one radian, and the inverse of that.
     positions_per_radian = rope["rope_theta"] ** (torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim)
     inv_freq = 1.0 / positions_per_radian
@@ -21,6 +22,9 @@ def cos_sin_cache(rope: Mapping[str, Any], head_dim: int, positions: int) -> Ten
     # "dynamic" departs from the default only past the model's context, which no request reaches.
     if rope["rope_type"] == "linear":
         inv_freq = inv_freq / rope["factor"]
+    elif rope["rope_type"] == "proportional":  # pairs and frequencies are the whole head's, but the slow ones stop
+        inv_freq[partial_dim // 2 :] = 0
+        inv_freq = inv_freq / rope.get("factor", 1)
     elif rope["rope_type"] == "llama3":
         wavelength = 2 * math.pi / inv_freq
         rotations = rope["original_max_position_embeddings"] / wavelength

@@ -2,11 +2,13 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.lora_layout import choose_lora_layout
 from lorafleet_shard.config.model import ModelConfig
+from lorafleet_shard.config.scratch.triton import GRAPH_TOKENS
 from lorafleet_shard.config.sizes import BLOCK_TOKENS
 from lorafleet_shard.kernels import rope
 from lorafleet_shard.lora.pool import LoRAPool
@@ -20,6 +22,7 @@ class Workspace:
     pool:            the weights of every loaded adapter
     cos_sin_caches:  for each layer, (context, rotary_dim), or None
     query_scales:    (context,), a factor on the queries at each position, or None
+    token_ids:       the step's tokens, where a graph can find them. It is empty unless the model has per-layer inputs
     """
 
     def __init__(self, model_config: ModelConfig, capacity: pb.Capacity, device: Device) -> None:
@@ -30,6 +33,8 @@ class Workspace:
         self.kv_caches = _allocate_kv_caches(model_config, capacity.blocks, device)
         self.pool = LoRAPool(model_config, choose_lora_layout(model_config, device.triton), capacity, device)
         self.cos_sin_caches = _make_cos_sin_caches(model_config, capacity.context, device)
+        max_tokens = max(capacity.rows + capacity.prefill_tokens, GRAPH_TOKENS)  # a graph's padding may exceed a step
+        self.token_ids = device.zeros(max_tokens if model_config.per_layer_input_size else 0, dtype=torch.int32)
         self.query_scales = None
         if beta := model_config.llama_4_scaling_beta:
             scales = rope.query_scales(model_config.layers[0].rope_parameters, beta, capacity.context)

@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from lorafleet_shard.config.modules import TOWER_PREFIXES, strip_wrappers
+from lorafleet_shard.config.modules import strip_wrappers
 from lorafleet_shard.errors import AdapterError, IncompleteAdapterError
 from lorafleet_shard.loader.sources import WEIGHTS
 from lorafleet_shard.lora.packed import raw_bytes
@@ -39,14 +39,17 @@ HASHERS = ThreadPoolExecutor(thread_name_prefix="hash")
 class PeftFile:
     """An adapter's weights file. A tensor's role is the rest of its key after the module, such as "lora_A.weight"."""
 
-    def __init__(self, files: Mapping[str, bytes], modules: Mapping[str, str]) -> None:
-        """`modules` maps each module's path without wrappers to the name by which callers ask for that module."""
+    def __init__(self, files: Mapping[str, bytes], modules: Mapping[str, str], unused: tuple[str, ...]) -> None:
+        """`modules` maps each module's path without wrappers to the name by which callers ask for that module.
+
+        Tensors whose paths begin with one of `unused` are left out.
+        """
         self._tensors = _read_tensors(files)
         if not self._tensors:
             raise AdapterError("its weights file holds no tensors")
         self.saved_paths: dict[str, str] = {}  # each module's path with the trainer's prefix
         self._keys: dict[tuple[str, str], str] = {}  # each tensor's key in the file, by (module, role)
-        text_keys = [key for key in self._tensors if not strip_wrappers(key).startswith(TOWER_PREFIXES)]
+        text_keys = [key for key in self._tensors if not strip_wrappers(key).startswith(unused)]
         self.unused_tensors = len(self._tensors) - len(text_keys)  # how many play no part in text
         paths = {key: _module_path(key, modules) for key in text_keys}
         if unknown := [key for key, path in paths.items() if not path]:
@@ -56,7 +59,9 @@ class PeftFile:
                 f"these tensors belong to no module of this model that may change: {_list_keys(unknown)}"
             )
         if not paths:
-            raise AdapterError("it changes only how the model sees images, and this server takes text")
+            raise AdapterError(
+                "it changes only how the model sees images, or other parts that text never passes through"
+            )
         for key, path in sorted(paths.items()):
             module = modules[path]
             saved_role = strip_wrappers(key).removeprefix(path)

@@ -13,7 +13,18 @@ from torch import Tensor
 
 from lorafleet_proto import MAX_ADDED_TOKENS, MAX_RANK
 from lorafleet_shard.config.model import ModelConfig
-from lorafleet_shard.config.modules import EMBEDDING, HEAD, QK_NORMS, STACKED_MODULES, NormKind, strip_wrappers
+from lorafleet_shard.config.modules import (
+    EMBEDDING,
+    HEAD,
+    K_PROJ,
+    MODEL_PROJECTION,
+    PER_LAYER_NORM,
+    QK_NORMS,
+    V_PROJ,
+    NormKind,
+    strip_wrappers,
+)
+from lorafleet_shard.config.tensors import Projection, qk_norms, target_modules, tensor_shapes, unused_prefixes
 from lorafleet_shard.errors import AdapterError
 from lorafleet_shard.kernels import expand_to_qkv
 from lorafleet_shard.loader.peft_config import read_config
@@ -41,13 +52,11 @@ class PeftAdapter:
         """`base` opens the base model's checkpoint, in float32. An adapter that is only LoRA never calls it."""
         self._model_config = model_config
         self._checkpoint = base
-        self._base_shapes = model_config.tensor_shapes()
-        # The projections of a layer that each target module stands for. A stacked one, such as qkv_proj, has several.
-        linears = {name: range(part, part + 1) for part, name in enumerate(model_config.projections)}
-        if not model_config.transformers_info:
-            linears |= STACKED_MODULES
+        self._base_shapes = tensor_shapes(model_config)
+        linears = target_modules(model_config)
         self._config = read_config(files[CONFIG])
-        self._file = PeftFile(files, _adaptable_modules(model_config, linears, self._base_shapes))
+        modules = _adaptable_modules(model_config, linears, self._base_shapes)
+        self._file = PeftFile(files, modules, unused_prefixes(model_config))
         if self._config.use_qalora and model_config.quantization_config.get("quant_method") == "gptq":
             raise AdapterError("adapter_config.json switches on use_qalora, which is not supported; train a plain LoRA")
         self.unused_tensors = self._file.unused_tensors
@@ -57,15 +66,16 @@ class PeftAdapter:
         self.lora_weights = LoRAWeights(model_config.vocab_size)
         # Every value from the config that shapes the weights. Their order and types are a part of the digest.
         self._digest_settings: list[object] = []
+        for module, projections in linears.items():
+            self._read_linear(module, projections)
         for layer in range(model_config.num_hidden_layers):
-            for name, parts in linears.items():
-                self._read_projection(layer, name, parts)
             for kind, name in model_config.layer_norms.items():
                 self._read_norm(f"layers.{layer}.{name}", model_config.norm_affine_id(layer, kind))
-            if model_config.use_qk_norm:
-                self._read_qk_norms(layer)
+            self._read_qk_norms(layer)
         if not model_config.transformers_info:
             self._read_norm("norm", model_config.final_norm_affine_id)
+        if (size := model_config.per_layer_input_size) and self._has_own_norm(PER_LAYER_NORM):
+            self._set_norm_gain(model_config.per_layer_norm_affine_id, self._norm_gain(PER_LAYER_NORM, size))
         self._read_embed_and_head()
         self._file.check_all_taken()
         changes_table = any(name.startswith(EMBEDDING) or "ids" in name for name in self.lora_weights.embed_and_head)
@@ -88,59 +98,79 @@ class PeftAdapter:
             raise AdapterError(f"it builds on the base model's {name}, which the checkpoint stores under another name")
         return self._checkpoint().tensor(name, *rows)
 
-    def _read_projection(self, layer: int, name: str, parts: range) -> None:
-        """Reads one target module of a layer: its LoRA, and an affine if it has DoRA or a trained bias."""
+    def _read_linear(self, module: str, projections: list[Projection]) -> None:
+        """Reads one target module: its LoRA, and an affine if it has DoRA or a trained bias."""
         model_config = self._model_config
-        module = f"layers.{layer}.{name}"
         if self._saves(module) or self._saves(module.rpartition(".")[0]):
             raise AdapterError(f"modules_to_save covers {module}; only the embedding, the head and norms are supported")
         if module not in self._file.saved_paths:
             return
-        shapes = model_config.projection_shapes[layer]
-        outputs = [shapes[part].outputs for part in parts]
-        lora, lora_bias = self._read_lora(module, layer, shapes[parts.start].inputs, sum(outputs))
+        shapes = [model_config.projection_shapes[layer][part] for layer, part in projections]
+        outputs = [shape.outputs for shape in shapes]
+        in_layer = None if module == MODEL_PROJECTION else projections[0].layer
+        lora, lora_bias = self._read_lora(module, in_layer, shapes[0].inputs, sum(outputs))
         if lora:
             # The projections of a stacked module share its A, and each gets its own rows of B.
-            for part, lora_b in zip(parts, lora.lora_b.split(outputs), strict=True):
-                module_id = model_config.module_id(layer, part)
-                if module_id in self.lora_weights.loras:
-                    raise AdapterError(
-                        f"layers.{layer}.{model_config.projections[part]} has two sets of tensors, one in {name}"
-                    )
-                self.lora_weights.loras[module_id] = LoRALayerWeights(lora.lora_a, lora_b, lora.scaling)
+            for projection, lora_b in zip(projections, lora.lora_b.split(outputs), strict=True):
+                self._set_lora(projection, LoRALayerWeights(lora.lora_a, lora_b, lora.scaling), module)
         if self._config.use_dora or self._config.lora_bias or self._config.bias != "none":
-            self._read_affine(module, layer, parts, lora, lora_bias)
+            affine = self._read_affine(module, projections, sum(outputs), lora, lora_bias)
+            if affine.any():
+                for projection, own in zip(projections, affine.split(outputs, 1), strict=True):
+                    self._add_affine(projection, own)
+
+    def _changed_parts(self, layer: int, part: int) -> tuple[int, ...]:
+        """Where k_proj gives the values too, the kernels run a copy of it as v_proj, which must change with it."""
+        return (K_PROJ, V_PROJ) if part == K_PROJ and self._model_config.layers[layer].values_from_keys else (part,)
+
+    def _set_lora(self, projection: Projection, lora: LoRALayerWeights, module: str) -> None:
+        layer = projection.layer
+        for part in self._changed_parts(*projection):
+            module_id = self._model_config.module_id(layer, part)
+            if module_id in self.lora_weights.loras:
+                name = self._model_config.projections[part]
+                raise AdapterError(f"layers.{layer}.{name} has two sets of tensors, one in {module}")
+            self.lora_weights.loras[module_id] = lora
+
+    def _add_affine(self, projection: Projection, own: Tensor) -> None:
+        """One affine covers all the projections that run as one matmul. `own` is this one's (2, outputs) of it."""
+        model_config = self._model_config
+        layer = projection.layer
+        fused = next(fused for fused in model_config.fused_linears if projection.part in fused)
+        empty = torch.zeros(2, model_config.output_size(layer, fused))
+        affine = self.lora_weights.affines.setdefault(model_config.module_id(layer, fused.start), empty)
+        for part in self._changed_parts(*projection):
+            first = model_config.output_size(layer, range(fused.start, part))
+            affine[:, first : first + own.shape[1]] += own
 
     def _read_affine(
-        self, module: str, layer: int, parts: range, lora: LoRALayerWeights | None, lora_bias: Tensor | None
-    ) -> None:
-        """Turns a projection's DoRA magnitude and biases into a gain and a shift, each of (outputs,)."""
+        self,
+        module: str,
+        projections: list[Projection],
+        size: int,
+        lora: LoRALayerWeights | None,
+        lora_bias: Tensor | None,
+    ) -> Tensor:
+        """Turns a target module's DoRA magnitude and biases into a gain and a shift, as (2, size)."""
         model_config = self._model_config
-        size = model_config.output_size(layer, parts)
+        slices = [model_config.weight_slice(layer, part) for layer, part in projections]
 
         def base(kind: str) -> Tensor:
             if model_config.transformers_info and model_config.transformers_info.transposed:  # as GPT-2's Conv1D is
                 return self._base_tensor(module, kind).t()
-            slices = [model_config.weight_slice(layer, part) for part in parts]
             return torch.cat([self._checkpoint_tensor(f"{path}.{kind}", rows) for path, rows, _ in slices])
 
         gain = torch.zeros(size)
         shift = torch.zeros(size) if lora_bias is None else lora_bias
         if lora and self._config.use_dora:
             gain = self._dora_gain(module, base("weight"), lora.to_float32())
-        if f"{model_config.weight_slice(layer, parts.start).module}.bias" in self._base_shapes:
+        if f"{slices[0].module}.bias" in self._base_shapes:
             if self._config.bias != "none" and self._file.key(module, "bias"):
                 shift = shift + self._file.take(module, "bias", (size,)) - base("bias")
             # The base's bias is a part of the output that the gain multiplies, but DoRA must not scale it.
             if gain.any():
                 shift = shift - gain * base("bias")
-        if gain.any() or shift.any():
-            # One affine covers all the projections that run as one matmul.
-            fused = next(fused for fused in model_config.fused_linears if parts.start in fused)
-            empty = torch.zeros(2, model_config.output_size(layer, fused))
-            affine = self.lora_weights.affines.setdefault(model_config.module_id(layer, fused.start), empty)
-            first = model_config.output_size(layer, range(fused.start, parts.start))
-            affine[:, first : first + size] += torch.stack([gain, shift])
+        return torch.stack([gain, shift])
 
     def _read_lora(
         self, module: str, layer: int | None, inputs: int, outputs: int
@@ -199,11 +229,11 @@ class PeftAdapter:
 
     def _read_qk_norms(self, layer: int) -> None:
         """The norms of the queries and of the keys have one affine, which covers all heads of the fused projection."""
-        modules = [f"layers.{layer}.{name}" for name in QK_NORMS]
+        modules = [f"layers.{layer}.{name}" for name in qk_norms(self._model_config, layer)]
         if not any(map(self._has_own_norm, modules)):
             return
-        shape = self._model_config.layers[layer].attention_shape
-        gains = torch.zeros(len(modules), shape.head_dim)
+        shape = self._model_config.layers[layer].projected_shape
+        gains = torch.zeros(len(QK_NORMS), shape.head_dim)
         for index, module in enumerate(modules):
             if self._has_own_norm(module):
                 gains[index] = self._norm_gain(module, shape.head_dim)
@@ -279,6 +309,11 @@ class PeftAdapter:
             raise AdapterError(
                 f"its embedding and head have {' and '.join(f'{size:,}' for size in sorted(sizes))} rows; "
                 f"both must have the same number, at most {MAX_ADDED_TOKENS:,} above the base's {base_vocab:,}"
+            )
+        if vocab > base_vocab and self._model_config.per_layer_input_size:
+            raise AdapterError(
+                f"it adds {vocab - base_vocab} tokens, for which this model has no per-layer embeddings; "
+                "train some of the vocabulary's unused tokens instead"
             )
         missing = [module for module in EMBED_AND_HEAD if module not in tables]
         if vocab > base_vocab and missing:
@@ -361,13 +396,16 @@ class PeftAdapter:
 
 def _adaptable_modules(model_config: ModelConfig, linears: Iterable[str], tensors: Iterable[str]) -> dict[str, str]:
     """Maps the path without wrappers of each module that an adapter may change to its name here."""
-    in_layer = [*linears, *model_config.layer_norms.values()]
-    if model_config.use_qk_norm:
-        in_layer += QK_NORMS
-    modules = [f"layers.{layer}.{name}" for layer in range(model_config.num_hidden_layers) for name in in_layer]
+    modules = list(linears)
+    for layer in range(model_config.num_hidden_layers):
+        modules += [
+            f"layers.{layer}.{name}" for name in (*model_config.layer_norms.values(), *qk_norms(model_config, layer))
+        ]
     if model_config.transformers_info:  # in a model that Transformers runs, a layer may lack some projections
         stored = {name.rpartition(".")[0] for name in tensors}
         modules = [module for module in modules if model_config.module_path(module) in stored]
     else:
         modules.append("norm")
+    if model_config.per_layer_input_size:
+        modules.append(PER_LAYER_NORM)
     return {strip_wrappers(model_config.module_path(module)): module for module in (*EMBED_AND_HEAD, *modules)}

@@ -19,7 +19,7 @@ def load_model_config(folder: Path, quantize: str = "") -> ModelConfig:
     for name, value in SIGNS_OF_AN_ENCODER.items():
         if text_config.get(name) is value:
             raise ModelError(f"{name} in config.json makes it an encoder, which cannot generate")
-    if text_config.get("per_layer_config"):
+    if text_config.get("per_layer_config") and not model_type.startswith("gemma4"):
         raise ModelError("per_layer_config in config.json gives layers settings of their own, which is not supported")
     quantization_config = config.get("quantization_config") or text_config.get("quantization_config") or {}
     if model_type in FAMILIES:

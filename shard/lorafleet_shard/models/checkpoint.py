@@ -12,7 +12,8 @@ from torch import Tensor
 
 from lorafleet_shard.config.files import weight_files
 from lorafleet_shard.config.model import ModelConfig, WeightSlice
-from lorafleet_shard.config.modules import TOWER_PREFIXES, strip_wrappers
+from lorafleet_shard.config.modules import strip_wrappers
+from lorafleet_shard.config.tensors import tensor_shapes, unused_prefixes
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels import LinearMethod, Matmul
 from lorafleet_shard.models.linear import fused_matmul
@@ -26,7 +27,7 @@ ACTIVATION_SCALES = re.compile(r".*\.((input|output|activation|q|k|v|kv|prob)_(s
 
 
 class Checkpoint:
-    """A model's weights on disk. They go by the names in `ModelConfig.tensor_shapes`, whatever prefix the files add."""
+    """A model's weights on disk. They go by the names in `tensors.tensor_shapes`, whatever prefix the files add."""
 
     def __init__(
         self,
@@ -45,7 +46,7 @@ class Checkpoint:
         self._device = device
         self._dtype = dtype
         self._self_check = self_check
-        self._expected = model_config.tensor_shapes()
+        self._expected = tensor_shapes(model_config)
         self._quant_config = model_config.quant_config
         self._locations: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its key there
         if folder is not None:
@@ -116,17 +117,20 @@ class Checkpoint:
         tensor = torch.empty(self._expected[name], device=self._device, dtype=self._dtype)
         if name.endswith("norm.weight"):
             return tensor.fill_(1 - self._model_config.norm_weight_offset)
+        if name.endswith("layer_scalar"):
+            return tensor.fill_(1)
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         return tensor.normal_(std=tensor.shape[-1] ** -0.5, generator=generator)
 
     def _index(self, folder: Path) -> dict[str, tuple[int, ...]]:
         """Reads the files' headers, notes where each tensor lies, and returns the shapes by name."""
         shapes = {}
+        unused = unused_prefixes(self._model_config)
         for path in weight_files(folder):
             try:
                 with safe_open(path, "pt") as file:
                     for key in file.keys():  # noqa: SIM118 (not a dict)
-                        if not (name := strip_wrappers(key)).startswith(TOWER_PREFIXES):
+                        if not (name := strip_wrappers(key)).startswith(unused):
                             self._locations[name] = path, key
                             shapes[self._model_config.module_path(name)] = tuple(file.get_slice(key).get_shape())
             except (OSError, SafetensorError) as error:

@@ -12,7 +12,19 @@ from torch import Tensor
 from tqdm import tqdm
 
 from lorafleet_shard.config.model import ModelConfig
-from lorafleet_shard.config.modules import DOWN, GATE_UP, O_PROJ, QK_NORMS, QKV, NormKind
+from lorafleet_shard.config.modules import (
+    DOWN,
+    GATE_UP,
+    O_PROJ,
+    PER_LAYER_EMBEDDING,
+    PER_LAYER_GATE,
+    PER_LAYER_INPUT,
+    PER_LAYER_NORM,
+    PER_LAYER_OUTPUT,
+    QKV,
+    NormKind,
+)
+from lorafleet_shard.config.tensors import qk_norms
 from lorafleet_shard.kernels import (
     Attention,
     Kernels,
@@ -22,9 +34,11 @@ from lorafleet_shard.kernels import (
     Matmul,
     Norm,
     OutputSelection,
+    normalize,
 )
 from lorafleet_shard.models.checkpoint import EMBEDDING_WEIGHT, HEAD_WEIGHT, Checkpoint
 from lorafleet_shard.models.linear import ConcatenatedMatmul
+from lorafleet_shard.models.per_layer_input import PerLayerInput
 from lorafleet_shard.platform.collectives import Collectives
 
 
@@ -41,6 +55,7 @@ class DecoderLayer:
     gate_up_proj: Linear
     down_proj: Linear
     mlp_output_norm: Norm | None
+    per_layer_input: PerLayerInput | None
 
     @property
     def linears(self) -> tuple[Linear, ...]:
@@ -60,7 +75,8 @@ class Decoder:
         self.embedding = weights.tensor(EMBEDDING_WEIGHT, model_config.vocab_range)
         self.lm_head = self._load_head()
         self.head_bias: Tensor | None = None
-        self.norm = self._load_norm("model.norm", model_config.final_norm_affine_id)
+        final_norm = self._load_norm("model.norm", model_config.final_norm_affine_id)
+        self.norm = self._after_layer(model_config.num_hidden_layers - 1, final_norm)
         indexes = range(model_config.num_hidden_layers)
         progress = tqdm(indexes, "Loading weights", unit="layer", mininterval=0.5, disable=model_config.shard > 0)
         self.layers = [self._load_layer(index) for index in progress]
@@ -76,18 +92,28 @@ class Decoder:
         A branch is the output of attention or of the MLP. The norm that follows adds it to the residual.
         """
         branch = None
-        for layer in self.layers:
+        # What the layers need of the embeddings is computed before the residual overwrites them.
+        projected = [layer.per_layer_input.project(residual, kernels) for layer in self.layers if layer.per_layer_input]
+        token_ids = kernels.token_ids() if projected else None
+        for index, layer in enumerate(self.layers):
             x = kernels.add_norm(residual, branch, layer.attention_norm)
             x = kernels.attend(kernels.linear(x, layer.qkv_proj), layer.attention)
             if selection and layer is self.layers[-1]:  # of the other tokens, only the keys and values were needed
                 tokens, kernels = selection
                 x = x.index_select(0, tokens)
                 residual = residual.index_select(0, tokens)
+                if token_ids is not None:
+                    token_ids = token_ids.index_select(0, tokens)
+                    projected[index] = projected[index].index_select(0, tokens)
             branch = self._finish_branch(kernels.linear(x, layer.o_proj), kernels, layer.attention_output_norm)
 
             x = kernels.add_norm(residual, branch, layer.mlp_norm)
             x = kernels.gated_linear(x, layer.gate_up_proj)
             branch = self._finish_branch(kernels.linear(x, layer.down_proj), kernels, layer.mlp_output_norm)
+
+            if layer.per_layer_input and token_ids is not None:
+                kernels.add(residual, branch)
+                branch = layer.per_layer_input.forward(residual, projected[index], token_ids, kernels)
         return kernels.add_norm(residual, branch, self.norm)
 
     def _finish_branch(self, branch: LinearOutput, kernels: Kernels, norm: Norm | None) -> LinearOutput:
@@ -95,10 +121,7 @@ class Decoder:
         if self.collectives.num_shards > 1:
             partial = branch.y if branch.delta is None else branch.y.add_(branch.delta)
             branch = LinearOutput(self.collectives.all_reduce(partial))
-        if norm is None:
-            return branch
-        delta = None if branch.delta is None else LinearOutput(branch.delta)
-        return LinearOutput(kernels.add_norm(branch.y, delta, norm))
+        return branch if norm is None else LinearOutput(normalize(branch, norm, kernels))
 
     def _load_head(self) -> Matmul:
         if self.config.tie_word_embeddings:
@@ -111,7 +134,7 @@ class Decoder:
             for kind, name in self.config.layer_norms.items()
         }
         return DecoderLayer(
-            attention_norm=norms[NormKind.BEFORE_ATTENTION],
+            attention_norm=self._after_layer(index - 1, norms[NormKind.BEFORE_ATTENTION]),
             qkv_proj=self._load_linear(index, QKV),
             attention=self._load_attention(index),
             o_proj=self._load_linear(index, O_PROJ),
@@ -120,12 +143,37 @@ class Decoder:
             gate_up_proj=self._load_linear(index, GATE_UP),
             down_proj=self._load_linear(index, DOWN),
             mlp_output_norm=norms.get(NormKind.AFTER_MLP),
+            per_layer_input=self._load_per_layer_input(index, norms.get(NormKind.AFTER_PER_LAYER_INPUT)),
+        )
+
+    def _after_layer(self, index: int, norm: Norm) -> Norm:
+        """The norm that follows a layer adds its last branch to the residual, so it also applies the layer's scalar."""
+        if index < 0 or not self.config.layer_scalars:
+            return norm
+        return norm._replace(input_scale=self._weights.tensor(f"model.layers.{index}.layer_scalar").float())
+
+    def _load_per_layer_input(self, index: int, output_norm: Norm | None) -> PerLayerInput | None:
+        if output_norm is None:
+            return None
+        config = self.config
+        size = config.per_layer_input_size
+        columns = range(index * size, (index + 1) * size)
+        table = self._weights.tensor(f"model.{PER_LAYER_EMBEDDING}.weight", range(config.vocab_size), columns)
+        input_norm = self._load_norm(f"model.{PER_LAYER_NORM}", config.per_layer_norm_affine_id)
+        input_scale = table.new_full((1,), config.hidden_size**-0.5, dtype=torch.float32)
+        return PerLayerInput(
+            input_proj=self._load_linear(index, PER_LAYER_INPUT),
+            input_norm=input_norm._replace(input_scale=input_scale),
+            table=table.mul_(size**0.5),
+            gate_proj=self._load_linear(index, PER_LAYER_GATE),
+            output_proj=self._load_linear(index, PER_LAYER_OUTPUT),
+            output_norm=output_norm,
         )
 
     def _load_linear(self, layer: int, parts: range) -> Linear:
         """Fuses these projections, such as `QKV`, into one linear layer."""
         config = self.config
-        slices = [config.weight_slice(layer, part) for part in parts]
+        slices = [config.weight_slice(layer, part) for part in config.parts_in(layer, parts)]
         bias = None
         if parts in config.biased_linears and config.adds_bias(parts):
             bias = torch.cat([self._weights.tensor(f"{module}.bias", rows) for module, rows, _ in slices])
@@ -139,16 +187,18 @@ class Decoder:
         config = self.config
         layer = config.layers[index]
         qk_norm = None
-        if config.use_qk_norm:
-            weight = torch.stack([self._weights.tensor(f"model.layers.{index}.{name}.weight") for name in QK_NORMS])
+        if weights := [self._weights.tensor(f"model.layers.{index}.{name}.weight") for name in qk_norms(config, index)]:
+            weight = torch.stack([weights[0], weights[-1]])  # with KV sharing, the second is never read
             qk_norm = Norm(weight + config.norm_weight_offset, config.norm_affine_id(index, NormKind.QK))
         return Attention(
-            layer=index,
+            layer=index if layer.kv_source is None else layer.kv_source,
             shape=layer.attention_shape,
             sliding_window=layer.sliding_window,
             scale=config.attention_scale or layer.head_dim**-0.5,
             softcap=config.attn_logit_softcapping,
             qk_norm=qk_norm,
+            value_norm=config.use_value_norm,
+            shares_kv=layer.kv_source is not None,
         )
 
     def _load_norm(self, module: str, affine_id: int) -> Norm:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.modules import module as hooks
 
 from lorafleet_shard.config.model import ModelConfig
+from lorafleet_shard.config.tensors import sharded_tensors
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.models.inspection import transformers_config
 
@@ -28,7 +29,7 @@ def load_shard(model_config: ModelConfig, folder: Path | None, device: torch.dev
     """
     assert model_config.transformers_info
     whole_shapes = model_config.transformers_info.tensors
-    sharded = model_config.sharded_tensors()
+    sharded = sharded_tensors(model_config)
     config = transformers_config(dict(model_config.transformers_info.config))
 
     def keep_own_part(name: str, weight: nn.Parameter) -> None:

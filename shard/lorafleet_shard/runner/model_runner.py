@@ -127,10 +127,19 @@ class ModelRunner:
 
     def forward(self, forward_batch: ForwardBatch, output_indices: Ints | None = None, eager: bool = False) -> Tensor:
         """The hidden states (tokens, hidden_size) at `output_indices`, or of all tokens. `eager` replays no graph."""
-        x = self.embed_and_head.embed(self._input_ids(forward_batch), forward_batch.batch.lora_slots)
+        x = self.embed(self._input_ids(forward_batch), forward_batch.batch.lora_slots)
         if output_indices is None:
             output_indices = np.arange(len(x))
         return self._backend.run(x, forward_batch.batch, output_indices, eager)
+
+    def embed(self, tokens: Tensor, lora_slots: Ints) -> Tensor:
+        """The input of a forward pass. For a model with per-layer inputs, it also leaves the ids in the workspace."""
+        model_config = self.workspace.model_config
+        for token, stand_in in model_config.embedded_as:
+            tokens = tokens.masked_fill(tokens == token, stand_in)
+        if model_config.per_layer_input_size:
+            self.workspace.token_ids[: len(tokens)] = tokens
+        return self.embed_and_head.embed(tokens, lora_slots)
 
     def _sample(
         self, logits: Tensor, state: NDArray[np.void], forward_batch: ForwardBatch, result: pb.StepResult

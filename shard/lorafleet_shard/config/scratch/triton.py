@@ -47,6 +47,7 @@ def graph_pool_bytes(model_config: ModelConfig, layout: LoRALayout, item: int) -
     widest_qkv = max(layer.attention_shape.qkv_size for layer in model_config.layers)
     widest_mlp = max(layer.intermediate_size for layer in model_config.layers)
     per_token = item * (5 * model_config.hidden_size + widest_qkv + 3 * widest_mlp) + SHRINK_BYTES
+    per_token += item * model_config.per_layer_input_elements
     return GRAPH_TOKENS * per_token + partial_bytes(model_config) + split_shrink_bytes(model_config, layout)
 
 

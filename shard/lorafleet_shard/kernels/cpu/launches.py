@@ -50,9 +50,14 @@ class CpuKernels:
         self._attend_kernel = library.load("attention.attend", dtype_name)
         self._add_norm_kernel = library.load("pointwise.add_norm", dtype_name)
         self._activate_kernel = library.load("pointwise.activate")
+        if self._model_config.per_layer_input_size:
+            self._gate_per_layer_input_kernel = library.load("pointwise.gate_per_layer_input", dtype_name)
 
     def positions(self) -> Tensor:
         return self.plan.positions[: self.plan.tokens]
+
+    def token_ids(self) -> Tensor:
+        return self._workspace.token_ids[: self.plan.tokens]
 
     def linear(self, x: Tensor, linear: Linear) -> LinearOutput:
         x = _float32(x)
@@ -89,8 +94,8 @@ class CpuKernels:
         self._thread_pool.launch(
             self._rope_and_store_kernel, self._count_jobs(plan.tokens),
             _float32(qkv.y), queries, key_cache, value_cache, plan.tokens,
-            plan.positions, plan.slot_mapping, num_heads, num_kv_heads, head_dim,
-            qk_norm, self._model_config.rms_norm_eps, cos_sin_cache, rotary_pairs,
+            plan.positions, plan.slot_mapping, num_heads, num_kv_heads, head_dim, attention.shares_kv,
+            qk_norm, attention.value_norm, self._model_config.rms_norm_eps, cos_sin_cache, rotary_pairs,
             attention.scale, self._workspace.query_scales,
         )  # fmt: skip
         self._thread_pool.launch(
@@ -106,7 +111,23 @@ class CpuKernels:
         out = self._buffers.empty(tokens, size)
         self._thread_pool.launch(
             self._add_norm_kernel, self._count_jobs(tokens),
-            residual, branch.y if branch else None, out, tokens, size, norm.weight, self._model_config.rms_norm_eps,
+            residual, branch.y if branch else None, out, tokens, size,
+            norm.input_scale, norm.weight, self._model_config.rms_norm_eps,
+        )  # fmt: skip
+        return out
+
+    def add(self, residual: Tensor, branch: LinearOutput) -> None:
+        tokens, size = residual.shape
+        self._thread_pool.launch(
+            self._add_norm_kernel, self._count_jobs(tokens), residual, branch.y, None, tokens, size, None, None, 0
+        )
+
+    def gate_per_layer_input(self, gate: LinearOutput, projected: Tensor, table: Tensor, token_ids: Tensor) -> Tensor:
+        tokens, size = projected.shape
+        out = self._buffers.empty(tokens, size)
+        self._thread_pool.launch(
+            self._gate_per_layer_input_kernel, self._count_jobs(tokens),
+            gate.y, projected, table, token_ids, out, tokens, size, self._model_config.use_gelu,
         )  # fmt: skip
         return out
 

@@ -58,6 +58,9 @@ class TritonKernels:
     def positions(self) -> Tensor:
         return self._plan.positions
 
+    def token_ids(self) -> Tensor:
+        return self._workspace.token_ids[: self._plan.tokens]
+
     def linear(self, x: Tensor, linear: Linear) -> LinearOutput:
         if not self._has_lora:
             return LinearOutput(linear.matmul(x))
@@ -128,11 +131,13 @@ class TritonKernels:
         cos_sin_cache = self._workspace.cos_sin_caches[attention.layer]
         rotary_dim = head_dim if cos_sin_cache is None else cos_sin_cache.shape[1]
         q = qkv.y.new_empty(plan.tokens, num_heads * head_dim)  # attention overwrites the queries with its output
-        pointwise.rope_and_store[plan.tokens, triton.cdiv(num_heads + 2 * num_kv_heads, ROPE_HEADS)](
+        new_kv_heads = attention.projected_shape.num_kv_heads
+        pointwise.rope_and_store[plan.tokens, triton.cdiv(num_heads + 2 * new_kv_heads, ROPE_HEADS)](
             qkv.y, qkv.delta, q, k_cache, v_cache, qk_norm, cos_sin_cache, self._workspace.query_scales,
             plan.positions, plan.slot_mapping, self._model_config.rms_norm_eps,
-            HEADS=num_heads, KV_HEADS=num_kv_heads, HEAD_DIM=head_dim, PADDED_HEAD_DIM=padded_head_dim,
-            TILE=ROPE_HEADS, ROTARY_PAIRS=rotary_dim // 2, num_warps=2,
+            HEADS=num_heads, KV_HEADS=new_kv_heads, HEAD_DIM=head_dim, PADDED_HEAD_DIM=padded_head_dim,
+            TILE=ROPE_HEADS, ROTARY_PAIRS=rotary_dim // 2, VALUE_NORM=attention.value_norm,
+            num_warps=max(2, padded_head_dim // 128),
         )  # fmt: skip
 
         work = plan.attention[attention.shape]
@@ -156,14 +161,37 @@ class TritonKernels:
 
     def add_norm(self, residual: Tensor, branch: LinearOutput | None, norm: Norm) -> Tensor:
         out = torch.empty_like(residual)
-        size = len(norm.weight)
-        padded_size = triton.next_power_of_2(size)
-        y, delta = branch or (None, None)
-        pointwise.add_norm[(len(out),)](
-            residual, y, delta, norm.weight, out, self._model_config.rms_norm_eps,
-            N=size, PADDED_N=padded_size, num_warps=8 if padded_size > 1024 else 4,
+        self._add_norm(residual, branch, scale=norm.input_scale, weight=norm.weight, out=out)
+        return out
+
+    def add(self, residual: Tensor, branch: LinearOutput) -> None:
+        self._add_norm(residual, branch, scale=None, weight=None, out=None)
+
+    def gate_per_layer_input(self, gate: LinearOutput, projected: Tensor, table: Tensor, token_ids: Tensor) -> Tensor:
+        out = torch.empty_like(projected)
+        tokens, size = out.shape
+        pointwise.gate_per_layer_input[(tokens,)](
+            gate.y, gate.delta, projected, table, token_ids, out,
+            N=size, PADDED_N=triton.next_power_of_2(size), GELU=self._model_config.use_gelu,
         )  # fmt: skip
         return out
+
+    def _add_norm(
+        self,
+        residual: Tensor,
+        branch: LinearOutput | None,
+        *,
+        scale: Tensor | None,
+        weight: Tensor | None,
+        out: Tensor | None,
+    ) -> None:
+        tokens, size = residual.shape
+        padded_size = triton.next_power_of_2(size)
+        y, delta = branch or (None, None)
+        pointwise.add_norm[(tokens,)](
+            residual, y, delta, scale, weight, out, self._model_config.rms_norm_eps,
+            N=size, PADDED_N=padded_size, num_warps=8 if padded_size > 1024 else 4,
+        )  # fmt: skip
 
     def _empty_low_rank(self, x: Tensor, max_splits: int) -> Tensor:
         """Room for the output of `shrink`: (tokens, projections, splits, MAX_RANK). A split has a tile or more of K."""

@@ -47,9 +47,31 @@ def activate(
 
 
 @triton.jit
+def gate_per_layer_input(
+    gate: tl.tensor, delta: tl.tensor, projected: tl.tensor, table: tl.tensor, token_ids: tl.tensor, out: tl.tensor,
+    N: tl.constexpr, PADDED_N: tl.constexpr, GELU: tl.constexpr,
+) -> None:  # fmt: skip
+    """Gemma 4's per-layer input: out = activation(gate) * (projected + table[token_ids]) / sqrt(2).
+
+    Grid: (tokens,).
+
+    gate, projected, out:  (tokens, N)
+    table:                 (vocabulary, N)
+    """
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, PADDED_N)
+    offsets = token * N + columns
+    mask = columns < N
+    embedding = tl.load(table + tl.load(token_ids + token).to(tl.int64) * N + columns, mask, 0.0).to(tl.float32)
+    inputs = (embedding + tl.load(projected + offsets, mask, 0.0)) * 0.7071067811865476
+    gated = activation(_load_with_delta(gate, delta, offsets, mask), GELU) * inputs
+    tl.store(out + offsets, gated.to(out.dtype.element_ty), mask)
+
+
+@triton.jit
 def add_norm(
-    residual: tl.tensor, y: tl.tensor, delta: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: float,
-    N: tl.constexpr, PADDED_N: tl.constexpr,
+    residual: tl.tensor, y: tl.tensor, delta: tl.tensor, scale: tl.tensor, weight: tl.tensor, out: tl.tensor,
+    eps: float, N: tl.constexpr, PADDED_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fused residual add and RMSNorm: residual += y in place, then out = RMSNorm(residual) * weight.
 
@@ -57,7 +79,8 @@ def add_norm(
 
     residual, out:  (tokens, N)
     y:              (tokens, N), or None for a plain RMSNorm
-    weight:         (N,)
+    scale:          (1,), a factor on the new residual, or None
+    weight:         (N,), or None for no norm and no `out`
     PADDED_N:       the power of two that holds N
     """
     columns = tl.arange(0, PADDED_N)
@@ -66,10 +89,14 @@ def add_norm(
     hidden = tl.load(residual + offsets, mask, 0.0).to(tl.float32)
     if y is not None:
         hidden += _load_with_delta(y, delta, offsets, mask)
+    if scale is not None:
+        hidden *= tl.load(scale)
+    if y is not None or scale is not None:
         tl.store(residual + offsets, hidden.to(residual.dtype.element_ty), mask)
-    inverse_rms = tl.rsqrt(tl.sum(hidden * hidden) / N + eps)
-    hidden *= inverse_rms * tl.load(weight + columns, mask, 0.0)
-    tl.store(out + offsets, hidden.to(out.dtype.element_ty), mask)
+    if weight is not None:
+        inverse_rms = tl.rsqrt(tl.sum(hidden * hidden) / N + eps)
+        hidden *= inverse_rms * tl.load(weight + columns, mask, 0.0)
+        tl.store(out + offsets, hidden.to(out.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -86,7 +113,7 @@ def rope_and_store(
     qkv: tl.tensor, delta: tl.tensor, q: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor, qk_norm: tl.tensor,
     cos_sin_cache: tl.tensor, query_scales: tl.tensor, positions: tl.tensor, slot_mapping: tl.tensor, eps: float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED_HEAD_DIM: tl.constexpr,
-    TILE: tl.constexpr, ROTARY_PAIRS: tl.constexpr,
+    TILE: tl.constexpr, ROTARY_PAIRS: tl.constexpr, VALUE_NORM: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fused QK-norm, RoPE and KV cache write: queries go to `q`, and keys and values to the paged cache.
 
@@ -103,6 +130,8 @@ def rope_and_store(
     query_scales:      (context,), a factor on the queries at each position, or None
     positions:         (tokens,)
     slot_mapping:      (tokens,), each token's slot in the KV cache
+    KV_HEADS:          0 in a layer that reads another's KV cache, and so stores nothing
+    VALUE_NORM:        whether the values get an RMSNorm, with no weight
     """
     HALF: tl.constexpr = HEAD_DIM // 2
     token = tl.program_id(0).to(tl.int64)
@@ -123,8 +152,9 @@ def rope_and_store(
 
     x1 = raw1
     x2 = raw2
-    if qk_norm is not None:
+    if qk_norm is not None or VALUE_NORM:
         inverse_rms = tl.rsqrt(tl.sum(raw1 * raw1 + raw2 * raw2, 1) / HEAD_DIM + eps)[:, None]
+    if qk_norm is not None:
         weight = qk_norm + tl.where(head < HEADS, 0, HEAD_DIM)
         x1 = raw1 * inverse_rms * tl.load(weight + dims1, mask, 0.0)
         x2 = raw2 * inverse_rms * tl.load(weight + dims2, mask, 0.0)
@@ -141,7 +171,11 @@ def rope_and_store(
         x1 *= factor
         x2 *= factor
 
-    # Each head passes the mask of just one store. Values are stored raw: they are neither normalised nor rotated.
+    if VALUE_NORM:
+        raw1 *= inverse_rms
+        raw2 *= inverse_rms
+
+    # Each head passes the mask of just one store. Values are not rotated.
     k_offsets = (tl.load(slot_mapping + token).to(tl.int64) * KV_HEADS + head - HEADS) * HEAD_DIM
     _store_pairs(q + (token * HEADS + head) * HEAD_DIM, dims1, dims2, x1, x2, mask & (head < HEADS))
     _store_pairs(k_cache + k_offsets, dims1, dims2, x1, x2, mask & (head >= HEADS) & is_query_or_key)

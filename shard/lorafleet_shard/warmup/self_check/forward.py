@@ -146,7 +146,7 @@ def _make_reference(
     positions = np.arange(length)
     token_blocks = np.array(blocks)[positions // BLOCK_TOKENS]
     slot_mapping = device.upload(token_blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS)
-    embeddings = runner.embed_and_head.embed(tokens.to(device.torch_device), np.full(length, BASE_SLOT))
+    embeddings = runner.embed(tokens.to(device.torch_device), np.full(length, BASE_SLOT))
     weights = adapter or LoRAWeights(workspace.model_config.vocab_size)
     cache_errors = []
 
@@ -219,12 +219,15 @@ def _run_step(runner: ModelRunner, rows: list[Row], scenario: Scenario) -> dict[
     slot_mapping = workspace.device.upload(batch.slot_mapping)
     # The reference's keys and values for the step's own tokens are set aside and erased, so that the step must write
     # them. The copy is on the host, since the device's budget has no room for it.
-    saved = [kv_cache[:, slot_mapping].cpu() for kv_cache in workspace.kv_caches]
-    for kv_cache in workspace.kv_caches:
+    kv_caches = [
+        kv_cache for kv_cache in workspace.kv_caches if kv_cache.numel()
+    ]  # with KV sharing, the last have none
+    saved = [kv_cache[:, slot_mapping].cpu() for kv_cache in kv_caches]
+    for kv_cache in kv_caches:
         kv_cache[:, slot_mapping] = 0
     hidden = runner.forward(forward_batch, output_indices, eager=scenario.eager)
     layer_errors = []
-    for kv_cache, on_host in zip(workspace.kv_caches, saved, strict=True):
+    for kv_cache, on_host in zip(kv_caches, saved, strict=True):
         expected = on_host.to(workspace.device.torch_device)
         layer_errors.append(token_errors(kv_cache[:, slot_mapping].flatten(2), expected.flatten(2)))
         kv_cache[:, slot_mapping] = expected
@@ -279,7 +282,7 @@ def _check_errors(workspace: Workspace, steps: list[Errors], sequence: Reference
             allowed = OUTLIER_MARGIN * min_tolerance + float(rounded.max())
             require_within(float(found.max()), allowed, f"{where}, one token's {what}", device)
 
-    for layer in range(num_layers):
+    for layer in range(len(errors.cache)):
         for name, found, rounded in zip(("keys", "values"), errors.cache[layer], rounding.cache[layer], strict=True):
             check(found, rounded, f"{name} in layer {layer}", is_early=layer < EARLY_LAYERS)
     if len(errors.hidden):

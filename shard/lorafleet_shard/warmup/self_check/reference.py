@@ -3,6 +3,7 @@
 Only the base matmuls are the model's own, since its weights exist in no other form.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -30,9 +31,14 @@ class ReferenceKernels:
         self._dtype = dtype
         self._length = length
         self._observe = observe
+        self._kv_sources = {layer.kv_source for layer in self._model_config.layers}
+        self._shared_kv: dict[int, tuple[Tensor, Tensor]] = {}  # the keys and values of those layers
 
     def positions(self) -> Tensor:
         return torch.arange(self._length, device=self._workspace.device.torch_device)
+
+    def token_ids(self) -> Tensor:
+        return self._workspace.token_ids[: self._length]
 
     def linear(self, x: Tensor, linear: Linear) -> LinearOutput:
         y = linear.matmul(x.to(self._workspace.device.dtype)).to(self._dtype)
@@ -46,14 +52,19 @@ class ReferenceKernels:
 
     def gated_linear(self, x: Tensor, gate_up: Linear) -> Tensor:
         gate, up = self.linear(x, gate_up).y.chunk(2, 1)
-        activated = F.gelu(gate, approximate="tanh") if self._model_config.use_gelu else F.silu(gate)
-        return activated * up
+        return self._activation(gate) * up
+
+    def gate_per_layer_input(self, gate: LinearOutput, projected: Tensor, table: Tensor, token_ids: Tensor) -> Tensor:
+        return self._activation(gate.y) * (projected + table[token_ids].to(projected)) / math.sqrt(2)
 
     def attend(self, qkv: LinearOutput, attention: Attention) -> Tensor:
         num_heads, num_kv_heads, head_dim = attention.shape
         length = len(qkv.y)
         heads = qkv.y.to(self._dtype).view(length, -1, head_dim).transpose(0, 1)  # (heads, tokens, head_dim)
-        q, k, v = heads.split([num_heads, num_kv_heads, num_kv_heads])
+        new_kv_heads = attention.projected_shape.num_kv_heads
+        q, k, v = heads.split([num_heads, new_kv_heads, new_kv_heads])
+        if attention.value_norm:
+            v = self._norm(v, v.new_ones(head_dim))
         if attention.qk_norm is not None:
             q = self._norm(q, attention.qk_norm.weight[0])
             k = self._norm(k, attention.qk_norm.weight[1])
@@ -62,7 +73,12 @@ class ReferenceKernels:
             k = _apply_rope(k, cos_sin_cache[:length])
         if (query_scales := self._workspace.query_scales) is not None:
             q = q * query_scales[:length, None].to(q)
-        self._observe(attention.layer, torch.stack([k, v]).transpose(1, 2))
+        if attention.shares_kv:
+            k, v = self._shared_kv[attention.layer]
+        else:
+            self._observe(attention.layer, torch.stack([k, v]).transpose(1, 2))
+        if attention.layer in self._kv_sources:
+            self._shared_kv[attention.layer] = k, v
 
         # Grouped-query attention: each query head gets a copy of its KV head.
         k = k.repeat_interleave(num_heads // num_kv_heads, 0)
@@ -75,14 +91,22 @@ class ReferenceKernels:
         weights = scores.masked_fill(~visible, -torch.inf).softmax(2)
         return torch.matmul(weights, v).transpose(0, 1).flatten(1)
 
+    def add(self, residual: Tensor, branch: LinearOutput) -> None:
+        residual += branch.y
+
     def add_norm(self, residual: Tensor, branch: LinearOutput | None, norm: Norm) -> Tensor:
         if branch is not None:
-            residual += branch.y
+            self.add(residual, branch)
+        if norm.input_scale is not None:
+            residual *= norm.input_scale
         x = residual.to(self._dtype)
         if norm.affine_id not in self._adapter.affines:
             return self._norm(x, norm.weight)
         gain, shift = self._adapter.affines[norm.affine_id].to(x)
         return self._norm(x, norm.weight + gain).add(shift)
+
+    def _activation(self, gate: Tensor) -> Tensor:
+        return F.gelu(gate, approximate="tanh") if self._model_config.use_gelu else F.silu(gate)
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.rms_norm(x, weight.shape, weight.to(x), self._model_config.rms_norm_eps)

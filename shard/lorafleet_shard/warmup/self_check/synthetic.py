@@ -43,7 +43,8 @@ def install_lora(workspace: Workspace, generator: torch.Generator, with_affines:
     layers = {shapes.index(distinct) for distinct in set(shapes)} | {len(shapes) - 1}
     loras = []
     for layer in sorted(layers):
-        for projection, (inputs, outputs) in enumerate(shapes[layer]):
+        for projection in model_config.parts_in(layer):
+            inputs, outputs = shapes[layer][projection]
             module = model_config.module_id(layer, projection)
             rank = RANK if module % 2 == 0 else SMALL_RANK
             lora_a = torch.randn(rank, inputs, generator=generator) / math.sqrt(inputs)

@@ -9,7 +9,8 @@ import torch
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.families import llama
-from lorafleet_shard.kernels import Attention, LinearOutput
+from lorafleet_shard.config.tensors import tensor_shapes
+from lorafleet_shard.kernels import Attention, LinearOutput, Norm
 from lorafleet_shard.kernels import triton as package
 from lorafleet_shard.kernels.triton.launches import TritonKernels
 from lorafleet_shard.kernels.triton.plan import Plan
@@ -40,6 +41,10 @@ QWEN = with_layers(
 GEMMA = with_layers(
     replace(LLAMA, attn_logit_softcapping=50.0), num_attention_heads=16, head_dim=256, sliding_window=4096
 )
+# The full layers of Gemma 4 E2B, with Ministral's scaling of queries.
+GEMMA4 = with_layers(
+    replace(LLAMA, llama_4_scaling_beta=0.1), num_attention_heads=8, num_key_value_heads=1, head_dim=512
+)
 SERVED = {
     "sm_80": (QWEN, "float16"),
     "sm_89": (LLAMA, "bfloat16"),
@@ -67,7 +72,7 @@ def make_device(target, model, dtype):
     return device
 
 
-def launch_attention(target, model, dtype):
+def launch_attention(target, model, dtype, **options):
     workspace = Workspace(model, CAPACITY, make_device(target, model, dtype))
     blocks = workspace.device.zeros(CAPACITY.rows, workspace.max_blocks_per_row, dtype=torch.int32)
     kernels = TritonKernels(workspace, blocks, None, Plan(workspace, 64, overlap=True), has_lora=False)
@@ -76,10 +81,23 @@ def launch_attention(target, model, dtype):
     attention = Attention(
         0, layer.attention_shape, layer.sliding_window, scale=0.1, softcap=model.attn_logit_softcapping
     )
-    kernels.attend(LinearOutput(qkv), attention)
+    kernels.attend(LinearOutput(qkv), attention._replace(**options))
+    return kernels
+
+
+def launch_gemma4(target):
+    """What Gemma 4 needs beyond a Llama."""
+    zeros = make_device(target, GEMMA4, "bfloat16").zeros
+    kernels = launch_attention(target, GEMMA4, "bfloat16", qk_norm=Norm(zeros(2, 512), 0), value_norm=True)
+    residual = zeros(64, 1536)
+    kernels.add(residual, LinearOutput(residual))
+    kernels.add_norm(residual, LinearOutput(residual), Norm(zeros(1536), 0, zeros(1, dtype=torch.float32)))
+    inputs = zeros(64, 256)
+    kernels.gate_per_layer_input(LinearOutput(inputs, inputs), inputs, zeros(1000, 256), zeros(64, dtype=torch.int32))
 
 
 def serve(target):
+    launch_gemma4(target)
     if target.startswith("sm_"):
         launch_attention(target, GEMMA, "bfloat16")
     if target == "sm_90":  # its prefill tile has the fewest registers to spare
@@ -87,7 +105,7 @@ def serve(target):
 
     model, dtype = SERVED[target]
     device = make_device(target, model, dtype)
-    shapes = model.tensor_shapes()
+    shapes = tensor_shapes(model)
     weights = Checkpoint(None, model, device.torch_device, device.dtype)
     weights._random = lambda name: device.zeros(*shapes[name])
     decoder = Decoder(model, weights, lambda weight, bias: lambda x: x.new_empty(len(x), len(weight)), Collectives())

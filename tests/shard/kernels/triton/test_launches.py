@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.families import llama
 from lorafleet_shard.config.scratch.triton import graph_pool_bytes
+from lorafleet_shard.config.tensors import tensor_shapes
 from lorafleet_shard.lora.packed import PackedHeader
 from lorafleet_shard.models.checkpoint import Checkpoint
 from lorafleet_shard.models.decoder import Decoder
@@ -26,7 +27,7 @@ def make_runner(layers, where, **widths):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "vocab_size": 64}
     model = llama({"model_type": "llama", "num_hidden_layers": layers} | sizes | widths)
     device = Device("cuda" if where == "cuda" else "cpu", "float16", model)
-    shapes = model.tensor_shapes()
+    shapes = tensor_shapes(model)
     if where == "meta":  # its tensors have no values, so any reading of one raises
         device.triton = True
         device.torch_device = torch.device("meta")

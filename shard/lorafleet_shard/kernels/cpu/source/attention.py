@@ -56,8 +56,8 @@ class SoftmaxState(NamedTuple):
 @inline
 def rope_and_store(
     job: int, jobs: int, qkv: Floats, queries: Floats, key_cache: Stored, value_cache: Stored, tokens: int,
-    positions: Ints, slot_mapping: Ints, heads: int, kv_heads: int, head_size: int,
-    qk_norm: Stored, eps: float, cos_sin_cache: Floats, rotary_pairs: int,
+    positions: Ints, slot_mapping: Ints, heads: int, kv_heads: int, head_size: int, shares_kv: int,
+    qk_norm: Stored, value_norm: int, eps: float, cos_sin_cache: Floats, rotary_pairs: int,
     scale: float, query_scales: Floats,
 ) -> None:  # fmt: skip
     """Applies RMSNorm and RoPE to queries and keys, and writes keys and values to the cache. A job has some tokens.
@@ -66,19 +66,22 @@ def rope_and_store(
     queries        receives the queries, multiplied by `scale`, in the layout that `attend` reads
     positions      (tokens,): each token's position in its sequence
     slot_mapping   (tokens,): where each token goes in the cache, as block * BLOCK_TOKENS + its offset in the block
+    shares_kv      set if `qkv` has only the queries, so that nothing is stored
+    value_norm     set for an RMSNorm of the values, with no weight
     qk_norm        (2, head_size): the RMSNorm weights for queries and for keys, or null for no norm
     cos_sin_cache  (context, 2 * rotary_pairs): each position's cosines, then its sines; no pairs means no RoPE
     query_scales   (context,): a further factor on the queries at each position, or null
     """
     group = heads // kv_heads
+    new_kv_heads = 0 if shares_kv else kv_heads
     vector = stack_floats(head_size)
     start, stop = split_evenly(job, jobs, tokens)
     for token in range(start, stop):
-        token_qkv = qkv + token * (heads + 2 * kv_heads) * head_size
+        token_qkv = qkv + token * (heads + 2 * new_kv_heads) * head_size
         cos_sin = cos_sin_cache + positions[token] * 2 * rotary_pairs
         query_scale = scale * query_scales[positions[token]] if is_given(query_scales) else scale
         block, block_offset = divmod(slot_mapping[token], BLOCK_TOKENS)
-        for head in range(heads + kv_heads):  # the query heads, then the key heads
+        for head in range(heads + new_kv_heads):  # the query heads, then the key heads
             is_query = head < heads
             for i in range(head_size):
                 vector[i] = token_qkv[head * head_size + i]
@@ -94,9 +97,10 @@ def rope_and_store(
                 head_start = (block * kv_heads + head - heads) * BLOCK_TOKENS * head_size
                 for i in range(head_size):
                     key_cache[head_start + i * BLOCK_TOKENS + block_offset] = vector[i]
+                value = token_qkv + (head + kv_heads) * head_size
+                factor = inverse_rms(value, head_size, eps) if value_norm else np.float32(1)
                 for i in range(head_size):
-                    value = token_qkv[(head + kv_heads) * head_size + i]
-                    value_cache[head_start + block_offset * head_size + i] = value
+                    value_cache[head_start + block_offset * head_size + i] = value[i] * factor
 
 
 @inline

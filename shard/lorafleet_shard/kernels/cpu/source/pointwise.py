@@ -5,13 +5,14 @@ import math
 import numpy as np
 
 from lorafleet_shard.kernels.cpu.source.jit import inline, split_evenly
-from lorafleet_shard.kernels.cpu.source.pointers import Floats, Stored, is_given
+from lorafleet_shard.kernels.cpu.source.pointers import Floats, Ints, Stored, is_given
 from lorafleet_shard.kernels.cpu.source.tiles import PANEL
-from lorafleet_shard.kernels.cpu.source.vectors import load_masked, store_masked, times_sigmoid
+from lorafleet_shard.kernels.cpu.source.vectors import Vector, load_masked, store_masked, times_sigmoid
 
 # GELU in its tanh form is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x)).
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
+HALF_ROOT = math.sqrt(0.5)
 
 
 @inline
@@ -26,13 +27,14 @@ def inverse_rms(x: Floats, size: int, eps: float) -> np.float32:
 @inline
 def add_norm(
     job: int, jobs: int, residual: Floats, branch: Floats, out: Floats, tokens: int, size: int,
-    weight: Stored, eps: float,
+    scale: Floats, weight: Stored, eps: float,
 ) -> None:  # fmt: skip
     """The residual connection fused with RMSNorm: residual += branch, then out = RMSNorm(residual) * weight.
 
     residual, out  (tokens, size)
     branch         (tokens, size): the output of attention or of the MLP, or null to add nothing
-    weight         (size,)
+    scale          (1,): a factor on the new residual, or null
+    weight         (size,), or null for no norm and no `out`
     """
     start, stop = split_evenly(job, jobs, tokens)
     for token in range(start, stop):
@@ -40,14 +42,26 @@ def add_norm(
         if is_given(branch):
             for i in range(size):
                 row[i] += branch[token * size + i]
-        factor = inverse_rms(row, size, eps)
-        for i in range(size):
-            out[token * size + i] = row[i] * factor * weight[i]
+        if is_given(scale):
+            multiplier = scale[0]
+            for i in range(size):
+                row[i] *= multiplier
+        if is_given(weight):
+            factor = inverse_rms(row, size, eps)
+            for i in range(size):
+                out[token * size + i] = row[i] * factor * weight[i]
+
+
+@inline
+def _activation(gate: Vector, gelu: int) -> Vector:
+    """GELU if `gelu` is set, and otherwise SiLU. Both are gate * sigmoid(logit)."""
+    logit = gate * (gate * gate * GELU_CUBIC + GELU_LINEAR) if gelu else gate
+    return times_sigmoid(gate, logit)
 
 
 @inline
 def activate(job: int, jobs: int, gate_up: Floats, out: Floats, tokens: int, size: int, gelu: int) -> None:
-    """SwiGLU or GeGLU: out = activation(gate) * up, with GELU if `gelu` is set, and otherwise SiLU.
+    """SwiGLU or GeGLU: out = activation(gate) * up.
 
     gate_up  (tokens, 2 * size): each token's gate, then its up
     out      (tokens, size)
@@ -58,6 +72,26 @@ def activate(job: int, jobs: int, gate_up: Floats, out: Floats, tokens: int, siz
         for column in range(0, size, PANEL):
             gate = load_masked(row + column, PANEL, size - column)
             up = load_masked(row + (size + column), PANEL, size - column)
-            # Both activations are gate * sigmoid(logit).
-            logit = gate * (gate * gate * GELU_CUBIC + GELU_LINEAR) if gelu else gate
-            store_masked(out + (token * size + column), times_sigmoid(gate, logit) * up, size - column)
+            store_masked(out + (token * size + column), _activation(gate, gelu) * up, size - column)
+
+
+@inline
+def gate_per_layer_input(
+    job: int, jobs: int, gate: Floats, projected: Floats, table: Stored, token_ids: Ints, out: Floats, tokens: int,
+    size: int, gelu: int,
+) -> None:  # fmt: skip
+    """Gemma 4's per-layer input: out = activation(gate) * (projected + table[token_ids]) / sqrt(2).
+
+    gate, projected, out  (tokens, size)
+    table                 (vocabulary, size)
+    """
+    start, stop = split_evenly(job, jobs, tokens)
+    for token in range(start, stop):
+        embedding = table + token_ids[token] * size
+        row = out + token * size
+        for i in range(size):
+            row[i] = (projected[token * size + i] + embedding[i]) * HALF_ROOT
+        for column in range(0, size, PANEL):
+            gates = load_masked(gate + (token * size + column), PANEL, size - column)
+            inputs = load_masked(row + column, PANEL, size - column)
+            store_masked(row + column, _activation(gates, gelu) * inputs, size - column)

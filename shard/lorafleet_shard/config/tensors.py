@@ -1,0 +1,104 @@
+"""The tensors of a model's checkpoint, and the modules among them that an adapter may target."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from lorafleet_shard.config.model import ModelConfig
+from lorafleet_shard.config.modules import (
+    EMBEDDING,
+    HEAD,
+    MODEL_PROJECTION,
+    PER_LAYER_EMBEDDING,
+    PER_LAYER_NORM,
+    QK_NORMS,
+    STACKED_MODULES,
+    TOWER_PREFIXES,
+    V_PROJ,
+)
+from lorafleet_shard.config.tensor_parallel import divide
+
+KV_MODULES = ("k_proj", "v_proj", "k_norm", "v_norm")
+
+
+class Projection(NamedTuple):
+    """One of the projections that the kernels know."""
+
+    layer: int
+    part: int
+
+
+def tensor_shapes(model_config: ModelConfig) -> Mapping[str, tuple[int, ...]]:
+    """The name and shape of every tensor in the whole checkpoint, were it not quantised."""
+    if model_config.transformers_info:
+        return model_config.transformers_info.tensors
+    hidden_size = model_config.hidden_size
+    table = (model_config.vocab_size, hidden_size)
+    shapes = {"model.embed_tokens.weight": table, "model.norm.weight": (hidden_size,)}
+    if not model_config.tie_word_embeddings:
+        shapes["lm_head.weight"] = table
+    if size := model_config.per_layer_input_size:
+        shapes[f"model.{PER_LAYER_EMBEDDING}.weight"] = (model_config.vocab_size, model_config.num_hidden_layers * size)
+        shapes[f"model.{PER_LAYER_NORM}.weight"] = (size,)
+    for index, layer in enumerate(model_config.layers):
+        for norm in model_config.layer_norms.values():
+            shapes[f"model.layers.{index}.{norm}.weight"] = (hidden_size,)
+        for norm in qk_norms(model_config, index):
+            shapes[f"model.layers.{index}.{norm}.weight"] = (layer.head_dim,)
+        if model_config.layer_scalars:
+            shapes[f"model.layers.{index}.layer_scalar"] = (1,)
+        for part in model_config.parts_in(index):  # in a stacked matrix, the last part's end gives the size
+            module, rows, columns = model_config.unsharded.weight_slice(index, part)
+            shapes[f"{module}.weight"] = (rows.stop, columns.stop)
+            if any(part in parts for parts in model_config.biased_linears):
+                shapes[f"{module}.bias"] = (rows.stop,)
+    return shapes
+
+
+def qk_norms(model_config: ModelConfig, layer: int) -> tuple[str, ...]:
+    """Those of QK_NORMS that the layer has."""
+    if not model_config.use_qk_norm:
+        return ()
+    return QK_NORMS if model_config.layers[layer].kv_source is None else QK_NORMS[:1]
+
+
+def unused_prefixes(model_config: ModelConfig) -> tuple[str, ...]:
+    """The tensors that a checkpoint or an adapter may hold though they play no part in text, as in Transformers."""
+    sharing = [index for index, layer in enumerate(model_config.layers) if layer.kv_source is not None]
+    return *TOWER_PREFIXES, *(f"layers.{index}.self_attn.{name}." for index in sharing for name in KV_MODULES)
+
+
+def target_modules(model_config: ModelConfig) -> dict[str, list[Projection]]:
+    """Each linear module that an adapter may have, such as "layers.0.mlp.up_proj", with the projections it stands for.
+
+    A stacked module, such as qkv_proj, stands for several, whose outputs follow each other. The modules' order goes
+    into adapters' digests, so it must not change.
+    """
+    targets: dict[str, list[Projection]] = {}
+    for index, layer in enumerate(model_config.layers):
+        own_parts = [part for part in model_config.parts_in(index) if part != V_PROJ or not layer.values_from_keys]
+        for part in own_parts:
+            name = model_config.projections[part]
+            module = name if name == MODEL_PROJECTION else f"layers.{index}.{name}"
+            targets.setdefault(module, []).append(Projection(index, part))
+        for name, parts in STACKED_MODULES.items():
+            if not model_config.transformers_info and set(parts) <= set(own_parts):
+                targets[f"layers.{index}.{name}"] = [Projection(index, part) for part in parts]
+    return targets
+
+
+def sharded_tensors(model_config: ModelConfig) -> dict[str, tuple[int, range]]:
+    """For a Transformers class: each tensor that shards divide, with the dimension and this shard's range."""
+    info = model_config.transformers_info
+    assert info
+    output_dimension = 1 if info.transposed else 0
+    tables = (model_config.module_path(module) for module in (EMBEDDING, HEAD))
+    sharded = {f"{table}.weight": (0, model_config.vocab_range) for table in tables}
+    for layer in range(model_config.num_hidden_layers):
+        for part in range(len(model_config.projections)):
+            path, rows, _ = model_config.weight_slice(layer, part)
+            sharded[f"{path}.weight"] = output_dimension, rows
+            sharded[f"{path}.bias"] = 0, rows
+    for name in info.tensors:
+        if num_experts := info.experts.get(name.rpartition(".")[0]):
+            sharded[name] = 0, divide(range(num_experts), model_config.num_shards)[model_config.shard]
+    return {name: held for name, held in sharded.items() if name in info.tensors}
