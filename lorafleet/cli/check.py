@@ -12,8 +12,6 @@ from lorafleet.launch import hub
 from lorafleet.launch.launcher import launch
 from lorafleet_router.config import Settings, format_size
 from lorafleet_router.errors import StartError, quoted
-from lorafleet_shard.config.files import read_config
-from lorafleet_shard.config.modules import TOWER_PREFIXES, strip_wrappers
 
 # What the temporary server calls the adapter, since not every path can be a name. Errors give the path in its place.
 NAME = "adapter-to-check"
@@ -65,40 +63,15 @@ def _run_one_token(url: str) -> None:
     print(f"It can be served: rank {state['rank']}, {format_size(state['bytes'])} in float32, digest {state['digest']}")
 
 
-def _load_base(settings: Settings) -> Any:
-    """The base model in Transformers, in float32. A quantised one is dequantised here, so it needs no other library."""
-    import torch
-    import transformers
-
-    from lorafleet_shard.models.checkpoint import Checkpoint
-    from lorafleet_shard.models.inspection import transformers_config
-
-    transformers.utils.logging.disable_progress_bar()
-    folder = hub.model_folder(settings.model, hub.EVERYTHING)
-    model_config = hub.read_model_config(settings.model, settings.quantize)
-    if not model_config.quant_config:
-        return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    base = transformers.AutoModelForCausalLM.from_config(transformers_config(read_config(folder)), dtype=torch.float32)
-    weights = Checkpoint(folder, model_config, torch.device("cpu"), torch.float32)
-    for name, weight in base.named_parameters():
-        if not strip_wrappers(name).startswith(TOWER_PREFIXES):
-            weight.data = weights.tensor(model_config.module_path(strip_wrappers(name)), exact=True)
-    return base
-
-
 def _compare(url: str, settings: Settings, adapter: Path) -> None:
     """Has the server continue each prompt greedily, and PEFT score the same tokens in one forward pass."""
     import torch
-    from peft import PeftModel
+
+    from lorafleet.cli.peft_reference import load_reference
 
     vocab = json.loads(call(url, None, f"/v1/models/{NAME}"))["vocab_size"]
-    base = _load_base(settings)
-    if vocab != base.get_input_embeddings().num_embeddings:
-        base.resize_token_embeddings(vocab, mean_resizing=False)
-    try:
-        reference = PeftModel.from_pretrained(base, str(adapter), torch_device="cpu").eval()
-    except Exception as error:
-        raise StartError(f"PEFT cannot load it, so there is nothing to compare with: {error}") from None
+    folder = hub.model_folder(settings.model, hub.EVERYTHING)
+    reference = load_reference(folder, hub.read_model_config(settings.model, settings.quantize), adapter, vocab)
     invocation = getattr(reference.peft_config["default"], "alora_invocation_tokens", None) or []
 
     def answer(name: str | None, prompt: str | list[int]) -> Any:

@@ -139,6 +139,8 @@ class AdapterReader:
                 self._cache.evict(version)
             raise ShardError(grpc.StatusCode.INVALID_ARGUMENT, str(error)) from None
         log.info("Adapter %s has digest %s and takes %d pages", quoted(source_name), reply.digest, reply.pages)
+        if unused := reply.unused_tensors:
+            log.info("Adapter %s is served without %d tensors that play no part in text", quoted(source_name), unused)
         # A folder of the Hub's cache has the model's name after two hyphens.
         if reply.base_name and Path(self._base_model).name not in re.split("/|--", reply.base_name):
             log.warning("Adapter %s says that it was trained on %r", quoted(source_name), reply.base_name)

@@ -199,6 +199,7 @@ class Loader(shard_pb2_grpc.ShardServicer):
         reply.text_files.update(_text_files(files[0], TEXT_FILES))
         reply.added_tokens.extend(added_tokens)
         reply.base_name = first.base_name
+        reply.unused_tensors = sum(adapter.unused_tensors for adapter in adapters)
         reply.invocation.extend(first.invocation)
         text = sorted(reply.text_files.items()), [token.SerializeToString() for token in reply.added_tokens]
         # These two stay out of `text`, and so out of the digest: users store digests, which must never change.

@@ -1,10 +1,13 @@
 """The text of models that also take images, with adapters that PEFT made on the whole model."""
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
+from lorafleet.cli.peft_reference import load_reference
+from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.errors import AdapterError
-from tests.support.models import MINISTRAL_ROPE, VOCAB, TinyModel, prompt
+from tests.support.models import ALL, MINISTRAL_ROPE, VOCAB, TinyModel, prompt
 from tests.support.stack import Stack
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -42,10 +45,30 @@ MODELS = {
 def test_adapters_match_peft_and_their_tensors_for_the_tower_are_left_out(tmp_path, name):
     model = TinyModel(tmp_path, **MODELS[name])
     saved = load_file(model.add_adapter("all", targets="all-linear") / "adapter_model.safetensors")
-    assert any("language_model" not in key for key in saved)
+    in_tower = [key for key in saved if "language_model" not in key]
     model.add_adapter("tables", targets=["o_proj", "lm_head"], modules_to_save=["model.language_model.norm"])
     model.add_adapter("resized", targets=["q_proj"], vocab=VOCAB + 3)
-    Stack(model, "cpu").assert_matches_peft([(name, prompt(20), 3) for name in ("all", "tables", "resized", None)])
+    stack = Stack(model, "cpu")
+    stack.assert_matches_peft([(name, prompt(20), 3) for name in ("all", "tables", "resized", None)])
+    assert stack.loader.prepare(pb.PrepareRequest(name="all", max_pages=1024)).unused_tensors == len(in_tower) > 0
+
+
+@pytest.mark.parametrize("quantize", ["", "fp8"])
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl", "ministral"])
+def test_check_judges_an_adapter_in_the_class_that_it_was_made_on(tmp_path, name, quantize):
+    model = TinyModel(tmp_path, **MODELS[name])
+    model.add_adapter("whole")
+
+    def of_the_text_model(tensors):
+        return {key.replace(".language_model", ""): value for key, value in tensors.items() if "language_model" in key}
+
+    model.copy_adapter("whole", "text", of_the_text_model, target_modules=ALL)
+    stack = Stack(model, "cpu", quantize=quantize)
+    for adapter in ["whole"] if name == "qwen3_vl" else ["whole", "text"]:  # Qwen3-VL has no class for text alone
+        [answer] = stack.generate([(adapter, prompt(9), 1)])
+        reference = load_reference(model.folder, stack.decoder.config, model.adapters / adapter, VOCAB)
+        expected = reference(input_ids=torch.tensor([answer.prompt])).logits[0, -1].log_softmax(0)
+        assert answer.logprobs == pytest.approx(expected[answer.tokens].tolist(), abs=1e-3)
 
 
 def test_an_adapter_of_the_tower_alone_is_refused(tmp_path):
