@@ -1,6 +1,7 @@
 """A chat's prompt, made in this process by the code that a request's body goes through."""
 
-from lorafleet_router.api.openai.requests import ChatBody, parse
+from lorafleet_router.api.field_rules import parse
+from lorafleet_router.api.openai.requests import ChatBody
 from lorafleet_router.text.chat_config import ChatConfig
 from lorafleet_router.text.conversation import render_chat
 from lorafleet_router.text.prompts import chat_arguments
