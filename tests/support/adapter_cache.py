@@ -1,4 +1,4 @@
-"""The router's side of adapters, in this process, over a loader that the test scripts."""
+"""The router's side of adapters, in this process, over a real loader or one that the test scripts."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,9 @@ from lorafleet_router.adapters.reader import AdapterReader
 from lorafleet_router.adapters.registry import AdapterRegistry
 from lorafleet_router.adapters.resolver import AdapterResolver
 from lorafleet_router.errors import ShardError
+from lorafleet_router.executor.loaders import Loaders
 from lorafleet_router.scheduler.core import Scheduler
+from lorafleet_shard.loader.service import Loader
 
 
 class FakeExecutor:
@@ -56,6 +58,29 @@ class FakeExecutor:
         self.prepared.append(name)
         await asyncio.sleep(0)
         return pb.PrepareReply(digest=digest, pages=1, file_bytes=10, stamp=digest, **self.reply)
+
+
+class LoaderOnThreads:
+    """An executor whose one node is a real loader in this process."""
+
+    budget = SimpleNamespace(capacity=pb.Capacity(pages=100_000))
+
+    def __init__(self, tiny, adapter_dir, cache_dir):
+        launch = pb.Launch(model_dir=str(tiny.folder), dtype="float32", shards=1, neighbours=[0])
+        launch.MergeFrom(pb.Launch(adapter_dirs=[str(adapter_dir)], cache_dir=str(cache_dir)))
+        self.loader = Loader(launch)
+        self.reads = 0
+        self._loaders = Loaders({"": SimpleNamespace(prepare_adapter=self._prepare)})
+
+    async def _prepare(self, request, timeout):
+        self.reads += not request.find_only
+        return await asyncio.to_thread(self.loader.PrepareAdapter, request, None)
+
+    async def prepare_adapter(self, request, known_digests=()):
+        return await self._loaders.prepare(request, known_digests, timeout=60)
+
+    async def release_adapter(self, digest):
+        await asyncio.to_thread(self.loader.ReleaseAdapter, pb.ReleaseRequest(digest=digest), None)
 
 
 class Adapters:

@@ -5,7 +5,7 @@ import grpc
 from lorafleet_router.adapters.names import not_found
 from lorafleet_router.adapters.registry import ResolvedAdapter
 from lorafleet_router.errors import RequestError, ShardError, quoted
-from lorafleet_router.executor.executor import CALL_SECONDS
+from lorafleet_router.executor import executor
 
 
 def explain(name: str, error: ShardError) -> RequestError:
@@ -15,7 +15,7 @@ def explain(name: str, error: ShardError) -> RequestError:
     if error.code == grpc.StatusCode.INVALID_ARGUMENT:
         return RequestError(400, f"adapter {quoted(name)} cannot be served: {error}", "model", "invalid_adapter")
     timed_out = error.code == grpc.StatusCode.DEADLINE_EXCEEDED
-    reason = f"reading it took over {CALL_SECONDS} s" if timed_out else error
+    reason = f"reading it took over {executor.CALL_SECONDS} s" if timed_out else error
     message = f"adapter {quoted(name)} could not be prepared: {reason}"
     return RequestError(503, message, "model", "adapter_unavailable", retry_after=error.retry_after)
 

@@ -176,7 +176,7 @@ class AdapterService:
             with self._traffic.resolving(name):
                 resolved = await held.enter_async_context(use)
         except RequestError as error:
-            if error.status != 404:
+            if error.status != 404 and error.code != "ambiguous_version":  # those are the request's fault
                 self._traffic.record_error(name, error.message)
             elif self._registry.is_pinned(name) and error.code == "model_not_found" and tenant.may_use(name):
                 self._registry.unpin(name)  # it has been deleted from its source

@@ -3,15 +3,12 @@
 import asyncio
 import shutil
 import subprocess
-from types import SimpleNamespace
 
 import pytest
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.errors import RequestError
-from lorafleet_router.executor.loaders import Loaders
-from lorafleet_shard.loader.service import Loader
-from tests.support.adapter_cache import Adapters, FakeExecutor, cancel, run, settle
+from tests.support.adapter_cache import Adapters, FakeExecutor, LoaderOnThreads, cancel, run, settle
 
 
 def test_a_file_that_is_being_removed_is_written_again_before_it_is_used():
@@ -86,29 +83,6 @@ def test_a_tenant_that_fills_the_cache_holds_up_only_itself_but_one_that_has_not
         await asyncio.gather(*requests)
 
     run(scenario())
-
-
-class LoaderOnThreads:
-    """An executor whose one node is a real loader in this process."""
-
-    budget = SimpleNamespace(capacity=pb.Capacity(pages=100_000))
-
-    def __init__(self, tiny, adapter_dir, cache_dir):
-        launch = pb.Launch(model_dir=str(tiny.folder), dtype="float32", shards=1, neighbours=[0])
-        launch.MergeFrom(pb.Launch(adapter_dirs=[str(adapter_dir)], cache_dir=str(cache_dir)))
-        self.loader = Loader(launch)
-        self.reads = 0
-        self._loaders = Loaders({"": SimpleNamespace(prepare_adapter=self._prepare)})
-
-    async def _prepare(self, request, timeout):
-        self.reads += not request.find_only
-        return await asyncio.to_thread(self.loader.PrepareAdapter, request, None)
-
-    async def prepare_adapter(self, request, known_digests=()):
-        return await self._loaders.prepare(request, known_digests, timeout=60)
-
-    async def release_adapter(self, digest):
-        await asyncio.to_thread(self.loader.ReleaseAdapter, pb.ReleaseRequest(digest=digest), None)
 
 
 NAMES = [f"small-{number}" for number in range(12)]

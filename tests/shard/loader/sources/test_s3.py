@@ -13,6 +13,7 @@ from lorafleet_shard.errors import SourceError
 from lorafleet_shard.loader.sources import CONFIG, s3_index
 from lorafleet_shard.loader.sources.s3 import S3Source
 from lorafleet_shard.loader.sources.s3_index import S3Index
+from tests.support.adapter_cache import Adapters, LoaderOnThreads, run
 from tests.support.server import wait_for
 
 DATA = b"0123456789"
@@ -134,3 +135,27 @@ def test_while_an_expired_listing_is_slowly_renewed_the_last_one_is_given(monkey
     assert index.names() == ["old"]
     may_list.set()
     wait_for(lambda: index.names() == ["new"])
+
+
+@pytest.mark.usefixtures("source")
+def test_a_cold_adapter_costs_one_listing_on_its_way_to_the_disk_cache(tiny, remote, tmp_path):
+    files = {name: (tiny.adapters / "a" / name).read_bytes() for name in (CONFIG, "adapter_model.safetensors")}
+
+    def answer(method, path):
+        if "list-type" not in path:
+            return 200, files[path.rpartition("/")[2]], {}
+        details = "<ETag>e</ETag><LastModified>2020-01-01T00:00:00Z</LastModified>"
+        entries = "".join(
+            f"<Contents><Key>live/a/{name}</Key><Size>{len(data)}</Size>{details}</Contents>"
+            for name, data in files.items()
+        )
+        return 200, f"<ListBucketResult>{entries}</ListBucketResult>".encode(), {}
+
+    async def scenario():
+        adapters = Adapters(LoaderOnThreads(tiny, "s3://bucket/live", tmp_path))
+        async with adapters.hold("a") as resolved:
+            assert resolved.slow_source
+
+    remote.answer = answer
+    run(scenario())
+    assert ["list-type" in path for _, path in remote.requests] == [True, False, False]
