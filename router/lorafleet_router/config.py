@@ -244,6 +244,12 @@ class Settings:
         None, count, "N", "A cap on the tokens in the KV cache. Default: what the memory limit leaves."
     )
     max_concurrent_requests: int = _setting(8192, count, "N", "Running plus waiting requests; more get a 429.")
+    max_bytes_in_flight: int = _setting(
+        128 << 20,
+        parse_size,
+        "SIZE",
+        "Bytes of request bodies over 64 KiB that the router holds at once; further ones wait.",
+    )
     queue_timeout: float = _setting(3600, _deadline, "S", "How long a request may wait to start before it gets a 429.")
     client_timeout: float = _setting(
         75, _deadline, "S", "How long a connection may stay idle, take to send a request, or leave a stream unread."

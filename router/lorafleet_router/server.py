@@ -55,7 +55,7 @@ async def serve(
         engine.start_tracing(lifetime)
         listener = await _listen_for_http(engine, lifetime)
         host = f"[{listener.host}]" if ":" in listener.host else listener.host
-        grpc_listener = GrpcListener(engine, host)
+        grpc_listener = GrpcListener(engine, host, listener.max_grpc_connections)
         await grpc_listener.start(lifetime)
         scheme = "https" if settings.tls_cert else "http"
         url = f"{scheme}://{LOOPBACK_FOR.get(host, host)}:{listener.port}"
@@ -115,7 +115,10 @@ async def _listen_for_http(engine: Engine, lifetime: Lifetime) -> Listener:
         app.add_routes(front_end.routes)
     # aiohttp's keep-alive timeout is off, since the listener times idle connections, even before a first request.
     # With handler_cancellation, a client that disconnects cancels its handler, and so its generation.
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1, keepalive_timeout=1e9)
+    # read_bufsize bounds what a connection buffers while its body waits for --max-bytes-in-flight.
+    runner = web.AppRunner(
+        app, handler_cancellation=True, access_log=None, shutdown_timeout=1, keepalive_timeout=1e9, read_bufsize=1 << 16
+    )
     logging.getLogger("aiohttp.server").addFilter(middleware.is_not_about_a_bad_request)
     await runner.setup()
     lifetime.push_async_callback(runner.cleanup)

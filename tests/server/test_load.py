@@ -151,10 +151,12 @@ def test_under_a_hard_limit_of_1024_files_every_client_gets_an_answer_or_a_429(m
             return response.status, response.headers.get("Retry-After")
 
     with Server(model, faults=(), preexec_fn=file_limit(1024, 1024)) as server:
-        assert "open-file limit of 1024 leaves room for 864 requests" in server.log
+        assert "open-file limit of 1024 leaves room for 748 requests" in server.log
         server.fault("hung-step")
         assert set(crowd(server, client, 4096, at_once=4096)) == {(200, None), (429, "1")}
+        grpc_port = server.grpc_port
         silent = [socket.create_connection(("127.0.0.1", server.port)) for _ in range(1100)]
+        silent += [socket.create_connection(("127.0.0.1", grpc_port)) for _ in range(300)]
         server.shard.kill()  # the router has kept descriptors for a new one
         assert len(server.tokens(NAMES[0], [5])) == 8
         assert silent[0].recv(100).startswith(b"HTTP/1.1 503")

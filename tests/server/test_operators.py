@@ -1,5 +1,12 @@
 """Keys, tenants, the admin routes, and the commands that operators run."""
 
+import contextlib
+import gzip
+import json
+import queue
+import select
+
+import grpc
 import pytest
 
 from lorafleet_router.admission.tenants import Access
@@ -56,6 +63,50 @@ def admin(server, route, **fields):
 
 def states(server):
     return {state["name"]: state for state in admin(server, "adapters")[1]["data"]}
+
+
+def begin_upload(server, who, sent, declared=16_000_000):
+    """A connection that has sent only the first bytes of its body."""
+    return contextlib.closing(server.send("/v1/completions", b" " * sent, key(who) | {"Content-Length": declared}))
+
+
+def test_a_tenant_at_its_cap_is_refused_before_its_body_or_message_is_read(server):
+    with begin_upload(server, "acme", 100_000), begin_upload(server, "acme", 100_000):
+        wait_for(lambda: server.metrics()["bytes_in_flight"] == 32_000_000)
+        with begin_upload(server, "acme", 1) as third:
+            assert third.getresponse().status == 429
+        with grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}") as channel:
+            generate = channel.stream_unary("/lorafleet.v1.Inference/Generate")
+            messages = queue.SimpleQueue()  # none is ever sent
+            call = generate.future(iter(messages.get, None), metadata=[("authorization", "Bearer secret-acme")])
+            assert call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+            messages.put(None)
+    wait_for(lambda: not server.metrics()["bytes_in_flight"])
+    assert ask(server, "acme", None)[0] == 200
+
+
+def test_stalled_uploads_hold_up_no_other_tenant_or_smaller_body_and_make_way_for_one_that_waits(server):
+    large = json.dumps(body(None, [5], 1, user="x" * 2_000_000)).encode()
+    with contextlib.ExitStack() as uploads:
+        stalled = [uploads.enter_context(begin_upload(server, "zenith", 100_000)) for _ in range(6)]
+        wait_for(lambda: server.metrics()["bytes_in_flight"] == 6 * 16_000_000)
+        assert ask(server, "zenith", None)[0] == ask(server, "zenith", None, user="x" * 200_000)[0] == 200
+        assert server.call("/v1/completions", gzip.compress(large), key("api") | {"Content-Encoding": "gzip"})[0] == 200
+        assert server.metrics()["bytes_in_flight"] == 6 * 16_000_000
+        # A chunked body may be of any size, so this tenant has no room for it until a stalled one has been cut off.
+        assert server.call("/v1/completions", iter([large]), key("zenith"))[0] == 200
+        [cut_off, *_], _, _ = select.select([connection.sock for connection in stalled], [], [], 60)
+        assert cut_off.recv(100).startswith(b"HTTP/1.1 408")
+    wait_for(lambda: not server.metrics()["bytes_in_flight"])
+
+
+def test_a_grpc_message_that_is_missing_or_garbled_is_refused(server):
+    with grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}") as channel:
+        generate = channel.stream_unary("/lorafleet.v1.Inference/Generate")
+        for messages in ([], [b"\xff" * 100_000]):
+            call = generate.future(iter(messages), metadata=[("authorization", "Bearer secret-api")])
+            assert call.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert server.metrics()["bytes_in_flight"] == 0
 
 
 def test_each_route_needs_its_key(server):

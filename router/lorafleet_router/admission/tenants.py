@@ -37,6 +37,7 @@ class Access:
         self._admin_key_hash = _hash(settings.admin_key) if settings.admin_key else None
         operators = {_hash(key): OPERATOR for key in (settings.api_key, settings.admin_key) if key}
         self._tenant_by_key_hash = operators | {_hash(entry.key): entry.without_key() for entry in entries}
+        self.several_tenants = len(entries) + bool(settings.api_key) > 1  # the admin key alone makes no tenant
         shares_a_key = len(self._tenant_by_key_hash) < len(operators) + len(entries)
         shares_a_name = len({entry.name for entry in entries}) < len(entries)
         if shares_a_key or shares_a_name:

@@ -122,6 +122,7 @@ async def start_core(
     settings: Settings,
     launcher: Launcher,
     max_connections: int,
+    several_tenants: bool,
     shard_output: OutputSink,
     lifetime: Lifetime,
 ) -> EngineCore:
@@ -178,7 +179,7 @@ async def start_core(
         raise StartError(error.message) from None
     gc.freeze()  # what exists by now lives for good, so the garbage collector need not scan it between steps
 
-    limiter = ConcurrencyLimiter(settings.max_concurrent_requests, max_connections)
+    limiter = ConcurrencyLimiter(settings.max_concurrent_requests, max_connections, several_tenants)
     renderer = ChatRenderer()
     lifetime.push_async_callback(renderer.aclose)
     threads = TokenizerThreads()

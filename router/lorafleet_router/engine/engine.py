@@ -13,11 +13,13 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Container, Iterable
+from collections.abc import AsyncIterator, Container, Iterable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from lorafleet_router.adapters.traffic import AdapterStates, UsedNames
 from lorafleet_router.admission import limits
+from lorafleet_router.admission.body_budget import BodyBudget, Reservation
 from lorafleet_router.admission.tenants import Access
 from lorafleet_router.config import Settings
 from lorafleet_router.engine.core import EngineCore, Launcher, start_core
@@ -51,6 +53,7 @@ class Engine:
         self.listens_on_loopback = False  # only this machine can connect; the server sets it once it listens
         self._log_handler = log_handler
         self._access = Access(settings)
+        self.body_budget = BodyBudget(settings.max_bytes_in_flight, self._access.several_tenants)
         self._traces: Traces | None = None
         self._started: EngineCore | None = None
 
@@ -69,6 +72,20 @@ class Engine:
 
     # Generation
 
+    @contextlib.contextmanager
+    def receive(self, tenant: Tenant, report: Report, takes_a_place: bool = True) -> Iterator[Reservation]:
+        """Goes around the reading of a request's body. Raises a 429 at once if the tenant has no place left.
+
+        What the block reserves of `body_budget` is given back when the request is admitted, or ends.
+        """
+        reservation = Reservation(tenant.name)
+        report.release_body = partial(self.body_budget.shrink, reservation, 0)
+        if self._started and takes_a_place:
+            with self._started.limiter.count_upload(tenant):
+                yield reservation
+        else:
+            yield reservation
+
     @contextlib.asynccontextmanager
     async def generate(self, request: Request, tenant: Tenant, report: Report) -> AsyncIterator[OutputProcessor]:
         """Admits the request and queues it. However the block ends, its work stops and all that it held is freed."""
@@ -80,6 +97,8 @@ class Engine:
             open_request = held.enter_context(self._core.adapters.track_request(request.model, tenant, choices))
             admitted = await self._core.admission.admit(request, tenant, report, held)
             open_request.groups = admitted.groups
+            if report.release_body:
+                report.release_body()
             # Stop strings are found here in the router, so they need each token at once, as a stream does.
             every_token = request.stream or bool(request.params.stop)
             queue = step_loop.submit(admitted.groups, every_token, arrived=report.began)
@@ -110,6 +129,8 @@ class Engine:
     def finish(self, report: Report) -> None:
         """Writes a request that has ended to the log and, if it asked for tokens, to the metrics and the traces."""
         report.ended = time.monotonic()
+        if report.release_body:
+            report.release_body()
         if report.outcome in (CANCELLED, "CANCELLED"):  # as HTTP and gRPC have it
             report.cause = report.cause or CANCELLED
         trace_id = ""
@@ -273,6 +294,7 @@ class Engine:
             settings=self.settings,
             launcher=launcher,
             max_connections=max_connections,
+            several_tenants=self._access.several_tenants,
             shard_output=self._log_handler.write,
             lifetime=lifetime,
         )

@@ -1,6 +1,7 @@
 """What became of one request. Its front end and the engine fill this in, for the log, the metrics and the spans."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal
@@ -59,6 +60,7 @@ class Report:
     model: str | Blend | None = None  # None is the base
     adapter_read: Period = NEVER  # when its adapter was read from the source
     generation: GenerationStats | None = None  # None if it never reached the scheduler
+    release_body: Callable[[], None] | None = None  # gives its bytes back to --max-bytes-in-flight
 
     def fail(self, error: RequestError) -> None:
         """Keeps only the cause, since the message may quote a prompt."""

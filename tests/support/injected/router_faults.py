@@ -6,12 +6,14 @@ from fault_switches import before, hold, on, override
 
 
 def plant_in_router():
+    from lorafleet_router.api.http import bodies
     from lorafleet_router.engine import health
     from lorafleet_router.executor import executor, step_stream, supervisor
     from lorafleet_router.scheduler.core import Scheduler
     from lorafleet_router.text.tokenizer import Tokenizer
 
     override(supervisor, "MAX_DELAY_SECONDS", 0.5)
+    override(bodies, "PROGRESS_SECONDS", 1)
     if on("short-deadlines"):
         override(step_stream, "MIN_LOAD_TIMEOUT_SECONDS", 0)
         override(executor, "CALL_SECONDS", 15)

@@ -53,7 +53,7 @@ async def describe_adapters(http: web.Request) -> web.Response:
 async def change_residency(http: web.Request) -> web.Response:
     """Admin: changes where an adapter is kept. Loading and pinning fail if its files cannot be served now."""
     engine = _engine_for_admin(http)
-    name = (await read_body(http, Named)).name
+    name = (await read_body(http, Named, takes_a_place=False)).name
     match http.path.rpartition("/")[2]:
         case "load":
             model = name
@@ -74,7 +74,7 @@ async def change_residency(http: web.Request) -> web.Response:
 async def load_lora_adapter(http: web.Request) -> web.Response:
     """Admin, as in vLLM: names an adapter, and loads it."""
     engine = _engine_for_admin(http)
-    body = await read_body(http, Load)
+    body = await read_body(http, Load, takes_a_place=False)
     await engine.add_adapter_alias(body.lora_name, body.lora_path, replace=body.load_inplace)
     await engine.load_adapter(body.lora_name, http[REPORT])
     return web.Response(text=f"Success: LoRA adapter '{body.lora_name}' added successfully.")
@@ -85,7 +85,7 @@ async def load_lora_adapter(http: web.Request) -> web.Response:
 async def unload_lora_adapter(http: web.Request) -> web.Response:
     """Admin, as in vLLM: unloads an adapter."""
     engine = _engine_for_admin(http)
-    body = await read_body(http, Unload)
+    body = await read_body(http, Unload, takes_a_place=False)
     engine.unload_adapter(body.lora_name)
     return web.Response(text=f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 

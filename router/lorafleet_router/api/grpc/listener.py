@@ -8,7 +8,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from lorafleet_proto import inference_pb2 as api
-from lorafleet_proto import inference_pb2_grpc
+from lorafleet_router.api.grpc.reader import add_to_server
 from lorafleet_router.api.grpc.service import Inference
 from lorafleet_router.api.http.bodies import MAX_BODY_BYTES
 from lorafleet_router.engine import Engine
@@ -23,6 +23,8 @@ MAX_PENDING_CALLS = 1 << 16
 SERVER_OPTIONS = {
     "grpc.so_reuseport": 0,  # or a second server on the same port would silently take half of the calls
     "grpc.max_receive_message_length": MAX_BODY_BYTES,
+    # A message that has not been read yet may send 64 KiB ahead. With probing, gRPC would raise that to megabytes.
+    "grpc.http2.bdp_probe": 0,
     # gRPC would cancel part of a burst of over 1,000 calls before admission could count them.
     "grpc.server.max_pending_requests": MAX_PENDING_CALLS,
     "grpc.server.max_pending_requests_hard_limit": MAX_PENDING_CALLS,
@@ -42,13 +44,14 @@ SERVER_OPTIONS = {
 class GrpcListener:
     """The gRPC port, with lorafleet.v1.Inference on it."""
 
-    def __init__(self, engine: Engine, host: str) -> None:
-        """`host` is a numeric address, in brackets if IPv6."""
+    def __init__(self, engine: Engine, host: str, max_connections: int) -> None:
+        """`host` is a numeric address, in brackets if IPv6. Connections beyond `max_connections` are closed at once."""
         self._engine = engine
-        self._server = grpc.aio.server(options=list(SERVER_OPTIONS.items()))
+        options = SERVER_OPTIONS | {"grpc.max_allowed_incoming_connections": max_connections}
+        self._server = grpc.aio.server(options=list(options.items()))
         self._health = health.aio.HealthServicer()
         self._draining: asyncio.Task[None] | None = None
-        inference_pb2_grpc.add_InferenceServicer_to_server(Inference(engine), self._server)
+        add_to_server(Inference(engine), self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection((SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME), self._server)
         self.port = self._bind(f"{host}:{engine.settings.grpc_port}")

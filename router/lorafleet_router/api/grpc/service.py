@@ -9,8 +9,8 @@ from typing import Any
 import grpc
 
 from lorafleet_proto import inference_pb2 as api
-from lorafleet_proto import inference_pb2_grpc
 from lorafleet_router.api.grpc.messages import ResponseBuilder, to_request
+from lorafleet_router.api.grpc.reader import Context, MessageReader
 from lorafleet_router.api.headers import REQUEST_ID_HEADER, bearer, begin_report
 from lorafleet_router.engine import Engine, OutputProcessor
 from lorafleet_router.errors import INTERNAL_ERROR, RequestError
@@ -18,7 +18,6 @@ from lorafleet_router.request import Request, Tenant
 from lorafleet_router.telemetry.report import Operation, Report
 
 log = logging.getLogger(__name__)
-Context = grpc.aio.ServicerContext[Any, Any]
 GenerationRequest = api.GenerateRequest | api.ChatRequest
 
 CODE_BY_HTTP_STATUS = {
@@ -32,26 +31,31 @@ CODE_BY_HTTP_STATUS = {
 MAX_DETAILS_BYTES = 2000  # of an error's message, which must fit, escaped, into the 8 KiB of metadata that clients take
 
 
-class Inference(inference_pb2_grpc.InferenceServicer):
-    """The public gRPC service. If a call is cancelled or passes its deadline, so is its task, which ends its work."""
+class Inference:
+    """The public gRPC service. If a call is cancelled or passes its deadline, so is its task, which ends its work.
+
+    A method reads its own message, once the key is known. See reader.py.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self._reader = MessageReader(engine)
 
-    async def Generate(self, request: api.GenerateRequest, context: Context) -> api.Completion:
-        return await self._unary("Generate", request, context)
+    async def Generate(self, context: Context) -> api.Completion:
+        return await self._unary("Generate", api.GenerateRequest, context)
 
-    async def Chat(self, request: api.ChatRequest, context: Context) -> api.Completion:
-        return await self._unary("Chat", request, context)
+    async def Chat(self, context: Context) -> api.Completion:
+        return await self._unary("Chat", api.ChatRequest, context)
 
-    async def GenerateStream(self, request: api.GenerateRequest, context: Context) -> None:
-        await self._stream("GenerateStream", request, context)
+    async def GenerateStream(self, context: Context) -> None:
+        await self._stream("GenerateStream", api.GenerateRequest, context)
 
-    async def ChatStream(self, request: api.ChatRequest, context: Context) -> None:
-        await self._stream("ChatStream", request, context)
+    async def ChatStream(self, context: Context) -> None:
+        await self._stream("ChatStream", api.ChatRequest, context)
 
-    async def Tokenize(self, request: api.TokenizeRequest, context: Context) -> api.TokenizeResponse:
-        async with self._call("Tokenize", context) as (tenant, _):
+    async def Tokenize(self, context: Context) -> api.TokenizeResponse:
+        async with self._call("Tokenize", context) as (tenant, report):
+            request = await self._reader.read(context, api.TokenizeRequest, tenant, report)
             translated = Request(
                 model=request.adapter,
                 prompts=(request.text,),
@@ -60,18 +64,18 @@ class Inference(inference_pb2_grpc.InferenceServicer):
             )
             return api.TokenizeResponse(token_ids=await self._engine.tokenize(translated, tenant))
 
-    async def ListAdapters(self, request: api.ListAdaptersRequest, context: Context) -> api.ListAdaptersResponse:
-        async with self._call("ListAdapters", context) as (tenant, _):
+    async def ListAdapters(self, context: Context) -> api.ListAdaptersResponse:
+        async with self._call("ListAdapters", context) as (tenant, _):  # its message has no fields, and is not read
             adapters = [api.Adapter(name=name) for name in await self._engine.list_adapters(tenant)]
             return api.ListAdaptersResponse(base_model=self._engine.settings.base_name, adapters=adapters)
 
-    async def _unary(self, method: str, message: GenerationRequest, context: Context) -> api.Completion:
-        async with self._generate(method, message, context, stream=False) as (generation, builder):
+    async def _unary(self, method: str, kind: type[GenerationRequest], context: Context) -> api.Completion:
+        async with self._generate(method, kind, context, stream=False) as (generation, builder):
             return builder.completion(await generation.collect())
 
-    async def _stream(self, method: str, message: GenerationRequest, context: Context) -> None:
+    async def _stream(self, method: str, kind: type[GenerationRequest], context: Context) -> None:
         seconds = self._engine.settings.client_timeout
-        async with self._generate(method, message, context, stream=True) as (generation, builder):
+        async with self._generate(method, kind, context, stream=True) as (generation, builder):
             async for events in generation.events():
                 try:
                     async with asyncio.timeout(seconds):
@@ -83,14 +87,16 @@ class Inference(inference_pb2_grpc.InferenceServicer):
 
     @contextlib.asynccontextmanager
     async def _generate(
-        self, method: str, message: GenerationRequest, context: Context, stream: bool
+        self, method: str, kind: type[GenerationRequest], context: Context, stream: bool
     ) -> AsyncIterator[tuple[OutputProcessor, ResponseBuilder]]:
-        operation: Operation = "chat" if isinstance(message, api.ChatRequest) else "text_completion"
+        operation: Operation = "chat" if kind is api.ChatRequest else "text_completion"
         async with self._call(method, context, operation) as (tenant, report):
             self._engine.check_started()
-            request = to_request(message, stream)
+            request = to_request(await self._reader.read(context, kind, tenant, report), stream)
             async with self._engine.generate(request, tenant, report) as generation:
-                yield generation, ResponseBuilder(request, generation)
+                builder = ResponseBuilder(request, generation)
+                del request  # the prompt's text or list is the largest thing that a waiting request would hold
+                yield generation, builder
 
     @contextlib.asynccontextmanager
     async def _call(
@@ -108,7 +114,7 @@ class Inference(inference_pb2_grpc.InferenceServicer):
             code = grpc.StatusCode.OK
         except Exception as error:
             if isinstance(error, RequestError):
-                failure = error
+                failure = error.with_traceback(None)  # its frames hold the message
             else:
                 log.exception("Request %s failed", report.id)
                 failure = RequestError(500, INTERNAL_ERROR)

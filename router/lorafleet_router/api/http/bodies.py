@@ -11,12 +11,16 @@ import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from lorafleet_router.api.http.middleware import ENGINE
+from lorafleet_router.admission.body_budget import SMALL_BODY_BYTES, Reservation
+from lorafleet_router.api.http.middleware import ENGINE, REPORT, authenticate
 from lorafleet_router.api.http.whole_floats import whole_floats_as_ints
 from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Json
 
 MAX_BODY_BYTES = 16 << 20
+# While other bodies wait for the budget, one that has its share must bring this many bytes in each such period.
+PROGRESS_BYTES = 1 << 20
+PROGRESS_SECONDS = 5
 MAX_NESTING = 64  # levels of arrays and objects
 MAX_NODES = 200_000  # strings, arrays and objects, which are slow to decode
 MAX_VALUES = 2_000_000  # with numbers, of which a prompt of token ids has many
@@ -36,28 +40,67 @@ def takes(*kinds: type) -> Callable[[T], T]:
     return register
 
 
-async def read_body(request: web.Request, kind: type[T]) -> T:
-    return validate(await read_object(request), kind)
+async def read_body(request: web.Request, kind: type[T], takes_a_place: bool = True) -> T:
+    return validate(await read_object(request, takes_a_place), kind)
 
 
-async def read_object(request: web.Request) -> Json:
-    """Reads the body as a JSON object. Fields that are null are dropped, so that they take their defaults."""
-    too_large = f"the body is over the limit of {MAX_BODY_BYTES:,} bytes"
-    if (request.content_length or 0) > MAX_BODY_BYTES:
-        raise RequestError(413, too_large)
+async def read_object(request: web.Request, takes_a_place: bool = True) -> Json:
+    """Reads the body as a JSON object. Fields that are null are dropped, so that they take their defaults.
+
+    With `takes_a_place`, the request counts against its tenant's limits from before its body is read.
+    """
+    _check_size(request.content_length or 0)
+    engine = request.app[ENGINE]
+    with engine.receive(authenticate(request), request[REPORT], takes_a_place) as reservation:
+        try:
+            body = await _read_bytes(request, reservation)
+        except TimeoutError:
+            seconds = engine.settings.client_timeout
+            raise RequestError(408, f"the body did not arrive within {seconds:g} s (--client-timeout)") from None
+        except (web.RequestPayloadError, HttpProcessingError) as error:
+            raise RequestError(400, f"the body is not valid JSON: {error}") from None
+    return {name: value for name, value in json_object(body).items() if value is not None}
+
+
+async def _read_bytes(request: web.Request, reservation: Reservation) -> bytes:
+    """Reads a small body at once. The rest of a larger one stays with its client until the budget has room for it."""
+    engine = request.app[ENGINE]
+    budget = engine.body_budget
+    seconds = engine.settings.client_timeout
     body = bytearray()
-    seconds = request.app[ENGINE].settings.client_timeout
-    try:
-        async with asyncio.timeout(seconds):
-            async for chunk in request.content.iter_any():
-                body += chunk
-                if len(body) > MAX_BODY_BYTES:
-                    raise RequestError(413, too_large)
-    except TimeoutError:
-        raise RequestError(408, f"the body did not arrive within {seconds:g} s (--client-timeout)") from None
-    except (web.RequestPayloadError, HttpProcessingError) as error:
-        raise RequestError(400, f"the body is not valid JSON: {error}") from None
-    return {name: value for name, value in json_object(bytes(body)).items() if value is not None}
+    async with asyncio.timeout(seconds):
+        await _read_beyond(request, body, SMALL_BODY_BYTES)
+    if len(body) <= SMALL_BODY_BYTES:
+        return bytes(body)
+
+    # The size of a chunked or compressed body is known only at its end.
+    size = None if "Content-Encoding" in request.headers else request.content_length
+    if request.content.at_eof():
+        size = len(body)
+    await budget.reserve(reservation, size or MAX_BODY_BYTES, seconds)
+    async with asyncio.timeout(seconds):
+        while not request.content.at_eof():
+            try:
+                async with asyncio.timeout(PROGRESS_SECONDS):
+                    await _read_beyond(request, body, len(body) + PROGRESS_BYTES)
+            except TimeoutError:
+                if budget.waiting_bodies:
+                    pace = f"{PROGRESS_BYTES:,} bytes in {PROGRESS_SECONDS} s"
+                    raise RequestError(408, f"the body came slower than {pace}, while others waited for room") from None
+    budget.shrink(reservation, len(body))
+    return bytes(body)
+
+
+async def _read_beyond(request: web.Request, body: bytearray, length: int) -> None:
+    """Adds to `body` until that is longer than `length`, or whole."""
+    while len(body) <= length and (chunk := await request.content.readany()):
+        body += chunk
+        _check_size(len(body))
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise RequestError(413, f"the body is over the limit of {MAX_BODY_BYTES:,} bytes")
 
 
 def json_object(text: str | bytes, field: str | None = None) -> Json:

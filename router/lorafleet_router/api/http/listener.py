@@ -20,7 +20,8 @@ from lorafleet_router.errors import RequestError, StartError
 BACKLOG = 8192  # connections that may wait in the kernel to be accepted
 WANTED_FILES = 1 << 20  # the open-file limit to ask for
 MACOS_MAX_FILES = 10240  # macOS reports no hard limit, but refuses a soft one above this
-RESERVED_FILES = 96  # kept for the router itself: shard pipes and sockets, gRPC, imports
+RESERVED_FILES = 96  # kept for the router itself: shard pipes and sockets, worker processes, imports
+FILES_PER_GRPC_CONNECTION = 8  # of the rest, one in this many is for the gRPC port, whose connections carry many calls
 SPARE_CONNECTIONS = 64  # never taken by generation, so that probes and refusals get through
 CROWDED_IDLE_SECONDS = 8  # caps --client-timeout for a TLS handshake, and for idling while no connection is free
 ACCEPTS_AT_ONCE = 32  # in one iteration of the event loop, so that a burst does not hold up the steps
@@ -70,7 +71,9 @@ class Listener:
         self.client_timeout = client_timeout
         self.draining = False  # the server is shutting down, so each connection closes after its answer
         self._tls = tls
-        self._max_connections = max(2, file_limit - RESERVED_FILES)
+        files = file_limit - RESERVED_FILES
+        self.max_grpc_connections = max(1, files // FILES_PER_GRPC_CONNECTION)
+        self._max_connections = max(2, files - self.max_grpc_connections)
         self.max_requests = max(self._max_connections // 2, self._max_connections - SPARE_CONNECTIONS)
         self._open: set[Connection] = set()
         # The connections for which no handler is running, each with the time since when. The oldest is first.

@@ -46,6 +46,9 @@ def _request_metrics(engine: Engine) -> Iterator[str]:
     ended = engine.request_metrics
     yield _metric("lorafleet_healthy", "1 if it can generate now.", 0 if engine.unhealthy_reason else 1)
     yield _metric("lorafleet_log_lines_dropped_total", "Lines that nobody read.", engine.dropped_log_lines)
+    bodies = engine.body_budget
+    yield _metric("lorafleet_bytes_in_flight", "Bytes that large request bodies have reserved.", bodies.reserved_bytes)
+    yield _metric("lorafleet_bodies_waiting", "Bodies that wait for --max-bytes-in-flight.", bodies.waiting_bodies)
     yield _metric("lorafleet_requests_total", "Requests for tokens that have ended.", ended.requests)
     errors = ((f'cause="{cause}"', count) for cause, count in ended.errors.items())
     yield _labeled_metric("lorafleet_request_errors_total", "Those that failed or were cancelled.", errors)

@@ -75,7 +75,7 @@ async def _answer(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except RequestError as error:
-        failure = error
+        failure = error.with_traceback(None)  # its frames hold the body, in a cycle that only a rare collection frees
     except web.HTTPException as error:
         failure = RequestError(error.status, f"{error.reason}: {request.method} {quoted(request.path)}")
         allow = [(name, value) for name, value in error.headers.items() if name == "Allow"]

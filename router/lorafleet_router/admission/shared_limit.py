@@ -1,0 +1,34 @@
+"""A limit that tenants share, of which none can take all."""
+
+from collections import Counter
+
+# A tenant may hold this many times what it leaves free. So one alone gets three quarters, and the next three quarters
+# of the rest. This is the dynamic threshold with which network switches share a buffer among their ports.
+HELD_PER_FREE = 3
+
+
+class SharedLimit:
+    """Counts how much of a capacity each tenant holds. Tenants that all ask for more tend towards equal parts."""
+
+    def __init__(self, capacity: int, several_tenants: bool) -> None:
+        """Without `several_tenants` there is nobody to keep room for, so the one tenant may have everything."""
+        self.capacity = capacity
+        self.used = 0
+        self.held = Counter[str]()  # by tenant
+        self.max_share = capacity  # the most that one tenant can hold
+        if several_tenants:
+            self.max_share = max(1, capacity * HELD_PER_FREE // (HELD_PER_FREE + 1))
+        self._several_tenants = several_tenants
+
+    def has_room(self, tenant: str, amount: int) -> bool:
+        left_free = self.capacity - self.used - amount
+        if left_free < 0:
+            return False
+        held = self.held[tenant] + amount
+        # The very last place is for a tenant that has none.
+        return not self._several_tenants or held <= max(1, HELD_PER_FREE * left_free)
+
+    def add(self, tenant: str, amount: int) -> None:
+        """A negative amount gives room back."""
+        self.used += amount
+        self.held[tenant] += amount
