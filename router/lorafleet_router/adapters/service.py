@@ -85,14 +85,14 @@ class AdapterService:
             tenant = OPERATOR
         return self._traffic.track(self._counted_name(model, tenant) if model else None, choices)
 
-    def count_request(self, model: str | Blend | None, tenant: Tenant, failed: bool) -> str | None:
+    def count_request(self, model: str | Blend | None, tenant: Tenant, failure: str) -> str | None:
         """For a request that has ended. Returns its name in the metrics; None if it named nothing that it may use."""
         if isinstance(model, Blend):
             return ALL_BLENDS
         if not model or model == self._settings.base_name:
             return self._settings.base_name
         name = self._counted_name(model, tenant)
-        return name if name and self._traffic.count_request(name, failed) else None
+        return name if name and self._traffic.count_request(name, failure) else None
 
     def plain_name(self, model: str, tenant: Tenant) -> str:
         """The name in `name@digest` or in a path."""

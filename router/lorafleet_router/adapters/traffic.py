@@ -13,6 +13,8 @@ from lorafleet_router.scheduler.core import Scheduler
 from lorafleet_router.scheduler.sequence import Sequence
 
 MAX_RECORDS = 16384
+# Failures that may be the adapter's fault although its files were accepted, as when its chat template raises an error.
+SUSPECT_CAUSES = ("invalid_request", "generation_failed", "internal")
 
 
 @dataclass
@@ -21,7 +23,7 @@ class AdapterRecord:
 
     requests: int = 0  # requests for tokens that have ended
     failures: int = 0  # among those
-    latest_failed: bool = False
+    latest_failure: str = ""  # the cause, if the latest request failed with one of SUSPECT_CAUSES
     error: str | None = None  # why the adapter itself could not be had
     digest: str | None = None  # of the current version, at its last use
 
@@ -37,7 +39,8 @@ class OpenRequest:
 class UsedNames(NamedTuple):
     """Within each kind, names with open requests come first, and then those that were used last."""
 
-    failing: list[str]  # those with an error of their own, and then those whose latest request failed
+    broken: list[str]  # they have an error of their own
+    failed: dict[str, str]  # their latest request failed, with this cause
     others: list[str]
 
 
@@ -110,14 +113,14 @@ class AdapterTraffic:
     def record_error(self, name: str, message: str) -> None:
         self._touch_record(name).error = message
 
-    def count_request(self, name: str, failed: bool) -> bool:
-        """Returns False, and counts nothing, if the name has no record: nothing was ever found under it."""
+    def count_request(self, name: str, failure: str) -> bool:
+        """`failure` is the cause, if it failed. Returns False, and counts nothing, if the name was never found."""
         record = self._records.get(name)
         if not record:
             return False
         record.requests += 1
-        record.latest_failed = failed
-        if failed:
+        record.latest_failure = failure if failure in SUSPECT_CAUSES else ""
+        if failure:
             record.failures += 1
         return True
 
@@ -144,18 +147,18 @@ class AdapterTraffic:
     def used_names(self, listed: Container[str] | None) -> UsedNames:
         """The names that requests have used. With all that the sources have `listed`, deleted ones are left out."""
         broken = []
-        failed = []
+        failed = {}
         others = []
         for name in dict.fromkeys([*self._open, *reversed(self._records)]):
             if listed is not None and name not in listed and not self._may_be_unlisted(name):
                 continue
             if self._last_error(name):
                 broken.append(name)
-            elif self._record(name).latest_failed:
-                failed.append(name)
+            elif cause := self._record(name).latest_failure:
+                failed[name] = cause
             else:
                 others.append(name)
-        return UsedNames(failing=broken + failed, others=others)
+        return UsedNames(broken=broken, failed=failed, others=others)
 
     def names_on_device(self) -> frozenset[str]:
         pages = self._scheduler.pages

@@ -119,13 +119,13 @@ class Admission:
             config = (await self._hold_model(request.model, tenant, held)).chat_config
             return await self._encoder.run(work, request, config, tenant)
 
-    async def chat_config(self, model: str, tenant: Tenant) -> ChatConfig:
-        """For an adapter, this checks its files as they are now, and so counts as an open request."""
+    async def chat_config(self, model: str, tenant: Tenant, verify: bool = True) -> ChatConfig:
+        """This may fetch an adapter, so it counts as an open request. `verify` checks its files as they are now."""
         if model == self._settings.base_name and not self._settings.default_adapter:
             return self._base.chat_config
         async with contextlib.AsyncExitStack() as held, self._queue_timeout():
             held.enter_context(self._count_open_request(tenant, 1))
-            return (await self._hold_model(model, tenant, held, verify=True)).chat_config
+            return (await self._hold_model(model, tenant, held, verify)).chat_config
 
     def waited_too_long(self) -> RequestError:
         message = f"the request did not start within {self._settings.queue_timeout:g} s (--queue-timeout)"

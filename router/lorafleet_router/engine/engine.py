@@ -137,7 +137,8 @@ class Engine:
         if report.operation:
             model = None
             if self._started and report.tenant:
-                model = self._started.adapters.count_request(report.model, report.tenant, report.failed)
+                failure = report.cause if report.failed else ""
+                model = self._started.adapters.count_request(report.model, report.tenant, failure)
             self.request_metrics.add(report, model)
             if self._traces:
                 trace_id = self._traces.write(report, model)
@@ -187,8 +188,8 @@ class Engine:
         return self._core.adapters.listing.problems
 
     async def has_chat_template(self, model: str, tenant: Tenant) -> bool:
-        """Of the base or of an adapter, which this fetches and validates."""
-        return bool((await self._core.admission.chat_config(model, tenant)).template)
+        """Of the base, or of the version of an adapter that a request would get. This may fetch the adapter."""
+        return bool((await self._core.admission.chat_config(model, tenant, verify=False)).template)
 
     async def vocab_size(self, model: str, tenant: Tenant) -> int:
         """Of the base or of an adapter, whose files this validates as they are now."""

@@ -1,4 +1,4 @@
-"""Running and waiting requests are counted under the name that they use, whichever weights that name has."""
+"""Requests and errors are counted under the name that they use, whichever weights that name has."""
 
 from array import array
 
@@ -11,6 +11,8 @@ from lorafleet_router.scheduler.core import Scheduler
 from lorafleet_router.scheduler.sequence import Adapter, Sequence
 from lorafleet_router.text.chat_config import ChatConfig
 
+FOLDER = 1
+HUB = 2
 SHARED = Adapter("shared weights", 1)
 
 
@@ -21,16 +23,20 @@ def scheduler():
 
 
 @pytest.fixture
-def traffic(scheduler):
-    """`one` and `copy` have the same weights, and both have been used."""
-    registry = AdapterRegistry(scheduler)
-    traffic = AdapterTraffic(registry, scheduler, page_bytes=1)
-    for name in ("one", "copy"):
+def registry(scheduler):
+    return AdapterRegistry(scheduler)
+
+
+@pytest.fixture
+def traffic(registry, scheduler):
+    """All these names have the same weights, and have been used in this order."""
+    traffic = AdapterTraffic(registry, scheduler, page_bytes=1, hub_source=HUB)
+    for name, source in (("one", FOLDER), ("copy", FOLDER), ("org/local", FOLDER), ("org/remote", HUB)):
         resolved = ResolvedAdapter(
             version=registry.add_version(name, pb.PrepareReply(digest=SHARED.digest, pages=SHARED.pages)),
             chat_config=ChatConfig(template=None, special_tokens={}, end_tokens=frozenset(), vocab=8),
             stamp="",
-            sources=(1,),
+            sources=(source,),
         )
         registry.set_current(name, resolved)
         traffic.record_use(name, resolved, is_current=True)
@@ -65,3 +71,23 @@ def test_each_choice_is_counted_from_its_arrival_to_its_end(traffic, scheduler):
         scheduler.cancel(0)
         assert counts(traffic) == [(0, 2), (0, 0)]
     assert counts(traffic) == [(0, 0), (0, 0)]
+
+
+def test_a_name_that_is_no_longer_listed_is_left_out_unless_it_still_matters(traffic, registry):
+    assert traffic.used_names(listed=None).others == ["org/remote", "org/local", "copy", "one"]
+    assert traffic.used_names(listed={"one"}).others == ["org/remote", "one"]
+    registry.pin("org/local", SHARED.digest)
+    with traffic.track("copy", choices=1):
+        assert traffic.used_names(listed=set()).others == ["copy", "org/remote", "org/local"]
+    traffic.record_error("org/gated", "the Hub failed")
+    traffic.record_error("deleted", "its folder has no weights")
+    assert traffic.used_names(listed=set()).broken == ["org/gated"]
+
+
+def test_an_overloaded_server_makes_no_adapter_a_failing_one(traffic):
+    traffic.count_request("one", "generation_failed")
+    traffic.count_request("copy", "overloaded")
+    assert traffic.used_names(listed=None).failed == {"one": "generation_failed"}
+    traffic.count_request("one", "")
+    assert traffic.used_names(listed=None).failed == {}
+    assert [state["errors"] for state in traffic.describe(["one", "copy"])] == [1, 1]

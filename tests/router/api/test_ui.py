@@ -21,8 +21,8 @@ ADMIN = {"Authorization": "Bearer admin-key"}
 COPIES = [f"copy-{number:03}" for number in range(500)]
 LONG_NAMES = [f"research/support-assistant-with-a-cosine-schedule/checkpoint-{step}" for step in (1000, 2000)]
 RUNNING = 4  # the index of that column in the table
-# Polls come ten times as often, so that tests wait less. The page's other timers are left as they are.
-QUICK_POLLS = "const later = setTimeout; window.setTimeout = (work, ms) => later(work, ms === 1000 ? 100 : ms);"
+# Polls come five times as often, so that tests wait less. The page's other timers are left as they are.
+QUICK_POLLS = "const later = setTimeout; window.setTimeout = (work, ms) => later(work, ms === 1000 ? 200 : ms);"
 expect.set_options(timeout=30_000)
 
 
@@ -223,6 +223,20 @@ def test_a_full_idle_pool_says_what_is_resident(page, fleet, model):
     expect(pool.locator(".faint")).to_have_text("0% held by requests")
 
 
+def test_memory_that_is_withheld_is_shown(page):
+    """The figure is changed on its way, since running out of memory would cost a restart."""
+
+    def withhold(route):
+        state = route.fetch().json()
+        state["memory"]["withheld"] += 40 << 20
+        route.fulfill(json=state)
+
+    expect(page.locator("#withheld")).to_be_hidden()
+    page.route("**/ui/state*", withhold)
+    expect(page.locator("#withheld")).to_have_text("40.0 MiB is withheld, since memory ran out.")
+    page.unroute_all(behavior="wait")
+
+
 # The table
 
 
@@ -265,6 +279,7 @@ def test_failing_adapters_come_first_and_the_filter_ignores_case_and_outer_space
     assert fleet.call("/v1/completions", body("copy-499", prompt(9), 20000), ADMIN)[0] == 400
     expect(page.locator("#failing")).to_have_text("2 adapters failing")
     assert row_names(page).all_text_contents()[:2] == ["zz-Wrong", "copy-499"]
+    expect(cells(page, "copy-499").last).to_have_text("Its latest request failed: invalid_request")
     use(fleet, "copy-499")
     expect(page.locator("#failing")).to_have_text("1 adapter failing")
     expect(page.locator("#note")).to_have_text(re.compile(r"^3\d\d more; filter to find them.$"))
@@ -326,16 +341,25 @@ def test_the_playground_streams_to_several_adapters_side_by_side(open_tab, serve
     assert len(set(texts)) == 3
 
 
-def test_an_adapters_own_chat_template_is_used_when_the_base_has_none(page, fleet):
+def test_an_adapters_own_chat_template_is_used_when_the_base_has_none(page, fleet, model):
+    """Even while its last good version stands in for broken files."""
+    model.copy_adapter("talker", "outdated")
+    assert use(fleet, "outdated") == 200
+    model.copy_adapter("talker", "outdated", peft_type="IA3")
+    assert fleet.call("/v1/models/outdated", headers=ADMIN)[0] == 400
     page.get_by_label("Prompt").fill("the quick fox")
-    send(page, ["talker", "base", "zz-Wrong"])
-    expect(progress(page)).to_contain_text(["the first after", "the first after", "cannot be served", ""])
+    send(page, ["talker", "base", "zz-Wrong", "outdated"])
+    expect(progress(page)).to_contain_text(
+        ["the first after", "the first after", "cannot be served", "the first after"]
+    )
     fields = {"max_tokens": 12, "temperature": 0}
     messages = [{"role": "user", "content": "the quick fox"}]
     chat = fleet.call("/v1/chat/completions", fields | {"model": "talker", "messages": messages}, ADMIN)[1]
     plain = fleet.call("/v1/completions", fields | {"model": "base", "prompt": "the quick fox"}, ADMIN)[1]
     texts = [chat["choices"][0]["message"]["content"], plain["choices"][0]["text"]]
-    assert page.locator(".answer").all_text_contents() == [*texts, "", ""]
+    assert page.locator(".answer").all_text_contents() == [*texts, "", texts[0]]
+    expect(cells(page, "outdated").last).to_contain_text("IA3")
+    shutil.rmtree(model.adapters / "outdated")
 
 
 def test_an_answer_keeps_its_models_name_and_is_marked_if_cut_off(page, fleet):

@@ -7,24 +7,25 @@ from functools import lru_cache
 
 from lorafleet_router.engine import Engine
 from lorafleet_router.errors import RequestError
-from lorafleet_router.request import OPERATOR, Tenant
+from lorafleet_router.request import Tenant
 
-MIN_PAUSE_SECONDS = 1.5  # between two listings
+MIN_PAUSE_SECONDS = 0.5  # between two listings
 PAUSE_FACTOR = 5  # the pause is also this many times as long as the listing took, so that open pages cost little
 MAX_PAUSE_SECONDS = 15
+REMEMBERED_TENANTS = 256
 WAIT_SECONDS = 0.2  # how long the poll that starts a listing waits for it
 
 
 class Listing:
-    """The latest list of names, which all open pages share. Nothing is listed while no page polls."""
+    """The latest list of one tenant's names, which all its open pages share. Nothing is listed while no page polls."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, tenant: Tenant) -> None:
         self.has_run = False
         self.names: list[str] = []  # sorted
         self.complete_names: frozenset[str] | None = None  # None unless every source was listed
         self.trouble: str | None = "the sources are still being listed"
         self._engine = engine
-        self._names_by_tenant: dict[Tenant, list[str]] = {}
+        self._tenant = tenant
         self._task: asyncio.Task[None] | None = None
         self._due = 0.0
 
@@ -35,33 +36,23 @@ class Listing:
         self._task = asyncio.create_task(self._list())
         await asyncio.wait([self._task], timeout=WAIT_SECONDS)
 
-    def names_for(self, tenant: Tenant) -> list[str]:
-        if tenant is OPERATOR:
-            return self.names
-        if tenant not in self._names_by_tenant:
-            self._names_by_tenant[tenant] = list(filter(tenant.may_use, self.names))
-        return self._names_by_tenant[tenant]
-
     async def _list(self) -> None:
         began = time.monotonic()
         try:
-            names = await self._engine.list_adapters(OPERATOR)
+            self.names = await self._engine.list_adapters(self._tenant)
         except RequestError as error:
             self.trouble = error.message
         else:
             self.trouble = "; ".join(self._engine.listing_problems) or None
-            if names != self.names:
-                self.names = names
-                self._names_by_tenant.clear()
         self.complete_names = None if self.trouble else frozenset(self.names)
         self.has_run = True
         ended = time.monotonic()
         self._due = ended + min(max(PAUSE_FACTOR * (ended - began), MIN_PAUSE_SECONDS), MAX_PAUSE_SECONDS)
 
 
-@lru_cache(1)
-def listing_of(engine: Engine) -> Listing:
-    return Listing(engine)
+@lru_cache(REMEMBERED_TENANTS)
+def listing_of(engine: Engine, tenant: Tenant) -> Listing:
+    return Listing(engine, tenant)
 
 
 def matching(names: Iterable[str], typed: str) -> Iterable[str]:

@@ -2,7 +2,7 @@
 
 from functools import cache
 from importlib import resources
-from itertools import islice
+from itertools import chain, islice
 from pathlib import PurePath
 
 from aiohttp import web
@@ -42,9 +42,9 @@ async def state(http: web.Request) -> web.Response:
     engine = http.app[ENGINE]
     tenant = authenticate(http)
     engine.check_started()
-    listing = listing_of(engine)
+    listing = listing_of(engine, tenant)
     await listing.refresh()
-    names = matching([engine.settings.base_name, *listing.names_for(tenant)], http.query.get("suggest", ""))
+    names = matching(chain([engine.settings.base_name], listing.names), http.query.get("suggest", ""))
     shown = figures(engine)
     shown["tenant"] = tenant.name
     shown["suggestions"] = list(islice(names, MAX_SUGGESTIONS))

@@ -3,10 +3,11 @@
 import {byId, html, setChildren, setText} from "./dom.js";
 import {count, number, size} from "./format.js";
 
+const NAME_ORDER = new Intl.Collator("en", {numeric: true});  // checkpoint-900 comes before checkpoint-1000
 const TIER_COLORS = {device: "good", disk: "warning", source: "faint"};
-// Each function takes a row of GET /v1/adapters.
+// Each function takes a row of GET /v1/adapters, to which adapter_table.py has added `latest_failure`.
 const COLUMNS = [
-  {label: "Name", text: row => row.name, color: row => row.failing && "bad"},
+  {label: "Name", text: row => row.name, color: row => lastError(row) && "bad"},
   {label: "Tier", text: row => row.pinned ? `${row.tier}, pinned` : row.tier, color: row => TIER_COLORS[row.tier]},
   {label: "Rank", text: row => row.rank ?? "-"},
   {label: "Size", text: row => row.bytes === null ? "-" : size(row.bytes)},
@@ -41,18 +42,18 @@ export function clear() {
 
 /** Broken, then failing, then used, then unused. Within each, by name, so that rows stay put under traffic. */
 function inTableOrder(one, other) {
-  return group(one) - group(other) || one.name.localeCompare(other.name, "en", {numeric: true});
+  return group(one) - group(other) || NAME_ORDER.compare(one.name, other.name);
 }
 
 function group(row) {
   if (row.last_error) return 0;
-  if (row.failing) return 1;
+  if (row.latest_failure) return 1;
   const isUsed = row.tier !== "source" || row.requests || row.waiting;
   return isUsed ? 2 : 3;
 }
 
 function lastError(row) {
-  return row.last_error ?? (row.failing ? "Its latest request failed. The server's log has the cause." : "");
+  return row.last_error ?? (row.latest_failure ? `Its latest request failed: ${row.latest_failure}` : "");
 }
 
 function tableRow(row) {

@@ -1,7 +1,10 @@
 // Writes numbers for people.
 
+const WHOLE = new Intl.NumberFormat("en", {maximumFractionDigits: 0});
+const TENTHS = new Intl.NumberFormat("en", {maximumFractionDigits: 1});
+
 export function number(value) {
-  return value.toLocaleString("en", {maximumFractionDigits: value < 10 ? 1 : 0});
+  return (value < 10 ? TENTHS : WHOLE).format(value);
 }
 
 export function count(value, noun) {
