@@ -21,8 +21,12 @@ ADMIN = {"Authorization": "Bearer admin-key"}
 COPIES = [f"copy-{number:03}" for number in range(500)]
 LONG_NAMES = [f"research/support-assistant-with-a-cosine-schedule/checkpoint-{step}" for step in (1000, 2000)]
 RUNNING = 4  # the index of that column in the table
-# Polls come five times as often, so that tests wait less. The page's other timers are left as they are.
-QUICK_POLLS = "const later = setTimeout; window.setTimeout = (work, ms) => later(work, ms === 1000 ? 200 : ms);"
+# So that tests wait less, polls come five times as often, and a test can call what the page does at intervals.
+QUICK_TIMERS = """
+    const [later, repeat] = [setTimeout, setInterval];
+    window.setTimeout = (work, ms) => later(work, ms === 1000 ? 200 : ms);
+    window.setInterval = (work, ms) => repeat(window.onInterval = work, ms);
+"""
 expect.set_options(timeout=30_000)
 
 
@@ -66,7 +70,7 @@ def fleet(model):
 def open_tab(browser):
     """Opens tabs of one window. None may raise an error, break a rule of its policy, or ask any other server."""
     window = browser.new_context()
-    window.add_init_script(QUICK_POLLS)
+    window.add_init_script(QUICK_TIMERS)
     problems = []
 
     def open_tab(server, key=None):
@@ -404,14 +408,18 @@ def test_tabs_that_stream_leave_a_connection_for_the_figures(open_tab, fleet):
         expect(tab.locator("#plots")).to_contain_text("running 5")
         expect(tab.get_by_role("status")).to_have_text("Serving")
 
-    first.close(run_before_unload=True)  # as a person closes it
-    expect(progress(second)).to_have_text(["Streaming"] * 4)
-    add_to_requests(third, ignore_eos=True)
-    send(third, ["base"] * 2, tokens=16000)
-    expect(progress(third)).to_have_text(["Streaming", queued, "", ""])
+    send(third, ["base"], tokens=16000)
+    expect(progress(third).first).to_have_text(queued)
     third.get_by_role("button", name="Stop").click()
-    expect(progress(third)).to_have_text(["Stopped", "Stopped", "", ""])
-    expect(third.locator("#plots")).to_contain_text("running 4")
+    expect(progress(third).first).to_have_text("Stopped")
+    third.close()
+
+    # The first tab goes without a word, as one that crashes does. The second need not wait for its roll calls.
+    first.evaluate("() => { BroadcastChannel.prototype.postMessage = () => {}; }")
+    first.close()
+    second.evaluate("() => { for (let call = 0; call < 11; call++) window.onInterval(); }")
+    expect(progress(second)).to_have_text(["Streaming"] * 4)
+    expect(second.locator("#plots")).to_contain_text("running 4")
 
 
 # This comes last, since it ends the server.

@@ -6,14 +6,15 @@
 // missing from a page that comes over plain HTTP from another machine.
 
 const MAX_STREAMS = 5;
-// A tab that crashes cannot say so, and its tickets expire. A hidden tab may run its timers only once a minute.
-const REMIND_MS = 5000;
-const EXPIRY_MS = 90000;
+// A tab that is killed cannot say so, and loses its tickets by missing roll calls. It is asked, and not trusted to
+// report by itself, since a hidden tab may run its timers only once a minute.
+const ROLL_CALL_MS = 1000;
+const MAX_MISSED_CALLS = 10;
 
 const channel = new BroadcastChannel("lorafleet streams");
 const thisTab = Math.random();
 const ownTickets = new Map();  // from each ticket, which is its time of issue, to the function that lets it start
-const otherTabs = new Map();  // from a tab to its last message, with the time at which that came
+const otherTabs = new Map();  // from a tab to its tickets, and the roll calls that it has missed
 let lastTicket = 0;
 
 /** Runs `work` when a connection is free for it. Calls `onQueued` first, if none is free now. */
@@ -35,8 +36,7 @@ export async function withConnection(work, {onQueued, signal}) {
 
 function mayStart(ticket) {
   const older = [...ownTickets.keys()].filter(own => own < ticket);
-  for (const {tab, tickets, heardAt} of otherTabs.values()) {
-    if (Date.now() - heardAt > EXPIRY_MS) continue;
+  for (const [tab, {tickets}] of otherTabs) {
     older.push(...tickets.filter(other => other < ticket || (other === ticket && tab < thisTab)));
   }
   return older.length < MAX_STREAMS;
@@ -48,18 +48,27 @@ function startOldest() {
   }
 }
 
-function announce() {
-  channel.postMessage({tab: thisTab, tickets: [...ownTickets.keys()]});
+function announce({isRollCall = false} = {}) {
+  channel.postMessage({tab: thisTab, tickets: [...ownTickets.keys()], isRollCall});
   startOldest();
 }
 
-channel.addEventListener("message", ({data}) => {
-  const isNewTab = !otherTabs.has(data.tab);
-  otherTabs.set(data.tab, {...data, heardAt: Date.now()});
-  lastTicket = Math.max(lastTicket, ...data.tickets);  // a later ticket must never be older than one that has started
-  if (isNewTab) announce();
+function callRoll() {
+  if (!otherTabs.size) return;
+  for (const [tab, other] of otherTabs) {
+    other.missedCalls += 1;
+    if (other.missedCalls > MAX_MISSED_CALLS) otherTabs.delete(tab);
+  }
+  announce({isRollCall: true});
+}
+
+channel.addEventListener("message", ({data: {tab, tickets, isRollCall}}) => {
+  if (tickets.length) otherTabs.set(tab, {tickets, missedCalls: 0});
+  else otherTabs.delete(tab);
+  lastTicket = Math.max(lastTicket, ...tickets);  // a later ticket must never be older than one that has started
+  if (isRollCall) announce();
   else startOldest();
 });
-addEventListener("pagehide", () => channel.postMessage({tab: thisTab, tickets: []}));
-setInterval(announce, REMIND_MS);
-announce();
+addEventListener("pagehide", () => channel.postMessage({tab: thisTab, tickets: [], isRollCall: false}));
+setInterval(callRoll, ROLL_CALL_MS);
+announce({isRollCall: true});
