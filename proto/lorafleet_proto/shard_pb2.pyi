@@ -165,7 +165,7 @@ class Sizes(_message.Message):
     def __init__(self, weights: _Optional[int] = ..., block: _Optional[int] = ..., page: _Optional[int] = ..., scratch_fixed: _Optional[int] = ..., scratch_per_token: _Optional[int] = ..., scratch_per_row: _Optional[int] = ..., scratch_per_position: _Optional[int] = ..., scratch_per_row_block: _Optional[int] = ..., scratch_per_page: _Optional[int] = ...) -> None: ...
 
 class Capacity(_message.Message):
-    __slots__ = ("rows", "prefill_tokens", "context", "block_tokens", "blocks", "pages", "slots")
+    __slots__ = ("rows", "prefill_tokens", "context", "block_tokens", "blocks", "pages", "slots", "snapshots")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
@@ -173,6 +173,7 @@ class Capacity(_message.Message):
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     rows: int
     prefill_tokens: int
     context: int
@@ -180,7 +181,8 @@ class Capacity(_message.Message):
     blocks: int
     pages: int
     slots: int
-    def __init__(self, rows: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., context: _Optional[int] = ..., block_tokens: _Optional[int] = ..., blocks: _Optional[int] = ..., pages: _Optional[int] = ..., slots: _Optional[int] = ...) -> None: ...
+    snapshots: int
+    def __init__(self, rows: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., context: _Optional[int] = ..., block_tokens: _Optional[int] = ..., blocks: _Optional[int] = ..., pages: _Optional[int] = ..., slots: _Optional[int] = ..., snapshots: _Optional[int] = ...) -> None: ...
 
 class ProbeReply(_message.Message):
     __slots__ = ("scratch",)

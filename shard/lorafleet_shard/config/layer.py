@@ -51,6 +51,8 @@ class LayerConfig:
     # With KV sharing, the earlier layer whose keys and values this one reads. It then computes and keeps none itself.
     kv_source: int | None = None
     values_from_keys: bool = False  # k_proj's output serves as the values too, before its norm and RoPE
+    # The float32 tensors that one sequence keeps in a recurrent layer, whatever its length. Empty for attention.
+    state_shapes: tuple[tuple[int, ...], ...] = ()
 
     @cached_property
     def attention_shape(self) -> AttentionShape:

@@ -91,6 +91,14 @@ class BatchMetadata:
     positions: Ints  # its position in its sequence
     slot_mapping: Ints  # where the KV cache takes its key and value: block * BLOCK_TOKENS + offset in the block
 
+    @property
+    def state_slots(self) -> Ints:
+        """For each entry, its slot in `Workspace.states`. Each row has its own, after the one that takes padding.
+
+        A recurrent layer updates it in place. An entry that starts at position 0 must take it as zeros.
+        """
+        return self.rows + 1
+
 
 class Kernels(Protocol):
     """The operations of one forward pass, bound to its batch, so that a model never sees rows, blocks or adapters.

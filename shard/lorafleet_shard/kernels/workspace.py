@@ -1,4 +1,4 @@
-"""The device memory that the kernels keep between steps: the KV cache, the LoRA pool and the RoPE tables."""
+"""The device memory that the kernels keep between steps: KV cache, recurrent states, LoRA pool and RoPE tables."""
 
 import math
 
@@ -19,6 +19,8 @@ class Workspace:
     """The tensors that outlive a step. They are allocated at start, in the sizes that the router sends as `capacity`.
 
     kv_caches:       for each layer, (2, KV slots, num_kv_heads, head_dim): the keys, then the values
+    states:          for each layer, a float32 tensor (state slots, *shape) for each of its `state_shapes`. Slot 0
+                     takes a graph's padding. Each row's slot follows, and then the snapshots of the prefix cache
     pool:            the weights of every loaded adapter
     cos_sin_caches:  for each layer, (context, rotary_dim), or None
     query_scales:    (context,), a factor on the queries at each position, or None
@@ -31,6 +33,7 @@ class Workspace:
         self.device = device
         self.max_blocks_per_row = math.ceil(capacity.context / BLOCK_TOKENS)
         self.kv_caches = _allocate_kv_caches(model_config, capacity.blocks, device)
+        self.states = _allocate_states(model_config, 1 + capacity.rows + capacity.snapshots, device)
         self.pool = LoRAPool(model_config, choose_lora_layout(model_config, device.triton), capacity, device)
         self.cos_sin_caches = _make_cos_sin_caches(model_config, capacity.context, device)
         max_tokens = max(capacity.rows + capacity.prefill_tokens, GRAPH_TOKENS)  # a graph's padding may exceed a step
@@ -51,6 +54,13 @@ def _allocate_kv_caches(model_config: ModelConfig, num_blocks: int, device: Devi
     lengths = [math.prod(shape) for shape in shapes]
     storage = device.zeros(sum(lengths))  # a single allocation, because the allocator rounds each one up
     return [cache.view(shape) for cache, shape in zip(storage.split(lengths), shapes, strict=True)]
+
+
+def _allocate_states(model_config: ModelConfig, num_slots: int, device: Device) -> list[tuple[Tensor, ...]]:
+    return [
+        tuple(device.zeros(num_slots, *shape, dtype=torch.float32) for shape in layer.state_shapes)
+        for layer in model_config.layers
+    ]
 
 
 def _make_cos_sin_caches(model_config: ModelConfig, num_positions: int, device: Device) -> list[Tensor | None]:
