@@ -77,7 +77,7 @@ def test_one_tenants_150_new_grammars_do_not_go_before_anothers_one(monkeypatch)
         await asyncio.gather(late, *first_round)
         assert shard.given.index("late") <= grammars.COMPILES_AT_ONCE + 1
 
-    monkeypatch.setattr(grammars, "_run_trial", run_trial)
+    monkeypatch.setattr(grammars, "_trial_in_process", run_trial)
     asyncio.run(run())
 
 
