@@ -1,8 +1,9 @@
 """All that a front end knows of the server: give the `Engine` a `Request`, and read `Event`s."""
 
+from lorafleet_router.admission.body_budget import SMALL_BODY_BYTES, Reservation
 from lorafleet_router.engine.core import Launcher
 from lorafleet_router.engine.engine import Engine
 from lorafleet_router.engine.output_processor import OutputProcessor
 from lorafleet_router.engine.stats import EngineInfo, EngineStats
 
-__all__ = ["Engine", "EngineInfo", "EngineStats", "Launcher", "OutputProcessor"]
+__all__ = ["SMALL_BODY_BYTES", "Engine", "EngineInfo", "EngineStats", "Launcher", "OutputProcessor", "Reservation"]

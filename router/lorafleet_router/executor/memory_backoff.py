@@ -24,8 +24,7 @@ class MemoryBackoff:
         self._warmup = warmup
         self._retry_interval = retry_interval
         self._level = 0  # an index into SHARES
-        self._wait = retry_interval  # seconds from the last shrinking until the full budget is tried again
-        self._shrunk_at = 0.0
+        self._wait = retry_interval  # seconds that a group runs with less, before the full budget is tried again
         self._retried_at: float | None = None  # when the wait last ended
 
     def step_ran_out(self, scheduler: Scheduler, *, request_was_blamed: bool) -> None:
@@ -45,9 +44,10 @@ class MemoryBackoff:
         """Returns when it is time to restart with the full budget. That is never, if the shards have it."""
         if not self._level:
             await asyncio.Future()
+        began = time.monotonic()
         while True:
             wait = self._wait * BUSY_WAIT_FACTOR if scheduler.sequences else self._wait
-            if time.monotonic() >= self._shrunk_at + wait:
+            if time.monotonic() >= began + wait:
                 return
             await asyncio.sleep(IDLE_POLL_SECONDS)
 
@@ -67,10 +67,9 @@ class MemoryBackoff:
         if budget is None:
             log.warning("Memory ran out, and the budget cannot shrink any further; lower --memory-limit")
             return False
-        self._shrunk_at = time.monotonic()
         if not self._level:
             longest_wait = self._retry_interval * MAX_WAIT_FACTOR
-            is_relapse = self._retried_at is not None and self._shrunk_at - self._retried_at < longest_wait
+            is_relapse = self._retried_at is not None and time.monotonic() - self._retried_at < longest_wait
             self._wait = min(2 * self._wait, longest_wait) if is_relapse else self._retry_interval
         self._level = level
         self._warmup.budget = budget

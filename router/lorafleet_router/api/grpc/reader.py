@@ -15,8 +15,7 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from lorafleet_proto import inference_pb2 as api
-from lorafleet_router.admission.body_budget import SMALL_BODY_BYTES
-from lorafleet_router.engine import Engine
+from lorafleet_router.engine import SMALL_BODY_BYTES, Engine
 from lorafleet_router.errors import RequestError
 from lorafleet_router.fair_semaphore import FairSemaphore
 from lorafleet_router.request import Tenant

@@ -11,9 +11,9 @@ import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from lorafleet_router.admission.body_budget import SMALL_BODY_BYTES, Reservation
 from lorafleet_router.api.http.middleware import ENGINE, REPORT, authenticate
 from lorafleet_router.api.http.whole_floats import whole_floats_as_ints
+from lorafleet_router.engine import SMALL_BODY_BYTES, Reservation
 from lorafleet_router.errors import RequestError
 from lorafleet_router.request import Json
 
