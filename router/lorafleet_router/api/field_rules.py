@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache
+from itertools import chain, takewhile
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -70,11 +71,12 @@ def _refused_paths(kind: type) -> dict[str, list[str]]:
 
 
 def _values_at(path: str, given: Json) -> list[Any]:
-    """All that a path leads to. A value of the wrong type leads nowhere, and is left to validation."""
+    """All that a path leads to. The search ends at a value of the wrong type, which validation will refuse."""
     values: list[Any] = [given]
     for name in path.split("."):
-        objects = [item for value in values for item in (value if isinstance(value, list) else [value])]
-        values = [item[name] for item in objects if isinstance(item, dict) and name in item]
+        items = chain.from_iterable(value if isinstance(value, list) else [value] for value in values)
+        objects = takewhile(lambda item: isinstance(item, dict), items)
+        values = [item[name] for item in objects if name in item]
     return values
 
 

@@ -62,8 +62,9 @@ def opened_by_prompt(chat: Chat, prompt: Sequence[int], tokenizer: Tokenizer) ->
     if chat.continues or text.rstrip().endswith(opener):
         return opener
     # The template may have begun the reasoning with words of its own. But one without special tokens between its turns
-    # also leaves a part of the last message in `text`.
-    return None if opener in str(chat.messages[-1:]) else opener
+    # also leaves the end of the conversation in `text`.
+    mentioned = any(opener in str(message) for message in chat.messages if message["role"] != "assistant")
+    return None if mentioned else opener
 
 
 def _last_turn(tokens: Sequence[int], tokenizer: Tokenizer) -> Sequence[int]:

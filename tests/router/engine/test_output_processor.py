@@ -142,3 +142,15 @@ def test_the_text_is_the_decode_of_the_counted_tokens_cut_at_the_first_stop(kind
     cut = min((decoded.find(stop) for stop in stops if stop in decoded), default=None)
     assert "".join(texts(events)) == decoded[:cut] == "".join(texts(run(kind, ids, stops, at_once=3)))
     assert events[-1].finish == ("length" if cut is None else "stop")
+
+
+@given(st.sampled_from(KINDS), scripts)
+def test_without_skipping_the_chunks_join_to_a_decode_that_keeps_special_tokens(kind, ids):
+    events = run(kind, ids, skip_special_tokens=False)
+    assert "".join(texts(events)) == tokenizer(kind)[0].decode(ids, skip_special_tokens=False)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_byte_that_is_held_back_counts_before_the_special_token_that_follows_it(kind):
+    events = run(kind, [*words("ab"), 10, SPECIAL, *words("ing")], ["\n<s>"])
+    assert ("".join(texts(events)), events[-1].stop) == ("ab", "\n<s>")

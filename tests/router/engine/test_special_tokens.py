@@ -124,7 +124,8 @@ def test_a_call_inside_reasoning_is_text_however_it_was_opened(special, options,
     ],
 )
 def test_only_the_template_or_a_continued_message_opens_reasoning(special, prompt, last_message, continues, is_open):
-    chat = Chat([{"content": last_message}], {"continue_final_message": continues})
+    role = "assistant" if continues else "user"
+    chat = Chat([{"role": role, "content": last_message}], {"continue_final_message": continues})
     assert bool(answer([CALL], prompt, chat, TOOLS, special).calls) != is_open
 
 

@@ -1,11 +1,14 @@
 """Lets 2.0 stand for 2. JSON has one kind of number, and many clients write an integer that they computed that way."""
 
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 from msgspec import inspect
 
-MAX_EXACT_FLOAT = 2**53  # a larger float may be another integer than the one that the client meant
+from lorafleet_router.request import MAX_MESSAGES
+
+T = TypeVar("T")
 
 _type_info = cache(inspect.type_info)
 
@@ -19,7 +22,7 @@ def _convert(value: Any, info: inspect.Type) -> Any:
     members = info.types if isinstance(info, inspect.UnionType) else (info,)
     for member in members:
         if isinstance(value, float) and isinstance(member, inspect.IntType):
-            return _whole(value)
+            return _to_integers(value, int)
         if isinstance(value, dict) and isinstance(member, inspect.StructType):
             present = [field for field in member.fields if field.encode_name in value]
             return value | {field.encode_name: _convert(value[field.encode_name], field.type) for field in present}
@@ -29,11 +32,18 @@ def _convert(value: Any, info: inspect.Type) -> Any:
 
 
 def _convert_items(items: list[Any], info: inspect.Type) -> list[Any]:
-    """A prompt may list a million numbers, so their type is looked at only once."""
-    if isinstance(_convert(0.0, info), int):
-        items = [_whole(item) if type(item) is float else item for item in items]
-    return [_convert(item, info) if isinstance(item, (list, dict)) else item for item in items]
+    """A prompt may list a million numbers, so those are converted in one call."""
+    if set(map(type, items)) <= {int, float}:
+        return _to_integers(items, list[int]) if isinstance(_convert(0.0, info), int) else items
+    if len(items) > MAX_MESSAGES:  # no other list is valid at this length, and walking it would stall the event loop
+        return items
+    return [_convert(item, info) if isinstance(item, list | dict) else item for item in items]
 
 
-def _whole(number: float) -> int | float:
-    return int(number) if number.is_integer() and abs(number) <= MAX_EXACT_FLOAT else number
+def _to_integers(numbers: T, kind: Any) -> T:
+    """msgspec's lax mode takes a float only if it is whole, and small enough to be exact. Any other stays as it is."""
+    try:
+        converted: T = msgspec.convert(numbers, kind, strict=False)
+    except msgspec.ValidationError:
+        return numbers
+    return converted
