@@ -70,7 +70,7 @@ class HealthMonitor:
             if is_stuck and not was_stuck:
                 log.error("The server is unhealthy, since %s", is_stuck)
             elif was_stuck and not is_stuck:
-                log.info("It is no longer so that %s", stage.trouble)
+                log.info("Recovered from this trouble: %s", stage.trouble)
             if probe.done():
                 probe = tasks.create_task(_passes(stage))
 

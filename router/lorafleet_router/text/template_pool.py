@@ -92,7 +92,6 @@ class _Worker:
                 *(sys.executable, "-P", "-m", template_worker.__name__),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
-                stderr=asyncio.subprocess.DEVNULL,
                 env={name: value for name, value in os.environ.items() if name.startswith(INHERITED_VARIABLES)},
                 start_new_session=True,  # out of reach of Ctrl-C
             )

@@ -67,6 +67,8 @@ def _run_job(length: int) -> Reply:
         return _render(pickle.loads(sys.stdin.buffer.read(length - LIMITS.size)), max_characters)
     except MemoryError:
         return Reply(out_of_memory=True)
+    except Exception as error:  # a worker that died of it would be replaced, and the job tried again, in vain
+        return Reply(error=f"the chat template failed: {error!r}"[:1000])
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
 

@@ -38,9 +38,9 @@ def run(scenario):
     async def main():
         async with contextlib.aclosing(renderer := ChatRenderer()):
 
-            async def chat(source, content="Hi", tenant="", model=""):
+            async def chat(source, content="Hi", tenant="", model="", messages=1):
                 try:
-                    arguments = (source, [{"role": "user", "content": content}], {})
+                    arguments = (source, [{"role": "user", "content": content}] * messages, {})
                     return await renderer.render(arguments, CONFIG, tenant, model)
                 except RequestError as error:
                     return f"{error.status} {error.message}"
@@ -61,9 +61,10 @@ def run(scenario):
             "{{ 'x' * 2 * 10 ** 6 if messages[0].content == 'Hi' else messages[0].content }}",
             "wrote 2,000,000 characters, over the limit",
         ),
+        ("{{ " + "(" * 5000 + "1" + ")" * 5000 + " }}", "RecursionError"),
         ("x" * (2 << 20), "has 2,097,152 characters, over the limit of 1,048,576"),
     ],
-    ids=["power", "memory", "recursion", "output", "source"],
+    ids=["power", "memory", "recursion", "output", "nesting", "source"],
 )
 def test_a_costly_template_is_stopped_and_the_next_one_works(source, cause):
     async def scenario(chat):
@@ -99,6 +100,16 @@ def test_a_conversation_that_passes_the_limit_gets_the_template_refused_for_nobo
         assert (await chat(source, "costly", tenant="a")).endswith("for this conversation; shorten it")
         assert await chat(source, tenant="a") == await chat(source, tenant="b") == "Hi"
         assert await chat(source, "long" * 300_000) == "long" * 300_000
+
+    run(scenario)
+
+
+def test_a_conversation_of_many_messages_gets_more_time(monkeypatch):
+    monkeypatch.setattr(chat_renderer, "CPU_SECONDS_PER_100_MESSAGES", 0.1)
+    source = "{% if messages | length > 99 %}" + LOOPS + "{% endif %}" + ECHO
+
+    async def scenario(chat):
+        assert "takes over 0.35 s or 512 MiB for this conversation" in await chat(source, messages=200)
 
     run(scenario)
 

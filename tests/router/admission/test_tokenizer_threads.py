@@ -24,11 +24,16 @@ def test_long_jobs_leave_a_thread_to_short_ones_even_if_their_clients_leave():
                 jobs = [asyncio.create_task(threads.run(released.wait, size=LONG, tenant="a")) for _ in range(8)]
                 await asyncio.sleep(0)
                 assert await asyncio.wait_for(threads.run(lambda: "short", size=1, tenant="a"), 30) == "short"
+                await asyncio.wait_for(threads.probe(int), 30)
                 for job in jobs:
                     job.cancel()
                 await asyncio.wait(jobs)
+            probe = asyncio.create_task(threads.probe_long_jobs())
+            await threads.probe(int)
+            assert not probe.done()
         finally:
             released.set()
+        await asyncio.wait_for(probe, 30)
 
     asyncio.run(main())
 
