@@ -272,9 +272,11 @@ def test_template_workers_that_cannot_start_fail_health(server):
 
 
 def test_grammar_trials_that_cannot_start_fail_health(server):
-    with switched_on(server, "impatient-health", "broken-grammar-trial"):
-        assert server.refusal("a", guided_regex="never tried")[0] == 503
-        wait_for_trouble(server, "/health", "new grammars cannot be tried")
+    with switched_on(server, "impatient-health"):
+        with switched_on(server, "broken-grammar-trial"):
+            assert server.refusal("a", guided_regex="never tried")[0] == 503
+            wait_for_trouble(server, "/health", "new grammars cannot be tried")
+        server.wait_until_healthy()  # with no further request
 
 
 @pytest.mark.slow

@@ -161,7 +161,7 @@ async def _trial_in_process(lark: bytes) -> str:
         with contextlib.suppress(ProcessLookupError):
             process.kill()
     if process.returncode == 1:  # a Python exception, which is not the grammar's fault
-        raise OSError(errors.decode(errors="replace"))
+        raise OSError(errors.decode(errors="replace") or "its trial exited with status 1")
     if process.returncode:  # killed by a signal, at one of its limits
         return f"it is nested too deeply, or takes over {grammar_trial.CPU_SECONDS} s or 2 GiB to compile"
     return verdict.decode(errors="replace")

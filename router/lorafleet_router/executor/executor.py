@@ -14,6 +14,7 @@ from lorafleet_router.scheduler.core import Scheduler
 from lorafleet_router.scheduler.sequence import Grammar
 
 CALL_SECONDS = 120  # the timeout of each call, which may have to download an adapter
+PING_SECONDS = 120  # long enough for a new loader to start, since one that misses it is killed
 RETRY_SECONDS = 0.25  # a call may meet a shard's death first, and this gives the supervisor time to notice it too
 
 
@@ -63,7 +64,7 @@ class Executor:
     async def ping_loaders(self) -> None:
         """Returns once every node's loader has answered. One that stays silent until the timeout is replaced."""
         group = await self._supervisor.running_group()
-        await group.ping_loaders(CALL_SECONDS)
+        await group.ping_loaders(PING_SECONDS)
 
     @_retry_after_restart
     async def release_adapter(self, digest: str) -> None:
