@@ -149,13 +149,15 @@ class AdapterTraffic:
         broken = []
         failed = {}
         others = []
-        for name in dict.fromkeys([*self._open, *reversed(self._records)]):
+        records = {name: self._record(name) for name in self._open}
+        records.update(reversed(self._records.items()))
+        for name, record in records.items():
             if listed is not None and name not in listed and not self._may_be_unlisted(name):
                 continue
-            if self._last_error(name):
+            if self._last_error(name, record):
                 broken.append(name)
-            elif cause := self._record(name).latest_failure:
-                failed[name] = cause
+            elif record.latest_failure:
+                failed[name] = record.latest_failure
             else:
                 others.append(name)
         return UsedNames(broken=broken, failed=failed, others=others)
@@ -201,7 +203,7 @@ class AdapterTraffic:
             "pinned": self._registry.is_pinned(name),
             "requests": record.requests,
             "errors": record.failures,
-            "last_error": self._last_error(name),
+            "last_error": self._last_error(name, record),
         }
         if resolved := self._current(name):
             version = resolved.version
@@ -230,10 +232,10 @@ class AdapterTraffic:
                     waiting += 1
         return running, waiting
 
-    def _last_error(self, name: str) -> str | None:
+    def _last_error(self, name: str, record: AdapterRecord) -> str | None:
         resolved = self._current(name)
         update_error = resolved.update_error if resolved else ""
-        return self._record(name).error or update_error or None
+        return record.error or update_error or None
 
     def _may_be_unlisted(self, name: str) -> bool:
         """Whether a name that no source lists still matters: it holds memory, or it is the Hub's, which has no list."""

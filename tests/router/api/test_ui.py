@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.models import TEMPLATE, TinyModel, prompt
+from tests.support.models import EOS, TEMPLATE, TinyModel, prompt
 from tests.support.server import Server, body, wait_for
 from tests.support.tools import tool
 
@@ -20,6 +20,7 @@ TENANTS = '[[tenants]]\nname = "acme"\nkey = "acme-key"\nadapters = ["acme/*"]'
 ADMIN = {"Authorization": "Bearer admin-key"}
 COPIES = [f"copy-{number:03}" for number in range(500)]
 LONG_NAMES = [f"research/support-assistant-with-a-cosine-schedule/checkpoint-{step}" for step in (1000, 2000)]
+ENDLESS = {"ignore_eos": True, "logit_bias": {EOS: 100}}  # an answer without text, which is cheap to draw
 RUNNING = 4  # the index of that column in the table
 # So that tests wait less, polls come five times as often, and a test can call what the page does at intervals.
 QUICK_TIMERS = """
@@ -45,7 +46,7 @@ def model(browser, tmp_path_factory):
     for name in ("acme/one", "other", "talker"):
         model.add_adapter(name)
     (model.adapters / "talker/chat_template.jinja").write_text(TEMPLATE)
-    for name in ("an-unused-one", MARKUP, *LONG_NAMES):
+    for name in ("an-unused-one", "copy", MARKUP, *LONG_NAMES):
         model.copy_adapter("other", name)
     for name in COPIES:
         (model.adapters / name).symlink_to("other")
@@ -291,6 +292,9 @@ def test_failing_adapters_come_first_and_the_filter_ignores_case_and_outer_space
         page.get_by_label("Filter by name").fill(typed)
         expect(row_names(page)).to_have_text(found)
     expect(page.locator("#note")).to_have_text("No adapter matches the filter.")
+    page.get_by_label("Filter by name").fill("copy")  # a whole name, which 500 used ones have in theirs
+    expect(row_names(page).last).to_have_text("copy")
+    expect(page.locator("#note")).to_have_text("301 more; filter to find them.")
 
 
 def test_new_adapters_appear_and_deleted_ones_go(page, fleet, model):
@@ -383,7 +387,7 @@ def test_an_answer_keeps_its_models_name_and_is_marked_if_cut_off(page, fleet):
 
 
 def test_stop_stops_whatever_is_in_the_form(page, fleet):
-    add_to_requests(page, ignore_eos=True)
+    add_to_requests(page, **ENDLESS)
     send(page, ["base", "other"], tokens=16000)
     expect(progress(page)).to_have_text(["Streaming", "Streaming", "", ""])
     page.get_by_label("Prompt").fill("")
@@ -399,7 +403,7 @@ def test_tabs_that_stream_leave_a_connection_for_the_figures(open_tab, fleet):
     first, second = tabs = [open_tab(fleet, "admin-key") for _ in range(2)]
     queued = "Waiting for answers in other tabs to end"
     for tab, expected in zip(tabs, (["Streaming"] * 4, ["Streaming", queued, queued, queued]), strict=True):
-        add_to_requests(tab, ignore_eos=True)
+        add_to_requests(tab, **ENDLESS)
         suggestions(tab)
         send(tab, ["base"] * 4, tokens=16000)
         expect(progress(tab)).to_have_text(expected)
@@ -441,7 +445,7 @@ def test_the_figures_of_a_frozen_or_dead_server_are_dimmed_and_dated(page, fleet
     expect(page.locator("#plots")).to_contain_text("now")
     expect(page.locator("#plots")).to_have_css("opacity", "1")
 
-    add_to_requests(page, ignore_eos=True)
+    add_to_requests(page, **ENDLESS)
     send(page, ["base"], tokens=16000)
     expect(progress(page).first).to_have_text("Streaming")
     fleet.process.kill()

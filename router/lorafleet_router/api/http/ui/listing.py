@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
 from functools import lru_cache
+
+from cachetools import LRUCache
 
 from lorafleet_router.engine import Engine
 from lorafleet_router.errors import RequestError
@@ -13,6 +14,7 @@ MIN_PAUSE_SECONDS = 0.5  # between two listings
 PAUSE_FACTOR = 5  # the pause is also this many times as long as the listing took, so that open pages cost little
 MAX_PAUSE_SECONDS = 15
 REMEMBERED_TENANTS = 256
+REMEMBERED_FILTERS = 8
 WAIT_SECONDS = 0.2  # how long the poll that starts a listing waits for it
 
 
@@ -21,9 +23,10 @@ class Listing:
 
     def __init__(self, engine: Engine, tenant: Tenant) -> None:
         self.has_run = False
-        self.names: list[str] = []  # sorted
-        self.complete_names: frozenset[str] | None = None  # None unless every source was listed
-        self.trouble: str | None = "the sources are still being listed"
+        self.trouble: str | None = "the sources are still being listed"  # None if every source was listed
+        self.names = frozenset[str]()
+        self._sorted_names: list[str] = []
+        self._matches = LRUCache[str, list[str]](REMEMBERED_FILTERS)
         self._engine = engine
         self._tenant = tenant
         self._task: asyncio.Task[None] | None = None
@@ -36,15 +39,26 @@ class Listing:
         self._task = asyncio.create_task(self._list())
         await asyncio.wait([self._task], timeout=WAIT_SECONDS)
 
+    def matching(self, typed: str) -> list[str]:
+        """Sorted. Each poll asks again, and a search of 100,000 names would hold up the event loop each time."""
+        if typed not in self._matches:
+            self._matches[typed] = matching(self._sorted_names, typed)
+        return self._matches[typed]
+
+    def _take(self, sorted_names: list[str]) -> None:
+        if sorted_names is not self._sorted_names:  # the engine gives the same list until a name changes
+            self._sorted_names = sorted_names
+            self.names = frozenset(sorted_names)
+            self._matches.clear()
+
     async def _list(self) -> None:
         began = time.monotonic()
         try:
-            self.names = await self._engine.list_adapters(self._tenant)
+            self._take(await self._engine.list_adapters(self._tenant))
         except RequestError as error:
             self.trouble = error.message
         else:
             self.trouble = "; ".join(self._engine.listing_problems) or None
-        self.complete_names = None if self.trouble else frozenset(self.names)
         self.has_run = True
         ended = time.monotonic()
         self._due = ended + min(max(PAUSE_FACTOR * (ended - began), MIN_PAUSE_SECONDS), MAX_PAUSE_SECONDS)
@@ -55,7 +69,7 @@ def listing_of(engine: Engine, tenant: Tenant) -> Listing:
     return Listing(engine, tenant)
 
 
-def matching(names: Iterable[str], typed: str) -> Iterable[str]:
+def matching(names: list[str], typed: str) -> list[str]:
     """The names that contain what was typed, whatever its case and the spaces around it."""
     part = typed.strip().casefold()
-    return (name for name in names if part in name.casefold()) if part else names
+    return [name for name in names if part in name.casefold()] if part else names

@@ -44,7 +44,8 @@ async def state(http: web.Request) -> web.Response:
     engine.check_started()
     listing = listing_of(engine, tenant)
     await listing.refresh()
-    names = matching(chain([engine.settings.base_name], listing.names), http.query.get("suggest", ""))
+    typed = http.query.get("suggest", "")
+    names = chain(matching([engine.settings.base_name], typed), listing.matching(typed))
     shown = figures(engine)
     shown["tenant"] = tenant.name
     shown["suggestions"] = list(islice(names, MAX_SUGGESTIONS))

@@ -90,7 +90,7 @@ class Reply {
   /** `digest` is the adapter's version, and null for the base. */
   append(text, digest) {
     this.hasBegun = true;
-    this.#text.append(text);
+    if (text) this.#text.append(text);
     if (digest && !this.model.includes(`@${digest.slice(0, SHORT_DIGEST)}`)) {
       setText(this.#digest, `@${digest.slice(0, SHORT_DIGEST)}`);
     }
