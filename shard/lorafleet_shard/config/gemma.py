@@ -16,6 +16,7 @@ from lorafleet_shard.config.llama_like import (
     with_sliding_window,
 )
 from lorafleet_shard.config.model import ModelConfig
+from lorafleet_shard.config.per_layer_input import PerLayerInputConfig
 from lorafleet_shard.errors import ModelError
 
 GEMMA_DEFAULTS = {
@@ -88,16 +89,19 @@ def gemma4_text(config: Config) -> ModelConfig:
     if config.get("use_bidirectional_attention") == "all":
         raise ModelError("use_bidirectional_attention in config.json makes it an encoder, which cannot generate")
     base = _gemma(config | {"rope_parameters": None, "sliding_window_pattern": 6}, period=6)
-    per_layer_input_size = 0
+    blocks = []
     if config["hidden_size_per_layer_input"]:
-        per_layer_input_size = positive_size(config, "hidden_size_per_layer_input")
+        size = positive_size(config, "hidden_size_per_layer_input")
+        blocks.append(PerLayerInputConfig(size=size, vocab_size=base.vocab_size, num_layers=base.num_hidden_layers))
         if config["vocab_size_per_layer_input"] != base.vocab_size:
             raise ModelError(
                 "vocab_size_per_layer_input in config.json differs from vocab_size, which is not supported"
             )
     windows = [layer.sliding_window for layer in base.layers]
     windows[-1] = 0  # as in Transformers, whatever `layer_types` says
-    layers = [_gemma4_layer(config, index, window) for index, window in enumerate(windows)]
+    layers = [
+        replace(_gemma4_layer(config, index, window), blocks=tuple(blocks)) for index, window in enumerate(windows)
+    ]
     return replace(
         base,
         layers=_with_kv_sharing(layers, config),
@@ -106,7 +110,6 @@ def gemma4_text(config: Config) -> ModelConfig:
         use_qk_norm=True,
         use_value_norm=True,
         layer_scalars=True,
-        per_layer_input_size=per_layer_input_size,
     )
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from lorafleet_shard.config.blocks import BlockConfig
+
 
 class AttentionShape(NamedTuple):
     """The heads of an attention layer. Layers of one shape share their compiled kernels and a step's work lists."""
@@ -53,6 +55,7 @@ class LayerConfig:
     values_from_keys: bool = False  # k_proj's output serves as the values too, before its norm and RoPE
     # The float32 tensors that one sequence keeps in a recurrent layer, whatever its length. Empty for attention.
     state_shapes: tuple[tuple[int, ...], ...] = ()
+    blocks: tuple[BlockConfig, ...] = ()  # any that a Llama's layer lacks
 
     @cached_property
     def attention_shape(self) -> AttentionShape:

@@ -5,23 +5,18 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
+from lorafleet_shard.config.blocks import ABSENT, BlockConfig, BlockContext, ProjectionSpec
 from lorafleet_shard.config.layer import AttentionShape, LayerConfig
 from lorafleet_shard.config.modules import (
-    DOWN,
     FUSED_LINEARS,
     HEAD,
     K_PROJ,
-    MODEL_PROJECTION,
-    O_PROJ,
-    PER_LAYER_GATE,
-    PER_LAYER_INPUT,
-    PER_LAYER_OUTPUT,
-    PER_LAYER_PROJECTIONS,
     PROJECTIONS,
     STACKED_MODULES,
     V_PROJ,
     NormKind,
 )
+from lorafleet_shard.config.per_layer_input import PerLayerInputConfig
 from lorafleet_shard.config.quantization import QuantizationConfig, parse_quantization
 from lorafleet_shard.config.tensor_parallel import LayerPartition, divide, divide_aligned, partition_layer
 from lorafleet_shard.errors import ModelError
@@ -32,13 +27,6 @@ class ProjectionShape(NamedTuple):
 
     inputs: int
     outputs: int
-
-
-class ProjectionRanges(NamedTuple):
-    """Which of a whole projection's inputs and outputs one shard holds."""
-
-    inputs: range
-    outputs: range
 
 
 class WeightSlice(NamedTuple):
@@ -87,7 +75,6 @@ class ModelConfig:
     norm_weight_offset: int = 0  # added to every norm's weight
     sandwich_norms: bool = False  # the outputs of attention and of the MLP have norms too
     layer_scalars: bool = False  # each layer ends by multiplying the residual by a number from the checkpoint
-    per_layer_input_size: int = 0  # the width of Gemma 4's per-layer inputs; 0 for none
     embedding_scale: float = 1
     attention_scale: float = 0  # multiplies the scores; 0 for the usual 1 / sqrt(head_dim)
     logit_scale: float = 1
@@ -135,10 +122,18 @@ class ModelConfig:
             windows.setdefault(layer.attention_shape, set()).add(layer.kv_cache_spec.sliding_window)
         return windows
 
+    @cached_property
+    def per_layer_input_size(self) -> int:
+        """The width of Gemma 4's per-layer inputs; 0 for none."""
+        return next((block.size for block in self.layers[0].blocks if isinstance(block, PerLayerInputConfig)), 0)
+
     @property
-    def per_layer_input_elements(self) -> int:
-        """For one token, all layers' per-layer inputs, which are computed first, and three temporaries as wide."""
-        return (self.num_hidden_layers + 3) * self.per_layer_input_size
+    def blocks(self) -> list[tuple[BlockConfig, BlockContext]]:
+        """Those of all layers that a Llama lacks."""
+        return [(block, self.block_context(index)) for index, layer in enumerate(self.layers) for block in layer.blocks]
+
+    def block_context(self, layer: int) -> BlockContext:
+        return BlockContext(layer=layer, hidden_size=self.hidden_size, shard=self.shard, num_shards=self.num_shards)
 
     # Tensor parallelism
 
@@ -185,28 +180,34 @@ class ModelConfig:
         """The rows of the embedding and of the head that this shard holds."""
         return divide(range(self.vocab_size), self.num_shards)[self.shard]
 
-    def adds_bias(self, parts: range) -> bool:
+    def adds_bias(self, layer: int, parts: range) -> bool:
         """Whether this shard adds a linear layer's bias. A row-parallel layer is summed, so only the first does."""
-        is_row_parallel = parts in (O_PROJ, DOWN) and not self.transformers_info
-        return self.shard == 0 or not is_row_parallel
+        return self.shard == 0 or not self.projection_specs[layer][parts.start].row_parallel
 
     # The projections, which adapters may target
 
     @cached_property
+    def _linear_names(self) -> list[tuple[str, ...]]:
+        """The names of the projections that any layer has, grouped by matmul."""
+        if self.transformers_info:
+            return [(name,) for name in self.transformers_info.linears]
+        llama = [PROJECTIONS[parts.start : parts.stop] for parts in FUSED_LINEARS]
+        return llama + list(dict.fromkeys(names for block, _ in self.blocks for names in block.linears))
+
+    @cached_property
     def projections(self) -> tuple[str, ...]:
         """Their names within a layer."""
-        if self.transformers_info:
-            return tuple(self.transformers_info.linears)
-        return PROJECTIONS + PER_LAYER_PROJECTIONS if self.per_layer_input_size else PROJECTIONS
+        return tuple(name for names in self._linear_names for name in names)
 
-    @property
+    @cached_property
     def fused_linears(self) -> tuple[range, ...]:
         """The ranges of `projections` that each run as one matmul."""
-        if self.transformers_info:
-            return tuple(range(part, part + 1) for part in range(len(self.projections)))
-        if self.per_layer_input_size:
-            return *FUSED_LINEARS, PER_LAYER_GATE, PER_LAYER_OUTPUT, PER_LAYER_INPUT
-        return FUSED_LINEARS
+        return tuple(self.parts_named(*names) for names in self._linear_names)
+
+    def parts_named(self, *names: str) -> range:
+        """The range of `projections` for one group of a block's `linears`."""
+        first = self.projections.index(names[0])
+        return range(first, first + len(names))
 
     def parts_in(self, layer: int, parts: range | None = None) -> list[int]:
         """Those of these projections, or of all, that the layer has. With KV sharing, it lacks k_proj and v_proj."""
@@ -214,48 +215,46 @@ class ModelConfig:
         return [part for part in parts or range(len(shapes)) if shapes[part].outputs]
 
     @cached_property
-    def projection_ranges(self) -> tuple[tuple[ProjectionRanges, ...], ...]:
-        """The inputs and outputs that this shard holds of each projection, indexed by layer and then by part.
+    def projection_specs(self) -> tuple[tuple[ProjectionSpec, ...], ...]:
+        """What this shard holds of each projection, indexed by layer and then by part."""
+        by_name = [self._usual_projections(layer) for layer in range(self.num_hidden_layers)]
+        for block, context in self.blocks:
+            by_name[context.layer] |= block.projections(context)
+        return tuple(tuple(specs.get(name, ABSENT) for name in self.projections) for specs in by_name)
 
-        A column-parallel projection has its outputs divided among the shards, and a row-parallel one its inputs.
-        A projection that the layer lacks has neither.
-        """
-        return tuple(self._projection_ranges(layer) for layer in range(self.num_hidden_layers))
-
-    def _projection_ranges(self, layer: int) -> tuple[ProjectionRanges, ...]:
+    def _usual_projections(self, index: int) -> dict[str, ProjectionSpec]:
+        """Those of a Llama's that the layer has, or those of a Transformers class."""
+        prefix = f"layers.{index}."
         if self.transformers_info:
-            return tuple(
-                ProjectionRanges(range(inputs), divide_aligned(outputs, self.num_shards)[self.shard])
-                for inputs, outputs in self.transformers_info.linears.values()
-            )
-        heads, kv_heads, intermediate = self.partitions[layer]
-        head_dim = self.layers[layer].head_dim
+            return {
+                name: ProjectionSpec(prefix + name, range(inputs), divide_aligned(outputs, self.num_shards)[self.shard])
+                for name, (inputs, outputs) in self.transformers_info.linears.items()
+            }
+        layer = self.layers[index]
+        heads, kv_heads, intermediate = self.partitions[index]
         hidden = range(self.hidden_size)
-        queries = range(heads.start * head_dim, heads.stop * head_dim)
-        keys = range(kv_heads.start * head_dim, kv_heads.stop * head_dim)
-        shares_kv = self.layers[layer].kv_source is not None
-        kv_proj = ProjectionRanges(range(0), range(0)) if shares_kv else ProjectionRanges(hidden, keys)
-        ranges = [
-            ProjectionRanges(hidden, queries),  # q_proj
-            kv_proj,  # k_proj
-            kv_proj,  # v_proj
-            ProjectionRanges(queries, hidden),  # o_proj
-            ProjectionRanges(hidden, intermediate),  # gate_proj
-            ProjectionRanges(hidden, intermediate),  # up_proj
-            ProjectionRanges(intermediate, hidden),  # down_proj
-        ]
-        if per_layer := range(self.per_layer_input_size):  # these are small, so every shard holds all of them
-            ranges.append(ProjectionRanges(hidden, per_layer))  # per_layer_input_gate
-            ranges.append(ProjectionRanges(per_layer, hidden))  # per_layer_projection
-            ranges.append(ProjectionRanges(hidden, per_layer))  # its stretch of per_layer_model_projection
-        return tuple(ranges)
+        queries = range(heads.start * layer.head_dim, heads.stop * layer.head_dim)
+        keys = range(kv_heads.start * layer.head_dim, kv_heads.stop * layer.head_dim)
+        q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj = PROJECTIONS
+        specs = {}
+        if queries:
+            specs[q_proj] = ProjectionSpec(prefix + q_proj, hidden, queries)
+            specs[o_proj] = ProjectionSpec(prefix + o_proj, queries, hidden, row_parallel=True)
+        if queries and layer.kv_source is None:
+            specs[k_proj] = ProjectionSpec(prefix + k_proj, hidden, keys)
+            specs[v_proj] = ProjectionSpec(prefix + v_proj, hidden, keys)
+        if intermediate:
+            specs[gate_proj] = ProjectionSpec(prefix + gate_proj, hidden, intermediate)
+            specs[up_proj] = ProjectionSpec(prefix + up_proj, hidden, intermediate)
+            specs[down_proj] = ProjectionSpec(prefix + down_proj, intermediate, hidden, row_parallel=True)
+        return specs
 
     @cached_property
     def projection_shapes(self) -> tuple[tuple[ProjectionShape, ...], ...]:
-        """The sizes of `projection_ranges`, indexed alike."""
+        """The sizes of `projection_specs`, indexed alike."""
         return tuple(
-            tuple(ProjectionShape(len(inputs), len(outputs)) for inputs, outputs in layer)
-            for layer in self.projection_ranges
+            tuple(ProjectionShape(len(spec.inputs), len(spec.outputs)) for spec in layer)
+            for layer in self.projection_specs
         )
 
     def output_size(self, layer: int, parts: range) -> int:
@@ -330,20 +329,15 @@ class ModelConfig:
 
     def weight_slice(self, layer: int, part: int) -> WeightSlice:
         """Where this shard's part of a projection lies in the checkpoint."""
-        inputs, outputs = self.projection_ranges[layer][part]
-        name = self.projections[part]
-        first_row = 0
-        if part == V_PROJ and self.layers[layer].values_from_keys:  # so that no kernel need know of this
-            name = self.projections[K_PROJ]
+        specs = self.projection_specs[layer]
+        module, inputs, outputs, first_row, _ = specs[part]
+        if part == V_PROJ and self.layers[layer].values_from_keys:  # a copy, so that no kernel need know of this
+            module = specs[K_PROJ].module
         if self.stacked_checkpoint:
             for stacked_name, parts in STACKED_MODULES.items():
                 if part in parts:
-                    name = stacked_name
+                    module = f"layers.{layer}.{stacked_name}"
                     first_row = self.unsharded.output_size(layer, range(parts.start, part))
-        module = f"layers.{layer}.{name}"
-        if name == MODEL_PROJECTION:
-            module = name
-            first_row = layer * self.per_layer_input_size
         rows = range(first_row + outputs.start, first_row + outputs.stop)
         return WeightSlice(self.module_path(module), rows, inputs)
 

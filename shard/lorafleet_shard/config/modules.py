@@ -21,15 +21,6 @@ DOWN = range(6, 7)
 FUSED_LINEARS = (QKV, O_PROJ, GATE_UP, DOWN)
 K_PROJ = 1
 V_PROJ = 2
-# With Gemma 4's per-layer inputs, a layer has these further projections; see `models.per_layer_input`. The last is one
-# module of the whole model, of whose outputs each layer has its own stretch.
-MODEL_PROJECTION = "per_layer_model_projection"
-PER_LAYER_PROJECTIONS = ("per_layer_input_gate", "per_layer_projection", MODEL_PROJECTION)
-PER_LAYER_GATE = range(7, 8)
-PER_LAYER_OUTPUT = range(8, 9)
-PER_LAYER_INPUT = range(9, 10)
-PER_LAYER_EMBEDDING = "embed_tokens_per_layer"
-PER_LAYER_NORM = "per_layer_projection_norm"
 # Some checkpoints and trainers store several projections as one matrix, under these names.
 STACKED_MODULES = {"self_attn.qkv_proj": QKV, "mlp.gate_up_proj": GATE_UP}
 

@@ -13,7 +13,7 @@ from lorafleet_shard.config.quantization import QuantScheme
 from lorafleet_shard.config.quantized_sizes import matmul_scratch, quantized_bytes
 from lorafleet_shard.config.scratch import cpu as cpu_scratch
 from lorafleet_shard.config.scratch import triton as triton_scratch
-from lorafleet_shard.config.tensors import sharded_tensors, tensor_shapes
+from lorafleet_shard.config.tensors import block_elements, sharded_tensors, tensor_shapes
 
 BLOCK_TOKENS = 16  # in one block of the paged KV cache
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}  # in one element; code here calls this `item`
@@ -126,7 +126,7 @@ def _activation_elements(model_config: ModelConfig, triton: bool) -> int:
     """The activations that a forward pass holds at once, for each token."""
     attention = [3 * shape.qkv_size for shape in model_config.attention_windows]
     mlp = [4 * size for size in {layer.intermediate_size for layer in model_config.layers}]
-    throughout = 6 * model_config.hidden_size + model_config.per_layer_input_elements
+    throughout = 6 * model_config.hidden_size + block_elements(model_config)
     if triton:  # PyTorch's allocator gives one layer's memory to the next
         return throughout + max(attention) + max(mlp)
     return throughout + sum(attention) + sum(mlp)  # the CPU back end keeps buffers of each width
@@ -149,11 +149,10 @@ def _weight_bytes(model_config: ModelConfig, dtype: str, triton: bool) -> int:
     biases = sum(
         model_config.output_size(layer, parts)
         for layer, parts in product(range(model_config.num_hidden_layers), model_config.biased_linears)
-        if model_config.adds_bias(parts)
+        if model_config.adds_bias(layer, parts)
     )
     total = item * (embedding_and_head + norms + biases)
-    # Every shard holds the whole table of per-layer embeddings.
-    total += item * model_config.vocab_size * model_config.num_hidden_layers * model_config.per_layer_input_size
+    total += sum(block.weight_bytes(context, item) for block, context in model_config.blocks)
     if model_config.layer_scalars:
         total += 4 * model_config.num_hidden_layers
     for (_, rows, columns), scheme, whole_inputs, _ in _projections(model_config):

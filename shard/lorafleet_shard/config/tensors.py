@@ -7,9 +7,6 @@ from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.config.modules import (
     EMBEDDING,
     HEAD,
-    MODEL_PROJECTION,
-    PER_LAYER_EMBEDDING,
-    PER_LAYER_NORM,
     QK_NORMS,
     STACKED_MODULES,
     TOWER_PREFIXES,
@@ -36,9 +33,8 @@ def tensor_shapes(model_config: ModelConfig) -> Mapping[str, tuple[int, ...]]:
     shapes = {"model.embed_tokens.weight": table, "model.norm.weight": (hidden_size,)}
     if not model_config.tie_word_embeddings:
         shapes["lm_head.weight"] = table
-    if size := model_config.per_layer_input_size:
-        shapes[f"model.{PER_LAYER_EMBEDDING}.weight"] = (model_config.vocab_size, model_config.num_hidden_layers * size)
-        shapes[f"model.{PER_LAYER_NORM}.weight"] = (size,)
+    for block, context in model_config.blocks:
+        shapes |= block.tensor_shapes(context)
     for index, layer in enumerate(model_config.layers):
         for norm in model_config.layer_norms.values():
             shapes[f"model.layers.{index}.{norm}.weight"] = (hidden_size,)
@@ -61,6 +57,11 @@ def qk_norms(model_config: ModelConfig, layer: int) -> tuple[str, ...]:
     return QK_NORMS if model_config.layers[layer].kv_source is None else QK_NORMS[:1]
 
 
+def block_elements(model_config: ModelConfig) -> int:
+    """For each token, the activations of the blocks that a Llama lacks. Layers with equal blocks reuse their memory."""
+    return sum(block.activation_elements(context) for block, context in dict(model_config.blocks).items())
+
+
 def unused_prefixes(model_config: ModelConfig) -> tuple[str, ...]:
     """The tensors that a checkpoint or an adapter may hold though they play no part in text, as in Transformers."""
     sharing = [index for index, layer in enumerate(model_config.layers) if layer.kv_source is not None]
@@ -77,8 +78,7 @@ def target_modules(model_config: ModelConfig) -> dict[str, list[Projection]]:
     for index, layer in enumerate(model_config.layers):
         own_parts = [part for part in model_config.parts_in(index) if part != V_PROJ or not layer.values_from_keys]
         for part in own_parts:
-            name = model_config.projections[part]
-            module = name if name == MODEL_PROJECTION else f"layers.{index}.{name}"
+            module = model_config.projection_specs[index][part].module
             targets.setdefault(module, []).append(Projection(index, part))
         for name, parts in STACKED_MODULES.items():
             if not model_config.transformers_info and set(parts) <= set(own_parts):

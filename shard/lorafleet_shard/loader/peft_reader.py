@@ -17,13 +17,12 @@ from lorafleet_shard.config.modules import (
     EMBEDDING,
     HEAD,
     K_PROJ,
-    MODEL_PROJECTION,
-    PER_LAYER_NORM,
     QK_NORMS,
     V_PROJ,
     NormKind,
     strip_wrappers,
 )
+from lorafleet_shard.config.per_layer_input import PER_LAYER_NORM
 from lorafleet_shard.config.tensors import Projection, qk_norms, target_modules, tensor_shapes, unused_prefixes
 from lorafleet_shard.errors import AdapterError
 from lorafleet_shard.kernels import expand_to_qkv
@@ -107,7 +106,7 @@ class PeftAdapter:
             return
         shapes = [model_config.projection_shapes[layer][part] for layer, part in projections]
         outputs = [shape.outputs for shape in shapes]
-        in_layer = None if module == MODEL_PROJECTION else projections[0].layer
+        in_layer = projections[0].layer if module.startswith("layers.") else None
         lora, lora_bias = self._read_lora(module, in_layer, shapes[0].inputs, sum(outputs))
         if lora:
             # The projections of a stacked module share its A, and each gets its own rows of B.

@@ -59,7 +59,7 @@ class LoRAWeights:
         own = LoRAWeights(self.vocab_size, affines=dict(self.affines), embed_and_head=self.embed_and_head)
         for module, lora in self.loras.items():
             layer, part = divmod(module, len(model_config.projections))
-            inputs, outputs = model_config.projection_ranges[layer][part]
+            _, inputs, outputs, *_ = model_config.projection_specs[layer][part]
             own.loras[module] = LoRALayerWeights(
                 lora_a=lora.lora_a[:, inputs.start : inputs.stop],
                 lora_b=lora.lora_b[outputs.start : outputs.stop],
@@ -78,8 +78,8 @@ class LoRAWeights:
 def _shard_affine(affine: Tensor, model_config: ModelConfig, layer: int, parts: range) -> Tensor:
     """From (2, all outputs of these projections) to (2, this shard's outputs of them)."""
     pieces = affine.split([model_config.unsharded.projection_shapes[layer][part].outputs for part in parts], 1)
-    ranges = [model_config.projection_ranges[layer][part].outputs for part in parts]
+    ranges = [model_config.projection_specs[layer][part].outputs for part in parts]
     own = torch.cat([piece[:, held.start : held.stop] for piece, held in zip(pieces, ranges, strict=True)], 1)
-    if not model_config.adds_bias(parts):
+    if not model_config.adds_bias(layer, parts):
         own[1] = 0  # every shard's output goes into a sum here, so only the shard that adds the bias adds the shift
     return own

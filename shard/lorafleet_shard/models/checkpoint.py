@@ -16,7 +16,7 @@ from lorafleet_shard.config.modules import strip_wrappers
 from lorafleet_shard.config.tensors import tensor_shapes, unused_prefixes
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels import LinearMethod, Matmul
-from lorafleet_shard.models.linear import fused_matmul
+from lorafleet_shard.models.linear import ConcatenatedMatmul, fused_matmul
 from lorafleet_shard.quantization.formats import QuantizedReader, StoredTensors, open_matrix, quantize
 from lorafleet_shard.quantization.weight import QuantizedWeight
 
@@ -41,6 +41,7 @@ class Checkpoint:
 
         With no folder the weights are random, but the same at every start, so that answers continue after a restart.
         """
+        self.mixes_formats = False  # whether any `matmul` so far has joined matrices of different formats
         self._folder = folder
         self._model_config = model_config
         self._device = device
@@ -77,7 +78,9 @@ class Checkpoint:
             return reader.quantized(rows, columns) if reader else self.tensor(name, rows, columns)
 
         matrices = [read(f"{module}.weight", rows, columns) for module, rows, columns in slices]
-        return fused_matmul(matrices, bias, linear_method, self._dtype, checked=self._self_check)
+        matmul = fused_matmul(matrices, bias, linear_method, self._dtype, checked=self._self_check)
+        self.mixes_formats |= isinstance(matmul, ConcatenatedMatmul)
+        return matmul
 
     def __contains__(self, name: str) -> bool:
         return strip_wrappers(name) in self._locations

@@ -5,6 +5,7 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.layer import AttentionShape
 from lorafleet_shard.config.lora_layout import LoRALayout
 from lorafleet_shard.config.model import ModelConfig
+from lorafleet_shard.config.tensors import block_elements
 
 GRAPH_TOKENS = 2048  # the largest step that gets a CUDA graph
 # Up to this many tokens, a graph runs the LoRA kernels on a second stream, so that they overlap the base matmuls.
@@ -47,7 +48,7 @@ def graph_pool_bytes(model_config: ModelConfig, layout: LoRALayout, item: int) -
     widest_qkv = max(layer.attention_shape.qkv_size for layer in model_config.layers)
     widest_mlp = max(layer.intermediate_size for layer in model_config.layers)
     per_token = item * (5 * model_config.hidden_size + widest_qkv + 3 * widest_mlp) + SHRINK_BYTES
-    per_token += item * model_config.per_layer_input_elements
+    per_token += item * block_elements(model_config)
     return GRAPH_TOKENS * per_token + partial_bytes(model_config) + split_shrink_bytes(model_config, layout)
 
 
