@@ -1,5 +1,6 @@
 """Where adapters come from: folders, S3 and the Hugging Face Hub. A name reaches nothing outside them."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -13,6 +14,8 @@ TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"  # the only file that
 FILES = (CONFIG, *WEIGHTS, *TEXT_FILES, TOOL_TEMPLATE, "tokenizer.json", "added_tokens.json")
 MAX_SIDE_FILE_BYTES = 64 << 20  # for each file other than the weights
 MAX_DEPTH = 8  # the folders in an adapter's name
+# One part of a name. It has no leading dot, no control character and no surrogate.
+SAFE_PART = re.compile(r"(?!\.)[^/\x00-\x1f\ud800-\udfff]+")
 # Files count as settled once none has changed for this long. Before that, a trainer may have written the new weights
 # but not yet the new config, and the two can look valid together.
 SETTLE_SECONDS = 1
@@ -75,6 +78,4 @@ def is_safe(name: str) -> bool:
     Refusing leading dots covers "..", and also the hidden folders of tools and of Kubernetes volumes.
     """
     parts = name.split("/")
-    if any(char < " " or "\ud800" <= char <= "\udfff" for char in name):  # control characters and surrogates
-        return False
-    return len(parts) <= MAX_DEPTH and all(part and not part.startswith(".") for part in parts)
+    return len(parts) <= MAX_DEPTH and all(map(SAFE_PART.fullmatch, parts))

@@ -8,16 +8,15 @@ again. Even asking for 100,000 times is too slow for every listing. A large tree
 - after REREAD_SECONDS, it reads every folder, since a mounted bucket may never change a folder's time.
 """
 
-import heapq
 import math
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from lorafleet_shard.loader.sources import CONFIG, MAX_DEPTH, WEIGHTS, is_safe
+from lorafleet_shard.loader.sources import CONFIG, MAX_DEPTH, SAFE_PART, WEIGHTS
 
 SMALL_TREE = 500  # folders; up to this many are all read for each listing
 WATCHED_FOLDERS = 2000  # checked by every listing
@@ -51,15 +50,15 @@ class FolderIndex:
 
     def first_names(self, limit: int) -> Sequence[str]:
         """Reads no more folders than it takes to find so many adapters."""
-        return list(islice(self._walk(ROOT, {}), limit))
+        folders: dict[str, _Folder] = {}
+        return list(islice((name for name in self._walk(ROOT, folders) if folders[name].is_adapter), limit))
 
     def names(self) -> Sequence[str]:
         with self._lock:
             now = time.monotonic()
             if len(self._folders) <= SMALL_TREE or now - self._reread_at >= REREAD_SECONDS:
                 self._folders = {}
-                self._add(ROOT)
-                self._summarize()
+                self._summarize(self._add(ROOT))
                 self._reread_at = self._swept_at = time.monotonic()
             elif now - self._swept_at >= SWEEP_SECONDS:
                 self._update(list(self._folders))
@@ -70,7 +69,7 @@ class FolderIndex:
 
     def _update(self, names: list[str]) -> None:
         """Reads those of these folders again that have changed."""
-        has_changed = False
+        changed = []
         for name in names:
             known = self._folders.get(name)
             if known is None or self._is_current(name, known):
@@ -78,41 +77,41 @@ class FolderIndex:
             folder = self._folders[name] = self._read(name, self._folders)
             if folder._replace(changed_at=known.changed_at) == known:
                 continue
-            has_changed = True
+            changed.append(name)
+            gone = set(known.children)
+            new = set(folder.children)
             # If the name now leads to another folder, as after a link was switched, nothing below it can be kept.
-            kept = set(known.children) & set(folder.children) if folder.identity == known.identity else set()
-            for child in known.children:
-                if child not in kept:
-                    self._remove(child)
-            for child in folder.children:
-                if child not in kept:
-                    self._add(child)
-        if has_changed:
-            self._summarize()
+            if folder.identity == known.identity:
+                gone, new = gone - new, new - gone
+            for child in gone:
+                self._remove(child)
+            for child in new:
+                changed += self._add(child)
+        if changed:
+            self._summarize({*self._watched, *changed} & self._folders.keys())
 
-    def _summarize(self) -> None:
-        """Works out the adapters' names, and which folders to watch."""
-        self._names = sorted(name for name, folder in self._folders.items() if folder.is_adapter)
-        self._watched = heapq.nlargest(WATCHED_FOLDERS, self._folders, key=self._likelihood_of_change)
+    def _summarize(self, candidates: Iterable[str]) -> None:
+        """Works out the adapters' names, and which of the candidates to watch."""
+        self._names = sorted([name for name, folder in self._folders.items() if folder.is_adapter])
+        self._watched = sorted(candidates, key=self._likelihood_of_change)[-WATCHED_FOLDERS:]
 
     def _likelihood_of_change(self, name: str) -> tuple[bool, bool, bool, float]:
         """The root ranks first, then folders that hold adapters or are about to be one, and then the newest."""
         folder = self._folders[name]
         return name == ROOT, folder.identity is not None, not folder.is_adapter, folder.changed_at
 
-    def _add(self, name: str) -> None:
-        for _ in self._walk(name, self._folders):
-            pass
+    def _add(self, name: str) -> list[str]:
+        """Reads a folder and all below it, and returns their names."""
+        return list(self._walk(name, self._folders))
 
     def _remove(self, name: str) -> None:
         for child in self._folders.pop(name).children:
             self._remove(child)
 
     def _walk(self, name: str, folders: dict[str, _Folder]) -> Iterator[str]:
-        """Reads a folder and all below it into `folders`, and yields each adapter as soon as it is found."""
+        """Reads a folder and all below it into `folders`, and yields each name as it goes."""
         folder = folders[name] = self._read(name, folders)
-        if folder.is_adapter:
-            yield name
+        yield name
         for child in folder.children:
             yield from self._walk(child, folders)
 
@@ -133,7 +132,12 @@ class FolderIndex:
             return _Folder()
         identity = (status.st_dev, status.st_ino)
         prefix = f"{name}/" if name else ""
-        children = [prefix + entry.name for entry in entries if _may_be_folder(entry) and is_safe(entry.name)]
+        # Any link counts as a folder. Following it here would be slow, and it may lead to one later.
+        children = [
+            prefix + entry.name
+            for entry in entries
+            if (entry.is_symlink() or entry.is_dir()) and SAFE_PART.fullmatch(entry.name)
+        ]
         if children and (prefix.count("/") >= MAX_DEPTH or _is_above(identity, name, folders)):
             children = []
         return _Folder(
@@ -142,11 +146,6 @@ class FolderIndex:
             is_adapter=name != ROOT and not ADAPTER_FILES.isdisjoint(entry.name for entry in entries),
             children=sorted(children) or (),
         )
-
-
-def _may_be_folder(entry: os.DirEntry[str]) -> bool:
-    """Any link counts. Following it here would be slow, and it may lead to a folder later."""
-    return entry.is_dir(follow_symlinks=False) or entry.is_symlink()
 
 
 def _is_above(identity: tuple[int, int], name: str, folders: dict[str, _Folder]) -> bool:
