@@ -21,6 +21,7 @@ TEMPORARY = [
     "{}.7aBc09Ef",
     "{}_.gstmp",
     "{}.tmp",
+    ".{}.4711",
     ".syncthing.{}.tmp",
     ".tmpQ7zK1a",
     ".cache/huggingface/download/x=.e3b0c4.incomplete",

@@ -15,6 +15,7 @@ from lorafleet_shard.loader.sources import FILES
 
 ABANDONED_SECONDS = 30  # a temporary file that has not changed for this long is left from a copy that died
 ADAPTER_FILE = "|".join(re.escape(Path(name).name) for name in FILES)
+SUFFIXES = r".*te?mp|part(\..*)?|filepart|download|crdownload|incomplete"
 # The names of temporary files, in which `target` is the name that the file will get.
 TEMPORARY_NAMES = [
     # With these, any file counts, since the copier may turn to optimizer.pt between the weights and the tokenizer.
@@ -22,7 +23,8 @@ TEMPORARY_NAMES = [
     re.compile(r"(?P<target>.+?)(\.[a-z0-9]{8})?\.partial"),  # rclone
     # With these, only an adapter's own files count, since a log that is written for ever could have such a name.
     re.compile(rf"(?P<target>{ADAPTER_FILE})\.[0-9A-Fa-f]{{8}}"),  # aws s3, boto3
-    re.compile(rf"(.*[.-])?(?P<target>{ADAPTER_FILE})_?\.(.*te?mp|(file)?part(\..*)?|(cr)?download|incomplete)"),
+    re.compile(rf"\.(?P<target>{ADAPTER_FILE})\.(?!sw.$).+"),  # any hidden twin but an editor's swap file
+    re.compile(rf"(.*\.)?(?P<target>{ADAPTER_FILE})_?\.({SUFFIXES})"),  # gsutil, Syncthing, browsers, scripts
     re.compile(r"\.tmp[A-Za-z0-9]{6}"),  # safetensors
 ]
 HF_DOWNLOADS = ".cache/huggingface/download"  # where `hf download --local-dir` keeps its temporary files
