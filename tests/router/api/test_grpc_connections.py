@@ -1,6 +1,7 @@
 """How gRPC's connections live and end: the real port and the real client, with their timers shortened."""
 
 import asyncio
+import contextlib
 from collections import Counter
 
 import pytest
@@ -8,18 +9,19 @@ import pytest
 import lorafleet
 from lorafleet.client.connection import CHANNEL_OPTIONS
 from lorafleet_proto import inference_pb2 as api
-from lorafleet_proto import inference_pb2_grpc
 from lorafleet_router.api.grpc import listener
+from lorafleet_router.api.grpc.service import Inference
 from lorafleet_router.config import Settings
 from lorafleet_router.engine import Engine
 from lorafleet_router.lifetime import Lifetime
 from tests.support.proxy import Proxy
 from tests.support.server import wait_for
 
+MAX_CONNECTIONS = 20
 QUICK_PINGS = {"grpc.keepalive_time_ms": 100, "grpc.keepalive_timeout_ms": 500, "grpc.http2.ping_timeout_ms": 500}
 
 
-class Replica(inference_pb2_grpc.InferenceServicer):
+class Replica(Inference):
     """Answers with its port. The prompt "wait" gets no byte until `release` is set, like a call in a long queue."""
 
     def __init__(self):
@@ -27,7 +29,8 @@ class Replica(inference_pb2_grpc.InferenceServicer):
         self.release = asyncio.Event()
         self.ended = asyncio.Event()
 
-    async def Generate(self, request, context):
+    async def Generate(self, context):
+        request = api.GenerateRequest.FromString(await context.read())
         if request.prompt == "wait":
             self.waiting.set()
             try:
@@ -46,7 +49,8 @@ def run(monkeypatch):
             replicas = [Replica(), Replica()]
             for replica in replicas:
                 monkeypatch.setattr(listener, "Inference", lambda _, replica=replica: replica)
-                replica.listener = listener.GrpcListener(Engine(Settings("base", grpc_port=0), None), "127.0.0.1")
+                engine = Engine(Settings("base", grpc_port=0), None)
+                replica.listener = listener.GrpcListener(engine, "127.0.0.1", MAX_CONNECTIONS)
                 await replica.listener.start(lifetime)
                 replica.port = replica.listener.port
             await scenario(*replicas)
@@ -141,5 +145,25 @@ def test_the_silent_call_of_a_client_that_is_gone_is_cancelled(run, monkeypatch)
                 network.flowing.clear()
                 await replica.ended.wait()
                 call.cancel()
+
+    run(scenario)
+
+
+def test_connections_beyond_grpcs_part_of_the_open_file_limit_are_closed(run):
+    async def is_kept(reader):
+        """The server begins a connection that it keeps with its HTTP/2 settings."""
+        try:
+            return bool(await reader.read(1))
+        except ConnectionError:
+            return False
+
+    async def scenario(replica, _):
+        kept = []
+        with contextlib.ExitStack() as connections:
+            for _ in range(MAX_CONNECTIONS + 5):
+                reader, writer = await asyncio.open_connection("127.0.0.1", replica.port)
+                connections.callback(writer.close)
+                kept.append(await is_kept(reader))
+        assert kept == [True] * MAX_CONNECTIONS + [False] * 5
 
     run(scenario)
