@@ -51,15 +51,24 @@ async def read_object(request: web.Request, takes_a_place: bool = True) -> Json:
     """
     _check_size(request.content_length or 0)
     engine = request.app[ENGINE]
-    with engine.receive(authenticate(request), request[REPORT], takes_a_place) as reservation:
-        try:
-            body = await _read_bytes(request, reservation)
-        except TimeoutError:
-            seconds = engine.settings.client_timeout
-            raise RequestError(408, f"the body did not arrive within {seconds:g} s (--client-timeout)") from None
-        except (web.RequestPayloadError, HttpProcessingError) as error:
-            raise RequestError(400, f"the body is not valid JSON: {error}") from None
+    try:
+        if _is_small_and_whole(request):  # as most are; admission then checks the limits soon enough
+            body = request.content.read_nowait()
+        else:
+            with engine.receive(authenticate(request), request[REPORT], takes_a_place) as reservation:
+                body = await _read_bytes(request, reservation)
+    except TimeoutError:
+        seconds = engine.settings.client_timeout
+        raise RequestError(408, f"the body did not arrive within {seconds:g} s (--client-timeout)") from None
+    except (web.RequestPayloadError, HttpProcessingError) as error:
+        raise RequestError(400, f"the body is not valid JSON: {error}") from None
     return {name: value for name, value in json_object(body).items() if value is not None}
+
+
+def _is_small_and_whole(request: web.Request) -> bool:
+    """Whether the body came with its headers, and needs no reservation."""
+    is_small = 0 < (request.content_length or 0) <= SMALL_BODY_BYTES and "Content-Encoding" not in request.headers
+    return is_small and request.content.is_eof()
 
 
 async def _read_bytes(request: web.Request, reservation: Reservation) -> bytes:
