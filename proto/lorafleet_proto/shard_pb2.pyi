@@ -117,7 +117,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoReply(_message.Message):
-    __slots__ = ("summary", "vocab_size", "context", "block_tokens", "default_rows", "default_prefill_tokens", "default_memory_limit", "free_memory", "sizes", "dtype", "device")
+    __slots__ = ("summary", "vocab_size", "context", "block_tokens", "default_rows", "default_prefill_tokens", "default_memory_limit", "free_memory", "sizes", "dtype", "device", "windows", "short_rope_context")
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
@@ -129,6 +129,8 @@ class InfoReply(_message.Message):
     SIZES_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
+    WINDOWS_FIELD_NUMBER: _ClassVar[int]
+    SHORT_ROPE_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     summary: str
     vocab_size: int
     context: int
@@ -140,13 +142,17 @@ class InfoReply(_message.Message):
     sizes: Sizes
     dtype: str
     device: str
-    def __init__(self, summary: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context: _Optional[int] = ..., block_tokens: _Optional[int] = ..., default_rows: _Optional[int] = ..., default_prefill_tokens: _Optional[int] = ..., default_memory_limit: _Optional[int] = ..., free_memory: _Optional[int] = ..., sizes: _Optional[_Union[Sizes, _Mapping]] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ...) -> None: ...
+    windows: _containers.RepeatedScalarFieldContainer[int]
+    short_rope_context: int
+    def __init__(self, summary: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context: _Optional[int] = ..., block_tokens: _Optional[int] = ..., default_rows: _Optional[int] = ..., default_prefill_tokens: _Optional[int] = ..., default_memory_limit: _Optional[int] = ..., free_memory: _Optional[int] = ..., sizes: _Optional[_Union[Sizes, _Mapping]] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., windows: _Optional[_Iterable[int]] = ..., short_rope_context: _Optional[int] = ...) -> None: ...
 
 class Sizes(_message.Message):
-    __slots__ = ("weights", "block", "page", "scratch_fixed", "scratch_per_token", "scratch_per_row", "scratch_per_position", "scratch_per_row_block", "scratch_per_page")
+    __slots__ = ("weights", "block", "page", "grouped_block", "state", "scratch_fixed", "scratch_per_token", "scratch_per_row", "scratch_per_position", "scratch_per_row_block", "scratch_per_page")
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_FIELD_NUMBER: _ClassVar[int]
     PAGE_FIELD_NUMBER: _ClassVar[int]
+    GROUPED_BLOCK_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
     SCRATCH_FIXED_FIELD_NUMBER: _ClassVar[int]
     SCRATCH_PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     SCRATCH_PER_ROW_FIELD_NUMBER: _ClassVar[int]
@@ -156,16 +162,18 @@ class Sizes(_message.Message):
     weights: int
     block: int
     page: int
+    grouped_block: int
+    state: int
     scratch_fixed: int
     scratch_per_token: int
     scratch_per_row: int
     scratch_per_position: int
     scratch_per_row_block: int
     scratch_per_page: int
-    def __init__(self, weights: _Optional[int] = ..., block: _Optional[int] = ..., page: _Optional[int] = ..., scratch_fixed: _Optional[int] = ..., scratch_per_token: _Optional[int] = ..., scratch_per_row: _Optional[int] = ..., scratch_per_position: _Optional[int] = ..., scratch_per_row_block: _Optional[int] = ..., scratch_per_page: _Optional[int] = ...) -> None: ...
+    def __init__(self, weights: _Optional[int] = ..., block: _Optional[int] = ..., page: _Optional[int] = ..., grouped_block: _Optional[int] = ..., state: _Optional[int] = ..., scratch_fixed: _Optional[int] = ..., scratch_per_token: _Optional[int] = ..., scratch_per_row: _Optional[int] = ..., scratch_per_position: _Optional[int] = ..., scratch_per_row_block: _Optional[int] = ..., scratch_per_page: _Optional[int] = ...) -> None: ...
 
 class Capacity(_message.Message):
-    __slots__ = ("rows", "prefill_tokens", "context", "block_tokens", "blocks", "pages", "slots", "snapshots")
+    __slots__ = ("rows", "prefill_tokens", "context", "block_tokens", "blocks", "pages", "slots", "snapshots", "windows", "short_rope_context")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
@@ -174,6 +182,8 @@ class Capacity(_message.Message):
     PAGES_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    WINDOWS_FIELD_NUMBER: _ClassVar[int]
+    SHORT_ROPE_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     rows: int
     prefill_tokens: int
     context: int
@@ -182,7 +192,9 @@ class Capacity(_message.Message):
     pages: int
     slots: int
     snapshots: int
-    def __init__(self, rows: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., context: _Optional[int] = ..., block_tokens: _Optional[int] = ..., blocks: _Optional[int] = ..., pages: _Optional[int] = ..., slots: _Optional[int] = ..., snapshots: _Optional[int] = ...) -> None: ...
+    windows: _containers.RepeatedScalarFieldContainer[int]
+    short_rope_context: int
+    def __init__(self, rows: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., context: _Optional[int] = ..., block_tokens: _Optional[int] = ..., blocks: _Optional[int] = ..., pages: _Optional[int] = ..., slots: _Optional[int] = ..., snapshots: _Optional[int] = ..., windows: _Optional[_Iterable[int]] = ..., short_rope_context: _Optional[int] = ...) -> None: ...
 
 class ProbeReply(_message.Message):
     __slots__ = ("scratch",)
@@ -436,7 +448,7 @@ class Load(_message.Message):
     def __init__(self, digest: _Optional[str] = ..., slot: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ..., name: _Optional[str] = ..., unread: bool = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("row", "sequence", "slot", "sampling", "adapter_start", "rules", "scores", "tokens")
+    __slots__ = ("row", "sequence", "slot", "sampling", "adapter_start", "rules", "scores", "tokens", "long_rope")
     ROW_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
@@ -445,6 +457,7 @@ class Start(_message.Message):
     RULES_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LONG_ROPE_FIELD_NUMBER: _ClassVar[int]
     row: int
     sequence: int
     slot: int
@@ -453,10 +466,19 @@ class Start(_message.Message):
     rules: Rules
     scores: bool
     tokens: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, row: _Optional[int] = ..., sequence: _Optional[int] = ..., slot: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., adapter_start: _Optional[int] = ..., rules: _Optional[_Union[Rules, _Mapping]] = ..., scores: bool = ..., tokens: _Optional[_Iterable[int]] = ...) -> None: ...
+    long_rope: bool
+    def __init__(self, row: _Optional[int] = ..., sequence: _Optional[int] = ..., slot: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., adapter_start: _Optional[int] = ..., rules: _Optional[_Union[Rules, _Mapping]] = ..., scores: bool = ..., tokens: _Optional[_Iterable[int]] = ..., long_rope: bool = ...) -> None: ...
+
+class StateCopy(_message.Message):
+    __slots__ = ("row", "snapshot")
+    ROW_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    row: int
+    snapshot: int
+    def __init__(self, row: _Optional[int] = ..., snapshot: _Optional[int] = ...) -> None: ...
 
 class StepRequest(_message.Message):
-    __slots__ = ("epoch", "step", "loads", "starts", "new_blocks", "rows", "positions", "counts", "samples", "tokens", "evicted_grammars")
+    __slots__ = ("epoch", "step", "loads", "starts", "new_blocks", "rows", "positions", "counts", "samples", "tokens", "evicted_grammars", "restores", "saves")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     LOADS_FIELD_NUMBER: _ClassVar[int]
@@ -468,6 +490,8 @@ class StepRequest(_message.Message):
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     EVICTED_GRAMMARS_FIELD_NUMBER: _ClassVar[int]
+    RESTORES_FIELD_NUMBER: _ClassVar[int]
+    SAVES_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     step: int
     loads: _containers.RepeatedCompositeFieldContainer[Load]
@@ -479,7 +503,9 @@ class StepRequest(_message.Message):
     samples: _containers.RepeatedScalarFieldContainer[bool]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     evicted_grammars: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., loads: _Optional[_Iterable[_Union[Load, _Mapping]]] = ..., starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., new_blocks: _Optional[_Iterable[int]] = ..., rows: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[bool]] = ..., tokens: _Optional[_Iterable[int]] = ..., evicted_grammars: _Optional[_Iterable[int]] = ...) -> None: ...
+    restores: _containers.RepeatedCompositeFieldContainer[StateCopy]
+    saves: _containers.RepeatedCompositeFieldContainer[StateCopy]
+    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., loads: _Optional[_Iterable[_Union[Load, _Mapping]]] = ..., starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., new_blocks: _Optional[_Iterable[int]] = ..., rows: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[bool]] = ..., tokens: _Optional[_Iterable[int]] = ..., evicted_grammars: _Optional[_Iterable[int]] = ..., restores: _Optional[_Iterable[_Union[StateCopy, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[StateCopy, _Mapping]]] = ...) -> None: ...
 
 class TopLogprobs(_message.Message):
     __slots__ = ("tokens", "logprobs")

@@ -76,7 +76,7 @@ class RoundingBackend:
         rotated = torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], 2)
         q, k = self._round(rotated).split([num_heads, num_kv_heads], 1)
         cache = self._workspace.kv_caches[attention.layer]
-        cache[:, batch.slot_mapping] = torch.stack([k, v]).to(self._dtype)
+        cache[:, batch.slot_mapping[0]] = torch.stack([k, v]).to(self._dtype)
 
         past = np.arange(batch.positions.max() + 1)
         slot_mapping = self._blocks[batch.rows.repeat(batch.query_lens)][:, past // BLOCK_TOKENS] * BLOCK_TOKENS

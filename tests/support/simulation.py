@@ -1,4 +1,4 @@
-"""The real scheduler against a fake shard whose tokens depend on every block and page that a row reads."""
+"""The real scheduler against a fake shard whose tokens depend on every block, state and page that a row reads."""
 
 import zlib
 from array import array
@@ -6,6 +6,7 @@ from collections import Counter, deque
 
 from lorafleet_proto import LAST_SAMPLED
 from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.scheduler.blocks import blocks_to_run
 from lorafleet_router.scheduler.core import Scheduler
 from lorafleet_router.scheduler.sequence import BASE, Failure, Sequence
 
@@ -31,24 +32,50 @@ def checksum(*values):
     return zlib.crc32(repr(values).encode())
 
 
-def solo_run(adapter, prompt, new, ends):
+def visible(position, window):
+    """The earlier positions that a token attends to."""
+    return range(max(0, position + 1 - window) if window else 0, position)
+
+
+def solo_run(capacity, adapter, prompt, new, ends):
     """The tokens that a sequence gives when it runs alone, and so must give whatever else happens."""
+    windows = capacity.windows or [0]
     tokens = list(prompt)
     cache = []
     for _ in range(new):
+        if len(tokens) == capacity.short_rope_context + 1:
+            cache = []
+        long_rope = 0 < capacity.short_rope_context < len(tokens)
         for token in tokens[len(cache) :]:
-            cache.append(checksum(cache, token, adapter.digest))
+            past = [cache[p] + group for group, window in enumerate(windows) for p in visible(len(cache), window)]
+            state = cache[-1] if cache and capacity.snapshots else 0
+            cache.append(checksum(past, state, token, adapter.digest, long_rope))
         tokens.append(cache[-1] % VOCAB)
         if tokens[-1] in ends:
             break
     return tokens[len(prompt) :]
 
 
+def longest_context(capacity):
+    """The longest sequence that a budget would allow. If all layers slide, that is thrice what the cache holds."""
+    windows = capacity.windows or [0]
+
+    def fits(length):
+        needed = sum(blocks_to_run(length, window, capacity.prefill_tokens, BLOCK) for window in windows)
+        return needed <= capacity.blocks * len(windows)
+
+    return next(filter(fits, range(3 * capacity.blocks * BLOCK, 0, -BLOCK)))
+
+
 class FakeShard:
     """Applies steps as a shard does, with a checksum for each key and value, and asserts that no writes race."""
 
-    def __init__(self):
-        self.kv = {}  # by block and position in it, a checksum of the token, all before it and the adapter
+    def __init__(self, capacity):
+        self.windows = capacity.windows or [0]
+        self.is_recurrent = bool(capacity.snapshots)
+        self.kv = {}  # by block and position in it, its group plus a checksum of the token and all that it has read
+        self.states = {}  # by row, the checksum of its last token
+        self.snapshots = {}
         self.pages = {}  # by page, the digest of the adapter in it
         self.slots = {}  # by LoRA slot, its pages
         self.grammars = {}  # by id, the key of each that is compiled
@@ -72,9 +99,12 @@ class FakeShard:
             self.grammars.pop(grammar_id, None)
         for start in step.starts:
             self.rows[start.row] = {"start": start, "blocks": {}, "last": None}
-        triples = step.new_blocks
-        for row, index, block in zip(triples[0::3], triples[1::3], triples[2::3], strict=True):
-            self.rows[row]["blocks"][index] = block
+        width = 2 + len(self.windows)
+        for first in range(0, len(step.new_blocks), width):
+            row, index, *blocks = step.new_blocks[first : first + width]
+            self.rows[row]["blocks"][index] = blocks
+        for restore in step.restores:
+            self.states[restore.row] = self.snapshots[restore.snapshot]
         result = pb.StepResult(epoch=step.epoch, step=step.step)
         tokens = iter(step.tokens)
         writers = {}
@@ -82,18 +112,28 @@ class FakeShard:
             row = self.rows[number]
             slot = row["start"].slot
             weights = "+".join(sorted({self.pages[page] for page in self.slots[slot]})) if slot else ""
-            cells = [(row["blocks"][p // BLOCK], p % BLOCK) for p in range(first + count)]
+            cells = [[(block, p % BLOCK) for block in row["blocks"][p // BLOCK]] for p in range(first + count)]
             for position in range(first, first + count):
-                assert writers.setdefault(cells[position][0], number) == number, "a block has two writers"
                 token = next(tokens)
                 if token == LAST_SAMPLED:
                     token = row["last"]
-                self.kv[cells[position]] = checksum([self.kv.get(cell) for cell in cells[:position]], token, weights)
+                past = [
+                    self.kv.get(cells[p][group])
+                    for group, window in enumerate(self.windows)
+                    for p in visible(position, window)
+                ]
+                state = self.states.get(number) if position and self.is_recurrent else 0
+                self.states[number] = checksum(past, state, token, weights, row["start"].long_rope)
+                for group, cell in enumerate(cells[position]):
+                    assert writers.setdefault(cell[0], number) == number, "a block has two writers"
+                    self.kv[cell] = self.states[number] + group
             if samples:
-                row["last"] = self.kv[cells[-1]] % VOCAB
+                row["last"] = self.states[number] % VOCAB
                 result.sequences.append(row["start"].sequence)
                 result.tokens.append(row["last"])
                 result.logprobs.append(0)
+        for save in step.saves:
+            self.snapshots[save.snapshot] = self.states[save.row]
         slots = {self.rows[number]["start"].slot for number in step.rows}
         self.reads[step.step] = slots, {page for slot in slots if slot for page in self.slots[slot]}
         self.results.append(result)
@@ -102,10 +142,13 @@ class FakeShard:
 class Simulation:
     """Drives a scheduler and a fake shard event by event, and checks each token against a run alone."""
 
-    def __init__(self, rows=4, prefill_tokens=16, blocks=32, pages=2, slots=2):
+    def __init__(self, rows=4, prefill_tokens=16, blocks=32, pages=2, slots=2, **model):
+        """`model` has any of `Capacity`'s windows, snapshots and short_rope_context."""
         sizes = {"rows": rows, "prefill_tokens": prefill_tokens, "blocks": blocks, "pages": pages, "slots": slots}
-        self.scheduler = Scheduler(pb.Capacity(context=blocks * BLOCK, block_tokens=BLOCK, **sizes))
-        self.shard = FakeShard()
+        capacity = pb.Capacity(block_tokens=BLOCK, **sizes, **model)
+        capacity.context = longest_context(capacity)
+        self.scheduler = Scheduler(capacity)
+        self.shard = FakeShard(capacity)
         self.steps = 0
         self.crashes = 0
         self.compiles = []  # those under way: the grammar, its id and the shard that was asked
@@ -118,7 +161,7 @@ class Simulation:
     def submit(self, adapter=BASE, prompt=(1, 2, 3), new=4, ends=frozenset(), **fields):
         """Submits a sequence of up to `new` new tokens, and returns its id."""
         number = len(self.expected)
-        self.expected[number] = solo_run(adapter, prompt, new, ends)
+        self.expected[number] = solo_run(self.scheduler.capacity, adapter, prompt, new, ends)
         self.tokens[number] = []
         self.scheduler.submit(
             make_sequence(
@@ -171,7 +214,7 @@ class Simulation:
 
     def lose_shard(self):
         stale = self.shard.results
-        self.shard = FakeShard()
+        self.shard = FakeShard(self.scheduler.capacity)
         self.crashes += 1
         self._receive(self.scheduler.shards_lost("planted"))
         for result in stale:
@@ -188,12 +231,13 @@ class Simulation:
     def drain(self):
         """Runs until every request has ended, which must happen within a bound.
 
-        Every admission yields a token, so the worst case is a whole prefill and a load for each token.
+        Every admission yields a token, so the worst case is a whole prefill and a load for each token. A
+        window may make each chunk wait for the one before, and snapshots add two chunks.
         """
         scheduler = self.scheduler
         chunks = scheduler.capacity.context // scheduler.capacity.prefill_tokens + 1
         tokens_left = sum(sequence.max_length - len(sequence.tokens) for sequence in scheduler.sequences.values())
-        for _ in range(4 + (chunks + 8) * tokens_left):
+        for _ in range(4 + (2 * chunks + 10) * tokens_left):
             if not (scheduler.sequences or scheduler.in_flight or self.shard.loads):
                 break
             self.tick()
@@ -203,17 +247,25 @@ class Simulation:
         assert not scheduler.queues.tenants.members
 
     def check_allocators(self):
-        """Every block, row, page, slot and sequence is in exactly one place, and every count agrees with that."""
+        """Every block, snapshot, row, page, slot and sequence is in exactly one place, and all counts agree."""
         scheduler = self.scheduler
         blocks = scheduler.blocks
         pages = scheduler.pages
         allocations = scheduler.running.values()
-        held = Counter(block for allocation in allocations for block in allocation.blocks)
+        tables = [table for allocation in allocations for table in allocation.tables]
+        held = Counter(block for table in tables for block in table.blocks[table.first :])
         assert held == {block: count for block, count in enumerate(blocks._holders) if count}, "block holders"
         assert sorted([*held, *blocks._free, *blocks._idle]) == list(range(1, blocks.count + 1))
         for allocation in allocations:
-            for block in allocation.blocks[allocation.scheduled // BLOCK :]:
-                assert held[block] == 1 and block not in blocks._hashes, "a shared block would be written"
+            for table, window in zip(allocation.tables, blocks.windows, strict=True):
+                for block in table.blocks[allocation.scheduled // BLOCK :]:
+                    assert held[block] == 1 and block not in blocks._keys, "a shared block would be written"
+                if window:
+                    assert (allocation.confirmed_blocks - table.first - 1) * BLOCK < window, "a passed block is held"
+        snapshots = scheduler.snapshots
+        being_saved = [save.snapshot for sent in scheduler.in_flight for save in sent.saves]
+        places = sorted([*snapshots._free, *snapshots._cached.values(), *being_saved])
+        assert places == list(range(snapshots.count)), "snapshots"
         taken_rows = [allocation.row for allocation in allocations]
         assert sorted(taken_rows + scheduler._rows) == list(range(scheduler.capacity.rows))
         taken_pages = [page for resident in pages.resident.values() for page in resident.pages]

@@ -12,6 +12,7 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.admission.sequences import last_occurrence
 from lorafleet_router.scheduler.core import Scheduler
 from lorafleet_router.scheduler.sequence import BASE, Adapter, Failure, Sequence
+from lorafleet_shard.config.cache_groups import group_layers
 from lorafleet_shard.loader.service import Loader
 from lorafleet_shard.models import load_model_config
 from lorafleet_shard.models.interface import load_model
@@ -36,6 +37,15 @@ CAPACITY = {
     "pages": 1024,
     "slots": 8,
 }
+
+
+def capacity_for(model_config):
+    """CAPACITY, with what a budget would add for the model's windows, recurrent layers and LongRoPE."""
+    return CAPACITY | {
+        "windows": [group.window for group in group_layers(model_config)],
+        "snapshots": 8 if any(layer.state_shapes for layer in model_config.layers) else 0,
+        "short_rope_context": model_config.short_rope_context,
+    }
 
 
 def make_device(backend, model_config, dtype="float32"):
@@ -68,8 +78,8 @@ class Stack:
 
     def __init__(self, model, backend, dtype="float32", quantize="", **capacity):
         self.model = model
-        self.capacity = pb.Capacity(**CAPACITY | capacity)
         model_config = load_model_config(model.folder, quantize)
+        self.capacity = pb.Capacity(**capacity_for(model_config) | capacity)
         self.device = make_device(backend, model_config, dtype)
         linear_method = choose_backend(self.device)[0]
         self.decoder = load_model(model_config, model.folder, self.device, linear_method, Collectives())

@@ -84,7 +84,7 @@ class EngineCore:
             weights_bytes=budget.weights,
             scratch_bytes=budget.scratch,
             adapter_pool_bytes=budget.adapters,
-            kv_cache_bytes=budget.kv,
+            kv_cache_bytes=budget.kv + budget.states,
         )
 
     def stats(self) -> EngineStats:
@@ -95,7 +95,7 @@ class EngineCore:
             requests_waiting=max(0, self.limiter.open_requests - running),
             totals=replace(scheduler.totals),
             block_tokens=scheduler.blocks.tokens,
-            kv_blocks=scheduler.blocks.count,
+            kv_blocks=scheduler.capacity.blocks,
             kv_blocks_in_use=scheduler.blocks.in_use,
             kv_blocks_taken=scheduler.blocks.taken,
             adapter_pages=scheduler.pages.count,

@@ -1,4 +1,4 @@
-"""Divides the memory limit into weights, scratch, adapters and KV, and explains the result. No I/O.
+"""Divides the memory limit into weights, scratch, adapters, KV and recurrent states, and explains the result.
 
 Every default is worked out from one number, `target_blocks`, which is the size of the KV cache that it would suit. The
 batch size, the context, the adapter pool and the cache itself each grow with it, up to their own caps. A binary search
@@ -6,7 +6,7 @@ finds the largest target whose budget fits, so a higher limit never gives less o
 """
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,12 +14,14 @@ from typing import Any
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.config import Settings, flag, format_size
 from lorafleet_router.errors import StartError
+from lorafleet_router.scheduler.blocks import blocks_to_run
 
 POOL_PER_KV_BYTE = 0.4  # the adapter pool's default size, for each byte of KV cache
 # The bounds of the pool's default size, as fractions of the memory limit.
 MAX_POOL_FRACTION = 0.2
 MIN_POOL_FRACTION = MAX_POOL_FRACTION / 32
 KV_TOKENS_PER_ROW = 256  # rows with less cache than this would mostly pre-empt each other
+SNAPSHOTS_PER_ROW = 2  # of recurrent state: one from a prompt, and one from its answer
 ROW_MULTIPLE = 8  # a default batch size above this is rounded down to a multiple of it
 MIN_CONTEXT = 128  # tokens; the default context shrinks no further to fit the memory limit
 MAX_KV_TOKENS = 1 << 30
@@ -36,6 +38,7 @@ class MemoryBudget:
     scratch: int
     adapters: int
     kv: int
+    states: int  # of recurrent layers: each row's, and the snapshots
     capacity: pb.Capacity
     max_input: int  # tokens in a prompt
     context_flag: str | None  # what to raise for a longer context; None if the model itself is the limit
@@ -43,7 +46,7 @@ class MemoryBudget:
 
     @property
     def total(self) -> int:
-        return self.weights + self.scratch + self.adapters + self.kv
+        return self.weights + self.scratch + self.adapters + self.kv + self.states
 
     def table(self) -> str:
         """The budget as the log and the errors show it."""
@@ -54,8 +57,10 @@ class MemoryBudget:
             ("scratch", self.scratch, f"steps of {capacity.rows:,} rows and {capacity.prefill_tokens:,} prompt tokens"),
             ("adapters", self.adapters, f"{capacity.pages:,} pages"),
             ("KV cache", self.kv, f"{kv_tokens:,} tokens; {capacity.context:,} for one request"),
-            ("total", self.total, f"of a limit of {format_size(self.limit)}"),
         ]
+        if self.states:
+            lines.append(("states", self.states, f"of {capacity.rows:,} rows, and {capacity.snapshots:,} snapshots"))
+        lines.append(("total", self.total, f"of a limit of {format_size(self.limit)}"))
         rows = (f"  {name:<9}{format_size(size):>12}  {remark}".rstrip() for name, size, remark in lines)
         return "\n".join(["Memory budget:", *rows, *(f"  Note: {note}" for note in self.notes)])
 
@@ -149,18 +154,59 @@ def _pool_bytes(settings: Settings, info: pb.InfoReply, target_blocks: int) -> f
     limit = _limit(settings, info)
     if settings.adapter_memory_fraction is not None:
         return limit * settings.adapter_memory_fraction
-    in_proportion = POOL_PER_KV_BYTE * target_blocks * info.sizes.block
+    in_proportion = POOL_PER_KV_BYTE * target_blocks * _block_bytes(settings, info)
     return min(max(in_proportion, limit * MIN_POOL_FRACTION), limit * MAX_POOL_FRACTION)
 
 
-def _step_size(settings: Settings, info: pb.InfoReply, target_blocks: int) -> tuple[int, int]:
-    """The most rows, and the most prompt tokens, in one step."""
-    rows = max(1, target_blocks * info.block_tokens // KV_TOKENS_PER_ROW)
+def _windows(settings: Settings, info: pb.InfoReply) -> list[int]:
+    """Of the KV cache groups. Groups cost some padding, so there are none unless a request can outgrow a window."""
+    context = settings.max_total_tokens or info.context
+    return list(info.windows) if any(0 < window < context for window in info.windows) else []
+
+
+def _block_bytes(settings: Settings, info: pb.InfoReply) -> int:
+    return info.sizes.grouped_block if _windows(settings, info) else info.sizes.block
+
+
+def _default_rows(info: pb.InfoReply, kv_tokens: int) -> int:
+    rows = max(1, kv_tokens // KV_TOKENS_PER_ROW)
     if rows > ROW_MULTIPLE:
         rows -= rows % ROW_MULTIPLE
-    rows = min(rows, info.default_rows)
-    prefill = max(info.block_tokens, info.default_prefill_tokens * rows // info.default_rows)
-    return settings.max_batch_size or rows, settings.max_batch_prefill_tokens or prefill
+    return min(rows, info.default_rows)
+
+
+def _prefill_tokens(settings: Settings, info: pb.InfoReply, rows: float) -> int:
+    """The most prompt tokens in a step. By default, that is in proportion to its rows."""
+    share = min(max(rows, 1), info.default_rows) / info.default_rows
+    return settings.max_batch_prefill_tokens or max(info.block_tokens, int(info.default_prefill_tokens * share))
+
+
+def _step_size(settings: Settings, info: pb.InfoReply, target_blocks: int) -> tuple[int, int, int]:
+    """The most rows and the most prompt tokens in one step, and the snapshots of recurrent state."""
+    rows = _default_rows(info, target_blocks * info.block_tokens)
+    prefill = _prefill_tokens(settings, info, rows)
+    if not info.sizes.state:
+        return settings.max_batch_size or rows, prefill, 0
+    # States are large. So that they leave room for long requests, each row also gets as many bytes of KV cache.
+    states_that_match = target_blocks * _block_bytes(settings, info) // info.sizes.state
+    rows = min(rows, _default_rows(info, states_that_match * KV_TOKENS_PER_ROW))
+    return settings.max_batch_size or rows, prefill, SNAPSHOTS_PER_ROW * rows
+
+
+def _blocks_for(settings: Settings, info: pb.InfoReply, context: int, prefill: int) -> int:
+    """The size of the smallest KV cache that can run one sequence of this length, in steps of `prefill` tokens."""
+    windows = _windows(settings, info) or [0]
+    blocks = sum(blocks_to_run(context, window, prefill, info.block_tokens) for window in windows)
+    return math.ceil(blocks / len(windows))
+
+
+def _context_in(settings: Settings, info: pb.InfoReply, blocks: int, prefill: int) -> int:
+    """The longest sequence that a KV cache of this size can run. Sliding windows make that more than it holds."""
+    if not _windows(settings, info):
+        return blocks * info.block_tokens
+    lengths = range(0, info.context + info.block_tokens, info.block_tokens)
+    fitting = bisect_right(lengths, blocks, key=lambda length: _blocks_for(settings, info, length, prefill))
+    return lengths[fitting - 1]
 
 
 def _divide(settings: Settings, info: pb.InfoReply, extra_scratch: int, target_blocks: int) -> MemoryBudget:
@@ -168,25 +214,30 @@ def _divide(settings: Settings, info: pb.InfoReply, extra_scratch: int, target_b
     sizes = info.sizes
     block_tokens = info.block_tokens
     limit = _limit(settings, info)
-    rows, prefill = _step_size(settings, info, target_blocks)
+    rows, prefill, snapshots = _step_size(settings, info, target_blocks)
     pool_bytes = _pool_bytes(settings, info, target_blocks)
     pages = int(pool_bytes) // sizes.page
 
     max_blocks = (settings.max_batch_total_tokens or MAX_KV_TOKENS) // block_tokens
     wanted_context = settings.max_total_tokens or info.context
     min_context = settings.max_total_tokens or max(MIN_CONTEXT, (settings.max_input_length or 0) + 1)
+    # A sliding window also needs blocks for a step's prompt tokens. Those are counted for rows that are not rounded.
+    # Otherwise, a higher limit that just made the steps larger would shorten the context.
+    unrounded_prefill = _prefill_tokens(settings, info, rows=target_blocks * block_tokens / KV_TOKENS_PER_ROW)
+    largest_prefill = _prefill_tokens(settings, info, rows=info.default_rows)
     # A request's context is the smallest of three bounds. Each is listed under the flag that would raise it, if any.
     wanted_context_flag = flag("max_total_tokens") if wanted_context < info.context else None
     bounds = {
         wanted_context_flag: wanted_context,
-        flag("max_batch_total_tokens"): max_blocks * block_tokens,
-        flag("memory_limit"): max(min_context, target_blocks * block_tokens),
+        flag("max_batch_total_tokens"): _context_in(settings, info, max_blocks, largest_prefill),
+        flag("memory_limit"): max(min_context, _context_in(settings, info, target_blocks, unrounded_prefill)),
     }
     context_flag, context = min(bounds.items(), key=lambda bound: bound[1])
     context_blocks = math.ceil(context / block_tokens)
+    blocks_for_one = _blocks_for(settings, info, context, unrounded_prefill)
     # The cache holds one whole context at the least. It stops at twice what all rows could hold at once, which leaves
     # plenty for prefix caching.
-    blocks = max(context_blocks, min(target_blocks, max_blocks, 2 * rows * context_blocks))
+    blocks = max(blocks_for_one, min(target_blocks, max_blocks, 2 * rows * context_blocks))
 
     scratch = extra_scratch + sizes.scratch_fixed + pages * sizes.scratch_per_page
     scratch += (rows + prefill) * sizes.scratch_per_token + rows * sizes.scratch_per_row
@@ -214,13 +265,17 @@ def _divide(settings: Settings, info: pb.InfoReply, extra_scratch: int, target_b
         blocks=blocks,
         pages=pages,
         slots=min(pages, MAX_SLOTS),
+        snapshots=snapshots,
+        windows=_windows(settings, info),
+        short_rope_context=info.short_rope_context,
     )
     return MemoryBudget(
         limit=limit,
         weights=sizes.weights,
         scratch=scratch,
         adapters=pages * sizes.page,
-        kv=blocks * sizes.block,
+        kv=blocks * _block_bytes(settings, info),
+        states=(1 + rows + snapshots) * sizes.state,  # one more takes the writes of padding
         capacity=capacity,
         max_input=min(settings.max_input_length or context, context - 1),
         context_flag=context_flag,

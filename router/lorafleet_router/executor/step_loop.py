@@ -182,7 +182,8 @@ class StepLoop:
         for output in outputs:
             if isinstance(output, SequenceOutput) and (group := self._groups.pop(output.sequence, None)):
                 for sequence in reversed(group[1:]):
-                    sequence.block_hashes = group[0].block_hashes[:]
+                    if not group[0].long_rope:  # its first token may have changed its hashes, and the others lack that
+                        sequence.block_hashes = group[0].block_hashes[:]
                     self.scheduler.submit(sequence, first=True)
 
     def _measure(self, step: pb.StepRequest) -> None:

@@ -3,7 +3,7 @@
 A sequence either waits in its adapter's queue, or runs with an `Allocation`. The rules:
 
 1. A row of the batch, KV blocks for all known tokens and a hold on the adapter's pages are allocated together or not
-   at all. A waiting sequence holds nothing, whether it is new or pre-empted.
+   at all. A sliding window gets only enough blocks to pass over those tokens. A waiting sequence holds nothing.
 2. What is freed accumulates for the sequence at the front, which others may pass only a bounded number of times. If it
    stalls for MAX_STALLED_STEPS, a running sequence is pre-empted. So is one when a decode finds no free KV block.
 3. The victim is the youngest sequence of the most-served tenant's most-served adapter. It must have yielded a token, so
@@ -11,9 +11,10 @@ A sequence either waits in its adapter's queue, or runs with an `Allocation`. Th
 4. `_end` alone ends a sequence, and `_free` alone returns what it held.
 5. Only the adapters of the first LOOKAHEAD queues are loaded, and never in place of one that is ahead of them.
 6. Two steps are in flight (asynchronous scheduling). The shard applies them in order, so a row, block or page may be
-   handed on while an earlier step still uses it. Only a step's result adds tokens or puts blocks in the prefix cache.
+   handed on while an earlier step still uses it. Only a step's result adds tokens, or adds to the prefix cache.
 7. An adapter is copied to the device beside the steps. The copy waits for those in flight unless it is marked `unread`.
 8. A sequence starts only while the shard has its grammar compiled. Otherwise its queue waits, and others go on.
+9. With recurrent layers, a sequence starts only at position 0, or from a snapshot of exactly the position of its hit.
 """
 
 from collections import deque
@@ -24,9 +25,11 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.scheduler.blocks import BlockAllocator
 from lorafleet_router.scheduler.crash_bisector import CrashBisector
 from lorafleet_router.scheduler.grammars import GrammarCache
+from lorafleet_router.scheduler.long_rope import choose_rope_factors
 from lorafleet_router.scheduler.pages import PageAllocator
 from lorafleet_router.scheduler.queues import FairQueues
 from lorafleet_router.scheduler.sequence import BASE, Allocation, Failure, Grammar, Sequence, SequenceOutput
+from lorafleet_router.scheduler.snapshots import Save, SnapshotCache
 from lorafleet_router.scheduler.step_builder import StepEntry, fill_step
 
 STEPS_IN_FLIGHT = 2
@@ -53,10 +56,11 @@ class InFlightStep(NamedTuple):
 
     step: int
     entries: list[StepEntry]
+    saves: list[Save]
 
 
 class Scheduler:
-    """Owns the queues and the allocators of rows, KV blocks and adapter pages, and builds each step from them."""
+    """Owns the queues and the allocators of rows, KV blocks, snapshots and adapter pages, and builds each step."""
 
     def __init__(self, capacity: pb.Capacity) -> None:
         self.sequences: dict[int, Sequence] = {}
@@ -111,6 +115,10 @@ class Scheduler:
         logprobs = dict(zip(ids, result.logprobs[:], strict=True))
         tops = dict(result.top)
         failures = dict(result.failures)
+        if sent.saves:
+            self.snapshots.finish_saves(
+                sent.saves, lambda one: self.running.get(one.sequence.id) is one and one.sequence.id not in failures
+            )
         outputs: list[SequenceOutput | Failure] = []
         block_tokens = self.blocks.tokens
         bisector = self._bisector
@@ -128,9 +136,8 @@ class Scheduler:
                 if end == len(sequence.tokens):
                     sequence.scores = None  # the prompt's logprobs are complete
             full_blocks = end // block_tokens
-            if allocation.published < full_blocks:
-                self.blocks.publish(sequence, allocation.blocks, allocation.published, full_blocks)
-                allocation.published = full_blocks
+            if allocation.confirmed_blocks < full_blocks:
+                self.blocks.advance(allocation, end)
                 self._charge(allocation)
             if end != len(sequence.tokens):
                 continue  # a chunk before the prompt's last samples nothing
@@ -144,6 +151,8 @@ class Scheduler:
                 finish = "length"
             if finish:
                 self._end(sequence)
+            elif end + 1 == allocation.max_length:  # LongRoPE's long factors now apply, also to all earlier positions
+                self._put_back(allocation)
             elif sequence.crashes or bisector.groups:
                 self._clear_suspect(allocation)
             top = tops.get(sequence_id) if tops else None
@@ -174,7 +183,8 @@ class Scheduler:
     def resize(self, capacity: pb.Capacity) -> list[Failure]:
         """Starts with empty allocators, so nothing may be running. Fails the sequences that no longer fit."""
         self.capacity = capacity
-        self.blocks = BlockAllocator(capacity.blocks, capacity.block_tokens)
+        self.blocks = BlockAllocator(capacity)
+        self.snapshots = SnapshotCache(capacity.snapshots, capacity.block_tokens)
         self.pages = PageAllocator(capacity.pages, capacity.slots)
         self._rows = list(range(capacity.rows - 1, -1, -1))
         return [
@@ -203,21 +213,20 @@ class Scheduler:
             self.totals.steps += 1
             if blocked:
                 self.queues.of(blocked).stalled += 1
-        self.in_flight.append(InFlightStep(self._step, entries))
+        saves = self.snapshots.begin_saves(step, entries) if self.snapshots.count else []
+        self.in_flight.append(InFlightStep(self._step, entries, saves))
         self._step += 1
         return step
 
     def _append_blocks(self) -> None:
-        """Gives a block to each sequence that is about to pass the end of its last one. Pre-empts if none is free."""
-        block_tokens = self.blocks.tokens
-        at_edge = [one for one in self.running.values() if not one.scheduled % block_tokens]
-        needy = [one for one in at_edge if one.scheduled == len(one.blocks) * block_tokens and one.decodes]
+        """Gives blocks to each sequence that is about to pass the end of its last. Pre-empts if too few are free."""
+        needy = [one for one in self.running.values() if one.scheduled == one.covered and one.decodes]
         for allocation in needy:
-            while allocation.sequence.id in self.running and not self.blocks.available:
+            while allocation.sequence.id in self.running and self.blocks.available < len(allocation.tables):
                 if not self._preempt(list(self.running.values())):
                     return  # nothing may be pre-empted until a step in flight has yielded its tokens
             if allocation.sequence.id in self.running:
-                allocation.blocks.append(self.blocks.take())
+                self.blocks.append(allocation)
 
     def _admit(self, step: pb.StepRequest) -> Sequence | None:
         """Starts waiting sequences while the step has room for prompt tokens.
@@ -230,7 +239,7 @@ class Scheduler:
         prefill_budget = self.capacity.prefill_tokens - sum(one.prefill_end - one.scheduled for one in prefilling)
         while (order := self._load_adapters(step)) and prefill_budget > 0:
             for candidate in self._candidates(order):
-                if allocation := self._allocate(candidate):
+                if allocation := self._allocate(candidate, step):
                     prefill_budget -= allocation.prefill_end - allocation.scheduled
                     for overtaken in order[: order.index(candidate)]:
                         self.queues.of(overtaken).passed += 1
@@ -290,28 +299,36 @@ class Scheduler:
             candidates += [sequence for sequence in order if sequence.adapter is BASE]
         return candidates
 
-    def _allocate(self, sequence: Sequence) -> Allocation | None:
+    def _allocate(self, sequence: Sequence, step: pb.StepRequest) -> Allocation | None:
         if not self._rows or not self.pages.is_ready(sequence.adapter.digest):
             return None
+        max_length = choose_rope_factors(sequence, self.capacity.short_rope_context)
+        kv_hit = self.blocks.longest_hit(sequence)
+        hit = self.snapshots.longest_hit(sequence, kv_hit, self.blocks) if self.snapshots.count else kv_hit
+        if not self.blocks.can_ever_hold(sequence, hit):
+            hit = 0
         # A spare block for each running sequence keeps their next tokens from pre-empting this one at once.
-        allocated = self.blocks.allocate(sequence, spare=len(self.running))
-        if not allocated:
+        tables = self.blocks.allocate(sequence, hit, spare=len(self.running))
+        if not tables:
             return None
-        blocks, cached_blocks = allocated
         length = len(sequence.tokens)
-        cached = cached_blocks * self.blocks.tokens
+        cached = hit * self.blocks.tokens
         allocation = Allocation(
             sequence=sequence,
             row=self._rows.pop(),
             slot=self.pages.hold(sequence.adapter.digest),
-            blocks=blocks,
+            tables=tables,
+            covered=self.blocks.covered(tables),
+            max_length=max_length,
             prefill_end=length,
             scheduled=cached,
-            published=cached_blocks,
+            confirmed_blocks=hit,
             charged=cached,
             grammar_id=self.grammars.ids[sequence.grammar.key] if sequence.grammar else 0,
         )
         self.running[sequence.id] = allocation
+        if self.snapshots.count:
+            self.snapshots.start(step, allocation, hit, kv_hit)
         if sequence.scores is not None:  # a shard that died may have sent some of the prompt's logprobs
             sequence.scores.Clear()
         self.queues.start(sequence)
@@ -378,5 +395,5 @@ class Scheduler:
         self._charge(allocation)
         del self.running[allocation.sequence.id]
         self._rows.append(allocation.row)
-        self.blocks.release(allocation.blocks)
+        self.blocks.release(allocation.tables)
         self.pages.release(allocation.sequence.adapter.digest)

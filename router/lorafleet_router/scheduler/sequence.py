@@ -41,8 +41,19 @@ class Sequence:
     grammar: Grammar | None = None  # it starts only while the shard has this compiled
     scores: pb.Scores | None = None  # if given, this is filled with the prompt's logprobs before the first token
     block_hashes: list[bytes] = field(default_factory=list)  # of its full blocks, as far as they have been needed
+    long_rope: bool = False  # it has outgrown LongRoPE's short factors
     cached_tokens: int | None = None  # what the prefix cache saved when it first ran; None until then
     crashes: int = 0  # shards that died in its steps since its last good decode
+
+
+@dataclass(slots=True, eq=False)
+class BlockTable:
+    """A sequence's KV blocks in one KV cache group."""
+
+    blocks: list[int]
+    first: int  # the index of the first that it holds; a sliding window has passed those before
+    hit: int  # leading blocks that it found in the prefix cache
+    published: int  # leading blocks that have been offered to the prefix cache
 
 
 @dataclass(slots=True, eq=False)
@@ -50,15 +61,19 @@ class Allocation:
     """All that a running sequence holds. Each admission makes a new one, which is how a stale result is told apart."""
 
     sequence: Sequence
-    row: int  # in the shard's persistent batch
+    row: int  # in the shard's persistent batch. The row has its recurrent state, if the model has one
     slot: int  # its adapter's LoRA slot
-    blocks: list[int]  # its block table
+    tables: list[BlockTable]  # one for each KV cache group
+    covered: int  # positions for which every table has had a block
+    max_length: int  # at which the sequence ends or, with LongRoPE, must be prefilled again
     prefill_end: int  # the sequence's length when it was admitted
     scheduled: int  # positions that are cached, or in a step that has been sent
-    published: int  # leading blocks that have been offered to the prefix cache
+    confirmed_blocks: int  # leading blocks that results have shown to be full
     charged: int  # leading tokens that were cached, or that count against its queue
     grammar_id: int = 0  # under which the shard has the sequence's grammar
     sent_blocks: int = 0  # leading blocks that the shard has been told of
+    save_positions: list[int] = field(default_factory=list)  # in the prompt, where its state has yet to be saved
+    answer_snapshot: bytes = b""  # the key of the latest snapshot from within its answer
 
     @property
     def has_yielded(self) -> bool:
@@ -67,7 +82,7 @@ class Allocation:
     @property
     def decodes(self) -> bool:
         """Whether it needs a decode step: it is past its prompt, and the token in flight, if any, is not its last."""
-        return self.prefill_end <= self.scheduled < self.sequence.max_length - 1
+        return self.prefill_end <= self.scheduled < self.max_length - 1
 
 
 @dataclass(slots=True)  # much quicker to make than a named tuple

@@ -21,18 +21,18 @@ def fill_step(step: pb.StepRequest, running: Iterable[Allocation], capacity: pb.
         sequence = allocation.sequence
         start = allocation.scheduled
         # The first test is `Allocation.decodes`, written out to save a call for every row.
-        if allocation.prefill_end <= start < sequence.max_length - 1 and start < len(allocation.blocks) * block_tokens:
+        if allocation.prefill_end <= start < allocation.max_length - 1 and start < allocation.covered:
             end = start + 1
             # If the step that samples this token is still in flight, the shard fills the token in by itself.
             tokens.append(sequence.tokens[start] if start < len(sequence.tokens) else LAST_SAMPLED)
-        elif start < allocation.prefill_end and prefill_budget:
-            end = min(allocation.prefill_end, start + prefill_budget)
+        elif start < allocation.prefill_end and start < allocation.covered and prefill_budget:
+            end = min(allocation.prefill_end, allocation.covered, start + prefill_budget, *allocation.save_positions)
             prefill_budget -= end - start
             tokens += sequence.tokens[start:end]
         else:
             continue
-        if allocation.sent_blocks < len(allocation.blocks):
-            _add_row_changes(step, allocation)
+        if allocation.sent_blocks * block_tokens < allocation.covered:
+            _add_row_changes(step, allocation, allocation.covered // block_tokens)
         allocation.scheduled = end
         entries.append((allocation, end))
         columns += (allocation.row, start, end - start, end >= allocation.prefill_end)
@@ -43,7 +43,7 @@ def fill_step(step: pb.StepRequest, running: Iterable[Allocation], capacity: pb.
     return entries
 
 
-def _add_row_changes(step: pb.StepRequest, allocation: Allocation) -> None:
+def _add_row_changes(step: pb.StepRequest, allocation: Allocation, num_blocks: int) -> None:
     """Tells the shard what it does not yet know of this row: that a new sequence has it, and any new blocks."""
     if not allocation.sent_blocks:
         sequence = allocation.sequence
@@ -54,12 +54,17 @@ def _add_row_changes(step: pb.StepRequest, allocation: Allocation) -> None:
             slot=allocation.slot,
             sampling=sequence.sampling,
             adapter_start=sequence.adapter_start,
+            long_rope=sequence.long_rope,
             rules=sequence.rules,
             scores=wants_prompt_logprobs,
             tokens=sequence.tokens if wants_prompt_logprobs or sequence.rules is not None else None,
         )
         if allocation.grammar_id:
             start.rules.grammar.id = allocation.grammar_id
-    for index in range(allocation.sent_blocks, len(allocation.blocks)):
-        step.new_blocks.extend((allocation.row, index, allocation.blocks[index]))
-    allocation.sent_blocks = len(allocation.blocks)
+    changes: list[int] = []
+    for index in range(allocation.sent_blocks, num_blocks):
+        changes += (allocation.row, index)
+        for table in allocation.tables:
+            changes.append(table.blocks[index])
+    step.new_blocks.extend(changes)
+    allocation.sent_blocks = num_blocks

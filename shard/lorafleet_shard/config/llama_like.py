@@ -18,7 +18,7 @@ ROPE_TYPES = {
     "dynamic": (),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": ("factor",),
-    "longrope": ("short_factor",),
+    "longrope": ("short_factor", "long_factor"),
     "proportional": (),
 }
 # Each supported `hidden_act`, and whether it is GELU rather than SiLU.
@@ -73,8 +73,6 @@ def llama_like(config: Config, partial_rope: bool = False) -> ModelConfig:
     max_model_len = positive_size(config, "max_position_embeddings")
     if (activation := config.get("hidden_act", "silu")) not in IS_GELU:
         raise ModelError(f"hidden_act {activation!r} in config.json is not supported; these are: {', '.join(IS_GELU)}")
-    if rope["rope_type"] == "longrope":  # past this length, Transformers rotates all earlier positions by other angles
-        max_model_len = min(max_model_len, rope["original_max_position_embeddings"])
     if rope["rope_type"] == "yarn":  # Qwen's instructions add the scaling and leave max_position_embeddings as it was
         max_model_len = max(max_model_len, int(rope["original_max_position_embeddings"] * rope["factor"]))
     return ModelConfig(
@@ -113,8 +111,9 @@ def rope_parameters(config: Config, max_model_len: int, head_dim: int) -> Config
             f"partial_rotary_factor in config.json makes {rotary_dim} of a head's {head_dim} elements turn"
         )
     if rope["rope_type"] == "longrope":
-        if not isinstance(rope["short_factor"], list) or len(rope["short_factor"]) != rotary_dim // 2:
-            raise ModelError(f"short_factor in config.json must be a list of {rotary_dim // 2} numbers")
+        for name in ("short_factor", "long_factor"):
+            if not isinstance(rope[name], list) or len(rope[name]) != rotary_dim // 2:
+                raise ModelError(f"{name} in config.json must be a list of {rotary_dim // 2} numbers")
         rope.setdefault("factor", max_model_len / rope["original_max_position_embeddings"])
     return rope
 

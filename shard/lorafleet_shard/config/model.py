@@ -135,6 +135,13 @@ class ModelConfig:
     def block_context(self, layer: int) -> BlockContext:
         return BlockContext(layer=layer, hidden_size=self.hidden_size, shard=self.shard, num_shards=self.num_shards)
 
+    @property
+    def short_rope_context(self) -> int:
+        """With LongRoPE, the longest sequence that has the short factors. It is 0 if there are no others."""
+        rope = self.layers[0].rope_parameters
+        original = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
+        return int(original) if original < self.max_model_len else 0
+
     # Tensor parallelism
 
     def split(self, num_shards: int) -> list[Self]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from lorafleet_proto import MAX_ADDED_TOKENS, MAX_TOP_LOGPROBS
 from lorafleet_proto import shard_pb2 as pb
+from lorafleet_shard.config.cache_groups import block_width, group_layers
 from lorafleet_shard.config.lora_layout import choose_lora_layout
 from lorafleet_shard.config.model import ModelConfig, WeightSlice
 from lorafleet_shard.config.quantization import QuantScheme
@@ -70,6 +71,8 @@ def shard_info(model_config: ModelConfig, dtype: str, device: str, triton: bool,
         sizes=needs,
         dtype=dtype,
         device=device,
+        windows=[group.window for group in group_layers(model_config)],
+        short_rope_context=model_config.short_rope_context,
     )
 
 
@@ -82,7 +85,7 @@ def auto_dtype(model_config: ModelConfig, device: str) -> str:
 
 
 def sizes(model_config: ModelConfig, dtype: str, device: str, triton: bool) -> pb.Sizes:
-    """The bytes of the weights, of a KV block and of a LoRA page, and the terms of the formula for scratch memory."""
+    """The bytes of the weights, a KV block, a state and a LoRA page, and the terms of the formula for scratch."""
     item = ITEM_BYTES[dtype]
     layers = model_config.layers
     layout = choose_lora_layout(model_config, triton)
@@ -93,6 +96,7 @@ def sizes(model_config: ModelConfig, dtype: str, device: str, triton: bool) -> p
     result = pb.Sizes(
         weights=_weight_bytes(model_config, dtype, triton),
         block=block_elements * item,
+        state=4 * sum(math.prod(shape) for layer in layers for shape in layer.state_shapes),
         page=layout.page_elements * item,
         scratch_fixed=sampling_bytes * max(SAMPLING_ELEMENTS[device], model_config.vocab_size),
         scratch_per_token=item * _activation_elements(model_config, triton) + PROMPT_LOGPROB_BYTES,
@@ -100,6 +104,10 @@ def sizes(model_config: ModelConfig, dtype: str, device: str, triton: bool) -> p
         scratch_per_position=4 * sum(rope_widths.values()) + PENALTY_BYTES,
         scratch_per_row_block=4 + 4 * BLOCK_TOKENS,  # an entry of the block table, and the token ids for penalties
     )
+    if groups := group_layers(model_config):
+        result.grouped_block = len(groups) * 2 * BLOCK_TOKENS * block_width(model_config, groups) * item
+        result.scratch_per_row_block += 4 * (len(groups) - 1)  # each group has a block table
+    result.scratch_fixed += 4 * sum(rope_widths.values()) * model_config.short_rope_context  # the short factors' table
     quantized_matmuls = {
         matmul_scratch(scheme, fused_outputs, weight_slice.columns, whole_inputs, item, triton)
         for weight_slice, scheme, whole_inputs, fused_outputs in _projections(model_config)

@@ -88,8 +88,9 @@ class BatchMetadata:
     query_start_loc: Ints  # the index of its first token in the step
     # For each token:
     lora_slots: Ints  # its adapter's slot in the LoRA pool
-    positions: Ints  # its position in its sequence
-    slot_mapping: Ints  # where the KV cache takes its key and value: block * BLOCK_TOKENS + offset in the block
+    positions: Ints  # its row of the RoPE tables: its position in its sequence, plus LongRoPE's offset if any
+    # (KV cache groups, tokens): where the cache takes its key and value, as block * BLOCK_TOKENS + offset in the block
+    slot_mapping: Ints
 
     @property
     def state_slots(self) -> Ints:
@@ -162,9 +163,9 @@ class Backend(Protocol):
     """Runs a model's forward pass for each step, as a replay of a graph where it can."""
 
     def set_blocks(self, changes: Ints) -> None:
-        """Writes to the block table, which the back end keeps from step to step and which lists each row's KV blocks.
+        """Writes to the block tables, which the back end keeps from step to step and which list each row's KV blocks.
 
-        `changes` is (changes, 3), and each is (row, index in the row, block).
+        Each of `changes` is a row, an index in the row, and then a block for the table of each KV cache group.
         """
 
     def run(self, x: Tensor, batch: BatchMetadata, output_indices: Ints, eager: bool) -> Tensor:

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 
-def cos_sin_cache(rope: Mapping[str, Any], head_dim: int, positions: int) -> Tensor:
+def cos_sin_cache(rope: Mapping[str, Any], head_dim: int, positions: int, long: bool = False) -> Tensor:
     """(positions, rotary_dim): each position's cosines, then its sines. A head's first `rotary_dim` elements rotate.
 
     `rope` is a config's `rope_parameters`. Its `rope_type` names the scaling that extends the model's context.
+    `long` chooses LongRoPE's long factors.
     """
     partial_dim = int(head_dim * (rope.get("partial_rotary_factor") or 1))
     rotary_dim = head_dim if rope["rope_type"] == "proportional" else partial_dim
@@ -33,8 +34,9 @@ def cos_sin_cache(rope: Mapping[str, Any], head_dim: int, positions: int) -> Ten
     elif rope["rope_type"] == "yarn":
         inv_freq = _interpolate(inv_freq, rope["factor"], _yarn_extrapolation(rope, rotary_dim))
         attention_factor = _yarn_attention_factor(rope)
-    elif rope["rope_type"] == "longrope":  # its long factors apply past the original length, which no request reaches
-        inv_freq = 1.0 / (positions_per_radian * torch.tensor(rope["short_factor"], dtype=torch.float32))
+    elif rope["rope_type"] == "longrope":
+        factors = torch.tensor(rope["long_factor" if long else "short_factor"], dtype=torch.float32)
+        inv_freq = 1.0 / (positions_per_radian * factors)
         log_factor = math.log(max(rope["factor"], 1), rope["original_max_position_embeddings"])
         attention_factor = rope.get("attention_factor", math.sqrt(1 + log_factor))
     angles = torch.arange(positions, dtype=torch.float32)[:, None] * inv_freq

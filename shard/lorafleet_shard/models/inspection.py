@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+import sys
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -68,10 +70,10 @@ def _describe(hf_model: Any, fields: dict[str, Any]) -> ModelConfig:
     expert_width = max((sum(p.shape[1:]) for m in experts.values() for p in m.parameters()), default=0)
     widest_linear = max(max(shape) for shape in linears.values())
     intermediate_size = widest_linear + expert_width * getattr(config, "num_experts_per_tok", 8) // 2
-    # Past its original length, LongRoPE rotates all earlier positions by other angles, which a KV cache cannot follow.
+    # A class chooses LongRoPE's factors for a whole step at once, so it can serve only sequences with the short ones.
     rope = getattr(config, "rope_parameters", None) or {}
     max_model_len = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
-    # Each layer names its own sliding window as it runs, and the class applies RoPE and the norms itself.
+    # The class applies RoPE and the norms itself.
     layer = LayerConfig(
         num_attention_heads=heads,
         num_key_value_heads=getattr(config, "num_key_value_heads", None) or heads,
@@ -80,7 +82,7 @@ def _describe(hf_model: Any, fields: dict[str, Any]) -> ModelConfig:
     )
     return ModelConfig(
         model_type=config.model_type,
-        layers=(layer,) * num_layers,
+        layers=tuple(replace(layer, sliding_window=window) for window in _sliding_windows(hf_model)),
         hidden_size=hidden_size,
         vocab_size=vocab_size,
         max_model_len=max_model_len or config.max_position_embeddings,
@@ -100,6 +102,16 @@ def _describe(hf_model: Any, fields: dict[str, Any]) -> ModelConfig:
             tensors={name: tuple(weight.shape) for name, weight in hf_model.named_parameters()},
         ),
     )
+
+
+def _sliding_windows(hf_model: Any) -> list[int]:
+    """How many of the latest positions each layer must keep, or 0 for all. A layer names its own window as it runs."""
+    config = hf_model.config
+    # A config may have a window that its class ignores.
+    class_slides = hasattr(sys.modules[type(hf_model).__module__], "create_sliding_window_causal_mask")
+    window = (getattr(config, "sliding_window", None) or 0) if class_slides else 0
+    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return [window if layer_type == "sliding_attention" else 0 for layer_type in layer_types]
 
 
 def _unsupported_reason(hf_model: Any) -> str | None:

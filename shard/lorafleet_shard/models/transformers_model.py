@@ -180,6 +180,9 @@ def _attention(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mas
     layer = next(context.layers, None)
     if layer is None or not isinstance(attention_mask, SlidingWindow) or options.get("s_aux") is not None:
         raise ModelError("its attention has sinks, a mask of its own, or several runs in a layer")
+    kept = context.model.config.layers[layer].sliding_window
+    if kept and not 0 < attention_mask.size <= kept:
+        raise ModelError(f"its layer {layer} looks further back than the sliding_window in config.json")
     attention = Attention(
         layer=layer,
         shape=context.model.config.layers[layer].attention_shape,

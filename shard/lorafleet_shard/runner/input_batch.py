@@ -8,6 +8,7 @@ A new sampling option needs no edit here, because a row has a column for each fi
 `lorafleet_shard.sampling` says where to apply it.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,6 +39,7 @@ ROW = np.dtype(
         ("sequence", np.int64),  # the router's id for it
         ("slot", np.int64),  # its adapter's slot in the LoRA pool
         ("adapter_start", np.int64),  # earlier positions run on the base model alone (activated LoRA)
+        ("rope_offset", np.int64),  # where its RoPE table starts: past the short factors' if it has the long ones
         ("has_processors", np.bool_),  # whether any logits processor applies to it
         ("blocks", np.int64),  # how many entries of its block table are filled
         ("valid", np.bool_),  # false once the router has sent it a value that is out of range
@@ -59,28 +61,40 @@ class ForwardBatch:
 class InputBatch:
     """The state that lasts between steps: for each row, its sequence's adapter, sampling options and KV blocks."""
 
-    def __init__(self, capacity: pb.Capacity, max_blocks_per_row: int, vocab_sizes: Ints) -> None:
-        """`vocab_sizes` has the size of each LoRA slot's vocabulary. The pool keeps it up to date."""
+    def __init__(
+        self, capacity: pb.Capacity, max_blocks_per_row: int, vocab_sizes: Ints, block_strides: Sequence[int] = (1,)
+    ) -> None:
+        """`vocab_sizes` has the size of each LoRA slot's vocabulary, which the pool keeps up to date.
+
+        `block_strides` is the `Workspace`'s, with an element for each KV cache group.
+        """
         self._capacity = capacity
         self._vocab_sizes = vocab_sizes
         self.state = np.zeros(capacity.rows, ROW)
-        self._block_table = np.zeros((capacity.rows, max_blocks_per_row), np.int32)
+        self._block_strides = np.array(block_strides)
+        self._block_tables = np.zeros((len(block_strides), capacity.rows, max_blocks_per_row), np.int32)
+        # Block 0 is kept for padding. It may only stand for a block that a sliding window has passed.
+        self._lowest_blocks = np.array([0 if window else 1 for window in capacity.windows or [0]])
 
     def update(self, step: pb.StepRequest) -> Ints:
         """Applies the step's new sequences and new KV blocks.
 
-        Returns the valid changes to the block table, each as (row, index in the row, block).
+        Returns the valid changes to the block tables, as `Backend.set_blocks` takes them.
         """
         for start in step.starts:
             self._add_sequence(start)
-        changes = np.array(step.new_blocks[:], np.int64).reshape(-1, 3)
-        rows, indexes, blocks = changes.T
+        num_groups, _, max_blocks_per_row = self._block_tables.shape
+        changes = np.array(step.new_blocks[:], np.int64).reshape(-1, 2 + num_groups)
+        rows = changes[:, 0]
+        indexes = changes[:, 1]
+        blocks = changes[:, 2:]  # a view, as (changes, groups)
         self._check_rows(rows)
-        index_fits = (indexes >= 0) & (indexes < self._block_table.shape[1])
-        block_exists = (blocks > 0) & (blocks <= self._capacity.blocks)  # block 0 is kept for padding
-        valid = index_fits & block_exists
+        index_fits = (indexes >= 0) & (indexes < max_blocks_per_row)
+        block_exists = (blocks >= self._lowest_blocks) & (blocks <= self._capacity.blocks * num_groups)
+        valid = index_fits & block_exists.all(1)
         self.state["valid"][rows[~valid]] = False
-        self._block_table[rows[valid], indexes[valid]] = blocks[valid]
+        blocks *= self._block_strides
+        self._block_tables[:, rows[valid], indexes[valid]] = blocks[valid].T
         np.maximum.at(self.state["blocks"], rows[valid], indexes[valid] + 1)
         return changes[valid]
 
@@ -124,7 +138,7 @@ class InputBatch:
         query_lens = query_lens[order]
         offsets = segment_offsets(query_lens)  # each token's index within its entry
         positions = start_positions.repeat(query_lens) + offsets
-        blocks = self._block_table[rows.repeat(query_lens), positions // BLOCK_TOKENS].astype(np.int64)
+        blocks = self._block_tables[:, rows.repeat(query_lens), positions // BLOCK_TOKENS].astype(np.int64)
         lora_slots = state["slot"][order].repeat(query_lens)
         lora_slots[positions < state["adapter_start"][order].repeat(query_lens)] = BASE_SLOT
         batch = BatchMetadata(
@@ -133,7 +147,7 @@ class InputBatch:
             query_lens=query_lens,
             query_start_loc=query_lens.cumsum() - query_lens,
             lora_slots=lora_slots,
-            positions=positions,
+            positions=positions + state["rope_offset"][order].repeat(query_lens),
             slot_mapping=blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS,
         )
         return ForwardBatch(
@@ -142,6 +156,13 @@ class InputBatch:
             samples=np.array(step.samples[:], np.bool_)[order],
             failures=failures,
         )
+
+    def state_slots(self, copy: pb.StateCopy) -> tuple[int, int]:
+        """The slots in `Workspace.states` of the copy's row and of its snapshot."""
+        self._check_rows(np.array([copy.row]))
+        if not 0 <= copy.snapshot < self._capacity.snapshots:
+            raise ValueError(f"a step names a snapshot outside the {self._capacity.snapshots} that were allocated")
+        return 1 + copy.row, 1 + self._capacity.rows + copy.snapshot
 
     def _add_sequence(self, start: pb.Start) -> None:
         """Gives a row to a sequence. An invalid one takes its row too, so that `check` can report its failure."""
@@ -155,6 +176,7 @@ class InputBatch:
         row["sequence"] = start.sequence
         row["slot"] = start.slot if valid else BASE_SLOT
         row["adapter_start"] = start.adapter_start
+        row["rope_offset"] = self._capacity.short_rope_context if start.long_rope else 0
         row["has_processors"] = has_processors
         row["blocks"] = 0
         row["valid"] = valid

@@ -54,7 +54,9 @@ class ModelRunner:
         self.workspace = Workspace(model.config, capacity, device)
         _, make_backend = choose_backend(device)
         self._backend = make_backend(model, self.workspace)
-        self._input_batch = InputBatch(capacity, self.workspace.max_blocks_per_row, self.workspace.pool.vocab_sizes)
+        self._input_batch = InputBatch(
+            capacity, self.workspace.max_blocks_per_row, self.workspace.pool.vocab_sizes, self.workspace.block_strides
+        )
         self.embed_and_head = EmbedAndHead(model, self.workspace.pool, device)
         self.sampler = Sampler(device, choose_sampling_kernel(device))
         self._logits_processors = LogitsProcessors(capacity, model.config.vocab_size, device)
@@ -86,6 +88,9 @@ class ModelRunner:
             hidden = hidden.index_select(0, device.upload(logits_indices))
         else:
             hidden = self.forward(forward_batch, logits_indices)
+        for save in step.saves:
+            row_slot, snapshot_slot = self._input_batch.state_slots(save)
+            self.workspace.copy_state(source=row_slot, target=snapshot_slot)
 
         rows = batch.rows[samples]
         state = self._input_batch.state.take(rows)
@@ -112,10 +117,13 @@ class ModelRunner:
         return finish
 
     def accept(self, step: pb.StepRequest) -> ForwardBatch:
-        """Applies the step's new sequences and KV blocks to the rows, and returns the entries that pass the checks."""
+        """Applies the step's new sequences, KV blocks and restored states, and returns the entries that pass."""
         block_changes = self._input_batch.update(step)
         if len(block_changes):
             self._backend.set_blocks(block_changes)
+        for restore in step.restores:
+            row_slot, snapshot_slot = self._input_batch.state_slots(restore)
+            self.workspace.copy_state(source=snapshot_slot, target=row_slot)
         for grammar_id in step.evicted_grammars:
             self.grammars.evict(grammar_id)
         for start in step.starts:

@@ -82,13 +82,14 @@ def warm_up(runner: ModelRunner) -> float:
 
 
 def measure_scratch(model: Model, capacity: pb.Capacity, device: Device, weight_bytes: int) -> int:
-    """Memory profiling on a GPU: the peak bytes that serving takes beyond the weights, the KV cache and the LoRA pool.
+    """Memory profiling on a GPU: the peak bytes that serving takes beyond the weights, KV cache, states and LoRA pool.
 
     It captures the graphs and warms up in a runner with next to no KV cache or pool, and then frees all of that.
     """
     small_capacity = pb.Capacity()
     small_capacity.CopyFrom(capacity)
     small_capacity.blocks = 1
+    small_capacity.snapshots = min(capacity.snapshots, 1)
     small_capacity.pages = min(capacity.pages, PROFILING_PAGES)
     device.release()
     torch.cuda.reset_peak_memory_stats()
@@ -96,12 +97,12 @@ def measure_scratch(model: Model, capacity: pb.Capacity, device: Device, weight_
     check_transformers_model(runner, model)
     warm_up(runner)
     peak_bytes = torch.cuda.max_memory_reserved() + device.taken_outside_pytorch()
-    kv_cache_bytes = sum(cache.nbytes for cache in runner.workspace.kv_caches)
+    cache_bytes = runner.workspace.cache_bytes
     pool_bytes = runner.workspace.pool.pages.nbytes
     del runner
     gc.collect()
     device.release()
-    return peak_bytes - weight_bytes - kv_cache_bytes - pool_bytes
+    return peak_bytes - weight_bytes - cache_bytes - pool_bytes
 
 
 def worst_step(capacity: pb.Capacity, slot: int, prefill: bool, rules: bool = False) -> pb.StepRequest:
@@ -112,6 +113,10 @@ def worst_step(capacity: pb.Capacity, slot: int, prefill: bool, rules: bool = Fa
     only take longer.
     """
     step = pb.StepRequest()
+    if capacity.snapshots:
+        step.restores.add(row=0, snapshot=0)
+        step.saves.add(row=0, snapshot=0)
+    blocks = [DUMMY_BLOCK] * max(1, len(capacity.windows))  # for each KV cache group
     prefill_tokens_left = capacity.prefill_tokens if prefill else 0
     for row in range(capacity.rows):
         num_tokens = min(1 + prefill_tokens_left, capacity.context)
@@ -123,7 +128,7 @@ def worst_step(capacity: pb.Capacity, slot: int, prefill: bool, rules: bool = Fa
             if row == 0:  # one row with typical-p is enough to warm that filter up
                 start.sampling.typical_p = 0.9
         for index in range(math.ceil(num_tokens / BLOCK_TOKENS)):
-            step.new_blocks.extend((row, index, DUMMY_BLOCK))
+            step.new_blocks.extend((row, index, *blocks))
         step.rows.append(row)
         step.positions.append(0)
         step.counts.append(num_tokens)

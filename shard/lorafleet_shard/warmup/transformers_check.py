@@ -105,7 +105,7 @@ def _through_engine(runner: ModelRunner, tokens: Tensor) -> Tensor:
                 step.starts.add(row=row, slot=BASE_SLOT)
                 for index in range(math.ceil(length / BLOCK_TOKENS)):
                     block = 1 + index * rows + row  # the rows' blocks are interleaved, and block 0 is reserved
-                    step.new_blocks.extend((row, index, block))
+                    step.new_blocks.extend((row, index, *runner.workspace.blocks_in_groups(block)))
         hidden = runner.forward(runner.accept(step))
         step_outputs.append(hidden.view(rows, end - start, -1).clone())
     return torch.cat(step_outputs, 1)

@@ -1,16 +1,20 @@
 """Random histories. `make simulate` runs many more."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from lorafleet_router.scheduler import core, grammars
+from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.scheduler import blocks, core, grammars
+from lorafleet_router.scheduler.block_hashes import block_hash
 from lorafleet_router.scheduler.blocks import BlockAllocator
 from lorafleet_router.scheduler.pages import PageAllocator
 from lorafleet_router.scheduler.sequence import BASE, Adapter, Grammar
-from tests.support.simulation import BLOCK, END, Simulation
+from lorafleet_router.scheduler.snapshots import SnapshotCache
+from tests.support.simulation import END, Simulation
 
 ADAPTERS = [BASE, *(Adapter(f"adapter {i}", 1 + i % 3) for i in range(6))]
 GRAMMARS = [None] * 8 + [Grammar(bytes([i]), "") for i in range(4)]  # of which the shard keeps only two
@@ -35,14 +39,19 @@ capacities = st.fixed_dictionaries(
         "blocks": st.integers(3, 20),
         "pages": st.integers(3, 7),
         "slots": st.integers(1, 3),
-    }
+    },
+    optional={
+        "windows": st.sampled_from([[0, 5], [0, 1, 8, 8], [6], [2, 13]]),
+        "snapshots": st.integers(1, 4),
+        "short_rope_context": st.integers(4, 20),
+    },
 )
 histories = given(capacities, st.sampled_from([2, 16, 128]), st.integers(1, 200), st.randoms(use_true_random=True))
 
 
 def play(capacity, max_stalled, length, random):
     simulation = Simulation(**capacity)
-    context = capacity["blocks"] * BLOCK
+    context = simulation.scheduler.capacity.context
 
     def submit():
         size = random.randint(1, min(context - 1, 30))
@@ -77,14 +86,26 @@ def test_allocators_balance_and_every_request_ends_once_with_its_own_tokens(capa
     play(capacity, max_stalled, length, random)
 
 
-def hash_without_the_digest(blocks, sequence, index):
-    return sequence.tokens[: (index + 1) * BLOCK].tobytes()
+def hash_without_the_digest(sequence, index, block_tokens):
+    return block_hash(replace(sequence, adapter=BASE, block_hashes=[]), index, block_tokens)
 
 
-def release_that_forgets_sharing(blocks, numbers, release=BlockAllocator.release):
+def hash_without_the_rope_factors(sequence, index, block_tokens):
+    return block_hash(replace(sequence, long_rope=False, block_hashes=[]), index, block_tokens)
+
+
+def release_that_forgets_sharing(allocator, numbers, release=BlockAllocator._release):
     for number in numbers:
-        blocks._holders[number] = 1
-    release(blocks, numbers)
+        allocator._holders[number] = 1
+    release(allocator, numbers)
+
+
+def window_one_too_short(allocator, position, window, first_read=BlockAllocator._first_read):
+    return first_read(allocator, position, max(1, window - 1) if window else 0)
+
+
+def restore_nothing(cache, step, allocation, hit, kv_hit, start=SnapshotCache.start):
+    start(cache, pb.StepRequest(), allocation, hit, kv_hit)
 
 
 def never_preempt(scheduler, allocations):
@@ -94,10 +115,15 @@ def never_preempt(scheduler, allocations):
 @pytest.mark.parametrize(
     ("owner", "name", "bug", "symptom"),
     [
-        (BlockAllocator, "_hash", hash_without_the_digest, "depend on something else"),
-        (BlockAllocator, "release", release_that_forgets_sharing, "block holders"),
+        (blocks, "block_hash", hash_without_the_digest, "depend on something else"),
+        (blocks, "block_hash", hash_without_the_rope_factors, "depend on something else"),
+        (BlockAllocator, "_first_read", window_one_too_short, "depend on something else"),
+        (BlockAllocator, "_slide", lambda *arguments: None, "a passed block is held"),
+        (SnapshotCache, "start", restore_nothing, "depend on something else"),
+        (SnapshotCache, "finish_saves", lambda cache, saves, succeeded: None, "snapshots"),
+        (BlockAllocator, "_release", release_that_forgets_sharing, "block holders"),
         (PageAllocator, "release", lambda pages, digest: None, "adapter holders"),
-        (core.Scheduler, "_preempt", never_preempt, "nothing runs"),
+        (core.Scheduler, "_preempt", never_preempt, "nothing runs|did not end"),
         (grammars.GrammarCache, "shards_lost", lambda cache: None, "without its grammar"),
     ],
 )
@@ -109,6 +135,5 @@ def test_the_simulation_catches_a_planted_bug(owner, name, bug, symptom, monkeyp
     def search(capacity, max_stalled, length, random):
         play(capacity, max_stalled, length, random)
 
-    with pytest.raises(AssertionError) as caught:
+    with pytest.raises(AssertionError, match=symptom):
         search()
-    assert symptom in str(caught.value)

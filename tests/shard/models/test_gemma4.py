@@ -104,7 +104,7 @@ def test_qlora_matches_peft_on_bitsandbytes(tmp_path, saved):
 def test_layers_that_share_keys_and_values_take_no_kv_cache(models):
     model = models["small"]
     planned = sizes(load_model_config(model.folder), "float32", "cpu", triton=False)
-    kv_caches = Stack(model, "cpu").runner.workspace.kv_caches
+    kv_caches = Stack(model, "cpu", windows=[]).runner.workspace.kv_caches
     assert [cache.shape[2:] for cache in kv_caches] == [(2, 8), (2, 16), (0, 8), (0, 16)]
     assert planned.block == sum(cache[:, :BLOCK_TOKENS].nbytes for cache in kv_caches)
     text_model = model.base.model.language_model

@@ -89,7 +89,7 @@ def test_the_self_check_passes_with_an_adapter_on_each_kind_of_layer(model, back
 def test_the_planned_sizes_are_those_that_are_allocated(model):
     model_config = load_model_config(model.folder)
     planned = sizes(model_config, "float32", "cpu", triton=False)
-    stack = Stack(model, "cpu")
+    stack = Stack(model, "cpu", windows=[])
     workspace = stack.runner.workspace
 
     assert [cache.shape[2:] for cache in workspace.kv_caches] == [(2, 8), (1, 20), (2, 8)]

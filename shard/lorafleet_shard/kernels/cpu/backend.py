@@ -29,11 +29,11 @@ class CpuBackend:
         self._model = model
         self._workspace = workspace
         self._thread_pool = ThreadPool()
-        self._block_table = torch.zeros(capacity.rows, workspace.max_blocks_per_row, dtype=torch.int32)
+        self._block_tables = workspace.make_block_tables()
         self._buffers = ActivationBuffers(capacity.rows + capacity.prefill_tokens)
-        self._kernels = CpuKernels(workspace, self._block_table, self._thread_pool, self._buffers)
+        self._kernels = CpuKernels(workspace, self._block_tables, self._thread_pool, self._buffers)
         # An `OutputSelection` is a batch of its own, so it needs kernels with a plan of their own.
-        self._selection_kernels = CpuKernels(workspace, self._block_table, self._thread_pool, self._buffers)
+        self._selection_kernels = CpuKernels(workspace, self._block_tables, self._thread_pool, self._buffers)
         self._affine_kernels = {
             kernels: AffineKernels(kernels, model_config) for kernels in (self._kernels, self._selection_kernels)
         }
@@ -43,8 +43,9 @@ class CpuBackend:
         self._graphs: OrderedDict[tuple[int, ...], tuple[Graph, Tensor]] = OrderedDict()
 
     def set_blocks(self, changes: Ints) -> None:
-        rows, indexes, blocks = changes.T
-        self._block_table.numpy()[rows, indexes] = blocks
+        rows, indexes, *blocks_by_group = changes.T
+        for table, blocks in zip(self._block_tables, blocks_by_group, strict=True):
+            table.numpy()[rows, indexes] = blocks
 
     def run(self, x: Tensor, batch: BatchMetadata, output_indices: Ints, eager: bool) -> Tensor:
         dtype = x.dtype

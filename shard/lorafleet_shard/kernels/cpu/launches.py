@@ -28,12 +28,12 @@ class CpuKernels:
     """
 
     def __init__(
-        self, workspace: Workspace, block_table: Tensor, thread_pool: ThreadPool, buffers: ActivationBuffers
+        self, workspace: Workspace, block_tables: list[Tensor], thread_pool: ThreadPool, buffers: ActivationBuffers
     ) -> None:
         self.plan = Plan(workspace)
         self._workspace = workspace
         self._model_config = workspace.model_config
-        self._block_table = block_table
+        self._block_tables = block_tables
         self._thread_pool = thread_pool
         self._buffers = buffers
         self._kv_caches = [tuple(cache) for cache in workspace.kv_caches]  # each layer's (keys, values)
@@ -86,6 +86,8 @@ class CpuKernels:
         plan = self.plan
         num_heads, num_kv_heads, head_dim = attention.shape
         key_cache, value_cache = self._kv_caches[attention.layer]
+        group = self._workspace.group_of_layer[attention.layer]
+        block_table = self._block_tables[group]
         qk_norm = attention.qk_norm.weight if attention.qk_norm else None
         cos_sin_cache = self._workspace.cos_sin_caches[attention.layer]
         rotary_pairs = 0 if cos_sin_cache is None else cos_sin_cache.shape[1] // 2
@@ -94,14 +96,14 @@ class CpuKernels:
         self._thread_pool.launch(
             self._rope_and_store_kernel, self._count_jobs(plan.tokens),
             _float32(qkv.y), queries, key_cache, value_cache, plan.tokens,
-            plan.positions, plan.slot_mapping, num_heads, num_kv_heads, head_dim, attention.shares_kv,
+            plan.positions, plan.slot_mappings[group], num_heads, num_kv_heads, head_dim, attention.shares_kv,
             qk_norm, attention.value_norm, self._model_config.rms_norm_eps, cos_sin_cache, rotary_pairs,
             attention.scale, self._workspace.query_scales,
         )  # fmt: skip
         self._thread_pool.launch(
             self._attend_kernel, plan.item_count * num_kv_heads,
             queries, out, key_cache, value_cache, plan.tokens,
-            plan.items, self._block_table, self._block_table.stride(0), num_heads, num_kv_heads, head_dim,
+            plan.items, block_table, block_table.stride(0), num_heads, num_kv_heads, head_dim,
             attention.sliding_window, attention.softcap,
         )  # fmt: skip
         return out

@@ -27,7 +27,8 @@ class Plan:
         # For each token, as in `BatchMetadata`:
         self.lora_slots = torch.zeros(max_tokens, dtype=torch.int32)
         self.positions = torch.zeros(max_tokens, dtype=torch.int32)
-        self.slot_mapping = torch.zeros(max_tokens, dtype=torch.int32)
+        self._slot_mapping = torch.zeros(workspace.num_groups, max_tokens, dtype=torch.int32)
+        self.slot_mappings = tuple(self._slot_mapping)  # by KV cache group
         self.spans = torch.zeros(max_tokens, 3, dtype=torch.int32)  # (first token, tokens, LoRA slot)
         self.items = torch.zeros(max_tokens, 4, dtype=torch.int32)  # (first token, tokens, first position, row)
         # How much of each the current step uses:
@@ -44,7 +45,7 @@ class Plan:
         """Overwrites the plan with this batch."""
         self.fill_adapters(batch.lora_slots)
         self.positions.numpy()[: self.tokens] = batch.positions
-        self.slot_mapping.numpy()[: self.tokens] = batch.slot_mapping
+        self._slot_mapping.numpy()[:, : self.tokens] = batch.slot_mapping
         entries, offsets, num_tokens = split_segments(batch.query_lens, self._item_tokens)  # each is (items,)
         first_tokens = batch.query_start_loc[entries] + offsets
         first_positions = batch.start_positions[entries] + offsets

@@ -10,9 +10,11 @@ import triton
 import triton.language as tl
 
 from lorafleet_shard.config.scratch.triton import PARTIAL_TAIL
+from lorafleet_shard.config.sizes import BLOCK_TOKENS
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 MAX_SPLITS = tl.constexpr(64)  # `merge` holds all of a head's partial results in registers
+WINDOW_ALIGNMENT = tl.constexpr(BLOCK_TOKENS)
 
 # The int32 fields of a work item.
 ITEM_FIRST_TOKEN = tl.constexpr(0)  # the first query token's index in the batch
@@ -51,7 +53,8 @@ def key_range(item: tl.tensor, WINDOW: tl.constexpr, N: tl.constexpr) -> tuple[t
     position = tl.load(item + ITEM_POSITION)
     num_splits = tl.load(item + ITEM_NUM_SPLITS)
     split = tl.load(item + ITEM_SPLIT)
-    visible_begin = tl.maximum(position + 1 - WINDOW, 0) // N * N if WINDOW > 0 else 0
+    # A block that the window has left may belong to another sequence by now, and a weight of 0 would not hide its NaN.
+    visible_begin = tl.maximum(position + 1 - WINDOW, 0) // WINDOW_ALIGNMENT * WINDOW_ALIGNMENT if WINDOW > 0 else 0
     visible_end = position + tl.load(item + ITEM_NUM_TOKENS)
     num_tiles = (visible_end - visible_begin + N - 1) // N
     begin = visible_begin + num_tiles * split // num_splits * N

@@ -77,17 +77,18 @@ class TritonBackend:
         # That part looks like the largest decode step, so it borrows that step's plan.
         self._selection_plan = self._plans[decode_shapes[-1]]
         self._selection_tokens = device.zeros(self._selection_plan.tokens, dtype=torch.int64)
-        self._block_table = device.zeros(capacity.rows, workspace.max_blocks_per_row, dtype=torch.int32)
+        self._block_tables = workspace.make_block_tables()
         # The static input and output of every graph: embeddings before a replay, and hidden states after it.
         self._hidden = device.zeros(self._graph_sizes[-1], workspace.model_config.hidden_size)
         self._lora_stream = device.new_stream(priority=-1)  # a lower number is a higher priority
         self._graphs: dict[tuple[Shape, Variant], Callable[[], None]] = {}  # each graph's replay function
 
     def set_blocks(self, changes: Ints) -> None:
-        rows, indexes, blocks = changes.T
+        rows, indexes, *blocks_by_group = changes.T
         flat_indexes = rows * self._workspace.max_blocks_per_row + indexes
-        uploaded = self._workspace.device.upload(np.array([flat_indexes, blocks], np.int32))  # one copy for both
-        self._block_table.view(-1).index_put_((uploaded[0],), uploaded[1])
+        uploaded = self._workspace.device.upload(np.array([flat_indexes, *blocks_by_group], np.int32))  # in one copy
+        for table, blocks in zip(self._block_tables, uploaded[1:], strict=True):
+            table.view(-1).index_put_((uploaded[0],), blocks)
 
     def run(self, x: Tensor, batch: BatchMetadata, output_indices: Ints, eager: bool) -> Tensor:
         variant = Variant.LORA if batch.lora_slots.any() else Variant.BASE  # the base model's slot is 0
@@ -166,7 +167,7 @@ class TritonBackend:
 
     def _make_kernels(self, plan: Plan, variant: Variant) -> Kernels:
         kernels = TritonKernels(
-            self._workspace, self._block_table, self._lora_stream, plan, has_lora=variant != Variant.BASE
+            self._workspace, self._block_tables, self._lora_stream, plan, has_lora=variant != Variant.BASE
         )
         return AffineKernels(kernels, self._workspace.model_config) if variant == Variant.AFFINE else kernels
 
@@ -186,5 +187,5 @@ def _selection_batch(batch: BatchMetadata, output_indices: Ints) -> BatchMetadat
         query_start_loc=empty,
         lora_slots=batch.lora_slots[output_indices],
         positions=empty,
-        slot_mapping=empty,
+        slot_mapping=batch.slot_mapping[:, :0],
     )

@@ -37,16 +37,16 @@ class TritonKernels:
     def __init__(
         self,
         workspace: Workspace,
-        block_table: Tensor,
+        block_tables: list[Tensor],
         lora_stream: torch.cuda.Stream | None,
         plan: Plan,
         *,
         has_lora: bool,
     ) -> None:
-        """`block_table` is (rows, most blocks in a row). `lora_stream` is None under Triton's interpreter."""
+        """There is a block table for each KV cache group. `lora_stream` is None under Triton's interpreter."""
         self._workspace = workspace
         self._model_config = workspace.model_config
-        self._block_table = block_table
+        self._block_tables = block_tables
         self._lora_stream = lora_stream
         self._plan = plan
         self._has_lora = has_lora
@@ -127,6 +127,8 @@ class TritonKernels:
         num_heads, num_kv_heads, head_dim = attention.shape
         padded_head_dim = max(MIN_DOT_SIZE, triton.next_power_of_2(head_dim))
         k_cache, v_cache = self._workspace.kv_caches[attention.layer]
+        group = self._workspace.group_of_layer[attention.layer]
+        block_table = self._block_tables[group]
         qk_norm = attention.qk_norm.weight if attention.qk_norm else None
         cos_sin_cache = self._workspace.cos_sin_caches[attention.layer]
         rotary_dim = head_dim if cos_sin_cache is None else cos_sin_cache.shape[1]
@@ -134,7 +136,7 @@ class TritonKernels:
         new_kv_heads = attention.projected_shape.num_kv_heads
         pointwise.rope_and_store[plan.tokens, triton.cdiv(num_heads + 2 * new_kv_heads, ROPE_HEADS)](
             qkv.y, qkv.delta, q, k_cache, v_cache, qk_norm, cos_sin_cache, self._workspace.query_scales,
-            plan.positions, plan.slot_mapping, self._model_config.rms_norm_eps,
+            plan.positions, plan.slot_mappings[group], self._model_config.rms_norm_eps,
             HEADS=num_heads, KV_HEADS=new_kv_heads, HEAD_DIM=head_dim, PADDED_HEAD_DIM=padded_head_dim,
             TILE=ROPE_HEADS, ROTARY_PAIRS=rotary_dim // 2, VALUE_NORM=attention.value_norm,
             num_warps=max(2, padded_head_dim // 128),
@@ -146,7 +148,7 @@ class TritonKernels:
             if launch.max_items:
                 attend[num_kv_heads, launch.max_items](
                     q, k_cache, v_cache, partials, work_items,
-                    self._block_table, self._block_table.stride(0), attention.scale,
+                    block_table, block_table.stride(0), attention.scale,
                     HEADS=num_heads, KV_HEADS=num_kv_heads, HEAD_DIM=head_dim, PADDED_HEAD_DIM=padded_head_dim,
                     BLOCK_SIZE=BLOCK_TOKENS, WINDOW=attention.sliding_window, SOFT_CAP=attention.softcap,
                     **launch.tile.options,

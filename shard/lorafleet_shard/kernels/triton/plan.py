@@ -40,9 +40,10 @@ class Plan:
 
     These are views of one int32 buffer:
 
-    lora_slots, positions, slot_mapping:  (tokens,), as in `BatchMetadata`
-    spans:                                the LoRA kernels' work list; see `lora`
-    attention:                            an `AttentionWork` for each shape of attention in the model
+    lora_slots, positions:  (tokens,), as in `BatchMetadata`
+    slot_mappings:          (tokens,) for each KV cache group
+    spans:                  the LoRA kernels' work list; see `lora`
+    attention:              an `AttentionWork` for each shape of attention in the model
 
     Padding is all zeros: position 0, the reserved block, the base model, and attention items with no tokens.
     """
@@ -69,7 +70,8 @@ class Plan:
         max_spans = tokens // self.span_rows + 2 * max_rows + 1
         spans_words = SPANS_HEADER_WORDS.value + SPAN_WORDS.value * max_spans
         self._buffer_words = 0
-        self._sections = [self._reserve(words) for words in (tokens, tokens, tokens, spans_words)]
+        self._sections = [self._reserve(words) for words in (tokens, tokens, spans_words)]
+        self._slot_sections = [self._reserve(tokens) for _ in range(workspace.num_groups)]
         self._attention_sections = {}
         for shape in workspace.model_config.attention_windows:
             plan = AttentionPlan(workspace, shape, tokens, prefills=prefills)
@@ -77,7 +79,8 @@ class Plan:
 
         buffer = workspace.device.zeros(self._buffer_words, dtype=torch.int32)
         self._buffer = buffer
-        self.lora_slots, self.positions, self.slot_mapping, self.spans = (buffer[section] for section in self._sections)
+        self.lora_slots, self.positions, self.spans = (buffer[section] for section in self._sections)
+        self.slot_mappings = [buffer[section] for section in self._slot_sections]
         self.attention = {
             shape: AttentionWork(plan, decodes=buffer[decodes], prefills=buffer[prefills], merges=buffer[merges])
             for shape, (plan, (decodes, prefills, merges)) in self._attention_sections.items()
@@ -91,10 +94,11 @@ class Plan:
     def fill(self, batch: BatchMetadata) -> None:
         """Builds the batch's work lists on the host, and starts their copy to the device."""
         host = np.zeros(self._buffer_words, np.int32)
-        lora_slots, positions, slot_mapping, spans = (host[section] for section in self._sections)
+        lora_slots, positions, spans = (host[section] for section in self._sections)
         lora_slots[: len(batch.lora_slots)] = batch.lora_slots
         positions[: len(batch.positions)] = batch.positions
-        slot_mapping[: len(batch.slot_mapping)] = batch.slot_mapping
+        for section, slots in zip(self._slot_sections, batch.slot_mapping, strict=True):
+            host[section][: len(slots)] = slots
         for plan, (decodes, prefills, merges) in self._attention_sections.values():
             plan.write(batch, host[decodes], host[prefills], host[merges])
 

@@ -144,17 +144,19 @@ def _make_reference(
     device = workspace.device
     length = len(tokens)
     positions = np.arange(length)
-    token_blocks = np.array(blocks)[positions // BLOCK_TOKENS]
+    block_tables = np.array([workspace.blocks_in_groups(block) for block in blocks]) * workspace.block_strides
+    token_blocks = block_tables[positions // BLOCK_TOKENS].T  # (KV cache groups, tokens)
     slot_mapping = device.upload(token_blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS)
+    slots_of_layer = [slot_mapping[group] for group in workspace.group_of_layer]
     embeddings = runner.embed(tokens.to(device.torch_device), np.full(length, BASE_SLOT))
     weights = adapter or LoRAWeights(workspace.model_config.vocab_size)
     cache_errors = []
 
     def store(layer: int, keys_and_values: Tensor) -> None:
-        workspace.kv_caches[layer][:, slot_mapping] = keys_and_values.to(device.dtype)
+        workspace.kv_caches[layer][:, slots_of_layer[layer]] = keys_and_values.to(device.dtype)
 
     def compare(layer: int, keys_and_values: Tensor) -> None:
-        stored = workspace.kv_caches[layer][:, slot_mapping]
+        stored = workspace.kv_caches[layer][:, slots_of_layer[layer]]
         cache_errors.append(token_errors(keys_and_values.flatten(2), stored.flatten(2)))
 
     exact_kernels = ReferenceKernels(workspace, weights, dtype=torch.float32, length=length, observe=store)
@@ -210,27 +212,29 @@ def _plan_steps(
 def _run_step(runner: ModelRunner, rows: list[Row], scenario: Scenario) -> dict[ReferenceSequence, Errors]:
     """Runs one step through the real back end, and returns each sequence's errors. It leaves the cache as it was."""
     workspace = runner.workspace
-    forward_batch = runner.accept(_make_request(rows))
+    forward_batch = runner.accept(_make_request(rows, workspace))
     batch = forward_batch.batch
-    num_tokens = len(batch.slot_mapping)
+    num_tokens = len(batch.positions)
     stride = scenario.output_stride
     output_indices = np.arange(min(stride, num_tokens) - 1, num_tokens, stride)
 
     slot_mapping = workspace.device.upload(batch.slot_mapping)
     # The reference's keys and values for the step's own tokens are set aside and erased, so that the step must write
     # them. The copy is on the host, since the device's budget has no room for it.
-    kv_caches = [
-        kv_cache for kv_cache in workspace.kv_caches if kv_cache.numel()
-    ]  # with KV sharing, the last have none
-    saved = [kv_cache[:, slot_mapping].cpu() for kv_cache in kv_caches]
-    for kv_cache in kv_caches:
-        kv_cache[:, slot_mapping] = 0
+    written = [
+        (kv_cache, slot_mapping[group])
+        for kv_cache, group in zip(workspace.kv_caches, workspace.group_of_layer, strict=True)
+        if kv_cache.numel()  # not every layer has a cache of its own
+    ]
+    saved = [kv_cache[:, slots].cpu() for kv_cache, slots in written]
+    for kv_cache, slots in written:
+        kv_cache[:, slots] = 0
     hidden = runner.forward(forward_batch, output_indices, eager=scenario.eager)
     layer_errors = []
-    for kv_cache, on_host in zip(kv_caches, saved, strict=True):
+    for (kv_cache, slots), on_host in zip(written, saved, strict=True):
         expected = on_host.to(workspace.device.torch_device)
-        layer_errors.append(token_errors(kv_cache[:, slot_mapping].flatten(2), expected.flatten(2)))
-        kv_cache[:, slot_mapping] = expected
+        layer_errors.append(token_errors(kv_cache[:, slots].flatten(2), expected.flatten(2)))
+        kv_cache[:, slots] = expected
     cache_errors = torch.stack(layer_errors).cpu()
 
     ordered = [rows[number] for number in batch.rows]  # the runner has sorted the entries by adapter
@@ -245,13 +249,13 @@ def _run_step(runner: ModelRunner, rows: list[Row], scenario: Scenario) -> dict[
     return errors
 
 
-def _make_request(rows: list[Row]) -> pb.StepRequest:
+def _make_request(rows: list[Row], workspace: Workspace) -> pb.StepRequest:
     """The step as the router would send it. Every row is new, and shares the blocks of its reference sequence."""
     step = pb.StepRequest()
     for number, (sequence, start, end) in enumerate(rows):
         step.starts.add(row=number, slot=sequence.lora_slot)
         for index, block in enumerate(sequence.blocks):
-            step.new_blocks.extend((number, index, block))
+            step.new_blocks.extend((number, index, *workspace.blocks_in_groups(block)))
         step.rows.append(number)
         step.positions.append(start)
         step.counts.append(end - start)

@@ -53,7 +53,7 @@ def batch_of(rows):
         query_start_loc=counts.cumsum() - counts,
         lora_slots=zeros,
         positions=positions,
-        slot_mapping=zeros,
+        slot_mapping=zeros[None],
     )
 
 
@@ -175,7 +175,7 @@ def test_split_and_whole_rows_equal_plain_attention(backend, window, dtype):
     batch = batch_of(rows)
     owners = batch.rows.repeat(batch.query_lens)
     plan = Plan(workspace, len(owners) + 3, overlap=True)  # with padding, as in a graph
-    plan.fill(replace(batch, slot_mapping=slot_mapping[owners, batch.positions].numpy()))
+    plan.fill(replace(batch, slot_mapping=slot_mapping[owners, batch.positions].numpy()[None]))
     [(shape, work)] = plan.attention.items()
     for items in (work.decodes, work.prefills):
         splits = items_of(items)[:, 4]
@@ -183,7 +183,7 @@ def test_split_and_whole_rows_equal_plain_attention(backend, window, dtype):
         assert splits.max() > 4
 
     qkv = torch.randn(plan.tokens, heads + 2 * kv_heads, head_dim, generator=generator).to(kv_cache)
-    kernels = TritonKernels(workspace, blocks.to(device.torch_device, torch.int32), None, plan, has_lora=False)
+    kernels = TritonKernels(workspace, [blocks.to(device.torch_device, torch.int32)], None, plan, has_lora=False)
     attention = Attention(0, shape, window, scale=0.5, softcap=0)
     found = kernels.attend(LinearOutput(qkv.flatten(1)), attention).cpu().float()
     cache = kv_cache.cpu().float().repeat_interleave(heads // kv_heads, 2)

@@ -75,7 +75,7 @@ def make_device(target, model, dtype):
 def launch_attention(target, model, dtype, **options):
     workspace = Workspace(model, CAPACITY, make_device(target, model, dtype))
     blocks = workspace.device.zeros(CAPACITY.rows, workspace.max_blocks_per_row, dtype=torch.int32)
-    kernels = TritonKernels(workspace, blocks, None, Plan(workspace, 64, overlap=True), has_lora=False)
+    kernels = TritonKernels(workspace, [blocks], None, Plan(workspace, 64, overlap=True), has_lora=False)
     layer = model.layers[0]
     qkv = workspace.device.zeros(64, layer.attention_shape.qkv_size)
     attention = Attention(

@@ -37,7 +37,7 @@ def kernels_without_overlap(workspace, lora_slots):
         query_start_loc=empty,
         lora_slots=np.array(lora_slots),
         positions=empty,
-        slot_mapping=empty,
+        slot_mapping=empty[None],
     )
     plan = Plan(workspace, len(lora_slots), overlap=False)
     plan.fill(batch)
