@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
+from pathlib import PurePosixPath
 from typing import Any
 
 import boto3
@@ -16,7 +17,7 @@ from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from lorafleet_shard.errors import SourceError, StillWrittenError
 from lorafleet_shard.loader.sources import CONFIG, FILES, SETTLE_SECONDS, TOOL_TEMPLATE, WEIGHTS, Snapshot, is_safe
-from lorafleet_shard.loader.sources.s3_checksums import Response, find_checksum
+from lorafleet_shard.loader.sources.s3_checksums import EtagEvidence, Response, find_checksum
 from lorafleet_shard.loader.sources.s3_index import S3Index
 
 ATTEMPTS = 3
@@ -65,10 +66,11 @@ class S3Source:
         }
         sizes = {file: entry["Size"] for file, entry in present.items()}
         self._index.record(name, exists=CONFIG in present)
+        evidence = EtagEvidence()
         return Snapshot(
             sizes=sizes,
             stamp=stamp,
-            read=lambda file: self._read(folder + file, sizes[file], present[file]["ETag"]),
+            read=lambda file: self._read(folder + file, sizes[file], present[file]["ETag"], evidence),
             settled=not fresh,
             is_new=fresh >= present.keys() & {CONFIG, *WEIGHTS},
             trust_seconds=TRUST_SECONDS,
@@ -95,36 +97,41 @@ class S3Source:
             yield from client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, **where)
 
     @retry(retry=retry_if_exception_type(_BrokenDownloadError), stop=stop_after_attempt(ATTEMPTS), reraise=True)
-    def _read(self, key: str, size: int, etag: str) -> bytes:
-        """Downloads an object that was listed with this size and ETag."""
-        file = key.rpartition("/")[2]
+    def _read(self, key: str, size: int, etag: str, evidence: EtagEvidence) -> bytes:
+        """Downloads and checks an object that was listed with this size and ETag."""
+        data, response = self._download(key, size, etag)
+        checksum = find_checksum(response, self._bucket)
+        if not checksum or isinstance(response["Body"], StreamingChecksumBody):  # boto3 has checked such a body
+            return data
+        with self._s3_client() as client:
+            if client.meta.config.response_checksum_validation == "when_required":  # the operator wants no check
+                return data
+        matches = checksum.matches(data, partial(self._describe_part, key, response["ETag"]))
+        if matches is False and not (checksum.is_etag and evidence.excuses(key, data)):
+            raise _BrokenDownloadError(_damaged(key), DAMAGED_SECONDS)
+        if matches and checksum.is_etag:
+            evidence.has_match = True
+            if evidence.excused_key:
+                raise SourceError(_damaged(evidence.excused_key), DAMAGED_SECONDS)
+        return data
+
+    def _download(self, key: str, size: int, etag: str) -> tuple[bytes, Response]:
         with self._s3_client() as client:
             response = client.get_object(Bucket=self._bucket, Key=key, IfMatch=etag)
-        damaged = _BrokenDownloadError(f"S3 failed: {file} does not match its checksum", DAMAGED_SECONDS)
-        broken_off = _BrokenDownloadError(f"S3 failed: the download of {file} broke off")
+        broken_off = _BrokenDownloadError(f"S3 failed: the download of {PurePosixPath(key).name} broke off")
         try:
             with contextlib.closing(response["Body"]) as body:
                 data = bytes(body.read(size))
                 surplus = body.read(1)  # boto3 checks the length and the checksum only when a read finds the end
         except FlexibleChecksumError:
-            raise damaged from None
+            raise _BrokenDownloadError(_damaged(key), DAMAGED_SECONDS) from None
         except BotoCoreError:
             raise broken_off from None
         if surplus:  # the store has ignored IfMatch
             raise StillWrittenError
         if len(data) < size:
             raise broken_off
-        if not isinstance(body, StreamingChecksumBody) and not self._is_intact(key, data, response):
-            raise damaged
-        return data
-
-    def _is_intact(self, key: str, data: bytes, response: Response) -> bool:
-        """For an object that boto3 has not checked. It passes if it has no checksum, or if the operator wants none."""
-        checksum = find_checksum(response, self._bucket)
-        with self._s3_client() as client:
-            if not checksum or client.meta.config.response_checksum_validation == "when_required":
-                return True
-        return checksum.matches(data, partial(self._describe_part, key, response["ETag"]))
+        return data, response
 
     def _describe_part(self, key: str, etag: str, number: int) -> Response:
         """Starts to download one part, only for its headers. To a HEAD, some stores give the whole object's size."""
@@ -159,3 +166,7 @@ class S3Source:
             if isinstance(error, NoCredentialsError):
                 self._client = None
             raise SourceError(f"S3 failed: {type(error).__name__}") from None
+
+
+def _damaged(key: str) -> str:
+    return f"S3 failed: {PurePosixPath(key).name} does not match its checksum"

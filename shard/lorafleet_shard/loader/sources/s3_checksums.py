@@ -27,25 +27,50 @@ class Checksum(NamedTuple):
     hash: Hash
     digest: bytes
     parts: int  # 0 if it is a hash of the whole object
+    is_etag: bool = False  # then it may only look like a checksum
 
-    def matches(self, data: bytes, describe_part: Callable[[int], Response]) -> bool:
-        """`describe_part` takes a part's number. If the store does not tell the parts' sizes, any data passes."""
+    def matches(self, data: bytes, describe_part: Callable[[int], Response]) -> bool | None:
+        """`describe_part` takes a part's number. Returns None if the store does not tell the parts' sizes."""
         if not self.parts:
             return self.hash(data) == self.digest
         if self.parts == 1:
             return self._of_parts(data, [len(data)]) == self.digest
         first = describe_part(1)
         if first.get("PartsCount") != self.parts:
-            return True
+            return None
         # Uploaders nearly always make parts of one size, so the others are asked about only if that guess fails.
         if self._of_parts(data, [first["ContentLength"]] * (self.parts - 1) + [len(data)]) == self.digest:
             return True
         sizes = [describe_part(number).get("ContentLength", 0) for number in range(1, self.parts + 1)]
-        return sum(sizes) != len(data) or self._of_parts(data, sizes) == self.digest
+        if sum(sizes) != len(data):
+            return None
+        return self._of_parts(data, sizes) == self.digest
 
     def _of_parts(self, data: bytes, sizes: Sequence[int]) -> bytes:
         bounds = pairwise(accumulate(sizes, initial=0))
         return self.hash(b"".join(self.hash(memoryview(data)[start:end]) for start, end in bounds))
+
+
+class EtagEvidence:
+    """What the downloads of one adapter's files show about whether their ETags are checksums.
+
+    Some gateways and encrypted stores make ETags that look like MD5s and are none. There, no file matches its ETag,
+    and a second download gives the very same bytes. Damage either differs between downloads, or spares another file.
+    """
+
+    def __init__(self) -> None:
+        self.has_match = False  # one of the files matches its ETag, so all must
+        self.excused_key = ""  # an object that has passed although it does not
+        self._mismatches: set[tuple[str, bytes]] = set()  # the key and the hash of each such download
+
+    def excuses(self, key: str, data: bytes) -> bool:
+        """Records a download that does not match its ETag. Returns whether it counts as intact all the same."""
+        download = (key, hashlib.sha256(data).digest())
+        if self.has_match or download not in self._mismatches:
+            self._mismatches.add(download)
+            return False
+        self.excused_key = key
+        return True
 
 
 def find_checksum(response: Response, bucket: str) -> Checksum | None:
@@ -58,7 +83,7 @@ def find_checksum(response: Response, bucket: str) -> Checksum | None:
     match = MD5_ETAG.fullmatch(response.get("ETag", ""))
     if not match or has_own_key or bucket.endswith("--x-s3"):
         return None
-    return Checksum(_md5, bytes.fromhex(match["digest"]), int(match["parts"] or 0))
+    return Checksum(_md5, bytes.fromhex(match["digest"]), int(match["parts"] or 0), is_etag=True)
 
 
 def _md5(data: bytes | memoryview) -> bytes:

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import itertools
 import os
 import threading
 import zlib
@@ -10,7 +11,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from lorafleet_shard.errors import SourceError
-from lorafleet_shard.loader.sources import CONFIG, s3_index
+from lorafleet_shard.loader.sources import CONFIG, WEIGHTS, s3_index
 from lorafleet_shard.loader.sources.s3 import S3Source
 from lorafleet_shard.loader.sources.s3_index import S3Index
 from tests.support.adapter_cache import Adapters, LoaderOnThreads, run
@@ -41,12 +42,16 @@ def composite_crc32(parts):
 
 @pytest.fixture
 def source(remote, tmp_path, monkeypatch):
-    """Each of `remote.names` has a config, which is sent as `remote.body` with `remote.headers`."""
+    """Each of `remote.names` has a config and weights, which are both DATA, sent with `remote.headers`.
+
+    `remote.damage` has, by a file's name, the bodies that its next downloads get instead.
+    """
 
     def answer(method, path):
         query = parse_qs(urlsplit(path).query)
         if "list-type" in query:
-            keys = [key for name in remote.names if (key := f"live/{name}/{CONFIG}").startswith(query["prefix"][0])]
+            keys = [f"live/{name}/{file}" for name in remote.names for file in (CONFIG, WEIGHTS[0])]
+            keys = [key for key in keys if key.startswith(query["prefix"][0])]
             details = f"<Size>{len(DATA)}</Size><ETag>e</ETag><LastModified>2020-01-01T00:00:00Z</LastModified>"
             entries = "".join(f"<Contents><Key>{key}</Key>{details}</Contents>" for key in keys)
             return 200, f"<ListBucketResult>{entries}</ListBucketResult>".encode(), {}
@@ -54,11 +59,12 @@ def source(remote, tmp_path, monkeypatch):
             return 501, b"", {}
         if "partNumber" in query:
             return 206, remote.parts[int(query["partNumber"][0]) - 1], {"x-amz-mp-parts-count": len(remote.parts)}
-        return 200, remote.body, remote.headers
+        damage = remote.damage.get(path.rpartition("/")[2], iter(()))
+        return 200, next(damage, DATA), remote.headers
 
     remote.answer = answer
     remote.names = ["one"]
-    remote.body = DATA
+    remote.damage = {}
     remote.headers = {}
     remote.parts = []
     for name in [name for name in os.environ if name.startswith("AWS_")]:
@@ -86,9 +92,10 @@ def test_a_body_with_one_changed_byte_is_refused(remote, source, headers, parts)
     remote.headers = headers
     remote.parts = parts
     assert source.look("one").read(CONFIG) == DATA
-    remote.body = DAMAGED
-    with pytest.raises(SourceError, match=f"{CONFIG} does not match its checksum"):
-        source.look("one").read(CONFIG)
+    remote.damage = {CONFIG: itertools.repeat(DAMAGED)}
+    for files in itertools.permutations([CONFIG, WEIGHTS[0]]):
+        with pytest.raises(SourceError, match=f"{CONFIG} does not match its checksum"):
+            list(map(source.look("one").read, files))
 
 
 def test_an_object_whose_etag_cannot_be_worked_out_is_served(remote, source):
@@ -96,10 +103,21 @@ def test_an_object_whose_etag_cannot_be_worked_out_is_served(remote, source):
         assert source.look("one").read(CONFIG) == DATA
 
 
-def test_a_store_whose_etags_only_look_like_md5_can_be_excused(remote, source, monkeypatch):
+@pytest.mark.parametrize("etag", ["0" * 32, "0" * 32 + "-1"])
+def test_a_store_whose_etags_only_look_like_md5_is_served_once_two_downloads_agree(remote, source, etag):
+    remote.headers = {"ETag": f'"{etag}"'}
+    remote.damage = {CONFIG: iter([DAMAGED])}
+    assert source.look("one").read_all(100) == {CONFIG: DATA, WEIGHTS[0]: DATA}
+    remote.damage = {CONFIG: iter([DAMAGED, DAMAGED[::-1]])}
+    with pytest.raises(SourceError, match=f"{CONFIG} does not match its checksum"):
+        source.look("one").read(CONFIG)
+
+
+def test_with_the_check_switched_off_such_a_store_costs_one_download(remote, source, monkeypatch):
     monkeypatch.setenv("AWS_RESPONSE_CHECKSUM_VALIDATION", "when_required")
     remote.headers = {"ETag": KMS["ETag"]}
     assert source.look("one").read(CONFIG) == DATA
+    assert ["list-type" in path for _, path in remote.requests] == [True, False]
 
 
 def test_credentials_that_appear_late_are_found(source, tmp_path):
