@@ -1,6 +1,7 @@
 """What the blocking and the asyncio client share: their settings, and the policy for retries."""
 
 import math
+import random
 import time
 from os import PathLike
 from pathlib import Path
@@ -9,10 +10,11 @@ from typing import Any
 import grpc
 import tenacity
 
-from lorafleet.client.errors import OverloadedError, UnavailableError
+from lorafleet.client.errors import LorafleetError, OverloadedError, UnavailableError
 
 FIRST_DELAY = 0.25  # seconds
 LONGEST_DELAY = 8
+LONGEST_RETRY_AFTER = 60  # if the server asks for a longer wait, the caller gets the error at once
 # Exponential back-off with "equal jitter": half of each delay is fixed, and the other half is random, so that clients
 # that were refused together do not all come back together.
 BACKOFF = tenacity.wait_combine(
@@ -25,7 +27,8 @@ CHANNEL_OPTIONS = {
     "grpc.initial_reconnect_backoff_ms": 250,
     "grpc.max_reconnect_backoff_ms": 1000,
     # A call may wait in the server's queue for an hour. Pings show meanwhile whether the server is still there.
-    "grpc.keepalive_time_ms": 60_000,
+    # By default, gRPC's servers and proxies cut off a silent call whose client pings more often than every 5 minutes.
+    "grpc.keepalive_time_ms": 310_000,
     "grpc.keepalive_timeout_ms": 20_000,
     "grpc.http2.ping_timeout_ms": 20_000,
     "grpc.http2.max_pings_without_data": 0,  # no limit
@@ -61,8 +64,8 @@ class Connection:
     def _retry_policy(self) -> dict[str, Any]:
         """The arguments for `tenacity.Retrying` or `tenacity.AsyncRetrying`."""
         return {
-            "retry": tenacity.retry_if_exception_type((OverloadedError, UnavailableError)),
-            "wait": BACKOFF,
+            "retry": tenacity.retry_if_exception(_is_worth_retrying),
+            "wait": _delay,
             "stop": tenacity.stop_after_attempt(1 + self._retries) | tenacity.stop_before_delay(self._timeout),
             "reraise": True,
         }
@@ -73,3 +76,15 @@ class Connection:
             return None
         elapsed = time.monotonic() - attempt.retry_state.start_time
         return self._timeout - elapsed
+
+
+def _is_worth_retrying(error: BaseException) -> bool:
+    return isinstance(error, OverloadedError | UnavailableError) and (error.retry_after or 0) <= LONGEST_RETRY_AFTER
+
+
+def _delay(state: tenacity.RetryCallState) -> float:
+    """The back-off, or the wait that the server has asked for, with some jitter, if that is longer."""
+    error = state.outcome.exception() if state.outcome else None
+    if isinstance(error, LorafleetError) and error.retry_after:
+        return max(BACKOFF(state), error.retry_after + random.uniform(0, FIRST_DELAY))
+    return BACKOFF(state)

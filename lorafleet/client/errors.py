@@ -10,6 +10,8 @@ import grpc
 class LorafleetError(Exception):
     """Any failure of a call. `param` is the field at fault and `code` a word for the cause, where the server says."""
 
+    retry_after: int | None = None  # the seconds for which the server has asked its client to wait
+
     def __init__(
         self, message: str, param: str | None = None, code: str | None = None, request_id: str | None = None
     ) -> None:
@@ -74,9 +76,12 @@ def translate(error: Any) -> LorafleetError:
     # A server that begins to drain cancels the calls that cross with its GOAWAY. Another replica can take them.
     if error.code() == grpc.StatusCode.CANCELLED and error.details() != CLOSED_BY_CALLER:
         error_type = UnavailableError
-    return error_type(
+    translated = error_type(
         error.details() or error.code().name,
         param=trailers.get("error-param"),
         code=trailers.get("error-code"),
         request_id=trailers.get("x-request-id"),
     )
+    if trailers.get("retry-after", "").isdecimal():
+        translated.retry_after = int(trailers["retry-after"])
+    return translated

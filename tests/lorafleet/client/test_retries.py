@@ -10,6 +10,7 @@ import pytest
 from grpc import StatusCode
 
 import lorafleet
+from lorafleet.client.connection import CHANNEL_OPTIONS
 from lorafleet_proto import inference_pb2 as api
 from lorafleet_proto import inference_pb2_grpc
 
@@ -17,7 +18,10 @@ HANG = object()
 
 
 class ScriptedServer(inference_pb2_grpc.InferenceServicer):
-    """Each attempt plays the next list of `script`: a text is a piece, a status is a failure, and HANG never ends."""
+    """Each attempt plays the next list of `script`: a text is a piece, a status is a failure, and HANG never ends.
+
+    A number is the `retry-after` of the failure that follows it.
+    """
 
     def __init__(self):
         self.script = []
@@ -33,6 +37,8 @@ class ScriptedServer(inference_pb2_grpc.InferenceServicer):
         for step in self.script.pop(0):
             if isinstance(step, StatusCode):
                 context.abort(step, f"attempt {len(self.timeouts)}")
+            elif isinstance(step, int):
+                context.set_trailing_metadata([("retry-after", str(step))])
             elif step is HANG:
                 if not context.add_callback(self.cancelled.set):  # the call has ended already
                     self.cancelled.set()
@@ -133,6 +139,20 @@ def test_delays_double_up_to_a_limit_and_the_last_error_is_raised(scripted, dela
     for delay, longest in zip(delays, [0.25, 0.5, 1, 2, 4, 8, 8, 8], strict=True):
         assert longest / 2 <= delay <= longest
     assert len(set(delays[-3:])) == 3
+
+
+@every_call
+def test_the_wait_that_the_server_asks_for_is_kept_unless_it_is_too_long(scripted, delays, call):
+    scripted.script = [[10, StatusCode.RESOURCE_EXHAUSTED], [200, StatusCode.UNAVAILABLE], ["Hello"]]
+    with pytest.raises(lorafleet.UnavailableError, match="attempt 2") as raised:
+        call(scripted.address, [])
+    assert raised.value.retry_after == 200
+    [delay] = delays
+    assert 10 <= delay <= 10.25
+
+
+def test_the_client_pings_no_more_often_than_a_grpc_server_allows_by_default():
+    assert CHANNEL_OPTIONS["grpc.keepalive_time_ms"] > 5 * 60 * 1000
 
 
 @every_call
