@@ -28,6 +28,7 @@ class ProjectionSpec(NamedTuple):
     outputs: range
     first_row: int = 0  # where several projections are one module, the row of its weight at which this one starts
     row_parallel: bool = False
+    dequantized: bool = False  # the block holds it in the model's dtype, even if the model is quantised
 
 
 ABSENT = ProjectionSpec("", inputs=range(0), outputs=range(0))  # in a layer that lacks a projection that others have

@@ -16,6 +16,7 @@ from lorafleet_shard.config.gemma import (
     gemma4_unified,
     gemma4_unified_text,
 )
+from lorafleet_shard.config.glm import glm4_moe_lite
 from lorafleet_shard.config.llama_like import (
     Config,
     attention_biases,
@@ -138,6 +139,7 @@ FAMILIES: dict[str, Callable[[Config], ModelConfig]] = {
         gemma4,
         gemma4_unified_text,
         gemma4_unified,
+        glm4_moe_lite,
         phi3,
         granite,
     )

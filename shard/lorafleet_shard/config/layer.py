@@ -33,10 +33,11 @@ class KVCacheSpec:
     num_kv_heads: int
     head_dim: int
     sliding_window: int  # how many of the latest positions are read; 0 for all
+    has_values: bool = True  # in latent attention, a part of each key serves as its value
 
     def shape(self, num_slots: int) -> tuple[int, ...]:
         """The shape of the layer's paged KV cache, which has a slot for each token. Index 0 is keys, and 1 values."""
-        return 2, num_slots, self.num_kv_heads, self.head_dim
+        return 2 if self.has_values else 1, num_slots, self.num_kv_heads, self.head_dim
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class LayerConfig:
     # With KV sharing, the earlier layer whose keys and values this one reads. It then computes and keeps none itself.
     kv_source: int | None = None
     values_from_keys: bool = False  # k_proj's output serves as the values too, before its norm and RoPE
+    latent_size: int = 0  # with latent attention, the first elements of the one KV head. RoPE turns only the others
     # The float32 tensors that one sequence keeps in a recurrent layer, whatever its length. Empty for attention.
     state_shapes: tuple[tuple[int, ...], ...] = ()
     blocks: tuple[BlockConfig, ...] = ()  # any that a Llama's layer lacks
@@ -68,9 +70,15 @@ class LayerConfig:
 
     @property
     def kv_cache_spec(self) -> KVCacheSpec:
-        return KVCacheSpec(self.projected_shape.num_kv_heads, self.head_dim, self.sliding_window)
+        num_kv_heads = self.projected_shape.num_kv_heads
+        return KVCacheSpec(num_kv_heads, self.head_dim, self.sliding_window, has_values=not self.latent_size)
+
+    @property
+    def rope_head_dim(self) -> int:
+        """The size of a head, as RoPE sees it."""
+        return self.head_dim - self.latent_size
 
     @property
     def rope_key(self) -> tuple[int, str]:
         """Layers with the same key share one table of cosines and sines."""
-        return self.head_dim, repr(sorted(self.rope_parameters.items()))
+        return self.rope_head_dim, repr(sorted(self.rope_parameters.items()))

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from lorafleet_shard.config.blocks import ABSENT, BlockConfig, BlockContext, ProjectionSpec
+from lorafleet_shard.config.latent_attention import LatentAttentionConfig
 from lorafleet_shard.config.layer import AttentionShape, LayerConfig
 from lorafleet_shard.config.modules import (
     FUSED_LINEARS,
@@ -82,6 +83,7 @@ class ModelConfig:
     is_multimodal: bool = False  # its class wraps the text model together with towers for images or sound
     # Pairs of token ids. The first, such as an image's placeholder, is embedded as the second.
     embedded_as: tuple[tuple[int, int], ...] = ()
+    skipped_prefixes: tuple[str, ...] = ()  # of tensors in the checkpoint that Transformers does not load either
     # A soft cap turns x into cap * tanh(x / cap); 0 for none.
     attn_logit_softcapping: float = 0
     final_logit_softcapping: float = 0
@@ -126,6 +128,16 @@ class ModelConfig:
     def per_layer_input_size(self) -> int:
         """The width of Gemma 4's per-layer inputs; 0 for none."""
         return next((block.size for block in self.layers[0].blocks if isinstance(block, PerLayerInputConfig)), 0)
+
+    @cached_property
+    def latent_attention(self) -> LatentAttentionConfig | None:
+        """That of every layer, or None."""
+        return next((block for block in self.layers[0].blocks if isinstance(block, LatentAttentionConfig)), None)
+
+    @cached_property
+    def latent_norms(self) -> dict[NormKind, tuple[str, int]]:
+        """The name and the width of each norm within latent attention."""
+        return self.latent_attention.norms if self.latent_attention else {}
 
     @property
     def blocks(self) -> list[tuple[BlockConfig, BlockContext]]:
@@ -240,6 +252,8 @@ class ModelConfig:
         layer = self.layers[index]
         heads, kv_heads, intermediate = self.partitions[index]
         hidden = range(self.hidden_size)
+        if layer.latent_size:  # its block has projections of its own
+            heads = range(0)
         queries = range(heads.start * layer.head_dim, heads.stop * layer.head_dim)
         keys = range(kv_heads.start * layer.head_dim, kv_heads.stop * layer.head_dim)
         q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj = PROJECTIONS
@@ -284,7 +298,7 @@ class ModelConfig:
         An affine is a gain and a shift for each output of a linear layer or norm; see `LoRAWeights`.
         A linear layer's has the id of its first module. Those of the norms follow all of these, layer by layer.
         """
-        norms_in_layer = max([NormKind.QK, *self.layer_norms]) + 1
+        norms_in_layer = max([NormKind.QK, *self.layer_norms, *self.latent_norms]) + 1
         return self.num_modules + norms_in_layer * layer + kind
 
     @property
@@ -337,7 +351,7 @@ class ModelConfig:
     def weight_slice(self, layer: int, part: int) -> WeightSlice:
         """Where this shard's part of a projection lies in the checkpoint."""
         specs = self.projection_specs[layer]
-        module, inputs, outputs, first_row, _ = specs[part]
+        module, inputs, outputs, first_row, *_ = specs[part]
         if part == V_PROJ and self.layers[layer].values_from_keys:  # a copy, so that no kernel need know of this
             module = specs[K_PROJ].module
         if self.stacked_checkpoint:

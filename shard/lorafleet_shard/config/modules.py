@@ -41,6 +41,8 @@ class NormKind(IntEnum):
     AFTER_ATTENTION = 3  # this and the next exist only with `ModelConfig.sandwich_norms`
     AFTER_MLP = 4
     AFTER_PER_LAYER_INPUT = 5
+    QUERY_LATENT = 6  # this and the next are within latent attention
+    KV_LATENT = 7
 
 
 def strip_wrappers(name: str) -> str:

@@ -91,7 +91,7 @@ def sizes(model_config: ModelConfig, dtype: str, device: str, triton: bool) -> p
     layout = choose_lora_layout(model_config, triton)
     block_elements = sum(math.prod(layer.kv_cache_spec.shape(BLOCK_TOKENS)) for layer in layers)
     # RoPE has a float32 table of (positions, head_dim) for each key.
-    rope_widths = {layer.rope_key: layer.head_dim for layer in layers}
+    rope_widths = {layer.rope_key: layer.rope_head_dim for layer in layers}
     sampling_bytes = TRITON_SAMPLING_BYTES if triton else TORCH_SAMPLING_BYTES
     result = pb.Sizes(
         weights=_weight_bytes(model_config, dtype, triton),
@@ -176,9 +176,10 @@ def _projections(model_config: ModelConfig) -> Iterator[_Projection]:
     for layer, parts in product(range(model_config.num_hidden_layers), model_config.fused_linears):
         for part in model_config.parts_in(layer, parts):
             weight_slice = model_config.weight_slice(layer, part)
+            dequantized = model_config.projection_specs[layer][part].dequantized
             yield _Projection(
                 weight_slice=weight_slice,
-                scheme=quant_config.scheme(weight_slice.module) if quant_config else None,
+                scheme=quant_config.scheme(weight_slice.module) if quant_config and not dequantized else None,
                 whole_inputs=model_config.unsharded.projection_shapes[layer][part].inputs,
                 fused_outputs=model_config.output_size(layer, parts),
             )

@@ -65,7 +65,8 @@ def block_elements(model_config: ModelConfig) -> int:
 def unused_prefixes(model_config: ModelConfig) -> tuple[str, ...]:
     """The tensors that a checkpoint or an adapter may hold though they play no part in text, as in Transformers."""
     sharing = [index for index, layer in enumerate(model_config.layers) if layer.kv_source is not None]
-    return *TOWER_PREFIXES, *(f"layers.{index}.self_attn.{name}." for index in sharing for name in KV_MODULES)
+    shared = (f"layers.{index}.self_attn.{name}." for index in sharing for name in KV_MODULES)
+    return *TOWER_PREFIXES, *model_config.skipped_prefixes, *shared
 
 
 def target_modules(model_config: ModelConfig) -> dict[str, list[Projection]]:

@@ -66,6 +66,24 @@ class Attention(NamedTuple):
         return self.shape._replace(num_kv_heads=0) if self.shares_kv else self.shape
 
 
+class LatentAttention(NamedTuple):
+    """All that the kernels need to know of one layer's latent attention; see `models.latent_attention`."""
+
+    layer: int
+    shape: AttentionShape  # its one KV head is the latent, followed by the RoPE key
+    scale: float
+    rope_interleave: bool
+    module: int  # the id of kv_b_proj, whose rows for each head are in these two:
+    key_weight: Tensor  # (num_heads, key_size, latent_size)
+    value_weight: Tensor  # (num_heads, latent_size, value_size)
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int, int]:
+        """(num_heads, key_size, value_size, latent_size, rope_size). `key_size` leaves out the part with RoPE."""
+        num_heads, key_size, latent_size = self.key_weight.shape
+        return num_heads, key_size, self.value_weight.shape[2], latent_size, self.shape.head_dim - latent_size
+
+
 class LinearOutput(NamedTuple):
     """A linear layer's output, `y + delta`. A separate LoRA delta is added by the kernel that reads it next."""
 
@@ -124,6 +142,14 @@ class Kernels(Protocol):
 
         `qkv` has each token's query heads, then its key heads, then its value heads. Any QK-norm comes before RoPE.
         The result is (tokens, num_heads * head_dim).
+        """
+
+    def attend_latent(
+        self, queries: LinearOutput, latents: Tensor, rope_keys: LinearOutput, attention: LatentAttention
+    ) -> Tensor:
+        """As `attend`, but the cache takes only the latents and the RoPE keys. The result is each head's value.
+
+        It applies all that each token's adapter changes in kv_b_proj, an affine included.
         """
 
     def add_norm(self, residual: Tensor, branch: LinearOutput | None, norm: Norm) -> Tensor:

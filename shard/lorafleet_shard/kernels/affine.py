@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lorafleet_shard.config.model import ModelConfig
-from lorafleet_shard.kernels import Attention, Kernels, Linear, LinearOutput, Norm, expand_to_qkv
+from lorafleet_shard.kernels import Attention, Kernels, LatentAttention, Linear, LinearOutput, Norm, expand_to_qkv
 
 
 class SupportsAffine(Kernels, Protocol):
@@ -65,6 +65,11 @@ class AffineKernels:
             weight = expand_to_qkv(attention.qk_norm.weight, attention.projected_shape, value=1)
             self._inner.apply_affine(qkv, attention.qk_norm.affine_id, weight)
         return self._inner.attend(qkv, attention._replace(qk_norm=None))
+
+    def attend_latent(
+        self, queries: LinearOutput, latents: Tensor, rope_keys: LinearOutput, attention: LatentAttention
+    ) -> Tensor:
+        return self._inner.attend_latent(queries, latents, rope_keys, attention)
 
     def add_norm(self, residual: Tensor, branch: LinearOutput | None, norm: Norm) -> Tensor:
         """Normalises with a weight of ones, and leaves the real weight to the affine, which adds the gain to it."""

@@ -122,7 +122,7 @@ def _make_cos_sin_caches(model_config: ModelConfig, capacity: pb.Capacity, devic
     tables = {}
     for layer in model_config.layers:
         if layer.rope_parameters and layer.rope_key not in tables:
-            make_table = partial(rope.cos_sin_cache, layer.rope_parameters, layer.head_dim)
+            make_table = partial(rope.cos_sin_cache, layer.rope_parameters, layer.rope_head_dim)
             if short_context := capacity.short_rope_context:
                 table = torch.cat([make_table(short_context), make_table(capacity.context, long=True)])
             else:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lorafleet_proto import MAX_ADDED_TOKENS, MAX_RANK
+from lorafleet_shard.config.latent_attention import KV_B_PROJ
 from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.config.modules import (
     EMBEDDING,
@@ -70,6 +71,8 @@ class PeftAdapter:
         for layer in range(model_config.num_hidden_layers):
             for kind, name in model_config.layer_norms.items():
                 self._read_norm(f"layers.{layer}.{name}", model_config.norm_affine_id(layer, kind))
+            for kind, (name, size) in model_config.latent_norms.items():
+                self._read_norm(f"layers.{layer}.{name}", model_config.norm_affine_id(layer, kind), size)
             self._read_qk_norms(layer)
         if not model_config.transformers_info:
             self._read_norm("norm", model_config.final_norm_affine_id)
@@ -104,6 +107,10 @@ class PeftAdapter:
             raise AdapterError(f"modules_to_save covers {module}; only the embedding, the head and norms are supported")
         if module not in self._file.saved_paths:
             return
+        if self.invocation and module.endswith(KV_B_PROJ):  # see `models.latent_attention`
+            raise AdapterError(
+                "alora_invocation_tokens is not supported together with LoRA on kv_b_proj; leave that out"
+            )
         shapes = [model_config.projection_shapes[layer][part] for layer, part in projections]
         outputs = [shape.outputs for shape in shapes]
         in_layer = projections[0].layer if module.startswith("layers.") else None
@@ -222,9 +229,9 @@ class PeftAdapter:
         ]
         return magnitude / torch.cat(norms) - 1
 
-    def _read_norm(self, module: str, affine_id: int) -> None:
+    def _read_norm(self, module: str, affine_id: int, size: int | None = None) -> None:
         if self._has_own_norm(module):
-            self._set_norm_gain(affine_id, self._norm_gain(module, self._model_config.hidden_size))
+            self._set_norm_gain(affine_id, self._norm_gain(module, size or self._model_config.hidden_size))
 
     def _read_qk_norms(self, layer: int) -> None:
         """The norms of the queries and of the keys have one affine, which covers all heads of the fused projection."""
@@ -400,6 +407,7 @@ def _adaptable_modules(model_config: ModelConfig, linears: Iterable[str], tensor
         modules += [
             f"layers.{layer}.{name}" for name in (*model_config.layer_norms.values(), *qk_norms(model_config, layer))
         ]
+        modules += [f"layers.{layer}.{name}" for name, _ in model_config.latent_norms.values()]
     if model_config.transformers_info:  # in a model that Transformers runs, a layer may lack some projections
         stored = {name.rpartition(".")[0] for name in tensors}
         modules = [module for module in modules if model_config.module_path(module) in stored]

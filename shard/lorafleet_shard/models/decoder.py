@@ -20,6 +20,7 @@ from lorafleet_shard.kernels import (
 )
 from lorafleet_shard.models.block_weights import BlockWeights
 from lorafleet_shard.models.checkpoint import EMBEDDING_WEIGHT, HEAD_WEIGHT, Checkpoint
+from lorafleet_shard.models.latent_attention import LatentSelfAttention
 from lorafleet_shard.models.llama_blocks import GatedMLP, SelfAttention
 from lorafleet_shard.models.per_layer_input import PerLayerInput
 from lorafleet_shard.platform.collectives import Collectives
@@ -125,9 +126,10 @@ class Decoder:
         per_layer_input = None
         if self.config.per_layer_input_size:
             per_layer_input = PerLayerInput(weights, norms[NormKind.AFTER_PER_LAYER_INPUT])
+        latent = self.config.latent_attention
         return DecoderLayer(
             mixer_norm=self._after_layer(index - 1, norms[NormKind.BEFORE_ATTENTION]),
-            mixer=SelfAttention(weights),
+            mixer=LatentSelfAttention(weights, latent) if latent else SelfAttention(weights),
             mixer_output_norm=norms.get(NormKind.AFTER_ATTENTION),
             mlp_norm=norms[NormKind.BEFORE_MLP],
             mlp=GatedMLP(weights),

@@ -9,9 +9,10 @@ import math
 import torch
 from torch import Tensor
 
-from lorafleet_shard.kernels import Attention, Linear, LinearOutput, Norm
+from lorafleet_shard.kernels import Attention, LatentAttention, Linear, LinearOutput, Norm
 from lorafleet_shard.kernels.cpu import library
 from lorafleet_shard.kernels.cpu.buffers import ActivationBuffers
+from lorafleet_shard.kernels.cpu.latent_attention import LatentAttentionLauncher
 from lorafleet_shard.kernels.cpu.matmul import PanelMatmul
 from lorafleet_shard.kernels.cpu.plan import Plan
 from lorafleet_shard.kernels.cpu.thread_pool import ThreadPool
@@ -50,6 +51,10 @@ class CpuKernels:
         self._attend_kernel = library.load("attention.attend", dtype_name)
         self._add_norm_kernel = library.load("pointwise.add_norm", dtype_name)
         self._activate_kernel = library.load("pointwise.activate")
+        if self._model_config.latent_attention:
+            self._latent_attention = LatentAttentionLauncher(
+                workspace, self.plan, block_tables[0], thread_pool, buffers
+            )
         if self._model_config.per_layer_input_size:
             self._gate_per_layer_input_kernel = library.load("pointwise.gate_per_layer_input", dtype_name)
 
@@ -107,6 +112,11 @@ class CpuKernels:
             attention.sliding_window, attention.softcap,
         )  # fmt: skip
         return out
+
+    def attend_latent(
+        self, queries: LinearOutput, latents: Tensor, rope_keys: LinearOutput, attention: LatentAttention
+    ) -> Tensor:
+        return self._latent_attention.attend(queries.y, latents, rope_keys.y, attention)
 
     def add_norm(self, residual: Tensor, branch: LinearOutput | None, norm: Norm) -> Tensor:
         tokens, size = residual.shape

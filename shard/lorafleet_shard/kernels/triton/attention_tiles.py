@@ -35,6 +35,14 @@ def attention_tiles(shape: AttentionShape, device: Device) -> tuple[Tile, Tile]:
     return replace(decode, M=max(decode.M, min_rows)), replace(prefill, M=max(prefill.M, min_rows))
 
 
+def latent_attention_tile(device: Device) -> Tile:
+    """The tile of `attend_latents`, for decode and prefill alike. A token's heads may take several programs."""
+    keys = 16 if device.dtype.itemsize == 4 else 32
+    if not device.architecture.startswith("sm_"):
+        return Tile(M=16, N=keys, num_warps=4, num_stages=1)
+    return Tile(M=16, N=keys, num_warps=8, num_stages=1, maxnreg=ALL_REGISTERS)
+
+
 def _tiles(architecture: str, head_dim: int, element_bytes: int) -> tuple[Tile, Tile]:
     """The tiles for decode and for prefill. The more bytes a head has, the smaller they are."""
     if not architecture.startswith("sm_"):  # AMD's GPUs have 64 KiB of shared memory, and no `maxnreg`

@@ -18,9 +18,10 @@ from torch import Tensor
 from lorafleet_proto import MAX_RANK
 from lorafleet_shard.config.scratch.triton import SHRINK_SPLITS
 from lorafleet_shard.config.sizes import BLOCK_TOKENS
-from lorafleet_shard.kernels import Attention, Linear, LinearOutput, Norm
+from lorafleet_shard.kernels import Attention, LatentAttention, Linear, LinearOutput, Norm
 from lorafleet_shard.kernels.triton import lora, pointwise
 from lorafleet_shard.kernels.triton.attention import TAIL, attend, merge
+from lorafleet_shard.kernels.triton.latent_attention_launches import LatentAttentionLauncher
 from lorafleet_shard.kernels.triton.plan import Plan
 from lorafleet_shard.kernels.workspace import Workspace
 
@@ -160,6 +161,13 @@ class TritonKernels:
                 num_warps=max(4, padded_head_dim // 32),
             )  # fmt: skip
         return q
+
+    def attend_latent(
+        self, queries: LinearOutput, latents: Tensor, rope_keys: LinearOutput, attention: LatentAttention
+    ) -> Tensor:
+        [block_table] = self._block_tables  # no layer of such a model has a window
+        launcher = LatentAttentionLauncher(self._workspace, block_table, self._plan, attention, self._has_lora)
+        return launcher.attend(queries, latents, rope_keys)
 
     def add_norm(self, residual: Tensor, branch: LinearOutput | None, norm: Norm) -> Tensor:
         out = torch.empty_like(residual)

@@ -286,8 +286,9 @@ def _check_errors(workspace: Workspace, steps: list[Errors], sequence: Reference
             allowed = OUTLIER_MARGIN * min_tolerance + float(rounded.max())
             require_within(float(found.max()), allowed, f"{where}, one token's {what}", device)
 
+    names = ("latents",) if workspace.model_config.latent_attention else ("keys", "values")
     for layer in range(len(errors.cache)):
-        for name, found, rounded in zip(("keys", "values"), errors.cache[layer], rounding.cache[layer], strict=True):
+        for name, found, rounded in zip(names, errors.cache[layer], rounding.cache[layer], strict=True):
             check(found, rounded, f"{name} in layer {layer}", is_early=layer < EARLY_LAYERS)
     if len(errors.hidden):
         check(errors.hidden, rounding.hidden, "final hidden states", is_early=num_layers < EARLY_LAYERS)

@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lorafleet_shard.kernels import Attention, Linear, LinearOutput, Norm
+from lorafleet_shard.kernels import Attention, LatentAttention, Linear, LinearOutput, Norm
 from lorafleet_shard.kernels.workspace import Workspace
 from lorafleet_shard.lora.weights import LoRAWeights
+from lorafleet_shard.warmup.self_check import latent_attention
 
 # Gets a layer's index, and its keys and values as (2, tokens, num_kv_heads, head_dim).
 ObserveKeysAndValues = Callable[[int, Tensor], None]
@@ -90,6 +91,17 @@ class ReferenceKernels:
             scores = attention.softcap * (scores / attention.softcap).tanh()
         weights = scores.masked_fill(~visible, -torch.inf).softmax(2)
         return torch.matmul(weights, v).transpose(0, 1).flatten(1)
+
+    def attend_latent(
+        self, queries: LinearOutput, latents: Tensor, rope_keys: LinearOutput, attention: LatentAttention
+    ) -> Tensor:
+        cos_sin_cache = self._workspace.cos_sin_caches[attention.layer]
+        assert cos_sin_cache is not None
+        cos_sin = cos_sin_cache[: len(latents)]
+        rotated = latent_attention.rotate(rope_keys.y, cos_sin, attention.rope_interleave)
+        self._observe(attention.layer, torch.cat([latents, rotated], 1)[None, :, None])
+        expanded = self.linear(latents, latent_attention.kv_b_proj(attention)).y
+        return latent_attention.attend_expanded(queries.y, expanded, rotated, cos_sin, attention)
 
     def add(self, residual: Tensor, branch: LinearOutput) -> None:
         residual += branch.y

@@ -9,8 +9,9 @@ import torch
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.families import llama
+from lorafleet_shard.config.glm import glm4_moe_lite
 from lorafleet_shard.config.tensors import tensor_shapes
-from lorafleet_shard.kernels import Attention, LinearOutput, Norm
+from lorafleet_shard.kernels import Attention, LatentAttention, LinearOutput, Norm
 from lorafleet_shard.kernels import triton as package
 from lorafleet_shard.kernels.triton.launches import TritonKernels
 from lorafleet_shard.kernels.triton.plan import Plan
@@ -45,6 +46,7 @@ GEMMA = with_layers(
 GEMMA4 = with_layers(
     replace(LLAMA, llama_4_scaling_beta=0.1), num_attention_heads=8, num_key_value_heads=1, head_dim=512
 )
+GLM = glm4_moe_lite({"model_type": "glm4_moe_lite", "num_hidden_layers": 1})  # its defaults are GLM-4.7-Flash's sizes
 SERVED = {
     "sm_80": (QWEN, "float16"),
     "sm_89": (LLAMA, "bfloat16"),
@@ -96,7 +98,21 @@ def launch_gemma4(target):
     kernels.gate_per_layer_input(LinearOutput(inputs, inputs), inputs, zeros(1000, 256), zeros(64, dtype=torch.int32))
 
 
+def launch_latent_attention(target, dtype):
+    """With the LoRA kernels overlapped, and in line."""
+    workspace = Workspace(GLM, CAPACITY, make_device(target, GLM, dtype))
+    zeros = workspace.device.zeros
+    blocks = workspace.make_block_tables()
+    shape = GLM.layers[0].attention_shape
+    attention = LatentAttention(0, shape, 0.1, True, 0, zeros(20, 192, 512), zeros(20, 512, 256))
+    for overlap in True, False:
+        kernels = TritonKernels(workspace, blocks, None, Plan(workspace, 64, overlap=overlap), has_lora=True)
+        queries, rope_keys = (LinearOutput(y, y if overlap else None) for y in (zeros(64, 20 * 256), zeros(64, 64)))
+        kernels.attend_latent(queries, zeros(64, 512), rope_keys, attention)
+
+
 def serve(target):
+    launch_latent_attention(target, "bfloat16")
     launch_gemma4(target)
     if target.startswith("sm_"):
         launch_attention(target, GEMMA, "bfloat16")

@@ -6,6 +6,7 @@ The kernels:
     quantized    the same on int8, FP8, int4, NF4 and FP4 weights
     lora         SGMV shrink and expand from the paged LoRA pool, and an adapter's scale and shift
     attention    RoPE, writing to the KV cache, and paged attention
+    latent_attention    the same for a cache of latents
     pointwise    RMSNorm and the gated activations
     worker       the loop with which each thread of the pool runs them
 

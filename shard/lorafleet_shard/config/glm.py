@@ -1,0 +1,81 @@
+"""GLM-4.7-Flash, whose layers have latent attention."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from lorafleet_shard.config.latent_attention import LATENT, Q_A_PROJ, ROPE_KEY, LatentAttentionConfig
+from lorafleet_shard.config.llama_like import Config, llama_like, positive_size
+from lorafleet_shard.config.model import ModelConfig
+from lorafleet_shard.config.modules import O_PROJ
+from lorafleet_shard.errors import ModelError
+
+DEFAULTS = {
+    "vocab_size": 154880,
+    "hidden_size": 2048,
+    "intermediate_size": 10240,
+    "num_hidden_layers": 47,
+    "max_position_embeddings": 202752,
+    "rms_norm_eps": 1e-5,
+    "num_attention_heads": 20,
+    "num_key_value_heads": 20,
+    "q_lora_rank": 768,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 192,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 256,
+    "rope_interleave": True,
+}
+
+
+def glm4_moe_lite(config: Config) -> ModelConfig:
+    """To the kernels, latent attention has one KV head, which is the latent followed by the RoPE key."""
+    config = DEFAULTS | config
+    config.setdefault("head_dim", config["qk_rope_head_dim"])  # to Transformers these are one field, and head_dim wins
+    model_config = llama_like(config)
+    attention = _latent_attention(config)
+    layer = replace(
+        model_config.layers[0],
+        num_key_value_heads=1,
+        head_dim=attention.kv_lora_rank + attention.qk_rope_head_dim,
+        latent_size=attention.kv_lora_rank,
+        blocks=(attention,),
+    )
+    num_layers = model_config.num_hidden_layers
+    kinds = config.get("mlp_layer_types") or ["dense"] + ["sparse"] * (num_layers - 1)
+    if kinds != ["dense"] * num_layers:
+        raise ModelError("mlp_layer_types in config.json must give dense for each layer; experts are not supported")
+    model_config = replace(
+        model_config,
+        layers=(layer,) * num_layers,
+        attention_scale=_attention_scale(attention, layer.rope_parameters),
+        skipped_prefixes=(f"layers.{num_layers}.",),  # an extra layer for multi-token prediction
+    )
+    if not config.get("attention_bias"):
+        return model_config
+    biased = [name for name in (Q_A_PROJ, LATENT, ROPE_KEY) if name in model_config.projections]
+    return replace(model_config, biased_linears=(O_PROJ, *map(model_config.parts_named, biased)))
+
+
+def _latent_attention(config: Config) -> LatentAttentionConfig:
+    num_heads = positive_size(config, "num_attention_heads")
+    if config["num_key_value_heads"] != num_heads:
+        raise ModelError(f"num_key_value_heads in config.json must be {num_heads}: latent attention has no groups")
+    return LatentAttentionConfig(
+        num_heads=num_heads,
+        q_lora_rank=0 if config["q_lora_rank"] is None else positive_size(config, "q_lora_rank"),
+        kv_lora_rank=positive_size(config, "kv_lora_rank"),
+        qk_nope_head_dim=positive_size(config, "qk_nope_head_dim"),
+        qk_rope_head_dim=positive_size(config, "head_dim"),
+        v_head_dim=positive_size(config, "v_head_dim"),
+        rope_interleave=bool(config["rope_interleave"]),
+    )
+
+
+def _attention_scale(attention: LatentAttentionConfig, rope: Mapping[str, Any]) -> float:
+    """With YaRN's `mscale_all_dim`, whole queries and keys grow, and not only their parts that have RoPE."""
+    magnitude = 1.0
+    if rope["rope_type"] != "default" and rope.get("mscale_all_dim"):
+        magnitude += 0.1 * rope["mscale_all_dim"] * math.log(max(rope.get("factor", 1), 1))
+    return magnitude**2 / math.sqrt(attention.qk_nope_head_dim + attention.qk_rope_head_dim)
