@@ -80,7 +80,7 @@ def test_two_shards_take_three_kv_heads_of_other_families(tmp_path, family):
         assert_all_match(server, model, [("a", prompt(30), 4), (None, prompt(5), 4)])
 
 
-@pytest.mark.parametrize(("family", "shards"), [("gpt2", 2), ("mixtral", 4)])
+@pytest.mark.parametrize(("family", "shards"), [("gpt2", 2), ("olmoe", 4)])
 @pytest.mark.slow
 def test_a_transformers_class_is_shared_out_too_even_with_fewer_experts_than_shards(tmp_path, family, shards):
     model = test_transformers_model.make_model(tmp_path, family)

@@ -7,6 +7,7 @@ default that Transformers gives it.
 from collections.abc import Callable
 from dataclasses import replace
 
+from lorafleet_shard.config.expert_families import gpt_oss, mixtral, qwen3_moe
 from lorafleet_shard.config.gemma import (
     gemma2,
     gemma3,
@@ -142,5 +143,8 @@ FAMILIES: dict[str, Callable[[Config], ModelConfig]] = {
         glm4_moe_lite,
         phi3,
         granite,
+        mixtral,
+        qwen3_moe,
+        gpt_oss,
     )
 }

@@ -6,6 +6,8 @@ As in PEFT's files, a tile of A is (rank, width) and one of B is (width, rank), 
 
 An adapter's module table has an entry for each module of the model: (first tile of A, first tile of B, rank blocks).
 With no rank blocks, it leaves that module alone. Whatever else it changes follows the tiles; see `PackedHeader`.
+
+A projection of routed experts has one entry for them all. Its tiles are ordered by (expert, rank block, column).
 """
 
 import math
@@ -16,6 +18,7 @@ from lorafleet_shard.config.model import ModelConfig
 
 # In elements. It is a multiple of every CPU target's panel, which is what the kernels read from a tile at once.
 CPU_VECTOR = 32
+MOST_EXPERT_PAGES = 1024  # of an adapter with rank 16 on all routed experts; each slot has a page table to hold them
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,16 @@ class LoRALayout:
         return math.ceil(size / self.width)
 
     def pages(self, model_config: ModelConfig, rank: int) -> int:
-        """The pages of an adapter with this rank on every module."""
+        """The pages of an adapter with this rank on every module but the routed experts."""
         columns = sum(map(self.columns, _projection_sizes(model_config)))
+        return math.ceil(columns * math.ceil(rank / self.rank) / self.page_tiles)
+
+    def expert_pages(self, model_config: ModelConfig, rank: int) -> int:
+        """The further pages for this rank on each projection of every routed expert."""
+        columns = sum(
+            own.num_experts * (self.columns(len(own.inputs)) + self.columns(len(own.outputs)))
+            for own in model_config.expert_modules.values()
+        )
         return math.ceil(columns * math.ceil(rank / self.rank) / self.page_tiles)
 
     def max_pages(self, model_config: ModelConfig) -> int:
@@ -45,6 +56,7 @@ class LoRALayout:
         # For each of the two: its rows, its LoRA, a few values for each token, and padding between those tensors.
         table_elements = rows * (model_config.hidden_size + MAX_RANK + 4) + 6 * self.width
         lora_pages = self.pages(model_config, MAX_RANK + 16)  # the extra rank leaves room for the affines
+        lora_pages += self.expert_pages(model_config, MAX_RANK)
         return lora_pages + math.ceil(2 * table_elements / self.page_elements)
 
 
@@ -52,6 +64,8 @@ def choose_lora_layout(model_config: ModelConfig, triton: bool) -> LoRALayout:
     """The layout is the same for all shards, since the router allocates each page for all of them at once."""
     shards = model_config.all_shards
     sizes = [size for shard in shards for size in _projection_sizes(shard)]
+    for shard in shards:
+        sizes += [len(side) for own in shard.expert_modules.values() for side in (own.inputs, own.outputs)]
     if triton:
         rank = 16  # the smallest dimension that tl.dot takes
         # Take the widest tile whose padding adds no more than a quarter to an adapter's size.
@@ -60,12 +74,16 @@ def choose_lora_layout(model_config: ModelConfig, triton: bool) -> LoRALayout:
     else:
         rank = 1
         # Take a whole number of vectors. Unless the model has odd sizes, no tile then needs padding.
-        divisor = math.gcd(*sizes)
-        width = divisor if divisor % CPU_VECTOR == 0 else CPU_VECTOR
+        # A router's few outputs take one tile whatever its width, and must not make all the others narrow.
+        divisor = math.gcd(*(size for size in sizes if size >= CPU_VECTOR))
+        width = divisor if divisor and divisor % CPU_VECTOR == 0 else CPU_VECTOR
     # A page has the power of two of tiles with which a rank-16 adapter takes 32 to 64 pages. Little is then lost in the
     # last page, and page tables stay short.
-    tiles = max(LoRALayout(rank, width, page_tiles=1).pages(shard, rank=16) for shard in shards)
-    return LoRALayout(rank, width, page_tiles=1 << max(0, tiles.bit_length() - 6))
+    single_tiles = LoRALayout(rank, width, page_tiles=1)
+    tiles = max(single_tiles.pages(shard, rank=16) for shard in shards)
+    expert_tiles = max(single_tiles.expert_pages(shard, rank=16) for shard in shards)
+    page_shift = max(tiles.bit_length() - 6, (expert_tiles // MOST_EXPERT_PAGES).bit_length())
+    return LoRALayout(rank, width, page_tiles=1 << page_shift)
 
 
 def _projection_sizes(model_config: ModelConfig) -> list[int]:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from lorafleet_shard.config.blocks import ABSENT, BlockConfig, BlockContext, ProjectionSpec
+from lorafleet_shard.config.experts import ExpertsConfig, StackedProjection
 from lorafleet_shard.config.latent_attention import LatentAttentionConfig
 from lorafleet_shard.config.layer import AttentionShape, LayerConfig
 from lorafleet_shard.config.modules import (
@@ -78,9 +79,12 @@ class ModelConfig:
     layer_scalars: bool = False  # each layer ends by multiplying the residual by a number from the checkpoint
     embedding_scale: float = 1
     attention_scale: float = 0  # multiplies the scores; 0 for the usual 1 / sqrt(head_dim)
+    attention_sinks: bool = False  # each head has a learned score that joins the softmax, but has no value
     logit_scale: float = 1
     llama_4_scaling_beta: float = 0  # how fast queries grow with their position; see `rope.query_scales`
     is_multimodal: bool = False  # its class wraps the text model together with towers for images or sound
+    # Pairs of parts of a module's name: as some checkpoints or adapters have it, and as it is here.
+    renamed_modules: tuple[tuple[str, str], ...] = ()
     # Pairs of token ids. The first, such as an image's placeholder, is embedded as the second.
     embedded_as: tuple[tuple[int, int], ...] = ()
     skipped_prefixes: tuple[str, ...] = ()  # of tensors in the checkpoint that Transformers does not load either
@@ -103,7 +107,12 @@ class ModelConfig:
 
     @property
     def has_experts(self) -> bool:
-        return bool(self.transformers_info and self.transformers_info.experts)
+        return bool(self.transformers_info.experts if self.transformers_info else self.expert_layers)
+
+    @cached_property
+    def expert_layers(self) -> dict[int, ExpertsConfig]:
+        """The fused decoder's mixtures of experts, by layer."""
+        return {context.layer: block for block, context in self.blocks if isinstance(block, ExpertsConfig)}
 
     @property
     def runs_in(self) -> str:
@@ -161,7 +170,10 @@ class ModelConfig:
         if num_shards == 1:
             return [self]
         heads = min(layer.num_attention_heads for layer in self.layers)
-        max_shards = min(heads, self.vocab_size, *(layer.intermediate_size for layer in self.layers))
+        mlp_sizes = [layer.intermediate_size for layer in self.layers if layer.intermediate_size]
+        for experts in self.expert_layers.values():
+            mlp_sizes += [experts.intermediate_size, (experts.shared or experts).intermediate_size]
+        max_shards = min(heads, self.vocab_size, *mlp_sizes)
         if num_shards > max_shards:
             raise ModelError(
                 f"{num_shards} shards are too many for a model with {heads} query heads; "
@@ -289,8 +301,21 @@ class ModelConfig:
         return layer * len(self.projections) + part
 
     @cached_property
+    def expert_modules(self) -> dict[int, StackedProjection]:
+        """The projections of routed experts by their ids, which follow all others. One id stands for a whole stack."""
+        stacked = [
+            projection
+            for layer, experts in self.expert_layers.items()
+            for projection in experts.stacked_projections(self.block_context(layer)).values()
+        ]
+        return dict(enumerate(stacked, start=self.module_id(self.num_hidden_layers, 0)))
+
+    def expert_module_id(self, layer: int, name: str) -> int:
+        return next(key for key, own in self.expert_modules.items() if own.layer == layer and own.name == name)
+
+    @cached_property
     def num_modules(self) -> int:
-        return self.num_hidden_layers * len(self.projections)
+        return self.num_hidden_layers * len(self.projections) + len(self.expert_modules)
 
     def norm_affine_id(self, layer: int, kind: NormKind) -> int:
         """The id of an adapter's affine on one of a layer's norms.

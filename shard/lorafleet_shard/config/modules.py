@@ -27,6 +27,7 @@ STACKED_MODULES = {"self_attn.qkv_proj": QKV, "mlp.gate_up_proj": GATE_UP}
 EMBEDDING = "embed_tokens"
 HEAD = "lm_head"
 QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
+SINKS = "self_attn.sinks"
 # The parts of multimodal models that text never passes through.
 TOWER_PREFIXES = ("vision_tower.", "visual.", "multi_modal_projector.", "embed_vision.", "audio_tower.", "embed_audio.")
 WRAPPERS = re.compile(r"(?:(?:base_model|language_model|model|module|_orig_mod|transformer|gpt_neox|decoder)\.)*")

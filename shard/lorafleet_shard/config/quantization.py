@@ -9,9 +9,10 @@ from typing import Any
 from lorafleet_shard.errors import ModelError
 
 Config = Mapping[str, Any]
-BITS = {"int4": 4, "nf4": 4, "fp4": 4, "int8": 8, "fp8": 8}  # in one weight of each kind
+BITS = {"int4": 4, "nf4": 4, "fp4": 4, "mxfp4": 4, "int8": 8, "fp8": 8}  # in one weight of each kind
 RUN = 8  # in memory, each group of columns that share a scale is padded to whole runs of this many
 BITSANDBYTES_BLOCK = 64  # the weights that share a scale in bitsandbytes' 4-bit formats, by default
+MXFP4_BLOCK = 32  # the weights that share a power of two
 FP8_BLOCK = 128  # the rows and the columns that share a scale in Transformers' FP8, by default
 
 
@@ -160,6 +161,12 @@ def _fp8(config: Config) -> QuantizationConfig:
     return _all_projections_except(skipped, scheme)
 
 
+def _mxfp4(config: Config) -> QuantizationConfig:
+    """gpt-oss's format. Transformers applies it to routed experts alone, whatever else the config leaves in."""
+    scheme = QuantScheme("mxfp4", "mxfp4", group=MXFP4_BLOCK)
+    return QuantizationConfig(scheme, ((r".*\.experts\.", scheme),))
+
+
 def _compressed_tensors(config: Config) -> QuantizationConfig:
     """llm-compressor's format. A target there is a module's name, "re:PATTERN", or the class name "Linear"."""
 
@@ -223,6 +230,7 @@ METHODS: dict[str, Callable[[Config], QuantizationConfig]] = {
     "fp8": _fp8,
     "fbgemm_fp8": _fp8,
     "compressed-tensors": _compressed_tensors,
+    "mxfp4": _mxfp4,
 }
 
 

@@ -161,6 +161,9 @@ def _weight_bytes(model_config: ModelConfig, dtype: str, triton: bool) -> int:
     )
     total = item * (embedding_and_head + norms + biases)
     total += sum(block.weight_bytes(context, item) for block, context in model_config.blocks)
+    total += _expert_bytes(model_config, item)
+    if model_config.attention_sinks:
+        total += 4 * sum(layer.num_attention_heads for layer in model_config.layers)
     if model_config.layer_scalars:
         total += 4 * model_config.num_hidden_layers
     for (_, rows, columns), scheme, whole_inputs, _ in _projections(model_config):
@@ -168,6 +171,23 @@ def _weight_bytes(model_config: ModelConfig, dtype: str, triton: bool) -> int:
             total += quantized_bytes(scheme, len(rows), columns, whole_inputs)
         else:
             total += item * len(rows) * len(columns)
+    return total
+
+
+def _expert_bytes(model_config: ModelConfig, item: int) -> int:
+    """The matrices of the routed experts."""
+    quant_config = model_config.quant_config
+    total = 0
+    for layer, experts in model_config.expert_layers.items():
+        context = model_config.block_context(layer)
+        for stack, (name, *_) in experts.stacks.items():
+            projection = experts.stacked_projections(context)[name]
+            rows = experts.stacked_rows(stack, context)
+            if quant_config and (scheme := quant_config.scheme(f"model.{projection.of_expert(0)}")):
+                _, whole_inputs = experts.matrix_shape(stack, model_config.hidden_size)
+                total += quantized_bytes(scheme, rows, projection.inputs, whole_inputs)
+            else:
+                total += item * rows * len(projection.inputs)
     return total
 
 

@@ -1,6 +1,7 @@
 """The tensors of a model's checkpoint, and the modules among them that an adapter may target."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from itertools import product
 from typing import NamedTuple
 
 from lorafleet_shard.config.model import ModelConfig
@@ -8,10 +9,12 @@ from lorafleet_shard.config.modules import (
     EMBEDDING,
     HEAD,
     QK_NORMS,
+    SINKS,
     STACKED_MODULES,
     TOWER_PREFIXES,
     V_PROJ,
 )
+from lorafleet_shard.config.quantization import MXFP4_BLOCK
 from lorafleet_shard.config.tensor_parallel import divide
 
 KV_MODULES = ("k_proj", "v_proj", "k_norm", "v_norm")
@@ -40,6 +43,8 @@ def tensor_shapes(model_config: ModelConfig) -> Mapping[str, tuple[int, ...]]:
             shapes[f"model.layers.{index}.{norm}.weight"] = (hidden_size,)
         for norm in qk_norms(model_config, index):
             shapes[f"model.layers.{index}.{norm}.weight"] = (layer.head_dim,)
+        if model_config.attention_sinks:
+            shapes[f"model.layers.{index}.{SINKS}"] = (model_config.unsharded.layers[index].num_attention_heads,)
         if model_config.layer_scalars:
             shapes[f"model.layers.{index}.layer_scalar"] = (1,)
         for part in model_config.parts_in(index):  # in a stacked matrix, the last part's end gives the size
@@ -47,6 +52,29 @@ def tensor_shapes(model_config: ModelConfig) -> Mapping[str, tuple[int, ...]]:
             shapes[f"{module}.weight"] = (rows.stop, columns.stop)
             if any(part in parts for parts in model_config.biased_linears):
                 shapes[f"{module}.bias"] = (rows.stop,)
+    return shapes
+
+
+def with_stored_experts(model_config: ModelConfig, stored: Collection[str] | None) -> dict[str, tuple[int, ...]]:
+    """`tensor_shapes`, with the experts in the form that a checkpoint with these tensors has them.
+
+    `models.expert_checkpoint` lists the forms. With no checkpoint they are separate, so random ones are made in pieces.
+    """
+    shapes = dict(tensor_shapes(model_config))
+    modules = {name.rpartition(".")[0] for name in stored or ()}
+    for layer, experts in model_config.expert_layers.items():
+        projections = experts.stacked_projections(model_config.unsharded.block_context(layer))
+        for stack, names in experts.stacks.items():
+            name = f"model.layers.{layer}.{experts.module}.{stack}"
+            if stored is None or f"model.{projections[names[0]].of_expert(0)}" in modules:
+                del shapes[name]
+                for expert, own in product(range(experts.num_experts), map(projections.__getitem__, names)):
+                    shapes[f"model.{own.of_expert(expert)}.weight"] = (len(own.outputs), len(own.inputs))
+            elif f"{name}_blocks" in stored and model_config.quantization_config.get("quant_method") == "mxfp4":
+                del shapes[name]
+                outputs, inputs = experts.matrix_shape(stack, model_config.hidden_size)
+                shapes[f"{name}_scales"] = (experts.num_experts, outputs, inputs // MXFP4_BLOCK)
+                shapes[f"{name}_blocks"] = (*shapes[f"{name}_scales"], MXFP4_BLOCK // 2)
     return shapes
 
 

@@ -22,6 +22,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from lorafleet_shard.config.experts import ExpertsConfig
 from lorafleet_shard.config.layer import AttentionShape
 from lorafleet_shard.quantization.weight import QuantizedWeight
 from lorafleet_shard.segments import Ints
@@ -38,6 +39,28 @@ class Linear:
     matmul: Matmul
     first_module: int  # the module id of the first projection; the others follow it
     output_sizes: tuple[int, ...]  # of each projection; their outputs lie side by side
+
+
+@dataclass(frozen=True)
+class ExpertLinear:
+    """One or two projections of the same input, for each of a layer's routed experts."""
+
+    matmul: Matmul  # only `Kernels.experts` runs it. Its weight and its bias have the experts one after the other
+    expert_rows: int  # from one expert's first row of those to the next one's
+    first_module: int  # the module id of the first projection; the other follows it
+    projections: int
+    outputs: int  # of each projection; their outputs lie side by side
+
+
+@dataclass(frozen=True)
+class Experts:
+    """The routed experts of one layer."""
+
+    config: ExpertsConfig
+    gate_up_proj: ExpertLinear  # only up, if the activation has no gate
+    down_proj: ExpertLinear
+    choice_bias: Tensor | None = None  # this and the next are (experts,) in float32; see `RouterConfig`
+    expert_scales: Tensor | None = None
 
 
 class Norm(NamedTuple):
@@ -59,6 +82,7 @@ class Attention(NamedTuple):
     qk_norm: Norm | None = None  # its weight is (2, head_dim): for the queries, then for the keys
     value_norm: bool = False  # each head of the values gets an RMSNorm with no weight
     shares_kv: bool = False  # the layer has only queries. `layer` is then the earlier one whose KV cache it reads
+    sinks: Tensor | None = None  # (num_heads,) in float32: a score that joins each softmax, but has no value
 
     @property
     def projected_shape(self) -> AttentionShape:
@@ -136,6 +160,14 @@ class Kernels(Protocol):
 
     def gated_linear(self, x: Tensor, gate_up: Linear) -> Tensor:
         """The first half of a gated MLP: `linear`, and then activation(gate) * up, as (tokens, intermediate_size)."""
+
+    def experts(
+        self, x: Tensor, logits: LinearOutput, experts: Experts, shared: LinearOutput | None, gate: LinearOutput | None
+    ) -> Tensor:
+        """Routes each token by its `logits`, and sums its experts' weighted outputs, each with the token's own LoRA.
+
+        `shared` is a shared expert's output, which is added, times the sigmoid of the (tokens, 1) `gate` if given.
+        """
 
     def attend(self, qkv: LinearOutput, attention: Attention) -> Tensor:
         """Applies RoPE, stores the keys and values in the cache, and runs paged attention over each token's past.

@@ -12,7 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lorafleet_shard.config.model import ModelConfig
-from lorafleet_shard.kernels import Attention, Kernels, LatentAttention, Linear, LinearOutput, Norm, expand_to_qkv
+from lorafleet_shard.kernels import (
+    Attention,
+    Experts,
+    Kernels,
+    LatentAttention,
+    Linear,
+    LinearOutput,
+    Norm,
+    expand_to_qkv,
+)
 
 
 class SupportsAffine(Kernels, Protocol):
@@ -54,6 +63,11 @@ class AffineKernels:
 
     def gated_linear(self, x: Tensor, gate_up: Linear) -> Tensor:
         return self._inner.activate(self.linear(x, gate_up))
+
+    def experts(
+        self, x: Tensor, logits: LinearOutput, experts: Experts, shared: LinearOutput | None, gate: LinearOutput | None
+    ) -> Tensor:
+        return self._inner.experts(x, logits, experts, shared, gate)
 
     def attend(self, qkv: LinearOutput, attention: Attention) -> Tensor:
         if attention.qk_norm is not None:

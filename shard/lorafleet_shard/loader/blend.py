@@ -28,11 +28,13 @@ def blend(recipe: pb.Blend, adapters: Sequence[PeftAdapter], vocab_size: int, se
             if module in adapter.lora_weights.loras:
                 weights.append(weight)
                 loras.append(adapter.lora_weights.loras[module].to_float32())
-        ranks = [len(lora.lora_a) for lora in loras]
+        ranks = [lora.rank for lora in loras]
         if recipe.strategy == "sum":
             if sum(ranks) > MAX_RANK:
                 raise AdapterError(f"the ranks add up to {sum(ranks)}, over the limit of {MAX_RANK}")
             result.loras[module] = _concatenate(loras, weights)
+        elif loras[0].lora_a.ndim > 2:
+            raise AdapterError("merged_adapters cannot merge LoRA on experts; `blend` can")
         elif len(set(ranks)) > 1:
             raise AdapterError(f"merged_adapters needs equal ranks, not {ranks}; `blend` takes any")
         else:
@@ -46,8 +48,8 @@ def blend(recipe: pb.Blend, adapters: Sequence[PeftAdapter], vocab_size: int, se
 
 def _concatenate(loras: Sequence[LoRALayerWeights], weights: Sequence[float]) -> LoRALayerWeights:
     """The exact weighted sum of the deltas, as one LoRA whose rank is the sum of theirs. PEFT calls this "cat"."""
-    lora_a = torch.cat([lora.lora_a for lora in loras])
-    lora_b = torch.cat([weight * lora.scaling * lora.lora_b for weight, lora in zip(weights, loras, strict=True)], 1)
+    lora_a = torch.cat([lora.lora_a for lora in loras], -2)
+    lora_b = torch.cat([weight * lora.scaling * lora.lora_b for weight, lora in zip(weights, loras, strict=True)], -1)
     return LoRALayerWeights(lora_a, lora_b, scaling=1)
 
 

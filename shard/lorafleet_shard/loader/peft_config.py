@@ -26,7 +26,6 @@ IGNORED_FIELDS = frozenset(
         "megatron_core",
         "merge_weights",
         "monteclora_config",
-        "peft_version",
         "qalora_group_size",
         "revision",
         "runtime_config",
@@ -46,9 +45,7 @@ NOTE_FIELDS = regex.compile(
     regex.VERBOSE,
 )
 # PEFT's fields for variants that are not served. Unlike an unknown field, none of them may simply be removed.
-UNSUPPORTED_FIELDS = frozenset(
-    {"arrow_config", "kasa_config", "layer_replication", "megatron_config", "target_parameters", "use_bdlora"}
-)
+UNSUPPORTED_FIELDS = frozenset({"arrow_config", "kasa_config", "layer_replication", "megatron_config", "use_bdlora"})
 # Initialisations that alter the base model's weights, in a way that PEFT can fold into a plain LoRA.
 CONVERTIBLE_INITS = ("pissa", "corda", "astra", "olora", "lora_ga")
 # Initialisations that leave the base model's weights as they are.
@@ -70,6 +67,10 @@ class LoraConfig(msgspec.Struct):
     rank_pattern: dict[str, int] = {}
     alpha_pattern: dict[str, float] = {}
     target_modules: list[str] | str | None = None
+    target_parameters: list[str] = []  # tensors that are no linear layers, as those of experts and routers are
+    # The order of B's columns in such a LoRA on experts. Unsloth writes this field, and PEFT has only the first order.
+    lora_B_layout: Literal["rank_major", "grouped_by_expert"] = "rank_major"
+    peft_version: Any = ""
     exclude_modules: list[str] | str = []
     layers_to_transform: list[int] | int = []
     init_lora_weights: bool | str = True
@@ -112,6 +113,9 @@ class LoraConfig(msgspec.Struct):
         if alpha is None:
             alpha = self.lora_alpha
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+    def targets_parameter(self, path: str) -> bool:
+        return _selects(self.target_parameters, path)
 
     def targets(self, path: str, layer: int | None) -> bool:
         """Whether PEFT would give this module a LoRA layer, and so load its tensors."""

@@ -53,8 +53,11 @@ class PeftFile:
         self.unused_tensors = len(self._tensors) - len(text_keys)  # how many play no part in text
         paths = {key: _module_path(key, modules) for key in text_keys}
         if unknown := [key for key, path in paths.items() if not path]:
-            if experts := [key for key in unknown if ".experts." in key]:
-                raise AdapterError(f"LoRA on experts is not supported; train it without these: {_list_keys(experts)}")
+            has_fused_experts = any(path.endswith(".experts") for path in modules)
+            if not has_fused_experts and (experts := [key for key in unknown if ".experts." in key]):
+                raise AdapterError(
+                    f"LoRA on experts is not supported for this model; train it without these: {_list_keys(experts)}"
+                )
             raise AdapterError(
                 f"these tensors belong to no module of this model that may change: {_list_keys(unknown)}"
             )
@@ -83,10 +86,19 @@ class PeftFile:
         """The tensor's key in the file, or None if the file has no such tensor."""
         return self._keys.get((module, role))
 
+    def roles(self, module: str) -> list[str]:
+        """Those of all the module's tensors, sorted."""
+        return [role for owner, role in self._names if owner == module]
+
+    def shape(self, module: str, role: str) -> tuple[int, ...]:
+        """Empty if the file has no such tensor."""
+        key = self.key(module, role)
+        return tuple(self._tensors[key].shape) if key else ()
+
     def size(self, module: str, role: str, dimension: int) -> int:
         """A matrix's size in this dimension, or 0 if there is no such matrix."""
-        key = self.key(module, role)
-        return self._tensors[key].shape[dimension] if key and self._tensors[key].ndim == 2 else 0
+        shape = self.shape(module, role)
+        return shape[dimension] if len(shape) == 2 else 0
 
     def take(self, module: str, role: str, shape: tuple[int, ...], why: str = "this model") -> Tensor:
         """Like `take_as_saved`, in float32."""

@@ -27,13 +27,15 @@ from lorafleet_shard.config.per_layer_input import PER_LAYER_NORM
 from lorafleet_shard.config.tensors import Projection, qk_norms, target_modules, tensor_shapes, unused_prefixes
 from lorafleet_shard.errors import AdapterError
 from lorafleet_shard.kernels import expand_to_qkv
-from lorafleet_shard.loader.peft_config import read_config
+from lorafleet_shard.loader.expert_reader import ExpertReader
+from lorafleet_shard.loader.peft_config import MERGE_ADVICE, read_config
 from lorafleet_shard.loader.peft_file import PeftFile
 from lorafleet_shard.loader.sources import CONFIG
 from lorafleet_shard.lora.weights import LoRALayerWeights, LoRAWeights
 from lorafleet_shard.models.checkpoint import Checkpoint
 
 EMBED_AND_HEAD = (EMBEDDING, HEAD)
+TINKER_HEAD = "unembed_tokens"  # that trainer's name for the head
 TRAINED_ROWS = "token_adapter.trainable_tokens_delta"  # the role of the tensor for `trainable_token_indices`
 NORM_ROWS = 4096  # DoRA's norms are taken over this many rows at a time, so no second copy of a weight is held
 
@@ -55,6 +57,11 @@ class PeftAdapter:
         self._base_shapes = tensor_shapes(model_config)
         linears = target_modules(model_config)
         self._config = read_config(files[CONFIG])
+        if self._config.target_parameters and not model_config.expert_layers:
+            raise AdapterError(
+                "adapter_config.json switches on target_parameters, which is not supported for this model; "
+                f"train a plain LoRA, or {MERGE_ADVICE}"
+            )
         modules = _adaptable_modules(model_config, linears, self._base_shapes)
         self._file = PeftFile(files, modules, unused_prefixes(model_config))
         if self._config.use_qalora and model_config.quantization_config.get("quant_method") == "gptq":
@@ -74,6 +81,7 @@ class PeftAdapter:
             for kind, (name, size) in model_config.latent_norms.items():
                 self._read_norm(f"layers.{layer}.{name}", model_config.norm_affine_id(layer, kind), size)
             self._read_qk_norms(layer)
+            self._read_experts(layer)
         if not model_config.transformers_info:
             self._read_norm("norm", model_config.final_norm_affine_id)
         if (size := model_config.per_layer_input_size) and self._has_own_norm(PER_LAYER_NORM):
@@ -124,6 +132,14 @@ class PeftAdapter:
             if affine.any():
                 for projection, own in zip(projections, affine.split(outputs, 1), strict=True):
                     self._add_affine(projection, own)
+
+    def _read_experts(self, layer: int) -> None:
+        experts = self._model_config.expert_layers.get(layer)
+        if experts and (module := f"layers.{layer}.{experts.module}") in self._file.saved_paths:
+            reader = ExpertReader(self._file, self._config, self._model_config, layer, module)
+            self._digest_settings += reader.settings
+            for name, lora in reader.loras.items():
+                self.lora_weights.loras[self._model_config.expert_module_id(layer, name)] = lora
 
     def _changed_parts(self, layer: int, part: int) -> tuple[int, ...]:
         """Where k_proj gives the values too, the kernels run a copy of it as v_proj, which must change with it."""
@@ -210,6 +226,8 @@ class PeftAdapter:
         saved = self._file.saved_paths[module]
         usual = self._model_config.module_path(module)
         for path in (saved, usual) if "model." in saved else (usual, saved):
+            if self._config.targets_parameter(f"{path}.weight"):  # as PEFT reaches a router
+                return f"{path}.weight"
             if self._config.targets(path, layer) or (module in EMBED_AND_HEAD and self._config.ensure_weight_tying):
                 return path
         raise AdapterError(
@@ -415,4 +433,8 @@ def _adaptable_modules(model_config: ModelConfig, linears: Iterable[str], tensor
         modules.append("norm")
     if model_config.per_layer_input_size:
         modules.append(PER_LAYER_NORM)
-    return {strip_wrappers(model_config.module_path(module)): module for module in (*EMBED_AND_HEAD, *modules)}
+    modules += [f"layers.{layer}.{experts.module}" for layer, experts in model_config.expert_layers.items()]
+    by_path = {strip_wrappers(model_config.module_path(module)): module for module in (*EMBED_AND_HEAD, *modules)}
+    for other, own in model_config.renamed_modules:
+        by_path |= {path.replace(f".{own}.", f".{other}."): module for path, module in by_path.items()}
+    return {TINKER_HEAD: HEAD} | by_path

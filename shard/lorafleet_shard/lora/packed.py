@@ -69,12 +69,15 @@ def pack(
         return first_line
 
     for module, lora in adapter.loras.items():
-        layer, part = divmod(module, len(model_config.projections))
-        label = f"layers.{layer}.{model_config.projections[part]}"
-        # A tile is `layout.rank` lines.
-        first_a_tile = append(_tiles(lora.lora_a, layout), label) // layout.rank
-        first_b_tile = append(_tiles(lora.lora_b.T, layout).mT, label, lora.scaling) // layout.rank
-        rank_blocks = math.ceil(len(lora.lora_a) / layout.rank)
+        label = _module_name(module, model_config)
+        previous = adapter.loras.get(module - 1)
+        # In PEFT's adapters, the experts' gate and up have one A, which is most of their size. It is stored once.
+        if module in model_config.expert_modules and previous and previous.lora_a.is_set_to(lora.lora_a):
+            first_a_tile, _, _ = header.table[module - 1]
+        else:
+            first_a_tile = append(_tiles(lora.lora_a, layout), label) // layout.rank  # a tile is `layout.rank` lines
+        first_b_tile = append(_tiles(lora.lora_b.mT, layout).mT, label, lora.scaling) // layout.rank
+        rank_blocks = math.ceil(lora.rank / layout.rank)
         header.table[module] = (first_a_tile, first_b_tile, rank_blocks)
     for affine_id, affine in adapter.affines.items():
         padded = F.pad(affine, (0, -affine.shape[1] % layout.width))
@@ -109,13 +112,20 @@ def write(path: Path, header: PackedHeader, pages: Tensor) -> int:
         return size
 
 
+def _module_name(module: int, model_config: ModelConfig) -> str:
+    if stacked := model_config.expert_modules.get(module):
+        return f"{stacked.module}.{stacked.name}"
+    layer, part = divmod(module, len(model_config.projections))
+    return f"layers.{layer}.{model_config.projections[part]}"
+
+
 def _tiles(matrix: Tensor, layout: LoRALayout) -> Tensor:
-    """(rank, size) to (rank blocks, columns, a tile's rank, a tile's width), as a view unless it needs padding."""
-    rank, size = matrix.shape
+    """(..., rank, size) to (..., rank blocks, columns, a tile's rank, its width), as a view unless it needs padding."""
+    *experts, rank, size = matrix.shape
     padding = (0, -size % layout.width, 0, -rank % layout.rank)
     if any(padding):
         matrix = F.pad(matrix, padding)
-    return matrix.view(-1, layout.rank, layout.columns(size), layout.width).transpose(1, 2)
+    return matrix.view(*experts, -1, layout.rank, layout.columns(size), layout.width).transpose(-3, -2)
 
 
 def _pad_rank(name: str, tensor: Tensor, layout: LoRALayout) -> Tensor:

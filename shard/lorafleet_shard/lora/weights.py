@@ -11,11 +11,18 @@ from lorafleet_shard.config.modules import QKV, NormKind
 
 @dataclass(frozen=True)
 class LoRALayerWeights:
-    """The LoRA of one target module, which adds `scaling * x @ lora_a.T @ lora_b.T` to its output."""
+    """The LoRA of one target module, which adds `scaling * x @ lora_a.T @ lora_b.T` to its output.
+
+    For a projection of routed experts, both matrices have the experts as a further, first dimension.
+    """
 
     lora_a: Tensor  # (rank, inputs)
     lora_b: Tensor  # (outputs, rank)
     scaling: float
+
+    @property
+    def rank(self) -> int:
+        return self.lora_b.shape[-1]
 
     def to_float32(self) -> "LoRALayerWeights":
         """In float32, for arithmetic. Otherwise the matrices keep their saved dtype, which packing copies fastest."""
@@ -26,7 +33,7 @@ class LoRALayerWeights:
 class LoRAWeights:
     """All that an adapter changes. The loader converts every PEFT variant into these three things.
 
-    `loras` holds the LoRA of each target module, by `ModelConfig.module_id`.
+    `loras` holds the LoRA of each target module, by `ModelConfig.module_id` or `expert_module_id`.
 
     `affines` holds a gain and a shift as (2, outputs), by affine id; see `ModelConfig.norm_affine_id`. They come from
     DoRA, trained biases and trained norms. A linear layer's output y becomes y * (1 + gain) + shift, and a norm's
@@ -45,7 +52,7 @@ class LoRAWeights:
     @property
     def rank(self) -> int:
         """The highest rank of any of its modules."""
-        ranks = [len(lora.lora_a) for lora in self.loras.values()]
+        ranks = [lora.rank for lora in self.loras.values()]
         ranks += [len(tensor) for name, tensor in self.embed_and_head.items() if name.endswith("wide")]
         return max(ranks, default=0)
 
@@ -59,10 +66,10 @@ class LoRAWeights:
         own = LoRAWeights(self.vocab_size, affines=dict(self.affines), embed_and_head=self.embed_and_head)
         for module, lora in self.loras.items():
             layer, part = divmod(module, len(model_config.projections))
-            _, inputs, outputs, *_ = model_config.projection_specs[layer][part]
+            held = model_config.expert_modules.get(module) or model_config.projection_specs[layer][part]
             own.loras[module] = LoRALayerWeights(
-                lora_a=lora.lora_a[:, inputs.start : inputs.stop],
-                lora_b=lora.lora_b[outputs.start : outputs.stop],
+                lora_a=lora.lora_a[..., held.inputs.start : held.inputs.stop],
+                lora_b=lora.lora_b[..., held.outputs.start : held.outputs.stop, :],
                 scaling=lora.scaling,
             )
         for layer in range(model_config.num_hidden_layers):

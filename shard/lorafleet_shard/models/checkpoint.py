@@ -1,7 +1,9 @@
 """Reads parts of a model's tensors from its safetensors files, or makes random ones."""
 
 import re
+import sys
 import zlib
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +15,7 @@ from torch import Tensor
 from lorafleet_shard.config.files import weight_files
 from lorafleet_shard.config.model import ModelConfig, WeightSlice
 from lorafleet_shard.config.modules import strip_wrappers
-from lorafleet_shard.config.tensors import tensor_shapes, unused_prefixes
+from lorafleet_shard.config.tensors import unused_prefixes, with_stored_experts
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels import LinearMethod, Matmul
 from lorafleet_shard.models.linear import ConcatenatedMatmul, fused_matmul
@@ -44,19 +46,27 @@ class Checkpoint:
         self.mixes_formats = False  # whether any `matmul` so far has joined matrices of different formats
         self._folder = folder
         self._model_config = model_config
-        self._device = device
+        self.device = device
         self._dtype = dtype
         self._self_check = self_check
-        self._expected = tensor_shapes(model_config)
         self._quant_config = model_config.quant_config
         self._locations: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its key there
-        if folder is not None:
-            shapes = self._index(folder)
-            # Transformers renames and joins some tensors as it loads, and checks them itself.
-            if not model_config.transformers_info:
-                self._check(shapes)
+        shapes = None if folder is None else self._index(folder)
+        self._sorted_names = sorted(self._locations)
+        self._expected = with_stored_experts(model_config, shapes)
+        # Transformers renames and joins some tensors as it loads, and checks them itself.
+        if shapes is not None and not model_config.transformers_info:
+            self._check(shapes)
 
-    def tensor(self, name: str, *ranges: range, exact: bool = False) -> Tensor:
+    def expects(self, name: str) -> bool:
+        """Whether the model is read from a tensor of this name, which may be quantised."""
+        return name in self._expected
+
+    def to_device(self, stored: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """A contiguous copy, in the model's dtype unless another is given."""
+        return stored.to(self.device, dtype or self._dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def tensor(self, name: str, *ranges: range, exact: bool = False, dtype: torch.dtype | None = None) -> Tensor:
         """A copy on the device of these rows and columns of a tensor, or of all.
 
         A quantised matrix is dequantised. Unless `exact`, its values are rounded as PEFT's are for DoRA's norms.
@@ -66,18 +76,18 @@ class Checkpoint:
             rows, columns = [*ranges, *whole[len(ranges) :]]
             if exact:
                 reader = replace(reader, rounding=torch.float32)
-            return reader.dense(rows, columns, self._dtype)
-        stored = self._stored(name, *ranges) if self._folder else self._random(name)[_slices(ranges)]
-        return stored.to(self._device, self._dtype, copy=True, memory_format=torch.contiguous_format)
+            return reader.dense(rows, columns, dtype or self._dtype)
+        stored = self.stored(name, *ranges) if self._folder else self._random(name)[_slices(ranges)]
+        return self.to_device(stored, dtype)
+
+    def matrix(self, name: str, rows: range, columns: range) -> QuantizedWeight | Tensor:
+        """As `tensor`, but a quantised matrix stays quantised."""
+        reader = self._quantized_reader(name)
+        return reader.quantized(rows, columns) if reader else self.tensor(name, rows, columns)
 
     def matmul(self, slices: Sequence[WeightSlice], bias: Tensor | None, linear_method: LinearMethod) -> Matmul:
         """One matmul whose outputs are the slices' outputs, concatenated. Quantised weights stay quantised."""
-
-        def read(name: str, rows: range, columns: range) -> QuantizedWeight | Tensor:
-            reader = self._quantized_reader(name)
-            return reader.quantized(rows, columns) if reader else self.tensor(name, rows, columns)
-
-        matrices = [read(f"{module}.weight", rows, columns) for module, rows, columns in slices]
+        matrices = [self.matrix(f"{module}.weight", rows, columns) for module, rows, columns in slices]
         matmul = fused_matmul(matrices, bias, linear_method, self._dtype, checked=self._self_check)
         self.mixes_formats |= isinstance(matmul, ConcatenatedMatmul)
         return matmul
@@ -92,22 +102,24 @@ class Checkpoint:
         """
         module = name.removesuffix(".weight")
         shape = self._expected.get(name, ())
-        if self._quant_config is None or len(shape) != 2:
+        if self._quant_config is None or len(shape) != 2 or module == name:
             return None
         if self._folder is None:
             if (scheme := self._quant_config.scheme(module)) is None:
                 return None
-            random = StoredTensors(module, {"weight": self._random(name)}, shape, self._device)
+            random = StoredTensors(module, {"weight": self._random(name)}, shape, self.device)
             return quantize(random, scheme)
         prefix = f"{strip_wrappers(module)}."
-        tensors = {key.removeprefix(prefix): self._stored(key) for key in self._locations if key.startswith(prefix)}
-        stored = StoredTensors(module, tensors, shape, self._device)
+        # A model with experts has tens of thousands of tensors, so the module's own are found by bisection.
+        first, stop = (bisect_left(self._sorted_names, bound) for bound in (prefix, prefix + chr(sys.maxunicode)))
+        tensors = {key.removeprefix(prefix): self.stored(key) for key in self._sorted_names[first:stop]}
+        stored = StoredTensors(module, tensors, shape, self.device)
         reader = open_matrix(stored, self._quant_config)
         if used is not None:
             used.update(f"{module}.{key}" for key in stored.used)
         return reader
 
-    def _stored(self, name: str, *ranges: range) -> Tensor:
+    def stored(self, name: str, *ranges: range) -> Tensor:
         """The tensor as the file holds it, mapped into memory."""
         path, key = self._locations[strip_wrappers(name)]
         # Opened for each tensor, so that the pages of the mapping do not pile up in this process.
@@ -117,23 +129,25 @@ class Checkpoint:
 
     def _random(self, name: str) -> Tensor:
         """A dummy weight, seeded by its name and scaled so that activations keep their size."""
-        tensor = torch.empty(self._expected[name], device=self._device, dtype=self._dtype)
+        tensor = torch.empty(self._expected[name], device=self.device, dtype=self._dtype)
         if name.endswith("norm.weight"):
             return tensor.fill_(1 - self._model_config.norm_weight_offset)
         if name.endswith("layer_scalar"):
             return tensor.fill_(1)
-        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
         return tensor.normal_(std=tensor.shape[-1] ** -0.5, generator=generator)
 
     def _index(self, folder: Path) -> dict[str, tuple[int, ...]]:
         """Reads the files' headers, notes where each tensor lies, and returns the shapes by name."""
         shapes = {}
         unused = unused_prefixes(self._model_config)
+        renamed = dict(self._model_config.renamed_modules)
         for path in weight_files(folder):
             try:
                 with safe_open(path, "pt") as file:
                     for key in file.keys():  # noqa: SIM118 (not a dict)
-                        if not (name := strip_wrappers(key)).startswith(unused):
+                        name = ".".join(renamed.get(part, part) for part in strip_wrappers(key).split("."))
+                        if not name.startswith(unused):
                             self._locations[name] = path, key
                             shapes[self._model_config.module_path(name)] = tuple(file.get_slice(key).get_shape())
             except (OSError, SafetensorError) as error:
@@ -155,9 +169,9 @@ class Checkpoint:
                 raise ModelError(f"{name} {found} in {folder}; config.json calls for shape {shape}")
         unused = {name for name in shapes.keys() - used if not name.endswith("rotary_emb.inv_freq")}
         if self._model_config.quantization_config:  # AutoGPTQ gives every layer a bias, if only of zeros
-            unused -= {name for name in unused if name.endswith(".bias") and not self._stored(name).any()}
+            unused -= {name for name in unused if name.endswith(".bias") and not self.stored(name).any()}
             unused -= {name for name in unused if ACTIVATION_SCALES.fullmatch(name)}
-        if HEAD_WEIGHT in unused and not torch.equal(self._stored(HEAD_WEIGHT), self._stored(EMBEDDING_WEIGHT)):
+        if HEAD_WEIGHT in unused and not torch.equal(self.stored(HEAD_WEIGHT), self.stored(EMBEDDING_WEIGHT)):
             raise ModelError(f"{HEAD_WEIGHT} differs from the embedding in {folder}; set tie_word_embeddings to false")
         if unused := unused - {HEAD_WEIGHT}:
             family = self._model_config.model_type

@@ -20,6 +20,7 @@ from lorafleet_shard.kernels import (
 )
 from lorafleet_shard.models.block_weights import BlockWeights
 from lorafleet_shard.models.checkpoint import EMBEDDING_WEIGHT, HEAD_WEIGHT, Checkpoint
+from lorafleet_shard.models.experts import MixtureOfExperts
 from lorafleet_shard.models.latent_attention import LatentSelfAttention
 from lorafleet_shard.models.llama_blocks import GatedMLP, SelfAttention
 from lorafleet_shard.models.per_layer_input import PerLayerInput
@@ -123,6 +124,7 @@ class Decoder:
             kind: weights.norm(f"model.layers.{index}.{name}", self.config.norm_affine_id(index, kind))
             for kind, name in self.config.layer_norms.items()
         }
+        experts = self.config.expert_layers.get(index)
         per_layer_input = None
         if self.config.per_layer_input_size:
             per_layer_input = PerLayerInput(weights, norms[NormKind.AFTER_PER_LAYER_INPUT])
@@ -132,7 +134,7 @@ class Decoder:
             mixer=LatentSelfAttention(weights, latent) if latent else SelfAttention(weights),
             mixer_output_norm=norms.get(NormKind.AFTER_ATTENTION),
             mlp_norm=norms[NormKind.BEFORE_MLP],
-            mlp=GatedMLP(weights),
+            mlp=MixtureOfExperts(weights, experts) if experts else GatedMLP(weights),
             mlp_output_norm=norms.get(NormKind.AFTER_MLP),
             per_layer_input=per_layer_input,
         )

@@ -8,7 +8,7 @@ all-reduce sums the results. So a layer costs two collectives.
 import torch
 from torch import Tensor
 
-from lorafleet_shard.config.modules import DOWN, GATE_UP, O_PROJ, QKV, NormKind
+from lorafleet_shard.config.modules import DOWN, GATE_UP, O_PROJ, QKV, SINKS, NormKind
 from lorafleet_shard.config.tensors import qk_norms
 from lorafleet_shard.kernels import Attention, Kernels, LinearOutput, Norm
 from lorafleet_shard.models.block_weights import BlockWeights
@@ -25,6 +25,7 @@ class SelfAttention:
         if norms := [weights.tensor(f"{name}.weight") for name in qk_norms(config, index)]:
             weight = torch.stack([norms[0], norms[-1]])  # with KV sharing, the second is never read
             qk_norm = Norm(weight + config.norm_weight_offset, config.norm_affine_id(index, NormKind.QK))
+        sinks = weights.tensor(SINKS, config.partitions[index].heads).float() if config.attention_sinks else None
         self.qkv_proj = weights.linear(QKV)
         self.attention = Attention(
             layer=index if layer.kv_source is None else layer.kv_source,
@@ -35,6 +36,7 @@ class SelfAttention:
             qk_norm=qk_norm,
             value_norm=config.use_value_norm,
             shares_kv=layer.kv_source is not None,
+            sinks=sinks,
         )
         self.output_proj = weights.linear(O_PROJ)
 
@@ -45,9 +47,9 @@ class SelfAttention:
 class GatedMLP:
     """A `FeedForward` of SwiGLU or GeGLU."""
 
-    def __init__(self, weights: BlockWeights) -> None:
-        self.gate_up_proj = weights.linear(GATE_UP)
-        self.down_proj = weights.linear(DOWN)
+    def __init__(self, weights: BlockWeights, gate_up: range = GATE_UP, down: range = DOWN) -> None:
+        self.gate_up_proj = weights.linear(gate_up)
+        self.down_proj = weights.linear(down)
 
     def forward(self, x: Tensor, kernels: Kernels) -> LinearOutput:
         return kernels.linear(kernels.gated_linear(x, self.gate_up_proj), self.down_proj)

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lorafleet_shard.config.quantization import BITS, QuantizationConfig, QuantScheme
+from lorafleet_shard.config.quantization import BITS, MXFP4_BLOCK, QuantizationConfig, QuantScheme
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.quantization.weight import LEVELS, ColumnPermutation, QuantizedWeight, concatenate, levels, nibbles
 
@@ -296,6 +296,19 @@ def _bitsandbytes8(stored: StoredTensors, scheme: QuantScheme) -> QuantizedReade
     return QuantizedReader(scheme.kind, stored.device, stored.groups(stored.inputs), read)
 
 
+def mxfp4(stored: StoredTensors, scheme: QuantScheme | None = None) -> QuantizedReader:
+    """A block is 16 bytes of codes, the low half first. Its scale is a power of two, stored as the exponent + 127."""
+    shape = (stored.outputs, stored.inputs // MXFP4_BLOCK)
+    blocks = stored.take("blocks", (torch.uint8,), (*shape, MXFP4_BLOCK // 2)).flatten(1)
+    exponents = stored.take("scales", (torch.uint8,), shape)
+
+    def read(rows: slice, columns: slice) -> UnpackedRows:
+        codes = nibbles(blocks[rows].to(stored.device))[:, columns]
+        return UnpackedRows(codes, scales=(exponents[rows].to(stored.device).float() - 127).exp2(), zeros=None)
+
+    return QuantizedReader("mxfp4", stored.device, stored.groups(MXFP4_BLOCK), read)
+
+
 def quantize(stored: StoredTensors, scheme: QuantScheme) -> QuantizedReader:
     """Quantises a matrix of floats while it is read, by rounding to the nearest level as bitsandbytes does.
 
@@ -362,4 +375,5 @@ FORMATS: dict[str, Callable[[StoredTensors, QuantScheme], QuantizedReader]] = {
     "words": _fp8_or_compressed_tensors,
     "bitsandbytes4": _bitsandbytes4,
     "bitsandbytes8": _bitsandbytes8,
+    "mxfp4": mxfp4,
 }

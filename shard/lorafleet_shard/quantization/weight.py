@@ -1,7 +1,8 @@
 """The one form that every quantisation format has in memory.
 
 Each weight is a code of 4 or 8 bits, and stands for the code's value times its group's scale. That value is the code
-less the group's zero point for int4 and int8, an entry of `LEVELS` for nf4 and fp4, and an E4M3 float for fp8.
+less the group's zero point for int4 and int8, an entry of `LEVELS` for nf4, fp4 and mxfp4, and an E4M3 float for
+fp8.
 """
 
 from collections.abc import Sequence
@@ -14,8 +15,10 @@ from torch import Tensor
 from lorafleet_shard.config.quantization import BITS, RUN
 
 _FP4 = [size / 12 for size in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
-# What bitsandbytes' sixteen codes stand for.
+_E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
+# What the sixteen codes stand for, in MXFP4 and in bitsandbytes' two formats.
 LEVELS = {
+    "mxfp4": _E2M1 + [-level for level in _E2M1],
     "fp4": _FP4 + [-level for level in _FP4],
     "nf4": [
         -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,

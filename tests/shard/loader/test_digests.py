@@ -54,6 +54,18 @@ def blend(**fields):
     return BLEND_PREFIX + MessageToJson(pb.Blend(names=["lora", "rslora"], weights=[0.75, -0.5], **fields))
 
 
+def make_loader(model, root):
+    launch = pb.Launch(
+        model_dir=str(model.folder),
+        adapter_dirs=[str(model.adapters)],
+        cache_dir=str(root / "cache"),
+        dtype="float32",
+        shards=1,
+        neighbours=[0],
+    )
+    return Loader(launch)
+
+
 @pytest.fixture(scope="module")
 def loader(tmp_path_factory):
     root = tmp_path_factory.mktemp("digests")
@@ -68,15 +80,7 @@ def loader(tmp_path_factory):
     write_adapter(model.adapters / "added-tokens", LORA | tables(VOCAB + 2), TOKENIZER_FILES, **SAVES_TABLES)
     trained_rows = {"model.embed_tokens.token_adapter.trainable_tokens_delta": (2, HIDDEN)}
     write_adapter(model.adapters / "trained-tokens", LORA | trained_rows, trainable_token_indices=[9, 7])
-    launch = pb.Launch(
-        model_dir=str(model.folder),
-        adapter_dirs=[str(model.adapters)],
-        cache_dir=str(root / "cache"),
-        dtype="float32",
-        shards=1,
-        neighbours=[0],
-    )
-    return Loader(launch)
+    return make_loader(model, root)
 
 
 def digest(loader, name):
@@ -110,3 +114,39 @@ def test_an_adapter_keeps_the_digest_that_it_was_released_with(loader, name, exp
 )
 def test_a_blend_keeps_the_digest_that_it_was_released_with(loader, strategy, density, expected):
     assert digest(loader, blend(strategy=strategy, density=density)) == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "alone", "merged"),
+    [
+        (
+            "mixtral",
+            "c6ad85a6068217763e4a07fab60619204327cfbac9fb5307c3eba2283ee9b960",
+            "7d1052cc36d92dc4024c624a94160ce2b5998ec88017918804a501ab0f55bf65",
+        ),
+        (
+            "qwen3_moe",
+            "968ba044eebbb6fc948180385d4506bf7dce44dc777ba3bcfaca97919af39b93",
+            "c7384e0989f994bf72015615a780d8aff2832b6623dd360769bd5a9830df40c4",
+        ),
+    ],
+)
+def test_digests_do_not_change_when_a_family_moves_into_the_fused_decoder(tmp_path, family, alone, merged):
+    """These are from when the two ran in their Transformers classes."""
+    sizes = {"num_local_experts": 8, "head_dim": 8, "moe_intermediate_size": 20, "mlp_only_layers": [1]}
+    model = TinyModel(tmp_path, family, **sizes)
+    shapes = {}
+    for module, outputs in (
+        (Q, HIDDEN),
+        ("model.layers.1.self_attn.v_proj", 16),
+        ("model.layers.1.self_attn.o_proj", 48),
+    ):
+        shapes |= {f"{module}.lora_A.weight": (4, HIDDEN), f"{module}.lora_B.weight": (outputs, 4)}
+    if family == "qwen3_moe":
+        shapes |= LORA
+    targets = ["q_proj", "v_proj", "o_proj", "down_proj"]
+    write_adapter(model.adapters / "lora", shapes, target_modules=targets, alpha_pattern={"v_proj": 3, "o_proj": 5})
+    write_adapter(model.adapters / "rslora", shapes, target_modules=targets, use_rslora=True)
+    loader = make_loader(model, tmp_path)
+    assert digest(loader, "lora") == alone
+    assert digest(loader, blend(strategy="dare_ties", density=0.5)) == merged

@@ -8,6 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from lorafleet.launch import hub
+from lorafleet_shard.config.families import FAMILIES as FUSED_FAMILIES
 from lorafleet_shard.config.sizes import sizes
 from lorafleet_shard.errors import AdapterError, ModelError
 from lorafleet_shard.models import load_model_config
@@ -19,14 +20,18 @@ from tests.support.stack import SLOW_TRITON, Stack
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 ATTENTION = ALL[:4]
 EXPERTS = {"num_experts_per_tok": 2, "head_dim": 8}
+SHARED = {"shared_expert_intermediate_size": 24}
 # For each: its config, and the modules to adapt.
 FAMILIES = {
     "gpt2": ({"num_key_value_heads": 6, "scale_attn_by_inverse_layer_idx": True}, ["c_attn", "c_proj", "c_fc"]),
     "olmo2": ({}, ALL),
     "phi": ({}, ["q_proj", "v_proj", "dense", "fc1", "fc2"]),
     "cohere": ({"use_qk_norm": True, "logit_scale": 0.5}, ALL),
-    "mixtral": (EXPERTS | {"num_local_experts": 3, "sliding_window": 11}, ATTENTION),
-    "qwen3_moe": (EXPERTS | {"num_experts": 3, "moe_intermediate_size": 20, "mlp_only_layers": [1]}, ATTENTION),
+    "olmoe": (EXPERTS | {"num_experts": 3, "pad_token_id": None}, ATTENTION),
+    "qwen2_moe": (
+        EXPERTS | {"num_experts": 3, "moe_intermediate_size": 20, "mlp_only_layers": [1]} | SHARED,
+        ATTENTION,
+    ),
 }
 
 
@@ -52,14 +57,14 @@ def test_requests_with_shared_prefixes_and_chunked_prefill_match_peft(tmp_path, 
 
 @pytest.mark.parametrize("backend", SLOW_TRITON)
 def test_the_gpu_kernels_plug_in_too(tmp_path, backend):
-    stack = Stack(make_model(tmp_path, "mixtral"), backend, rows=3, context=16)
+    stack = Stack(make_model(tmp_path, "olmoe"), backend, rows=3, context=16)
     stack.assert_matches_peft([(name, prompt(13), 2) for name in (None, "a", "dora")])
     self_check.run(stack.runner, stack.decoder)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.slow)])
 def test_half_precision_passes_the_check_at_start(tmp_path, dtype):
-    [answer] = Stack(make_model(tmp_path, "mixtral"), "cpu", dtype).generate([("a", prompt(5), 3)])
+    [answer] = Stack(make_model(tmp_path, "olmoe"), "cpu", dtype).generate([("a", prompt(5), 3)])
     assert len(answer.tokens) == 3
 
 
@@ -80,7 +85,7 @@ def test_adapters_change_an_embedding_and_head_that_have_other_names_or_a_bias(t
 
 
 def test_adapters_on_experts_are_refused_whole(tmp_path):
-    model = make_model(tmp_path, "qwen3_moe")
+    model = make_model(tmp_path, "qwen2_moe")
     both = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
     model.add_adapter("fused", 4, ["q_proj"], target_parameters=both)
     model.add_adapter("half", 4, ["q_proj"], target_parameters=both[:1])
@@ -102,7 +107,7 @@ def test_adapters_on_experts_are_refused_whole(tmp_path):
         stack.prepare("absent")
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen2_moe"])
 def test_the_budget_counts_what_each_shard_keeps(tmp_path, family):
     folder = TinyModel(tmp_path, family, **FAMILIES[family][0]).folder
     whole = sizes(load_model_config(folder), "float16", "cuda", True).weights
@@ -112,7 +117,7 @@ def test_the_budget_counts_what_each_shard_keeps(tmp_path, family):
         assert sum(weight.untyped_storage().nbytes() for weight in kept) == counted < 0.7 * whole
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["olmoe", "qwen2_moe"])
 def test_each_shard_keeps_only_its_own_experts(tmp_path, family):
     folder = TinyModel(tmp_path, family, **FAMILIES[family][0]).folder
     for part, count in zip(load_model_config(folder).split(2), (2, 1), strict=True):
@@ -154,7 +159,8 @@ def test_the_router_has_another_process_refuse_it_before_any_download(tmp_path):
         hub.check_early(str(tmp_path), None, 1)
 
 
-def test_attention_sinks_are_refused_at_start(tmp_path):
+def test_attention_sinks_are_refused_at_start(tmp_path, monkeypatch):
+    monkeypatch.delitem(FUSED_FAMILIES, "gpt_oss")  # so that its class stands for any that has sinks
     model = TinyModel(tmp_path, "gpt_oss", num_local_experts=3, **EXPERTS)
     with pytest.raises(ModelError, match="sinks"):
         Stack(model, "cpu")

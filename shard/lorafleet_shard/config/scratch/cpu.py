@@ -15,6 +15,9 @@ def add_scratch(sizes: pb.Sizes, model_config: ModelConfig, layout: LoRALayout, 
     """Adds this back end's needs to `sizes`. `item` is the bytes in an element of the model's dtype."""
     sizes.scratch_per_token = sizes.scratch_per_token * 4 // item  # activations are always float32
     sizes.scratch_fixed += KEPT_GRAPHS * model_config.num_hidden_layers * GRAPH_LAYER_BYTES
+    sizes.scratch_fixed += (
+        KEPT_GRAPHS * len(model_config.expert_layers) * GRAPH_LAYER_BYTES
+    )  # they launch twice as much
     sizes.scratch_fixed += 4 * GRAPH_TOKENS * model_config.hidden_size  # the graphs' input
     sizes.scratch_fixed += packing_bytes(model_config, item)
     sizes.scratch_per_row_block += 4  # the kernels' own block table
@@ -35,4 +38,6 @@ def packing_bytes(model_config: ModelConfig, item: int) -> int:
         return padding + indexes + bias + LEVEL_TABLE_BYTES
 
     projections = sum(extra(*shape) for layer in model_config.projection_shapes for shape in layer)
+    for own in model_config.expert_modules.values():
+        projections += extra(len(own.inputs), own.num_experts * (len(own.outputs) + -len(own.outputs) % CPU_VECTOR))
     return projections + extra(model_config.hidden_size, len(model_config.vocab_range))

@@ -9,9 +9,10 @@ import math
 import torch
 from torch import Tensor
 
-from lorafleet_shard.kernels import Attention, LatentAttention, Linear, LinearOutput, Norm
+from lorafleet_shard.kernels import Attention, Experts, LatentAttention, Linear, LinearOutput, Norm
 from lorafleet_shard.kernels.cpu import library
 from lorafleet_shard.kernels.cpu.buffers import ActivationBuffers
+from lorafleet_shard.kernels.cpu.expert_launches import CpuExperts
 from lorafleet_shard.kernels.cpu.latent_attention import LatentAttentionLauncher
 from lorafleet_shard.kernels.cpu.matmul import PanelMatmul
 from lorafleet_shard.kernels.cpu.plan import Plan
@@ -37,6 +38,7 @@ class CpuKernels:
         self._block_tables = block_tables
         self._thread_pool = thread_pool
         self._buffers = buffers
+        self._experts = CpuExperts(workspace, self.plan, thread_pool, buffers)
         self._kv_caches = [tuple(cache) for cache in workspace.kv_caches]  # each layer's (keys, values)
         pool = workspace.pool
         page_shift = pool.layout.page_tiles.bit_length() - 1  # log2 of the tiles in a page
@@ -87,6 +89,11 @@ class CpuKernels:
         )  # fmt: skip
         return out
 
+    def experts(
+        self, x: Tensor, logits: LinearOutput, experts: Experts, shared: LinearOutput | None, gate: LinearOutput | None
+    ) -> Tensor:
+        return self._experts.run(x, logits, experts, shared, gate)
+
     def attend(self, qkv: LinearOutput, attention: Attention) -> Tensor:
         plan = self.plan
         num_heads, num_kv_heads, head_dim = attention.shape
@@ -109,7 +116,7 @@ class CpuKernels:
             self._attend_kernel, plan.item_count * num_kv_heads,
             queries, out, key_cache, value_cache, plan.tokens,
             plan.items, block_table, block_table.stride(0), num_heads, num_kv_heads, head_dim,
-            attention.sliding_window, attention.softcap,
+            attention.sliding_window, attention.softcap, attention.sinks,
         )  # fmt: skip
         return out
 

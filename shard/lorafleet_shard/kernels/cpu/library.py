@@ -30,6 +30,7 @@ class Kernel:
     """A kernel that is loaded and ready to launch."""
 
     name: str
+    dtype: str
     address: int  # of its entry
     arguments: struct.Struct  # packs its arguments into a launch record
     engine: llvm.ExecutionEngine  # owns the machine code, which is freed with it
@@ -55,6 +56,7 @@ def load(name: str, dtype: str = "float32") -> Kernel:
     engine.finalize_object()
     return Kernel(
         name=name,
+        dtype=dtype,
         address=engine.get_function_address(compiled.entry),
         arguments=struct.Struct(compiled.arguments),
         engine=engine,

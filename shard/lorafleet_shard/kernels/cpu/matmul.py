@@ -48,7 +48,7 @@ class PanelMatmul:
         self.panels = panels
         self._inputs = panels.width if panels.input_order is None else int(panels.input_order.max()) + 1
         self._outputs = len(weight)
-        self._bias = None if bias is None else bias.float().contiguous()
+        self.bias = None if bias is None else bias.float().contiguous()
         self._gather = None if panels.input_order is None else library.load("matmul.gather")
         self._thread_pool = ThreadPool()
 
@@ -65,19 +65,26 @@ class PanelMatmul:
         panels = self.panels
         width = panels.width
         y = empty(tokens, self._outputs)
-        if self._gather:  # the weight's columns were reordered or padded, so the inputs must be too
-            gathered = empty(tokens, width)
-            jobs = min(tokens, thread_pool.size)
-            thread_pool.launch(self._gather, jobs, x, gathered, tokens, inputs, panels.input_order, width)
-            x = gathered
+        x = self.order_inputs(thread_pool, x, empty)
         block_tokens = max(MIN_BLOCK_TOKENS, TOKEN_BLOCK_BYTES // (x.itemsize * width))
         token_blocks = math.ceil(tokens / block_tokens)
         jobs_per_block = min(len(panels.weights), thread_pool.size * JOBS_PER_THREAD)  # a job has a panel or more
         thread_pool.launch(
             panels.kernel, token_blocks * jobs_per_block,
-            x, y, tokens, width, self._outputs, token_blocks, panels.weights, self._bias, *panels.decoding,
+            x, y, tokens, width, self._outputs, token_blocks, panels.weights, self.bias, *panels.decoding,
         )  # fmt: skip
         return y
+
+    def order_inputs(self, thread_pool: ThreadPool, x: Tensor, empty: Callable[[int, int], Tensor]) -> Tensor:
+        """Where the weight's columns were reordered or padded, the inputs must be too."""
+        if not self._gather:
+            return x
+        tokens, inputs = x.shape
+        panels = self.panels
+        gathered = empty(tokens, panels.width)
+        jobs = min(tokens, thread_pool.size)
+        thread_pool.launch(self._gather, jobs, x, gathered, tokens, inputs, panels.input_order, panels.width)
+        return gathered
 
 
 def linear_method(weight: Tensor | QuantizedWeight, bias: Tensor | None) -> PanelMatmul:

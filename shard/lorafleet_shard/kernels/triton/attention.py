@@ -65,7 +65,7 @@ def key_range(item: tl.tensor, WINDOW: tl.constexpr, N: tl.constexpr) -> tuple[t
 @triton.jit(do_not_specialize=["block_table_stride"])
 def attend(
     q: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor, partials: tl.tensor, work_items: tl.tensor,
-    block_table: tl.tensor, block_table_stride: int, softmax_scale: float,
+    block_table: tl.tensor, block_table_stride: int, softmax_scale: float, sinks: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED_HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, WINDOW: tl.constexpr, M: tl.constexpr, N: tl.constexpr, SOFT_CAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -82,6 +82,7 @@ def attend(
     partials:          (partial results, HEADS, PADDED_HEAD_DIM + TAIL) float32
     work_items:        (work items, ITEM_WORDS)
     block_table:       (rows, block_table_stride), the KV blocks of each sequence
+    sinks:             (HEADS,) float32, a score that joins the softmax but has no value, as in gpt-oss; or None
     WINDOW:            the sliding window in tokens, or 0 for none
     SOFT_CAP:          the soft cap on scores, as in Gemma 2, or 0 for none
     """
@@ -107,6 +108,10 @@ def attend(
     # exp2(score - max_score), and the sum of the values weighted by the same.
     max_score = tl.full((M,), -1e30, tl.float32)
     exp_sum = tl.full((M,), 0.0, tl.float32)
+    if sinks is not None:  # the first split starts as if it had seen that one score
+        is_first = tl.load(item + ITEM_SPLIT) == 0
+        max_score = tl.where(is_first, tl.load(sinks + head) * LOG2_E, max_score)
+        exp_sum = tl.where(is_first, 1.0, exp_sum)
     acc = tl.full((M, PADDED_HEAD_DIM), 0.0, tl.float32)
     for tile_begin in range(begin, end, N):
         kv_positions = tile_begin + tl.arange(0, N)

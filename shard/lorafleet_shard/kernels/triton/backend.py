@@ -13,14 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lorafleet_shard.config.scratch.triton import GRAPH_TOKENS, OVERLAP_TOKENS
 from lorafleet_shard.kernels import BatchMetadata, ForwardModel, Kernels, Matmul, OutputSelection
 from lorafleet_shard.kernels.affine import AffineKernels
-from lorafleet_shard.kernels.triton import quantized
 from lorafleet_shard.kernels.triton.launches import TritonKernels
+from lorafleet_shard.kernels.triton.matmul import GpuMatmul
 from lorafleet_shard.kernels.triton.plan import Plan
 from lorafleet_shard.kernels.workspace import Workspace
 from lorafleet_shard.quantization.weight import QuantizedWeight
@@ -52,10 +51,8 @@ class Shape(NamedTuple):
 
 
 def linear_method(weight: Tensor | QuantizedWeight, bias: Tensor | None) -> Matmul:
-    """The GPU's `LinearMethod`: Triton kernels for a quantised weight, and PyTorch's own GEMM for any other."""
-    if isinstance(weight, QuantizedWeight):
-        return quantized.make_matmul(weight, bias)
-    return lambda x: F.linear(x, weight, bias)
+    """The GPU's `LinearMethod`."""
+    return GpuMatmul(weight, bias)
 
 
 class TritonBackend:

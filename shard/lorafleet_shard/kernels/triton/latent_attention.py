@@ -37,9 +37,9 @@ from lorafleet_shard.kernels.triton.lora import (
     MODULE_WORDS,
     RANK,
     _load_span,
-    _load_tile,
+    load_tile,
 )
-from lorafleet_shard.kernels.triton.pointwise import _load_with_delta
+from lorafleet_shard.kernels.triton.pointwise import load_with_delta
 
 
 @triton.jit
@@ -75,8 +75,8 @@ def _rope(
     PAIRS: tl.constexpr = ROPE // 2
     pairs = tl.arange(0, PADDED_ROPE // 2)
     mask = pairs < PAIRS
-    first = _load_with_delta(y, delta, start + (2 * pairs if INTERLEAVE else pairs), mask)
-    second = _load_with_delta(y, delta, start + (2 * pairs + 1 if INTERLEAVE else PAIRS + pairs), mask)
+    first = load_with_delta(y, delta, start + (2 * pairs if INTERLEAVE else pairs), mask)
+    second = load_with_delta(y, delta, start + (2 * pairs + 1 if INTERLEAVE else PAIRS + pairs), mask)
     cos = tl.load(cos_sin + pairs, mask, 0.0)
     sin = tl.load(cos_sin + PAIRS + pairs, mask, 0.0)
     tl.store(out + pairs, (first * cos - second * sin).to(out.dtype.element_ty), mask)
@@ -119,7 +119,7 @@ def rope_and_store_latents(
         _rope(queries, query_delta, start + KEY, rotated, cos_sin, ROPE, PADDED_ROPE, INTERLEAVE)
         columns = tl.arange(0, PADDED_KEY)
         mask = columns < KEY
-        content = _load_with_delta(queries, query_delta, start + columns, mask)
+        content = load_with_delta(queries, query_delta, start + columns, mask)
         lora_slot = tl.load(lora_slots + token)
         gain_line = tl.load(affine_table + lora_slot * AFFINES + module) - 1
         if gain_line >= 0:
@@ -166,7 +166,7 @@ def fold_key_lora(
                     b = _load_b_rows(pool, pages, b_tile, head * (KEY + VALUE) + dims, dims < KEY, WIDTH, PAGE_TILES)
                     low_rank = tl.dot(x, b, low_rank, input_precision="ieee")
                 a_tile = tl.load(entry + MODULE_FIRST_A_TILE) + rank_block * A_TILES + column_tile
-                a = _load_tile(pool, pages, a_tile, RANK, WIDTH, PAGE_TILES)
+                a = load_tile(pool, pages, a_tile, RANK, WIDTH, PAGE_TILES)
                 acc = tl.dot(low_rank.to(a.dtype), a, acc, input_precision="ieee")
             tl.store(folded_ptrs, acc.to(folded.dtype.element_ty), mask)
 
@@ -206,7 +206,7 @@ def fold_value_lora(
             for column_tile in range(A_TILES):
                 dims = column_tile * WIDTH + tl.arange(0, WIDTH)[None, :]
                 x = tl.load(attended + rows * LATENT + dims, token_mask & (dims < LATENT), 0.0)
-                a = _load_tile(pool, pages, a_tile + column_tile, RANK, WIDTH, PAGE_TILES)
+                a = load_tile(pool, pages, a_tile + column_tile, RANK, WIDTH, PAGE_TILES)
                 low_rank = tl.dot(x, tl.trans(a), low_rank, input_precision="ieee")
             b_tile = tl.load(entry + MODULE_FIRST_B_TILE) + rank_block * B_TILES
             b = _load_b_rows(pool, pages, b_tile, outputs, column_mask, WIDTH, PAGE_TILES)

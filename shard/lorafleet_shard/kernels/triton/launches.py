@@ -18,9 +18,10 @@ from torch import Tensor
 from lorafleet_proto import MAX_RANK
 from lorafleet_shard.config.scratch.triton import SHRINK_SPLITS
 from lorafleet_shard.config.sizes import BLOCK_TOKENS
-from lorafleet_shard.kernels import Attention, LatentAttention, Linear, LinearOutput, Norm
+from lorafleet_shard.kernels import Attention, Experts, LatentAttention, Linear, LinearOutput, Norm
 from lorafleet_shard.kernels.triton import lora, pointwise
 from lorafleet_shard.kernels.triton.attention import TAIL, attend, merge
+from lorafleet_shard.kernels.triton.expert_launches import TritonExperts
 from lorafleet_shard.kernels.triton.latent_attention_launches import LatentAttentionLauncher
 from lorafleet_shard.kernels.triton.plan import Plan
 from lorafleet_shard.kernels.workspace import Workspace
@@ -122,6 +123,11 @@ class TritonKernels:
         )  # fmt: skip
         return projected.y
 
+    def experts(
+        self, x: Tensor, logits: LinearOutput, experts: Experts, shared: LinearOutput | None, gate: LinearOutput | None
+    ) -> Tensor:
+        return TritonExperts(self._workspace, self._plan, has_lora=self._has_lora).run(x, logits, experts, shared, gate)
+
     def attend(self, qkv: LinearOutput, attention: Attention) -> Tensor:
         """Up to four launches: RoPE with the cache write, prefill attention, decode attention, and their merge."""
         plan = self._plan
@@ -149,7 +155,7 @@ class TritonKernels:
             if launch.max_items:
                 attend[num_kv_heads, launch.max_items](
                     q, k_cache, v_cache, partials, work_items,
-                    block_table, block_table.stride(0), attention.scale,
+                    block_table, block_table.stride(0), attention.scale, attention.sinks,
                     HEADS=num_heads, KV_HEADS=num_kv_heads, HEAD_DIM=head_dim, PADDED_HEAD_DIM=padded_head_dim,
                     BLOCK_SIZE=BLOCK_TOKENS, WINDOW=attention.sliding_window, SOFT_CAP=attention.softcap,
                     **launch.tile.options,

@@ -51,7 +51,7 @@ def _load_span(spans: tl.tensor, index: tl.tensor, ROWS: tl.constexpr) -> tuple[
 
 
 @triton.jit
-def _load_tile(
+def load_tile(
     pool: tl.tensor, pages: tl.tensor, tile: tl.tensor,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, PAGE_TILES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -95,7 +95,7 @@ def _shrink_span(
             x = tl.load(x_rows + columns, _activation_mask(token_mask, columns, K, K % WIDTH == 0), 0.0)
             if PASS_RANKS == RANK:
                 a_tile = first_a_tile + rank_block * COLUMN_TILES + column_tile
-                a = _load_tile(pool, pages, a_tile, RANK, WIDTH, PAGE_TILES)
+                a = load_tile(pool, pages, a_tile, RANK, WIDTH, PAGE_TILES)
             else:
                 # Stack the same half of several rank blocks' tiles, each of which may be in a page of its own.
                 # Blocks past the adapter's last read that one again, and nothing uses their results.
@@ -186,7 +186,7 @@ def _add_delta(
     """
     first_b_tile = tl.load(module + MODULE_FIRST_B_TILE)
     for rank_block in range(tl.load(module + MODULE_RANK_BLOCKS)):
-        b = _load_tile(pool, pages, first_b_tile + rank_block * column_tiles + column_tile, WIDTH, RANK, PAGE_TILES)
+        b = load_tile(pool, pages, first_b_tile + rank_block * column_tiles + column_tile, WIDTH, RANK, PAGE_TILES)
         low_rank_rows = low_rank + (tokens * MAX_PROJECTIONS + projection) * SPLIT * MAX_RANK
         low_rank_ptrs = low_rank_rows + rank_block * RANK + tl.arange(0, RANK)[None, :]
         shrunk = tl.load(low_rank_ptrs, token_mask, 0.0)

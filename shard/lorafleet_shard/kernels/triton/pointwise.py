@@ -9,7 +9,7 @@ import triton.language as tl
 
 
 @triton.jit
-def _load_with_delta(y: tl.tensor, delta: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def load_with_delta(y: tl.tensor, delta: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """y + delta at these offsets, in float32."""
     value = tl.load(y + offsets, mask, 0.0).to(tl.float32)
     if delta is not None:
@@ -41,8 +41,8 @@ def activate(
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     gate_offsets = token * 2 * N + columns
     mask = columns < N
-    gate = _load_with_delta(gate_up, delta, gate_offsets, mask)
-    up = _load_with_delta(gate_up, delta, gate_offsets + N, mask)
+    gate = load_with_delta(gate_up, delta, gate_offsets, mask)
+    up = load_with_delta(gate_up, delta, gate_offsets + N, mask)
     tl.store(out + token * N + columns, (activation(gate, GELU) * up).to(out.dtype.element_ty), mask)
 
 
@@ -64,7 +64,7 @@ def gate_per_layer_input(
     mask = columns < N
     embedding = tl.load(table + tl.load(token_ids + token).to(tl.int64) * N + columns, mask, 0.0).to(tl.float32)
     inputs = (embedding + tl.load(projected + offsets, mask, 0.0)) * 0.7071067811865476
-    gated = activation(_load_with_delta(gate, delta, offsets, mask), GELU) * inputs
+    gated = activation(load_with_delta(gate, delta, offsets, mask), GELU) * inputs
     tl.store(out + offsets, gated.to(out.dtype.element_ty), mask)
 
 
@@ -88,7 +88,7 @@ def add_norm(
     mask = columns < N
     hidden = tl.load(residual + offsets, mask, 0.0).to(tl.float32)
     if y is not None:
-        hidden += _load_with_delta(y, delta, offsets, mask)
+        hidden += load_with_delta(y, delta, offsets, mask)
     if scale is not None:
         hidden *= tl.load(scale)
     if y is not None or scale is not None:
@@ -147,8 +147,8 @@ def rope_and_store(
         dims1 = tl.where(pair < ROTARY_PAIRS, pair, pair + ROTARY_PAIRS)
         dims2 = tl.where(pair < ROTARY_PAIRS, pair + ROTARY_PAIRS, pair + HALF)
     head_offsets = (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
-    raw1 = _load_with_delta(qkv, delta, head_offsets + dims1, mask)
-    raw2 = _load_with_delta(qkv, delta, head_offsets + dims2, mask)
+    raw1 = load_with_delta(qkv, delta, head_offsets + dims1, mask)
+    raw2 = load_with_delta(qkv, delta, head_offsets + dims2, mask)
 
     x1 = raw1
     x2 = raw2
@@ -224,5 +224,5 @@ def adjust(
     gain += 1.0 if weight is None else tl.load(weight + columns, columns < N, 0.0)
     shift = _load_lines(pool, pages, first_line + VECTOR_LINES + lines, line_mask, WIDTH, PAGE_LINES)
     y_ptrs = y + token * N + columns
-    adjusted = _load_with_delta(y, delta, token * N + columns, columns < N) * gain + shift
+    adjusted = load_with_delta(y, delta, token * N + columns, columns < N) * gain + shift
     tl.store(y_ptrs, adjusted.to(y.dtype.element_ty), columns < N)

@@ -40,7 +40,7 @@ def _biased_float(code: tl.tensor, CODE_BITS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _unpack_tile(
+def unpack_tile(
     codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, codebook: tl.tensor, chunk_groups: tl.tensor,
     rows: tl.tensor, first_column: tl.tensor,
     K: tl.constexpr, GROUPS: tl.constexpr, CODE_BITS: tl.constexpr, CHUNK: tl.constexpr, TILE_K: tl.constexpr,
@@ -104,7 +104,7 @@ def packed_vector(
     rows = tl.minimum(outputs, N - 1)  # rows past the last read that one again, so the loads need no mask for them
     acc = tl.zeros((TILE_N, TILE_K // CHUNK), tl.float32)
     for first_column in tl.range(0, K, TILE_K, num_stages=3):
-        values, scale = _unpack_tile(
+        values, scale = unpack_tile(
             codes, scales, zeros, codebook, chunk_groups, rows, first_column, K, GROUPS, CODE_BITS, CHUNK, TILE_K
         )
         columns = first_column + tl.arange(0, TILE_K)
@@ -162,7 +162,7 @@ def packed_matrix(
     acc2 = tl.zeros((TILE_N, TILE_TOKENS // 2), tl.float32)
     for k_tile in range(split * K_TILES // num_splits, (split + 1) * K_TILES // num_splits):
         first_column = k_tile * TILE_K
-        values, scale = _unpack_tile(
+        values, scale = unpack_tile(
             codes, scales, zeros, codebook, chunk_groups, rows, first_column, K, GROUPS, CODE_BITS, CHUNK, TILE_K
         )
         weight = tl.reshape((values * scale[:, :, None]).to(x.dtype.element_ty), (TILE_N, TILE_K))
@@ -213,11 +213,22 @@ def dequantize(
     first_column = tl.program_id(1) * TILE_K
     rows = first_row + tl.minimum(out_rows, num_rows - 1)
     columns = first_column + tl.arange(0, TILE_K)[None, :]
-    values, scale = _unpack_tile(
+    values, scale = unpack_tile(
         codes, scales, zeros, codebook, chunk_groups, rows, first_column, K, GROUPS, CODE_BITS, CHUNK, TILE_K
     )
     weight = tl.reshape((values * scale[:, :, None]).to(out.dtype.element_ty), (TILE_N, TILE_K))
     tl.store(out + out_rows[:, None] * K + columns, weight, (out_rows[:, None] < num_rows) & (columns < K))
+
+
+def weight_arguments(weight: QuantizedWeight) -> tuple[Tensor | int | None, ...]:
+    """Those that describe the weight to each kernel, from `codes` to `CHUNK`."""
+    width = weight.width
+    bits = BITS[weight.kind]
+    groups = weight.scales.shape[1]
+    codebook = levels(weight.kind, weight.codes.device) if weight.kind in LEVELS else None
+    chunk = math.gcd(width // groups, 128 // bits) if weight.groups is None else RUN  # at most a 16-byte load
+    tensors = (weight.codes.view(torch.int32), weight.scales, weight.zeros, codebook, weight.groups)
+    return *tensors, width, groups, bits, chunk
 
 
 def make_matmul(weight: QuantizedWeight, bias: Tensor | None) -> Matmul:
@@ -225,11 +236,7 @@ def make_matmul(weight: QuantizedWeight, bias: Tensor | None) -> Matmul:
     rows = len(weight)
     width = weight.width
     bits = BITS[weight.kind]
-    groups = weight.scales.shape[1]
-    codebook = levels(weight.kind, weight.codes.device) if weight.kind in LEVELS else None
-    chunk = math.gcd(width // groups, 128 // bits) if weight.groups is None else RUN  # at most a 16-byte load
-    tensors = (weight.codes.view(torch.int32), weight.scales, weight.zeros, codebook, weight.groups)
-    packed = (*tensors, width, groups, bits, chunk)  # the arguments that describe the weight to each kernel
+    packed = weight_arguments(weight)
     widest_tile = max(32, triton.next_power_of_2(width))
 
     def fused_gemv(x: Tensor, y: Tensor) -> None:

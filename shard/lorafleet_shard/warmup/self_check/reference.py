@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lorafleet_shard.kernels import Attention, LatentAttention, Linear, LinearOutput, Norm
+from lorafleet_shard.kernels import Attention, Experts, LatentAttention, Linear, LinearOutput, Norm
 from lorafleet_shard.kernels.workspace import Workspace
 from lorafleet_shard.lora.weights import LoRAWeights
 from lorafleet_shard.warmup.self_check import latent_attention
+from lorafleet_shard.warmup.self_check.reference_experts import run_experts
 
 # Gets a layer's index, and its keys and values as (2, tokens, num_kv_heads, head_dim).
 ObserveKeysAndValues = Callable[[int, Tensor], None]
@@ -58,6 +59,14 @@ class ReferenceKernels:
     def gate_per_layer_input(self, gate: LinearOutput, projected: Tensor, table: Tensor, token_ids: Tensor) -> Tensor:
         return self._activation(gate.y) * (projected + table[token_ids].to(projected)) / math.sqrt(2)
 
+    def experts(
+        self, x: Tensor, logits: LinearOutput, experts: Experts, shared: LinearOutput | None, gate: LinearOutput | None
+    ) -> Tensor:
+        out = run_experts(x.to(self._dtype), logits.y, experts, self._adapter)
+        if shared is not None:
+            out += shared.y if gate is None else gate.y.sigmoid() * shared.y
+        return out
+
     def attend(self, qkv: LinearOutput, attention: Attention) -> Tensor:
         num_heads, num_kv_heads, head_dim = attention.shape
         length = len(qkv.y)
@@ -89,7 +98,10 @@ class ReferenceKernels:
         scores = q * attention.scale @ k.mT  # (num_heads, queries, keys)
         if attention.softcap:
             scores = attention.softcap * (scores / attention.softcap).tanh()
-        weights = scores.masked_fill(~visible, -torch.inf).softmax(2)
+        scores = scores.masked_fill(~visible, -torch.inf)
+        if attention.sinks is not None:
+            scores = torch.cat([scores, attention.sinks.to(scores)[:, None, None].expand(-1, length, 1)], 2)
+        weights = scores.softmax(2)[:, :, :length]
         return torch.matmul(weights, v).transpose(0, 1).flatten(1)
 
     def attend_latent(

@@ -46,16 +46,23 @@ def install_lora(workspace: Workspace, generator: torch.Generator, with_affines:
         for projection in model_config.parts_in(layer):
             inputs, outputs = shapes[layer][projection]
             module = model_config.module_id(layer, projection)
-            rank = RANK if module % 2 == 0 else SMALL_RANK
-            lora_a = torch.randn(rank, inputs, generator=generator) / math.sqrt(inputs)
-            lora_b = torch.randn(outputs, rank, generator=generator) / math.sqrt(rank)
-            loras.append((module, LoRALayerWeights(lora_a, lora_b, scaling=0.5)))
+            loras.append((module, _random_lora(module, inputs, outputs, generator)))
+    for module, own in model_config.expert_modules.items():
+        if own.layer == min(model_config.expert_layers):  # one layer's are enough, and they are large
+            loras.append((module, _random_lora(module, len(own.inputs), len(own.outputs), generator, own.num_experts)))
     affines = _first_layer_affines(model_config, generator) if with_affines else {}
     for count in range(len(loras), -1, -1):
         adapter = LoRAWeights(model_config.vocab_size, loras=dict(loras[:count]), affines=affines)
         if install(adapter, workspace):
             return adapter
     return None
+
+
+def _random_lora(module: int, inputs: int, outputs: int, generator: torch.Generator, *experts: int) -> LoRALayerWeights:
+    rank = RANK if module % 2 == 0 else SMALL_RANK
+    lora_a = torch.randn(*experts, rank, inputs, generator=generator) / math.sqrt(inputs)
+    lora_b = torch.randn(*experts, outputs, rank, generator=generator) / math.sqrt(rank)
+    return LoRALayerWeights(lora_a, lora_b, scaling=0.5)
 
 
 def _first_layer_affines(model_config: ModelConfig, generator: torch.Generator) -> dict[int, torch.Tensor]:

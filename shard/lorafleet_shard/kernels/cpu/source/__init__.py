@@ -5,6 +5,7 @@ The kernels:
     matmul       the base model's GEMM, on weights packed into panels
     quantized    the same on int8, FP8, int4, NF4 and FP4 weights
     lora         SGMV shrink and expand from the paged LoRA pool, and an adapter's scale and shift
+    experts      routing, and both of those grouped by expert
     attention    RoPE, writing to the KV cache, and paged attention
     latent_attention    the same for a cache of latents
     pointwise    RMSNorm and the gated activations

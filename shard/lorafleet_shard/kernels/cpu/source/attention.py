@@ -127,7 +127,7 @@ def _rope(vector: Floats, cos_sin: Floats, pairs: int) -> None:
 def attend(
     job: int, jobs: int, queries: Floats, out: Floats, key_cache: Stored, value_cache: Stored, tokens: int,
     items: Ints, block_table: Ints, max_blocks: int, heads: int, kv_heads: int, head_size: int,
-    window: int, soft_cap: float,
+    window: int, soft_cap: float, sinks: Floats,
 ) -> None:  # fmt: skip
     """Causal paged attention with an online softmax, as in FlashAttention. A job has one KV head of one work item.
 
@@ -141,6 +141,7 @@ def attend(
     block_table  (sequences, max_blocks): each sequence's blocks of the cache, in order
     window       the sliding window in tokens, or 0 for none
     soft_cap     the bound on the scores, as in Gemma 2, or 0 for none
+    sinks        (heads,): a score that joins the softmax but has no value, as in gpt-oss; or null
     """
     item = items + 4 * (job // kv_heads)
     kv_head = job % kv_heads
@@ -165,6 +166,9 @@ def attend(
     for query in range(query_count):
         max_scores[query] = LOWEST_SCORE
         exp_sums[query] = 0
+        if is_given(sinks):  # the softmax starts as if it had seen that one score
+            max_scores[query] = sinks[kv_head * group + query % group]
+            exp_sums[query] = 1
     for i in range(query_count * padded_size):
         accumulators[i] = 0
 

@@ -107,8 +107,8 @@ def add_lora(
         first_output = (0, outputs0, outputs0 + outputs1)[projection]
         span_y = y + (first_token * y_stride + first_output)
         span_x = x + first_token * inputs
-        _shrink(span_x, token_count, adapter, PagedMatrix(a_tile, rank, inputs), low, low_stride)
-        _expand(low, low_stride, token_count, adapter, PagedMatrix(b_tile, rank, outputs), span_y, y_stride, row_starts)
+        shrink(span_x, token_count, adapter, PagedMatrix(a_tile, rank, inputs), low, low_stride)
+        expand(low, low_stride, token_count, adapter, PagedMatrix(b_tile, rank, outputs), span_y, y_stride, row_starts)
 
 
 @inline
@@ -121,7 +121,7 @@ def _locate(adapter: PagedAdapter, tile: int) -> int:
 
 
 @inline
-def _shrink(x: Floats, tokens: int, adapter: PagedAdapter, a: PagedMatrix, low: Floats, low_stride: int) -> None:
+def shrink(x: Floats, tokens: int, adapter: PagedAdapter, a: PagedMatrix, low: Floats, low_stride: int) -> None:
     """low (tokens, rank) = x (tokens, inputs) @ A.T."""
     _, rank, inputs = a
     for first_rank in range(0, rank, RANKS_AT_ONCE):
@@ -172,7 +172,7 @@ def _load_four(row0: Stored, row1: Stored, row2: Stored, row3: Stored, i: int) -
 
 
 @inline
-def _expand(
+def expand(
     low: Floats, low_stride: int, tokens: int, adapter: PagedAdapter, b: PagedMatrix,
     y: Floats, y_stride: int, row_starts: Longs,
 ) -> None:  # fmt: skip

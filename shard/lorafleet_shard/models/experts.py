@@ -1,0 +1,48 @@
+"""A mixture of experts, in the MLP's place or beside it. `config.experts` describes it."""
+
+import torch
+from torch import Tensor
+
+from lorafleet_shard.config.experts import ExpertsConfig
+from lorafleet_shard.kernels import Experts, Kernels, LinearOutput
+from lorafleet_shard.models.block_weights import BlockWeights
+from lorafleet_shard.models.expert_checkpoint import load_expert_linear
+from lorafleet_shard.models.llama_blocks import GatedMLP
+
+
+class MixtureOfExperts:
+    """A `FeedForward` of a router and its experts, and perhaps of a shared expert."""
+
+    def __init__(self, weights: BlockWeights, config: ExpertsConfig) -> None:
+        parts_named = weights.config.parts_named
+        self.router = weights.linear(parts_named(config.router.module))
+        self.experts = load_experts(weights, config)
+        self.shared_expert = None
+        self.shared_gate = None
+        if shared := config.shared:
+            gate_up, down, *_ = shared.linears
+            self.shared_expert = GatedMLP(weights, parts_named(*gate_up), parts_named(*down))
+            if shared.gate:
+                self.shared_gate = weights.linear(parts_named(shared.gate))
+
+    def forward(self, x: Tensor, kernels: Kernels) -> LinearOutput:
+        shared = self.shared_expert.forward(x, kernels) if self.shared_expert else None
+        gate = kernels.linear(x, self.shared_gate) if self.shared_gate else None
+        return LinearOutput(kernels.experts(x, kernels.linear(x, self.router), self.experts, shared, gate))
+
+
+def load_experts(weights: BlockWeights, config: ExpertsConfig) -> Experts:
+    """The routed experts alone, for a block to pass to `Kernels.experts`."""
+
+    def vector(name: str) -> Tensor | None:
+        """In float32, whatever the model's dtype: a small difference in it can choose another expert."""
+        return weights.checkpoint.tensor(f"model.layers.{weights.layer}.{name}", dtype=torch.float32) if name else None
+
+    gate_up_proj, down_proj = (load_expert_linear(weights, config, stack) for stack in config.stacks)
+    return Experts(
+        config=config,
+        gate_up_proj=gate_up_proj,
+        down_proj=down_proj,
+        choice_bias=vector(config.router.choice_bias),
+        expert_scales=vector(config.router.expert_scales),
+    )
