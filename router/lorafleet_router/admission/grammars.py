@@ -6,16 +6,17 @@ import hashlib
 import logging
 import re
 import sys
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+
+from cachetools import LRUCache
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.admission import grammar_trial
 from lorafleet_router.errors import RequestError, ShardError, last_line
 from lorafleet_router.executor.executor import Executor
 from lorafleet_router.executor.step_loop import StepLoop
-from lorafleet_router.fair_semaphore import FairSemaphore
+from lorafleet_router.fair_semaphore import FairSemaphore, outlast_caller
 from lorafleet_router.scheduler.sequence import Grammar, Sequence
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ class GrammarCompiler:
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self._unavailable = "the model has no tokenizer or no end token"  # why no grammar can be compiled, if so
-        self._verdicts: OrderedDict[bytes, str] = OrderedDict()  # by the grammar's key, what its trial found wrong
+        self._verdicts = LRUCache[bytes, str](REMEMBERED_TRIALS)  # by the grammar's key, what its trial found wrong
         self._trial_failed = False  # the latest trial gave no verdict
         self._tried_at_last_probe: set[bytes] = set()
         self._trials = _FairJobs(TRIALS_AT_ONCE, self._try)
@@ -106,8 +107,6 @@ class GrammarCompiler:
     async def _try(self, grammar: Grammar) -> str:
         if grammar.key not in self._verdicts:  # another request's trial may have ended while this one waited
             self._verdicts[grammar.key] = await self._run_trial(grammar.lark)
-            if len(self._verdicts) > REMEMBERED_TRIALS:
-                self._verdicts.popitem(last=False)
         return self._verdicts[grammar.key]
 
     async def _compile(self, grammar: Grammar) -> str:
@@ -133,7 +132,7 @@ class _FairJobs:
                 self._slots.release()
             else:
                 self.running[grammar.key] = asyncio.create_task(self._run_in_slot(grammar))
-        return await asyncio.shield(self.running[grammar.key])
+        return await outlast_caller(self.running[grammar.key])
 
     async def _run_in_slot(self, grammar: Grammar) -> str:
         try:
