@@ -166,6 +166,9 @@ def test_the_start_of_a_digest_names_a_version_unless_it_is_an_adapters_own_name
     status, message = server.refusal(f"shortened@{'0' * 12}")
     assert status == 404
     assert digest in message
+    status, message = server.refusal(None, blend={f"shortened@{digest[:12]}": 1, "b": 1})
+    assert status == 404
+    assert "no name@digest" in message
 
     for name in (f"shortened@{digest[:14]}", f"shortened@{'0' * 12}", "shortened@abc", f"alone@{'f' * 40}"):
         tiny.copy_adapter("b", name)

@@ -20,6 +20,7 @@ from lorafleet_router.request import MAX_NAME_LENGTH, OPERATOR, Blend, Tenant
 ALL_BLENDS = "(blend)"  # the name under which metrics count every blend
 MAX_ALIASES = 16384
 REMEMBERED_SHORT_DIGESTS = 4096
+NO_DIGEST_IN_BLEND = "a blend takes the current files of its adapters, and no name@digest"
 
 
 class AdapterService:
@@ -194,11 +195,19 @@ class AdapterService:
     @contextlib.asynccontextmanager
     async def _use_blend(self, blend: Blend, tenant: Tenant) -> AsyncIterator[ResolvedAdapter]:
         if any(map(names.WITH_DIGEST.fullmatch, blend.names)):
-            raise RequestError(400, "a blend takes the current files of its adapters, and no name@digest", "model")
+            raise RequestError(400, NO_DIGEST_IN_BLEND, "model")
         locations = [self._locate(name) for name in blend.names]
         source_names = tuple(self._source_name(location.name, tenant) for location in locations)
         recipe = names.blend_source_name(blend._replace(names=source_names))
-        async with self._resolver.use(recipe, shown_as=" + ".join(blend.names), tenant=tenant.name) as resolved:
+        async with contextlib.AsyncExitStack() as held:
+            try:
+                use = self._resolver.use(recipe, shown_as=" + ".join(blend.names), tenant=tenant.name)
+                resolved = await held.enter_async_context(use)
+            except RequestError as error:
+                # A short digest may be part of a name, so it is refused only once no such adapter has been found.
+                if error.status == 404 and any(names.split_short_digest(name)[1] for name in blend.names):
+                    raise RequestError(404, f"{error}. Note that {NO_DIGEST_IN_BLEND}", "model", error.code) from None
+                raise
             for location, source in zip(locations, resolved.sources, strict=True):
                 location.check_source((source,), "model")
             yield resolved
