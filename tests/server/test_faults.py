@@ -135,13 +135,9 @@ def test_a_shard_that_cannot_start_fails_waiting_requests_and_liveness_until_it_
 def test_a_slow_adapter_is_read_once_pauses_nobody_and_has_a_deadline(tiny, server):
     for name in ("slow", "never"):
         tiny.add_adapter(name)
-        server.fault(f"hung-read-{name}")
-    server.fault("hung-release")
-    server.tokens(tiny.add_adapter("over-the-cache", 200).name, prompt(5))
-    wait_for(lambda: not (server.scratch / "hung-release").exists())
-    never = server.send("/v1/completions", body("never", prompt(5), 2))
+    server.fault("hung-read-slow")
     waiters = [server.send("/v1/completions", body("slow", prompt(5), 2)) for _ in range(21)]
-    wait_for(lambda: server.metrics()["requests_waiting"] == 22)
+    wait_for(lambda: server.metrics()["requests_waiting"] == 21)
     waiters.pop(0).close()  # the first to ask leaves, and the others carry on
     tiny.add_adapter("quick")
     assert len(server.stream("quick", prompt(5), 50).read().tokens) == 50
@@ -149,11 +145,15 @@ def test_a_slow_adapter_is_read_once_pauses_nobody_and_has_a_deadline(tiny, serv
     assert [waiter.getresponse().status for waiter in waiters] == [200] * 20
     assert (server.scratch / "reads").read_text().split().count("slow") == 1
 
-    response = never.getresponse()
-    assert response.status == 503
-    assert b"took over 15 s" in response.read()
-    assert "could not be removed" in server.log
-    server.fault("hung-read-never", on=False)
+    [loader] = server.shard.children()
+    server.fault("hung-release")
+    server.tokens(tiny.add_adapter("over-the-cache", 200).name, prompt(5))
+    wait_for(lambda: not (server.scratch / "hung-release").exists())
+    with switched_on(server, "hung-read-never"):
+        status, message = server.refusal("never")
+    assert status == 503
+    assert "took over 4 s" in message
+    wait_for(lambda: "could not be removed" in server.log and is_gone(loader))
     assert len(server.tokens("never", prompt(5))) == 8
 
 

@@ -14,7 +14,7 @@ from lorafleet_router.scheduler.core import Scheduler
 from lorafleet_router.scheduler.sequence import Grammar
 
 CALL_SECONDS = 120  # the timeout of each call, which may have to download an adapter
-PING_SECONDS = 120  # long enough for a new loader to start, since one that misses it is killed
+PING_SECONDS = 120  # a loader that has started, and is then silent for this long, is replaced
 RETRY_SECONDS = 0.25  # a call may meet a shard's death first, and this gives the supervisor time to notice it too
 
 

@@ -18,6 +18,7 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.errors import AdapterError
 
 RESTART_DELAY = 0.2  # seconds
+START_SECONDS = 600  # after this long, a loader that has never answered is taken to hang
 RESTORE_SECONDS = 50  # for packing an adapter again; less than the router waits for a load
 REPORT_SECONDS = 1  # the loader's deadline comes this much before the router's, so that the router hears the cause
 
@@ -36,6 +37,8 @@ class LoaderClient:
         command = [sys.executable, "-P", "-m", "lorafleet_shard", "loader", MessageToJson(loader_launch, indent=None)]
         self._stub = shard_pb2_grpc.ShardStub(grpc.insecure_channel(loader_launch.address, CHANNEL_OPTIONS))
         self._process: subprocess.Popen[bytes] | None = None
+        self._has_answered: subprocess.Popen[bytes] | None = None  # the latest loader known to have finished starting
+        self._started_at = time.monotonic()  # of the latest loader
         if launch.shard == launch.neighbours[0]:
             # Linux ties a child's life to the thread that started it, so one lasting thread starts them all.
             threading.Thread(target=self._keep_running, args=(command,), name="loader-parent", daemon=True).start()
@@ -64,13 +67,16 @@ class LoaderClient:
 
     def _forward(self, method: Callable[..., Any], request: Message, context: grpc.ServicerContext) -> Any:
         """Returns the loader's reply, or ends the router's call with the loader's error."""
-        # Only the loader that has had the call from its start is killed. The calls that hung in the last one reach
-        # their deadlines one after another, and would otherwise kill each successor before it could serve anyone.
+        # A missed deadline counts only against a loader that was ready for the whole call. Otherwise, on a busy machine
+        # or with a source that hangs, the calls that wait for each new loader would kill it before it served anyone.
         process = self._process
+        was_ready = process is self._has_answered or time.monotonic() - self._started_at > START_SECONDS
         try:
-            return self._call(method, request, context)
+            reply = self._call(method, request, context)
+            self._has_answered = process  # the router's pings see to it that this soon happens
+            return reply
         except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED and process:
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED and process and was_ready:
                 process.kill()  # the only way to take back a thread that hangs in a read
             if _loader_died(error):
                 context.abort(grpc.StatusCode.INTERNAL, "the loader process died twice")
@@ -88,6 +94,7 @@ class LoaderClient:
     def _keep_running(self, command: list[str]) -> None:
         """Starts a new loader whenever the last one ends, for as long as this process lives."""
         while True:
+            self._started_at = time.monotonic()
             with contextlib.suppress(OSError), subprocess.Popen(command, stdin=subprocess.PIPE) as self._process:
                 self._process.wait()
             time.sleep(RESTART_DELAY)

@@ -16,7 +16,17 @@ def plant_in_router():
     override(bodies, "PROGRESS_SECONDS", 1)
     if on("short-deadlines"):
         override(step_stream, "MIN_LOAD_TIMEOUT_SECONDS", 0)
-        override(executor, "CALL_SECONDS", 15)
+
+    # Only the calls that are meant to hang get a short deadline. Others may have to wait for a loader to start.
+    usual_call_seconds = executor.CALL_SECONDS
+
+    @before(executor.Executor, "prepare_adapter")
+    def _(*arguments):
+        override(executor, "CALL_SECONDS", 4 if on("hung-read-never") else usual_call_seconds)
+
+    @before(executor.Executor, "release_adapter")
+    def _(*arguments):
+        override(executor, "CALL_SECONDS", 4 if on("hung-read-never") or on("hung-release") else usual_call_seconds)
 
     @before(health.HealthMonitor, "_reason_after")
     def _(monitor, seconds):
