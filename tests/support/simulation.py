@@ -261,7 +261,7 @@ class Simulation:
                 for block in table.blocks[allocation.scheduled // BLOCK :]:
                     assert held[block] == 1 and block not in blocks._keys, "a shared block would be written"
                 if window:
-                    assert (allocation.confirmed_blocks - table.first - 1) * BLOCK < window, "a passed block is held"
+                    assert allocation.block_end - (table.first + 2) * BLOCK < window, "a passed block is held"
         snapshots = scheduler.snapshots
         being_saved = [save.snapshot for sent in scheduler.in_flight for save in sent.saves]
         places = sorted([*snapshots._free, *snapshots._cached.values(), *being_saved])

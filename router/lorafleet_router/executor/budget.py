@@ -6,7 +6,7 @@ finds the largest target whose budget fits, so a higher limit never gives less o
 """
 
 import math
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.config import Settings, flag, format_size
 from lorafleet_router.errors import StartError
-from lorafleet_router.scheduler.blocks import blocks_to_run
+from lorafleet_router.executor.kv_sizing import KVSizing
 
 POOL_PER_KV_BYTE = 0.4  # the adapter pool's default size, for each byte of KV cache
 # The bounds of the pool's default size, as fractions of the memory limit.
@@ -133,12 +133,13 @@ def _check_lengths(settings: Settings, info: pb.InfoReply) -> None:
 def _fit(settings: Settings, info: pb.InfoReply, extra_scratch: int) -> MemoryBudget:
     """The budget of the largest target that fits, or else of the smallest."""
     sizes = info.sizes
+    block_bytes = _kv_sizing(settings, info).block_bytes
 
     def is_too_large(target_blocks: int) -> bool:
         budget = _divide(settings, info, extra_scratch, target_blocks)
         # The pool is counted before it is rounded down to whole pages. Otherwise, a higher limit that just gave it one
         # more page would take blocks from the KV cache.
-        part_of_a_page = _pool_bytes(settings, info, target_blocks) / sizes.page - budget.capacity.pages
+        part_of_a_page = _pool_bytes(settings, info, target_blocks * block_bytes) / sizes.page - budget.capacity.pages
         return budget.total + part_of_a_page * (sizes.page + sizes.scratch_per_page) > budget.limit
 
     first_too_large = bisect_left(range(MAX_KV_TOKENS // info.block_tokens), True, key=is_too_large)
@@ -149,27 +150,21 @@ def _limit(settings: Settings, info: pb.InfoReply) -> int:
     return settings.memory_limit or info.default_memory_limit
 
 
-def _pool_bytes(settings: Settings, info: pb.InfoReply, target_blocks: int) -> float:
+def _kv_sizing(settings: Settings, info: pb.InfoReply) -> KVSizing:
+    return KVSizing(info, context=settings.max_total_tokens or info.context)
+
+
+def _pool_bytes(settings: Settings, info: pb.InfoReply, kv_bytes: int) -> float:
     """The adapter pool's size, before it is rounded down to whole pages."""
     limit = _limit(settings, info)
     if settings.adapter_memory_fraction is not None:
         return limit * settings.adapter_memory_fraction
-    in_proportion = POOL_PER_KV_BYTE * target_blocks * _block_bytes(settings, info)
+    in_proportion = POOL_PER_KV_BYTE * kv_bytes
     return min(max(in_proportion, limit * MIN_POOL_FRACTION), limit * MAX_POOL_FRACTION)
 
 
-def _windows(settings: Settings, info: pb.InfoReply) -> list[int]:
-    """Of the KV cache groups. Groups cost some padding, so there are none unless a request can outgrow a window."""
-    context = settings.max_total_tokens or info.context
-    return list(info.windows) if any(0 < window < context for window in info.windows) else []
-
-
-def _block_bytes(settings: Settings, info: pb.InfoReply) -> int:
-    return info.sizes.grouped_block if _windows(settings, info) else info.sizes.block
-
-
-def _default_rows(info: pb.InfoReply, kv_tokens: int) -> int:
-    rows = max(1, kv_tokens // KV_TOKENS_PER_ROW)
+def _default_rows(info: pb.InfoReply, affordable: int) -> int:
+    rows = max(1, affordable)
     if rows > ROW_MULTIPLE:
         rows -= rows % ROW_MULTIPLE
     return min(rows, info.default_rows)
@@ -181,32 +176,15 @@ def _prefill_tokens(settings: Settings, info: pb.InfoReply, rows: float) -> int:
     return settings.max_batch_prefill_tokens or max(info.block_tokens, int(info.default_prefill_tokens * share))
 
 
-def _step_size(settings: Settings, info: pb.InfoReply, target_blocks: int) -> tuple[int, int, int]:
+def _step_size(settings: Settings, info: pb.InfoReply, target_blocks: int, block_bytes: int) -> tuple[int, int, int]:
     """The most rows and the most prompt tokens in one step, and the snapshots of recurrent state."""
-    rows = _default_rows(info, target_blocks * info.block_tokens)
+    rows = _default_rows(info, affordable=target_blocks * info.block_tokens // KV_TOKENS_PER_ROW)
     prefill = _prefill_tokens(settings, info, rows)
     if not info.sizes.state:
         return settings.max_batch_size or rows, prefill, 0
-    # States are large. So that they leave room for long requests, each row also gets as many bytes of KV cache.
-    states_that_match = target_blocks * _block_bytes(settings, info) // info.sizes.state
-    rows = min(rows, _default_rows(info, states_that_match * KV_TOKENS_PER_ROW))
+    # States are large. So that they leave room for long requests, each row also gets a state's bytes of KV cache.
+    rows = min(rows, _default_rows(info, affordable=target_blocks * block_bytes // info.sizes.state))
     return settings.max_batch_size or rows, prefill, SNAPSHOTS_PER_ROW * rows
-
-
-def _blocks_for(settings: Settings, info: pb.InfoReply, context: int, prefill: int) -> int:
-    """The size of the smallest KV cache that can run one sequence of this length, in steps of `prefill` tokens."""
-    windows = _windows(settings, info) or [0]
-    blocks = sum(blocks_to_run(context, window, prefill, info.block_tokens) for window in windows)
-    return math.ceil(blocks / len(windows))
-
-
-def _context_in(settings: Settings, info: pb.InfoReply, blocks: int, prefill: int) -> int:
-    """The longest sequence that a KV cache of this size can run. Sliding windows make that more than it holds."""
-    if not _windows(settings, info):
-        return blocks * info.block_tokens
-    lengths = range(0, info.context + info.block_tokens, info.block_tokens)
-    fitting = bisect_right(lengths, blocks, key=lambda length: _blocks_for(settings, info, length, prefill))
-    return lengths[fitting - 1]
 
 
 def _divide(settings: Settings, info: pb.InfoReply, extra_scratch: int, target_blocks: int) -> MemoryBudget:
@@ -214,8 +192,9 @@ def _divide(settings: Settings, info: pb.InfoReply, extra_scratch: int, target_b
     sizes = info.sizes
     block_tokens = info.block_tokens
     limit = _limit(settings, info)
-    rows, prefill, snapshots = _step_size(settings, info, target_blocks)
-    pool_bytes = _pool_bytes(settings, info, target_blocks)
+    kv = _kv_sizing(settings, info)
+    rows, prefill, snapshots = _step_size(settings, info, target_blocks, kv.block_bytes)
+    pool_bytes = _pool_bytes(settings, info, target_blocks * kv.block_bytes)
     pages = int(pool_bytes) // sizes.page
 
     max_blocks = (settings.max_batch_total_tokens or MAX_KV_TOKENS) // block_tokens
@@ -229,12 +208,12 @@ def _divide(settings: Settings, info: pb.InfoReply, extra_scratch: int, target_b
     wanted_context_flag = flag("max_total_tokens") if wanted_context < info.context else None
     bounds = {
         wanted_context_flag: wanted_context,
-        flag("max_batch_total_tokens"): _context_in(settings, info, max_blocks, largest_prefill),
-        flag("memory_limit"): max(min_context, _context_in(settings, info, target_blocks, unrounded_prefill)),
+        flag("max_batch_total_tokens"): kv.longest_in(max_blocks, largest_prefill),
+        flag("memory_limit"): max(min_context, kv.longest_in(target_blocks, unrounded_prefill)),
     }
     context_flag, context = min(bounds.items(), key=lambda bound: bound[1])
     context_blocks = math.ceil(context / block_tokens)
-    blocks_for_one = _blocks_for(settings, info, context, unrounded_prefill)
+    blocks_for_one = kv.blocks_for(context, unrounded_prefill)
     # The cache holds one whole context at the least. It stops at twice what all rows could hold at once, which leaves
     # plenty for prefix caching.
     blocks = max(blocks_for_one, min(target_blocks, max_blocks, 2 * rows * context_blocks))
@@ -266,7 +245,7 @@ def _divide(settings: Settings, info: pb.InfoReply, extra_scratch: int, target_b
         pages=pages,
         slots=min(pages, MAX_SLOTS),
         snapshots=snapshots,
-        windows=_windows(settings, info),
+        windows=kv.windows,
         short_rope_context=info.short_rope_context,
     )
     return MemoryBudget(
@@ -274,7 +253,7 @@ def _divide(settings: Settings, info: pb.InfoReply, extra_scratch: int, target_b
         weights=sizes.weights,
         scratch=scratch,
         adapters=pages * sizes.page,
-        kv=blocks * _block_bytes(settings, info),
+        kv=blocks * kv.block_bytes,
         states=(1 + rows + snapshots) * sizes.state,  # one more takes the writes of padding
         capacity=capacity,
         max_input=min(settings.max_input_length or context, context - 1),

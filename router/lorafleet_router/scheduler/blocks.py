@@ -101,14 +101,15 @@ class BlockAllocator:
     def advance(self, allocation: Allocation, position: int) -> None:
         """A result has confirmed all before `position`. Caches the full blocks, and slides each window."""
         sequence = allocation.sequence
-        allocation.confirmed_blocks = position // self.tokens
+        full_blocks = position // self.tokens
+        allocation.block_end = (full_blocks + 1) * self.tokens
         for group, table in enumerate(allocation.tables):
             if window := self.windows[group]:
                 prompt_blocks = math.ceil(allocation.prefill_end / self.tokens)
                 self._slide(sequence, group, table, self._first_read(position, window), prompt_blocks)
                 if len(table.blocks) < prompt_blocks:
                     continue
-            self._publish(sequence, group, table, allocation.confirmed_blocks)
+            self._publish(sequence, group, table, full_blocks)
         if allocation.covered < allocation.prefill_end:
             allocation.covered = self.covered(allocation.tables)
 
@@ -165,10 +166,11 @@ class BlockAllocator:
 
     def _publish(self, sequence: Sequence, group: int, table: BlockTable, end: int) -> None:
         """Puts the blocks before index `end`, which are full, in the prefix cache, unless it has their contents."""
+        cached = self._cached[group]
         for index in range(table.published, end):
             key = block_hash(sequence, index, self.tokens)
             block = table.blocks[index]
-            if self._cached[group].setdefault(key, block) == block:
+            if cached.setdefault(key, block) == block:
                 self._keys[block] = group, key
             table.published = index + 1
 

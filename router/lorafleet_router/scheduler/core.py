@@ -120,7 +120,6 @@ class Scheduler:
                 sent.saves, lambda one: self.running.get(one.sequence.id) is one and one.sequence.id not in failures
             )
         outputs: list[SequenceOutput | Failure] = []
-        block_tokens = self.blocks.tokens
         bisector = self._bisector
         generated = 0
         for allocation, end in sent.entries:
@@ -135,8 +134,7 @@ class Scheduler:
                 sequence.scores.MergeFrom(result.scores[sequence_id])
                 if end == len(sequence.tokens):
                     sequence.scores = None  # the prompt's logprobs are complete
-            full_blocks = end // block_tokens
-            if allocation.confirmed_blocks < full_blocks:
+            if end >= allocation.block_end:
                 self.blocks.advance(allocation, end)
                 self._charge(allocation)
             if end != len(sequence.tokens):
@@ -147,11 +145,11 @@ class Scheduler:
             finish = None
             if token in sequence.end_tokens:
                 finish = "stop"
-            elif end + 1 == sequence.max_length:
+            elif end == allocation.last_end and end + 1 == sequence.max_length:
                 finish = "length"
             if finish:
                 self._end(sequence)
-            elif end + 1 == allocation.max_length:  # LongRoPE's long factors now apply, also to all earlier positions
+            elif end == allocation.last_end:  # LongRoPE's long factors now apply, also to all earlier positions
                 self._put_back(allocation)
             elif sequence.crashes or bisector.groups:
                 self._clear_suspect(allocation)
@@ -302,10 +300,10 @@ class Scheduler:
     def _allocate(self, sequence: Sequence, step: pb.StepRequest) -> Allocation | None:
         if not self._rows or not self.pages.is_ready(sequence.adapter.digest):
             return None
-        max_length = choose_rope_factors(sequence, self.capacity.short_rope_context)
+        last_end = choose_rope_factors(sequence, self.capacity.short_rope_context)
         kv_hit = self.blocks.longest_hit(sequence)
         hit = self.snapshots.longest_hit(sequence, kv_hit, self.blocks) if self.snapshots.count else kv_hit
-        if not self.blocks.can_ever_hold(sequence, hit):
+        if hit and not self.blocks.can_ever_hold(sequence, hit):
             hit = 0
         # A spare block for each running sequence keeps their next tokens from pre-empting this one at once.
         tables = self.blocks.allocate(sequence, hit, spare=len(self.running))
@@ -319,10 +317,10 @@ class Scheduler:
             slot=self.pages.hold(sequence.adapter.digest),
             tables=tables,
             covered=self.blocks.covered(tables),
-            max_length=max_length,
+            last_end=last_end,
             prefill_end=length,
             scheduled=cached,
-            confirmed_blocks=hit,
+            block_end=cached + self.blocks.tokens,
             charged=cached,
             grammar_id=self.grammars.ids[sequence.grammar.key] if sequence.grammar else 0,
         )

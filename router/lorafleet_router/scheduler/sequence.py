@@ -65,13 +65,13 @@ class Allocation:
     slot: int  # its adapter's LoRA slot
     tables: list[BlockTable]  # one for each KV cache group
     covered: int  # positions for which every table has had a block
-    max_length: int  # at which the sequence ends or, with LongRoPE, must be prefilled again
+    last_end: int  # the most positions that it runs. Then the sequence ends or, with LongRoPE, is prefilled again
     prefill_end: int  # the sequence's length when it was admitted
     scheduled: int  # positions that are cached, or in a step that has been sent
-    confirmed_blocks: int  # leading blocks that results have shown to be full
+    block_end: int  # the position after the first block that no result has yet shown to be full
     charged: int  # leading tokens that were cached, or that count against its queue
     grammar_id: int = 0  # under which the shard has the sequence's grammar
-    sent_blocks: int = 0  # leading blocks that the shard has been told of
+    sent: int = 0  # positions whose blocks the shard has been told of
     save_positions: list[int] = field(default_factory=list)  # in the prompt, where its state has yet to be saved
     answer_snapshot: bytes = b""  # the key of the latest snapshot from within its answer
 
@@ -82,7 +82,7 @@ class Allocation:
     @property
     def decodes(self) -> bool:
         """Whether it needs a decode step: it is past its prompt, and the token in flight, if any, is not its last."""
-        return self.prefill_end <= self.scheduled < self.max_length - 1
+        return self.prefill_end <= self.scheduled < self.last_end
 
 
 @dataclass(slots=True)  # much quicker to make than a named tuple

@@ -21,7 +21,7 @@ def fill_step(step: pb.StepRequest, running: Iterable[Allocation], capacity: pb.
         sequence = allocation.sequence
         start = allocation.scheduled
         # The first test is `Allocation.decodes`, written out to save a call for every row.
-        if allocation.prefill_end <= start < allocation.max_length - 1 and start < allocation.covered:
+        if allocation.prefill_end <= start < allocation.last_end and start < allocation.covered:
             end = start + 1
             # If the step that samples this token is still in flight, the shard fills the token in by itself.
             tokens.append(sequence.tokens[start] if start < len(sequence.tokens) else LAST_SAMPLED)
@@ -31,8 +31,8 @@ def fill_step(step: pb.StepRequest, running: Iterable[Allocation], capacity: pb.
             tokens += sequence.tokens[start:end]
         else:
             continue
-        if allocation.sent_blocks * block_tokens < allocation.covered:
-            _add_row_changes(step, allocation, allocation.covered // block_tokens)
+        if allocation.sent < allocation.covered:
+            _add_row_changes(step, allocation, block_tokens)
         allocation.scheduled = end
         entries.append((allocation, end))
         columns += (allocation.row, start, end - start, end >= allocation.prefill_end)
@@ -43,9 +43,9 @@ def fill_step(step: pb.StepRequest, running: Iterable[Allocation], capacity: pb.
     return entries
 
 
-def _add_row_changes(step: pb.StepRequest, allocation: Allocation, num_blocks: int) -> None:
+def _add_row_changes(step: pb.StepRequest, allocation: Allocation, block_tokens: int) -> None:
     """Tells the shard what it does not yet know of this row: that a new sequence has it, and any new blocks."""
-    if not allocation.sent_blocks:
+    if not allocation.sent:
         sequence = allocation.sequence
         wants_prompt_logprobs = sequence.scores is not None
         start = step.starts.add(
@@ -62,9 +62,9 @@ def _add_row_changes(step: pb.StepRequest, allocation: Allocation, num_blocks: i
         if allocation.grammar_id:
             start.rules.grammar.id = allocation.grammar_id
     changes: list[int] = []
-    for index in range(allocation.sent_blocks, num_blocks):
+    for index in range(allocation.sent // block_tokens, allocation.covered // block_tokens):
         changes += (allocation.row, index)
         for table in allocation.tables:
             changes.append(table.blocks[index])
     step.new_blocks.extend(changes)
-    allocation.sent_blocks = num_blocks
+    allocation.sent = allocation.covered

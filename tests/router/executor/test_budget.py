@@ -13,9 +13,12 @@ from lorafleet.cli import parse
 from lorafleet_router.config import Settings
 from lorafleet_router.errors import StartError
 from lorafleet_router.executor.budget import make_budget
+from lorafleet_router.scheduler.core import Scheduler
 from lorafleet_shard.config.families import llama
+from lorafleet_shard.config.gemma import gemma3_text
 from lorafleet_shard.config.lora_layout import choose_lora_layout
 from lorafleet_shard.config.sizes import shard_info
+from tests.support.simulation import make_sequence
 
 GIB = 1 << 30
 
@@ -46,6 +49,20 @@ MODELS = {
     "Qwen2.5-32B": shape(64, hidden=5120, ffn=27648, heads=40, kv_heads=8, vocab=152064, context=32768),
     "half of Llama-3-70B": LLAMA_70B.split(2)[0],
 }
+GEMMA_27B = gemma3_text(
+    {
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 62,
+        "hidden_size": 5376,
+        "intermediate_size": 21504,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 16,
+        "head_dim": 128,
+        "vocab_size": 262208,
+        "sliding_window": 1024,
+    }
+)
+STATE_BYTES = 50 << 20  # about what a sequence keeps in the recurrent layers of a model of 9 billion weights
 FREE_GIB = {"RTX 4080": 15.3, "L4": 21.8, "RTX 4090": 23.1, "A100": 39, "L40S": 44, "H100": 78.6, "H200": 139}
 LLAMA_8B = replace(MODELS["Llama-3-8B"], max_model_len=131072)
 
@@ -202,3 +219,44 @@ def test_a_budget_fits_and_keeps_what_the_user_set_or_else_each_cure_works(value
         assert found.adapters == pytest.approx(values["--adapter-memory-fraction"] * found.limit, abs=2 << 20)
     if "--max-batch-total-tokens" not in values:
         assert capacity.context == values.get("--max-total-tokens", capacity.context)
+
+
+def test_sliding_windows_let_one_request_be_several_times_as_long_as_the_cache():
+    info = gpu_info(GEMMA_27B, FREE_GIB["H100"])
+    grouped = make_budget(Settings(""), info).capacity
+    info.ClearField("windows")
+    plain = make_budget(Settings(""), info).capacity
+    assert grouped.context == 131072 > 4 * plain.context
+    assert grouped.blocks > 0.93 * plain.blocks  # padding takes the rest
+
+
+def test_requests_that_never_outgrow_a_window_need_no_groups_and_no_padding():
+    info = gpu_info(GEMMA_27B, FREE_GIB["H100"])
+    found = make_budget(Settings("", max_total_tokens=1024), info)
+    assert not found.capacity.windows
+    assert found.kv == found.capacity.blocks * info.sizes.block
+
+
+@pytest.mark.parametrize("flags", [{}, {"max_batch_total_tokens": 12_000}, {"max_batch_prefill_tokens": 100}])
+def test_with_windows_the_context_never_shrinks_as_the_limit_rises_and_the_scheduler_can_start_it(flags):
+    info = gpu_info(GEMMA_27B, 1000)
+    limits = range(info.sizes.weights + 3 * GIB, info.sizes.weights + 24 * GIB, GIB // 3)
+    budgets = [make_budget(Settings("", memory_limit=limit, **flags), info) for limit in limits]
+    assert_nothing_shrinks(budgets)
+    for found in budgets[::20]:
+        scheduler = Scheduler(found.capacity)
+        scheduler.submit(make_sequence(prompt=[1] * found.max_input, max_length=found.capacity.context))
+        assert scheduler.next_step().starts
+
+
+def test_recurrent_states_are_counted_and_leave_room_for_long_requests():
+    info = gpu_info(MODELS["Qwen2.5-7B"], 1000)
+    info.sizes.state = STATE_BYTES
+    budgets = [make_budget(Settings("", memory_limit=gib * GIB), info) for gib in range(20, 100)]
+    assert_nothing_shrinks(budgets)
+    for found in budgets:
+        capacity = found.capacity
+        assert capacity.snapshots == 2 * capacity.rows
+        assert found.states == (1 + capacity.rows + capacity.snapshots) * STATE_BYTES
+        assert found.kv >= capacity.rows * STATE_BYTES
+        assert f"{capacity.snapshots} snapshots" in found.table()
