@@ -39,8 +39,7 @@ def _load_base(folder: Path, model_config: ModelConfig) -> Any:
         auto_class = transformers.AutoModelForImageTextToText
     if not model_config.quant_config:
         return auto_class.from_pretrained(folder, dtype=torch.float32)
-    fields = read_config(folder)
-    config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+    config = transformers.CONFIG_MAPPING[read_config(folder)["model_type"]].from_pretrained(folder)
     base = auto_class.from_config(config, dtype=torch.float32)
     weights = Checkpoint(folder, model_config, torch.device("cpu"), torch.float32)
     for name, weight in base.state_dict().items():

@@ -176,6 +176,8 @@ class TinyModel(Model):
         for key, weight in base.named_parameters():
             if weight.ndim == 1:  # norms and biases start as ones and zeros, which would hide mistakes
                 torch.nn.init.normal_(weight, mean=1.0 if "norm" in key else 0.0, std=0.3)
+            if key.endswith("A_log"):  # a state that is soon forgotten would hide that it was lost
+                weight.data -= 2
         for key, buffer in base.named_buffers():
             if key.endswith("layer_scalar"):
                 buffer.uniform_(0.5, 1.5)

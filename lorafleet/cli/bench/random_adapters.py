@@ -18,6 +18,7 @@ from lorafleet_shard.config.tensors import tensor_shapes
 from lorafleet_shard.loader.sources import CONFIG, WEIGHTS
 
 STRENGTH = 0.1  # the standard deviation of what a LoRA adds, for inputs with one of 1: enough to change the answers
+FORBIDDEN = "mixer.out_proj"  # PEFT refuses LoRA on this module of a Mamba layer
 
 
 def write_adapters(model: str, folder: Path, count: int, rank: int = 16, weight_files: int | None = None) -> list[str]:
@@ -78,6 +79,6 @@ def _linears(model_config: ModelConfig) -> dict[str, tuple[int, int]]:
     for layer in range(model_config.num_hidden_layers):
         for part in model_config.parts_in(layer):
             path, rows, columns = model_config.weight_slice(layer, part)
-            if f"{path}.weight" in stored:
+            if f"{path}.weight" in stored and not path.endswith(FORBIDDEN):
                 linears[path] = columns.stop, rows.stop  # in a stacked matrix, the last part's end gives the size
     return linears

@@ -28,6 +28,8 @@ from lorafleet_shard.config.llama_like import (
 )
 from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.config.modules import DOWN, GATE_UP, QKV
+from lorafleet_shard.config.nemotron_h import nemotron_h
+from lorafleet_shard.config.qwen3_5 import qwen3_5, qwen3_5_text
 from lorafleet_shard.errors import ModelError
 
 MINISTRAL_ROPE = {
@@ -133,6 +135,8 @@ FAMILIES: dict[str, Callable[[Config], ModelConfig]] = {
         qwen2,
         qwen3,
         qwen3_vl,
+        qwen3_5_text,
+        qwen3_5,
         gemma2,
         gemma3_text,
         gemma3,
@@ -146,5 +150,6 @@ FAMILIES: dict[str, Callable[[Config], ModelConfig]] = {
         mixtral,
         qwen3_moe,
         gpt_oss,
+        nemotron_h,
     )
 }

@@ -1,11 +1,12 @@
 """One decoder layer's dimensions, and the KV cache that it needs. The layers of a model may all differ."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from lorafleet_shard.config.blocks import BlockConfig
+from lorafleet_shard.config.recurrent import RecurrentConfig
 
 
 class AttentionShape(NamedTuple):
@@ -44,10 +45,10 @@ class KVCacheSpec:
 class LayerConfig:
     """The dimensions of one decoder layer, under Transformers' names. In a shard's config they count what it holds."""
 
-    num_attention_heads: int
+    num_attention_heads: int  # 0 in a layer with no attention, as are the next two
     num_key_value_heads: int
     head_dim: int
-    intermediate_size: int  # the MLP's width
+    intermediate_size: int  # the gated MLP's width; 0 for none
     sliding_window: int = 0  # how many of the latest positions a token attends to; 0 for all
     # Empty if the kernels apply no RoPE, as when a Transformers class deals with positions itself.
     rope_parameters: Mapping[str, Any] = field(default_factory=dict)
@@ -55,9 +56,23 @@ class LayerConfig:
     kv_source: int | None = None
     values_from_keys: bool = False  # k_proj's output serves as the values too, before its norm and RoPE
     latent_size: int = 0  # with latent attention, the first elements of the one KV head. RoPE turns only the others
+    gated_attention: bool = False  # q_proj gives a gate after each head, whose sigmoid multiplies the head's output
     # The float32 tensors that one sequence keeps in a recurrent layer, whatever its length. Empty for attention.
     state_shapes: tuple[tuple[int, ...], ...] = ()
     blocks: tuple[BlockConfig, ...] = ()  # any that a Llama's layer lacks
+
+    def without_attention(self) -> Self:
+        return replace(
+            self, num_attention_heads=0, num_key_value_heads=0, head_dim=0, rope_parameters={}, gated_attention=False
+        )
+
+    def with_recurrent_block(self, block: RecurrentConfig) -> Self:
+        """The layer with this block in place of its attention."""
+        return replace(self.without_attention(), blocks=(block, *self.blocks), state_shapes=block.shape.state_shapes)
+
+    @cached_property
+    def recurrent_block(self) -> RecurrentConfig | None:
+        return next((block for block in self.blocks if isinstance(block, RecurrentConfig)), None)
 
     @cached_property
     def attention_shape(self) -> AttentionShape:

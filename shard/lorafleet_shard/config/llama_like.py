@@ -7,6 +7,7 @@ from typing import Any
 from lorafleet_shard.config.layer import LayerConfig
 from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.config.modules import O_PROJ, QKV
+from lorafleet_shard.config.recurrent import RecurrentShape
 from lorafleet_shard.errors import ModelError
 
 Config = dict[str, Any]
@@ -42,6 +43,28 @@ def positive_size(config: Config, name: str, fallback: int | None = None) -> int
     if type(value) is not int or value < 1:
         raise ModelError(f"{name} in config.json is {value!r}; it must be a whole number above 0")
     return value
+
+
+def require_option(config: Config, name: str, *supported: object) -> None:
+    """Refuses any other value of a field. It may be left out."""
+    if config.get(name) is not None and config[name] not in supported:
+        raise ModelError(f"{name} in config.json is {config[name]!r}; only {supported[0]!r} is supported")
+
+
+def recurrent_shape(
+    config: Config, *, key_heads: str, value_heads: str, key_dim: str, value_dim: str, conv_width: str
+) -> RecurrentShape:
+    """From the fields with these names."""
+    names = (key_heads, value_heads, key_dim, value_dim, conv_width)
+    shape = RecurrentShape(*(positive_size(config, name) for name in names))
+    if shape.num_value_heads % shape.num_key_heads:
+        raise ModelError(
+            f"{value_heads} in config.json is {shape.num_value_heads}; "
+            f"it must be a multiple of {key_heads}, which is {shape.num_key_heads}"
+        )
+    if shape.conv_width < 2:
+        raise ModelError(f"{conv_width} in config.json is 1; it must be at least 2")
+    return shape
 
 
 def layer_config(config: Config, partial_rope: bool = False) -> LayerConfig:

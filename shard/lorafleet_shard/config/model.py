@@ -76,6 +76,8 @@ class ModelConfig:
     stacked_checkpoint: bool = False  # the checkpoint holds the matrices of STACKED_MODULES
     norm_weight_offset: int = 0  # added to every norm's weight
     sandwich_norms: bool = False  # the outputs of attention and of the MLP have norms too
+    one_block_layers: bool = False  # each layer is a `norm` and a `mixer`, which is a block of any kind
+    module_names: Mapping[str, str] = field(default_factory=dict)  # its own names for EMBEDDING and FINAL_NORM
     layer_scalars: bool = False  # each layer ends by multiplying the residual by a number from the checkpoint
     embedding_scale: float = 1
     attention_scale: float = 0  # multiplies the scores; 0 for the usual 1 / sqrt(head_dim)
@@ -130,8 +132,14 @@ class ModelConfig:
         """Each shape of attention in the model, with the sliding windows of the layers that have it."""
         windows: dict[AttentionShape, set[int]] = {}
         for layer in self.layers:
-            windows.setdefault(layer.attention_shape, set()).add(layer.kv_cache_spec.sliding_window)
+            if layer.num_attention_heads:
+                windows.setdefault(layer.attention_shape, set()).add(layer.kv_cache_spec.sliding_window)
         return windows
+
+    @cached_property
+    def is_recurrent(self) -> bool:
+        """Whether any layer keeps a state for each sequence."""
+        return any(layer.recurrent_block for layer in self.layers)
 
     @cached_property
     def per_layer_input_size(self) -> int:
@@ -169,14 +177,16 @@ class ModelConfig:
         """The config of each shard."""
         if num_shards == 1:
             return [self]
-        heads = min(layer.num_attention_heads for layer in self.layers)
+        heads = min(shape.num_heads for shape in self.attention_windows)
+        key_heads = [layer.recurrent_block.shape.num_key_heads for layer in self.layers if layer.recurrent_block]
         mlp_sizes = [layer.intermediate_size for layer in self.layers if layer.intermediate_size]
         for experts in self.expert_layers.values():
             mlp_sizes += [experts.intermediate_size, (experts.shared or experts).intermediate_size]
-        max_shards = min(heads, self.vocab_size, *mlp_sizes)
+        max_shards = min(heads, self.vocab_size, *key_heads, *mlp_sizes)
         if num_shards > max_shards:
+            in_recurrent = f", and {min(key_heads)} key heads or groups in its recurrent layers" if key_heads else ""
             raise ModelError(
-                f"{num_shards} shards are too many for a model with {heads} query heads; "
+                f"{num_shards} shards are too many for a model with {heads} query heads{in_recurrent}; "
                 f"--num-shard {max_shards} is the most"
             )
         return [self._for_shard(shard, num_shards) for shard in range(num_shards)]
@@ -188,6 +198,8 @@ class ModelConfig:
             layer = replace(whole, num_attention_heads=len(own.heads), num_key_value_heads=len(own.kv_heads))
             if not self.transformers_info:  # there, every shard gathers all the outputs of each linear layer
                 layer = replace(layer, intermediate_size=len(own.intermediate))
+            if block := whole.recurrent_block:
+                layer = replace(layer, state_shapes=block.partition(shard, num_shards).shape.state_shapes)
             layers.append(layer)
         return replace(self, layers=tuple(layers), shard=shard, num_shards=num_shards, split_from=self)
 
@@ -269,13 +281,15 @@ class ModelConfig:
         queries = range(heads.start * layer.head_dim, heads.stop * layer.head_dim)
         keys = range(kv_heads.start * layer.head_dim, kv_heads.stop * layer.head_dim)
         q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj = PROJECTIONS
+        attention = prefix + ("mixer" if self.one_block_layers else "self_attn")
         specs = {}
         if queries:
-            specs[q_proj] = ProjectionSpec(prefix + q_proj, hidden, queries)
-            specs[o_proj] = ProjectionSpec(prefix + o_proj, queries, hidden, row_parallel=True)
+            q_outputs = range(2 * queries.start, 2 * queries.stop) if layer.gated_attention else queries
+            specs[q_proj] = ProjectionSpec(f"{attention}.q_proj", hidden, q_outputs)
+            specs[o_proj] = ProjectionSpec(f"{attention}.o_proj", queries, hidden, row_parallel=True)
         if queries and layer.kv_source is None:
-            specs[k_proj] = ProjectionSpec(prefix + k_proj, hidden, keys)
-            specs[v_proj] = ProjectionSpec(prefix + v_proj, hidden, keys)
+            specs[k_proj] = ProjectionSpec(f"{attention}.k_proj", hidden, keys)
+            specs[v_proj] = ProjectionSpec(f"{attention}.v_proj", hidden, keys)
         if intermediate:
             specs[gate_proj] = ProjectionSpec(prefix + gate_proj, hidden, intermediate)
             specs[up_proj] = ProjectionSpec(prefix + up_proj, hidden, intermediate)
@@ -348,6 +362,8 @@ class ModelConfig:
         """The names of a layer's norms that are as wide as the hidden state."""
         if self.transformers_info:
             return {}
+        if self.one_block_layers:
+            return {NormKind.BEFORE_ATTENTION: "norm"}
         if not self.sandwich_norms:
             return {NormKind.BEFORE_ATTENTION: "input_layernorm", NormKind.BEFORE_MLP: "post_attention_layernorm"}
         norms = {
@@ -364,7 +380,7 @@ class ModelConfig:
         """Transformers' name for a module such as EMBEDDING or "layers.0.mlp.up_proj"."""
         first, dot, rest = module.partition(".")
         paths = self.transformers_info.paths if self.transformers_info else {HEAD: HEAD}
-        return paths.get(first, f"model.{first}") + dot + rest
+        return paths.get(first, f"model.{self.module_names.get(first, first)}") + dot + rest
 
     def trained_paths(self, module: str) -> tuple[str, ...]:
         """Each name that a trainer's config may have for a module: `module_path`, and that within a wrapper."""

@@ -26,19 +26,23 @@ STACKED_MODULES = {"self_attn.qkv_proj": QKV, "mlp.gate_up_proj": GATE_UP}
 
 EMBEDDING = "embed_tokens"
 HEAD = "lm_head"
+FINAL_NORM = "norm"
 QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 SINKS = "self_attn.sinks"
 # The parts of multimodal models that text never passes through.
 TOWER_PREFIXES = ("vision_tower.", "visual.", "multi_modal_projector.", "embed_vision.", "audio_tower.", "embed_audio.")
-WRAPPERS = re.compile(r"(?:(?:base_model|language_model|model|module|_orig_mod|transformer|gpt_neox|decoder)\.)*")
+MTP_PREFIX = "mtp."  # the layers for multi-token prediction, which only speculative decoding uses
+WRAPPERS = re.compile(
+    r"(?:(?:base_model|language_model|model|module|_orig_mod|transformer|gpt_neox|decoder|backbone)\.)*"
+)
 
 
 class NormKind(IntEnum):
     """The norms of a layer. Packed adapter files hold ids that are made from these numbers."""
 
-    BEFORE_ATTENTION = 0
+    BEFORE_ATTENTION = 0  # or before a layer's only block, whatever that is
     BEFORE_MLP = 1
-    QK = 2  # of the queries and the keys together
+    QK = 2  # of the queries and the keys together; in a recurrent layer, its gated norm
     AFTER_ATTENTION = 3  # this and the next exist only with `ModelConfig.sandwich_norms`
     AFTER_MLP = 4
     AFTER_PER_LAYER_INPUT = 5

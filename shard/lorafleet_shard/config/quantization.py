@@ -59,7 +59,7 @@ class QuantizationConfig:
 
 
 # The modules that are quantised unless a config says otherwise: all linear layers but the head.
-PROJECTION = r".*(_proj|_proj_with_mqa|_projection|per_layer_input_gate)$"
+PROJECTION = r".*(_proj|_proj_with_mqa|_projection|in_proj_(qkv|z|a|b)|per_layer_input_gate)$"
 # The values of --quantize, which quantises a checkpoint while it loads.
 ONLINE_SCHEMES = {
     "bitsandbytes-nf4": QuantScheme("dense", "nf4", group=BITSANDBYTES_BLOCK),

@@ -14,7 +14,7 @@ from lorafleet_shard.config.quantization import QuantScheme
 from lorafleet_shard.config.quantized_sizes import matmul_scratch, quantized_bytes
 from lorafleet_shard.config.scratch import cpu as cpu_scratch
 from lorafleet_shard.config.scratch import triton as triton_scratch
-from lorafleet_shard.config.tensors import block_elements, sharded_tensors, tensor_shapes
+from lorafleet_shard.config.tensors import block_elements, is_norm_weight, sharded_tensors, tensor_shapes
 
 BLOCK_TOKENS = 16  # in one block of the paged KV cache
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}  # in one element; code here calls this `item`
@@ -153,7 +153,7 @@ def _weight_bytes(model_config: ModelConfig, dtype: str, triton: bool) -> int:
         return item * (sum(map(math.prod, shapes.values())) + tied_head)
 
     embedding_and_head = table + tied_head if model_config.tie_word_embeddings else 2 * table
-    norms = sum(shape[0] for name, shape in tensor_shapes(model_config).items() if name.endswith("norm.weight"))
+    norms = sum(shape[0] for name, shape in tensor_shapes(model_config).items() if is_norm_weight(name))
     biases = sum(
         model_config.output_size(layer, parts)
         for layer, parts in product(range(model_config.num_hidden_layers), model_config.biased_linears)

@@ -26,14 +26,16 @@ class LayerPartition(NamedTuple):
 def partition_layer(
     num_heads: int, num_kv_heads: int, intermediate_size: int, num_shards: int
 ) -> tuple[LayerPartition, ...]:
-    """Each shard's partition, for a layer with at least one query head and one MLP column for each shard."""
-    queries_per_kv = num_heads // num_kv_heads
+    """Each shard's partition. A layer that has heads or MLP columns must have at least one for each shard."""
 
     def query_heads(kv_heads: range) -> range:
+        queries_per_kv = num_heads // num_kv_heads
         return range(kv_heads.start * queries_per_kv, kv_heads.stop * queries_per_kv)
 
     attention = []  # each shard's query heads and KV heads
-    if num_shards <= num_kv_heads:
+    if not num_heads:
+        attention = [(range(0), range(0))] * num_shards
+    elif num_shards <= num_kv_heads:
         for kv_heads in divide(range(num_kv_heads), num_shards):
             attention.append((query_heads(kv_heads), kv_heads))
     else:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.config.modules import (
     EMBEDDING,
+    FINAL_NORM,
     HEAD,
     QK_NORMS,
     SINKS,
@@ -33,7 +34,10 @@ def tensor_shapes(model_config: ModelConfig) -> Mapping[str, tuple[int, ...]]:
         return model_config.transformers_info.tensors
     hidden_size = model_config.hidden_size
     table = (model_config.vocab_size, hidden_size)
-    shapes = {"model.embed_tokens.weight": table, "model.norm.weight": (hidden_size,)}
+    shapes = {
+        f"{model_config.module_path(EMBEDDING)}.weight": table,
+        f"{model_config.module_path(FINAL_NORM)}.weight": (hidden_size,),
+    }
     if not model_config.tie_word_embeddings:
         shapes["lm_head.weight"] = table
     for block, context in model_config.blocks:
@@ -80,14 +84,27 @@ def with_stored_experts(model_config: ModelConfig, stored: Collection[str] | Non
 
 def qk_norms(model_config: ModelConfig, layer: int) -> tuple[str, ...]:
     """Those of QK_NORMS that the layer has."""
-    if not model_config.use_qk_norm:
+    if not model_config.use_qk_norm or not model_config.layers[layer].num_attention_heads:
         return ()
     return QK_NORMS if model_config.layers[layer].kv_source is None else QK_NORMS[:1]
 
 
+def is_norm_weight(name: str) -> bool:
+    return name.endswith(("norm.weight", "norm_f.weight"))
+
+
+def gated_norms(model_config: ModelConfig) -> dict[int, str]:
+    """By layer, the module of each recurrent block's norm."""
+    blocks = enumerate(layer.recurrent_block for layer in model_config.layers)
+    return {index: f"layers.{index}.{block.name}.norm" for index, block in blocks if block}
+
+
 def block_elements(model_config: ModelConfig) -> int:
     """For each token, the activations of the blocks that a Llama lacks. Layers with equal blocks reuse their memory."""
-    return sum(block.activation_elements(context) for block, context in dict(model_config.blocks).items())
+    blocks = sum(block.activation_elements(context) for block, context in dict(model_config.blocks).items())
+    # Gated attention holds its projection, with a LoRA delta, beside a copy that has no gates.
+    gated = {layer.attention_shape for layer in model_config.layers if layer.gated_attention}
+    return blocks + sum(2 * (shape.qkv_size + shape.num_heads * shape.head_dim) for shape in gated)
 
 
 def unused_prefixes(model_config: ModelConfig) -> tuple[str, ...]:
@@ -110,8 +127,15 @@ def target_modules(model_config: ModelConfig) -> dict[str, list[Projection]]:
             module = model_config.projection_specs[index][part].module
             targets.setdefault(module, []).append(Projection(index, part))
         for name, parts in STACKED_MODULES.items():
-            if not model_config.transformers_info and set(parts) <= set(own_parts):
+            if (
+                not model_config.transformers_info
+                and not model_config.one_block_layers
+                and set(parts) <= set(own_parts)
+            ):
                 targets[f"layers.{index}.{name}"] = [Projection(index, part) for part in parts]
+    specs = model_config.projection_specs
+    for projections in targets.values():
+        projections.sort(key=lambda projection: specs[projection.layer][projection.part].first_row)
     return targets
 
 

@@ -19,11 +19,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lorafleet_shard.config.experts import ExpertsConfig
 from lorafleet_shard.config.layer import AttentionShape
+from lorafleet_shard.config.recurrent import RecurrentShape
 from lorafleet_shard.quantization.weight import QuantizedWeight
 from lorafleet_shard.segments import Ints
 
@@ -108,6 +110,34 @@ class LatentAttention(NamedTuple):
         return num_heads, key_size, self.value_weight.shape[2], latent_size, self.shape.head_dim - latent_size
 
 
+class Recurrence(NamedTuple):
+    """All that the kernels need to know of one layer's gated DeltaNet or Mamba-2. Its tensors are in float32.
+
+    Queries, keys and values first go through a causal convolution and SiLU. Each value head then has a state S of
+    (key_dim, value_dim). A token has the time step t = softplus(a + time_step_bias), and S decays by exp(-rate * t).
+
+                With the delta rule (gated DeltaNet)                 Without it (Mamba-2)
+        write   S += outer(k, sigmoid(b) * (v - k @ S))              S += outer(k, t * v)
+        read    y = q @ S / sqrt(key_dim), with q and k of length 1  y = q @ S + skip * v
+        output  RMSNorm(y) * SiLU(z), for each value head            RMSNorm(y * SiLU(z)), for each key head
+    """
+
+    layer: int  # selects the states in the `Workspace`
+    shape: RecurrentShape
+    delta_rule: bool
+    conv_weight: Tensor  # (conv_width, channels), the oldest token's first
+    conv_bias: Tensor | None  # (channels,)
+    decay_rates: Tensor  # (num_value_heads,), as are the next two
+    time_step_bias: Tensor
+    skip: Tensor | None
+    norm: Norm  # its weight is (value_size,), in the model's dtype
+
+    @property
+    def norm_group_size(self) -> int:
+        """The outputs that are normalised together."""
+        return self.shape.value_dim * (1 if self.delta_rule else self.shape.values_per_key)
+
+
 class LinearOutput(NamedTuple):
     """A linear layer's output, `y + delta`. A separate LoRA delta is added by the kernel that reads it next."""
 
@@ -141,6 +171,11 @@ class BatchMetadata:
         A recurrent layer updates it in place. An entry that starts at position 0 must take it as zeros.
         """
         return self.rows + 1
+
+    @property
+    def state_entries(self) -> Ints:
+        """The work list of recurrent layers. For each entry: (first token, tokens, state slot, start position)."""
+        return np.array([self.query_start_loc, self.query_lens, self.state_slots, self.start_positions]).T
 
 
 class Kernels(Protocol):
@@ -183,6 +218,21 @@ class Kernels(Protocol):
 
         It applies all that each token's adapter changes in kv_b_proj, an affine included.
         """
+
+    def drop_gates(self, projected: LinearOutput, shape: AttentionShape) -> Tensor:
+        """From the projection of gated attention, which has a gate after each query head, to what `attend` takes."""
+
+    def apply_gates(self, projected: LinearOutput, attended: Tensor, shape: AttentionShape) -> Tensor:
+        """Multiplies the result of `attend` by the sigmoid of those gates, in place."""
+
+    def recur(self, qkv: LinearOutput, gates: LinearOutput, recurrence: Recurrence) -> Tensor:
+        """Takes each entry's tokens through its sequence's state, which it updates. The result is (tokens, value_size).
+
+        `qkv` is (tokens, channels). `gates` has z, then each value head's a, and with the delta rule each one's b.
+        """
+
+    def squared_relu(self, up: LinearOutput) -> Tensor:
+        """max(up, 0) squared. It overwrites `up`."""
 
     def add_norm(self, residual: Tensor, branch: LinearOutput | None, norm: Norm) -> Tensor:
         """Adds the branch, which is the output of attention or of the MLP, to the residual in place.

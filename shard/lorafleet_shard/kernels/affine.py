@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lorafleet_shard.config.layer import AttentionShape
 from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.kernels import (
     Attention,
@@ -20,6 +21,7 @@ from lorafleet_shard.kernels import (
     Linear,
     LinearOutput,
     Norm,
+    Recurrence,
     expand_to_qkv,
 )
 
@@ -57,6 +59,15 @@ class AffineKernels:
     def gate_per_layer_input(self, gate: LinearOutput, projected: Tensor, table: Tensor, token_ids: Tensor) -> Tensor:
         return self._inner.gate_per_layer_input(gate, projected, table, token_ids)
 
+    def drop_gates(self, projected: LinearOutput, shape: AttentionShape) -> Tensor:
+        return self._inner.drop_gates(projected, shape)
+
+    def apply_gates(self, projected: LinearOutput, attended: Tensor, shape: AttentionShape) -> Tensor:
+        return self._inner.apply_gates(projected, attended, shape)
+
+    def squared_relu(self, up: LinearOutput) -> Tensor:
+        return self._inner.squared_relu(up)
+
     def linear(self, x: Tensor, linear: Linear) -> LinearOutput:
         projected = self._inner.linear(x, linear)
         return LinearOutput(self._inner.apply_affine(projected, affine_id=linear.first_module, weight=None))
@@ -85,10 +96,18 @@ class AffineKernels:
     ) -> Tensor:
         return self._inner.attend_latent(queries, latents, rope_keys, attention)
 
+    def recur(self, qkv: LinearOutput, gates: LinearOutput, recurrence: Recurrence) -> Tensor:
+        norm = recurrence.norm
+        unweighted = self._inner.recur(qkv, gates, recurrence._replace(norm=self._unweighted(norm)))
+        return self._inner.apply_affine(LinearOutput(unweighted), norm.affine_id, norm.weight)
+
     def add_norm(self, residual: Tensor, branch: LinearOutput | None, norm: Norm) -> Tensor:
-        """Normalises with a weight of ones, and leaves the real weight to the affine, which adds the gain to it."""
+        unweighted = self._inner.add_norm(residual, branch, self._unweighted(norm))
+        return self._inner.apply_affine(LinearOutput(unweighted), norm.affine_id, norm.weight)
+
+    def _unweighted(self, norm: Norm) -> Norm:
+        """The norm with a weight of ones. The real weight is left to the affine, which adds the gain to it."""
         width = len(norm.weight)
         if width not in self._ones:
             self._ones[width] = torch.ones_like(norm.weight)
-        unweighted = self._inner.add_norm(residual, branch, norm._replace(weight=self._ones[width]))
-        return self._inner.apply_affine(LinearOutput(unweighted), norm.affine_id, norm.weight)
+        return norm._replace(weight=self._ones[width])

@@ -16,6 +16,7 @@ from lorafleet_shard.config.latent_attention import KV_B_PROJ
 from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.config.modules import (
     EMBEDDING,
+    FINAL_NORM,
     HEAD,
     K_PROJ,
     QK_NORMS,
@@ -24,7 +25,14 @@ from lorafleet_shard.config.modules import (
     strip_wrappers,
 )
 from lorafleet_shard.config.per_layer_input import PER_LAYER_NORM
-from lorafleet_shard.config.tensors import Projection, qk_norms, target_modules, tensor_shapes, unused_prefixes
+from lorafleet_shard.config.tensors import (
+    Projection,
+    gated_norms,
+    qk_norms,
+    target_modules,
+    tensor_shapes,
+    unused_prefixes,
+)
 from lorafleet_shard.errors import AdapterError
 from lorafleet_shard.kernels import expand_to_qkv
 from lorafleet_shard.loader.expert_reader import ExpertReader
@@ -82,8 +90,10 @@ class PeftAdapter:
                 self._read_norm(f"layers.{layer}.{name}", model_config.norm_affine_id(layer, kind), size)
             self._read_qk_norms(layer)
             self._read_experts(layer)
+        for layer, module in gated_norms(model_config).items():
+            self._read_gated_norm(layer, module)
         if not model_config.transformers_info:
-            self._read_norm("norm", model_config.final_norm_affine_id)
+            self._read_norm(FINAL_NORM, model_config.final_norm_affine_id)
         if (size := model_config.per_layer_input_size) and self._has_own_norm(PER_LAYER_NORM):
             self._set_norm_gain(model_config.per_layer_norm_affine_id, self._norm_gain(PER_LAYER_NORM, size))
         self._read_embed_and_head()
@@ -263,6 +273,13 @@ class PeftAdapter:
                 gains[index] = self._norm_gain(module, shape.head_dim)
         self._set_norm_gain(self._model_config.norm_affine_id(layer, NormKind.QK), expand_to_qkv(gains, shape, value=0))
 
+    def _read_gated_norm(self, layer: int, module: str) -> None:
+        """The norm of a recurrent block. Its affine covers all heads, even where they share one weight."""
+        block = self._model_config.layers[layer].recurrent_block
+        if block and self._has_own_norm(module):
+            gain = self._norm_gain(module, block.norm_size).repeat(block.shape.value_size // block.norm_size)
+            self._set_norm_gain(self._model_config.norm_affine_id(layer, NormKind.QK), gain)
+
     def _has_own_norm(self, module: str) -> bool:
         """Whether the adapter has a trained copy of this norm, by `modules_to_save`."""
         if self._saves(module):
@@ -430,7 +447,7 @@ def _adaptable_modules(model_config: ModelConfig, linears: Iterable[str], tensor
         stored = {name.rpartition(".")[0] for name in tensors}
         modules = [module for module in modules if model_config.module_path(module) in stored]
     else:
-        modules.append("norm")
+        modules += [FINAL_NORM, *gated_norms(model_config).values()]
     if model_config.per_layer_input_size:
         modules.append(PER_LAYER_NORM)
     modules += [f"layers.{layer}.{experts.module}" for layer, experts in model_config.expert_layers.items()]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lorafleet_shard.config.model import ModelConfig
-from lorafleet_shard.config.modules import QKV, NormKind
+from lorafleet_shard.config.modules import NormKind
 
 
 @dataclass(frozen=True)
@@ -73,13 +73,26 @@ class LoRAWeights:
                 scaling=lora.scaling,
             )
         for layer in range(model_config.num_hidden_layers):
-            # The affines that lie on projections' outputs. Those of the other norms stay whole.
-            divided = {model_config.module_id(layer, parts.start): parts for parts in model_config.fused_linears}
-            divided[model_config.norm_affine_id(layer, NormKind.QK)] = QKV
-            for affine_id, parts in divided.items():
-                if affine_id in self.affines:
+            # The affines that lie on projections' outputs or on heads. Those of the other norms stay whole.
+            for parts in model_config.fused_linears:
+                if (affine_id := model_config.module_id(layer, parts.start)) in self.affines:
                     own.affines[affine_id] = _shard_affine(self.affines[affine_id], model_config, layer, parts)
+            if (affine_id := model_config.norm_affine_id(layer, NormKind.QK)) in self.affines:
+                own.affines[affine_id] = self.affines[affine_id][:, _head_columns(model_config, layer)]
         return own
+
+
+def _head_columns(model_config: ModelConfig, layer: int) -> list[int]:
+    """This shard's columns among those of a layer's QK-norm, or of its gated norm."""
+    whole = model_config.unsharded.layers[layer]
+    if block := whole.recurrent_block:
+        return list(block.partition(model_config.shard, model_config.num_shards).values)
+    num_heads, num_kv_heads, head_dim = whole.projected_shape
+    query_heads, kv_heads, _ = model_config.partitions[layer]
+    heads = list(query_heads)
+    if num_kv_heads:
+        heads += [first + head for first in (num_heads, num_heads + num_kv_heads) for head in kv_heads]
+    return [head * head_dim + i for head in heads for i in range(head_dim)]
 
 
 def _shard_affine(affine: Tensor, model_config: ModelConfig, layer: int, parts: range) -> Tensor:

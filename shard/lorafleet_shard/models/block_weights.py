@@ -19,9 +19,9 @@ class BlockWeights:
     linear_method: LinearMethod
     layer: int
 
-    def tensor(self, name: str, *ranges: range) -> Tensor:
+    def tensor(self, name: str, *ranges: range, dtype: torch.dtype | None = None) -> Tensor:
         """By its name within the layer."""
-        return self.checkpoint.tensor(f"model.layers.{self.layer}.{name}", *ranges)
+        return self.checkpoint.tensor(f"model.layers.{self.layer}.{name}", *ranges, dtype=dtype)
 
     def linear(self, parts: range) -> Linear:
         """Fuses these projections, such as `QKV` or those from `ModelConfig.parts_named`, into one linear layer."""

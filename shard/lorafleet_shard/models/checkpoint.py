@@ -15,7 +15,7 @@ from torch import Tensor
 from lorafleet_shard.config.files import weight_files
 from lorafleet_shard.config.model import ModelConfig, WeightSlice
 from lorafleet_shard.config.modules import strip_wrappers
-from lorafleet_shard.config.tensors import unused_prefixes, with_stored_experts
+from lorafleet_shard.config.tensors import gated_norms, is_norm_weight, unused_prefixes, with_stored_experts
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels import LinearMethod, Matmul
 from lorafleet_shard.models.linear import ConcatenatedMatmul, fused_matmul
@@ -130,8 +130,9 @@ class Checkpoint:
     def _random(self, name: str) -> Tensor:
         """A dummy weight, seeded by its name and scaled so that activations keep their size."""
         tensor = torch.empty(self._expected[name], device=self.device, dtype=self._dtype)
-        if name.endswith("norm.weight"):
-            return tensor.fill_(1 - self._model_config.norm_weight_offset)
+        if is_norm_weight(name):
+            is_gated = strip_wrappers(name).removesuffix(".weight") in gated_norms(self._model_config).values()
+            return tensor.fill_(1 if is_gated else 1 - self._model_config.norm_weight_offset)
         if name.endswith("layer_scalar"):
             return tensor.fill_(1)
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))

@@ -7,7 +7,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from lorafleet_shard.config.model import ModelConfig
-from lorafleet_shard.config.modules import NormKind
+from lorafleet_shard.config.modules import EMBEDDING, FINAL_NORM, NormKind
+from lorafleet_shard.config.squared_relu_mlp import SquaredReluMLPConfig
 from lorafleet_shard.kernels import (
     Kernels,
     Linear,
@@ -19,11 +20,13 @@ from lorafleet_shard.kernels import (
     normalize,
 )
 from lorafleet_shard.models.block_weights import BlockWeights
-from lorafleet_shard.models.checkpoint import EMBEDDING_WEIGHT, HEAD_WEIGHT, Checkpoint
+from lorafleet_shard.models.checkpoint import HEAD_WEIGHT, Checkpoint
 from lorafleet_shard.models.experts import MixtureOfExperts
 from lorafleet_shard.models.latent_attention import LatentSelfAttention
-from lorafleet_shard.models.llama_blocks import GatedMLP, SelfAttention
+from lorafleet_shard.models.llama_blocks import GatedAttention, GatedMLP, SelfAttention
 from lorafleet_shard.models.per_layer_input import PerLayerInput
+from lorafleet_shard.models.recurrent import RecurrentMixer
+from lorafleet_shard.models.squared_relu_mlp import SquaredReluMLP
 from lorafleet_shard.platform.collectives import Collectives
 
 
@@ -45,13 +48,13 @@ class FeedForward(Protocol):
 
 @dataclass(frozen=True)
 class DecoderLayer:
-    """This shard's weights of one layer, in the order in which they are used."""
+    """This shard's weights of one layer, in the order in which they are used. It may lack either block."""
 
     mixer_norm: Norm
-    mixer: Mixer
+    mixer: Mixer | None
     mixer_output_norm: Norm | None
     mlp_norm: Norm
-    mlp: FeedForward
+    mlp: FeedForward | None
     mlp_output_norm: Norm | None
     per_layer_input: PerLayerInput | None
 
@@ -66,14 +69,17 @@ class Decoder:
         self.collectives = collectives
         self._weights = weights
         self._linear_method = linear_method
-        self.embedding = weights.tensor(EMBEDDING_WEIGHT, model_config.vocab_range)
+        self.embedding = weights.tensor(f"{model_config.module_path(EMBEDDING)}.weight", model_config.vocab_range)
         self.lm_head = self._load_head()
         self.head_bias: Tensor | None = None
-        final_norm = self._block_weights(0).norm("model.norm", model_config.final_norm_affine_id)
+        final_norm = self._block_weights(0).norm(
+            model_config.module_path(FINAL_NORM), model_config.final_norm_affine_id
+        )
         self.norm = self._after_layer(model_config.num_hidden_layers - 1, final_norm)
         indexes = range(model_config.num_hidden_layers)
         progress = tqdm(indexes, "Loading weights", unit="layer", mininterval=0.5, disable=model_config.shard > 0)
         self.layers = [self._load_layer(index) for index in progress]
+        self._last_mixer_layer = max(index for index, layer in enumerate(self.layers) if layer.mixer)
         self.uses_torch_ops = weights.mixes_formats or model_config.num_shards > 1
 
     def forward(self, residual: Tensor, kernels: Kernels, selection: OutputSelection | None = None) -> Tensor:
@@ -87,21 +93,24 @@ class Decoder:
         projected = [layer.per_layer_input.project(residual, kernels) for layer in self.layers if layer.per_layer_input]
         token_ids = kernels.token_ids() if projected else None
         for index, layer in enumerate(self.layers):
-            x = kernels.add_norm(residual, branch, layer.mixer_norm)
-            x = layer.mixer.mix(x, kernels)
-            if selection and layer is self.layers[-1]:  # of the other tokens, only the keys and values were needed
-                tokens, kernels = selection
-                x = x.index_select(0, tokens)
-                residual = residual.index_select(0, tokens)
-                if token_ids is not None:
-                    token_ids = token_ids.index_select(0, tokens)
-                    projected[index] = projected[index].index_select(0, tokens)
-            branch = self._finish_branch(kernels.linear(x, layer.mixer.output_proj), kernels, layer.mixer_output_norm)
+            if layer.mixer:
+                x = kernels.add_norm(residual, branch, layer.mixer_norm)
+                x = layer.mixer.mix(x, kernels)
+                if selection and index == self._last_mixer_layer:  # the other tokens only had to reach the caches
+                    tokens, kernels = selection
+                    x = x.index_select(0, tokens)
+                    residual = residual.index_select(0, tokens)
+                    if token_ids is not None:
+                        token_ids = token_ids.index_select(0, tokens)
+                        projected[index] = projected[index].index_select(0, tokens)
+                branch = kernels.linear(x, layer.mixer.output_proj)
+                branch = self._finish_branch(branch, kernels, layer.mixer_output_norm)
 
-            x = kernels.add_norm(residual, branch, layer.mlp_norm)
-            branch = self._finish_branch(layer.mlp.forward(x, kernels), kernels, layer.mlp_output_norm)
+            if layer.mlp:
+                x = kernels.add_norm(residual, branch, layer.mlp_norm)
+                branch = self._finish_branch(layer.mlp.forward(x, kernels), kernels, layer.mlp_output_norm)
 
-            if layer.per_layer_input and token_ids is not None:
+            if layer.per_layer_input and token_ids is not None and branch is not None:
                 kernels.add(residual, branch)
                 branch = layer.per_layer_input.forward(residual, projected[index], token_ids, kernels)
         return kernels.add_norm(residual, branch, self.norm)
@@ -124,17 +133,15 @@ class Decoder:
             kind: weights.norm(f"model.layers.{index}.{name}", self.config.norm_affine_id(index, kind))
             for kind, name in self.config.layer_norms.items()
         }
-        experts = self.config.expert_layers.get(index)
         per_layer_input = None
         if self.config.per_layer_input_size:
             per_layer_input = PerLayerInput(weights, norms[NormKind.AFTER_PER_LAYER_INPUT])
-        latent = self.config.latent_attention
         return DecoderLayer(
             mixer_norm=self._after_layer(index - 1, norms[NormKind.BEFORE_ATTENTION]),
-            mixer=LatentSelfAttention(weights, latent) if latent else SelfAttention(weights),
+            mixer=_load_mixer(weights),
             mixer_output_norm=norms.get(NormKind.AFTER_ATTENTION),
-            mlp_norm=norms[NormKind.BEFORE_MLP],
-            mlp=MixtureOfExperts(weights, experts) if experts else GatedMLP(weights),
+            mlp_norm=norms[NormKind.BEFORE_ATTENTION if self.config.one_block_layers else NormKind.BEFORE_MLP],
+            mlp=_load_mlp(weights),
             mlp_output_norm=norms.get(NormKind.AFTER_MLP),
             per_layer_input=per_layer_input,
         )
@@ -147,3 +154,23 @@ class Decoder:
         if index < 0 or not self.config.layer_scalars:
             return norm
         return norm._replace(input_scale=self._weights.tensor(f"model.layers.{index}.layer_scalar").float())
+
+
+def _load_mixer(weights: BlockWeights) -> Mixer | None:
+    layer = weights.config.layers[weights.layer]
+    if layer.recurrent_block:
+        return RecurrentMixer(weights, layer.recurrent_block)
+    if latent := weights.config.latent_attention:
+        return LatentSelfAttention(weights, latent)
+    if layer.gated_attention:
+        return GatedAttention(weights)
+    return SelfAttention(weights) if layer.num_attention_heads else None
+
+
+def _load_mlp(weights: BlockWeights) -> FeedForward | None:
+    layer = weights.config.layers[weights.layer]
+    if experts := weights.config.expert_layers.get(weights.layer):
+        return MixtureOfExperts(weights, experts)
+    if any(isinstance(block, SquaredReluMLPConfig) for block in layer.blocks):
+        return SquaredReluMLP(weights)
+    return GatedMLP(weights) if layer.intermediate_size else None

@@ -44,6 +44,16 @@ class SelfAttention:
         return kernels.attend(kernels.linear(x, self.qkv_proj), self.attention)
 
 
+class GatedAttention(SelfAttention):
+    """A `Mixer` whose q_proj also gives a gate for each head's output, as in Qwen3.5."""
+
+    def mix(self, x: Tensor, kernels: Kernels) -> Tensor:
+        shape = self.attention.shape
+        projected = kernels.linear(x, self.qkv_proj)
+        attended = kernels.attend(LinearOutput(kernels.drop_gates(projected, shape)), self.attention)
+        return kernels.apply_gates(projected, attended, shape)
+
+
 class GatedMLP:
     """A `FeedForward` of SwiGLU or GeGLU."""
 

@@ -9,13 +9,15 @@ import math
 import torch
 from torch import Tensor
 
-from lorafleet_shard.kernels import Attention, Experts, LatentAttention, Linear, LinearOutput, Norm
+from lorafleet_shard.config.layer import AttentionShape
+from lorafleet_shard.kernels import Attention, Experts, LatentAttention, Linear, LinearOutput, Norm, Recurrence
 from lorafleet_shard.kernels.cpu import library
 from lorafleet_shard.kernels.cpu.buffers import ActivationBuffers
 from lorafleet_shard.kernels.cpu.expert_launches import CpuExperts
 from lorafleet_shard.kernels.cpu.latent_attention import LatentAttentionLauncher
 from lorafleet_shard.kernels.cpu.matmul import PanelMatmul
 from lorafleet_shard.kernels.cpu.plan import Plan
+from lorafleet_shard.kernels.cpu.recurrent import RecurrentLaunches
 from lorafleet_shard.kernels.cpu.thread_pool import ThreadPool
 from lorafleet_shard.kernels.workspace import Workspace
 
@@ -59,6 +61,13 @@ class CpuKernels:
             )
         if self._model_config.per_layer_input_size:
             self._gate_per_layer_input_kernel = library.load("pointwise.gate_per_layer_input", dtype_name)
+        if self._model_config.is_recurrent:
+            self._recurrent = RecurrentLaunches(workspace, self.plan, thread_pool, buffers)
+        if any(layer.gated_attention for layer in self._model_config.layers):
+            self._drop_gates_kernel = library.load("pointwise.drop_gates")
+            self._apply_gates_kernel = library.load("pointwise.apply_gates")
+        if self._model_config.one_block_layers:
+            self._squared_relu_kernel = library.load("pointwise.squared_relu")
 
     def positions(self) -> Tensor:
         return self.plan.positions[: self.plan.tokens]
@@ -124,6 +133,26 @@ class CpuKernels:
         self, queries: LinearOutput, latents: Tensor, rope_keys: LinearOutput, attention: LatentAttention
     ) -> Tensor:
         return self._latent_attention.attend(queries.y, latents, rope_keys.y, attention)
+
+    def drop_gates(self, projected: LinearOutput, shape: AttentionShape) -> Tensor:
+        tokens = len(projected.y)
+        qkv = self._buffers.empty(tokens, shape.qkv_size)
+        self._thread_pool.launch(self._drop_gates_kernel, self._count_jobs(tokens), projected.y, qkv, tokens, *shape)
+        return qkv
+
+    def apply_gates(self, projected: LinearOutput, attended: Tensor, shape: AttentionShape) -> Tensor:
+        tokens = len(attended)
+        jobs = self._count_jobs(tokens)
+        self._thread_pool.launch(self._apply_gates_kernel, jobs, projected.y, attended, tokens, *shape)
+        return attended
+
+    def recur(self, qkv: LinearOutput, gates: LinearOutput, recurrence: Recurrence) -> Tensor:
+        return self._recurrent.recur(qkv.y, gates.y, recurrence, token_jobs=self._count_jobs(len(qkv.y)))
+
+    def squared_relu(self, up: LinearOutput) -> Tensor:
+        tokens, size = up.y.shape
+        self._thread_pool.launch(self._squared_relu_kernel, self._count_jobs(tokens), up.y, tokens, size)
+        return up.y
 
     def add_norm(self, residual: Tensor, branch: LinearOutput | None, norm: Norm) -> Tensor:
         tokens, size = residual.shape

@@ -22,7 +22,7 @@ class Plan:
     def __init__(self, workspace: Workspace) -> None:
         max_tokens = workspace.capacity.rows + workspace.capacity.prefill_tokens
         # One list of items serves all layers, so it follows the layer with the most queries for a token.
-        queries_per_kv = max(layer.attention_shape.queries_per_kv for layer in workspace.model_config.layers)
+        queries_per_kv = max(shape.queries_per_kv for shape in workspace.model_config.attention_windows)
         self._item_tokens = max(1, ITEM_QUERIES // queries_per_kv)
         # For each token, as in `BatchMetadata`:
         self.lora_slots = torch.zeros(max_tokens, dtype=torch.int32)
@@ -31,15 +31,18 @@ class Plan:
         self.slot_mappings = tuple(self._slot_mapping)  # by KV cache group
         self.spans = torch.zeros(max_tokens, 3, dtype=torch.int32)  # (first token, tokens, LoRA slot)
         self.items = torch.zeros(max_tokens, 4, dtype=torch.int32)  # (first token, tokens, first position, row)
+        self.entries = torch.zeros(workspace.capacity.rows, 4, dtype=torch.int32)  # see `BatchMetadata.state_entries`
+        self._is_recurrent = workspace.model_config.is_recurrent
         # How much of each the current step uses:
         self.tokens = 0
         self.span_count = 0
         self.item_count = 0
+        self.entry_count = 0  # it stays 0 unless the model has recurrent layers
 
     @property
-    def shape(self) -> tuple[int, int, int]:
+    def shape(self) -> tuple[int, int, int, int]:
         """Steps of the same shape make the same launches."""
-        return self.tokens, self.span_count, self.item_count
+        return self.tokens, self.span_count, self.item_count, self.entry_count
 
     def fill(self, batch: BatchMetadata) -> None:
         """Overwrites the plan with this batch."""
@@ -54,6 +57,9 @@ class Plan:
         # The costliest come first, so that the threads do not end up waiting for one of them.
         costs = num_tokens * (first_positions + num_tokens)  # queries times keys
         self.items.numpy()[: len(items)] = items[np.argsort(-costs)]
+        if self._is_recurrent:
+            self.entry_count = len(batch.rows)
+            self.entries.numpy()[: self.entry_count] = batch.state_entries[np.argsort(-batch.query_lens)]
 
     def fill_adapters(self, lora_slots: Ints) -> None:
         """Fills all that a pass with no attention needs. Tokens of the base model are in no span."""

@@ -16,10 +16,11 @@ import triton
 from torch import Tensor
 
 from lorafleet_proto import MAX_RANK
+from lorafleet_shard.config.layer import AttentionShape
 from lorafleet_shard.config.scratch.triton import SHRINK_SPLITS
 from lorafleet_shard.config.sizes import BLOCK_TOKENS
-from lorafleet_shard.kernels import Attention, Experts, LatentAttention, Linear, LinearOutput, Norm
-from lorafleet_shard.kernels.triton import lora, pointwise
+from lorafleet_shard.kernels import Attention, Experts, LatentAttention, Linear, LinearOutput, Norm, Recurrence
+from lorafleet_shard.kernels.triton import gated_attention, lora, pointwise, recurrent_launches
 from lorafleet_shard.kernels.triton.attention import TAIL, attend, merge
 from lorafleet_shard.kernels.triton.expert_launches import TritonExperts
 from lorafleet_shard.kernels.triton.latent_attention_launches import LatentAttentionLauncher
@@ -27,7 +28,7 @@ from lorafleet_shard.kernels.triton.plan import Plan
 from lorafleet_shard.kernels.workspace import Workspace
 
 ROPE_HEADS = 8  # the heads that one program of `rope_and_store` takes
-POINTWISE_COLUMNS = 1024  # the most columns that one program of `activate` or `adjust` takes
+POINTWISE_COLUMNS = 1024  # the most columns that one program of an element-wise kernel takes
 MIN_DOT_SIZE = 16  # the shortest side of a tile that `tl.dot` takes
 # The ranks that an in-line `shrink` computes in one pass over the activations, since reading those is its main cost.
 IN_LINE_PASS_RANKS = 64
@@ -175,6 +176,22 @@ class TritonKernels:
         launcher = LatentAttentionLauncher(self._workspace, block_table, self._plan, attention, self._has_lora)
         return launcher.attend(queries, latents, rope_keys)
 
+    def drop_gates(self, projected: LinearOutput, shape: AttentionShape) -> Tensor:
+        qkv = projected.y.new_empty(len(projected.y), shape.qkv_size)
+        gated_attention.drop_gates[_pointwise_grid(qkv)](*projected, qkv, *shape, TILE=POINTWISE_COLUMNS)
+        return qkv
+
+    def apply_gates(self, projected: LinearOutput, attended: Tensor, shape: AttentionShape) -> Tensor:
+        gated_attention.apply_gates[_pointwise_grid(attended)](*projected, attended, *shape, TILE=POINTWISE_COLUMNS)
+        return attended
+
+    def recur(self, qkv: LinearOutput, gates: LinearOutput, recurrence: Recurrence) -> Tensor:
+        return recurrent_launches.recur(self._workspace, self._plan, qkv, gates, recurrence)
+
+    def squared_relu(self, up: LinearOutput) -> Tensor:
+        pointwise.squared_relu[_pointwise_grid(up.y)](up.y, up.delta, N=up.y.shape[1], TILE=POINTWISE_COLUMNS)
+        return up.y
+
     def add_norm(self, residual: Tensor, branch: LinearOutput | None, norm: Norm) -> Tensor:
         out = torch.empty_like(residual)
         self._add_norm(residual, branch, scale=norm.input_scale, weight=norm.weight, out=out)
@@ -261,3 +278,8 @@ class TritonKernels:
             # Tiles of float32 are twice the size, so the usual three pipeline stages would not fit shared memory.
             options["num_stages"] = 1
         return options
+
+
+def _pointwise_grid(out: Tensor) -> tuple[int, int]:
+    """A program for each token and each POINTWISE_COLUMNS of its outputs."""
+    return len(out), triton.cdiv(out.shape[1], POINTWISE_COLUMNS)

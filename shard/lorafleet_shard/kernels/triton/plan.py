@@ -15,6 +15,7 @@ from lorafleet_shard.config.scratch.triton import IN_LINE_SPAN_ROWS, SHRINK_PROG
 from lorafleet_shard.kernels import BatchMetadata
 from lorafleet_shard.kernels.triton.attention_plan import AttentionPlan
 from lorafleet_shard.kernels.triton.lora import SPAN_WORDS, SPANS_HEADER_WORDS
+from lorafleet_shard.kernels.triton.recurrent import ENTRY_WORDS
 from lorafleet_shard.kernels.workspace import Workspace
 from lorafleet_shard.segments import find_runs, split_segments
 
@@ -44,6 +45,7 @@ class Plan:
     slot_mappings:          (tokens,) for each KV cache group
     spans:                  the LoRA kernels' work list; see `lora`
     attention:              an `AttentionWork` for each shape of attention in the model
+    entries, token_entries: the work lists of recurrent layers, if there are any; see `recurrent`
 
     Padding is all zeros: position 0, the reserved block, the base model, and attention items with no tokens.
     """
@@ -76,11 +78,16 @@ class Plan:
         for shape in workspace.model_config.attention_windows:
             plan = AttentionPlan(workspace, shape, tokens, prefills=prefills)
             self._attention_sections[shape] = plan, [self._reserve(words) for words in plan.list_words]
+        self.max_entries = max_rows if workspace.model_config.is_recurrent else 0
+        self._entries_section = self._reserve(ENTRY_WORDS.value * self.max_entries)
+        self._token_entries_section = self._reserve(tokens if self.max_entries else 0)
 
         buffer = workspace.device.zeros(self._buffer_words, dtype=torch.int32)
         self._buffer = buffer
         self.lora_slots, self.positions, self.spans = (buffer[section] for section in self._sections)
         self.slot_mappings = [buffer[section] for section in self._slot_sections]
+        self.entries = buffer[self._entries_section]
+        self.token_entries = buffer[self._token_entries_section]
         self.attention = {
             shape: AttentionWork(plan, decodes=buffer[decodes], prefills=buffer[prefills], merges=buffer[merges])
             for shape, (plan, (decodes, prefills, merges)) in self._attention_sections.items()
@@ -101,6 +108,10 @@ class Plan:
             host[section][: len(slots)] = slots
         for plan, (decodes, prefills, merges) in self._attention_sections.values():
             plan.write(batch, host[decodes], host[prefills], host[merges])
+        if self.max_entries:
+            num_entries = len(batch.rows)
+            host[self._entries_section][: ENTRY_WORDS.value * num_entries] = batch.state_entries.ravel()
+            host[self._token_entries_section][: len(batch.positions)] = np.arange(num_entries).repeat(batch.query_lens)
 
         # The base model's tokens and the padding get spans too, since the kernels must write their outputs.
         run_starts, run_lengths = find_runs(lora_slots)

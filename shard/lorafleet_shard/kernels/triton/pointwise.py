@@ -226,3 +226,15 @@ def adjust(
     y_ptrs = y + token * N + columns
     adjusted = load_with_delta(y, delta, token * N + columns, columns < N) * gain + shift
     tl.store(y_ptrs, adjusted.to(y.dtype.element_ty), columns < N)
+
+
+@triton.jit
+def squared_relu(y: tl.tensor, delta: tl.tensor, N: tl.constexpr, TILE: tl.constexpr) -> None:
+    """In place, max(y, 0) squared. `y` is (tokens, N).
+
+    Grid: (tokens, tiles of TILE columns).
+    """
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    offsets = tl.program_id(0).to(tl.int64) * N + columns
+    x = load_with_delta(y, delta, offsets, columns < N)
+    tl.store(y + offsets, tl.where(x < 0, 0.0, x * x).to(y.dtype.element_ty), columns < N)

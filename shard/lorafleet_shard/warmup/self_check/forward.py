@@ -4,11 +4,11 @@ In half precision, two correct ways of rounding can give one token of a real mod
 every token that attends to it. Three things keep that from being mistaken for a fault:
 
 1. The reference's keys and values are put in the KV cache, so each step starts from the same past (teacher forcing).
-   That also gives steps long contexts at no cost.
+   That also gives steps long contexts at no cost. Its recurrent states are put in the rows' slots likewise.
 2. Tokens are judged by their median error, against what rounding does to the reference itself. In float32 every
    token must agree.
-3. Besides the final hidden states, the keys and values that a step stores are compared in every layer. The early
-   layers have seen little rounding, so a fault stands out there.
+3. Besides the final hidden states, the keys, values and states that a step stores are compared in every layer. The
+   early layers have seen little rounding, so a fault stands out there.
 """
 
 import math
@@ -28,7 +28,8 @@ from lorafleet_shard.kernels.workspace import Workspace
 from lorafleet_shard.lora.weights import LoRAWeights
 from lorafleet_shard.models.interface import Model
 from lorafleet_shard.runner.model_runner import ModelRunner
-from lorafleet_shard.warmup.self_check import synthetic
+from lorafleet_shard.warmup.self_check import states, synthetic
+from lorafleet_shard.warmup.self_check.recurrence import StateWrites
 from lorafleet_shard.warmup.self_check.reference import ReferenceKernels
 from lorafleet_shard.warmup.self_check.tolerance import MIN_TOLERANCE, require_within, token_errors
 
@@ -71,7 +72,8 @@ AFFINE_SCENARIOS = [Scenario("a step with gains and shifts", query_lens=(1, 2))]
 class Errors(NamedTuple):
     """The relative error of each token against the reference; see `token_errors`."""
 
-    cache: Tensor  # (layers, 2, tokens): of the keys, and of the values
+    # For each layer that keeps anything, (2, tokens): of its keys and values, or of a recurrent layer's two states.
+    cache: dict[int, Tensor]
     hidden: Tensor  # (tokens,)
 
 
@@ -83,6 +85,7 @@ class ReferenceSequence:
     tokens: list[int]
     blocks: range  # its blocks of the KV cache
     hidden: Tensor  # (tokens, hidden_size), computed in float32
+    state_writes: dict[int, StateWrites]  # by recurrent layer
     rounding: Errors  # how far plain PyTorch itself is off when it computes in the model's dtype
 
 
@@ -150,25 +153,28 @@ def _make_reference(
     slots_of_layer = [slot_mapping[group] for group in workspace.group_of_layer]
     embeddings = runner.embed(tokens.to(device.torch_device), np.full(length, BASE_SLOT))
     weights = adapter or LoRAWeights(workspace.model_config.vocab_size)
-    cache_errors = []
+    cache_errors = {}
 
     def store(layer: int, keys_and_values: Tensor) -> None:
         workspace.kv_caches[layer][:, slots_of_layer[layer]] = keys_and_values.to(device.dtype)
 
     def compare(layer: int, keys_and_values: Tensor) -> None:
         stored = workspace.kv_caches[layer][:, slots_of_layer[layer]]
-        cache_errors.append(token_errors(keys_and_values.flatten(2), stored.flatten(2)))
+        cache_errors[layer] = token_errors(keys_and_values.flatten(2), stored.flatten(2)).cpu()
 
     exact_kernels = ReferenceKernels(workspace, weights, dtype=torch.float32, length=length, observe=store)
     rounding_kernels = ReferenceKernels(workspace, weights, dtype=device.dtype, length=length, observe=compare)
     exact = model.forward(embeddings.clone(), exact_kernels)
     rounded = model.forward(embeddings, rounding_kernels)
+    for layer, writes in exact_kernels.state_writes.items():
+        cache_errors[layer] = states.rounding_errors(rounding_kernels.state_writes[layer], writes)
     return ReferenceSequence(
         lora_slot=synthetic.SLOT if adapter else BASE_SLOT,
         tokens=tokens.tolist(),
         blocks=blocks,
         hidden=exact,
-        rounding=Errors(cache=torch.stack(cache_errors).cpu(), hidden=token_errors(rounded, exact).cpu()),
+        state_writes=exact_kernels.state_writes,
+        rounding=Errors(cache=cache_errors, hidden=token_errors(rounded, exact).cpu()),
     )
 
 
@@ -221,30 +227,35 @@ def _run_step(runner: ModelRunner, rows: list[Row], scenario: Scenario) -> dict[
     slot_mapping = workspace.device.upload(batch.slot_mapping)
     # The reference's keys and values for the step's own tokens are set aside and erased, so that the step must write
     # them. The copy is on the host, since the device's budget has no room for it.
-    written = [
-        (kv_cache, slot_mapping[group])
-        for kv_cache, group in zip(workspace.kv_caches, workspace.group_of_layer, strict=True)
+    written = {
+        layer: (kv_cache, slot_mapping[workspace.group_of_layer[layer]])
+        for layer, kv_cache in enumerate(workspace.kv_caches)
         if kv_cache.numel()  # not every layer has a cache of its own
-    ]
-    saved = [kv_cache[:, slots].cpu() for kv_cache, slots in written]
-    for kv_cache, slots in written:
+    }
+    saved = {layer: kv_cache[:, slots].cpu() for layer, (kv_cache, slots) in written.items()}
+    for kv_cache, slots in written.values():
         kv_cache[:, slots] = 0
-    hidden = runner.forward(forward_batch, output_indices, eager=scenario.eager)
-    layer_errors = []
-    for (kv_cache, slots), on_host in zip(written, saved, strict=True):
-        expected = on_host.to(workspace.device.torch_device)
-        layer_errors.append(token_errors(kv_cache[:, slots].flatten(2), expected.flatten(2)))
-        kv_cache[:, slots] = expected
-    cache_errors = torch.stack(layer_errors).cpu()
-
     ordered = [rows[number] for number in batch.rows]  # the runner has sorted the entries by adapter
+    state_entries = [
+        states.StateEntry(slot, row.sequence.state_writes, row.start, row.end)
+        for slot, row in zip(batch.state_slots.tolist(), ordered, strict=True)
+    ]
+    states.set_states(workspace, state_entries)
+    hidden = runner.forward(forward_batch, output_indices, eager=scenario.eager)
+    cache_errors = states.state_errors(workspace, state_entries)
+    for layer, (kv_cache, slots) in written.items():
+        expected = saved[layer].to(workspace.device.torch_device)
+        cache_errors[layer] = token_errors(kv_cache[:, slots].flatten(2), expected.flatten(2)).cpu()
+        kv_cache[:, slots] = expected
+
     expected_hidden = torch.cat([row.sequence.hidden[row.start : row.end] for row in ordered])
     hidden_errors = token_errors(hidden, expected_hidden[output_indices.tolist()]).cpu()
     errors = {}
     for sequence in dict.fromkeys(row.sequence for row in rows):
         token_mask = np.repeat([row.sequence is sequence for row in ordered], batch.query_lens)
         errors[sequence] = Errors(
-            cache=cache_errors[:, :, token_mask], hidden=hidden_errors[token_mask[output_indices]]
+            cache={layer: found[:, token_mask] for layer, found in cache_errors.items()},
+            hidden=hidden_errors[token_mask[output_indices]],
         )
     return errors
 
@@ -267,7 +278,7 @@ def _make_request(rows: list[Row], workspace: Workspace) -> pb.StepRequest:
 def _check_errors(workspace: Workspace, steps: list[Errors], sequence: ReferenceSequence, where: str) -> None:
     """Raises the self-check's failure if the sequence's errors in these steps are more than rounding explains."""
     errors = Errors(
-        cache=torch.cat([step.cache for step in steps], 2),
+        cache={layer: torch.cat([step.cache[layer] for step in steps], 1) for layer in sorted(steps[0].cache)},
         hidden=torch.cat([step.hidden for step in steps]),
     )
     rounding = sequence.rounding
@@ -286,9 +297,10 @@ def _check_errors(workspace: Workspace, steps: list[Errors], sequence: Reference
             allowed = OUTLIER_MARGIN * min_tolerance + float(rounded.max())
             require_within(float(found.max()), allowed, f"{where}, one token's {what}", device)
 
-    names = ("latents",) if workspace.model_config.latent_attention else ("keys", "values")
-    for layer in range(len(errors.cache)):
-        for name, found, rounded in zip(names, errors.cache[layer], rounding.cache[layer], strict=True):
+    cache_names = ("latents",) if workspace.model_config.latent_attention else ("keys", "values")
+    for layer, in_layer in errors.cache.items():
+        names = ("convolution's inputs", "states") if layer in sequence.state_writes else cache_names
+        for name, found, rounded in zip(names, in_layer, rounding.cache[layer], strict=True):
             check(found, rounded, f"{name} in layer {layer}", is_early=layer < EARLY_LAYERS)
     if len(errors.hidden):
         check(errors.hidden, rounding.hidden, "final hidden states", is_early=num_layers < EARLY_LAYERS)

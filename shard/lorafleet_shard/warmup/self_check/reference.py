@@ -10,10 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lorafleet_shard.kernels import Attention, Experts, LatentAttention, Linear, LinearOutput, Norm
+from lorafleet_shard.config.layer import AttentionShape
+from lorafleet_shard.kernels import Attention, Experts, LatentAttention, Linear, LinearOutput, Norm, Recurrence
 from lorafleet_shard.kernels.workspace import Workspace
 from lorafleet_shard.lora.weights import LoRAWeights
 from lorafleet_shard.warmup.self_check import latent_attention
+from lorafleet_shard.warmup.self_check.recurrence import StateWrites, recur
 from lorafleet_shard.warmup.self_check.reference_experts import run_experts
 
 # Gets a layer's index, and its keys and values as (2, tokens, num_kv_heads, head_dim).
@@ -35,6 +37,7 @@ class ReferenceKernels:
         self._observe = observe
         self._kv_sources = {layer.kv_source for layer in self._model_config.layers}
         self._shared_kv: dict[int, tuple[Tensor, Tensor]] = {}  # the keys and values of those layers
+        self.state_writes: dict[int, StateWrites] = {}  # on the host, by recurrent layer
 
     def positions(self) -> Tensor:
         return torch.arange(self._length, device=self._workspace.device.torch_device)
@@ -114,6 +117,24 @@ class ReferenceKernels:
         self._observe(attention.layer, torch.cat([latents, rotated], 1)[None, :, None])
         expanded = self.linear(latents, latent_attention.kv_b_proj(attention)).y
         return latent_attention.attend_expanded(queries.y, expanded, rotated, cos_sin, attention)
+
+    def drop_gates(self, projected: LinearOutput, shape: AttentionShape) -> Tensor:
+        heads = projected.y.view(self._length, -1, shape.head_dim)
+        return torch.cat([heads[:, : 2 * shape.num_heads : 2], heads[:, 2 * shape.num_heads :]], 1).flatten(1)
+
+    def apply_gates(self, projected: LinearOutput, attended: Tensor, shape: AttentionShape) -> Tensor:
+        heads = projected.y.view(self._length, -1, shape.head_dim)
+        return attended * heads[:, 1 : 2 * shape.num_heads : 2].flatten(1).sigmoid()
+
+    def recur(self, qkv: LinearOutput, gates: LinearOutput, recurrence: Recurrence) -> Tensor:
+        out, writes = recur(qkv.y.float(), gates.y.float(), recurrence, self._model_config.rms_norm_eps)
+        self.state_writes[recurrence.layer] = StateWrites(*(tensor.cpu() for tensor in writes))
+        weight, affine_id, _ = recurrence.norm
+        gain, shift = self._adapter.affines.get(affine_id, torch.zeros(2)).to(out)
+        return torch.addcmul(shift, out, weight + gain).to(self._dtype)
+
+    def squared_relu(self, up: LinearOutput) -> Tensor:
+        return up.y.relu().square()
 
     def add(self, residual: Tensor, branch: LinearOutput) -> None:
         residual += branch.y

@@ -8,7 +8,8 @@ The kernels:
     experts      routing, and both of those grouped by expert
     attention    RoPE, writing to the KV cache, and paged attention
     latent_attention    the same for a cache of latents
-    pointwise    RMSNorm and the gated activations
+    recurrent    the convolution, the scan and the gated norm of gated DeltaNet and Mamba-2
+    pointwise    RMSNorm, activations and gates
     worker       the loop with which each thread of the pool runs them
 
 What they are built from, since Numba itself has neither raw pointers nor SIMD types:

@@ -1,4 +1,4 @@
-"""The kernels between the matrix products: RMSNorm and the gated activations. A job has a range of the tokens."""
+"""The kernels between the matrix products: RMSNorm, activations and gates. A job has a range of the tokens."""
 
 import math
 
@@ -95,3 +95,50 @@ def gate_per_layer_input(
             gates = load_masked(gate + (token * size + column), PANEL, size - column)
             inputs = load_masked(row + column, PANEL, size - column)
             store_masked(row + column, _activation(gates, gelu) * inputs, size - column)
+
+
+@inline
+def squared_relu(job: int, jobs: int, x: Floats, tokens: int, size: int) -> None:
+    """In place, max(x, 0) squared. `x` is (tokens, size)."""
+    start, stop = split_evenly(job, jobs, tokens)
+    for i in range(start * size, stop * size):
+        x[i] = np.float32(0) if x[i] < 0 else x[i] * x[i]
+
+
+@inline
+def drop_gates(
+    job: int, jobs: int, projected: Floats, qkv: Floats, tokens: int, heads: int, kv_heads: int, head_dim: int
+) -> None:
+    """Copies the queries, keys and values of gated attention, and leaves out the gate that follows each query head.
+
+    projected  (tokens, 2 * heads + 2 * kv_heads, head_dim)
+    qkv        (tokens, heads + 2 * kv_heads, head_dim)
+    """
+    kept_heads = heads + 2 * kv_heads
+    start, stop = split_evenly(job, jobs, tokens)
+    for token in range(start, stop):
+        for head in range(kept_heads):
+            source = projected + (token * (kept_heads + heads) + head + min(head, heads)) * head_dim
+            target = qkv + (token * kept_heads + head) * head_dim
+            for i in range(head_dim):
+                target[i] = source[i]
+
+
+@inline
+def apply_gates(
+    job: int, jobs: int, projected: Floats, attended: Floats, tokens: int, heads: int, kv_heads: int, head_dim: int
+) -> None:
+    """In place, multiplies each head of attention's output by the sigmoid of its gate.
+
+    projected  as in `drop_gates`
+    attended   (tokens, heads, head_dim)
+    """
+    start, stop = split_evenly(job, jobs, tokens)
+    for token in range(start, stop):
+        for head in range(heads):
+            gate = projected + (token * 2 * (heads + kv_heads) + 2 * head + 1) * head_dim
+            output = attended + (token * heads + head) * head_dim
+            for column in range(0, head_dim, PANEL):
+                count = head_dim - column
+                values = load_masked(output + column, PANEL, count)
+                store_masked(output + column, times_sigmoid(values, load_masked(gate + column, PANEL, count)), count)
