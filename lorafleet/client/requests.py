@@ -61,6 +61,7 @@ class ChatOptions(Options, total=False):
     parallel_tool_calls: bool
     chat_template_kwargs: Fields
     continue_final_message: bool
+    reasoning_effort: str
 
 
 def generate(prompt: Prompt, options: Fields) -> api.GenerateRequest:
@@ -87,6 +88,7 @@ def chat(messages: Sequence[Fields], options: Fields) -> api.ChatRequest:
             parallel_tool_calls=rest.pop("parallel_tool_calls", None),
             chat_template_kwargs=json.dumps(rest.pop("chat_template_kwargs", {})),
             continue_final_message=rest.pop("continue_final_message", False),
+            reasoning_effort=rest.pop("reasoning_effort", None),
             parameters=_parameters(rest),  # last, because it takes every option that is left
         )
 

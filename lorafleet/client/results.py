@@ -37,6 +37,7 @@ class Choice:
     tool_calls: list[ToolCall]
     finish_reason: str | None  # "stop", "length" or "tool_calls"; None while it goes on
     prompt_tokens: list[Token]  # only with echo
+    reasoning_content: str = ""  # only where the server has a reasoning parser
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    reasoning_tokens: int = 0  # of the completion's
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,10 @@ class Completion:
     @property
     def text(self) -> str:
         return self.choices[0].text
+
+    @property
+    def reasoning_content(self) -> str:
+        return self.choices[0].reasoning_content
 
     @property
     def token_ids(self) -> list[int]:
@@ -83,7 +89,10 @@ class Completion:
 
 def _usage(usage: api.Usage) -> Usage:
     return Usage(
-        prompt_tokens=usage.prompt_tokens, completion_tokens=usage.completion_tokens, cached_tokens=usage.cached_tokens
+        prompt_tokens=usage.prompt_tokens,
+        completion_tokens=usage.completion_tokens,
+        cached_tokens=usage.cached_tokens,
+        reasoning_tokens=usage.reasoning_tokens,
     )
 
 
@@ -97,6 +106,7 @@ def _choice(choice: api.Choice) -> Choice:
         tool_calls=[_tool_call(call) for call in choice.tool_calls],
         finish_reason=reason if choice.finish_reason else None,
         prompt_tokens=[_token(token) for token in choice.prompt_tokens],
+        reasoning_content=choice.reasoning_content,
     )
 
 

@@ -9,6 +9,15 @@ from typing import Any
 # Bytes, by the suffix of a SIZE, in lower case and without its B.
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
+# vLLM's names for --reasoning-parser, each with the marker that opens its reasoning.
+REASONING_PARSERS = {
+    **dict.fromkeys(["qwen3", "deepseek_r1", "deepseek_v3", "glm45", "glm47", "nemotron_v3", "olmo3"], "<think>"),
+    "gemma4": "<|channel>",
+    "mistral": "[THINK]",
+    "openai_gptoss": "<|channel|>",
+    "seed_oss": "<seed:think>",
+}
+
 
 def parse_size(text: str) -> int:
     """Parses a text such as "2GiB" or "1.5 GB" into bytes."""
@@ -140,6 +149,14 @@ class Settings:
         "`hub` also looks names up on the Hugging Face Hub; `local` does not.",
     )
     served_model_name: str | None = _setting(None, str, "NAME", "The base's name in requests. Default: MODEL as typed.")
+    reasoning_parser: str | None = _setting(
+        None,
+        _one_of("auto", "none", *REASONING_PARSERS),
+        "NAME",
+        "`auto` moves a chat's reasoning from `content` to `reasoning_content`, and `none` leaves it. "
+        "A name of vLLM's, such as `qwen3`, moves only that family's. Default: `auto` for Qwen3-VL, Qwen3.5, "
+        "Mistral 3, Gemma 4, gpt-oss, Nemotron-H and GLM-4.7-Flash, and otherwise `none`.",
+    )
     host: str = _setting("127.0.0.1", str, "HOST", "The address to listen on.")
     port: int = _setting(8000, _port, "PORT", "The HTTP port; 0 takes a free one.")
     grpc_port: int = _setting(50051, _port, "PORT", "The gRPC port; 0 takes a free one.")

@@ -96,6 +96,7 @@ class Request:
     tools: Tools | None = None
     add_special_tokens: bool | None = None  # by default to a text, and not to a chat, whose template writes them
     stream: bool = False
+    include_reasoning: bool = True  # if false, a chat's reasoning is counted, but not returned
     always_adapted: bool = False  # an activated LoRA (aLoRA) applies even without its invocation tokens
     wire_names: Mapping[str, str] = field(default_factory=dict)  # for the fields that the front end names otherwise
 
@@ -140,5 +141,6 @@ class Event:
     text: str = ""
     tokens: list[Token] = field(default_factory=list)
     calls: tuple[ToolCallDelta, ...] = ()
+    reasoning: str = ""  # only where a reasoning parser has taken it out of the text
     finish: str | None = None  # "stop", "length" or "tool_calls"
     stop: str | int | None = None  # which of the request's stop strings or tokens ended it

@@ -18,6 +18,7 @@ from lorafleet_router.executor.executor import Executor
 from lorafleet_router.request import OPERATOR, Blend, Request, Tenant
 from lorafleet_router.scheduler.sequence import BASE, Adapter, Sequence
 from lorafleet_router.telemetry.report import NEVER, Period, Report
+from lorafleet_router.text.answer.reasoning import Reasoning
 from lorafleet_router.text.chat_config import ChatConfig
 from lorafleet_router.text.tokenizer import Tokenizer
 
@@ -29,6 +30,7 @@ class AdmittedRequest(NamedTuple):
 
     groups: list[list[Sequence]]  # for each prompt, a sequence for each of its choices
     tokenizer: Tokenizer  # with the adapter's own tokens
+    reasoning: Reasoning
     adapter_digest: str  # empty for the base
     start_deadline: float  # when --queue-timeout expires, on the event loop's clock
     choice_ended: Callable[[], None]  # to call when a choice is over, so that it stops counting as an open request
@@ -103,6 +105,7 @@ class Admission:
         return AdmittedRequest(
             groups=groups,
             tokenizer=encoded.tokenizer,
+            reasoning=encoded.reasoning,
             adapter_digest=model.adapter.digest,
             start_deadline=start_deadline,
             choice_ended=choice_ended,

@@ -18,6 +18,7 @@ from lorafleet_router.errors import RequestError
 from lorafleet_router.executor.executor import Executor
 from lorafleet_router.request import Chat, Prompt, Request, Tenant
 from lorafleet_router.text import lark, prompts
+from lorafleet_router.text.answer.reasoning import Reasoning, reasoning_of
 from lorafleet_router.text.chat_config import ChatConfig
 from lorafleet_router.text.tokenizer import Tokenizer
 
@@ -33,6 +34,7 @@ class Encoded(NamedTuple):
     tokenizer: Tokenizer
     grammar: str | None  # in Lark's syntax
     forbidden: pb.Rules | None  # for allowed_token_ids and bad_words
+    reasoning: Reasoning
 
 
 class PromptEncoder:
@@ -70,16 +72,18 @@ class PromptEncoder:
             encoded += ids
         if params.echo:
             _check_echo(request, prompt_tokens=sum(map(len, encoded)))
+        template = prompts.chat_template(request, chat_config)
+        reasoning = reasoning_of(request, encoded[0], chat_config.reasoning_parser, template, tokenizer)
         grammar = None
         if params.constraint or request.tools:
             size = len(pickle.dumps((params.constraint, request.tools)))
-            grammar = await in_thread(partial(_write_grammar, request, chat_config, tokenizer), size=size)
+            grammar = await in_thread(partial(_write_grammar, request, template, tokenizer, reasoning), size=size)
         forbidden = None
         if params.allowed_token_ids or params.bad_words:
             size = len(params.allowed_token_ids or ()) + sum(map(len, params.bad_words))
             work = partial(forbidden_tokens, params, chat_config, tokenizer, has_grammar=grammar is not None)
             forbidden = await in_thread(work, size=size)
-        return Encoded(encoded, tokenizer, grammar, forbidden)
+        return Encoded(encoded, tokenizer, grammar, forbidden, reasoning)
 
     async def run(self, work: TokenWork[T], request: Request, chat_config: ChatConfig, tenant: Tenant) -> T:
         """Runs `work` on a thread, with the tokenizer of the request's model."""
@@ -140,13 +144,14 @@ def _batches(all_prompts: Sequence[Prompt]) -> Iterator[tuple[list[Prompt], int]
     yield batch, size
 
 
-def _write_grammar(request: Request, chat_config: ChatConfig, tokenizer: Tokenizer) -> str | None:
-    template = prompts.chat_template(request, chat_config)
+def _write_grammar(request: Request, template: str, tokenizer: Tokenizer, reasoning: Reasoning) -> str | None:
     try:
         may_force = request.params.allowed_token_ids is None  # or the tokens that it forces may not be allowed
-        return lark.grammar(request.params.constraint, request.tools, template, tokenizer, may_force)
+        return lark.grammar(request.params.constraint, request.tools, template, tokenizer, may_force, reasoning)
     except ValueError as error:
         raise unenforceable(grammar_field(request), str(error)) from None
+    except RecursionError:
+        raise unenforceable(grammar_field(request), "it is nested too deeply") from None
 
 
 def _check_echo(request: Request, prompt_tokens: int) -> None:

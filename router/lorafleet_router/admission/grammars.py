@@ -20,7 +20,6 @@ from lorafleet_router.fair_semaphore import FairSemaphore, outlast_caller
 from lorafleet_router.scheduler.sequence import Grammar, Sequence
 
 log = logging.getLogger(__name__)
-MAX_GRAMMAR_LENGTH = 1 << 20  # characters
 TRIALS_AT_ONCE = 4  # each is a process; see grammar_trial.py
 TRIAL_SECONDS = 60  # on the clock, for a process that is frozen, and so never reaches its limit of CPU time
 COMPILES_AT_ONCE = 16  # each takes one of the shard's threads
@@ -56,9 +55,6 @@ class GrammarCompiler:
         """Returns the grammar once the shard has compiled it. Errors blame `field`, which is where it came from."""
         if self._unavailable:
             raise unenforceable(field, self._unavailable)
-        if len(lark) > MAX_GRAMMAR_LENGTH:
-            reason = f"its grammar has {len(lark):,} characters, over the limit of {MAX_GRAMMAR_LENGTH:,}"
-            raise unenforceable(field, reason)
         grammar = Grammar(key=hashlib.sha256(lark.encode()).digest(), lark=lark)
         if self._executor.has_grammar(grammar):
             return grammar

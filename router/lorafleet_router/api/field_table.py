@@ -115,7 +115,7 @@ ROWS = [
     Row("prompt_logprobs", ANSWER, (), "Ask for a completion with `echo` and `logprobs`"),
     Row("logprob_token_ids", ANSWER, ([],), "Ask for the likeliest alternatives with `logprobs`"),
     Row("return_prompt_text", ANSWER, (False,), "Send `prompt_token_ids` from `return_token_ids` to `/detokenize`"),
-    Row("include_reasoning", ANSWER, (True,), "Reasoning is part of the text"),
+    Row("include_reasoning", ANSWER, (True,), "Only a chat's reasoning is told from its text"),
     Row("modalities", ANSWER, (["text"],), "Answers are text"),
     Row("audio", ANSWER, (), "Answers are text"),
     Row("moderation", ANSWER, (), "Nothing is moderated"),

@@ -145,7 +145,9 @@ async def start_core(
         preparing = lifetime.start_task(launcher.prepare_tokenizer(model_folder))
         tokenizer_folder, _ = await asyncio.gather(preparing, lifetime.start_task(supervisor.start()))
         tokenizer = await asyncio.to_thread(Tokenizer.load, tokenizer_folder)
-    base_chat_config = chat_config.of_model(model_folder, tokenizer_folder, tokenizer, warmup.info.vocab_size)
+    base_chat_config = chat_config.of_model(
+        model_folder, tokenizer_folder, tokenizer, warmup.info.vocab_size, settings.reasoning_parser
+    )
 
     scheduler = Scheduler(warmup.budget.capacity)
     registry = AdapterRegistry(scheduler)

@@ -117,6 +117,7 @@ class Engine:
                 groups=admitted.groups,
                 queue=queue,
                 tokenizer=admitted.tokenizer,
+                reasoning=admitted.reasoning,
                 end_choice=end_choice,
                 digest=admitted.adapter_digest,
             )

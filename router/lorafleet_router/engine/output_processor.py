@@ -1,4 +1,4 @@
-"""One admitted request, as its front end sees it: tokens become text and tool calls, and stop strings end it."""
+"""One admitted request, as its front end sees it: tokens become text, reasoning and calls, until it stops."""
 
 from collections.abc import AsyncIterator, Callable, Iterable
 
@@ -9,11 +9,12 @@ from lorafleet_router.executor.step_loop import OutputQueue
 from lorafleet_router.request import Chat, Event, Request, Token, ToolCallDelta
 from lorafleet_router.scheduler.sequence import Sequence, SequenceOutput
 from lorafleet_router.telemetry.report import GenerationStats
+from lorafleet_router.text.answer.markers import HIDDEN_MARKERS
+from lorafleet_router.text.answer.parser import AnswerParser
+from lorafleet_router.text.answer.reasoning import NO_REASONING, Reasoning
 from lorafleet_router.text.detokenizer import detokenizer
-from lorafleet_router.text.reasoning import REASONING_MARKERS, ReasoningTracker
 from lorafleet_router.text.stops import SpecialStopChecker, StopChecker
 from lorafleet_router.text.tokenizer import Tokenizer
-from lorafleet_router.text.tool_calls import ToolCallParser
 
 
 class OutputProcessor:
@@ -28,16 +29,18 @@ class OutputProcessor:
         tokenizer: Tokenizer,
         end_choice: Callable[[int], None],
         digest: str = "",
+        reasoning: Reasoning = NO_REASONING,
     ) -> None:
         """There is a group of sequences for each prompt. `end_choice` is given the id of each sequence that is over."""
         self.digest = digest  # of the adapter's version; empty for the base
         self.tokenizer = tokenizer
+        self.separates_reasoning = reasoning.is_separate
         self.choices: list[Choice] = []
         self._queue = queue
         self._end_choice = end_choice
         self._first_sequences = [group[0] for group in groups]
         self._unfinished: dict[int, Choice] = {}  # by sequence id
-        special_tokens = SpecialTokens(request, groups[0][0].tokens, tokenizer)
+        special_tokens = SpecialTokens(request, tokenizer)
         for group in groups:
             for sequence in group:
                 choice = Choice(
@@ -47,6 +50,7 @@ class OutputProcessor:
                     prompt_logprobs=group[0].scores,
                     tokenizer=tokenizer,
                     special_tokens=special_tokens,
+                    reasoning=reasoning,
                 )
                 self.choices.append(choice)
                 self._unfinished[sequence.id] = choice
@@ -55,6 +59,11 @@ class OutputProcessor:
     @property
     def new_tokens(self) -> int:
         return sum(choice.new_tokens for choice in self.choices)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """Of the new tokens, those between the markers of reasoning."""
+        return sum(choice.reasoning_tokens for choice in self.choices)
 
     @property
     def cached_tokens(self) -> int:
@@ -93,6 +102,7 @@ class OutputProcessor:
             for event in events:
                 answer = answers[event.index]
                 answer.text += event.text
+                answer.reasoning += event.reasoning
                 answer.tokens += event.tokens
                 answer.calls = join_calls(answer.calls, event.calls)
                 answer.finish = event.finish
@@ -117,7 +127,7 @@ class OutputProcessor:
 
 
 class Choice:
-    """One answer of a request. Each token passes through its detokenizer, its stop strings and its tool call parser."""
+    """One answer of a request. Each token passes through its detokenizer, its stop strings and its parser."""
 
     def __init__(
         self,
@@ -128,12 +138,14 @@ class Choice:
         prompt_logprobs: pb.Scores | None,
         tokenizer: Tokenizer,
         special_tokens: SpecialTokens,
+        reasoning: Reasoning,
     ) -> None:
         """The scheduler fills `prompt_logprobs` in before the first token."""
         params = request.params
         self.index = index
         self.prompt_tokens = len(sequence.tokens)
         self.new_tokens = 0
+        self.reasoning_tokens = 0
         self._sequence = sequence
         self._prompt_logprobs = prompt_logprobs
         self._tokenizer = tokenizer
@@ -153,9 +165,11 @@ class Choice:
             self._stop_checker = SpecialStopChecker(params.stop, special_tokens.stops, keep=self._include_stop)
         elif params.stop:
             self._stop_checker = StopChecker(params.stop, keep=self._include_stop)
-        self._tool_parser = None
-        if request.tools and special_tokens.parses_calls:
-            self._tool_parser = ToolCallParser(request.tools, ReasoningTracker(special_tokens.reasoning_opener))
+        self._include_reasoning = request.include_reasoning
+        self._parser = None
+        if special_tokens.parses_calls or reasoning.opened or reasoning.openers:
+            self._parser = AnswerParser(request.tools if special_tokens.parses_calls else None, reasoning)
+        self._is_parsing = self._parser is not None  # plain text goes past the parser, and so costs nothing more
 
     @property
     def seed(self) -> int:
@@ -218,17 +232,28 @@ class Choice:
                 event.stop = stop
             elif finish:
                 text += self._stop_checker.held
-        if self._tool_parser:
-            text, calls = self._tool_parser.push(text, last=finish is not None)
-            event.calls = join_calls(event.calls, calls)
-            if finish == "stop" and self._tool_parser.count:
-                finish = "tool_calls"
+        if self._is_parsing:
+            text, finish = self._parse(text, finish, event)
 
         top = output.top
         alternatives = list(zip(top.tokens, top.logprobs, strict=True)) if top else []
         event.tokens.append(Token(token, output.logprob, alternatives, offset, text))
         event.text += text
         event.finish = finish
+
+    def _parse(self, text: str, finish: str | None, event: Event) -> tuple[str, str | None]:
+        """Moves reasoning and calls from a token's text to the event. Returns the rest, and the finish reason."""
+        parser = self._parser
+        assert parser
+        was_reasoning = parser.in_reasoning
+        reasoning, text, calls = parser.push(text, last=finish is not None)
+        if was_reasoning and parser.in_reasoning:
+            self.reasoning_tokens += 1
+        if self._include_reasoning:
+            event.reasoning += reasoning
+        event.calls = join_calls(event.calls, calls)
+        self._is_parsing = not parser.is_idle
+        return text, "tool_calls" if finish == "stop" and parser.has_whole_calls else finish
 
     def _read_special(self, token: int) -> tuple[str, str]:
         """The text that comes with a special token, and its placeholder if it is hidden but part of a stop string."""
@@ -237,9 +262,11 @@ class Choice:
         if special.is_shown(name):
             return self._detokenizer.spell(name), ""
         text = ""
-        if self._tool_parser and name in REASONING_MARKERS:
+        if self._parser and name in HIDDEN_MARKERS:
             text = self._detokenizer.flush()
-            self._tool_parser.add_hidden_marker(name, position=self._characters + len(text))
+            held = self._stop_checker.held if self._stop_checker else ""
+            self._parser.add_hidden_marker(name, ahead=len(held) + len(text))
+            self._is_parsing = True
         if special.stops and token in special.stops.placeholders:
             return text + self._detokenizer.flush(), special.stops.placeholders[token]
         return text, ""

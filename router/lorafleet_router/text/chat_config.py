@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.errors import StartError
+from lorafleet_router.text.answer import markers
 from lorafleet_router.text.token_overlay import AddedToken
 from lorafleet_router.text.tokenizer import Tokenizer
 
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+# A model whose `model_type` begins with one of these has its reasoning parsed by default.
+REASONING_FAMILIES = ("gemma4", "glm4_moe_lite", "gpt_oss", "mistral3", "nemotron_h", "qwen3_5", "qwen3_vl")
 
 
 class TextFrame(NamedTuple):
@@ -37,9 +40,12 @@ class ChatConfig:
     invocation: tuple[int, ...] = ()  # the tokens from which an activated LoRA (aLoRA) applies
     tool_template: str | None = None  # wins for a request with tools
     text_frame: TextFrame | None = None  # an adapter's own, in place of what the base's tokenizer adds
+    reasoning_parser: str = "none"  # a value of --reasoning-parser
 
 
-def of_model(folder: Path, tokenizer_folder: Path, tokenizer: Tokenizer, vocab: int) -> ChatConfig:
+def of_model(
+    folder: Path, tokenizer_folder: Path, tokenizer: Tokenizer, vocab: int, reasoning_parser: str | None = None
+) -> ChatConfig:
     try:
         paths = {name: folder / name for name in ("config.json", "generation_config.json")}
         paths |= {name: tokenizer_folder / name for name in ("tokenizer_config.json", *TEMPLATE_FILES.values())}
@@ -48,14 +54,16 @@ def of_model(folder: Path, tokenizer_folder: Path, tokenizer: Tokenizer, vocab: 
         for_tools = _template(files, "tool_use")
         special = _special_tokens(files)
         ends = _end_tokens(files, "generation_config.json") or _end_tokens(files, "config.json")
+        reasons = str(_json(files, "config.json").get("model_type")).startswith(REASONING_FAMILIES)
     except (OSError, ValueError) as error:
         raise StartError(f"cannot read the model in {folder}: {error}") from None
     return ChatConfig(
         template=template,
         special_tokens=special,
-        end_tokens=ends or _eos(special, tokenizer.token_id),
+        end_tokens=_with_turn_ends(ends or _eos(special, tokenizer.token_id), template, tokenizer.token_id),
         vocab=vocab,
         tool_template=for_tools,
+        reasoning_parser=reasoning_parser or ("auto" if reasons else "none"),
     )
 
 
@@ -83,13 +91,25 @@ def of_adapter(reply: pb.PrepareReply, base: ChatConfig, tokenizer: Tokenizer) -
     return ChatConfig(
         template=template,
         special_tokens=special,
-        end_tokens=ends,
+        end_tokens=_with_turn_ends(ends, template, token_id),
         vocab=reply.vocab_size,
         added_tokens=added,
         invocation=tuple(reply.invocation),
         tool_template=for_tools,
         text_frame=_text_frame(reply, special, token_id),
+        reasoning_parser=base.reasoning_parser,
     )
+
+
+def _with_turn_ends(
+    ends: frozenset[int], template: str | None, token_id: Callable[[str], int | None]
+) -> frozenset[int]:
+    """The end tokens, with those that the template's form needs, or a model would go on to invent a call's result."""
+    form = markers.call_form(template or "")
+    turn_ends = {number for number in map(token_id, markers.TURN_ENDS.get(form, ())) if number is not None}
+    if form is markers.CallForm.HARMONY and turn_ends:
+        ends -= {token_id(markers.END)}
+    return ends | turn_ends
 
 
 def _text_frame(

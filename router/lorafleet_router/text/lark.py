@@ -1,29 +1,49 @@
-"""Writes what a request's answer must look like as a grammar, in llguidance's dialect of Lark."""
+"""Writes what a request's answer must look like as a grammar, in llguidance's dialect of Lark.
+
+lark_calls.py       forced tool calls
+lark_arguments.py   their arguments, where those are not JSON
+lark_rules.py       what they all write with
+"""
 
 import json
 import re
-from typing import Any
 
-from lorafleet_router.request import Json, Tools
+from lorafleet_router.request import Tools
 from lorafleet_router.sampling_params import Constraint
+from lorafleet_router.text import lark_calls
+from lorafleet_router.text.answer import markers
+from lorafleet_router.text.answer.reasoning import NO_REASONING, Reasoning
+from lorafleet_router.text.lark_rules import Rules, one_of, pattern
 from lorafleet_router.text.tokenizer import Tokenizer
-from lorafleet_router.text.tool_calls import HERMES, HERMES_END, MISTRAL
 
-# Enough for indentation. With no bound, a model that would rather not go on writes spaces for ever.
-JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,32}"}
 NO_FORCING = '%llguidance {"no_forcing": true}\n'
 PATTERN_KEYWORD = re.compile(r'"pattern(Properties)?":')
-MAX_EXACT_INTEGER = 2**53  # llguidance reads numbers as doubles
-NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
 
 def grammar(
-    constraint: Constraint | None, tools: Tools | None, template: str, tokenizer: Tokenizer, may_force: bool = True
+    constraint: Constraint | None,
+    tools: Tools | None,
+    template: str,
+    tokenizer: Tokenizer,
+    may_force: bool = True,
+    reasoning: Reasoning = NO_REASONING,
 ) -> str | None:
     """None if the answer is free. Raises ValueError for what llguidance would accept, and then not keep to."""
-    if (rules := _rules(constraint, tools, template, tokenizer)) is None:
+    tool_choice = tools.choice if tools else "none"
+    if constraint is None and tool_choice != "required":
         return None
-    return rules if may_force and _may_force(constraint, tools, tokenizer) else NO_FORCING + rules
+    rules = Rules(tokenizer)
+    alternatives = []
+    if constraint and tool_choice != "required":
+        alternatives.append(_answer(rules, constraint, reasoning))
+    if tools and tool_choice != "none":
+        form = markers.call_form(template)
+        alternatives.append(lark_calls.calls(rules, tools, form))
+        may_force = may_force and form in lark_calls.OBJECT_FORMS
+    lead = _reasoning(rules, reasoning)
+    rules.rule(f"{lead} {one_of(alternatives)}", "start")
+    may_force = may_force and not lead and _may_force(constraint, tools, tokenizer)
+    return rules.text() if may_force else NO_FORCING + rules.text()
 
 
 def _may_force(constraint: Constraint | None, tools: Tools | None, tokenizer: Tokenizer) -> bool:
@@ -41,74 +61,28 @@ def _may_force(constraint: Constraint | None, tools: Tools | None, tokenizer: To
     return tokenizer.is_plain(" ".join([as_json, *choices]))
 
 
-def _rules(constraint: Constraint | None, tools: Tools | None, template: str, tokenizer: Tokenizer) -> str | None:
-    if tools and tools.choice == "required":
-        return "start: calls\n" + _calls(tools, template, tokenizer)
-    if constraint and tools and tools.choice == "auto":
-        return f"start: answer | calls\nanswer: {_answer(constraint)}\n" + _calls(tools, template, tokenizer)
-    return f"start: {_answer(constraint)}" if constraint else None
+def _reasoning(rules: Rules, reasoning: Reasoning) -> str:
+    """An expression for what may come before the answer or the calls, which is free text between its markers."""
+    marker = rules.marker
+    opener = reasoning.opened or next(iter(reasoning.openers), None)
+    if opener is None:
+        return ""
+    if opener == markers.CHANNEL:
+        text = rules.text_until(markers.END, without=markers.MESSAGE_ENDS)
+        return f'({marker(opener)} "analysis" {marker(markers.MESSAGE)} {text} {marker(markers.START)} "assistant")?'
+    gap = r"/\n{1,2}/?" if reasoning.exact_gap is None else json.dumps(reasoning.exact_gap)
+    rest = f"{rules.text_until(markers.CLOSERS[opener])} {gap}"
+    return rest if reasoning.opened else rf'("\n"? {marker(opener)} {rest})?'  # GLM-4.5 begins with a newline
 
 
-def _answer(constraint: Constraint) -> str:
+def _answer(rules: Rules, constraint: Constraint, reasoning: Reasoning) -> str:
     if constraint.kind == "json":
-        return _schema(constraint.value)
-    if constraint.kind == "choice":
-        return f"CHOICE\nCHOICE: {' | '.join(map(json.dumps, constraint.value))}"
-    trailing_backslashes = len(constraint.value) - len(constraint.value.rstrip("\\"))
-    if trailing_backslashes % 2:
-        raise ValueError("the regex ends with a lone backslash")
-    from llguidance import regex_to_lark
-
-    return f"/{regex_to_lark(constraint.value, 'dw')}/"
-
-
-def _calls(tools: Tools, template: str, tokenizer: Tokenizer) -> str:
-    """The rules for tool calls, in the form that the chat template uses; by default bare objects, as in Llama 3."""
-
-    def marker(text: str) -> str:
-        number = tokenizer.token_id(text)
-        return json.dumps(text) if number is None else f"<[{number}]>"
-
-    before = ""
-    between = '"; "'
-    after = ""
-    key = "arguments"
-    if HERMES in template:
-        before = rf'{marker(HERMES)} "\n"'
-        after = rf'"\n" {marker(HERMES_END)}'
-        between = rf'{after} "\n" {before}'
-    elif MISTRAL in template:
-        before = f'{marker(MISTRAL)} " "? "["'
-        between = '", "'
-        after = '"]"'
-    elif '"parameters"' in template:
-        key = "parameters"
-    functions = tools.callable_functions()
-    more = f"({between} call)*" if tools.parallel and not tools.name else ""
-    lines = [f"calls: {before} call {more} {after}", "call: " + " | ".join(f"c{i}" for i in range(len(functions)))]
-    for i, function in enumerate(functions):
-        head = json.dumps(f'{{"name": "{function["name"]}", "{key}": ')
-        lines += [f'c{i}: {head} a{i} "}}"', f"a{i}: {_schema(_arguments(function))}"]
-    return "\n".join(lines)
-
-
-def _arguments(function: Json) -> Json:
-    return dict(function.get("parameters") or {"additionalProperties": False}, type="object")
-
-
-def _schema(schema: dict[str, Any]) -> str:
-    _check_literals(schema, literal=False)
-    return f"%json {json.dumps(schema | {'x-guidance': JSON_OPTIONS})}"
-
-
-def _check_literals(part: Any, literal: bool) -> None:
-    """Walks a schema for integers that llguidance would round. `literal` is true inside a const or an enum."""
-    if isinstance(part, dict):
-        for key, value in part.items():
-            named = not literal and key in NAMED_SCHEMAS and isinstance(value, dict)
-            _check_literals(list(value.values()) if named else value, literal or key in ("const", "enum"))
-    elif isinstance(part, list):
-        for value in part:
-            _check_literals(value, literal)
-    elif literal and isinstance(part, int) and abs(part) > MAX_EXACT_INTEGER:
-        raise ValueError(f"a const or enum has a whole number beyond {MAX_EXACT_INTEGER:,}, which would be rounded")
+        answer = rules.json(constraint.value)
+    elif constraint.kind == "choice":
+        answer = rules.terminal(" | ".join(map(json.dumps, constraint.value)))
+    else:
+        answer = pattern(constraint.value)
+    if markers.CHANNEL not in reasoning.openers:
+        return answer
+    content_type = f'(" "? {rules.marker(markers.CONSTRAIN)} "json")?' if constraint.kind == "json" else ""
+    return f'{rules.marker(markers.CHANNEL)} "final" {content_type} {rules.marker(markers.MESSAGE)} {answer}'

@@ -18,11 +18,20 @@ ERRORS = [
     "UnavailableError",
 ]
 FIELDS = {
-    "Choice": ["index", "text", "token_ids", "tokens", "tool_calls", "finish_reason", "prompt_tokens"],
+    "Choice": [
+        "index",
+        "text",
+        "token_ids",
+        "tokens",
+        "tool_calls",
+        "finish_reason",
+        "prompt_tokens",
+        "reasoning_content",
+    ],
     "Completion": ["choices", "usage", "adapter_digest"],
     "Token": ["id", "text", "logprob", "alternatives"],
     "ToolCall": ["index", "id", "name", "arguments"],
-    "Usage": ["prompt_tokens", "completion_tokens", "cached_tokens"],
+    "Usage": ["prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens"],
 }
 METHODS = {
     "__init__": "(self, address='127.0.0.1:50051', *, api_key=None, tls=False, timeout=None, retries=6)",

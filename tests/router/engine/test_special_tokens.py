@@ -13,6 +13,7 @@ from lorafleet_router.executor.step_loop import OutputQueue
 from lorafleet_router.request import Chat, Event, Request, Tools
 from lorafleet_router.sampling_params import SamplingParams
 from lorafleet_router.scheduler.sequence import SequenceOutput
+from lorafleet_router.text.answer.reasoning import reasoning_of
 from lorafleet_router.text.tokenizer import AddedToken, Tokenizer
 from tests.support.models import VOCAB, byte_level_tokenizer
 from tests.support.simulation import make_sequence
@@ -42,7 +43,12 @@ def answer(pieces, prompt="", chat=None, tools=None, special=True, finish="lengt
     chat = chat or Chat([{"role": "user", "content": "Hello"}])
     request = Request(model=None, prompts=(chat,), params=SamplingParams(**options), tools=tools)
     [choice] = OutputProcessor(
-        request=request, groups=[[sequence]], queue=OutputQueue(True), tokenizer=tokenizer(special), end_choice=int
+        request=request,
+        groups=[[sequence]],
+        queue=OutputQueue(True),
+        tokenizer=tokenizer(special),
+        end_choice=int,
+        reasoning=reasoning_of(request, sequence.tokens, "none", "", tokenizer(special)),
     ).choices
     ids = [token for piece in pieces for token in encode(piece)]
     event = Event()

@@ -2,13 +2,13 @@
 
 from array import array
 from collections.abc import Iterable, Mapping, MutableSequence
-from typing import Any
+from typing import Any, get_args
 
 from lorafleet_proto import inference_pb2 as api
 from lorafleet_router.api import chat_fields, fields
 from lorafleet_router.api.http.bodies import json_object
 from lorafleet_router.engine import OutputProcessor
-from lorafleet_router.errors import RequestError
+from lorafleet_router.errors import RequestError, quoted
 from lorafleet_router.request import (
     MAX_BLENDED,
     MAX_MESSAGES,
@@ -108,9 +108,18 @@ def _chat(chat: api.ChatRequest) -> tuple[Chat, Tools | None]:
     parallel = chat.parallel_tool_calls if chat.HasField("parallel_tool_calls") else True
     choice = TOOL_CHOICES[chat.tool_choice] if name is None else "required"
     variables = json_object(chat.chat_template_kwargs or "{}", "chat_template_kwargs")
+    variables = fields.with_reasoning_effort(variables, _reasoning_effort(chat.reasoning_effort))
     conversation = chat_fields.make_chat(messages, variables, continue_final_message=chat.continue_final_message)
     allowed = tuple(chat.allowed_tools) or None
     return conversation, fields.make_tools(functions, choice=choice, name=name, parallel=parallel, allowed=allowed)
+
+
+def _reasoning_effort(effort: Any) -> fields.ReasoningEffort | None:
+    known = get_args(fields.ReasoningEffort)
+    if effort and effort not in known:
+        reason = f"reasoning_effort is {quoted(effort)}, but must be one of {', '.join(known)}"
+        raise RequestError(400, reason, "reasoning_effort")
+    return effort or None
 
 
 def _message(message: api.Message) -> chat_fields.Message:
@@ -152,6 +161,8 @@ class ResponseBuilder:
             ids = [token.id for token in event.tokens]
             finish = FINISH_REASONS[event.finish]
             choice = message.choices.add(index=event.index, text=event.text, token_ids=ids, finish_reason=finish)
+            if event.reasoning:
+                choice.reasoning_content = event.reasoning
             for call in event.calls:
                 choice.tool_calls.add(index=call.number, id=call.id, name=call.name, arguments=call.arguments)
             if self._logprobs:
@@ -163,6 +174,7 @@ class ResponseBuilder:
             message.usage.prompt_tokens = generation.prompt_tokens
             message.usage.cached_tokens = generation.cached_tokens
             message.usage.completion_tokens = generation.new_tokens
+            message.usage.reasoning_tokens = generation.reasoning_tokens
         return message
 
     def _token(self, token: Token) -> api.Token:

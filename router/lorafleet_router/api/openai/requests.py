@@ -67,6 +67,7 @@ class Body(SamplingFields, kw_only=True):  # type: ignore[misc, valid-type, call
         prompts: tuple[Prompt, ...],
         wire_names: dict[str, str],
         tools: Tools | None = None,
+        include_reasoning: bool = True,
         default_max_tokens: int | None = None,
         **route_options: Any,
     ) -> Request:
@@ -91,6 +92,7 @@ class Body(SamplingFields, kw_only=True):  # type: ignore[misc, valid-type, call
             tools=tools,
             add_special_tokens=self.add_special_tokens,
             stream=self.stream,
+            include_reasoning=include_reasoning,
             wire_names=wire_names | {"constraint": constraint_field, "max_tokens": length_field},
         )
 
@@ -203,6 +205,7 @@ class ChatBody(Body, kw_only=True):  # type: ignore[call-arg]
     continue_final_message: bool = False
     documents: list[Json] | None = None
     reasoning_effort: fields.ReasoningEffort | None = None
+    include_reasoning: bool = True
     chat_template_kwargs: Json = msgspec.field(default_factory=dict)
 
     def request(self, base: str) -> Request:
@@ -220,6 +223,7 @@ class ChatBody(Body, kw_only=True):  # type: ignore[call-arg]
             prompts=(chat,),
             wire_names={"prompt": "messages", "logprobs": "top_logprobs"},
             tools=self._tools(),
+            include_reasoning=self.include_reasoning,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
 

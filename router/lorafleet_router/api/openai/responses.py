@@ -18,6 +18,7 @@ class ResponseBuilder:
         self.streams = body.stream
         self._generation = generation
         self._is_chat = isinstance(body, ChatBody)
+        self._separates_reasoning = generation.separates_reasoning
         self._stream_options = body.stream_options
         self._return_token_ids = body.return_token_ids
         self._tokens_as_ids = body.return_tokens_as_token_ids
@@ -75,6 +76,10 @@ class ResponseBuilder:
             message: Json = {"role": "assistant", "content": text} if first else {"content": text}
             if event.calls:
                 message |= {"content": text or None, "tool_calls": [self._call(call) for call in event.calls]}
+            if self._separates_reasoning and (event.reasoning or not self.streams):
+                message["reasoning_content"] = message["reasoning"] = event.reasoning or None
+                if event.reasoning and not text:
+                    message["content"] = None
             choice["delta" if self.streams else "message"] = message
         else:
             choice["text"] = text
@@ -117,12 +122,15 @@ class ResponseBuilder:
     def _usage(self) -> Json:
         prompt_tokens = self._generation.prompt_tokens
         new_tokens = self._generation.new_tokens
-        return {
+        usage: Json = {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": new_tokens,
             "total_tokens": prompt_tokens + new_tokens,
             "prompt_tokens_details": {"cached_tokens": self._generation.cached_tokens},
         }
+        if self._separates_reasoning:
+            usage["completion_tokens_details"] = {"reasoning_tokens": self._generation.reasoning_tokens}
+        return usage
 
     def _chat_logprobs(self, event: Event) -> Json:
         content = [

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from lorafleet_router.engine.output_processor import join_calls
 from lorafleet_router.request import Tools
-from lorafleet_router.text.reasoning import CLOSERS
-from lorafleet_router.text.tool_calls import MARKERS, ToolCallParser
+from lorafleet_router.text.answer.markers import CALL_MARKERS, CLOSERS
+from lorafleet_router.text.answer.parser import AnswerParser
 
 TOOLS = Tools([{"name": "f"}, {"name": "get.time"}])
 ARGUMENTS = {"q": 'a "}" \\', "n": {"m": [1, {}]}}
@@ -20,11 +20,11 @@ BOTH = [("f", ARGUMENTS), ("get.time", {})]
 
 
 def parse(pieces, tools=TOOLS):
-    parser = ToolCallParser(tools)
+    parser = AnswerParser(tools)
     text = ""
     calls = ()
     for i, piece in enumerate(pieces, 1):
-        more, new = parser.push(piece, last=i == len(pieces))
+        _, more, new = parser.push(piece, last=i == len(pieces))
         text = text + more
         calls = join_calls(calls, new)
     assert [call.number for call in calls] == list(range(len(calls)))
@@ -72,18 +72,22 @@ def test_what_is_no_call_stays_text(answer):
 
 
 def test_text_and_arguments_are_passed_on_as_they_come():
-    parser = ToolCallParser(TOOLS)
-    assert parser.push("Well <tool", last=False) == ("Well", [])
-    _, [call] = parser.push('_call>{"name": "f", "arguments": {"q": "Ro', last=False)
+    parser = AnswerParser(TOOLS)
+    assert parser.push("Well <tool", last=False) == ("", "Well", [])
+    _, _, [call] = parser.push('_call>{"name": "f", "arguments": {"q": "Ro', last=False)
     assert (call.name, call.arguments) == ("f", '{"q": "Ro')
-    assert parser.push('me"}}', last=False) == ("", [(0, "", "", 'me"}')])
+    assert parser.push('me"}}', last=False) == ("", "", [(0, "", "", 'me"}')])
 
 
 def test_without_parallel_calls_only_the_first_counts():
     assert parse([f"{F}; {G}"], TOOLS._replace(parallel=False)) == ("", [("f", A)])
 
 
-@given(st.lists(st.sampled_from([*MARKERS, "<think>", "</think>", F, G, A, *'{}[]",; \n\\f']), min_size=1, max_size=10))
+@given(
+    st.lists(
+        st.sampled_from([*CALL_MARKERS, "<think>", "</think>", F, G, A, *'{}[]",; \n\\f']), min_size=1, max_size=10
+    )
+)
 def test_the_pieces_make_no_difference_and_no_text_is_lost(pieces):
     text, calls = parse(pieces)
     assert (text, calls) == parse(["".join(pieces)])
