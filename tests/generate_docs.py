@@ -55,6 +55,16 @@ LIMITS = [
     ("`logprobs`, `top_logprobs`", "{MAX_TOP_LOGPROBS} alternatives", "400"),
     ("`echo`", "{MAX_ECHOED_LOGPROBS:,} prompt tokens and alternatives, over all choices", "400"),
     ("`tools`", "{MAX_TOOLS} tools, whose names match `{TOOL_NAME}`", "400"),
+    (
+        "A call that is not JSON",
+        "{MAX_KEY_LENGTH} characters in a key; {MAX_CALL_DEPTH} levels in Gemma's",
+        "It is cut short",
+    ),
+    (
+        "A forced call that is not JSON",
+        "{MAX_EXPANSIONS} references and branches, and {MAX_KEYWORDS:,} keywords, for one value",
+        "400",
+    ),
     ("A grammar", "{MAX_GRAMMAR_LENGTH:,} characters; {MAX_CHOICE_TEXTS:,} texts in a `choice`", "400"),
     ("`/tokenize`, `/detokenize`", "{MAX_TOKENIZED:,} tokens", "400"),
 ]

@@ -226,7 +226,7 @@ def _with_moved_references(part: Any) -> Any:
         return list(map(_with_moved_references, part))
     if not isinstance(part, dict):
         return part
-    moved = {}
+    moved: Json = {}
     for key, value in part.items():
         if key == "$ref" and isinstance(value, str):
             moved[key] = value.replace("#", "#/$defs/root", 1)

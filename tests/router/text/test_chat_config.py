@@ -4,11 +4,13 @@ import json
 import shutil
 
 import pytest
+import tokenizers
 import transformers
 
 from lorafleet_proto import shard_pb2 as pb
 from lorafleet_router.text import chat_config, template
 from lorafleet_router.text.tokenizer import Tokenizer
+from tests.support.answers import template_of
 from tests.support.models import EOS, OTHER_END, VOCAB
 
 MESSAGES = [{"role": "system", "content": " Be <b>brief</b> "}, {"role": "user", "content": "Ça va? {{ 1 + 1 }} 中"}]
@@ -60,3 +62,38 @@ def test_end_tokens_come_from_the_generation_config_and_then_the_config(tiny, tm
     assert ends("tokenizer_config.json", eos_token="</s>") == {7, 9}
     assert ends("tokenizer_config.json", eos_token={"content": "<end>"}) == {7, 9, OTHER_END}
     assert ends("generation_config.json", eos_token_id=5) == {5}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "flag", "parser"),
+    [
+        *((name, None, "auto") for name in ("qwen3_vl", "qwen3_5_moe", "gemma4_text", "gpt_oss", "mistral3")),
+        *((name, None, "none") for name in ("qwen3", "qwen3_moe", "gemma3", "mistral", "glm4_moe")),
+        ("qwen3", "qwen3", "qwen3"),
+        ("gpt_oss", "none", "none"),
+    ],
+)
+def test_reasoning_is_parsed_by_default_only_for_the_newer_families(tmp_path, model_type, flag, parser):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    tokenizer = Tokenizer.of_numbers(4)
+    base = chat_config.of_model(tmp_path, tmp_path, tokenizer, 4, flag)
+    assert (
+        base.reasoning_parser == chat_config.of_adapter(pb.PrepareReply(), base, tokenizer).reasoning_parser == parser
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "ends"),
+    [
+        ("gptoss", {"<|return|>", "<|call|>"}),
+        ("gemma4", {"<|end|>", "<turn|>", "<|tool_response>"}),
+        ("phi4_mini", {"<|end|>"}),
+    ],
+)
+def test_a_turn_ends_with_the_tokens_of_the_templates_form(tmp_path, name, ends):
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE())
+    inner.add_special_tokens(["<|end|>", "<|return|>", "<|call|>", "<turn|>", "<|tool_response>"])
+    (tmp_path / "config.json").write_text('{"eos_token_id": 0}')
+    (tmp_path / "chat_template.jinja").write_text(template_of(name), "utf-8")
+    config = chat_config.of_model(tmp_path, tmp_path, Tokenizer(inner), 5)
+    assert set(map(inner.id_to_token, config.end_tokens)) == ends

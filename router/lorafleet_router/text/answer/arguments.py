@@ -14,7 +14,7 @@ from lorafleet_router.text.answer.scanner import GAP, Pattern, Reading, Scanner,
 from lorafleet_router.text.answer.schema import Schema
 
 MAX_KEY_LENGTH = 256
-MAX_DEPTH = 64  # of the objects and arrays in one of Gemma's calls
+MAX_CALL_DEPTH = 64  # of the objects and arrays in one of Gemma's calls
 SPACES = " \t\r\n"
 
 _BRACE_OR_QUOTE = regex.compile(r'[{}"]')
@@ -110,7 +110,7 @@ def read_gemma(scanner: Scanner, write: Write, schema: Schema, depth: int = 0) -
         return bool(text)
     if start[0] == markers.GEMMA_QUOTE:
         return (yield from _read_text(scanner, write, _QUOTE, schema, schema.may_be_string))
-    return depth < MAX_DEPTH and (yield from _read_gemma_members(start[0], scanner, write, schema, depth + 1))
+    return depth < MAX_CALL_DEPTH and (yield from _read_gemma_members(start[0], scanner, write, schema, depth + 1))
 
 
 def _read_gemma_members(bracket: str, scanner: Scanner, write: Write, schema: Schema, depth: int) -> Reading[bool]:

@@ -10,6 +10,7 @@ import json
 import random
 import string
 from collections import deque
+from collections.abc import Callable
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -44,7 +45,7 @@ CALL_HEADS = (
     rf"{_MISTRAL}(?P<json>{TOOL_NAME}){_MISTRAL_TAIL}(?=\{{)",
     rf"(?:{any_of(markers.TOOL_CALL, markers.PYTHON_TAG)}|{_MISTRAL}\[?){GAP}(?=\{{)",  # an object that holds the name
 )
-ARGUMENT_READERS = {
+ARGUMENT_READERS: dict[str, Callable[[Scanner, Write, Schema], Reading[bool]]] = {
     "qwen": partial(read_tags, QWEN_TAGS),
     "glm": partial(read_tags, GLM_TAGS),
     "gemma": read_gemma,

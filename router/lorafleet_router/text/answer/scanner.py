@@ -6,7 +6,7 @@ the text that is read twice, and keeps parsing linear. No match of a pattern may
 """
 
 from collections.abc import Callable, Generator
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import regex
 
@@ -16,8 +16,8 @@ from lorafleet_router.text.stops import PLACEHOLDERS, WITHOUT_PLACEHOLDERS
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 Write = Callable[[str], object]
-Pattern = regex.Pattern[str]
-Match = regex.Match[str]
+Pattern: TypeAlias = regex.Pattern[str]
+Match: TypeAlias = regex.Match[str]
 
 # A marker that is a special token has no text, so a placeholder stands for it, as it does for the stop strings.
 PLACEHOLDER_OF = dict(zip(HIDDEN_MARKERS, map(chr, PLACEHOLDERS), strict=False))

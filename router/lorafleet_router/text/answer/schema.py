@@ -39,7 +39,7 @@ class Schema:
 
         Raises ValueError if a reference leads nowhere, or if there are too many branches.
         """
-        branches = []
+        branches: list[Json] = []
         # Each has the keywords so far, and the schemas that must also hold.
         pending: list[tuple[Json, list[Any]]] = [({}, [self.fields])]
         keywords = 0

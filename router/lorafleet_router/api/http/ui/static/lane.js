@@ -78,13 +78,14 @@ class Reply {
   #digest = html("span", {class: "faint"});
   #progress = html("small", {});
   #cut = html("div", {class: "cut warning"});
+  #reasoning = html("div", {class: "reasoning faint"});
   #text = html("div", {class: "answer"});
 
   constructor(model) {
     this.model = model;
     const author = html("div", {class: "author name"});
     if (model) author.append(html("span", {}, model), this.#digest);
-    this.element = html("div", {class: "reply"}, author, this.#progress, this.#cut, this.#text);
+    this.element = html("div", {class: "reply"}, author, this.#progress, this.#cut, this.#reasoning, this.#text);
   }
 
   /** `digest` is the adapter's version, and null for the base. */
@@ -94,6 +95,10 @@ class Reply {
     if (digest && !this.model.includes(`@${digest.slice(0, SHORT_DIGEST)}`)) {
       setText(this.#digest, `@${digest.slice(0, SHORT_DIGEST)}`);
     }
+  }
+
+  appendReasoning(text) {
+    if (text) this.#reasoning.append(text);
   }
 
   say(progress, color = "faint") {
@@ -123,6 +128,7 @@ async function streamAnswer(reply, question, signal) {
   for await (const chunk of api.stream(isChat ? "v1/chat/completions" : "v1/completions", body, signal)) {
     firstToken ??= duration((performance.now() - began) / 1000);
     const [choice] = chunk.choices;
+    reply.appendReasoning(choice?.delta?.reasoning_content);
     reply.append(choice?.delta?.content ?? choice?.text ?? "", chunk.system_fingerprint);
     if (choice?.finish_reason === "length") {
       reply.markCutOff(`Cut off at the limit of ${count(question.maxTokens, "token")}`);
