@@ -33,6 +33,17 @@ from lorafleet_shard.errors import ModelError
 SHARD_COMMAND = (sys.executable, "-P", "-m", "lorafleet_shard", "shard")
 LOCK = "lock"  # the file in a folder of packed adapters that its server keeps locked
 MAX_SOCKET_FOLDER = 60  # characters in $TMPDIR, since a Unix socket's whole path must stay under about 100 bytes
+# Defaults for the environment variables that libraries read.
+LIBRARY_VARIABLES = {
+    "TOKENIZERS_PARALLELISM": "false",  # the router's own threads take one prompt each
+    "GRPC_VERBOSITY": "NONE",  # gRPC writes straight to stderr, which may be blocked
+    "GRPC_ENABLE_FORK_SUPPORT": "0",  # children are new programs, never forks
+    # How often an idle OpenMP thread spins before it sleeps. This covers the gap between two operators, whereas
+    # libgomp's default of 300,000 stalls a step when a core is shared.
+    "GOMP_SPINCOUNT": "10000",
+    # Huge pages for the shard and the loader, which stream through large buffers. Only glibc 2.35 and later read this.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 
 
 def launch(
@@ -96,14 +107,8 @@ def tune_environment(settings: Settings) -> None:
     """Sets the environment variables that libraries read, for this process and for the shards that it starts."""
     kernels = Path(settings.kernel_cache or cache_folder(settings) / "kernels")
     os.environ[KERNEL_CACHE_VARIABLE] = str(kernels.expanduser().absolute())
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the router's own threads take one prompt each
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC writes straight to stderr, which may be blocked
-    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # children are new programs, never forks
-    # How often an idle OpenMP thread spins before it sleeps. This covers the gap between two operators, whereas
-    # libgomp's default of 300,000 stalls a step when a core is shared.
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-    # Huge pages for the shard and the loader, which stream through large buffers. Only glibc 2.35 and later read this.
-    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+    for name, value in LIBRARY_VARIABLES.items():
+        os.environ.setdefault(name, value)
 
 
 def fetch_model(settings: Settings, weights: bool, digests: bool) -> pb.Launch:

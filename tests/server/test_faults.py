@@ -10,7 +10,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support.models import prompt
-from tests.support.server import Server, assert_matches_peft, body, together, wait_for
+from tests.support.server import Server, Stream, assert_matches_peft, body, together, wait_for
 
 POISON = 7777  # a request with this seed crashes a shard whose faults are planted
 TEMPLATE_WORKER = "lorafleet_router.text.template_worker"
@@ -53,14 +53,18 @@ def test_streams_go_on_with_the_same_tokens_after_the_shard_is_killed(tiny, serv
         stream.read(3)
     shard = server.shard
     before = restarts(server)
-    [loader] = shard.children()
+    loader = server.loader
     assert f'lorafleet_shard_info{{pid="{shard.pid}",shard="0"}}' in server.call("/metrics")[1]
     assert server.metrics()["requests_running"] == 4
+    server.fault("slow-start")
     shard.kill()
     tiny.add_adapter("overwritten", seed=2)  # an open request keeps its version
     wait_for(lambda: server.status("/health") == 503)
     assert server.status("/live") == 200
-    streams.append(server.stream("a", prompt(30), 120))  # arrives while there is no shard
+    late = server.send("/v1/completions", body("a", prompt(30), 120, stream=True))  # arrives while there is no shard
+    wait_for(lambda: server.metrics()["requests_waiting"] == 5)
+    server.fault("slow-start", on=False)
+    streams.append(Stream(late))
     assert [stream.read().tokens for stream in streams] == expected
     assert restarts(server) == before + 1
     assert is_gone(loader)
@@ -177,7 +181,7 @@ def test_a_broken_adapter_fails_alone_and_loads_once_repaired(tiny, server):
 
 def test_a_killed_loader_is_replaced_without_a_new_shard(tiny, server):
     before = restarts(server)
-    [loader] = server.shard.children()
+    loader = server.loader
     loader.kill()
     tiny.add_adapter("after")
     assert len(server.tokens("after", prompt(5))) == 8
@@ -253,7 +257,7 @@ def test_a_frozen_loader_fails_health_and_a_slow_source_does_not(tiny, server):
         waiting = server.send("/v1/completions", body("slow-source", prompt(5), 1))
         reads = server.scratch / "reads"
         wait_for(lambda: reads.exists() and "slow-source" in reads.read_text())
-        [loader] = server.shard.children()
+        loader = server.loader
         with switched_on(server, "impatient-health"):
             loader.suspend()
             wait_for_trouble(server, "/health", "the adapter loader is not answering")
@@ -303,7 +307,7 @@ def test_a_broken_scheduler_fails_both_probes_and_no_child_outlives_the_router(r
     assert running.status("/live") == 503
     assert running.refusal("a")[0] == 503
 
-    children = psutil.Process(running.process.pid).children(recursive=True)
+    children = running.descendants
     assert len(children) == 2 + len(running.children(TEMPLATE_WORKER))
     for worker in running.children(TEMPLATE_WORKER):
         worker.suspend()

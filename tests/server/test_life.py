@@ -26,7 +26,7 @@ def budget(text):
 
 
 def test_live_but_unready_until_warm_then_a_drain_at_sigterm_to_the_group(tiny):
-    with Server(tiny, "--drain-timeout", 4, faults=["slow-start", "slow-steps"], wait=False) as server:
+    with Server(tiny, "--drain-timeout", 4, faults=["slow-start", "slow-steps"], wait=False, forked=False) as server:
         wait_for(lambda: "Loading weights: 100%" in server.log)
         assert server.status("/live") == 200
         assert server.status("/health") == 503
@@ -64,7 +64,7 @@ def test_a_drain_waits_for_a_finished_answer_that_is_still_being_read(tiny):
 
 
 def test_ctrl_c_during_start_up_ends_it_quietly(tiny):
-    with Server(tiny, wait=False) as server:
+    with Server(tiny, wait=False, forked=False) as server:
         wait_for(lambda: psutil.Process(server.process.pid).children())
         os.killpg(server.process.pid, signal.SIGINT)
         assert server.process.wait(30) == 0

@@ -206,8 +206,7 @@ def test_memory_descriptors_disk_and_series_level_off_over_500_adapters(model, s
     def usage():
         server.wait_until_idle()
         wait_for(lambda: packed_bytes() <= 500 << 10)
-        router = psutil.Process(server.process.pid)
-        processes = [router, *router.children(recursive=True)]
+        processes = [psutil.Process(server.process.pid), *server.descendants]
         return SimpleNamespace(
             memory=sum(process.memory_info().rss for process in processes),
             descriptors=sum(process.num_fds() for process in processes),

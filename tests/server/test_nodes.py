@@ -64,7 +64,7 @@ class Machine:
 
 def router(model, *addresses, flags=(), env=SECRETS, **options):
     attach = [part for address in addresses for part in ("--shard-address", address)]
-    return Server(model, *attach, *SMALL, *flags, env=env, **options)
+    return Server(model, *attach, *SMALL, *flags, env=env, forked=False, **options)
 
 
 def failure(server):

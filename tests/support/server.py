@@ -1,5 +1,6 @@
 """A real `lorafleet serve`, and small clients for it."""
 
+import contextlib
 import http.client
 import json
 import os
@@ -11,14 +12,18 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 import psutil
 import tenacity
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support import fork_server
+
 ROOT = Path(__file__).parents[2]
 LORAFLEET = (sys.executable, "-m", "lorafleet")
+SERVE = (*LORAFLEET, "serve")
 SOURCE = [ROOT, ROOT / "router", ROOT / "shard", ROOT / "proto"]
 INJECTED = Path(__file__).with_name("injected")
 # The gauges that are all zero once every request has ended and returned what it held.
@@ -30,6 +35,8 @@ IDLE = (
     "adapter_cache_bytes_in_use",
 )
 TOKENIZERS = tempfile.TemporaryDirectory()  # shared, since building one takes seconds
+# How the names begin of the variables that the fork server has read already.
+READ_AT_START = ("CUDA_", "GLIBC_", "GOMP_", "GRPC_", "LD_", "MKL_", "OMP_", "PYTHON", "TORCH")
 GREEDY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "logprobs": 0}
 
 
@@ -68,6 +75,19 @@ def run_lorafleet(*arguments):
     return subprocess.run(command, env=environment(), capture_output=True, text=True, check=False)
 
 
+@cache
+def _fork_server():
+    """The socket of this process's fork server, which starts at the first call."""
+    from lorafleet.launch.launcher import LIBRARY_VARIABLES
+
+    return fork_server.start(LIBRARY_VARIABLES | environment(INJECTED))
+
+
+def _can_fork(command, env, popen):
+    is_plain = command == SERVE and set(popen) <= {"stdout", "stderr"}
+    return is_plain and not any(name.startswith(READ_AT_START) for name in env)
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
@@ -79,6 +99,10 @@ class Server:
     `faults` names the faults of `injected/` that are on from the start; give () to switch them on later with `fault`.
     With `port`, `command` is the whole command line, and it listens there. `authority` is the certificate of a
     server with TLS.
+
+    The shards and the loader come from the fork server, which saves seconds. They are started as a user's would be if
+    `forked` is false, and wherever a fork could not be the same: with another `command`, with `popen` options for more
+    than the output, or with a variable in `env` that is read at a process's start.
     """
 
     def __init__(
@@ -88,9 +112,10 @@ class Server:
         faults=None,
         wait=True,
         env=None,
-        command=(*LORAFLEET, "serve"),
+        command=SERVE,
         port=None,
         authority=None,
+        forked=True,
         **popen,
     ):
         self._scratch = tempfile.TemporaryDirectory()
@@ -105,6 +130,10 @@ class Server:
         for fault in faults or ():
             self.fault(fault)
         env = env or {}
+        self._forked = self.scratch / "forked"
+        self._forked.mkdir()
+        if forked and _can_fork(command, env, popen):
+            env = {"FORK_SERVER": _fork_server(), "FORKED": str(self._forked)} | env
         if port:
             arguments = []
             env = {"LORAFLEET_CACHE_DIR": str(self.scratch / "cache")} | env
@@ -114,7 +143,7 @@ class Server:
             arguments += ["--cache-dir", self.scratch / "cache", *flags]
         if faults is not None:
             env = {"FAULTS": str(self.scratch), "PYTHON_FAULTS": str(self.scratch)} | env
-        paths = [INJECTED] if "FAULTS" in env or "TRITON_INTERPRET" in env else []
+        paths = [INJECTED] if {"FAULTS", "FORK_SERVER", "TRITON_INTERPRET"} & set(env) else []
         with self.log_file.open("wb") as log:
             self.process = subprocess.Popen(
                 [str(part) for part in (*command, *arguments)],
@@ -148,13 +177,33 @@ class Server:
 
     @property
     def shard(self):
-        [process] = self.children("shard")
+        [process] = self.children("shard") + self._forks("shard")
         return process
+
+    @property
+    def loader(self):
+        [process] = self.shard.children() + self._forks("loader")
+        return process
+
+    @property
+    def descendants(self):
+        """Every process of the server but the router, forked or not."""
+        return psutil.Process(self.process.pid).children(recursive=True) + self._forks("shard") + self._forks("loader")
 
     def children(self, word):
         """The router's own children that have this word in their command line."""
         children = psutil.Process(self.process.pid).children()
         return [child for child in children if word in (child.as_dict(["cmdline"])["cmdline"] or ())]
+
+    def _forks(self, role):
+        """The living shards or loaders that came from the fork server."""
+        processes = []
+        for note in self._forked.glob(f"{role}-*"):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process = psutil.Process(int(note.name.removeprefix(f"{role}-")))
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    processes.append(process)
+        return processes
 
     def fault(self, name, on=True):
         path = self.scratch / name

@@ -1,6 +1,7 @@
 """Changes a real server's processes for a test. Python imports this module at its start, if it is on the path.
 
 It plants the faults that files in $FAULTS switch on, and it speeds up Triton's interpreter in a shard that uses it.
+With $FORK_SERVER, shards and loaders are forked from that server, which runs this module again in each.
 """
 
 import os
@@ -8,6 +9,14 @@ import sys
 
 if "PYTHON_FAULTS" in os.environ:  # a template worker inherits only variables with names like this
     os.environ["FAULTS"] = os.environ["PYTHON_FAULTS"]
+
+if "FORK_SERVER" in os.environ:
+    from forking import fork_loaders, fork_shards
+
+    if "serve" in sys.orig_argv:
+        fork_shards()
+    elif "shard" in sys.orig_argv:
+        fork_loaders()
 
 if "FAULTS" in os.environ:
     from router_faults import plant_in_router, plant_in_worker
