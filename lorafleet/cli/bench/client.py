@@ -102,7 +102,9 @@ class Target:
                     raise StartError(f"{response.url} answered {response.status}: {await _explanation(response)!r}")
                 return msgspec.json.decode(await response.read(), type=ModelList).data
         except (aiohttp.ClientError, TimeoutError, ValueError, msgspec.DecodeError) as error:
-            raise StartError(f"no list of models from {self._address('/v1/models')}: {error!r}") from None
+            cause = str(error) or type(error).__name__
+            message = f"no list of models from {self._address('/v1/models')} ({cause}); is the server running there?"
+            raise StartError(message) from None
 
     async def send(
         self, requests: Sequence[BenchRequest], concurrency: int, on_done: Callable[[], Any] = lambda: None

@@ -127,7 +127,7 @@ def test_a_server_that_takes_only_chats_is_warmed_up_too():
         (("--dataset", "talks.json"), "--prompt-tokens and --vocab are for random prompts"),
         (("--plot", "runs.txt"), "must end in .svg"),
         (("--json", "/absent/runs.json"), "a folder that exists"),
-        (("--url", "127.0.0.1:{closed}"), "no list of models from"),
+        (("--url", "127.0.0.1:{closed}"), "is the server running there"),
     ],
 )
 def test_a_mistake_is_named(server, flags, message):

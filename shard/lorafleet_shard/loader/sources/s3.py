@@ -162,9 +162,11 @@ class S3Source:
             if code in STALE_CREDENTIALS:
                 self._client = None
             raise SourceError(f"S3 refused: {code}") from None
+        except NoCredentialsError:
+            self._client = None
+            advice = "give the server a role, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+            raise SourceError(f"S3 failed: NoCredentialsError; {advice}") from None
         except (BotoCoreError, ValueError) as error:
-            if isinstance(error, NoCredentialsError):
-                self._client = None
             raise SourceError(f"S3 failed: {type(error).__name__}") from None
 
 

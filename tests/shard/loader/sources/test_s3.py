@@ -122,7 +122,7 @@ def test_with_the_check_switched_off_such_a_store_costs_one_download(remote, sou
 
 def test_credentials_that_appear_late_are_found(source, tmp_path):
     (tmp_path / "credentials").rename(tmp_path / "late")
-    with pytest.raises(SourceError, match="NoCredentialsError"):
+    with pytest.raises(SourceError, match="NoCredentialsError; give the server a role"):
         source.look("one")
     (tmp_path / "late").rename(tmp_path / "credentials")
     assert source.look("one").is_adapter
