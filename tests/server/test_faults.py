@@ -149,7 +149,7 @@ def test_a_slow_adapter_is_read_once_pauses_nobody_and_has_a_deadline(tiny, serv
     assert [waiter.getresponse().status for waiter in waiters] == [200] * 20
     assert (server.scratch / "reads").read_text().split().count("slow") == 1
 
-    [loader] = server.shard.children()
+    loader = server.loader
     server.fault("hung-release")
     server.tokens(tiny.add_adapter("over-the-cache", 200).name, prompt(5))
     wait_for(lambda: not (server.scratch / "hung-release").exists())
