@@ -181,6 +181,8 @@ class TinyModel(Model):
         for key, buffer in base.named_buffers():
             if key.endswith("layer_scalar"):
                 buffer.uniform_(0.5, 1.5)
+            if key.endswith("e_score_correction_bias"):
+                buffer.uniform_(-0.3, 0.3)
         base.save_pretrained(root / "model", max_shard_size="60KB")
         self.tokenizer = byte_level_tokenizer()
         self.tokenizer.save_pretrained(root / "model")

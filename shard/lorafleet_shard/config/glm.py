@@ -1,14 +1,17 @@
-"""GLM-4.7-Flash, whose layers have latent attention."""
+"""GLM-4.7-Flash, whose layers have latent attention, and experts in all but the first."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from lorafleet_shard.config.expert_families import with_experts
+from lorafleet_shard.config.experts import Activation, ExpertsConfig, SharedExpertConfig
 from lorafleet_shard.config.latent_attention import LATENT, Q_A_PROJ, ROPE_KEY, LatentAttentionConfig
 from lorafleet_shard.config.llama_like import Config, llama_like, positive_size
 from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.config.modules import O_PROJ
+from lorafleet_shard.config.sigmoid_router import sigmoid_router
 from lorafleet_shard.errors import ModelError
 
 DEFAULTS = {
@@ -26,15 +29,22 @@ DEFAULTS = {
     "qk_rope_head_dim": 64,
     "v_head_dim": 256,
     "rope_interleave": True,
+    "moe_intermediate_size": 1536,
+    "n_routed_experts": 64,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 4,
+    "routed_scaling_factor": 1.8,
 }
+# Transformers takes each of these for the other field, and lets it win.
+ALIASES = {"head_dim": "qk_rope_head_dim", "num_local_experts": "n_routed_experts"}
 
 
 def glm4_moe_lite(config: Config) -> ModelConfig:
     """To the kernels, latent attention has one KV head, which is the latent followed by the RoPE key."""
     config = DEFAULTS | config
-    config.setdefault("head_dim", config["qk_rope_head_dim"])  # to Transformers these are one field, and head_dim wins
-    model_config = llama_like(config)
+    config |= {name: config[alias] for alias, name in ALIASES.items() if alias in config}
     attention = _latent_attention(config)
+    model_config = llama_like(config | {"head_dim": attention.qk_rope_head_dim})
     layer = replace(
         model_config.layers[0],
         num_key_value_heads=1,
@@ -43,15 +53,13 @@ def glm4_moe_lite(config: Config) -> ModelConfig:
         blocks=(attention,),
     )
     num_layers = model_config.num_hidden_layers
-    kinds = config.get("mlp_layer_types") or ["dense"] + ["sparse"] * (num_layers - 1)
-    if kinds != ["dense"] * num_layers:
-        raise ModelError("mlp_layer_types in config.json must give dense for each layer; experts are not supported")
     model_config = replace(
         model_config,
         layers=(layer,) * num_layers,
         attention_scale=_attention_scale(attention, layer.rope_parameters),
         skipped_prefixes=(f"layers.{num_layers}.",),  # an extra layer for multi-token prediction
     )
+    model_config = _with_experts(model_config, config)
     if not config.get("attention_bias"):
         return model_config
     biased = [name for name in (Q_A_PROJ, LATENT, ROPE_KEY) if name in model_config.projections]
@@ -67,10 +75,27 @@ def _latent_attention(config: Config) -> LatentAttentionConfig:
         q_lora_rank=0 if config["q_lora_rank"] is None else positive_size(config, "q_lora_rank"),
         kv_lora_rank=positive_size(config, "kv_lora_rank"),
         qk_nope_head_dim=positive_size(config, "qk_nope_head_dim"),
-        qk_rope_head_dim=positive_size(config, "head_dim"),
+        qk_rope_head_dim=positive_size(config, "qk_rope_head_dim"),
         v_head_dim=positive_size(config, "v_head_dim"),
         rope_interleave=bool(config["rope_interleave"]),
     )
+
+
+def _with_experts(model_config: ModelConfig, config: Config) -> ModelConfig:
+    num_layers = model_config.num_hidden_layers
+    kinds = config.get("mlp_layer_types") or ["dense"] + ["sparse"] * (num_layers - 1)
+    if len(kinds) != num_layers or any(kind not in ("dense", "sparse") for kind in kinds):
+        raise ModelError("mlp_layer_types in config.json must give dense or sparse for each layer")
+    num_experts = positive_size(config, "n_routed_experts")
+    size = positive_size(config, "moe_intermediate_size")
+    experts = ExpertsConfig(
+        num_experts=num_experts,
+        intermediate_size=size,
+        router=sigmoid_router(config, num_experts, module="mlp.gate"),
+        activation=Activation.GELU if model_config.use_gelu else Activation.SILU,
+        shared=SharedExpertConfig("mlp.shared_experts", size * positive_size(config, "n_shared_experts")),
+    )
+    return with_experts(model_config, experts, is_sparse=lambda layer: kinds[layer] == "sparse")
 
 
 def _attention_scale(attention: LatentAttentionConfig, rope: Mapping[str, Any]) -> float:

@@ -1,4 +1,4 @@
-"""GLM-4.7-Flash: latent attention over a cache of latents, with each adapter's kv_b_proj folded away."""
+"""GLM-4.7-Flash: latent attention over a cache of latents, and experts behind a sigmoid router."""
 
 import json
 
@@ -16,7 +16,7 @@ from tests.support.models import TinyModel, prompt
 from tests.support.stack import SLOW_TRITON, TRITON, Stack
 from tests.support.threaded_shards import assert_shards_agree
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 
 ATTENTION = ["q_a_proj", "q_b_proj", "q_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
 USUAL = {
@@ -28,7 +28,12 @@ USUAL = {
     "qk_rope_head_dim": 10,
     "v_head_dim": 37,
     "rms_norm_eps": 0.05,  # far from that of the norms within attention
-    "mlp_layer_types": ["dense", "dense"],
+    "n_routed_experts": 12,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 21,
+    "experts_implementation": "eager",  # Transformers' default, a grouped GEMM, takes no odd sizes
 }
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
 # Every option the other way.
@@ -42,6 +47,12 @@ UNUSUAL = USUAL | {
     "attention_bias": True,
     "rope_interleave": False,
     "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
+    "mlp_layer_types": ["sparse", "dense"],
+    "n_routed_experts": 5,
+    "n_group": 1,
+    "topk_group": 1,
+    "n_shared_experts": 2,
+    "norm_topk_prob": False,
 }
 MODELS = {"usual": USUAL, "unusual": UNUSUAL}
 ADAPTERS = ("plain", "folded", "dora", "biased")
@@ -52,7 +63,7 @@ def models(tmp_path_factory):
     made = {name: TinyModel(tmp_path_factory.mktemp(name), "glm4_moe_lite", **MODELS[name]) for name in MODELS}
     for model in made.values():
         norms = sorted({name.split(".")[-2] for name, _ in model.base.named_parameters() if "norm" in name})
-        model.add_adapter("plain", targets=ATTENTION, strength=0.2)
+        model.add_adapter("plain", targets="all-linear", strength=0.2)
         model.add_adapter("folded", 20, targets=["kv_b_proj"])
         model.add_adapter("dora", 3, targets=ATTENTION, strength=0.2, use_dora=True, modules_to_save=norms)
         model.add_adapter("biased", 2, targets=ATTENTION, strength=0.2, lora_bias=True)
@@ -99,7 +110,15 @@ def test_three_shards_give_the_hidden_states_of_one(models, name, adapter, tmp_p
 
 @pytest.mark.parametrize("saved", [False, True])
 def test_qlora_matches_peft_on_bitsandbytes(tmp_path, saved):
-    even = USUAL | {"q_lora_rank": 32, "kv_lora_rank": 64, "v_head_dim": 32, "qk_nope_head_dim": 22}
+    even = USUAL | {
+        "moe_intermediate_size": 32,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 64,
+        "v_head_dim": 32,
+        "qk_nope_head_dim": 22,
+    }
+    if not saved:  # --quantize applies to routed experts too, and bitsandbytes in Transformers does not
+        even["mlp_layer_types"] = ["dense", "dense"]
     folder = TinyModel(tmp_path / "plain", "glm4_moe_lite", **even).folder
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     model = on_bitsandbytes(tmp_path, folder, quantization_config=config)
@@ -123,7 +142,7 @@ def test_an_activated_lora_is_refused_only_if_it_changes_kv_b_proj(models):
     model.add_adapter("folding", targets=ATTENTION, alora_invocation_tokens=[5, 6])
     model.add_adapter("before", targets=["q_b_proj", "kv_a_proj_with_mqa"], alora_invocation_tokens=[5, 6])
     stack = Stack(model, "cpu")
-    stack.prepare("before")
+    stack.assert_matches_peft([("before", [*prompt(20), 5, 6, *prompt(3)], 3)])
     with pytest.raises(AdapterError, match=r"alora_invocation_tokens .* kv_b_proj"):
         stack.prepare("folding")
 
@@ -144,6 +163,10 @@ def test_the_layer_for_multi_token_prediction_is_left_out_as_transformers_does(t
     [
         {"num_key_value_heads": 1},
         {"kv_lora_rank": None},
+        {"n_group": 5},
+        {"topk_group": 5},
+        {"num_experts_per_tok": 7},
+        {"scoring_func": "softmax"},
         {"mlp_layer_types": ["dense", "hashed"]},
         {"rope_parameters": {"partial_rotary_factor": 0.4}},
     ],

@@ -15,7 +15,7 @@ from lorafleet_shard.kernels.triton.plan import Plan
 from lorafleet_shard.kernels.workspace import Workspace
 
 MIN_DOT_SIZE = 16  # the shortest side of a tile that `tl.dot` takes
-KEY_TILE = 64  # the rows of B that `fold_key_lora` takes at a time
+KEY_TILE_BYTES = 128  # of each query, that `fold_key_lora` takes at a time
 VALUE_TILE = 128  # the most columns that one program of `fold_value_lora` writes
 
 
@@ -60,7 +60,7 @@ class LatentAttentionLauncher:
             latent_attention.fold_key_lora[heads, self.workspace.pool.layout.columns(latent_size), self.plan.lanes](
                 contents, folded, *self._lora_arguments(),
                 HEADS=heads, KEY=key_size, VALUE=value_size, LATENT=latent_size, ROPE=rope_size,
-                TILE=KEY_TILE, **self._lora_options(),
+                TILE=KEY_TILE_BYTES // contents.itemsize, **self._lora_options(),
             )  # fmt: skip
 
     def _attend(self, folded: Tensor) -> Tensor:
