@@ -20,6 +20,7 @@ DETOKENIZE = "detokenize"
 
 # What a field changes, as the routes whose result depends on that.
 ANSWER = (CHAT, COMPLETIONS, LORAX)
+OPENAI_ANSWER = (CHAT, COMPLETIONS)  # what it includes beside the text; LoRAX's answer has no place for that
 PROMPT = (*ANSWER, TOKENIZE)
 MODEL = (*PROMPT, DETOKENIZE)
 TEMPLATE = (CHAT, TOKENIZE)
@@ -43,8 +44,9 @@ ROWS = [
     Row("adapter_source", MODEL, ("local", "hub")),
     Row("api_token", MODEL, ("",), "The server fetches adapters with its own credentials"),
     # The prompt
-    Row("prompt", (CHAT, COMPLETIONS, TOKENIZE), ("",)),
-    Row("messages tools", PROMPT, ([],)),
+    Row("prompt", (COMPLETIONS, TOKENIZE)),
+    Row("messages", TEMPLATE),
+    Row("tools", PROMPT, ([],)),
     Row("tokens", (DETOKENIZE,)),
     Row("add_special_tokens", PROMPT, (True,)),
     Row("truncate_prompt_tokens", PROMPT, (), "LoRAX's name is `truncate`"),
@@ -55,17 +57,16 @@ ROWS = [
     Row("suffix", PROMPT, ("",), "Write the model's own fill-in-the-middle tokens into the prompt"),
     Row("prompt_embeds", PROMPT, (), "Send text or token ids"),
     # Sampling and length
-    Row("max_tokens max_completion_tokens", ANSWER, (), "LoRAX's name is `max_new_tokens`"),
-    Row("n", ANSWER, (1,)),
+    Row("max_tokens max_completion_tokens", ANSWER, (), "LoRAX's name is `max_new_tokens`, which wins"),
+    Row("n", OPENAI_ANSWER, note="LoRAX's routes give one answer"),
     Row("best_of", ANSWER, (1,), "Ask for `n` choices with `logprobs`, and pick the best"),
-    Row("ignore_eos", ANSWER, (False,), "LoRAX's name is `ignore_eos_token`"),
-    Row("ignore_eos_token", ANSWER),
+    Row("ignore_eos ignore_eos_token", ANSWER),
     Row("use_beam_search", ANSWER, (False,), "There is no beam search"),
     Row("length_penalty", ANSWER, (1,), "There is no beam search"),
     Row("watermark watermarking", ANSWER, (False,), "There are no watermarks"),
     Row("repetition_detection", ANSWER, ({},), "Use a penalty and `max_tokens`"),
     Row("thinking_token_budget", ANSWER, (-1,), "Use `reasoning_effort` or `max_tokens`"),
-    Row("verbosity", ANSWER, ("medium",), "Ask in the prompt"),
+    Row("verbosity", NOTHING, note="It is a hint to OpenAI's own models, so ask in the prompt"),
     Row("logits_processors", ANSWER, ([],), "There are no plug-ins"),
     Row("vllm_xargs", ANSWER, ({},), "There are no plug-ins"),
     # Structured output
@@ -108,12 +109,12 @@ ROWS = [
     Row("function_call", ANSWER, ("none", "auto"), "Use `tool_choice`"),
     Row("web_search_options", ANSWER, (), "The server runs no tools itself"),
     # What the answer includes
-    Row("logprobs", ANSWER, (False,), "LoRAX's name is `return_k_alternatives`"),
-    Row("top_logprobs", ANSWER, (0,), "A completion takes the number in `logprobs`"),
-    Row("echo return_token_ids return_tokens_as_token_ids", ANSWER, (False,)),
+    Row("logprobs", OPENAI_ANSWER, note="LoRAX's name is `return_k_alternatives`"),
+    Row("top_logprobs", (CHAT,), note="A completion takes the number in `logprobs`"),
+    Row("echo return_token_ids return_tokens_as_token_ids", OPENAI_ANSWER, (False,)),
     Row("return_token_strs", (TOKENIZE,)),
-    Row("prompt_logprobs", ANSWER, (), "Ask for a completion with `echo` and `logprobs`"),
-    Row("logprob_token_ids", ANSWER, ([],), "Ask for the likeliest alternatives with `logprobs`"),
+    Row("prompt_logprobs", OPENAI_ANSWER, (), "Ask for a completion with `echo` and `logprobs`"),
+    Row("logprob_token_ids", OPENAI_ANSWER, ([],), "Ask for the likeliest alternatives with `logprobs`"),
     Row("return_prompt_text", ANSWER, (False,), "Send `prompt_token_ids` from `return_token_ids` to `/detokenize`"),
     Row("include_reasoning", ANSWER, (True,), "Only a chat's reasoning is told from its text"),
     Row("modalities", ANSWER, (["text"],), "Answers are text"),

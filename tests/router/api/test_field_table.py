@@ -99,7 +99,7 @@ def test_each_route_refuses_or_ignores_what_the_table_says(body):
     ("body", "fields", "path"),
     [
         (ChatBody, {"moderation": {"model": "m", "policy": {"input": {"mode": "block"}}}}, "moderation"),
-        (ChatBody, {"verbosity": "low"}, "verbosity"),
+        (Parameters, {"model": "a"}, "model"),
         (ChatBody, {"tools": [*TOOLS, {"type": "custom", "custom": {"name": "c"}}]}, "tools.custom"),
         (ChatBody, {"tool_choice": {"type": "custom", "custom": {"name": "c"}}}, "tool_choice.custom"),
         (ChatBody, {"response_format": {"type": "structural_tag", "format": {}}}, "response_format.format"),
@@ -111,6 +111,26 @@ def test_each_route_refuses_or_ignores_what_the_table_says(body):
 def test_a_field_that_would_change_the_result_is_refused_by_name(body, fields, path):
     with pytest.raises(RequestError, match=f"^{path} is not supported"):
         parse(SMALLEST[body] | fields, body)
+
+
+@pytest.mark.parametrize(
+    ("body", "fields"),
+    [
+        (ChatBody, {"verbosity": "low", "prompt": "Hello"}),
+        (CompletionBody, {"top_logprobs": 5, "messages": HELLO}),
+        (Parameters, {"n": 2, "logprobs": 5, "top_logprobs": 5, "echo": True, "stream": True}),
+    ],
+)
+def test_a_hint_or_another_routes_field_that_leaves_the_text_alone_is_ignored(body, fields):
+    assert parse(SMALLEST[body] | fields, body) == parse(SMALLEST[body], body)
+
+
+def test_loraxs_routes_take_other_names_for_the_length_and_their_own_wins():
+    def params(**parameters):
+        return GenerateBody("Hello", parse(parameters, Parameters)).request(stream=False).params
+
+    assert params(max_tokens=5, ignore_eos=True) == params(max_new_tokens=5, ignore_eos_token=True) != params()
+    assert params(max_completion_tokens=5) == params(max_new_tokens=5, max_tokens=9) == params(max_new_tokens=5)
 
 
 def test_a_whole_chat_body_can_be_tokenized():

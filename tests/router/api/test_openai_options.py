@@ -202,8 +202,8 @@ def test_a_required_call_goes_to_an_allowed_tool(client):
 
 
 def test_the_table_of_fields_holds_on_the_other_routes(server):
-    status, answer = server.call("/generate", {"inputs": "Hello", "parameters": {"max_tokens": 1}})
-    assert (status, "max_new_tokens" in answer["error"]) == (422, True)
+    status, answer = server.call("/generate", {"inputs": "Hello", "parameters": {"model": "a"}})
+    assert (status, "adapter_id" in answer["error"]) == (422, True)
     assert server.call("/tokenize", {"messages": HELLO, "chat_template": ""})[1]["error"]["param"] == "chat_template"
     cut = {"prompt": "the lazy dog", "truncate_prompt_tokens": 1, "truncation_side": "right"}
     assert server.call("/tokenize", cut)[1]["tokens"] == [BOS]

@@ -40,12 +40,15 @@ class Parameters(SamplingFields):  # type: ignore[misc, valid-type]
     adapter_source: fields.AdapterSource | None = None
     merged_adapters: fields.MergedAdapters | None = None
     max_new_tokens: Positive | None = None
+    max_completion_tokens: Positive | None = None  # these two are OpenAI's names for max_new_tokens
+    max_tokens: Positive | None = None
     best_of: Positive | None = None
     do_sample: bool | None = None
     top_k: Positive | None = None
     seed: Annotated[int, msgspec.Meta(ge=0)] | None = None
     logit_bias: dict[fields.TokenId, float] | None = None
     ignore_eos_token: bool | None = None
+    ignore_eos: bool | None = None  # vLLM's name for ignore_eos_token
     return_full_text: bool | None = None
     truncate: Positive | None = None
     details: bool | None = None
@@ -83,14 +86,14 @@ class GenerateBody(msgspec.Struct):
             given,
             SamplingFields,
             n=best_of,
-            max_tokens=given.max_new_tokens,
+            max_tokens=given.max_new_tokens or given.max_completion_tokens or given.max_tokens,
             temperature=given.temperature if given.is_sampling else 0,
             constraint=given.response_format.constraint() if given.response_format else None,
             logprobs=(given.return_k_alternatives or 0) if needs_logprobs else None,
             echo=given.decoder_input_details,
             logit_bias={int(token): bias for token, bias in (given.logit_bias or {}).items()},
             include_stop_str_in_output=given.include_stop_str_in_output is not False,
-            ignore_eos=given.ignore_eos_token,
+            ignore_eos=given.ignore_eos_token or given.ignore_eos,
             truncate_prompt_tokens=given.truncate,
         )
         return Request(
