@@ -20,6 +20,7 @@ from typing import Any, Literal, NamedTuple
 MAX_N = 128
 MAX_LISTED_TOKENS = 1024  # in an option that lists token ids, such as logit_bias
 MAX_ALLOWED_TOKENS = 1 << 19  # more than any vocabulary has, since users forbid a few tokens by allowing all others
+AS_MANY_AS_FIT = -1  # for truncate_prompt_tokens; admission replaces it with the number
 NO_BIAS: Mapping[int, float] = MappingProxyType({})  # a bias is given by token id
 
 
@@ -101,7 +102,12 @@ class SamplingParams:
     # Reports the prompt's tokens too, with their logprobs if those are asked for. max_tokens may then be 0.
     echo: bool = option(False, applied_by="router")
     # Shortens the prompt to this many tokens, by cutting off its start ("left") or its end ("right").
-    truncate_prompt_tokens: int | None = option(None, "at least 1", lambda tokens: tokens >= 1, applied_by="router")
+    truncate_prompt_tokens: int | None = option(
+        None,
+        "at least 1, or -1 for as many as fit",
+        lambda tokens: tokens >= 1 or tokens == AS_MANY_AS_FIT,
+        applied_by="router",
+    )
     truncation_side: Literal["left", "right"] = option(
         "left", "left or right", lambda side: side in ("left", "right"), applied_by="router"
     )

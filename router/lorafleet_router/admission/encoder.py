@@ -17,6 +17,7 @@ from lorafleet_router.config import Settings
 from lorafleet_router.errors import RequestError
 from lorafleet_router.executor.executor import Executor
 from lorafleet_router.request import Chat, Prompt, Request, Tenant
+from lorafleet_router.sampling_params import AS_MANY_AS_FIT
 from lorafleet_router.text import lark, prompts
 from lorafleet_router.text.answer.reasoning import Reasoning, reasoning_of
 from lorafleet_router.text.chat_config import ChatConfig
@@ -59,7 +60,7 @@ class PromptEncoder:
         """A request with many prompts takes a turn for each few of them, so that others get in between."""
         params = request.params
         limits.check_option_tokens(params, chat_config.vocab)
-        rendered = await self._render_chats(request, chat_config, tenant)
+        rendered = await self._render_chats(self._with_prompt_length(request), chat_config, tenant)
         in_thread = partial(self._threads.run, tenant=tenant.name, model=_queue_name(request))
 
         def encode_batch(batch: list[Prompt]) -> tuple[Tokenizer, list["array[int]"]]:
@@ -87,7 +88,7 @@ class PromptEncoder:
 
     async def run(self, work: TokenWork[T], request: Request, chat_config: ChatConfig, tenant: Tenant) -> T:
         """Runs `work` on a thread, with the tokenizer of the request's model."""
-        rendered = await self._render_chats(request, chat_config, tenant)
+        rendered = await self._render_chats(self._with_prompt_length(request), chat_config, tenant)
         return await self._threads.run(
             lambda: work(rendered, chat_config, self._tokenizer_of(chat_config)),
             size=sum(map(len, rendered.prompts)),
@@ -97,6 +98,14 @@ class PromptEncoder:
 
     def _tokenizer_of(self, chat_config: ChatConfig) -> Tokenizer:
         return self._tokenizer.with_tokens(chat_config.added_tokens)
+
+    def _with_prompt_length(self, request: Request) -> Request:
+        """If the prompt is to be cut to what fits beside its answer, the request with that number of tokens."""
+        params = request.params
+        if params.truncate_prompt_tokens != AS_MANY_AS_FIT:
+            return request
+        room = min(self._executor.budget.max_input, self._executor.capacity.context - (params.max_tokens or 1))
+        return replace(request, params=replace(params, truncate_prompt_tokens=max(1, room)))
 
     async def _render_chats(self, request: Request, chat_config: ChatConfig, tenant: Tenant) -> Request:
         """The request with a text in place of its chat, if it has one. A chat is always a request's only prompt."""

@@ -53,11 +53,10 @@ def encode(
     frame = chat_config.text_frame if special else None
     special = special and frame is None  # an adapter's own frame replaces the tokens that the base's tokenizer adds
     if truncate and truncate <= limit:
-        encode_part = tokenizer.encode_start if keeps_start else tokenizer.encode_end
         if frame is None:
-            return encode_part(prompt, special, truncate)
-        room = truncate - len(frame.before) - len(frame.after)
-        return frame.around(encode_part(prompt, special, room) if room > 0 else [])[:truncate]
+            return tokenizer.encode_truncated(prompt, special, truncate, keeps_start)
+        room = max(0, truncate - len(frame.before) - len(frame.after))
+        return frame.around(tokenizer.encode_truncated(prompt, special, room, keeps_start))[:truncate]
     ids = tokenizer.encode(prompt, special, limit)
     return ids if ids is None or frame is None else frame.around(ids)
 

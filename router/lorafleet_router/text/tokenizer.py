@@ -99,27 +99,23 @@ class Tokenizer:
                 return None
             size *= 2
 
-    def encode_start(self, text: str, add_special_tokens: bool, count: int) -> list[int]:
-        """The first `count` tokens, or all if there are fewer."""
+    def encode_truncated(self, text: str, add_special_tokens: bool, count: int, keeps_start: bool) -> list[int]:
+        """At most `count` tokens of the text's start or end. As in Transformers, those added around it stay."""
         size = FIRST_SAMPLE_CHARACTERS * count + 1024
-        while True:  # encodes ever more of the text's start, until that has enough tokens or is all of it
-            ids: list[int] = self.encode_with_offsets(text[:size], add_special_tokens).ids
-            if len(ids) > count + CUT_MARGIN_TOKENS or size >= len(text):
-                return ids[:count]
-            size *= 2
-
-    def encode_end(self, text: str, add_special_tokens: bool, count: int) -> list[int]:
-        """At most `count` tokens: any that the tokenizer puts first, and then the text's last."""
-        size = FIRST_SAMPLE_CHARACTERS * count + 1024
-        while True:  # encodes ever more of the text's end, until that has enough tokens or is all of it
-            encoding = self.encode_with_offsets(text[-size:], add_special_tokens)
+        while True:  # encodes ever more of the text, until that has enough tokens or is all of it
+            encoding = self.encode_with_offsets(text[:size] if keeps_start else text[-size:], add_special_tokens)
             if len(encoding.ids) > count + CUT_MARGIN_TOKENS or size >= len(text):
                 break
             size *= 2
         ids: list[int] = encoding.ids
-        leading_special = min(count, [*encoding.special_tokens_mask, 0].index(0))
-        tail_start = max(leading_special, len(ids) - (count - leading_special))
-        return ids[:leading_special] + ids[tail_start:]
+        is_added = encoding.special_tokens_mask
+        if all(is_added):
+            return ids[:count]
+        start = is_added.index(0)
+        stop = len(ids) - is_added[::-1].index(0)
+        room = max(0, count - start - (len(ids) - stop))
+        kept = ids[start:stop][:room] if keeps_start else ids[max(start, stop - room) : stop]
+        return [*ids[:start], *kept, *ids[stop:]][:count]
 
     def encode_with_offsets(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding | Encoding:
         """With each token's offsets, in characters."""

@@ -109,6 +109,10 @@ def test_a_prompt_can_be_cut_on_either_side_or_go_without_special_tokens(tiny, s
     assert ids(whole, truncate_prompt_tokens=7) == whole[-7:]
     for form in (text, whole):
         assert ids(form, truncate_prompt_tokens=7, truncation_side="right") == whole[:7]
+    assert ids(text, truncate_prompt_tokens=-1) == whole[:1] + whole[-2046:]  # the context is 2,048
+    assert server.call("/tokenize", {"prompt": text, "truncate_prompt_tokens": -1})[1]["count"] == 2047
+    stream = server.stream(None, whole, 2040, truncate_prompt_tokens=-1)  # refused, unless it leaves that much room
+    stream.read(1).close()
     assert ids(whole[:9], truncation_side="right") == whole[:9]
     assert ids("the dog", truncate_prompt_tokens=99) == tiny.tokenizer.encode("the dog")
     assert ids("the dog", add_special_tokens=False) == tiny.tokenizer.encode("the dog", add_special_tokens=False)

@@ -1,6 +1,8 @@
 """An adapter's own tokenizer files, from its folder through the loader to a prompt's tokens, against Transformers."""
 
+import copy
 import json
+from itertools import product
 
 import pytest
 import transformers
@@ -70,6 +72,16 @@ def test_a_text_gets_the_special_tokens_of_the_adapters_tokenizer(tiny, read, na
     for own.truncation_side in ("left", "right"):
         params = SamplingParams(truncate_prompt_tokens=4, truncation_side=own.truncation_side)
         assert tokens(model, params=params) == own.encode(TEXT, truncation=True, max_length=4)
+
+
+@pytest.mark.parametrize("name", POST_PROCESSORS)
+def test_truncation_keeps_the_special_tokens_that_the_bases_tokenizer_adds(tiny, name):
+    own = copy.deepcopy(tiny.tokenizer)
+    own.backend_tokenizer.post_processor = POST_PROCESSORS[name]
+    tokenizer = Tokenizer(copy.deepcopy(own.backend_tokenizer))
+    for own.truncation_side, text, length in product(("left", "right"), ("", TEXT, TEXT * 500), (3, 4, 99)):
+        ids = tokenizer.encode_truncated(text, True, length, keeps_start=own.truncation_side == "right")
+        assert ids == own.encode(text, truncation=True, max_length=length)
 
 
 def test_add_bos_token_counts_only_without_a_tokenizer_json(tiny, read):
