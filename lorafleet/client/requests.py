@@ -172,9 +172,12 @@ def _whole(value: Any) -> Any:
 
 
 def _message(message: Fields) -> api.Message:
+    for name in ("audio", "images"):
+        if message.get(name):
+            raise InvalidRequestError(f"a message has {name}, but the server takes only text", "messages")
     content = message.get("content") or message.get("refusal") or ""
     if not isinstance(content, str):
-        content = "\n".join(part["refusal" if part.get("type") == "refusal" else "text"] for part in content)
+        content = "\n".join(map(_text_of_part, content))
     calls = message.get("tool_calls") or ()
     if not calls and message.get("function_call"):  # OpenAI's older form of a call
         calls = [{"function": message["function_call"]}]
@@ -187,6 +190,15 @@ def _message(message: Fields) -> api.Message:
         tool_call_id=message.get("tool_call_id"),
         reasoning_content=next((text for text in reasonings if text is not None), None),
     )
+
+
+def _text_of_part(part: Mapping[str, str]) -> str:
+    kind = part.get("type", "text")
+    if kind == "refusal":
+        return part["refusal"]
+    if "text" not in part:
+        raise InvalidRequestError(f"a part of type {kind!r} has no text, and the server takes only text", "messages")
+    return part["text"]
 
 
 def _tool_call(call: ToolCall | Fields) -> api.ToolCall:

@@ -3,11 +3,11 @@
 /openapi.json publishes the name and the docstring of each class here, so those are written for users of the API.
 """
 
-from typing import Literal, Required, TypedDict
+from typing import Any, Required, TypedDict
 
 import msgspec
 
-from lorafleet_router.errors import RequestError
+from lorafleet_router.errors import RequestError, quoted
 from lorafleet_router.request import Chat, Json
 
 # The schema of a function's result, under the names that Transformers' get_json_schema and Gemma's templates use.
@@ -47,11 +47,13 @@ class ToolCall(msgspec.Struct):
 class ContentPart(msgspec.Struct):
     """One part of a message's content: a `text`, or an assistant's `refusal`. Images and audio are not supported."""
 
-    type: Literal["text", "refusal"]
+    type: str
     text: str | None = None
     refusal: str | None = None
 
     def plain(self) -> Json:
+        if self.type not in ("text", "refusal"):
+            raise _not_text(f"a part of type {quoted(self.type)}")
         text = getattr(self, self.type)
         if text is None:
             raise RequestError(400, f"a part of type {self.type} needs the field {self.type}", "messages")
@@ -74,10 +76,14 @@ class Message(msgspec.Struct):
     reasoning: str | None = None
     thinking: str | None = None
     refusal: str | None = None
-    audio: None = None  # declared so that a spoken answer is refused, and does not become an empty turn
+    # These are declared so that they are refused. The model would otherwise answer without having seen them.
+    audio: Any = None
+    images: Any = None
 
     def plain(self) -> Json:
         """The message as plain data, without the optional fields that are empty."""
+        if self.audio or self.images:
+            raise _not_text("audio" if self.audio else "images")
         if self.content is None and self.role != "assistant":
             raise RequestError(400, "only an assistant's message may have no content", "messages")
         content = [part.plain() for part in self.content] if isinstance(self.content, list) else self.content
@@ -93,6 +99,11 @@ class Message(msgspec.Struct):
         }
         given = {key: value for key, value in optional.items() if value is not None}
         return {"role": self.role, "content": content or "", **given}
+
+
+def _not_text(what: str) -> RequestError:
+    message = f"a message has {what}, but this server takes only text; leave it out, or send a part of type 'text'"
+    return RequestError(400, message, "messages", "unsupported_parameter")
 
 
 def make_chat(

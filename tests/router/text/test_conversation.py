@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from lorafleet.client import requests as client_requests
+from lorafleet.client.errors import InvalidRequestError
 from lorafleet_router.errors import RequestError
 from lorafleet_router.text.conversation import ConversationError
 from tests.support.chats import prompt_of
@@ -122,7 +124,17 @@ def test_tools_that_a_template_never_shows_are_warned_of_once_for_each_model(cap
         assert caplog.text.count("'no-tools' does not show them") == (template == TWO_ROLES)
 
 
-@pytest.mark.parametrize("fields", [{"audio": {"id": "a"}}, {"content": [{"type": "image_url", "image_url": {}}]}])
-def test_what_is_not_text_is_refused(fields):
-    with pytest.raises(RequestError, match=r"messages\[1\]"):
-        prompt_of(ANY_ROLE, [USER, {"role": "assistant", **fields}])
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        ({"audio": {"id": "a"}}, "audio"),
+        ({"images": ["aGk="]}, "images"),
+        ({"content": [{"type": "text", "text": "See"}, {"type": "image_url", "image_url": {}}]}, "'image_url'"),
+        ({"content": [{"type": "input_audio", "input_audio": {}}]}, "'input_audio'"),
+    ],
+)
+def test_what_is_not_text_is_refused_by_name(fields, name):
+    with pytest.raises(RequestError, match=f"{name}.* takes only text"):
+        prompt_of(ANY_ROLE, [USER | fields])
+    with pytest.raises(InvalidRequestError, match=f"{name}.* takes only text"):
+        client_requests.chat([USER | fields], {})
