@@ -73,7 +73,8 @@ class AdapterService:
 
     async def describe_all(self) -> AdapterStates:
         listed = await self.list_names(OPERATOR)  # first, as requests change the registry meanwhile
-        return self._traffic.describe_many(with_names(listed, self._traffic.names_in_use()))
+        in_use = self._traffic.names_in_use(is_listing_whole=not self.listing.problems)
+        return self._traffic.describe_many(with_names(listed, in_use))
 
     def track_request(
         self, model: str | Blend | None, tenant: Tenant, choices: int

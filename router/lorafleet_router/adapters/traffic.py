@@ -8,13 +8,14 @@ from itertools import chain
 from typing import NamedTuple
 
 from lorafleet_router.adapters.registry import AdapterRegistry, ResolvedAdapter
+from lorafleet_router.errors import INVALID_CHAT_TEMPLATE
 from lorafleet_router.request import Json
 from lorafleet_router.scheduler.core import Scheduler
 from lorafleet_router.scheduler.sequence import Sequence
 
 MAX_RECORDS = 16384
-# Failures that may be the adapter's fault although its files were accepted, as when its chat template raises an error.
-SUSPECT_CAUSES = ("invalid_request", "generation_failed", "internal")
+# Failures that may be the adapter's fault although its files were accepted. A client cannot bring these about.
+SUSPECT_CAUSES = (INVALID_CHAT_TEMPLATE, "generation_failed", "internal")
 
 
 @dataclass
@@ -23,7 +24,7 @@ class AdapterRecord:
 
     requests: int = 0  # requests for tokens that have ended
     failures: int = 0  # among those
-    latest_failure: str = ""  # the cause, if the latest request failed with one of SUSPECT_CAUSES
+    latest_failure: str = ""  # one of SUSPECT_CAUSES, until a later request succeeds
     error: str | None = None  # why the adapter itself could not be had
     digest: str | None = None  # of the current version, at its last use
 
@@ -40,7 +41,7 @@ class UsedNames(NamedTuple):
     """Within each kind, names with open requests come first, and then those that were used last."""
 
     broken: list[str]  # they have an error of their own
-    failed: dict[str, str]  # their latest request failed, with this cause
+    failed: dict[str, str]  # a request failed with this one of SUSPECT_CAUSES, and none has succeeded since
     others: list[str]
 
 
@@ -119,7 +120,8 @@ class AdapterTraffic:
         if not record:
             return False
         record.requests += 1
-        record.latest_failure = failure if failure in SUSPECT_CAUSES else ""
+        if not failure or failure in SUSPECT_CAUSES:
+            record.latest_failure = failure
         if failure:
             record.failures += 1
         return True
@@ -140,9 +142,10 @@ class AdapterTraffic:
 
     # Reports
 
-    def names_in_use(self) -> set[str]:
-        """The names that are pinned, or that requests have used and that are still on disk."""
-        return {*self._registry.pinned_names, *(name for name in self._records if self._current(name))}
+    def names_in_use(self, is_listing_whole: bool) -> set[str]:
+        """The names to show beside the listed ones. A used one that a whole listing lacks has been deleted."""
+        used = (name for name in self._records if not is_listing_whole or self._may_be_unlisted(name))
+        return {*self._registry.pinned_names, *filter(self._current, used)}
 
     def used_names(self, listed: Container[str] | None) -> UsedNames:
         """The names that requests have used. With all that the sources have `listed`, deleted ones are left out."""

@@ -19,7 +19,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from lorafleet_router.errors import RequestError
+from lorafleet_router.errors import INVALID_CHAT_TEMPLATE, RequestError
 from lorafleet_router.fair_semaphore import FairSemaphore, outlast_caller
 from lorafleet_router.text.chat_config import ChatConfig
 from lorafleet_router.text.template_pool import OverLimit, TemplatePool, WorkerLost
@@ -113,7 +113,7 @@ class ChatRenderer:
         source, messages, *_ = arguments
         if len(source) > MAX_TEMPLATE_LENGTH:
             message = f"the chat template has {len(source):,} characters, over the limit of {MAX_TEMPLATE_LENGTH:,}"
-            raise RequestError(400, message, "model")
+            raise RequestError(400, message, "model", INVALID_CHAT_TEMPLATE)
         data = pickle.dumps(arguments)
         job = _Job(
             source=source,
@@ -134,7 +134,8 @@ class ChatRenderer:
                 400, f"{_over_limit(job.full_cpu_seconds)} for this conversation; shorten it", "messages"
             )
         if reply.error:
-            raise RequestError(400, reply.error, reply.field)
+            code = INVALID_CHAT_TEMPLATE if reply.field == "model" else None
+            raise RequestError(400, reply.error, reply.field, code)
         return reply.text
 
     async def probe(self) -> None:
@@ -183,7 +184,7 @@ class ChatRenderer:
     def _check_not_refused(self, job: _Job) -> None:
         if self._refused.get(hash(job.source)):
             message = f"{_over_limit(CPU_SECONDS)} even for one short message; repair it, or use /v1/completions"
-            raise RequestError(400, message, "model")
+            raise RequestError(400, message, "model", INVALID_CHAT_TEMPLATE)
 
 
 def _over_limit(cpu_seconds: float) -> str:

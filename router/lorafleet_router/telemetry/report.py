@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal
 
-from lorafleet_router.errors import INTERNAL_ERROR, RequestError
+from lorafleet_router.errors import INTERNAL_ERROR, INVALID_CHAT_TEMPLATE, RequestError
 from lorafleet_router.request import Blend, Tenant
 
 Period = tuple[float, float]  # a beginning and an end, on the monotonic clock
 NEVER: Period = (0, 0)
 
 # The causes of failure that metrics tell apart: an error's code if it is one of these, or else by its status.
-BY_CODE = ("invalid_adapter", "adapter_unavailable", "queue_timeout")
+BY_CODE = ("invalid_adapter", INVALID_CHAT_TEMPLATE, "adapter_unavailable", "queue_timeout")
 BY_STATUS = {
     400: "invalid_request",
     401: "unauthorized",

@@ -65,7 +65,9 @@ def _render(source: str, messages: list[Message], variables: Mapping[str, Any]) 
     except MemoryError:
         raise
     except Exception as error:  # a template is a program, and can raise anything
-        raise ConversationError(f"the chat template failed: {error!r}"[:1000]) from None
+        works = any(profile_of(source, with_tools).shows_greeting for with_tools in (False, True))
+        field = "messages" if works else "model"
+        raise ConversationError(f"the chat template failed: {error!r}"[:1000], field) from None
 
 
 def _render_unfinished(source: str, messages: list[Message], variables: Mapping[str, Any]) -> str:

@@ -54,6 +54,10 @@ class TemplateProfile:
         return self._forms(role if role in ("system", "assistant", "tool") else "user")
 
     @cached_property
+    def shows_greeting(self) -> bool:
+        return FIRST in self._render([self._message("user", FIRST)])
+
+    @cached_property
     def knows_developer(self) -> bool:
         """A template that prints any role under its name does not know this one."""
         messages = [self._message("developer", FIRST), self._message("user")]

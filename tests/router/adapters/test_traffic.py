@@ -84,10 +84,17 @@ def test_a_name_that_is_no_longer_listed_is_left_out_unless_it_still_matters(tra
     assert traffic.used_names(listed=set()).broken == ["org/gated"]
 
 
-def test_an_overloaded_server_makes_no_adapter_a_failing_one(traffic):
+def test_a_cached_adapter_is_shown_unless_a_whole_listing_could_have_named_it(traffic):
+    assert traffic.names_in_use(is_listing_whole=True) == {"org/remote"}
+    assert traffic.names_in_use(is_listing_whole=False) == {"one", "copy", "org/local", "org/remote"}
+
+
+@pytest.mark.parametrize("cause", ["overloaded", "invalid_request"])
+def test_load_or_a_clients_mistake_neither_makes_an_adapter_a_failing_one_nor_clears_it(traffic, cause):
     traffic.count_request("one", "generation_failed")
-    traffic.count_request("copy", "overloaded")
+    traffic.count_request("one", cause)
+    traffic.count_request("copy", cause)
     assert traffic.used_names(listed=None).failed == {"one": "generation_failed"}
     traffic.count_request("one", "")
     assert traffic.used_names(listed=None).failed == {}
-    assert [state["errors"] for state in traffic.describe(["one", "copy"])] == [1, 1]
+    assert [state["errors"] for state in traffic.describe(["one", "copy"])] == [2, 1]

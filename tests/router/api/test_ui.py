@@ -279,13 +279,16 @@ def test_requests_are_counted_by_name_and_not_by_weights(page, fleet, model):
     assert busy() == {}
 
 
-def test_failing_adapters_come_first_and_the_filter_ignores_case_and_outer_spaces(page, fleet):
+def test_failing_adapters_come_first_and_the_filter_ignores_case_and_outer_spaces(page, fleet, model):
     """`zz-Wrong` is last by name, and was used before 500 others."""
-    assert fleet.call("/v1/completions", body("copy-499", prompt(9), 20000), ADMIN)[0] == 400
+    assert fleet.call("/v1/completions", body("copy-499", prompt(9), 20000), ADMIN)[0] == 400  # the client's mistake
+    (model.copy_adapter("other", "mumbler") / "chat_template.jinja").write_text("{% if")
+    chat = {"model": "mumbler", "messages": [{"role": "user", "content": "Hi"}]}
+    assert fleet.call("/v1/chat/completions", chat, ADMIN)[0] == 400
+    expect(cells(page, "mumbler").last).to_have_text("A request failed: invalid_chat_template")
     expect(page.locator("#failing")).to_have_text("2 adapters failing")
-    assert row_names(page).all_text_contents()[:2] == ["zz-Wrong", "copy-499"]
-    expect(cells(page, "copy-499").last).to_have_text("Its latest request failed: invalid_request")
-    use(fleet, "copy-499")
+    assert row_names(page).all_text_contents()[:2] == ["zz-Wrong", "mumbler"]
+    use(fleet, "mumbler")
     expect(page.locator("#failing")).to_have_text("1 adapter failing")
     expect(page.locator("#note")).to_have_text(re.compile(r"^3\d\d more; filter to find them.$"))
     for typed, found in (("  zZ-wRONG ", ["zz-Wrong"]), ("UNUSED ", ["an-unused-one"]), ("<IMG", [MARKUP]), ("?", [])):
@@ -311,6 +314,7 @@ def test_new_adapters_appear_and_deleted_ones_go(page, fleet, model):
     for name in names:
         shutil.rmtree(model.adapters / name)
     expect(page.locator("#adapters tr, #names option")).to_have_count(0)
+    assert "fresh" not in json.dumps(fleet.call("/v1/adapters", headers=ADMIN)[1])
 
 
 def test_long_names_and_errors_can_be_read_on_a_phone(page):

@@ -60,6 +60,21 @@ def test_a_turn_that_is_read_in_no_known_form_is_refused():
         prompt_of("{% for m in messages %}[{{ m.value }}]{% endfor %}", [USER])
 
 
+@pytest.mark.parametrize(
+    ("template", "field"),
+    [
+        ("{% if", "model"),
+        ("{{ absent.name }}" + ANY_ROLE, "model"),
+        ("{{ raise_exception('no') if messages | length > 1 }}" + ANY_ROLE, "messages"),
+        ("{{ tools | length }}" + ANY_ROLE, "messages"),
+    ],
+)
+def test_a_failure_is_blamed_on_the_model_only_if_a_greeting_fails_too(template, field):
+    with pytest.raises(ConversationError, match="the chat template failed") as failure:
+        prompt_of(template, [USER, USER])
+    assert failure.value.field == field
+
+
 def test_an_empty_message_loses_nothing_by_being_left_out():
     assert prompt_of(TWO_ROLES, [message("system", ""), USER]) == "Hi;"
 

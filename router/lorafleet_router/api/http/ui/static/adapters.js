@@ -53,7 +53,7 @@ function group(row) {
 }
 
 function lastError(row) {
-  return row.last_error ?? (row.latest_failure ? `Its latest request failed: ${row.latest_failure}` : "");
+  return row.last_error ?? (row.latest_failure ? `A request failed: ${row.latest_failure}` : "");
 }
 
 function tableRow(row) {
