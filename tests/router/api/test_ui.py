@@ -35,7 +35,10 @@ expect.set_options(timeout=30_000)
 def browser():
     chromium = tool("chromium")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
+        # Without a GPU, Chromium would emulate one, which takes CPU time.
+        yield playwright.chromium.launch(
+            executable_path=chromium, args=["--disable-gpu", "--disable-software-rasterizer"]
+        )
 
 
 @pytest.fixture(scope="module")
@@ -67,11 +70,18 @@ def fleet(model):
         yield fleet
 
 
-@pytest.fixture
-def open_tab(browser):
-    """Opens tabs of one window. None may raise an error, break a rule of its policy, or ask any other server."""
+@pytest.fixture(scope="module")
+def window(browser):
+    """Tests can share it, since the page stores nothing."""
     window = browser.new_context()
     window.add_init_script(QUICK_TIMERS)
+    window.new_page()  # keeps the window open between tests
+    return window
+
+
+@pytest.fixture
+def open_tab(window):
+    """Opens tabs. None may raise an error, break a rule of its policy, or ask any other server."""
     problems = []
 
     def open_tab(server, key=None):
@@ -89,7 +99,8 @@ def open_tab(browser):
         return page
 
     yield open_tab
-    window.close()
+    for page in window.pages[1:]:
+        page.close()
     assert problems == []
 
 
@@ -99,6 +110,22 @@ def page(open_tab, fleet):
     page = open_tab(fleet, "admin-key")
     expect(page.get_by_label("Model 2")).not_to_have_value("")
     return page
+
+
+@pytest.fixture
+def plain_page(open_tab, fleet):
+    """Signed in with a key that sees no table, whose 200 rows make each step of a test slow."""
+    page = open_tab(fleet, "api-key")
+    expect(page.get_by_label("Model 2")).not_to_have_value("")
+    return page
+
+
+@pytest.fixture
+def few_chunks(fleet):
+    """For endless answers, which would otherwise keep the server and the browser busy."""
+    fleet.fault("very-slow-steps")
+    yield
+    fleet.fault("very-slow-steps", on=False)
 
 
 def use(fleet, name):
@@ -184,10 +211,10 @@ def test_a_revoked_key_clears_the_page(page):
     expect(page.locator(".reply")).to_have_text([""] * 4)
 
 
-def test_only_the_pages_own_files_are_served_and_run(page, fleet):
+def test_only_the_pages_own_files_are_served_and_run(plain_page, fleet):
     for name in ("absent.js", "..%2Froutes.py", "%2Fetc%2Fpasswd"):
         assert fleet.status(f"/ui/static/{name}") == 404
-    policy = page.request.get(f"{fleet.url}/ui").headers["content-security-policy"]
+    policy = plain_page.request.get(f"{fleet.url}/ui").headers["content-security-policy"]
     assert "default-src 'none'; script-src 'self';" in policy
     assert "unsafe" not in policy
     assert "/ui/static" not in fleet.log
@@ -215,7 +242,7 @@ def test_plots_budget_and_adapters_follow_the_server_and_names_stay_text(page, f
     expect(cells(page, "an-unused-one").nth(1)).to_have_text("source")
 
 
-def test_a_full_idle_pool_says_what_is_resident(page, fleet, model):
+def test_a_full_idle_pool_says_what_is_resident(plain_page, fleet, model):
     names = [f"filler-{number}" for number in range(8)]
     for number, name in enumerate(names):
         model.copy_adapter("other", name, lora_alpha=100 + number)
@@ -223,12 +250,12 @@ def test_a_full_idle_pool_says_what_is_resident(page, fleet, model):
     fleet.wait_until_idle()
     metrics = fleet.metrics()
     assert metrics["adapter_evictions_total"] > 0
-    pool = page.locator("#memory > div", has_text="Adapter pool")
+    pool = plain_page.locator("#memory > div", has_text="Adapter pool")
     expect(pool).to_contain_text(f"Full, with {metrics['adapters_resident']:.0f} adapters resident")
     expect(pool.locator(".faint")).to_have_text("0% held by requests")
 
 
-def test_memory_that_is_withheld_is_shown(page):
+def test_memory_that_is_withheld_is_shown(plain_page):
     """The figure is changed on its way, since running out of memory would cost a restart."""
 
     def withhold(route):
@@ -236,10 +263,10 @@ def test_memory_that_is_withheld_is_shown(page):
         state["memory"]["withheld"] += 40 << 20
         route.fulfill(json=state)
 
-    expect(page.locator("#withheld")).to_be_hidden()
-    page.route("**/ui/state*", withhold)
-    expect(page.locator("#withheld")).to_have_text("40.0 MiB is withheld, since memory ran out.")
-    page.unroute_all(behavior="wait")
+    expect(plain_page.locator("#withheld")).to_be_hidden()
+    plain_page.route("**/ui/state*", withhold)
+    expect(plain_page.locator("#withheld")).to_have_text("40.0 MiB is withheld, since memory ran out.")
+    plain_page.unroute_all(behavior="wait")
 
 
 # The table
@@ -374,44 +401,44 @@ def test_an_adapters_own_chat_template_is_used_when_the_base_has_none(page, flee
     shutil.rmtree(model.adapters / "outdated")
 
 
-def test_an_answer_keeps_its_models_name_and_is_marked_if_cut_off(page, fleet):
-    add_to_requests(page, guided_choice=[MARKUP])
+def test_an_answer_keeps_its_models_name_and_is_marked_if_cut_off(plain_page, fleet):
+    add_to_requests(plain_page, guided_choice=[MARKUP])
     digest = fleet.call("/v1/adapters/load", {"name": "other"}, ADMIN)[1]["digest"]
-    send(page, ["other", "base"], tokens=3)
-    page.get_by_label("Model 1").fill("talker")
-    expect(page.locator(".cut")).to_have_text([*["Cut off at the limit of 3 tokens"] * 2, "", ""])
-    page.get_by_label("Model 2").fill("")
-    expect(page.locator(".author")).to_have_text([f"other@{digest[:12]}", "base", "", ""])
+    send(plain_page, ["other", "base"], tokens=3)
+    plain_page.get_by_label("Model 1").fill("talker")
+    expect(plain_page.locator(".cut")).to_have_text([*["Cut off at the limit of 3 tokens"] * 2, "", ""])
+    plain_page.get_by_label("Model 2").fill("")
+    expect(plain_page.locator(".author")).to_have_text([f"other@{digest[:12]}", "base", "", ""])
 
-    send(page, ["base"], tokens=64)
-    expect(progress(page).first).to_contain_text("the first after")
-    expect(page.locator(".author")).to_have_text(["base", "", "", ""])
-    expect(page.locator(".answer")).to_have_text([MARKUP, "", "", ""])
-    expect(page.locator(".answer *, .cut:visible")).to_have_count(0)
+    send(plain_page, ["base"], tokens=64)
+    expect(progress(plain_page).first).to_contain_text("the first after")
+    expect(plain_page.locator(".author")).to_have_text(["base", "", "", ""])
+    expect(plain_page.locator(".answer")).to_have_text([MARKUP, "", "", ""])
+    expect(plain_page.locator(".answer *, .cut:visible")).to_have_count(0)
 
 
-def test_stop_stops_whatever_is_in_the_form(page, fleet):
-    add_to_requests(page, **ENDLESS)
-    send(page, ["base", "other"], tokens=16000)
-    expect(progress(page)).to_have_text(["Streaming", "Streaming", "", ""])
-    page.get_by_label("Prompt").fill("")
-    page.get_by_label("Tokens", exact=True).fill("-1")
-    page.get_by_role("button", name="Stop").click()
-    expect(progress(page)).to_have_text(["Stopped", "Stopped", "", ""])
-    expect(page.locator(".cut")).to_have_text([*["Cut off before its end"] * 2, "", ""])
-    expect(page.get_by_role("button", name="Send")).to_be_enabled()
+def test_stop_stops_whatever_is_in_the_form(plain_page, fleet, few_chunks):
+    add_to_requests(plain_page, **ENDLESS)
+    send(plain_page, ["base", "other"], tokens=16000)
+    expect(progress(plain_page)).to_have_text(["Streaming", "Streaming", "", ""])
+    plain_page.get_by_label("Prompt").fill("")
+    plain_page.get_by_label("Tokens", exact=True).fill("-1")
+    plain_page.get_by_role("button", name="Stop").click()
+    expect(progress(plain_page)).to_have_text(["Stopped", "Stopped", "", ""])
+    expect(plain_page.locator(".cut")).to_have_text([*["Cut off before its end"] * 2, "", ""])
+    expect(plain_page.get_by_role("button", name="Send")).to_be_enabled()
     fleet.wait_until_idle()
 
 
-def test_tabs_that_stream_leave_a_connection_for_the_figures(open_tab, fleet):
-    first, second = tabs = [open_tab(fleet, "admin-key") for _ in range(2)]
+def test_tabs_that_stream_leave_a_connection_for_the_figures(open_tab, fleet, few_chunks):
+    first, second = tabs = [open_tab(fleet, "api-key") for _ in range(2)]
     queued = "Waiting for answers in other tabs to end"
     for tab, expected in zip(tabs, (["Streaming"] * 4, ["Streaming", queued, queued, queued]), strict=True):
         add_to_requests(tab, **ENDLESS)
         suggestions(tab)
         send(tab, ["base"] * 4, tokens=16000)
         expect(progress(tab)).to_have_text(expected)
-    third = open_tab(fleet, "admin-key")
+    third = open_tab(fleet, "api-key")
     for tab in (first, second, third):
         expect(tab.locator("#plots")).to_contain_text("running 5")
         expect(tab.get_by_role("status")).to_have_text("Serving")
@@ -433,26 +460,26 @@ def test_tabs_that_stream_leave_a_connection_for_the_figures(open_tab, fleet):
 # This comes last, since it ends the server.
 
 
-def test_the_figures_of_a_frozen_or_dead_server_are_dimmed_and_dated(page, fleet):
+def test_the_figures_of_a_frozen_or_dead_server_are_dimmed_and_dated(plain_page, fleet):
     def expect_stale(status):
-        expect(page.get_by_role("status")).to_have_text(status)
-        expect(page.locator("#stale-note")).to_have_text(re.compile(r"not live.* last updated on .*\d:\d\d:\d\d"))
-        expect(page.locator("#plots")).not_to_contain_text(re.compile("now|ago"))
-        for figures in page.locator(".figures").all():
+        expect(plain_page.get_by_role("status")).to_have_text(status)
+        expect(plain_page.locator("#stale-note")).to_have_text(re.compile(r"not live.* last updated on .*\d:\d\d:\d\d"))
+        expect(plain_page.locator("#plots")).not_to_contain_text(re.compile("now|ago"))
+        for figures in plain_page.locator(".figures").all():
             expect(figures).to_have_css("opacity", "0.45")
 
     fleet.process.send_signal(signal.SIGSTOP)
     expect_stale("Waiting for the server")
     fleet.process.send_signal(signal.SIGCONT)
-    expect(page.get_by_role("status")).to_have_text("Serving")
-    expect(page.locator("#stale-note")).to_be_hidden()
-    expect(page.locator("#plots")).to_contain_text("now")
-    expect(page.locator("#plots")).to_have_css("opacity", "1")
+    expect(plain_page.get_by_role("status")).to_have_text("Serving")
+    expect(plain_page.locator("#stale-note")).to_be_hidden()
+    expect(plain_page.locator("#plots")).to_contain_text("now")
+    expect(plain_page.locator("#plots")).to_have_css("opacity", "1")
 
-    add_to_requests(page, **ENDLESS)
-    send(page, ["base"], tokens=16000)
-    expect(progress(page).first).to_have_text("Streaming")
+    add_to_requests(plain_page, **ENDLESS)
+    send(plain_page, ["base"], tokens=16000)
+    expect(progress(plain_page).first).to_have_text("Streaming")
     fleet.process.kill()
     expect_stale("No answer from the server")
-    expect(progress(page).first).to_have_text("The connection to the server was lost")
-    expect(page.locator(".cut").first).to_have_text("Cut off before its end")
+    expect(progress(plain_page).first).to_have_text("The connection to the server was lost")
+    expect(plain_page.locator(".cut").first).to_have_text("Cut off before its end")

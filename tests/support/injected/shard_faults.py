@@ -43,6 +43,8 @@ def plant_in_shard():
         hold("hung-step")
         if on("slow-steps"):
             time.sleep(0.01)
+        if on("very-slow-steps"):
+            time.sleep(0.1)
 
     @before(LoRAPool, "_copy")
     def _(pool, load, path):
