@@ -37,6 +37,7 @@ TARGETS = (
     ("lorafleet, 8 adapters", "llama.cpp, base only", 1),
     ("lorafleet, one request, int4", "lorafleet, one request, 16 bits", 1.3),
     ("lorafleet, 8 adapters", "Transformers + PEFT, 8 adapters", 3),
+    ("lorafleet, 8 adapters on experts", "Transformers + PEFT, 8 adapters on experts", 3),
     ("lorafleet, 8 adapters", "vLLM, 8 adapters", 3),
     ("lorafleet, 8 adapters", "lorafleet, base only", 0.75),
     ("lorafleet, base only", "vLLM, base only", 1.25),

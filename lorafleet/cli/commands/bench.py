@@ -69,7 +69,9 @@ def run(settings: config.Settings, arguments: argparse.Namespace) -> None:
         from lorafleet.cli.bench.random_adapters import write_adapters
 
         folder = arguments.folder.expanduser()
-        names = write_adapters(arguments.model, folder, arguments.count, arguments.rank, arguments.weight_files)
+        names = write_adapters(
+            arguments.model, folder, arguments.count, arguments.rank, arguments.weight_files, arguments.experts
+        )
         print(f"Wrote {names[0]} to {names[-1]} in {arguments.folder}")
     else:
         from lorafleet.cli.bench.command import bench
@@ -86,6 +88,7 @@ def _add_write_adapters(actions: Commands) -> None:
     _add(parser, "--rank", "N", COUNT, "Their rank.", default=16)
     text = "To save disk space, write only N weight files; the others link to them and differ in lora_alpha."
     _add(parser, "--weight-files", "N", COUNT, text)
+    parser.add_argument("--experts", action="store_true", help="Put LoRA on the model's routed experts too.")
 
 
 def _add(
