@@ -12,6 +12,7 @@ from lorafleet_shard.config.files import read_config
 from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.config.modules import TOWER_PREFIXES, strip_wrappers
 from lorafleet_shard.models.checkpoint import Checkpoint
+from lorafleet_shard.models.expert_checkpoint import read_dense_stack
 
 
 def load_reference(folder: Path, model_config: ModelConfig, adapter: Path, vocab_size: int) -> Any:
@@ -37,14 +38,24 @@ def _load_base(folder: Path, model_config: ModelConfig) -> Any:
     auto_class: Any = transformers.AutoModelForCausalLM
     if model_config.is_multimodal:
         auto_class = transformers.AutoModelForImageTextToText
+    options: dict[str, Any] = {"dtype": torch.float32}
+    if model_config.expert_layers:
+        options["experts_implementation"] = "eager"  # the default, a grouped GEMM, does not take every size
     if not model_config.quant_config:
-        return auto_class.from_pretrained(folder, dtype=torch.float32)
+        return auto_class.from_pretrained(folder, **options)
     config = transformers.CONFIG_MAPPING[read_config(folder)["model_type"]].from_pretrained(folder)
-    base = auto_class.from_config(config, dtype=torch.float32)
+    base = auto_class.from_config(config, **options)
     weights = Checkpoint(folder, model_config, torch.device("cpu"), torch.float32)
+    stacks = {
+        f"layers.{layer}.{experts.module}.{stack}": (layer, stack)
+        for layer, experts in model_config.expert_layers.items()
+        for stack in experts.stacks
+    }
     for name, weight in base.state_dict().items():
         is_tied = name == "lm_head.weight" and model_config.tie_word_embeddings
-        if not is_tied and not strip_wrappers(name).startswith(TOWER_PREFIXES):
+        if place := stacks.get(strip_wrappers(name)):
+            weight.copy_(read_dense_stack(weights, model_config, *place))
+        elif not is_tied and not strip_wrappers(name).startswith(TOWER_PREFIXES):
             weight.copy_(weights.tensor(model_config.module_path(strip_wrappers(name)), exact=True))
     return base
 

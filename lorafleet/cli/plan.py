@@ -59,6 +59,12 @@ def plan(settings: Settings, rank: int) -> str:
         f"{num_adapters:,} adapters of rank {rank} on all projections "
         f"({format_size(pages * info.sizes.page)} each) in the pool.",
     ]
+    if model_config.expert_layers:
+        expert_pages = max(choose_lora_layout(shard, triton).expert_pages(shard, rank) for shard in shards)
+        lines.append(
+            f"LoRA of that rank on the routed experts adds {format_size(expert_pages * info.sizes.page)} to an "
+            f"adapter, and {min(capacity.pages // (pages + expert_pages), capacity.slots):,} such adapters fit."
+        )
     if len(shards) > 1:
         lines.append("These sizes are those of each shard, and fit the one with the largest part.")
     if kind == "cuda":

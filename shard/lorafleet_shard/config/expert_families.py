@@ -10,6 +10,7 @@ from lorafleet_shard.config.llama_like import (
     llama_like,
     positive_number,
     positive_size,
+    text_model,
     with_sliding_window,
 )
 from lorafleet_shard.config.model import ModelConfig
@@ -31,6 +32,15 @@ QWEN3_MOE_DEFAULTS = {
     "moe_intermediate_size": 768,
     "num_experts_per_tok": 8,
     "decoder_sparse_step": 1,
+}
+QWEN3_VL_MOE_DEFAULTS = {
+    "intermediate_size": 5632,
+    "num_key_value_heads": 16,
+    "max_position_embeddings": 128000,
+    "rope_theta": 5e5,
+    "moe_intermediate_size": 1408,
+    "num_local_experts": 60,
+    "num_experts_per_tok": 4,
 }
 GPT_OSS_DEFAULTS = {
     "head_dim": 64,
@@ -64,6 +74,16 @@ def qwen3_moe(config: Config) -> ModelConfig:
     if not isinstance(dense_layers, list):
         raise ModelError(f"mlp_only_layers in config.json is {dense_layers!r}; it must be a list of layers")
     return with_experts(base, experts, is_sparse=lambda layer: layer not in dense_layers and (layer + 1) % step == 0)
+
+
+def qwen3_vl_moe(config: Config) -> ModelConfig:
+    """For text it is Qwen3-MoE, with no windows, and with weights that always sum to 1."""
+
+    def text(text_config: Config) -> ModelConfig:
+        fixed = {"use_sliding_window": False, "norm_topk_prob": True}
+        return qwen3_moe(QWEN3_VL_MOE_DEFAULTS | text_config | fixed)
+
+    return text_model(config, text)
 
 
 def gpt_oss(config: Config) -> ModelConfig:

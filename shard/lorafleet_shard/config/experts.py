@@ -43,6 +43,7 @@ class RouterConfig:
     top_groups: int = 1
     # Names within a layer:
     module: str = "mlp.gate"  # the projection that gives the logits
+    input_scale: str = ""  # beside an MLP, the weight of the router's own norm, less a factor of hidden_size ** -0.5
     choice_bias: str = ""  # with sigmoids, a tensor that is added to the scores for the choice, but not for the weights
     expert_scales: str = ""  # a tensor with a factor on each expert's weight
 
@@ -78,7 +79,7 @@ class StackedProjection(NamedTuple):
 
 @dataclass(frozen=True)
 class ExpertsConfig:
-    """A `BlockConfig`. It takes the MLP's place in a layer whose `intermediate_size` is 0."""
+    """A `BlockConfig`. It takes the MLP's place in a layer whose `intermediate_size` is 0, and else runs beside it."""
 
     num_experts: int
     intermediate_size: int  # of one expert
@@ -137,6 +138,8 @@ class ExpertsConfig:
         """With the experts stacked. `models.expert_checkpoint` has the other ways to store them."""
         router_tensors = filter(None, [self.router.choice_bias, self.router.expert_scales])
         shapes: dict[str, tuple[int, ...]] = dict.fromkeys(router_tensors, (self.num_experts,))
+        if self.router.input_scale:
+            shapes[self.router.input_scale] = (context.hidden_size,)
         for stack in self.stacks:
             outputs, inputs = self.matrix_shape(stack, context.hidden_size)
             matrix = (inputs, outputs) if self.transposed else (outputs, inputs)
@@ -151,15 +154,21 @@ class ExpertsConfig:
         rows = sum(len(projections[name].outputs) for name in self.stacks[stack])
         return self.num_experts * (rows + -rows % ROW_ALIGNMENT)
 
+    def adds_bias(self, stack: str, context: BlockContext) -> bool:
+        """The shards' outputs of DOWN are summed, so only the first adds its bias."""
+        return self.biased and (stack != DOWN or context.shard == 0)
+
     def weight_bytes(self, context: BlockContext, item: int) -> int:
         """The biases and the router's vectors, in float32 at most. `sizes` counts the matrices."""
-        biases = sum(self.stacked_rows(stack, context) for stack in self.stacks) if self.biased else 0
+        biases = sum(self.stacked_rows(stack, context) for stack in self.stacks if self.adds_bias(stack, context))
         router_tensors = bool(self.router.choice_bias) + bool(self.router.expert_scales)
-        return 4 * (biases + router_tensors * self.num_experts)
+        norms = 4 * context.hidden_size if self.router.input_scale else 0  # which `sizes` does not know by their names
+        return 4 * (biases + router_tensors * self.num_experts) + item * norms
 
     def activation_elements(self, context: BlockContext) -> int:
         """Each pair of a token and an expert has its input, its output, and up to four vectors in between."""
         columns = len(self.stacked_projections(context)[UP].outputs)
         pair = 2 * context.hidden_size + 4 * columns + ROUTING_ELEMENTS
         shared = 5 * self.shared.intermediate_size + 3 * context.hidden_size if self.shared else 0
-        return self.router.top_k * pair + 2 * self.num_experts + shared
+        beside_mlp = 3 * context.hidden_size if self.router.input_scale else 0
+        return self.router.top_k * pair + 2 * self.num_experts + shared + beside_mlp

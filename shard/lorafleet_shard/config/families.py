@@ -7,7 +7,7 @@ default that Transformers gives it.
 from collections.abc import Callable
 from dataclasses import replace
 
-from lorafleet_shard.config.expert_families import gpt_oss, mixtral, qwen3_moe
+from lorafleet_shard.config.expert_families import gpt_oss, mixtral, qwen3_moe, qwen3_vl_moe
 from lorafleet_shard.config.gemma import (
     gemma2,
     gemma3,
@@ -29,7 +29,7 @@ from lorafleet_shard.config.llama_like import (
 from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.config.modules import DOWN, GATE_UP, QKV
 from lorafleet_shard.config.nemotron_h import nemotron_h
-from lorafleet_shard.config.qwen3_5 import qwen3_5, qwen3_5_text
+from lorafleet_shard.config.qwen3_5 import qwen3_5, qwen3_5_moe, qwen3_5_moe_text, qwen3_5_text
 from lorafleet_shard.errors import ModelError
 
 MINISTRAL_ROPE = {
@@ -137,6 +137,8 @@ FAMILIES: dict[str, Callable[[Config], ModelConfig]] = {
         qwen3_vl,
         qwen3_5_text,
         qwen3_5,
+        qwen3_5_moe_text,
+        qwen3_5_moe,
         gemma2,
         gemma3_text,
         gemma3,
@@ -149,6 +151,7 @@ FAMILIES: dict[str, Callable[[Config], ModelConfig]] = {
         granite,
         mixtral,
         qwen3_moe,
+        qwen3_vl_moe,
         gpt_oss,
         nemotron_h,
     )

@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from lorafleet_shard.config.blocks import BlockConfig
+from lorafleet_shard.config.expert_families import routed_experts
+from lorafleet_shard.config.experts import ExpertsConfig
 from lorafleet_shard.config.layer import LayerConfig
 from lorafleet_shard.config.llama_like import (
     Config,
@@ -84,12 +87,10 @@ def gemma3(config: Config) -> ModelConfig:
 def gemma4_text(config: Config) -> ModelConfig:
     """Gemma 4's full layers have wider heads. Its small sizes have per-layer inputs, and share keys and values."""
     config = GEMMA4_DEFAULTS | config
-    if config.get("enable_moe_block"):
-        raise ModelError("enable_moe_block in config.json gives Gemma 4 experts, which is not supported")
     if config.get("use_bidirectional_attention") == "all":
         raise ModelError("use_bidirectional_attention in config.json makes it an encoder, which cannot generate")
     base = _gemma(config | {"rope_parameters": None, "sliding_window_pattern": 6}, period=6)
-    blocks = []
+    blocks: list[BlockConfig] = []
     if config["hidden_size_per_layer_input"]:
         size = positive_size(config, "hidden_size_per_layer_input")
         blocks.append(PerLayerInputConfig(size=size, vocab_size=base.vocab_size, num_layers=base.num_hidden_layers))
@@ -97,6 +98,8 @@ def gemma4_text(config: Config) -> ModelConfig:
             raise ModelError(
                 "vocab_size_per_layer_input in config.json differs from vocab_size, which is not supported"
             )
+    if config.get("enable_moe_block"):
+        blocks.append(_gemma4_experts(config, base))
     windows = [layer.sliding_window for layer in base.layers]
     windows[-1] = 0  # as in Transformers, whatever `layer_types` says
     layers = [
@@ -133,6 +136,15 @@ def _gemma4_wrapper(config: Config, text_family: Callable[[Config], ModelConfig]
     placeholders = [config.get(name, default) for name, default in GEMMA4_PLACEHOLDERS.items()]
     embedded_as = tuple((token, padding) for token in placeholders if token is not None)
     return replace(text_model(config, text_family), embedded_as=embedded_as)
+
+
+def _gemma4_experts(config: Config, base: ModelConfig) -> ExpertsConfig:
+    """They run beside the MLP; see `models.experts.ExpertsBesideMLP`."""
+    experts = routed_experts(config, base, positive_size(config, "num_experts"), top_k_field="top_k_experts")
+    router = replace(
+        experts.router, module="router.proj", input_scale="router.scale", expert_scales="router.per_expert_scale"
+    )
+    return replace(experts, module="experts", router=router)
 
 
 def _gemma4_layer(config: Config, index: int, window: int) -> LayerConfig:

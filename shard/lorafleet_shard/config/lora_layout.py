@@ -18,7 +18,7 @@ from lorafleet_shard.config.model import ModelConfig
 
 # In elements. It is a multiple of every CPU target's panel, which is what the kernels read from a tile at once.
 CPU_VECTOR = 32
-MOST_EXPERT_PAGES = 1024  # of an adapter with rank 16 on all routed experts; each slot has a page table to hold them
+MOST_EXPERT_PAGES = 512  # of an adapter with rank 16 on all routed experts; each slot has a page table to hold them
 
 
 @dataclass(frozen=True)

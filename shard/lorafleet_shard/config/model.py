@@ -374,6 +374,10 @@ class ModelConfig:
         }
         if self.per_layer_input_size:
             norms[NormKind.AFTER_PER_LAYER_INPUT] = "post_per_layer_input_norm"
+        if any(self.layers[layer].intermediate_size for layer in self.expert_layers):
+            norms[NormKind.BEFORE_EXPERTS] = "pre_feedforward_layernorm_2"
+            norms[NormKind.AFTER_EXPERTS] = "post_feedforward_layernorm_2"
+            norms[NormKind.AFTER_MLP_ALONE] = "post_feedforward_layernorm_1"
         return norms
 
     def module_path(self, module: str) -> str:

@@ -48,6 +48,10 @@ class NormKind(IntEnum):
     AFTER_PER_LAYER_INPUT = 5
     QUERY_LATENT = 6  # this and the next are within latent attention
     KV_LATENT = 7
+    ROUTER = 8  # this and the next three exist only where experts run beside the MLP. No adapter changes this one
+    BEFORE_EXPERTS = 9
+    AFTER_EXPERTS = 10
+    AFTER_MLP_ALONE = 11
 
 
 def strip_wrappers(name: str) -> str:

@@ -17,10 +17,15 @@ class _GroupLayout(NamedTuple):
     is_even: bool  # whether all groups are equally wide
 
 
-def quantized_bytes(scheme: QuantScheme, rows: int, columns: range, inputs: int) -> int:
-    """The bytes of some rows and columns of a matrix that is `inputs` wide. With act-order, this is an upper bound."""
+def quantized_bytes(scheme: QuantScheme, rows: int, columns: range, inputs: int, compacted: bool = False) -> int:
+    """The bytes of some rows and columns of a matrix that is `inputs` wide. With act-order, this is an upper bound.
+
+    `compacted` is for what `QuantizedWeight.compacted` gives.
+    """
     num_groups, width, is_even = _group_layout(scheme, columns, inputs)
     group_bytes = 5 if scheme.kind.startswith("int") else 4  # a float32 scale, and an integer kind's zero point
+    if compacted and scheme.kind == "mxfp4":
+        group_bytes = 1
     total = rows * (width * BITS[scheme.kind] // 8 + num_groups * group_bytes)
     if scheme.act_order or width != len(columns):
         total += 4 * width  # each column's input, as int32

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from lorafleet_shard.config.expert_families import routed_experts, with_experts
+from lorafleet_shard.config.experts import SharedExpertConfig
 from lorafleet_shard.config.llama_like import (
     Config,
     attention_biases,
@@ -26,6 +28,12 @@ DEFAULTS = {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
     "linear_conv_kernel_dim": 4,
+}
+MOE_DEFAULTS = {
+    "num_key_value_heads": 2,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "num_experts_per_tok": 8,
 }
 FULL = "full_attention"
 LINEAR = "linear_attention"
@@ -60,6 +68,19 @@ def qwen3_5_text(config: Config) -> ModelConfig:
         norm_weight_offset=1,
         skipped_prefixes=(MTP_PREFIX,),
     )
+
+
+def qwen3_5_moe(config: Config) -> ModelConfig:
+    return text_model(config, qwen3_5_moe_text)
+
+
+def qwen3_5_moe_text(config: Config) -> ModelConfig:
+    """Every layer has routed experts, and a shared one whose output has a gate."""
+    config = MOE_DEFAULTS | config
+    shared_size = positive_size(config, "shared_expert_intermediate_size")
+    model_config = qwen3_5_text(config | {"intermediate_size": shared_size})
+    shared = SharedExpertConfig("mlp.shared_expert", shared_size, gate="mlp.shared_expert_gate")
+    return with_experts(model_config, replace(routed_experts(config, model_config, default_count=256), shared=shared))
 
 
 def _layer_types(config: Config, num_layers: int) -> list[str]:

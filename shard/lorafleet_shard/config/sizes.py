@@ -161,7 +161,7 @@ def _weight_bytes(model_config: ModelConfig, dtype: str, triton: bool) -> int:
     )
     total = item * (embedding_and_head + norms + biases)
     total += sum(block.weight_bytes(context, item) for block, context in model_config.blocks)
-    total += _expert_bytes(model_config, item)
+    total += _expert_bytes(model_config, item, triton)
     if model_config.attention_sinks:
         total += 4 * sum(layer.num_attention_heads for layer in model_config.layers)
     if model_config.layer_scalars:
@@ -174,18 +174,19 @@ def _weight_bytes(model_config: ModelConfig, dtype: str, triton: bool) -> int:
     return total
 
 
-def _expert_bytes(model_config: ModelConfig, item: int) -> int:
+def _expert_bytes(model_config: ModelConfig, item: int, triton: bool) -> int:
     """The matrices of the routed experts."""
     quant_config = model_config.quant_config
     total = 0
     for layer, experts in model_config.expert_layers.items():
         context = model_config.block_context(layer)
-        for stack, (name, *_) in experts.stacks.items():
+        # The last name is never the gate's, which a rule that skips the router, "gate", would match too.
+        for stack, (*_, name) in experts.stacks.items():
             projection = experts.stacked_projections(context)[name]
             rows = experts.stacked_rows(stack, context)
             if quant_config and (scheme := quant_config.scheme(f"model.{projection.of_expert(0)}")):
                 _, whole_inputs = experts.matrix_shape(stack, model_config.hidden_size)
-                total += quantized_bytes(scheme, rows, projection.inputs, whole_inputs)
+                total += quantized_bytes(scheme, rows, projection.inputs, whole_inputs, compacted=triton)
             else:
                 total += item * rows * len(projection.inputs)
     return total

@@ -1,6 +1,6 @@
 """The tensors of a model's checkpoint, and the modules among them that an adapter may target."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from itertools import product
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from lorafleet_shard.config.modules import (
 from lorafleet_shard.config.quantization import MXFP4_BLOCK
 from lorafleet_shard.config.tensor_parallel import divide
 
+Shapes = Mapping[str, tuple[int, ...]]  # by the names of the tensors
 KV_MODULES = ("k_proj", "v_proj", "k_norm", "v_norm")
 
 
@@ -59,7 +60,7 @@ def tensor_shapes(model_config: ModelConfig) -> Mapping[str, tuple[int, ...]]:
     return shapes
 
 
-def with_stored_experts(model_config: ModelConfig, stored: Collection[str] | None) -> dict[str, tuple[int, ...]]:
+def with_stored_experts(model_config: ModelConfig, stored: Shapes | None) -> Shapes:
     """`tensor_shapes`, with the experts in the form that a checkpoint with these tensors has them.
 
     `models.expert_checkpoint` lists the forms. With no checkpoint they are separate, so random ones are made in pieces.
@@ -79,6 +80,8 @@ def with_stored_experts(model_config: ModelConfig, stored: Collection[str] | Non
                 outputs, inputs = experts.matrix_shape(stack, model_config.hidden_size)
                 shapes[f"{name}_scales"] = (experts.num_experts, outputs, inputs // MXFP4_BLOCK)
                 shapes[f"{name}_blocks"] = (*shapes[f"{name}_scales"], MXFP4_BLOCK // 2)
+            elif stored.get(name) == (experts.num_experts, shapes[name][2], shapes[name][1]):
+                shapes[name] = stored[name]  # Qwen3-VL's first checkpoints have each matrix transposed
     return shapes
 
 

@@ -21,7 +21,7 @@ from lorafleet_shard.kernels import (
 )
 from lorafleet_shard.models.block_weights import BlockWeights
 from lorafleet_shard.models.checkpoint import HEAD_WEIGHT, Checkpoint
-from lorafleet_shard.models.experts import MixtureOfExperts
+from lorafleet_shard.models.experts import ExpertsBesideMLP, MixtureOfExperts
 from lorafleet_shard.models.latent_attention import LatentSelfAttention
 from lorafleet_shard.models.llama_blocks import GatedAttention, GatedMLP, SelfAttention
 from lorafleet_shard.models.per_layer_input import PerLayerInput
@@ -55,6 +55,7 @@ class DecoderLayer:
     mixer_output_norm: Norm | None
     mlp_norm: Norm
     mlp: FeedForward | None
+    experts_beside_mlp: ExpertsBesideMLP | None
     mlp_output_norm: Norm | None
     per_layer_input: PerLayerInput | None
 
@@ -108,7 +109,7 @@ class Decoder:
 
             if layer.mlp:
                 x = kernels.add_norm(residual, branch, layer.mlp_norm)
-                branch = self._finish_branch(layer.mlp.forward(x, kernels), kernels, layer.mlp_output_norm)
+                branch = self._finish_mlp(layer.mlp.forward(x, kernels), residual, kernels, layer)
 
             if layer.per_layer_input and token_ids is not None and branch is not None:
                 kernels.add(residual, branch)
@@ -122,6 +123,17 @@ class Decoder:
             branch = LinearOutput(self.collectives.all_reduce(partial))
         return branch if norm is None else LinearOutput(normalize(branch, norm, kernels))
 
+    def _finish_mlp(
+        self, branch: LinearOutput, residual: Tensor, kernels: Kernels, layer: DecoderLayer
+    ) -> LinearOutput:
+        """`_finish_branch` for the MLP. Where experts run beside it, the branch is the norm of the sum of the two."""
+        if not (experts := layer.experts_beside_mlp):
+            return self._finish_branch(branch, kernels, layer.mlp_output_norm)
+        assert layer.mlp_output_norm
+        dense = self._finish_branch(branch, kernels, experts.mlp_output_norm)
+        routed = self._finish_branch(experts.forward(residual, kernels), kernels, experts.output_norm)
+        return LinearOutput(kernels.add_norm(dense.y, routed, layer.mlp_output_norm))
+
     def _load_head(self) -> Matmul:
         if self.config.tie_word_embeddings:
             return self._linear_method(self.embedding, None)
@@ -133,6 +145,9 @@ class Decoder:
             kind: weights.norm(f"model.layers.{index}.{name}", self.config.norm_affine_id(index, kind))
             for kind, name in self.config.layer_norms.items()
         }
+        experts_beside_mlp = None
+        if NormKind.BEFORE_EXPERTS in norms:
+            experts_beside_mlp = ExpertsBesideMLP(weights, self.config.expert_layers[index], norms)
         per_layer_input = None
         if self.config.per_layer_input_size:
             per_layer_input = PerLayerInput(weights, norms[NormKind.AFTER_PER_LAYER_INPUT])
@@ -142,6 +157,7 @@ class Decoder:
             mixer_output_norm=norms.get(NormKind.AFTER_ATTENTION),
             mlp_norm=norms[NormKind.BEFORE_ATTENTION if self.config.one_block_layers else NormKind.BEFORE_MLP],
             mlp=_load_mlp(weights),
+            experts_beside_mlp=experts_beside_mlp,
             mlp_output_norm=norms.get(NormKind.AFTER_MLP),
             per_layer_input=per_layer_input,
         )
@@ -169,7 +185,7 @@ def _load_mixer(weights: BlockWeights) -> Mixer | None:
 
 def _load_mlp(weights: BlockWeights) -> FeedForward | None:
     layer = weights.config.layers[weights.layer]
-    if experts := weights.config.expert_layers.get(weights.layer):
+    if (experts := weights.config.expert_layers.get(weights.layer)) and not layer.intermediate_size:
         return MixtureOfExperts(weights, experts)
     if any(isinstance(block, SquaredReluMLPConfig) for block in layer.blocks):
         return SquaredReluMLP(weights)

@@ -5,13 +5,17 @@ MXFP4      the same, with `_blocks` and `_scales` in the place of each
 separate   `experts.0.gate_proj.weight` and so on, which may be quantised as any other projection is
 """
 
+from itertools import product
+
 import torch
 from torch import Tensor
 
-from lorafleet_shard.config.experts import DOWN, GATE, ROW_ALIGNMENT, ExpertsConfig, StackedProjection
+from lorafleet_shard.config.experts import GATE, ROW_ALIGNMENT, ExpertsConfig, StackedProjection
+from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.kernels import ExpertLinear
 from lorafleet_shard.models.block_weights import BlockWeights
+from lorafleet_shard.models.checkpoint import Checkpoint
 from lorafleet_shard.quantization.formats import StoredTensors, mxfp4, quantize
 from lorafleet_shard.quantization.weight import QuantizedWeight, concatenate
 
@@ -19,16 +23,19 @@ from lorafleet_shard.quantization.weight import QuantizedWeight, concatenate
 def load_expert_linear(weights: BlockWeights, experts: ExpertsConfig, stack: str) -> ExpertLinear:
     """This shard's part of one of `experts.stacks`."""
     model_config = weights.config
-    by_name = experts.stacked_projections(model_config.block_context(weights.layer))
+    context = model_config.block_context(weights.layer)
+    by_name = experts.stacked_projections(context)
     projections = [by_name[name] for name in experts.stacks[stack]]
     outputs = len(projections[0].outputs)
     padding = -len(projections) * outputs % ROW_ALIGNMENT
     parts = []
     for expert in range(experts.num_experts):
-        parts += [_read_matrix(weights, experts, stack, projection, expert) for projection in projections]
+        parts += [
+            _read_matrix(weights.checkpoint, model_config, stack, projection, expert) for projection in projections
+        ]
         parts += [parts[-1][:1]] * padding  # the outputs of these rows are never stored
     bias = None
-    if experts.biased and (stack != DOWN or model_config.shard == 0):  # the shards' outputs of DOWN are summed
+    if experts.adds_bias(stack, context):
         stored = weights.tensor(f"{experts.module}.{stack}_bias")
         pieces = [stored[:, _as_slice(_rows_in_stack(experts, stack, projection))] for projection in projections]
         bias = torch.cat([*pieces, stored.new_zeros(len(stored), padding)], 1).flatten()
@@ -41,26 +48,44 @@ def load_expert_linear(weights: BlockWeights, experts: ExpertsConfig, stack: str
     )
 
 
+def read_dense_stack(checkpoint: Checkpoint, model_config: ModelConfig, layer: int, stack: str) -> Tensor:
+    """A whole stack as Transformers has it in memory, dequantised, in float32 on the CPU."""
+    experts = model_config.expert_layers[layer]
+    by_name = experts.stacked_projections(model_config.block_context(layer))
+    dense = torch.zeros(experts.num_experts, *experts.matrix_shape(stack, model_config.hidden_size))
+    for expert, name in product(range(experts.num_experts), experts.stacks[stack]):
+        matrix = _read_matrix(checkpoint, model_config, stack, by_name[name], expert)
+        rows = dense[expert, _as_slice(_rows_in_stack(experts, stack, by_name[name]))]
+        if isinstance(matrix, Tensor):
+            rows.copy_(matrix)
+        elif matrix.input_order is None:
+            rows.copy_(matrix.dequantize())
+        else:  # the columns of padding are zeros, so adding them does no harm
+            rows.index_add_(1, matrix.input_order, matrix.dequantize())
+    return dense.mT if experts.transposed else dense
+
+
 def _read_matrix(
-    weights: BlockWeights, experts: ExpertsConfig, stack: str, projection: StackedProjection, expert: int
+    checkpoint: Checkpoint, model_config: ModelConfig, stack: str, projection: StackedProjection, expert: int
 ) -> Tensor | QuantizedWeight:
     """This shard's (outputs, inputs) of one projection of one expert."""
-    checkpoint = weights.checkpoint
+    experts = model_config.expert_layers[projection.layer]
     own_module = f"model.{projection.of_expert(expert)}"
     if checkpoint.expects(f"{own_module}.weight"):
         return checkpoint.matrix(f"{own_module}.weight", projection.outputs, projection.inputs)
 
     name = f"model.{projection.module}.{stack}"
-    shape = experts.matrix_shape(stack, weights.config.hidden_size)
+    shape = experts.matrix_shape(stack, model_config.hidden_size)
     rows = _rows_in_stack(experts, stack, projection)
     if checkpoint.expects(f"{name}_blocks"):
         tensors = {part: checkpoint.stored(f"{name}_{part}")[expert] for part in ("blocks", "scales")}
         reader = mxfp4(StoredTensors(name, tensors, shape, checkpoint.device))
     else:
         matrix = checkpoint.stored(name)[expert]
-        if experts.transposed:
+        is_square = shape[0] == shape[1]
+        if matrix.shape != shape or (is_square and experts.transposed):
             matrix = matrix.T
-        quant_config = weights.config.quant_config
+        quant_config = model_config.quant_config
         scheme = quant_config.scheme(own_module) if quant_config else None
         if scheme is None or scheme.format != "dense":
             return checkpoint.to_device(matrix[_as_slice(rows), _as_slice(projection.inputs)])

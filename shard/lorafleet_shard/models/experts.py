@@ -1,10 +1,13 @@
 """A mixture of experts, in the MLP's place or beside it. `config.experts` describes it."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
 from lorafleet_shard.config.experts import ExpertsConfig
-from lorafleet_shard.kernels import Experts, Kernels, LinearOutput
+from lorafleet_shard.config.modules import NormKind
+from lorafleet_shard.kernels import Experts, Kernels, LinearOutput, Norm
 from lorafleet_shard.models.block_weights import BlockWeights
 from lorafleet_shard.models.expert_checkpoint import load_expert_linear
 from lorafleet_shard.models.llama_blocks import GatedMLP
@@ -29,6 +32,28 @@ class MixtureOfExperts:
         shared = self.shared_expert.forward(x, kernels) if self.shared_expert else None
         gate = kernels.linear(x, self.shared_gate) if self.shared_gate else None
         return LinearOutput(kernels.experts(x, kernels.linear(x, self.router), self.experts, shared, gate))
+
+
+class ExpertsBesideMLP:
+    """Gemma 4's experts. They read the residual as the MLP does, and each of the two has norms of its own."""
+
+    def __init__(self, weights: BlockWeights, config: ExpertsConfig, norms: Mapping[NormKind, Norm]) -> None:
+        model_config = weights.config
+        self.router_norm = Norm(
+            weight=weights.tensor(config.router.input_scale) * model_config.hidden_size**-0.5,
+            affine_id=model_config.norm_affine_id(weights.layer, NormKind.ROUTER),
+        )
+        self.router = weights.linear(model_config.parts_named(config.router.module))
+        self.input_norm = norms[NormKind.BEFORE_EXPERTS]
+        self.experts = load_experts(weights, config)
+        self.output_norm = norms[NormKind.AFTER_EXPERTS]
+        self.mlp_output_norm = norms[NormKind.AFTER_MLP_ALONE]
+
+    def forward(self, residual: Tensor, kernels: Kernels) -> LinearOutput:
+        """This shard's term of the experts' output, before `output_norm`."""
+        logits = kernels.linear(kernels.add_norm(residual, None, self.router_norm), self.router)
+        x = kernels.add_norm(residual, None, self.input_norm)
+        return LinearOutput(kernels.experts(x, logits, self.experts, shared=None, gate=None))
 
 
 def load_experts(weights: BlockWeights, config: ExpertsConfig) -> Experts:

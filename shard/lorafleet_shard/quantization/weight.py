@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lorafleet_shard.config.quantization import BITS, RUN
 
+FRACTION_BITS = 23  # of a float32, below its exponent
 _FP4 = [size / 12 for size in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
 _E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
 # What the sixteen codes stand for, in MXFP4 and in bitsandbytes' two formats.
@@ -38,7 +39,7 @@ class QuantizedWeight:
 
     kind: str  # a key of BITS
     codes: Tensor  # (rows, width * bits / 8) uint8; of two 4-bit codes, the first is the low half
-    scales: Tensor  # (rows, groups) float32, which holds every format's scales exactly
+    scales: Tensor  # (rows, groups) float32, which holds every format's scales exactly; but see `compacted`
     zeros: Tensor | None  # (rows, groups) uint8: the zero points, for the integer kinds
     input_order: Tensor | None  # (width,) int32: the input that each column multiplies; None if in order
     groups: Tensor | None  # (width / RUN,) int32: the group of each RUN columns; None if all groups are equally wide
@@ -55,6 +56,12 @@ class QuantizedWeight:
         """The number of columns, with the padding."""
         return self.codes.shape[1] * 8 // BITS[self.kind]
 
+    def compacted(self) -> "QuantizedWeight":
+        """MXFP4's scales are powers of two. This keeps only their exponents, as uint8, which a GPU's kernels take."""
+        if self.kind != "mxfp4":
+            return self
+        return replace(self, scales=(self.scales.view(torch.int32) >> FRACTION_BITS).to(torch.uint8))
+
     def order_inputs(self, x: Tensor) -> Tensor:
         """From (tokens, inputs) to (tokens, width), in the order of the columns."""
         return x.contiguous() if self.input_order is None else x.index_select(1, self.input_order)
@@ -63,6 +70,8 @@ class QuantizedWeight:
         """The weights that the codes stand for, as (rows, width) float32. The columns are in `input_order`."""
         codes = self.codes
         scales = self.scales
+        if scales.dtype == torch.uint8:
+            scales = (scales.int() << FRACTION_BITS).view(torch.float32)
         zeros = self.zeros
         if self.groups is not None:
             scales = scales[:, self.groups]

@@ -1,12 +1,13 @@
 """Mixtures of experts, with LoRA on the experts and the router, against unmerged PEFT in float32."""
 
 import pytest
+import torch
 
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.warmup import self_check
 from tests.support.experts import FAMILIES, make_model
-from tests.support.models import prompt
-from tests.support.stack import SLOW_TRITON, Stack
+from tests.support.models import TinyModel, prompt
+from tests.support.stack import SLOW_BACKENDS, SLOW_TRITON, Stack
 from tests.support.threaded_shards import assert_shards_agree
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
@@ -37,12 +38,31 @@ def test_the_gpu_kernels_match_peft(model, backend):
 
 
 @pytest.mark.parametrize("backend", SLOW_TRITON)
-def test_the_self_check_passes_and_finds_a_fault_in_the_experts_lora(model, backend, monkeypatch):
-    stack = Stack(model, backend, rows=3, context=16)
+def test_the_self_check_passes_in_half_precision_and_finds_a_fault_in_the_experts_lora(tmp_path, backend, monkeypatch):
+    model = TinyModel(tmp_path, "gpt_oss", **FAMILIES["gpt_oss"], num_hidden_layers=1)
+    stack = Stack(model, backend, "float16", rows=3, context=16)
     self_check.run(stack.runner, stack.decoder)
     monkeypatch.setattr("lorafleet_shard.kernels.triton.expert_launches.TritonExperts._add_lora", lambda *_, **__: None)
     with pytest.raises(ModelError, match="the self-check failed"):
         self_check.run(stack.runner, stack.decoder)
+
+
+@pytest.mark.parametrize("backend", SLOW_TRITON)
+def test_a_sink_counts_once_when_a_rows_keys_are_split(tmp_path, backend):
+    model = TinyModel(tmp_path, "gpt_oss", **FAMILIES["gpt_oss"], num_hidden_layers=1, layer_types=["full_attention"])
+    model.base.model.layers[0].self_attn.sinks.data += 5  # or so many keys would drown it
+    model.base.save_pretrained(model.folder, max_shard_size="60KB")
+    Stack(model, backend, prefill_tokens=160, context=256).assert_matches_peft([(None, prompt(140), 2)])
+
+
+@pytest.mark.parametrize("backend", SLOW_BACKENDS)
+def test_a_row_of_nan_is_routed_within_bounds_and_fails_alone(tmp_path, backend):
+    model = TinyModel(tmp_path, "mixtral", **FAMILIES["mixtral"], num_hidden_layers=1)
+    stack = Stack(model, backend)
+    stack.decoder.embedding[2] = torch.nan
+    sound, broken = stack.generate([(None, prompt(3), 2), (None, [2] * 5, 2)])
+    assert "NaN" in broken.failure
+    model.assert_matches(None, sound.prompt, sound.tokens, sound.logprobs)
 
 
 def test_three_shards_give_the_hidden_states_of_one(model, tmp_path):

@@ -148,7 +148,7 @@ def test_the_first_spelling_of_the_full_layers_sizes_means_the_same(models, tmp_
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"enable_moe_block": True}, "enable_moe_block"),
+        ({"enable_moe_block": True}, "num_experts"),
         ({"use_bidirectional_attention": "all"}, "an encoder"),
         ({"per_layer_config": {"1": {"sliding_window": 3}}}, "its own sliding_window"),
         ({"num_kv_shared_layers": 1}, "no earlier one of its kind"),

@@ -11,16 +11,16 @@ from lorafleet_shard.quantization.weight import QuantizedWeight
 
 
 class GpuMatmul:
-    """The GPU's `Matmul`. It keeps the weight as it was given, which is how the kernels for experts read it."""
+    """The GPU's `Matmul`. It does not repack the weight, so the kernels for experts can read it too."""
 
     def __init__(self, weight: Tensor | QuantizedWeight, bias: Tensor | None) -> None:
-        self.weight = weight
+        self.weight = weight.compacted() if isinstance(weight, QuantizedWeight) else weight
         self.bias = bias
         self._product: Matmul
-        if isinstance(weight, QuantizedWeight):
-            self._product = quantized.make_matmul(weight, bias)
+        if isinstance(self.weight, QuantizedWeight):
+            self._product = quantized.make_matmul(self.weight, bias)
         else:
-            self._product = partial(F.linear, weight=weight, bias=bias)
+            self._product = partial(F.linear, weight=self.weight, bias=bias)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._product(x)

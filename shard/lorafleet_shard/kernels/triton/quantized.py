@@ -7,7 +7,7 @@ and evenly spaced levels, in a layout that a GEMM cannot use.
 The weight is (N, K), and each element is its code's value times its group's scale. The kernels share these arguments:
 
 codes:         (N, K * CODE_BITS / 32) int32, with the first code of a word in its lowest bits
-scales:        (N, GROUPS) float32
+scales:        (N, GROUPS) float32, or for MXFP4 their exponents as uint8
 zeros:         (N, GROUPS) uint8, the zero points of INT4 and INT8, or None
 codebook:      (16,) float32, the values of the codes of NF4 and FP4, or None; with no `zeros` either, codes are FP8
 chunk_groups:  (K / CHUNK,) int32, each chunk's group, or None if all groups are equally wide
@@ -65,10 +65,12 @@ def unpack_tile(
     row_offsets = rows * GROUPS
     groups = chunks // (K // GROUPS // CHUNK) if chunk_groups is None else tl.load(chunk_groups + chunks, chunk_mask, 0)
     group_offsets = row_offsets + groups
-    scale = tl.load(scales + group_offsets, chunk_mask, 0.0)
+    scale = tl.load(scales + group_offsets, chunk_mask, 0)
+    if scales.dtype.element_ty == tl.uint8:
+        scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
 
     if codebook is not None:
-        # NF4 or FP4. A gather along one axis goes through shared memory, and needs no 64-bit addresses.
+        # NF4, FP4 or MXFP4. A gather along one axis goes through shared memory, and needs no 64-bit addresses.
         flat_code = tl.reshape(code, (rows.shape[0] * TILE_K,))
         code_values = tl.load(codebook + tl.arange(0, 16))
         values = tl.reshape(tl.gather(code_values, flat_code, 0), code.shape)

@@ -8,18 +8,22 @@ import pytest
 import torch
 
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_shard.config.families import llama
+from lorafleet_shard.config.experts import Activation, ExpertsConfig, RouterConfig
+from lorafleet_shard.config.families import gpt_oss, llama
 from lorafleet_shard.config.glm import glm4_moe_lite
 from lorafleet_shard.config.tensors import tensor_shapes
-from lorafleet_shard.kernels import Attention, LatentAttention, LinearOutput, Norm
+from lorafleet_shard.kernels import Attention, ExpertLinear, Experts, LatentAttention, LinearOutput, Norm
 from lorafleet_shard.kernels import triton as package
+from lorafleet_shard.kernels.triton.expert_launches import TritonExperts
 from lorafleet_shard.kernels.triton.launches import TritonKernels
+from lorafleet_shard.kernels.triton.matmul import GpuMatmul
 from lorafleet_shard.kernels.triton.plan import Plan
 from lorafleet_shard.kernels.workspace import Workspace
 from lorafleet_shard.models.checkpoint import Checkpoint
 from lorafleet_shard.models.decoder import Decoder
 from lorafleet_shard.platform.collectives import Collectives
 from lorafleet_shard.platform.device import Device
+from lorafleet_shard.quantization.weight import QuantizedWeight
 from lorafleet_shard.runner.model_runner import ModelRunner
 from lorafleet_shard.warmup import probe
 from tests.support.compiling import TARGETS, assert_fits, compile_launches, end_warm_up
@@ -47,6 +51,8 @@ GEMMA4 = with_layers(
     replace(LLAMA, llama_4_scaling_beta=0.1), num_attention_heads=8, num_key_value_heads=1, head_dim=512
 )
 GLM = glm4_moe_lite({"model_type": "glm4_moe_lite", "num_hidden_layers": 1})  # its defaults are GLM-4.7-Flash's sizes
+GPT_OSS_SIZES = {"hidden_size": 2880, "intermediate_size": 2880, "num_attention_heads": 64, "vocab_size": 201_088}
+GPT_OSS = gpt_oss({"model_type": "gpt_oss", "num_hidden_layers": 1} | GPT_OSS_SIZES)
 SERVED = {
     "sm_80": (QWEN, "float16"),
     "sm_89": (LLAMA, "bfloat16"),
@@ -111,7 +117,35 @@ def launch_latent_attention(target, dtype):
         kernels.attend_latent(queries, zeros(64, 512), rope_keys, attention)
 
 
+def launch_experts(target):
+    """gpt-oss's in MXFP4 with its sinks, and plain ones with all other options. Each with small blocks and large."""
+    zeros = make_device(target, GPT_OSS, "bfloat16").zeros
+    launch_attention(target, GPT_OSS, "bfloat16", sinks=zeros(64, dtype=torch.float32))
+    workspace = Workspace(GPT_OSS, CAPACITY, make_device(target, GPT_OSS, "bfloat16"))
+
+    def mxfp4(rows):
+        scales = zeros(rows, 2880 // 32, dtype=torch.float32)
+        weight = QuantizedWeight("mxfp4", zeros(rows, 2880 // 2, dtype=torch.uint8), scales, None, None, None)
+        return GpuMatmul(weight, zeros(rows))
+
+    packed = Experts(
+        config=GPT_OSS.expert_layers[0],
+        gate_up_proj=ExpertLinear(mxfp4(128 * 5760), expert_rows=5760, first_module=8, projections=2, outputs=2880),
+        down_proj=ExpertLinear(mxfp4(128 * 2880), expert_rows=2880, first_module=10, projections=1, outputs=2880),
+    )
+    router = RouterConfig(top_k=4, sigmoid=True, num_groups=8, top_groups=4)
+    ungated = replace(packed.down_proj, matmul=GpuMatmul(zeros(128 * 2880, 2880), None))
+    vector = zeros(128, dtype=torch.float32)
+    plain = Experts(ExpertsConfig(128, 2880, router, Activation.RELU_SQUARED), ungated, ungated, vector, vector)
+    for tokens in 64, 640:
+        launcher = TritonExperts(workspace, Plan(workspace, tokens, overlap=True), has_lora=True)
+        x, logits, gate = (zeros(tokens, width) for width in (2880, 128, 1))
+        launcher.run(x, LinearOutput(logits), packed, shared=None, gate=None)
+        launcher.run(x, LinearOutput(logits, logits), plain, LinearOutput(x, x), LinearOutput(gate, gate))
+
+
 def serve(target):
+    launch_experts(target)
     launch_latent_attention(target, "bfloat16")
     launch_gemma4(target)
     if target.startswith("sm_"):
