@@ -16,7 +16,7 @@ from lorafleet_router.config import Settings, flag, format_size
 from lorafleet_router.errors import StartError
 from lorafleet_router.executor.kv_sizing import KVSizing
 
-POOL_PER_KV_BYTE = 0.4  # the adapter pool's default size, for each byte of KV cache
+POOL_PER_KV_BYTE = 0.4  # the adapter pool's default size, for each byte of KV cache and of recurrent state
 # The bounds of the pool's default size, as fractions of the memory limit.
 MAX_POOL_FRACTION = 0.2
 MIN_POOL_FRACTION = MAX_POOL_FRACTION / 32
@@ -159,7 +159,8 @@ def _pool_bytes(settings: Settings, info: pb.InfoReply, kv_bytes: int) -> float:
     limit = _limit(settings, info)
     if settings.adapter_memory_fraction is not None:
         return limit * settings.adapter_memory_fraction
-    in_proportion = POOL_PER_KV_BYTE * kv_bytes
+    state_bytes = (1 + SNAPSHOTS_PER_ROW) * min(kv_bytes, info.default_rows * info.sizes.state)  # see `_step_size`
+    in_proportion = POOL_PER_KV_BYTE * (kv_bytes + state_bytes)
     return min(max(in_proportion, limit * MIN_POOL_FRACTION), limit * MAX_POOL_FRACTION)
 
 

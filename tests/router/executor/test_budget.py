@@ -259,4 +259,5 @@ def test_recurrent_states_are_counted_and_leave_room_for_long_requests():
         assert capacity.snapshots == 2 * capacity.rows
         assert found.states == (1 + capacity.rows + capacity.snapshots) * STATE_BYTES
         assert found.kv >= capacity.rows * STATE_BYTES
+        assert found.adapters > min(0.3 * (found.kv + found.states), 0.19 * found.limit)
         assert f"{capacity.snapshots} snapshots" in found.table()
