@@ -13,11 +13,10 @@ greeting. Only if it passes the limit with that too is it refused for a while, s
 import asyncio
 import contextlib
 import pickle
-import time
-from collections import OrderedDict
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
+
+from cachetools import TTLCache
 
 from lorafleet_router.errors import INVALID_CHAT_TEMPLATE, RequestError
 from lorafleet_router.fair_semaphore import FairSemaphore, outlast_caller
@@ -80,23 +79,6 @@ class _Lane:
             return None
 
 
-class _Recent:
-    """Numbers by key, each of which is forgotten after REMEMBER_SECONDS."""
-
-    def __init__(self) -> None:
-        self._entries: OrderedDict[Hashable, tuple[int, float]] = OrderedDict()  # with when each expires
-
-    def get(self, key: Hashable) -> int | None:
-        value, expires = self._entries.get(key, (None, 0))
-        return value if time.monotonic() < expires else None
-
-    def set(self, key: Hashable, value: int) -> None:
-        self._entries[key] = (value, time.monotonic() + REMEMBER_SECONDS)
-        self._entries.move_to_end(key)
-        if len(self._entries) > REMEMBERED_TEMPLATES:
-            self._entries.popitem(last=False)
-
-
 class ChatRenderer:
     """Turns conversations into the texts of prompts."""
 
@@ -104,8 +86,9 @@ class ChatRenderer:
         self._quick = _Lane(QUICK_WORKERS)
         self._slow = _Lane(SLOW_WORKERS)
         # These hold a template's hash, so that they do not keep its text alive.
-        self._slow_sizes = _Recent()  # by tenant and template: the size of a job that the quick lane stopped
-        self._refused = _Recent()  # by template
+        self._refused = TTLCache[int, bool](REMEMBERED_TEMPLATES, REMEMBER_SECONDS)
+        # By tenant and template: the size of a job that the quick lane stopped.
+        self._slow_sizes = TTLCache[tuple[str, int], int](REMEMBERED_TEMPLATES, REMEMBER_SECONDS)
         self._running: set[asyncio.Task[Reply | None]] = set()
 
     async def render(self, arguments: tuple[Any, ...], chat_config: ChatConfig, tenant: str, model: str) -> str:
@@ -174,15 +157,15 @@ class ChatRenderer:
             cpu_seconds = QUICK_CPU_SECONDS if lane is self._quick else job.full_cpu_seconds
             reply = await lane.run(job.data, cpu_seconds)
             if lane is self._quick and (reply is None or reply.retiring):  # either way, it cost a worker
-                self._slow_sizes.set((job.tenant, hash(job.source)), job.size)
+                self._slow_sizes[job.tenant, hash(job.source)] = job.size
             if lane is self._slow and reply is None:
                 greeting = pickle.dumps((job.source, GREETING, job.special_tokens))
                 if await lane.run(greeting, CPU_SECONDS) is None:
-                    self._refused.set(hash(job.source), True)
+                    self._refused[hash(job.source)] = True
             return reply
 
     def _check_not_refused(self, job: _Job) -> None:
-        if self._refused.get(hash(job.source)):
+        if hash(job.source) in self._refused:
             message = f"{_over_limit(CPU_SECONDS)} even for one short message; repair it, or use /v1/completions"
             raise RequestError(400, message, "model", INVALID_CHAT_TEMPLATE)
 
