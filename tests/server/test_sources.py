@@ -212,6 +212,8 @@ def test_loraxs_launcher_preloads_from_s3_and_the_hub_and_its_requests_name_plac
         tokens = old.call("/generate", {"inputs": "the", "parameters": parameters})[1]["details"]["tokens"]
         ids = tiny.tokenizer.encode("the")
         tiny.assert_matches("b", ids, [t["id"] for t in tokens], [t["logprob"] for t in tokens])
+        assert old.call("/generate", {"inputs": "the", "parameters": {"max_new_tokens": 1}})[0] == 200
+        wait_for(lambda: [state["requests"] for state in old.call("/v1/adapters")[1]["data"]] == [1, 1], 10)
 
 
 def test_a_name_reaches_nothing_outside_the_sources(tiny, s3, hub, server):

@@ -92,6 +92,8 @@ class AdapterService:
         if isinstance(model, Blend):
             return ALL_BLENDS
         if not model or model == self._settings.base_name:
+            if default := self._settings.default_adapter:
+                self._traffic.count_request(self.plain_name(default, OPERATOR), failure)
             return self._settings.base_name
         name = self._counted_name(model, tenant)
         return name if name and self._traffic.count_request(name, failure) else None
