@@ -50,16 +50,26 @@ class RouterConfig:
 
 @dataclass(frozen=True)
 class SharedExpertConfig:
-    """A gated MLP that every token passes through, and whose output is added to that of the routed experts."""
+    """An MLP that every token passes through, and whose output is added to that of the routed experts."""
 
     module: str
     intermediate_size: int
     gate: str = ""  # a projection with one output, whose sigmoid multiplies the MLP's output
+    squared_relu: bool = False  # it has no gate_proj, and is otherwise a gated MLP
 
     @property
     def linears(self) -> tuple[tuple[str, ...], ...]:
-        mlp = (f"{self.module}.{GATE}", f"{self.module}.{UP}"), (f"{self.module}.{DOWN}",)
+        first = (UP,) if self.squared_relu else (GATE, UP)
+        mlp = tuple(f"{self.module}.{name}" for name in first), (f"{self.module}.{DOWN}",)
         return (*mlp, (self.gate,)) if self.gate else mlp
+
+
+class LatentConfig(NamedTuple):
+    """A space narrower than the hidden state in which the routed experts work, as in Nemotron's LatentMoE."""
+
+    size: int
+    input_module: str  # the projection into it
+    output_module: str  # the projection of the experts' weighted sum out of it
 
 
 class StackedProjection(NamedTuple):
@@ -88,6 +98,7 @@ class ExpertsConfig:
     alpha: float = 1  # this and the next are for `Activation.CLAMPED`
     limit: float = 0
     shared: SharedExpertConfig | None = None
+    latent: LatentConfig | None = None
     # How the tensors are stored where one holds all experts. That is (experts, outputs, inputs), with the gate first.
     module: str = "mlp.experts"
     transposed: bool = False  # it is (experts, inputs, outputs)
@@ -102,27 +113,36 @@ class ExpertsConfig:
 
     @property
     def linears(self) -> tuple[tuple[str, ...], ...]:
-        return (self.router.module,), *(self.shared.linears if self.shared else ())
+        latent = ((self.latent.input_module,), (self.latent.output_module,)) if self.latent else ()
+        return (self.router.module,), *(self.shared.linears if self.shared else ()), *latent
+
+    def input_size(self, hidden_size: int) -> int:
+        """The width of what a routed expert takes and gives."""
+        return self.latent.size if self.latent else hidden_size
 
     def projections(self, context: BlockContext) -> dict[str, ProjectionSpec]:
-        """The router and the shared expert. Every shard holds the whole router."""
+        """All but the routed experts. Every shard holds the whole router, and both latent projections."""
         prefix = f"layers.{context.layer}."
         hidden = range(context.hidden_size)
         specs = {self.router.module: ProjectionSpec(prefix + self.router.module, hidden, range(self.num_experts))}
         if shared := self.shared:
             columns = divide_aligned(shared.intermediate_size, context.num_shards)[context.shard]
-            (gate, up), (down,), *_ = shared.linears
-            specs[gate] = ProjectionSpec(prefix + gate, hidden, columns)
-            specs[up] = ProjectionSpec(prefix + up, hidden, columns)
+            gate_up, (down,), *_ = shared.linears
+            specs |= {name: ProjectionSpec(prefix + name, hidden, columns) for name in gate_up}
             specs[down] = ProjectionSpec(prefix + down, columns, hidden, row_parallel=True)
             if shared.gate:
                 specs[shared.gate] = ProjectionSpec(prefix + shared.gate, hidden, range(1))
+        if self.latent:
+            size, into, out_of = self.latent
+            specs[into] = ProjectionSpec(prefix + into, hidden, range(size))
+            # A shard projects its own term of the experts' sum, so the shards' outputs are summed as if row-parallel.
+            specs[out_of] = ProjectionSpec(prefix + out_of, range(size), hidden, row_parallel=True)
         return specs
 
     def stacked_projections(self, context: BlockContext) -> dict[str, StackedProjection]:
         """Those of the routed experts, by name, in the order in which they run."""
         module = f"layers.{context.layer}.{self.module}"
-        hidden = range(context.hidden_size)
+        hidden = range(self.input_size(context.hidden_size))
         columns = divide_aligned(self.intermediate_size, context.num_shards)[context.shard]
         ranges = {GATE: (hidden, columns), UP: (hidden, columns), DOWN: (columns, hidden)}
         names = [name for names in self.stacks.values() for name in names]
@@ -131,8 +151,8 @@ class ExpertsConfig:
     def matrix_shape(self, stack: str, hidden_size: int) -> tuple[int, int]:
         """(outputs, inputs) of one expert in one of `stacks`."""
         if stack == DOWN:
-            return hidden_size, self.intermediate_size
-        return len(self.stacks[stack]) * self.intermediate_size, hidden_size
+            return self.input_size(hidden_size), self.intermediate_size
+        return len(self.stacks[stack]) * self.intermediate_size, self.input_size(hidden_size)
 
     def tensor_shapes(self, context: BlockContext) -> dict[str, tuple[int, ...]]:
         """With the experts stacked. `models.expert_checkpoint` has the other ways to store them."""
@@ -171,4 +191,5 @@ class ExpertsConfig:
         pair = 2 * context.hidden_size + 4 * columns + ROUTING_ELEMENTS
         shared = 5 * self.shared.intermediate_size + 3 * context.hidden_size if self.shared else 0
         beside_mlp = 3 * context.hidden_size if self.router.input_scale else 0
-        return self.router.top_k * pair + 2 * self.num_experts + shared + beside_mlp
+        latent = 3 * self.latent.size + 2 * context.hidden_size if self.latent else 0
+        return self.router.top_k * pair + 2 * self.num_experts + shared + beside_mlp + latent

@@ -75,7 +75,9 @@ def choose_lora_layout(model_config: ModelConfig, triton: bool) -> LoRALayout:
         rank = 1
         # Take a whole number of vectors. Unless the model has odd sizes, no tile then needs padding.
         # A router's few outputs take one tile whatever its width, and must not make all the others narrow.
-        divisor = math.gcd(*(size for size in sizes if size >= CPU_VECTOR))
+        # Nor must those of a recurrent block's gates, which have one for each head.
+        heads = {shape.num_value_heads for shard in shards for shape in shard.recurrent_shapes.values()}
+        divisor = math.gcd(*(size for size in sizes if size >= CPU_VECTOR and size not in heads))
         width = divisor if divisor and divisor % CPU_VECTOR == 0 else CPU_VECTOR
     # A page has the power of two of tiles with which a rank-16 adapter takes 32 to 64 pages. Little is then lost in the
     # last page, and page tables stay short.

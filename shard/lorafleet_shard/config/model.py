@@ -20,6 +20,7 @@ from lorafleet_shard.config.modules import (
 )
 from lorafleet_shard.config.per_layer_input import PerLayerInputConfig
 from lorafleet_shard.config.quantization import QuantizationConfig, parse_quantization
+from lorafleet_shard.config.recurrent import RecurrentShape
 from lorafleet_shard.config.tensor_parallel import LayerPartition, divide, divide_aligned, partition_layer
 from lorafleet_shard.errors import ModelError
 
@@ -137,9 +138,10 @@ class ModelConfig:
         return windows
 
     @cached_property
-    def is_recurrent(self) -> bool:
-        """Whether any layer keeps a state for each sequence."""
-        return any(layer.recurrent_block for layer in self.layers)
+    def recurrent_shapes(self) -> dict[int, RecurrentShape]:
+        """The heads that this shard holds of each recurrent block, by layer."""
+        blocks = enumerate(layer.recurrent_block for layer in self.layers)
+        return {index: block.partition(self.shard, self.num_shards).shape for index, block in blocks if block}
 
     @cached_property
     def per_layer_input_size(self) -> int:
@@ -178,7 +180,7 @@ class ModelConfig:
         if num_shards == 1:
             return [self]
         heads = min(shape.num_heads for shape in self.attention_windows)
-        key_heads = [layer.recurrent_block.shape.num_key_heads for layer in self.layers if layer.recurrent_block]
+        key_heads = [shape.num_key_heads for shape in self.recurrent_shapes.values()]
         mlp_sizes = [layer.intermediate_size for layer in self.layers if layer.intermediate_size]
         for experts in self.expert_layers.values():
             mlp_sizes += [experts.intermediate_size, (experts.shared or experts).intermediate_size]

@@ -1,13 +1,15 @@
-"""Nemotron-H, each of whose layers is a norm and one block: Mamba-2, attention with no RoPE, or an MLP with no gate."""
+"""Nemotron-H, each of whose layers is a norm and one block: Mamba-2, attention with no RoPE, an MLP or experts."""
 
 import math
 from dataclasses import replace
 
+from lorafleet_shard.config.experts import Activation, ExpertsConfig, LatentConfig, SharedExpertConfig
 from lorafleet_shard.config.layer import LayerConfig
 from lorafleet_shard.config.llama_like import Config, llama_like, positive_size, recurrent_shape, require_option
 from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.config.modules import EMBEDDING, FINAL_NORM, MTP_PREFIX
 from lorafleet_shard.config.recurrent import Mamba2Config
+from lorafleet_shard.config.sigmoid_router import sigmoid_router
 from lorafleet_shard.config.squared_relu_mlp import SquaredReluMLPConfig
 from lorafleet_shard.errors import ModelError
 
@@ -22,6 +24,11 @@ DEFAULTS = {
     "mamba_head_dim": 64,
     "conv_kernel": 4,
     "use_conv_bias": True,
+    "intermediate_size": 21504,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 7688,
+    "moe_shared_expert_intermediate_size": 7688,
 }
 # Earlier names of some fields. As in Transformers, they win over today's.
 EARLIER_NAMES = {
@@ -70,6 +77,9 @@ def nemotron_h(config: Config) -> ModelConfig:
         biased += Mamba2Config.linears
     if config.get("mlp_bias") and MLP in pattern:
         biased += SquaredReluMLPConfig.linears
+    if config.get("mlp_bias") and EXPERTS in pattern:
+        _router, *shared_and_latent = _experts(config).linears
+        biased += shared_and_latent
     return replace(model_config, biased_linears=tuple(model_config.parts_named(*names) for names in biased))
 
 
@@ -88,8 +98,26 @@ def _layer(kind: str, config: Config, attention: LayerConfig) -> LayerConfig:
         mlp = SquaredReluMLPConfig(positive_size(config, "intermediate_size"))
         return replace(attention.without_attention(), blocks=(mlp,))
     if kind == EXPERTS:
-        raise ModelError("layers of experts (E, or moe) in config.json are not supported for nemotron_h")
+        return replace(attention.without_attention(), blocks=(_experts(config),))
     return attention
+
+
+def _experts(config: Config) -> ExpertsConfig:
+    latent = None
+    if config.get("moe_latent_size") is not None:
+        size = positive_size(config, "moe_latent_size")
+        latent = LatentConfig(size, input_module="mixer.fc1_latent_proj", output_module="mixer.fc2_latent_proj")
+    num_experts = positive_size(config, "n_routed_experts")
+    shared_size = positive_size(config, "moe_shared_expert_intermediate_size")
+    return ExpertsConfig(
+        num_experts=num_experts,
+        intermediate_size=positive_size(config, "moe_intermediate_size"),
+        router=sigmoid_router(config, num_experts, module="mixer.gate"),
+        activation=Activation.RELU_SQUARED,
+        shared=SharedExpertConfig("mixer.shared_experts", shared_size, squared_relu=True),
+        latent=latent,
+        module="mixer.experts",
+    )
 
 
 def _pattern(config: Config) -> str:

@@ -38,7 +38,7 @@ class ExpertReader:
         self._file = file
         self._config = config
         self._experts: ExpertsConfig = model_config.expert_layers[layer]
-        self._hidden_size = model_config.hidden_size
+        self._hidden_size = self._experts.input_size(model_config.hidden_size)
         self._layer = layer
         self._module = module
         saved = file.saved_paths[module]

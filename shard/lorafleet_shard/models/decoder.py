@@ -21,7 +21,7 @@ from lorafleet_shard.kernels import (
 )
 from lorafleet_shard.models.block_weights import BlockWeights
 from lorafleet_shard.models.checkpoint import HEAD_WEIGHT, Checkpoint
-from lorafleet_shard.models.experts import ExpertsBesideMLP, MixtureOfExperts
+from lorafleet_shard.models.experts import ExpertsBesideMLP, LatentMixtureOfExperts, MixtureOfExperts
 from lorafleet_shard.models.latent_attention import LatentSelfAttention
 from lorafleet_shard.models.llama_blocks import GatedAttention, GatedMLP, SelfAttention
 from lorafleet_shard.models.per_layer_input import PerLayerInput
@@ -186,7 +186,10 @@ def _load_mixer(weights: BlockWeights) -> Mixer | None:
 def _load_mlp(weights: BlockWeights) -> FeedForward | None:
     layer = weights.config.layers[weights.layer]
     if (experts := weights.config.expert_layers.get(weights.layer)) and not layer.intermediate_size:
+        if experts.latent:
+            return LatentMixtureOfExperts(weights, experts, experts.latent)
         return MixtureOfExperts(weights, experts)
     if any(isinstance(block, SquaredReluMLPConfig) for block in layer.blocks):
-        return SquaredReluMLP(weights)
+        up, down = (weights.config.parts_named(*names) for names in SquaredReluMLPConfig.linears)
+        return SquaredReluMLP(weights, up, down)
     return GatedMLP(weights) if layer.intermediate_size else None

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from lorafleet_shard.config.experts import ExpertsConfig
+from lorafleet_shard.config.experts import ExpertsConfig, LatentConfig
 from lorafleet_shard.config.modules import NormKind
 from lorafleet_shard.kernels import Experts, Kernels, LinearOutput, Norm
 from lorafleet_shard.models.block_weights import BlockWeights
 from lorafleet_shard.models.expert_checkpoint import load_expert_linear
 from lorafleet_shard.models.llama_blocks import GatedMLP
+from lorafleet_shard.models.squared_relu_mlp import SquaredReluMLP
 
 
 class MixtureOfExperts:
@@ -20,11 +21,12 @@ class MixtureOfExperts:
         parts_named = weights.config.parts_named
         self.router = weights.linear(parts_named(config.router.module))
         self.experts = load_experts(weights, config)
-        self.shared_expert = None
+        self.shared_expert: GatedMLP | SquaredReluMLP | None = None
         self.shared_gate = None
         if shared := config.shared:
             gate_up, down, *_ = shared.linears
-            self.shared_expert = GatedMLP(weights, parts_named(*gate_up), parts_named(*down))
+            mlp_class = SquaredReluMLP if shared.squared_relu else GatedMLP
+            self.shared_expert = mlp_class(weights, parts_named(*gate_up), parts_named(*down))
             if shared.gate:
                 self.shared_gate = weights.linear(parts_named(shared.gate))
 
@@ -54,6 +56,25 @@ class ExpertsBesideMLP:
         logits = kernels.linear(kernels.add_norm(residual, None, self.router_norm), self.router)
         x = kernels.add_norm(residual, None, self.input_norm)
         return LinearOutput(kernels.experts(x, logits, self.experts, shared=None, gate=None))
+
+
+class LatentMixtureOfExperts(MixtureOfExperts):
+    """A `FeedForward` whose routed experts work between two projections. The router and the shared expert do not."""
+
+    def __init__(self, weights: BlockWeights, config: ExpertsConfig, latent: LatentConfig) -> None:
+        super().__init__(weights, config)
+        self.input_proj = weights.linear(weights.config.parts_named(latent.input_module))
+        self.output_proj = weights.linear(weights.config.parts_named(latent.output_module))
+
+    def forward(self, x: Tensor, kernels: Kernels) -> LinearOutput:
+        latents, delta = kernels.linear(x, self.input_proj)
+        if delta is not None:
+            kernels.add(latents, LinearOutput(delta))
+        routed = kernels.experts(latents, kernels.linear(x, self.router), self.experts, shared=None, gate=None)
+        output = kernels.linear(routed, self.output_proj)
+        if self.shared_expert:
+            kernels.add(output.y, self.shared_expert.forward(x, kernels))
+        return output
 
 
 def load_experts(weights: BlockWeights, config: ExpertsConfig) -> Experts:

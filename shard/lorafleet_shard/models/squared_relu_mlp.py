@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from lorafleet_shard.config.squared_relu_mlp import DOWN, UP
 from lorafleet_shard.kernels import Kernels, LinearOutput
 from lorafleet_shard.models.block_weights import BlockWeights
 
@@ -10,9 +9,9 @@ from lorafleet_shard.models.block_weights import BlockWeights
 class SquaredReluMLP:
     """A `FeedForward`."""
 
-    def __init__(self, weights: BlockWeights) -> None:
-        self.up_proj = weights.linear(weights.config.parts_named(UP))
-        self.down_proj = weights.linear(weights.config.parts_named(DOWN))
+    def __init__(self, weights: BlockWeights, up: range, down: range) -> None:
+        self.up_proj = weights.linear(up)
+        self.down_proj = weights.linear(down)
 
     def forward(self, x: Tensor, kernels: Kernels) -> LinearOutput:
         return kernels.linear(kernels.squared_relu(kernels.linear(x, self.up_proj)), self.down_proj)

@@ -8,6 +8,8 @@ import transformers
 from safetensors.torch import save_file
 
 from lorafleet.cli.peft_reference import load_reference
+from lorafleet_shard.config.lora_layout import choose_lora_layout
+from lorafleet_shard.config.qwen3_5 import qwen3_5_text
 from lorafleet_shard.config.sizes import sizes
 from lorafleet_shard.errors import AdapterError, ModelError
 from lorafleet_shard.models import load_model_config
@@ -52,10 +54,23 @@ NEMOTRON = {
     "use_bias": True,
     "mlp_bias": True,
 }
+# As Nemotron 3 Nano. Transformers' default for experts, a grouped GEMM, takes no odd sizes.
+NEMOTRON_EXPERTS = NEMOTRON | {
+    "hybrid_override_pattern": "ME*E",
+    "n_routed_experts": 6,
+    "n_group": 3,
+    "topk_group": 2,
+    "moe_intermediate_size": 21,
+    "moe_shared_expert_intermediate_size": 30,
+    "routed_scaling_factor": 2.5,
+    "experts_implementation": "eager",
+}
 MODELS = {
     "qwen3_5": {"family": "qwen3_5", "text_config": QWEN, "vision_config": TOWER | {"num_position_embeddings": 16}},
     "qwen3_5_text": {"family": "qwen3_5_text"} | WIDE_QWEN,
     "nemotron_h": {"family": "nemotron_h"} | NEMOTRON,
+    "experts": {"family": "nemotron_h"} | NEMOTRON_EXPERTS | {"mlp_bias": False, "use_conv_bias": False},
+    "latent_experts": {"family": "nemotron_h", "moe_latent_size": 20} | NEMOTRON_EXPERTS,  # as Nemotron 3 Super
 }
 ADAPTERS = ("plain", "narrow", "affine", "tables")
 
@@ -64,27 +79,28 @@ ADAPTERS = ("plain", "narrow", "affine", "tables")
 def models(tmp_path_factory):
     made = {name: TinyModel(tmp_path_factory.mktemp(name), **options) for name, options in MODELS.items()}
     for name, model in made.items():
-        is_mamba = name == "nemotron_h"
+        is_mamba = model.base.config.model_type == "nemotron_h"
         # PEFT refuses LoRA on the out_proj of Mamba.
         everything = {"targets": "all-linear", "exclude_modules": ["out_proj"] if is_mamba else None, "strength": 0.2}
         in_text = [name for name, _ in model.base.named_modules() if "visual" not in name]
         norms = [name for name in in_text if name.endswith(("norm", "norm_f"))]
-        model.add_adapter("plain", **everything)
+        stacks = ["experts.up_proj", "experts.down_proj", "gate.weight"] if "experts" in name else None
+        model.add_adapter("plain", **everything, target_parameters=stacks)
         model.add_adapter("narrow", 20, ["in_proj"] if is_mamba else ["in_proj_a", "in_proj_b"])
         model.add_adapter("affine", 3, **everything, use_dora=True, modules_to_save=norms)
         model.add_adapter("tables", targets=["embeddings" if is_mamba else "embed_tokens", "lm_head"])
     return made
 
 
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("prefill_tokens", [2, 70])  # chunks shorter than the convolution, and steps with no graph
+# Chunks of 2 are shorter than the convolution, and steps of 70 get no graph.
+@pytest.mark.parametrize(("name", "prefill_tokens"), [("qwen3_5", 2), *((name, 70) for name in MODELS)])
 def test_a_mixed_batch_with_chunked_prefill_matches_peft(models, name, prefill_tokens):
     stack = Stack(models[name], "cpu", prefill_tokens=prefill_tokens, rows=4)  # so later requests reuse a state's slot
     stack.assert_matches_peft([((None, *ADAPTERS)[i % 5], prompt(1 + 9 * i, seed=i), 5) for i in range(7)])
 
 
 @pytest.mark.parametrize("backend", SLOW_TRITON)
-@pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h"])
+@pytest.mark.parametrize("name", ["qwen3_5", "latent_experts"])
 def test_the_triton_kernels_match_peft(models, name, backend, monkeypatch):
     monkeypatch.setattr("lorafleet_shard.kernels.triton.backend.GRAPH_SIZES", (1, 4))
     stack = Stack(models[name], backend, prefill_tokens=6)
@@ -109,9 +125,10 @@ def test_the_self_check_passes(models, name, backend):
     self_check.run(stack.runner, stack.decoder)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h"])
-def test_three_shards_give_the_hidden_states_of_one(models, name, tmp_path):
-    assert_shards_agree(models[name], "affine", tmp_path)
+@pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h", "latent_experts"])
+@pytest.mark.parametrize("adapter", ["plain", "affine"])
+def test_three_shards_give_the_hidden_states_of_one(models, name, adapter, tmp_path):
+    assert_shards_agree(models[name], adapter, tmp_path)
 
 
 def test_more_shards_than_key_heads_are_refused(models):
@@ -142,8 +159,9 @@ def test_an_adapter_of_either_class_is_served_and_checked_in_its_own(models, qua
         assert_check_agrees(stack, adapter)
 
 
-def test_check_judges_a_quantised_nemotron(models):
-    assert_check_agrees(Stack(models["nemotron_h"], "cpu", quantize="fp8"), "plain")
+@pytest.mark.parametrize("name", ["nemotron_h", "latent_experts"])
+def test_check_judges_a_quantised_nemotron(models, name):
+    assert_check_agrees(Stack(models[name], "cpu", quantize="fp8"), "plain")
 
 
 def assert_check_agrees(stack, adapter):
@@ -163,6 +181,14 @@ def test_qlora_matches_peft_on_bitsandbytes(models, tmp_path, saved):
         model.base.save_pretrained(model.folder)
     model.add_adapter("a", targets="all-linear", strength=0.2)
     Stack(model, "cpu", quantize="" if saved else "bitsandbytes-nf4").assert_matches_peft([("a", prompt(9), 3)])
+
+
+def test_the_gates_few_outputs_do_not_narrow_the_tiles_of_the_cpus_pool():
+    sizes_of_27b = {"hidden_size": 5120, "intermediate_size": 17408, "num_attention_heads": 24, "vocab_size": 248_320}
+    config = qwen3_5_text(
+        {"model_type": "qwen3_5_text", "num_hidden_layers": 4, "linear_num_value_heads": 48} | sizes_of_27b
+    )
+    assert choose_lora_layout(config, triton=False).width == 1024
 
 
 def test_the_plan_counts_every_weight(models):

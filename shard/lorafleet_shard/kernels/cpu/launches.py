@@ -61,7 +61,7 @@ class CpuKernels:
             )
         if self._model_config.per_layer_input_size:
             self._gate_per_layer_input_kernel = library.load("pointwise.gate_per_layer_input", dtype_name)
-        if self._model_config.is_recurrent:
+        if self._model_config.recurrent_shapes:
             self._recurrent = RecurrentLaunches(workspace, self.plan, thread_pool, buffers)
         if any(layer.gated_attention for layer in self._model_config.layers):
             self._drop_gates_kernel = library.load("pointwise.drop_gates")

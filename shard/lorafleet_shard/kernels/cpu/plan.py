@@ -32,7 +32,7 @@ class Plan:
         self.spans = torch.zeros(max_tokens, 3, dtype=torch.int32)  # (first token, tokens, LoRA slot)
         self.items = torch.zeros(max_tokens, 4, dtype=torch.int32)  # (first token, tokens, first position, row)
         self.entries = torch.zeros(workspace.capacity.rows, 4, dtype=torch.int32)  # see `BatchMetadata.state_entries`
-        self._is_recurrent = workspace.model_config.is_recurrent
+        self._is_recurrent = bool(workspace.model_config.recurrent_shapes)
         # How much of each the current step uses:
         self.tokens = 0
         self.span_count = 0

@@ -78,7 +78,7 @@ class Plan:
         for shape in workspace.model_config.attention_windows:
             plan = AttentionPlan(workspace, shape, tokens, prefills=prefills)
             self._attention_sections[shape] = plan, [self._reserve(words) for words in plan.list_words]
-        self.max_entries = max_rows if workspace.model_config.is_recurrent else 0
+        self.max_entries = max_rows if workspace.model_config.recurrent_shapes else 0
         self._entries_section = self._reserve(ENTRY_WORDS.value * self.max_entries)
         self._token_entries_section = self._reserve(tokens if self.max_entries else 0)
 

@@ -70,9 +70,8 @@ def _first_layer_affines(model_config: ModelConfig, generator: torch.Generator) 
     """By affine id, a gain and a shift as (2, outputs) for each linear layer and norm of the first layer."""
     widths = {parts.start: model_config.output_size(0, parts) for parts in model_config.fused_linears}
     widths |= {model_config.norm_affine_id(0, kind): model_config.hidden_size for kind in model_config.layer_norms}
-    if block := model_config.layers[0].recurrent_block:
-        own = block.partition(model_config.shard, model_config.num_shards)
-        widths[model_config.norm_affine_id(0, NormKind.QK)] = own.shape.value_size
+    if shape := model_config.recurrent_shapes.get(0):
+        widths[model_config.norm_affine_id(0, NormKind.QK)] = shape.value_size
     widths = {affine_id: width for affine_id, width in widths.items() if width}  # it may lack some linear layers
     stds = torch.tensor([[GAIN_STD], [SHIFT_STD]])
     return {affine_id: stds * torch.randn(2, width, generator=generator) for affine_id, width in widths.items()}

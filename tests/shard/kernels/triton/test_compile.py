@@ -11,6 +11,8 @@ from lorafleet_proto import shard_pb2 as pb
 from lorafleet_shard.config.experts import Activation, ExpertsConfig, RouterConfig
 from lorafleet_shard.config.families import gpt_oss, llama
 from lorafleet_shard.config.glm import glm4_moe_lite
+from lorafleet_shard.config.nemotron_h import nemotron_h
+from lorafleet_shard.config.qwen3_5 import qwen3_5_text
 from lorafleet_shard.config.tensors import tensor_shapes
 from lorafleet_shard.kernels import Attention, ExpertLinear, Experts, LatentAttention, LinearOutput, Norm
 from lorafleet_shard.kernels import triton as package
@@ -19,8 +21,10 @@ from lorafleet_shard.kernels.triton.launches import TritonKernels
 from lorafleet_shard.kernels.triton.matmul import GpuMatmul
 from lorafleet_shard.kernels.triton.plan import Plan
 from lorafleet_shard.kernels.workspace import Workspace
+from lorafleet_shard.models.block_weights import BlockWeights
 from lorafleet_shard.models.checkpoint import Checkpoint
 from lorafleet_shard.models.decoder import Decoder
+from lorafleet_shard.models.recurrent import RecurrentMixer
 from lorafleet_shard.platform.collectives import Collectives
 from lorafleet_shard.platform.device import Device
 from lorafleet_shard.quantization.weight import QuantizedWeight
@@ -53,6 +57,10 @@ GEMMA4 = with_layers(
 GLM = glm4_moe_lite({"model_type": "glm4_moe_lite", "num_hidden_layers": 1})  # its defaults are GLM-4.7-Flash's sizes
 GPT_OSS_SIZES = {"hidden_size": 2880, "intermediate_size": 2880, "num_attention_heads": 64, "vocab_size": 201_088}
 GPT_OSS = gpt_oss({"model_type": "gpt_oss", "num_hidden_layers": 1} | GPT_OSS_SIZES)
+# The recurrent blocks of these two have their families' default sizes, and Qwen3.5's attention is that of its 9B.
+QWEN3_5_SIZES = SIZES | {"num_attention_heads": 16, "num_key_value_heads": 4}
+QWEN3_5 = qwen3_5_text({"model_type": "qwen3_5_text", "num_hidden_layers": 4, "vocab_size": 64} | QWEN3_5_SIZES)
+NEMOTRON = nemotron_h({"model_type": "nemotron_h", "hybrid_override_pattern": "M*", "vocab_size": 64} | SIZES)
 SERVED = {
     "sm_80": (QWEN, "float16"),
     "sm_89": (LLAMA, "bfloat16"),
@@ -144,7 +152,27 @@ def launch_experts(target):
         launcher.run(x, LinearOutput(logits, logits), plain, LinearOutput(x, x), LinearOutput(gate, gate))
 
 
+def launch_recurrent_blocks(target):
+    """Qwen3.5 with its LoRA deltas apart, and Nemotron-H with none."""
+    for model, overlap in (QWEN3_5, True), (NEMOTRON, False):
+        device = make_device(target, model, "bfloat16")
+        workspace = Workspace(model, CAPACITY, device)
+        plan = Plan(workspace, 64, overlap=overlap)
+        kernels = TritonKernels(workspace, workspace.make_block_tables(), None, plan, has_lora=False)
+        weights = Checkpoint(None, model, device.torch_device, device.dtype)
+        weights._random = lambda name, model=model, device=device: device.zeros(*tensor_shapes(model)[name])
+        mixer = RecurrentMixer(BlockWeights(model, weights, lambda *_: None, 0), model.layers[0].recurrent_block)
+        widths = (sum(mixer.qkv_proj.output_sizes), sum(mixer.gates_proj.output_sizes), 10240)
+        qkv, gates, other = (LinearOutput(y, y if overlap else None) for y in (device.zeros(64, n) for n in widths))
+        kernels.recur(qkv, gates, mixer.recurrence)
+    shape = QWEN3_5.layers[-1].attention_shape
+    kernels.drop_gates(other, shape)
+    kernels.apply_gates(other, device.zeros(64, 4096), shape)
+    kernels.squared_relu(other)
+
+
 def serve(target):
+    launch_recurrent_blocks(target)
     launch_experts(target)
     launch_latent_attention(target, "bfloat16")
     launch_gemma4(target)
