@@ -73,3 +73,13 @@ MUTANTS = {
     ),
     "uniform is the same in each tile": Mutant("sampling", "tile * (TILE // 4) + ", "", SAMPLING),
 }
+RECURRENT_MUTANTS = {
+    "convolve reads a new sequence's history": Mutant("recurrent", " & has_history", "", MANY_ROWS),
+    "keep_history keeps inputs one token too old": Mutant("recurrent", "oldest + row,", "oldest + row - 1,", BASE),
+    "scan reads a new sequence's state": Mutant("recurrent", " & (tl.load(entry + 3) > 0), 0.0)", ", 0.0)", MANY_ROWS),
+    "scan stores no state": Mutant("recurrent", "state, row_mask & column_mask)", "state, rows < 0)", BASE),
+    "scan recalls nothing": Mutant("recurrent", "value - tl.sum(state * key, 0)[None, :]", "value", BASE),
+    "gated_norm gates before the norm": Mutant("recurrent", "y if NORM_FIRST else gated", "gated", BASE),
+    "drop_gates takes gates for queries": Mutant("gated_attention", "HEAD_DIM, HEADS)", "HEAD_DIM + 1, HEADS)", BASE),
+    "apply_gates takes queries for gates": Mutant("gated_attention", "// HEAD_DIM + 1)", "// HEAD_DIM)", BASE),
+}

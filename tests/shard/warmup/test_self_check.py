@@ -21,7 +21,7 @@ from lorafleet_shard.platform.collectives import Collectives
 from lorafleet_shard.runner.model_runner import ModelRunner
 from lorafleet_shard.warmup import self_check
 from lorafleet_shard.warmup.self_check import forward, synthetic
-from tests.shard.warmup.mutants import MUTANTS, SAMPLING, TABLES
+from tests.shard.warmup.mutants import MANY_ROWS, MUTANTS, RECURRENT_MUTANTS, SAMPLING, TABLES
 from tests.support.models import SMOL, TinyModel
 from tests.support.rounding import RoundingBackend
 from tests.support.sampling import triton_noise
@@ -36,6 +36,16 @@ def stack(tmp_path_factory):
     shape = {"hidden_size": 48, "intermediate_size": 80, "num_attention_heads": 2, "num_key_value_heads": 1}
     model = TinyModel(tmp_path_factory.mktemp("checked"), num_hidden_layers=1, **shape)
     return Stack(model, "interpreter", "float16", rows=20, context=176)
+
+
+@pytest.fixture(scope="module")
+def recurrent_stack(tmp_path_factory):
+    """Qwen3.5, also in half precision."""
+    shape = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    shape |= {"head_dim": 16, "linear_key_head_dim": 8, "linear_value_head_dim": 16}
+    shape |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "full_attention_interval": 2}
+    model = TinyModel(tmp_path_factory.mktemp("recurrent"), "qwen3_5_text", **shape)
+    return Stack(model, "interpreter", "float16", rows=3, prefill_tokens=4, context=16)
 
 
 def mutate(monkeypatch, folder, module, old, new):
@@ -78,6 +88,22 @@ def test_the_self_check_stops_a_mutant_and_names_the_way_past_it(stack, monkeypa
     leave_out_other_parts(monkeypatch, stopped_in)
     with pytest.raises(ModelError, match=f"self-check failed.*{stopped_in}.*--self-check skip"):
         self_check.run(stack.runner, stack.decoder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RECURRENT_MUTANTS)
+def test_the_self_check_stops_a_mutant_of_a_recurrent_model(recurrent_stack, monkeypatch, tmp_path, name):
+    module, old, new, stopped_in = RECURRENT_MUTANTS[name]
+    mutate(monkeypatch, tmp_path, module, old, new)
+    leave_out_other_parts(monkeypatch, stopped_in)
+    with pytest.raises(ModelError, match=f"self-check failed.*{stopped_in}"):
+        self_check.run(recurrent_stack.runner, recurrent_stack.decoder)
+
+
+@pytest.mark.slow
+def test_the_self_check_passes_the_kernels_of_a_recurrent_model(recurrent_stack, monkeypatch):
+    leave_out_other_parts(monkeypatch, MANY_ROWS)
+    self_check.run(recurrent_stack.runner, recurrent_stack.decoder)
 
 
 def test_the_self_check_has_a_step_for_the_large_graphs_where_the_capacity_allows_one(tiny, monkeypatch):
