@@ -9,6 +9,7 @@ import asyncio
 import codecs
 import contextlib
 import hashlib
+import json
 import sys
 import tempfile
 from importlib import metadata
@@ -32,7 +33,8 @@ async def tokenizer_folder(model: str, folder: Path, cache: Path) -> Path:
     try:
         paths = {file: folder / file for file in hub.TEXT if (folder / file).exists()}
         files = {file: path.read_bytes().removeprefix(codecs.BOM_UTF8) for file, path in paths.items()}
-        hashes = {file: hashlib.sha256(data).hexdigest() for file, data in files.items()}
+        relevant = files | {"config.json": _without_numbers(files["config.json"])}
+        hashes = {file: hashlib.sha256(data).hexdigest() for file, data in relevant.items()}
         key = hashlib.sha256(repr((name, metadata.version("transformers"), hashes)).encode()).hexdigest()
         built = cache / "tokenizers" / key
         if not built.is_dir():
@@ -40,6 +42,11 @@ async def tokenizer_folder(model: str, folder: Path, cache: Path) -> Path:
     except OSError as error:
         raise StartError(f"cannot prepare the tokenizer of {model}: {error}") from None
     return built
+
+
+def _without_numbers(config: bytes) -> bytes:
+    """Transformers reads only names and versions in config.json, so a change of sizes needs no new tokenizer."""
+    return json.dumps(json.loads(config, parse_int=lambda _: 0, parse_float=lambda _: 0)).encode()
 
 
 async def _build(name: str, files: dict[str, bytes], built: Path) -> None:

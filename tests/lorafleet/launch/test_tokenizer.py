@@ -26,7 +26,7 @@ def save_in_llama_2s_form(folder):
     inner.save(str(folder / "tokenizer.json"))
     config = {"tokenizer_class": "LlamaTokenizer", "chat_template": "{{ bos_token }}[ {{ messages[0].content }}"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    (folder / "config.json").write_text('{"model_type": "llama"}')
+    (folder / "config.json").write_text('{"model_type": "llama", "hidden_size": 32}')
     return folder
 
 
@@ -48,6 +48,12 @@ def test_ids_are_those_of_transformers_where_the_bare_file_gives_others(tmp_path
 
     monkeypatch.setattr("sys.executable", "false")
     assert build(folder) == built  # from the cache
+    (folder / "config.json").write_text('{"model_type": "llama", "hidden_size": 64}')
+    assert build(folder) == built
+    (folder / "config.json").write_text('{"model_type": "qwen2", "hidden_size": 64}')
+    with pytest.raises(StartError, match="cannot load the model's tokenizer"):
+        build(folder)
+    (folder / "config.json").write_text('{"model_type": "llama", "hidden_size": 32}')
     path.write_text("{}")
     with pytest.raises(StartError, match="cannot load the model's tokenizer"):
         build(folder)
