@@ -12,6 +12,7 @@ import torch
 from tests.shard.lora.test_variants import NORMS, VARIANTS, make_model, request
 from tests.shard.models import test_transformers_model
 from tests.shard.models.test_parity import FAMILIES
+from tests.support.fork_server import TRANSFORMERS
 from tests.support.models import ALL, TinyModel, prompt
 from tests.support.server import Server, assert_matches_peft, run_lorafleet, together, wait_for
 
@@ -84,7 +85,7 @@ def test_two_shards_take_three_kv_heads_of_other_families(tmp_path, family):
 @pytest.mark.slow
 def test_a_transformers_class_is_shared_out_too_even_with_fewer_experts_than_shards(tmp_path, family, shards):
     model = test_transformers_model.make_model(tmp_path, family)
-    with Server(model, "--num-shard", shards, "--max-batch-prefill-tokens", 16) as server:
+    with Server(model, "--num-shard", shards, "--max-batch-prefill-tokens", 16, preload=TRANSFORMERS) as server:
         wait_for(lambda: f"in Transformers' {type(model.base).__name__}, {shards} shards" in server.log)
         assert_all_match(server, model, test_transformers_model.requests(None, "a", "dora"))
 

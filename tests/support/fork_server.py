@@ -30,13 +30,15 @@ import traceback
 from pathlib import Path
 
 # Importing these starts neither gRPC nor an OpenMP team, whose threads would be missing from a fork.
-PRELOADED = ("lorafleet_shard.service", "lorafleet_shard.loader.service")
+SHARD = ("lorafleet_shard.service", "lorafleet_shard.loader.service")
+# What a model in its Transformers class needs too, which takes twice as long again.
+TRANSFORMERS = ("lorafleet_shard.models.transformers_model", "transformers.modeling_layers", "transformers.generation")
 SITECUSTOMIZE = Path(__file__).with_name("injected") / "sitecustomize.py"
 MAX_REQUEST_BYTES = 1 << 20
 STANDARD_STREAMS = 3
 
 
-def start(environment):
+def start(environment, modules):
     """Starts a fork server that ends with this process, and returns its socket's path."""
     folder = tempfile.TemporaryDirectory()
     atexit.register(folder.cleanup)
@@ -44,7 +46,7 @@ def start(environment):
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(path)
         listener.listen()
-        command = [sys.executable, "-P", "-m", __name__, str(listener.fileno())]
+        command = [sys.executable, "-P", "-m", __name__, str(listener.fileno()), *modules]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         process = subprocess.Popen(command, env=environment, pass_fds=[listener.fileno()], **pipes)
     atexit.register(process.communicate)  # which closes its input
@@ -52,9 +54,9 @@ def start(environment):
     return path
 
 
-def _serve(listener):
+def _serve(listener, modules):
     gc.disable()
-    for module in PRELOADED:
+    for module in modules:
         importlib.import_module(module)
     gc.freeze()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C ends the tests, and with them this process
@@ -114,5 +116,5 @@ def _fork(work, *arguments, closing):
 
 
 if __name__ == "__main__":
-    _serve(socket.socket(fileno=int(sys.argv[1])))
+    _serve(socket.socket(fileno=int(sys.argv[1])), modules=sys.argv[2:])
     os._exit(0)  # unloading torch would take a while

@@ -72,15 +72,19 @@ def environment(*paths, **variables):
 def run_lorafleet(*arguments):
     """Runs a `lorafleet` command to its end, and returns the finished process with its output as text."""
     command = [*LORAFLEET, *map(str, arguments)]
-    return subprocess.run(command, env=environment(), capture_output=True, text=True, check=False)
+    with tempfile.TemporaryDirectory() as notes:
+        env = environment()
+        if arguments[0] == "check":  # it runs a server for a moment
+            env = environment(INJECTED, FORK_SERVER=_fork_server(fork_server.SHARD), FORKED=notes)
+        return subprocess.run(command, env=env, capture_output=True, text=True, check=False)
 
 
 @cache
-def _fork_server():
-    """The socket of this process's fork server, which starts at the first call."""
+def _fork_server(modules):
+    """The socket of this process's fork server with these modules, which starts at the first call."""
     from lorafleet.launch.launcher import LIBRARY_VARIABLES
 
-    return fork_server.start(LIBRARY_VARIABLES | environment(INJECTED))
+    return fork_server.start(LIBRARY_VARIABLES | environment(INJECTED), modules)
 
 
 def _can_fork(command, env, popen):
@@ -102,7 +106,8 @@ class Server:
 
     The shards and the loader come from the fork server, which saves seconds. They are started as a user's would be if
     `forked` is false, and wherever a fork could not be the same: with another `command`, with `popen` options for more
-    than the output, or with a variable in `env` that is read at a process's start.
+    than the output, or with a variable in `env` that is read at a process's start. `preload` names further
+    modules for the fork server to import.
     """
 
     def __init__(
@@ -116,6 +121,7 @@ class Server:
         port=None,
         authority=None,
         forked=True,
+        preload=(),
         **popen,
     ):
         self._scratch = tempfile.TemporaryDirectory()
@@ -133,7 +139,7 @@ class Server:
         self._forked = self.scratch / "forked"
         self._forked.mkdir()
         if forked and _can_fork(command, env, popen):
-            env = {"FORK_SERVER": _fork_server(), "FORKED": str(self._forked)} | env
+            env = {"FORK_SERVER": _fork_server(fork_server.SHARD + preload), "FORKED": str(self._forked)} | env
         if port:
             arguments = []
             env = {"LORAFLEET_CACHE_DIR": str(self.scratch / "cache")} | env
