@@ -20,8 +20,15 @@ settings.register_profile("quick", max_examples=150, derandomize=True, deadline=
 settings.register_profile("long", settings.get_profile("quick"), max_examples=20_000, derandomize=False)
 settings.load_profile("quick")
 
-# The folders with the longest files. They run first, so that no worker is left alone with a long file at the end.
-LONGEST_FIRST = ("tests/server/", "tests/test_", "tests/deploy/", "tests/shard/")
+# The longest files, then folders with long ones. They run first, so that no worker is left alone with one at the end.
+LONGEST_FIRST = (
+    "tests/shard/kernels/triton/test_compile",
+    "tests/shard/kernels/cpu/test_targets",
+    "tests/server/",
+    "tests/test_",
+    "tests/deploy/",
+    "tests/shard/",
+)
 
 
 @pytest.hookimpl(wrapper=True)
