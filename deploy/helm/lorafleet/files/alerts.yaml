@@ -48,7 +48,7 @@ groups:
         annotations:
           summary: One request in 20 waits over 5 s for its first token.
       - alert: LorafleetAdaptersFailing
-        expr: sum by (namespace, job, cause) (rate(lorafleet_request_errors_total{job="lorafleet", cause=~"invalid_adapter|adapter_unavailable"}[5m])) > 0
+        expr: sum by (namespace, job, cause) (rate(lorafleet_request_errors_total{job="lorafleet", cause=~"invalid_adapter|invalid_chat_template|adapter_unavailable"}[5m])) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
