@@ -16,6 +16,9 @@ from lorafleet_router.text.detokenizer import detokenizer
 from lorafleet_router.text.stops import SpecialStopChecker, StopChecker
 from lorafleet_router.text.tokenizer import Tokenizer
 
+# Appending to a text copies it. So a whole answer is joined from stretches, and a token costs the same late as early.
+TOKENS_PER_JOIN = 1024
+
 
 class OutputProcessor:
     """Reads a request's tokens from its queue, and gives them to the front end as `Event`s."""
@@ -74,11 +77,17 @@ class OutputProcessor:
     def done(self) -> bool:
         return not self._unfinished
 
-    async def events(self) -> AsyncIterator[Iterable[Event]]:
+    async def events(self, most_tokens: int | None = None) -> AsyncIterator[Iterable[Event]]:
         """Gives at most one event for each choice at a time. A failure raises after the tokens that came before it."""
+        outputs: list[SequenceOutput | RequestError] = []
         while self._unfinished:
             events: dict[int, Event] = {}
-            for output in await self._queue.read():
+            outputs = outputs or await self._queue.read()
+            batch = outputs
+            outputs = []
+            if most_tokens:
+                batch, outputs = batch[:most_tokens], batch[most_tokens:]
+            for output in batch:
                 if isinstance(output, RequestError):
                     if events:
                         yield events.values()
@@ -98,7 +107,7 @@ class OutputProcessor:
     async def collect(self) -> list[Event]:
         """Waits for the end, and returns each choice's whole answer as one event."""
         answers = [Event(choice.index) for choice in self.choices]
-        async for events in self.events():
+        async for events in self.events(most_tokens=TOKENS_PER_JOIN):
             for event in events:
                 answer = answers[event.index]
                 answer.text += event.text

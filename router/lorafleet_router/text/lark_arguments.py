@@ -20,6 +20,7 @@ UNSUPPORTED = {
     *("propertyNames", "minProperties", "maxProperties", "dependencies", "dependentRequired", "dependentSchemas"),
 }
 LISTED_KEY = re.compile(rf"(?!\s)[^<>\n:,{{}}]{{1,{MAX_KEY_LENGTH}}}")  # what every form's parser reads back
+LONG_STRING = 256  # a maxLength; at 5,000, `text_until` runs into llguidance's limit on its lexer's size
 OTHER_KEY = "/[A-Za-z_][A-Za-z0-9_-]{0,63}/"
 PYTHON_WORDS = {"boolean": ['"True"', '"False"'], "null": ['"None"']}  # which many templates print
 # The formats that are enforced on a bare string.
@@ -78,7 +79,7 @@ def _bare_value(rules: Rules, schema: Schema, closer: str) -> str:
     alternatives = []
     for branch in _branches(schema, checked_types=("string",)):
         if branch["type"] == "string":
-            alternatives.append(rules.text_until(closer, _string(branch), without=(closer.strip(),)))
+            alternatives.append(_string_until(rules, branch, closer))
         else:
             words = [] if "enum" in branch else PYTHON_WORDS.get(branch["type"], [])
             value = one_of([rules.json(_standalone(branch, schema.root)), *words])
@@ -104,7 +105,7 @@ class GemmaValues:
 
     def _branch(self, branch: Json, root: Json) -> str:
         if branch["type"] == "string":
-            return f"{self._quote} {self._rules.text_until(markers.GEMMA_QUOTE, _string(branch))}"
+            return f"{self._quote} {_string_until(self._rules, branch, markers.GEMMA_QUOTE)}"
         if branch["type"] not in ("object", "array"):
             return self._rules.json(_standalone(branch, root))
         if "enum" in branch:
@@ -174,6 +175,12 @@ def _members(branch: Json, root: Json, order: Callable[[str], str] | None = None
         unlisted = f"{OTHER_KEY} & ~{one_of(list(map(json.dumps, properties)))}" if properties else OTHER_KEY
         members.append(_Member(unlisted, Schema(others, root), "*"))
     return members
+
+
+def _string_until(rules: Rules, branch: Json, closer: str) -> str:
+    if (_bounds(branch, "Length")[1] or 0) > LONG_STRING:
+        return rules.long_text_until(closer, _string(branch))
+    return rules.text_until(closer, _string(branch), without=(closer.strip(),))
 
 
 def _string(branch: Json) -> str:

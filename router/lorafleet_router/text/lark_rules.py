@@ -59,6 +59,14 @@ class Rules:
             return self.terminal(f"({body}) {json.dumps(closer)}")
         return f"{self.terminal(body)} {self.marker(closer)}"
 
+    def long_text_until(self, closer: str, text: str) -> str:
+        """As `text_until`, for a `text` that counts so far that llguidance could not also keep the closer out of it."""
+        if self._tokenizer.token_id(closer) is not None:
+            return f"{self.terminal(text)} {self.marker(closer)}"
+        name = self.new_name()
+        self.rule(self.terminal(f"({text}) {json.dumps(closer)}"), f"{name}[lazy]")  # so it ends at the first closer
+        return name
+
     def text(self) -> str:
         return "\n".join(self._lines)
 

@@ -417,6 +417,16 @@ def test_an_answer_keeps_its_models_name_and_is_marked_if_cut_off(plain_page, fl
     expect(plain_page.locator(".answer *, .cut:visible")).to_have_count(0)
 
 
+def test_reasoning_is_shown_as_text_apart_from_the_answer(plain_page):
+    deltas = [{"reasoning_content": MARKUP, "content": None}, {"content": "So."}]
+    chunks = [json.dumps({"choices": [{"delta": delta}]}) for delta in deltas]
+    stream = "".join(f"data: {chunk}\n\n" for chunk in [*chunks, "[DONE]"])
+    plain_page.route("**/completions", lambda route: route.fulfill(body=stream, content_type="text/event-stream"))
+    send(plain_page, ["base"])
+    expect(plain_page.locator(".reasoning:visible")).to_have_text([MARKUP])
+    expect(plain_page.locator(".answer")).to_have_text(["So.", "", "", ""])
+
+
 def test_stop_stops_whatever_is_in_the_form(plain_page, fleet, few_chunks):
     add_to_requests(plain_page, **ENDLESS)
     send(plain_page, ["base", "other"], tokens=16000)

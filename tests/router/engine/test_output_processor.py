@@ -117,6 +117,21 @@ def test_a_chat_keeps_the_first_space_that_its_constraint_asks_for():
     assert "".join(texts(events)) == " the end"
 
 
+def test_a_long_answer_that_arrives_at_once_is_collected_whole():
+    ids = words("ab", "ing", " the") * 1000
+    queue = OutputQueue(every_token=False)
+    queue.outputs = [SequenceOutput(sequence=0, token=token, logprob=0, top=None, finish=None) for token in ids]
+    queue.outputs[-1].finish = "length"
+    queue.filled.set()
+    groups = [[make_sequence(prompt=[], max_length=0)]]
+    request = Request(model=None, prompts=("a",))
+    generation = OutputProcessor(
+        request=request, groups=groups, queue=queue, tokenizer=tokenizer("byte level")[1], end_choice=int
+    )
+    [answer] = asyncio.run(generation.collect())
+    assert (answer.text, [token.id for token in answer.tokens], answer.finish) == ("abing the" * 1000, ids, "length")
+
+
 def test_an_end_token_is_counted_but_not_shown():
     [event] = run("byte level", words("ab", "ing"), at_once=2, finish="stop")
     assert (event.text, len(event.tokens)) == ("ab", 2)

@@ -3,15 +3,18 @@
 import json
 import random
 import re
+from itertools import product
 
 import jsonschema
 import numpy as np
 import pytest
 
-from tests.support.answers import KINDS, Exchange, calls_of, tools_of
+from tests.support.answers import Exchange, calls_of, tools_of
 
 pytest.importorskip("llguidance")
 FAMILIES = ["qwen3", "qwen3_5_think", "glm4moe", "glm4_7", "gemma4_v10", "gptoss", "mistral_medium_3_5"]
+# To llguidance, an added token in angle brackets is special too. Mistral's are in square ones.
+CASES = [*product(FAMILIES, ["special", "plain"]), ("mistral_medium_3_5", "added")]
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
 CLOSED = {"type": "object", "additionalProperties": False}
 NODE = CLOSED | {"properties": {"next": {"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]}}, "required": ["next"]}
@@ -70,8 +73,7 @@ def random_walk(exchange, matcher, rng):
         ids += chosen
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "kind"), CASES)
 def test_a_forced_call_follows_the_reasoning_in_the_templates_form_and_fits_its_schema(family, kind):
     exchange = Exchange(family, kind, tools=tools_of(**SCHEMAS), tool_choice="required", **THINKING)
     calls = [("f", ARGUMENTS), ("f-2", {}), ("g", {"a": 1, "ab": False})][: 1 if family == "gptoss" else 3]
@@ -89,8 +91,7 @@ def test_a_forced_call_follows_the_reasoning_in_the_templates_form_and_fits_its_
             jsonschema.Draft202012Validator(SCHEMAS[name]).validate(arguments)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "kind"), CASES)
 def test_structured_output_begins_after_the_reasoning(family, kind):
     value = {"a": "[THINK] <think>"} if kind == "plain" else {"a": "b"}
     exchange = Exchange(family, kind, guided_json={"const": value}, **THINKING)
@@ -123,6 +124,23 @@ def test_a_grammar_holds_from_the_first_token_where_there_is_to_be_no_reasoning(
     exchange = Exchange(family, guided_json={"const": 1}, **options)
     assert exchange.allows("1")
     assert not exchange.allows(f"{reasoning}1")
+
+
+@pytest.mark.parametrize("kind", ["special", "plain"])
+@pytest.mark.parametrize("family", ["qwen3_5_think", "glm4_7", "gemma4_v10"])
+def test_a_bare_string_may_be_long_and_an_object_may_be_free(family, kind):
+    long = {"properties": {"a": {"type": ["string", "null"], "maxLength": 300}, "b": {"maxLength": 50_000}}}
+    exchange = Exchange(
+        family, kind, tools=tools_of(f=long, g={}, h={"type": "object"}), tool_choice="required", **THINKING
+    )
+    calls = [
+        ("f", {"a": "<" * 300, "b": "the dog\n" * 50}),
+        ("f", {"a": None}),
+        ("h", {"a": [1, {"b": "x"}, []], "c": "y"}),
+    ]
+    assert exchange.allows(exchange.as_written("", "Hm.", calls))
+    assert not exchange.allows(exchange.as_written("", "Hm.", [("f", {"a": "<" * 301})]))
+    assert not exchange.allows(exchange.as_written("", "Hm.", [("g", {"a": 1})]))
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_think", "glm4_7", "gemma4_v10"])
