@@ -31,7 +31,7 @@ from pathlib import Path
 
 # Importing these starts neither gRPC nor an OpenMP team, whose threads would be missing from a fork.
 SHARD = ("lorafleet_shard.service", "lorafleet_shard.loader.service")
-# What a model in its Transformers class needs too, which takes twice as long again.
+# What a model in its Transformers class needs too.
 TRANSFORMERS = ("lorafleet_shard.models.transformers_model", "transformers.modeling_layers", "transformers.generation")
 SITECUSTOMIZE = Path(__file__).with_name("injected") / "sitecustomize.py"
 MAX_REQUEST_BYTES = 1 << 20
@@ -49,7 +49,8 @@ def start(environment, modules):
         command = [sys.executable, "-P", "-m", __name__, str(listener.fileno()), *modules]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         process = subprocess.Popen(command, env=environment, pass_fds=[listener.fileno()], **pipes)
-    atexit.register(process.communicate)  # which closes its input
+    atexit.register(process.wait)
+    atexit.register(process.stdin.close)  # this runs first, and is its sign to exit
     assert process.stdout.readline() == b"ready\n", "the fork server did not start"
     return path
 
