@@ -9,11 +9,12 @@ from safetensors.torch import save_file
 
 from lorafleet_shard.config.sizes import BLOCK_TOKENS, sizes
 from lorafleet_shard.errors import AdapterError, ModelError
+from lorafleet_shard.kernels.triton.latent_attention_launches import LatentAttentionLauncher
 from lorafleet_shard.models import load_model_config
 from lorafleet_shard.warmup import self_check
 from tests.shard.quantization.checkpoints import on_bitsandbytes
 from tests.support.models import TinyModel, prompt
-from tests.support.stack import SLOW_TRITON, TRITON, Stack
+from tests.support.stack import BACKENDS, SLOW_TRITON, TRITON, Stack
 from tests.support.threaded_shards import assert_shards_agree
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
@@ -101,6 +102,42 @@ def test_the_triton_kernels_match_peft_in_mixed_steps_with_a_graph_and_without(m
 def test_the_self_check_passes_with_keys_enough_to_be_split(models, backend):
     stack = Stack(models["unusual"], backend, rows=2, prefill_tokens=2, context=160)
     self_check.run(stack.runner, stack.decoder)
+
+
+@pytest.mark.parametrize("backend", SLOW_TRITON)
+def test_the_self_check_finds_a_fault_in_the_folded_lora(models, backend, monkeypatch):
+    launcher = "lorafleet_shard.kernels.triton.launches.LatentAttentionLauncher"
+    monkeypatch.setattr(launcher, lambda *arguments: LatentAttentionLauncher(*arguments[:-1], has_lora=False))
+    stack = Stack(models["usual"], backend, rows=2, prefill_tokens=2, context=16)
+    with pytest.raises(ModelError, match=r"the self-check failed.* with an adapter"):
+        self_check.run(stack.runner, stack.decoder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_real_sizes_of_attention_match_peft(tmp_path, backend):
+    """A head's rows of kv_b_proj then span the pool's tiles, and a token's heads take two programs in float32."""
+    real = {"num_attention_heads": 20, "num_key_value_heads": 20, "num_hidden_layers": 1, "initializer_range": 0.05}
+    model = TinyModel(tmp_path, "glm4_moe_lite", **real)
+    model.add_adapter("a", 20, targets=ATTENTION, strength=0.2, use_dora=True)
+    Stack(model, backend, pages=1024).assert_matches_peft([("a", prompt(3), 2)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [
+        pytest.param("interpreter", "float16", marks=pytest.mark.interpreter),
+        pytest.param("gpu", "bfloat16", marks=pytest.mark.gpu),
+    ],
+)
+def test_half_precision_stays_far_closer_to_peft_than_the_base_does(tmp_path, backend, dtype):
+    many_heads = {"num_attention_heads": 17, "num_key_value_heads": 17, "num_hidden_layers": 1}
+    model = TinyModel(tmp_path, "glm4_moe_lite", **USUAL | many_heads)
+    model.add_adapter("a", targets=["kv_b_proj"], use_dora=True)
+    [answer] = Stack(model, backend, dtype).generate([("a", prompt(4), 3)])
+    own, base = (model.logprobs(name, answer.prompt, answer.tokens)[range(3), answer.tokens] for name in ("a", None))
+    assert (torch.tensor(answer.logprobs) - own).norm() < 0.1 * (base - own).norm()
 
 
 @pytest.mark.parametrize(("name", "adapter"), [("usual", "dora"), ("usual", "plain"), ("unusual", "biased")])

@@ -35,12 +35,16 @@ def attention_tiles(shape: AttentionShape, device: Device) -> tuple[Tile, Tile]:
     return replace(decode, M=max(decode.M, min_rows)), replace(prefill, M=max(prefill.M, min_rows))
 
 
-def latent_attention_tile(device: Device) -> Tile:
+def latent_attention_tile(num_heads: int, device: Device) -> Tile:
     """The tile of `attend_latents`, for decode and prefill alike. A token's heads may take several programs."""
     keys = 16 if device.dtype.itemsize == 4 else 32
     if not device.architecture.startswith("sm_"):
         return Tile(M=16, N=keys, num_warps=4, num_stages=1)
-    return Tile(M=16, N=keys, num_warps=8, num_stages=1, maxnreg=ALL_REGISTERS)
+    if device.dtype.itemsize == 4 or num_heads <= 16:
+        return Tile(M=16, N=keys, num_warps=8, num_stages=1, maxnreg=ALL_REGISTERS)
+    # With 32 rows, a token of GLM's 20 heads reads its keys only once.
+    keys = 32 if device.architecture in SHARED_MEMORY_OPERANDS else 16
+    return Tile(M=32, N=keys, num_warps=8, num_stages=2, maxnreg=ALL_REGISTERS)
 
 
 def _tiles(architecture: str, head_dim: int, element_bytes: int) -> tuple[Tile, Tile]:

@@ -134,19 +134,22 @@ def fold_key_lora(
     contents: tl.tensor, folded: tl.tensor, module: int, spans: tl.tensor,
     pool: tl.tensor, page_table: tl.tensor, module_table: tl.tensor, page_table_stride: int,
     HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, LATENT: tl.constexpr, ROPE: tl.constexpr,
-    TILE: tl.constexpr, ROWS: tl.constexpr, MODULES: tl.constexpr, WIDTH: tl.constexpr, PAGE_TILES: tl.constexpr,
+    TILE: tl.constexpr, KEY_TILE: tl.constexpr,
+    ROWS: tl.constexpr, MODULES: tl.constexpr, WIDTH: tl.constexpr, PAGE_TILES: tl.constexpr,
 ) -> None:  # fmt: skip
     """folded[token, head, :LATENT] += contents[token, head] @ B @ A, with the head's key rows of each token's own B.
 
-    Grid: (HEADS, tiles of WIDTH columns of the latent, lanes).
+    Grid: (HEADS, tiles of TILE columns of the latent, lanes).
 
-    TILE:  the rows of B that it takes at a time
+    TILE:      divides WIDTH
+    KEY_TILE:  the rows of B that it takes at a time
     """
     A_TILES: tl.constexpr = (LATENT + WIDTH - 1) // WIDTH
     B_TILES: tl.constexpr = (HEADS * (KEY + VALUE) + WIDTH - 1) // WIDTH
     head = tl.program_id(0)
-    column_tile = tl.program_id(1)
-    columns = column_tile * WIDTH + tl.arange(0, WIDTH)[None, :]
+    column_tile = tl.program_id(1) * TILE // WIDTH
+    first_in_tile = tl.program_id(1) * TILE % WIDTH
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
     for span in range(tl.program_id(2), tl.load(spans), tl.num_programs(2)):
         tokens, token_mask, lora_slot = _load_span(spans, span, ROWS)
         entry = module_table + (lora_slot * MODULES + module) * MODULE_WORDS
@@ -160,13 +163,15 @@ def fold_key_lora(
             for rank_block in range(rank_blocks):
                 b_tile = tl.load(entry + MODULE_FIRST_B_TILE) + rank_block * B_TILES
                 low_rank = tl.zeros((ROWS, RANK), tl.float32)
-                for first in range(0, KEY, TILE):
-                    dims = first + tl.arange(0, TILE)
+                for first in range(0, KEY, KEY_TILE):
+                    dims = first + tl.arange(0, KEY_TILE)
                     x = tl.load(contents + rows * KEY + dims[None, :], token_mask & (dims[None, :] < KEY), 0.0)
                     b = _load_b_rows(pool, pages, b_tile, head * (KEY + VALUE) + dims, dims < KEY, WIDTH, PAGE_TILES)
                     low_rank = tl.dot(x, b, low_rank, input_precision="ieee")
                 a_tile = tl.load(entry + MODULE_FIRST_A_TILE) + rank_block * A_TILES + column_tile
-                a = load_tile(pool, pages, a_tile, RANK, WIDTH, PAGE_TILES)
+                page = tl.load(pages + a_tile // PAGE_TILES).to(tl.int64)
+                a_rows = ((page * PAGE_TILES + a_tile % PAGE_TILES) * RANK + tl.arange(0, RANK)[:, None]) * WIDTH
+                a = tl.load(pool + a_rows + first_in_tile + tl.arange(0, TILE)[None, :])
                 acc = tl.dot(low_rank.to(a.dtype), a, acc, input_precision="ieee")
             tl.store(folded_ptrs, acc.to(folded.dtype.element_ty), mask)
 

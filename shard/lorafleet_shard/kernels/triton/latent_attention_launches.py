@@ -15,8 +15,8 @@ from lorafleet_shard.kernels.triton.plan import Plan
 from lorafleet_shard.kernels.workspace import Workspace
 
 MIN_DOT_SIZE = 16  # the shortest side of a tile that `tl.dot` takes
-KEY_TILE_BYTES = 128  # of each query, that `fold_key_lora` takes at a time
-VALUE_TILE = 128  # the most columns that one program of `fold_value_lora` writes
+KEY_TILE = 32  # the rows of B that `fold_key_lora` takes at a time
+FOLD_COLUMNS = 128  # the most columns that one program of `fold_key_lora` or `fold_value_lora` writes
 
 
 @dataclass(frozen=True)
@@ -57,17 +57,18 @@ class LatentAttentionLauncher:
         heads, key_size, value_size, latent_size, rope_size = self.attention.sizes
         _multiply_heads(contents, self.attention.key_weight, out=folded[:, :, :latent_size])
         if self.has_lora:
-            latent_attention.fold_key_lora[heads, self.workspace.pool.layout.columns(latent_size), self.plan.lanes](
+            tile = min(FOLD_COLUMNS, self.workspace.pool.layout.width)
+            latent_attention.fold_key_lora[heads, triton.cdiv(latent_size, tile), self.plan.lanes](
                 contents, folded, *self._lora_arguments(),
                 HEADS=heads, KEY=key_size, VALUE=value_size, LATENT=latent_size, ROPE=rope_size,
-                TILE=KEY_TILE_BYTES // contents.itemsize, **self._lora_options(),
+                TILE=tile, KEY_TILE=KEY_TILE, **self._lora_options(),
             )  # fmt: skip
 
     def _attend(self, folded: Tensor) -> Tensor:
         """Up to three launches: prefill attention, decode attention, and their merge."""
         heads, _, _, latent_size, rope_size = self.attention.sizes
         padded_size = _padded(latent_size)
-        tile = latent_attention_tile(self.workspace.device)
+        tile = latent_attention_tile(heads, self.workspace.device)
         work = self.plan.attention[self.attention.shape]
         attended = folded.new_empty(self.plan.tokens, heads, latent_size)
         partials = folded.new_empty(work.plan.partials, heads, padded_size + TAIL.value, dtype=torch.float32)
@@ -91,7 +92,7 @@ class LatentAttentionLauncher:
         out = attended.new_empty(self.plan.tokens, heads, value_size)
         _multiply_heads(attended, self.attention.value_weight, out=out)
         if self.has_lora:
-            tile = min(VALUE_TILE, _padded(value_size))
+            tile = min(FOLD_COLUMNS, _padded(value_size))
             latent_attention.fold_value_lora[heads, triton.cdiv(value_size, tile), self.plan.lanes](
                 attended, out, *self._lora_arguments(), self.workspace.pool.affine_table,
                 HEADS=heads, KEY=key_size, VALUE=value_size, LATENT=latent_size,
