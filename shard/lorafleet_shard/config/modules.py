@@ -23,6 +23,12 @@ K_PROJ = 1
 V_PROJ = 2
 # Some checkpoints and trainers store several projections as one matrix, under these names.
 STACKED_MODULES = {"self_attn.qkv_proj": QKV, "mlp.gate_up_proj": GATE_UP}
+# Tinker trains these projections of a recurrent block's one module apart, under these names.
+TINKER_MODULES = {
+    **{f"linear_attn.in_proj_{name}": f"linear_attn.in_proj_{name}" for name in "qkv"},
+    "mixer.in_proj_z": "mixer.gate_proj",
+    "mixer.in_proj_x": "mixer.x_proj",
+}
 
 EMBEDDING = "embed_tokens"
 HEAD = "lm_head"

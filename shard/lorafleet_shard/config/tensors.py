@@ -12,6 +12,7 @@ from lorafleet_shard.config.modules import (
     QK_NORMS,
     SINKS,
     STACKED_MODULES,
+    TINKER_MODULES,
     TOWER_PREFIXES,
     V_PROJ,
 )
@@ -129,6 +130,8 @@ def target_modules(model_config: ModelConfig) -> dict[str, list[Projection]]:
         for part in own_parts:
             module = model_config.projection_specs[index][part].module
             targets.setdefault(module, []).append(Projection(index, part))
+            if apart := TINKER_MODULES.get(model_config.projections[part]):
+                targets[f"layers.{index}.{apart}"] = [Projection(index, part)]
         for name, parts in STACKED_MODULES.items():
             if (
                 not model_config.transformers_info

@@ -92,6 +92,35 @@ def models(tmp_path_factory):
     return made
 
 
+@pytest.mark.parametrize(
+    ("name", "whole", "parts"),
+    [
+        ("qwen3_5", "in_proj_qkv", {"in_proj_q": slice(30), "in_proj_k": slice(30, 60), "in_proj_v": slice(60, None)}),
+        ("nemotron_h", "in_proj", {"gate_proj": slice(108), "x_proj": slice(108, 216)}),
+    ],
+)
+def test_tinkers_names_for_parts_of_a_projection_and_for_the_head_are_read(models, name, whole, parts):
+    def only_those_rows(tensors):
+        for key, value in tensors.items():
+            if key.endswith("in_proj.lora_B.weight"):
+                value[216:] = 0
+        return tensors
+
+    def split(tensors):
+        result = {key.replace("lm_head", "unembed_tokens"): own for key, own in tensors.items() if "lm_head" in key}
+        for key, value in tensors.items():
+            for part, rows in parts.items() if whole in key else ():
+                result[key.replace(whole, part)] = value[rows] if "lora_B" in key else value
+        return result
+
+    model = models[name]
+    model.add_adapter("trained", 4, [whole, "lm_head"])
+    model.copy_adapter("trained", "whole", only_those_rows)
+    model.copy_adapter("whole", "tinker", split, target_modules="all-linear")
+    [answer] = Stack(model, "cpu").generate([("tinker", prompt(6), 3)])
+    model.assert_matches("whole", answer.prompt, answer.tokens, answer.logprobs)
+
+
 # Chunks of 2 are shorter than the convolution, and steps of 70 get no graph.
 @pytest.mark.parametrize(("name", "prefill_tokens"), [("qwen3_5", 2), *((name, 70) for name in MODELS)])
 def test_a_mixed_batch_with_chunked_prefill_matches_peft(models, name, prefill_tokens):
