@@ -117,10 +117,11 @@ class CpuExperts:
 
     def _activate(self, y: Tensor, config: ExpertsConfig, size: int) -> Tensor:
         pairs = len(y)
-        out = self._empty(pairs, size)
         if config.activation == Activation.RELU_SQUARED:
-            self._launch_by_rows("experts.relu_squared", pairs, y, out, pairs, size)
-        elif config.activation == Activation.CLAMPED:
+            self._launch_by_rows("pointwise.squared_relu", pairs, y, pairs, size)
+            return y
+        out = self._empty(pairs, size)
+        if config.activation == Activation.CLAMPED:
             self._launch_by_rows("experts.activate_clamped", pairs, y, out, pairs, size, config.alpha, config.limit)
         else:
             self._launch_by_rows("pointwise.activate", pairs, y, out, pairs, size, config.activation == Activation.GELU)

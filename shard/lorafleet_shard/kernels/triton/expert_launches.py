@@ -136,12 +136,13 @@ class TritonExperts:
 
 
 def _activate(y: Tensor, config: ExpertsConfig, size: int) -> Tensor:
-    out = y.new_empty(len(y), size)
     tile = min(POINTWISE_COLUMNS, triton.next_power_of_2(size))
     grid = (len(y), triton.cdiv(size, tile))
     if config.activation == Activation.RELU_SQUARED:
-        kernels.relu_squared[grid](y, out, N=size, TILE=tile)
-    elif config.activation == Activation.CLAMPED:
+        pointwise.squared_relu[grid](y, None, N=size, TILE=tile)
+        return y
+    out = y.new_empty(len(y), size)
+    if config.activation == Activation.CLAMPED:
         kernels.activate_clamped[grid](y, out, float(config.alpha), float(config.limit), N=size, TILE=tile)
     else:
         pointwise.activate[grid](y, None, out, N=size, TILE=tile, GELU=config.activation == Activation.GELU)

@@ -288,15 +288,6 @@ def activate_clamped(
 
 
 @triton.jit
-def relu_squared(up: tl.tensor, out: tl.tensor, N: tl.constexpr, TILE: tl.constexpr) -> None:
-    """out = relu(up) ** 2, both (pairs, N). Grid: (pairs, tiles of TILE)."""
-    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    offsets = tl.program_id(0).to(tl.int64) * N + columns
-    value = tl.load(up + offsets, columns < N, 0.0).to(tl.float32)
-    tl.store(out + offsets, tl.where(value < 0, 0.0, value * value).to(out.dtype.element_ty), columns < N)
-
-
-@triton.jit
 def combine(
     y: tl.tensor, out: tl.tensor, pair_rows: tl.tensor, weights: tl.tensor,
     shared: tl.tensor, shared_delta: tl.tensor, gate: tl.tensor, gate_delta: tl.tensor,

@@ -284,14 +284,6 @@ def activate_clamped(
 
 
 @inline
-def relu_squared(job: int, jobs: int, up: Floats, out: Floats, rows: int, size: int) -> None:
-    """out = relu(up) ** 2, both (rows, size)."""
-    start, stop = split_evenly(job, jobs, rows)
-    for i in range(start * size, stop * size):
-        out[i] = np.float32(0) if up[i] < 0 else up[i] * up[i]
-
-
-@inline
 def combine(
     job: int, jobs: int, y: Floats, out: Floats, pair_rows: Ints, weights: Floats, tokens: int, size: int, top_k: int,
     shared: Floats, shared_gate: Floats,
