@@ -125,6 +125,7 @@ def target_modules(model_config: ModelConfig) -> dict[str, list[Projection]]:
     into adapters' digests, so it must not change.
     """
     targets: dict[str, list[Projection]] = {}
+    has_llama_names = not model_config.transformers_info and not model_config.one_block_layers
     for index, layer in enumerate(model_config.layers):
         own_parts = [part for part in model_config.parts_in(index) if part != V_PROJ or not layer.values_from_keys]
         for part in own_parts:
@@ -133,12 +134,11 @@ def target_modules(model_config: ModelConfig) -> dict[str, list[Projection]]:
             if apart := TINKER_MODULES.get(model_config.projections[part]):
                 targets[f"layers.{index}.{apart}"] = [Projection(index, part)]
         for name, parts in STACKED_MODULES.items():
-            if (
-                not model_config.transformers_info
-                and not model_config.one_block_layers
-                and set(parts) <= set(own_parts)
-            ):
+            if has_llama_names and set(parts) <= set(own_parts):
                 targets[f"layers.{index}.{name}"] = [Projection(index, part) for part in parts]
+        if block := layer.recurrent_block:
+            for name, projection in block.separate_modules.items():
+                targets[f"layers.{index}.{name}"] = [Projection(index, model_config.projections.index(projection))]
     specs = model_config.projection_specs
     for projections in targets.values():
         projections.sort(key=lambda projection: specs[projection.layer][projection.part].first_row)

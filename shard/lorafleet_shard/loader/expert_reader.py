@@ -99,19 +99,29 @@ class ExpertReader:
 
     def _read_modules(self) -> None:
         """Whatever is not read here is left over in the file, which refuses the adapter."""
-        known = {name for names in self._experts.stacks.values() for name in names}
+        known = {name for stack in self._experts.stacks.values() for name in stack}
+        names = NAMES if GATE in known else NAMES | {"w1": (UP,)}  # Tinker's, whose w3 is then empty
         by_name: dict[str, dict[int, LoRALayerWeights]] = defaultdict(dict)
         matches = filter(None, map(OWN_MODULE.fullmatch, self._file.roles(self._module)))
         for prefix, match in {match[0][: -len(A)]: match for match in matches}.items():
             name = match["name"]
-            if name not in NAMES or not set(NAMES[name]) <= known:
+            if name not in names or not set(names[name]) <= known or self._take_if_empty(prefix):
                 continue
             if not (number := match["before"] or match["after"]):
-                self._set(NAMES[name], self._read_module(prefix, NAMES[name], stacked=True))
+                self._set(names[name], self._read_module(prefix, names[name], stacked=True))
             elif (expert := int(number[:-1])) < self._experts.num_experts and expert not in by_name[name]:
-                by_name[name][expert] = self._read_module(prefix, NAMES[name], stacked=False)
+                by_name[name][expert] = self._read_module(prefix, names[name], stacked=False)
         for name, loras in by_name.items():
-            self._set(NAMES[name], _stack(loras, self._experts.num_experts))
+            self._set(names[name], _stack(loras, self._experts.num_experts))
+
+    def _take_if_empty(self, prefix: str) -> bool:
+        """Whether both of a module's matrices are there but have no elements, and so change nothing."""
+        shapes = {prefix + role: self._file.shape(self._module, prefix + role) for role in (A, B)}
+        if not all(0 in shape for shape in shapes.values()):
+            return False
+        for role, shape in shapes.items():
+            self._file.take(self._module, role, shape)
+        return True
 
     def _read_module(self, prefix: str, projections: tuple[str, ...], stacked: bool) -> LoRALayerWeights:
         """The LoRA of one expert, or if it is `stacked`, of all."""

@@ -236,6 +236,54 @@ def test_the_layers_for_multi_token_prediction_are_left_out(tmp_path):
     Stack(model, "cpu").assert_matches_peft([(None, prompt(5), 2)])
 
 
+@pytest.mark.parametrize(
+    ("name", "whole", "rows"),
+    [
+        ("qwen3_5_text", "in_proj_qkv", {"in_proj_q": (0, 10), "in_proj_k": (10, 20), "in_proj_v": (20, 90)}),
+        ("nemotron_h", "in_proj", {"gate_proj": (0, 108), "x_proj": (108, 216)}),
+    ],
+)
+def test_tinkers_separate_projections_equal_their_rows_of_the_whole_one(models, name, whole, rows):
+    model = models[name]
+    last_row = max(stop for _, stop in rows.values())
+
+    def without_other_rows(tensors):
+        for key, tensor in tensors.items():
+            if "lora_B" in key:
+                tensor[last_row:] = 0
+        return tensors
+
+    def separate(tensors):
+        return {
+            key.replace(whole, part): tensor[start:stop] if "lora_B" in key else tensor
+            for key, tensor in tensors.items()
+            for part, (start, stop) in rows.items()
+        }
+
+    model.add_adapter("all_rows", targets=[whole])
+    model.copy_adapter("all_rows", "some_rows", without_other_rows)
+    model.copy_adapter("some_rows", "separate", separate, target_modules="all-linear")
+    [answer] = Stack(model, "cpu").generate([("separate", prompt(6), 3)])
+    model.assert_matches("some_rows", answer.prompt, answer.tokens, answer.logprobs)
+
+
+def test_tinkers_w1_is_the_up_proj_of_experts_that_have_no_gate(models):
+    model = models["experts"]
+    model.add_adapter("up", 4, [], target_parameters=["experts.up_proj"])
+
+    def as_tinker_saves_it(tensors):
+        saved = {}
+        for key, tensor in tensors.items():
+            stacked = tensor.view(6, 4, -1) if "lora_A" in key else tensor.view(-1, 4, 6).permute(2, 0, 1)
+            saved[key.replace("experts.", "experts.w1.")] = stacked.contiguous()
+            saved[key.replace("experts.", "experts.w3.")] = torch.empty(0)
+        return saved
+
+    model.copy_adapter("up", "tinker", as_tinker_saves_it, target_modules="all-linear", target_parameters=None)
+    [answer] = Stack(model, "cpu").generate([("tinker", prompt(6), 3)])
+    model.assert_matches("up", answer.prompt, answer.tokens, answer.logprobs)
+
+
 def test_an_adapter_that_trains_the_convolution_is_refused(models):
     model = models["qwen3_5_text"]
     model.add_adapter("convolution", targets=["in_proj_z"], modules_to_save=["conv1d"])
