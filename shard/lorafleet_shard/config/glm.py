@@ -8,7 +8,7 @@ from typing import Any
 from lorafleet_shard.config.expert_families import with_experts
 from lorafleet_shard.config.experts import Activation, ExpertsConfig, SharedExpertConfig
 from lorafleet_shard.config.latent_attention import LATENT, Q_A_PROJ, ROPE_KEY, LatentAttentionConfig
-from lorafleet_shard.config.llama_like import Config, llama_like, positive_size
+from lorafleet_shard.config.llama_like import Config, llama_like, positive_number, positive_size
 from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.config.modules import O_PROJ
 from lorafleet_shard.config.sigmoid_router import sigmoid_router
@@ -56,6 +56,7 @@ def glm4_moe_lite(config: Config) -> ModelConfig:
     model_config = replace(
         model_config,
         layers=(layer,) * num_layers,
+        rms_norm_eps=positive_number(config, "rms_norm_eps", model_config.rms_norm_eps),
         attention_scale=_attention_scale(attention, layer.rope_parameters),
         skipped_prefixes=(f"layers.{num_layers}.",),  # an extra layer for multi-token prediction
     )

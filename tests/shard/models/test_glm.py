@@ -7,11 +7,14 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from lorafleet_shard.config.sizes import BLOCK_TOKENS, sizes
+from lorafleet_router.config import Settings
+from lorafleet_router.executor.budget import make_budget
+from lorafleet_shard.config.sizes import BLOCK_TOKENS, shard_info, sizes
 from lorafleet_shard.errors import AdapterError, ModelError
 from lorafleet_shard.kernels.triton.latent_attention_launches import LatentAttentionLauncher
 from lorafleet_shard.models import load_model_config
-from lorafleet_shard.warmup import self_check
+from lorafleet_shard.warmup import probe, self_check
+from tests.shard.config.test_sizes import peak_bytes
 from tests.shard.quantization.checkpoints import on_bitsandbytes
 from tests.support.models import TinyModel, prompt
 from tests.support.stack import BACKENDS, SLOW_TRITON, TRITON, Stack
@@ -56,6 +59,13 @@ UNUSUAL = USUAL | {
     "norm_topk_prob": False,
 }
 MODELS = {"usual": USUAL, "unusual": UNUSUAL}
+# The other sizes of attention are the defaults.
+REAL_ATTENTION = {
+    "num_attention_heads": 20,
+    "num_key_value_heads": 20,
+    "num_hidden_layers": 1,
+    "initializer_range": 0.05,
+}
 ADAPTERS = ("plain", "folded", "dora", "biased")
 
 
@@ -117,8 +127,7 @@ def test_the_self_check_finds_a_fault_in_the_folded_lora(models, backend, monkey
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_real_sizes_of_attention_match_peft(tmp_path, backend):
     """A head's rows of kv_b_proj then span the pool's tiles, and a token's heads take two programs in float32."""
-    real = {"num_attention_heads": 20, "num_key_value_heads": 20, "num_hidden_layers": 1, "initializer_range": 0.05}
-    model = TinyModel(tmp_path, "glm4_moe_lite", **real)
+    model = TinyModel(tmp_path, "glm4_moe_lite", **REAL_ATTENTION)
     model.add_adapter("a", 20, targets=ATTENTION, strength=0.2, use_dora=True)
     Stack(model, backend, pages=1024).assert_matches_peft([("a", prompt(3), 2)])
 
@@ -174,7 +183,16 @@ def test_the_cache_holds_one_latent_and_one_rope_key_for_each_token_and_layer(mo
     assert planned.block == BLOCK_TOKENS * len(kv_caches) * (75 + 10) * 4
 
 
-def test_an_activated_lora_is_refused_only_if_it_changes_kv_b_proj(models):
+def test_the_budget_covers_the_weights_and_the_worst_steps_at_the_real_sizes_of_attention(tmp_path):
+    model = TinyModel(tmp_path, "glm4_moe_lite", **REAL_ATTENTION)
+    limits = Settings("", memory_limit=400 << 20, max_batch_size=8, max_batch_prefill_tokens=256)
+    budget = make_budget(limits, shard_info(load_model_config(model.folder), "float32", "cpu", False, 1 << 40))
+    stack = Stack(model, "cpu", **{field.name: value for field, value in budget.capacity.ListFields()})
+    assert budget.weights == sum(weight.nbytes for weight in model.base.parameters())
+    assert budget.scratch / 4 < peak_bytes(lambda: probe.warm_up(stack.runner)) <= budget.scratch
+
+
+def test_an_activated_lora_matches_peft_and_is_refused_only_if_it_changes_kv_b_proj(models):
     model = models["usual"]
     model.add_adapter("folding", targets=ATTENTION, alora_invocation_tokens=[5, 6])
     model.add_adapter("before", targets=["q_b_proj", "kv_a_proj_with_mqa"], alora_invocation_tokens=[5, 6])
@@ -200,6 +218,7 @@ def test_the_layer_for_multi_token_prediction_is_left_out_as_transformers_does(t
     [
         {"num_key_value_heads": 1},
         {"kv_lora_rank": None},
+        {"rms_norm_eps": 0},
         {"n_group": 5},
         {"topk_group": 5},
         {"num_experts_per_tok": 7},
