@@ -39,7 +39,7 @@ TAIL = tl.constexpr(PARTIAL_TAIL)
 
 
 @triton.jit
-def _head_mask(row_mask: tl.tensor, HEAD_DIM: tl.constexpr, PADDED_HEAD_DIM: tl.constexpr) -> tl.tensor:
+def head_mask(row_mask: tl.tensor, HEAD_DIM: tl.constexpr, PADDED_HEAD_DIM: tl.constexpr) -> tl.tensor:
     """Widens a (rows,) mask to a tile of one head for each row, leaving out the head's padding if it has any."""
     mask = row_mask[:, None]
     if HEAD_DIM != PADDED_HEAD_DIM:
@@ -101,7 +101,7 @@ def attend(
     q_row = (first_token + token_in_item).to(tl.int64) * HEADS + head
     q_mask = token_in_item < num_tokens
     q_positions = (first_position + token_in_item)[:, None]
-    query = tl.load(q + q_row[:, None] * HEAD_DIM + dims, _head_mask(q_mask, HEAD_DIM, PADDED_HEAD_DIM), 0.0)
+    query = tl.load(q + q_row[:, None] * HEAD_DIM + dims, head_mask(q_mask, HEAD_DIM, PADDED_HEAD_DIM), 0.0)
     begin, end = key_range(item, WINDOW, N)
 
     # The online softmax works in base 2. For each query row it carries the highest score so far, the sum of
@@ -118,7 +118,7 @@ def attend(
         blocks = tl.load(sequence_blocks + kv_positions // BLOCK_SIZE, kv_positions < end, 0).to(tl.int64)
         kv_slots = blocks * BLOCK_SIZE + kv_positions % BLOCK_SIZE
         kv_offsets = (kv_slots[:, None] * KV_HEADS + kv_head) * HEAD_DIM + dims
-        kv_mask = _head_mask(kv_positions < end, HEAD_DIM, PADDED_HEAD_DIM)
+        kv_mask = head_mask(kv_positions < end, HEAD_DIM, PADDED_HEAD_DIM)
         keys = tl.load(k_cache + kv_offsets, kv_mask, 0.0)
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee")  # (M, N)
         if SOFT_CAP > 0:  # SOFT_CAP * tanh(score / SOFT_CAP), where tanh(u) is 2 * sigmoid(2u) - 1
@@ -144,7 +144,7 @@ def attend(
     if num_splits == 1:
         output = acc / tl.where(q_mask, exp_sum, 1.0)[:, None]
         output_ptrs = q + q_row[:, None] * HEAD_DIM + dims
-        tl.store(output_ptrs, output.to(q.dtype.element_ty), _head_mask(q_mask, HEAD_DIM, PADDED_HEAD_DIM))
+        tl.store(output_ptrs, output.to(q.dtype.element_ty), head_mask(q_mask, HEAD_DIM, PADDED_HEAD_DIM))
     else:
         partial = tl.load(item + ITEM_FIRST_PARTIAL) + token_in_item * num_splits + tl.load(item + ITEM_SPLIT)
         partial_ptrs = partials + (partial * HEADS + head) * (PADDED_HEAD_DIM + TAIL)

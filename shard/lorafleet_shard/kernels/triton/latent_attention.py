@@ -27,7 +27,7 @@ from lorafleet_shard.kernels.triton.attention import (
     TAIL,
     TAIL_EXP_SUM,
     TAIL_MAX_SCORE,
-    _head_mask,
+    head_mask,
     key_range,
 )
 from lorafleet_shard.kernels.triton.lora import (
@@ -36,7 +36,7 @@ from lorafleet_shard.kernels.triton.lora import (
     MODULE_RANK_BLOCKS,
     MODULE_WORDS,
     RANK,
-    _load_span,
+    load_span,
     load_tile,
 )
 from lorafleet_shard.kernels.triton.pointwise import load_with_delta
@@ -151,7 +151,7 @@ def fold_key_lora(
     first_in_tile = tl.program_id(1) * TILE % WIDTH
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
     for span in range(tl.program_id(2), tl.load(spans), tl.num_programs(2)):
-        tokens, token_mask, lora_slot = _load_span(spans, span, ROWS)
+        tokens, token_mask, lora_slot = load_span(spans, span, ROWS)
         entry = module_table + (lora_slot * MODULES + module) * MODULE_WORDS
         rank_blocks = tl.load(entry + MODULE_RANK_BLOCKS)
         if rank_blocks > 0:
@@ -198,7 +198,7 @@ def fold_value_lora(
     column_mask = columns < VALUE
     outputs = head * (KEY + VALUE) + KEY + columns
     for span in range(tl.program_id(2), tl.load(spans), tl.num_programs(2)):
-        tokens, token_mask, lora_slot = _load_span(spans, span, ROWS)
+        tokens, token_mask, lora_slot = load_span(spans, span, ROWS)
         entry = module_table + (lora_slot * MODULES + module) * MODULE_WORDS
         pages = page_table + lora_slot * page_table_stride
         rows = tokens * HEADS + head
@@ -251,8 +251,8 @@ def attend_latents(
     q_ptrs = folded + q_rows[:, None] * (LATENT + ROPE)
     dims = tl.arange(0, PADDED_LATENT)[None, :]
     rope_dims = LATENT + tl.arange(0, PADDED_ROPE)[None, :]
-    query = tl.load(q_ptrs + dims, _head_mask(q_mask, LATENT, PADDED_LATENT), 0.0)
-    rope_query = tl.load(q_ptrs + rope_dims, _head_mask(q_mask, ROPE, PADDED_ROPE), 0.0)
+    query = tl.load(q_ptrs + dims, head_mask(q_mask, LATENT, PADDED_LATENT), 0.0)
+    rope_query = tl.load(q_ptrs + rope_dims, head_mask(q_mask, ROPE, PADDED_ROPE), 0.0)
     begin, end = key_range(item, 0, N)
 
     max_score = tl.full((M,), -1e30, tl.float32)
@@ -263,8 +263,8 @@ def attend_latents(
         kv_mask = kv_positions < end
         blocks = tl.load(sequence_blocks + kv_positions // BLOCK_SIZE, kv_mask, 0).to(tl.int64)
         kv_ptrs = cache + (blocks * BLOCK_SIZE + kv_positions % BLOCK_SIZE)[:, None] * (LATENT + ROPE)
-        latents = tl.load(kv_ptrs + dims, _head_mask(kv_mask, LATENT, PADDED_LATENT), 0.0)
-        rope_keys = tl.load(kv_ptrs + rope_dims, _head_mask(kv_mask, ROPE, PADDED_ROPE), 0.0)
+        latents = tl.load(kv_ptrs + dims, head_mask(kv_mask, LATENT, PADDED_LATENT), 0.0)
+        rope_keys = tl.load(kv_ptrs + rope_dims, head_mask(kv_mask, ROPE, PADDED_ROPE), 0.0)
         scores = tl.dot(rope_query, tl.trans(rope_keys), input_precision="ieee")  # (M, N)
         scores = tl.dot(query, tl.trans(latents), scores, input_precision="ieee") * (softmax_scale * LOG2_E)
         scores = tl.where(kv_positions[None, :] <= q_positions, scores, float("-inf"))
@@ -281,7 +281,7 @@ def attend_latents(
     num_splits = tl.load(item + ITEM_NUM_SPLITS)
     if num_splits == 1:
         output = (acc / tl.where(q_mask, exp_sum, 1.0)[:, None]).to(attended.dtype.element_ty)
-        tl.store(attended + q_rows[:, None] * LATENT + dims, output, _head_mask(q_mask, LATENT, PADDED_LATENT))
+        tl.store(attended + q_rows[:, None] * LATENT + dims, output, head_mask(q_mask, LATENT, PADDED_LATENT))
     else:
         partial = tl.load(item + ITEM_FIRST_PARTIAL) + row_in_item // HEADS * num_splits + tl.load(item + ITEM_SPLIT)
         partial_ptrs = partials + (partial * HEADS + row_in_item % HEADS) * (PADDED_LATENT + TAIL)

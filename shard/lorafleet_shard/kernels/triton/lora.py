@@ -41,7 +41,7 @@ MODULE_WORDS = tl.constexpr(3)
 
 
 @triton.jit
-def _load_span(spans: tl.tensor, index: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def load_span(spans: tl.tensor, index: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A span's tokens as (ROWS, 1), the mask of those that exist, and its LoRA slot."""
     span = spans + SPANS_HEADER_WORDS + SPAN_WORDS * index
     rows = tl.arange(0, ROWS)[:, None]
@@ -130,7 +130,7 @@ def shrink(
     projection = tl.program_id(0)
     split = tl.program_id(1)
     for span in range(tl.program_id(2), tl.load(spans), tl.num_programs(2)):
-        tokens, token_mask, lora_slot = _load_span(spans, span, ROWS)
+        tokens, token_mask, lora_slot = load_span(spans, span, ROWS)
         module = module_table + (lora_slot * MODULES + first_module + projection) * MODULE_WORDS
         first_a_tile = tl.load(module + MODULE_FIRST_A_TILE)
         rank_blocks = tl.load(module + MODULE_RANK_BLOCKS)
@@ -164,7 +164,7 @@ def sum_low(
     projection = tl.program_id(0)
     splits = tl.arange(0, MOST_SPLITS)[:, None, None]
     for span in range(tl.program_id(1), tl.load(spans), tl.num_programs(1)):
-        tokens, token_mask, lora_slot = _load_span(spans, span, ROWS)
+        tokens, token_mask, lora_slot = load_span(spans, span, ROWS)
         rows = tokens * MAX_PROJECTIONS + projection
         module = module_table + (lora_slot * MODULES + first_module + projection) * MODULE_WORDS
         for rank_block in range(tl.load(module + MODULE_RANK_BLOCKS)):
@@ -226,7 +226,7 @@ def expand(
     columns = column_tile * WIDTH + tl.arange(0, WIDTH)[None, :]
     y_columns = y + _select(projection, 0, N0, N0 + N1) + columns
     for span in range(tl.program_id(1), tl.load(spans), tl.num_programs(1)):
-        tokens, token_mask, lora_slot = _load_span(spans, span, ROWS)
+        tokens, token_mask, lora_slot = load_span(spans, span, ROWS)
         module = module_table + (lora_slot * MODULES + first_module + projection) * MODULE_WORDS
         y_ptrs = y_columns + tokens * (N0 + N1 + N2)
         mask = _activation_mask(token_mask, columns, size, EVEN)
@@ -263,7 +263,7 @@ def expand_activate(
     column_tile = tl.program_id(0)
     columns = column_tile * WIDTH + tl.arange(0, WIDTH)[None, :]
     for span in range(tl.program_id(1), tl.load(spans), tl.num_programs(1)):
-        tokens, token_mask, lora_slot = _load_span(spans, span, ROWS)
+        tokens, token_mask, lora_slot = load_span(spans, span, ROWS)
         gate_module = module_table + (lora_slot * MODULES + first_module) * MODULE_WORDS
         pages = page_table + lora_slot * page_table_stride
         gate_ptrs = gate_up + tokens * 2 * N + columns

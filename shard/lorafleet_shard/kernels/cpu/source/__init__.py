@@ -6,8 +6,7 @@ The kernels:
     quantized    the same on int8, FP8, int4, NF4 and FP4 weights
     lora         SGMV shrink and expand from the paged LoRA pool, and an adapter's scale and shift
     experts      routing, and both of those grouped by expert
-    attention    RoPE, writing to the KV cache, and paged attention
-    latent_attention    the same for a cache of latents
+    attention    RoPE, writing to the KV cache, and paged attention; `latent_attention` has them for latents
     recurrent    the convolution, the scan and the gated norm of gated DeltaNet and Mamba-2
     pointwise    RMSNorm, activations and gates
     worker       the loop with which each thread of the pool runs them

@@ -197,7 +197,7 @@ def attend(
                     padded_size=padded_size,
                 )
                 query_scores = scores + (query - start) * CHUNK_KEYS
-                _update_softmax(query_scores, key_count, visible_start, visible_stop, soft_cap, state)
+                update_softmax(query_scores, key_count, visible_start, visible_stop, soft_cap, state)
             height = stop - start
             value_arguments = (scores, values, key_count, accumulators + start * padded_size, padded_size)
             with_tile(_accumulate_values, height, ROWS, PANEL, value_arguments)
@@ -230,7 +230,7 @@ def _score_keys(zeros: Tile, queries: Floats, keys: PagedChunk, values: Stored, 
 
 
 @inline
-def _update_softmax(
+def update_softmax(
     scores: Floats, key_count: int, visible_start: int, visible_stop: int, soft_cap: float, state: SoftmaxState
 ) -> None:
     """One step of the online softmax, for one query and one chunk.

@@ -11,9 +11,9 @@ The kernels run in this order: `rope_and_store`, `fold` and `fold_lora` for the 
 import numpy as np
 
 from lorafleet_shard.config.sizes import BLOCK_TOKENS
-from lorafleet_shard.kernels.cpu.source.attention import CHUNK_KEYS, LOWEST_SCORE, SoftmaxState, _update_softmax
+from lorafleet_shard.kernels.cpu.source.attention import CHUNK_KEYS, LOWEST_SCORE, SoftmaxState, update_softmax
 from lorafleet_shard.kernels.cpu.source.jit import ceil_div, inline, split_evenly
-from lorafleet_shard.kernels.cpu.source.lora import PagedAdapter, _load_four, _locate
+from lorafleet_shard.kernels.cpu.source.lora import PagedAdapter, load_four, locate
 from lorafleet_shard.kernels.cpu.source.pointers import Floats, Ints, Stored, prefetch, stack_floats
 from lorafleet_shard.kernels.cpu.source.tiles import (
     PANEL,
@@ -92,7 +92,7 @@ def _read(adapter: PagedAdapter, first_tile: int, start: int, count: int, out: F
     pool, _, _, width = adapter
     for column in range(start // width, ceil_div(start + count, width)):
         begin = max(start, column * width)
-        source = pool + (_locate(adapter, first_tile + column) + begin - column * width)
+        source = pool + (locate(adapter, first_tile + column) + begin - column * width)
         target = out + (begin - start)
         for i in range(min(start + count, (column + 1) * width) - begin):
             target[i] = source[i]
@@ -254,7 +254,7 @@ def attend(
         for query in range(query_count):
             visible_stop = first_position + (start + query) // heads + 1 - chunk_start
             state = SoftmaxState(max_scores + query, exp_sums + query, accumulators + query * padded_size, padded_size)
-            _update_softmax(scores + query * CHUNK_KEYS, key_count, 0, visible_stop, np.float32(0), state)
+            update_softmax(scores + query * CHUNK_KEYS, key_count, 0, visible_stop, np.float32(0), state)
         for key in range(0, key_count, BLOCK_TOKENS):
             values = cache + block_ids[(chunk_start + key) // BLOCK_TOKENS] * BLOCK_TOKENS * row_size
             count = min(BLOCK_TOKENS, key_count - key)
@@ -273,7 +273,7 @@ def _score_four_keys(sums: Tile, queries: Floats, keys: Stored, size: int, score
     """The micro-kernel for Q @ K.T: scores (rows, CHUNK_KEYS)[:, :4] = queries (rows, size) @ keys (4, size).T."""
     whole_vectors = size // LANES * LANES
     for i in range(0, whole_vectors, LANES):
-        four = _load_four(keys, keys + size, keys + 2 * size, keys + 3 * size, i)
+        four = load_four(keys, keys + size, keys + 2 * size, keys + 3 * size, i)
         sums = add_four_products(sums, queries + i, size, LANES, four)
     for query in range(len(sums)):
         store(scores + query * CHUNK_KEYS, reduce_quarters(sums[query]))

@@ -112,7 +112,7 @@ def add_lora(
 
 
 @inline
-def _locate(adapter: PagedAdapter, tile: int) -> int:
+def locate(adapter: PagedAdapter, tile: int) -> int:
     """Translates the number of one of the adapter's tiles, through its page table, to an offset in the pool."""
     _, pages, page_shift, width = adapter
     page: int = pages[tile >> page_shift]
@@ -144,10 +144,10 @@ def _shrink_micro_kernel(
     row_tiles = ceil_div(inputs, width)
     ahead = RANKS_AT_ONCE * row_tiles * width  # the distance to the next four rows, which are prefetched
     for column in range(row_tiles):
-        row0 = pool + _locate(adapter, first_tile + first_rank * row_tiles + column)
-        row1 = pool + _locate(adapter, first_tile + min(first_rank + 1, rank - 1) * row_tiles + column)
-        row2 = pool + _locate(adapter, first_tile + min(first_rank + 2, rank - 1) * row_tiles + column)
-        row3 = pool + _locate(adapter, first_tile + min(first_rank + 3, rank - 1) * row_tiles + column)
+        row0 = pool + locate(adapter, first_tile + first_rank * row_tiles + column)
+        row1 = pool + locate(adapter, first_tile + min(first_rank + 1, rank - 1) * row_tiles + column)
+        row2 = pool + locate(adapter, first_tile + min(first_rank + 2, rank - 1) * row_tiles + column)
+        row3 = pool + locate(adapter, first_tile + min(first_rank + 3, rank - 1) * row_tiles + column)
         x_part = x + column * width
         size = min(width, inputs - column * width)
         whole_lines = size // LINE_FLOATS * LINE_FLOATS
@@ -158,15 +158,15 @@ def _shrink_micro_kernel(
             prefetch(row3 + (line + ahead))
             for offset in range(0, LINE_FLOATS, LANES):
                 i = line + offset
-                sums = add_four_products(sums, x_part + i, inputs, LANES, _load_four(row0, row1, row2, row3, i))
+                sums = add_four_products(sums, x_part + i, inputs, LANES, load_four(row0, row1, row2, row3, i))
         for i in range(whole_lines, size, LANES):
-            sums = add_four_products(sums, x_part + i, inputs, size - i, _load_four(row0, row1, row2, row3, i))
+            sums = add_four_products(sums, x_part + i, inputs, size - i, load_four(row0, row1, row2, row3, i))
     for token in range(len(sums)):
         store(low + (token * low_stride + first_rank), reduce_quarters(sums[token]))
 
 
 @inline
-def _load_four(row0: Stored, row1: Stored, row2: Stored, row3: Stored, i: int) -> Vector:
+def load_four(row0: Stored, row1: Stored, row2: Stored, row3: Stored, i: int) -> Vector:
     """One register from each of four rows, end to end."""
     return concat_four(load(row0 + i, LANES), load(row1 + i, LANES), load(row2 + i, LANES), load(row3 + i, LANES))
 
@@ -192,7 +192,7 @@ def expand(
         ranks = min(ranks_at_once, rank - first_rank)
         for column in range(row_tiles):
             for row in range(ranks):
-                row_starts[row] = _locate(adapter, first_tile + (first_rank + row) * row_tiles + column)
+                row_starts[row] = locate(adapter, first_tile + (first_rank + row) * row_tiles + column)
             size = min(width, outputs - column * width)
             for token_tile in range(token_tiles):
                 start, stop = split_evenly(token_tile, token_tiles, tokens)
@@ -251,8 +251,8 @@ def adjust(
             continue
         adapter = PagedAdapter(pool, page_table + slot * max_pages, page_shift, width)
         for column in range(row_tiles):
-            gain = pool + _locate(adapter, first_tile + column)
-            shift = pool + _locate(adapter, first_tile + row_tiles + column)
+            gain = pool + locate(adapter, first_tile + column)
+            shift = pool + locate(adapter, first_tile + row_tiles + column)
             for i in range(min(width, size - column * width)):
                 index = column * width + i
                 weighted = row[index] * weight[index] if is_given(weight) else row[index]
