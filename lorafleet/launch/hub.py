@@ -15,6 +15,7 @@ from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.errors import ModelError
 from lorafleet_shard.models import load_model_config
 
+PROCESSOR_TEMPLATE = "chat_template.json"  # where older models that take images keep their chat template
 # The files to download for a model's config, tokenizer and chat templates.
 TEXT = [
     "config.json",
@@ -24,6 +25,7 @@ TEXT = [
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    PROCESSOR_TEMPLATE,
     "additional_chat_templates/tool_use.jinja",
 ]
 # Those and the weights. Not all *.safetensors, since some repositories hold the weights twice, under other names too.

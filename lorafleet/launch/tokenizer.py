@@ -73,8 +73,20 @@ async def _build(name: str, files: dict[str, bytes], built: Path) -> None:
             Path(draft, ".built").rename(built)
 
 
-if __name__ == "__main__":
+def _save_as_transformers_builds_it(source: str, target: str) -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]  # Transformers then does without, in half the time
     from transformers import AutoTokenizer
 
-    AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=False).save_pretrained(sys.argv[2])
+    tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    # Only a processor reads this file, and Mistral Small 3.1 has its template nowhere else.
+    processor_template = Path(source, hub.PROCESSOR_TEMPLATE)
+    if not tokenizer.chat_template and processor_template.exists():
+        try:
+            tokenizer.chat_template = json.loads(processor_template.read_bytes())["chat_template"]
+        except (ValueError, KeyError, TypeError):
+            sys.exit(f'{hub.PROCESSOR_TEMPLATE} must be a JSON object with a "chat_template"')
+    tokenizer.save_pretrained(target)
+
+
+if __name__ == "__main__":
+    _save_as_transformers_builds_it(source=sys.argv[1], target=sys.argv[2])

@@ -66,3 +66,12 @@ def test_a_template_for_tools_is_kept_beside_the_usual_one(tmp_path, in_files):
     saved.save_pretrained(folder, save_jinja_files=in_files)
     own = chat_config.of_model(folder, built := build(folder), Tokenizer.load(built), 10)
     assert (own.template, own.tool_template) == ("a", "b")
+
+
+def test_a_template_that_only_the_processor_has_is_used(tmp_path):
+    folder = save_in_llama_2s_form(tmp_path / "model")
+    config = {"tokenizer_class": "LlamaTokenizer", "processor_class": "PixtralProcessor"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    (folder / "chat_template.json").write_text('{"chat_template": "a"}')
+    built = build(folder)
+    assert chat_config.of_model(folder, built, Tokenizer.load(built), 10).template == "a"
