@@ -54,13 +54,15 @@ def of_model(
         for_tools = _template(files, "tool_use")
         special = _special_tokens(files)
         ends = _end_tokens(files, "generation_config.json") or _end_tokens(files, "config.json")
+        if not ends:
+            ends = _end_tokens(files, "config.json", section="text_config") | _eos(special, tokenizer.token_id)
         reasons = str(_json(files, "config.json").get("model_type")).startswith(REASONING_FAMILIES)
     except (OSError, ValueError) as error:
         raise StartError(f"cannot read the model in {folder}: {error}") from None
     return ChatConfig(
         template=template,
         special_tokens=special,
-        end_tokens=_with_turn_ends(ends or _eos(special, tokenizer.token_id), template, tokenizer.token_id),
+        end_tokens=_with_turn_ends(ends, template, tokenizer.token_id),
         vocab=vocab,
         tool_template=for_tools,
         reasoning_parser=reasoning_parser or ("auto" if reasons else "none"),
@@ -150,8 +152,9 @@ def _special_tokens(files: Mapping[str, str]) -> dict[str, str]:
     return {name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)}
 
 
-def _end_tokens(files: Mapping[str, str], name: str) -> frozenset[int]:
-    ids = _json(files, name).get("eos_token_id")
+def _end_tokens(files: Mapping[str, str], name: str, section: str | None = None) -> frozenset[int]:
+    fields = _json(files, name).get(section) if section else _json(files, name)
+    ids = fields.get("eos_token_id") if isinstance(fields, dict) else None
     if ids is None:
         return frozenset()
     if not isinstance(ids, list):

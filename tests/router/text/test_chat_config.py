@@ -54,6 +54,8 @@ def test_end_tokens_come_from_the_generation_config_and_then_the_config(tiny, tm
     assert base.end_tokens == {7, 9}
     (folder / "generation_config.json").unlink()
     assert chat_config.of_model(folder, folder, tokenizer, VOCAB).end_tokens == {EOS}
+    (folder / "config.json").write_text('{"text_config": {"eos_token_id": 8}}')
+    assert chat_config.of_model(folder, folder, tokenizer, VOCAB).end_tokens == {EOS, 8}
 
     def ends(name, **fields):
         reply = pb.PrepareReply(text_files={name: json.dumps(fields)})
@@ -87,13 +89,14 @@ def test_reasoning_is_parsed_by_default_only_for_the_newer_families(tmp_path, mo
     [
         ("gptoss", {"<|return|>", "<|call|>"}),
         ("gemma4", {"<|end|>", "<turn|>", "<|tool_response>"}),
+        ("qwen3_5_think", {"<|end|>", "<|im_end|>"}),
         ("phi4_mini", {"<|end|>"}),
     ],
 )
 def test_a_turn_ends_with_the_tokens_of_the_templates_form(tmp_path, name, ends):
     inner = tokenizers.Tokenizer(tokenizers.models.BPE())
-    inner.add_special_tokens(["<|end|>", "<|return|>", "<|call|>", "<turn|>", "<|tool_response>"])
+    inner.add_special_tokens(["<|end|>", "<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "<|im_end|>"])
     (tmp_path / "config.json").write_text('{"eos_token_id": 0}')
     (tmp_path / "chat_template.jinja").write_text(template_of(name), "utf-8")
-    config = chat_config.of_model(tmp_path, tmp_path, Tokenizer(inner), 5)
+    config = chat_config.of_model(tmp_path, tmp_path, Tokenizer(inner), 6)
     assert set(map(inner.id_to_token, config.end_tokens)) == ends

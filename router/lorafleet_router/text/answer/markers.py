@@ -86,6 +86,7 @@ class CallForm(Enum):
 TURN_ENDS = {
     CallForm.HARMONY: (RETURN, CALL),
     CallForm.GEMMA: ("<turn|>", "<|tool_response>"),
+    CallForm.QWEN_TAGS: ("<|im_end|>",),  # Qwen3.5's config.json has only <|endoftext|>
     CallForm.GLM: ("<|observation|>",),
 }
 
