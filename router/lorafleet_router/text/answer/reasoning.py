@@ -22,9 +22,8 @@ class Reasoning(NamedTuple):
 
     is_separate: bool = False  # it has a field of its own; otherwise it stays in the text, and only hides calls
     opened: str | None = None  # the marker of the reasoning that the prompt leaves open
-    openers: tuple[
-        str, ...
-    ] = ()  # the markers with which the answer may begin separate reasoning; Harmony's is CHANNEL
+    # The markers with which the answer may begin separate reasoning. Harmony's is CHANNEL.
+    openers: tuple[str, ...] = ()
     is_continued: bool = False  # the prompt ends in the middle of the assistant's message
     has_grammar: bool = False  # so it comes at most once, before all else, and `openers` has at most one marker
     exact_gap: str | None = None  # the newlines after it, where the text's own first newlines must be told from them
@@ -47,9 +46,8 @@ def reasoning_of(
         if not request.include_reasoning:
             message = "include_reasoning is false, but reasoning is part of the text; set --reasoning-parser"
             raise RequestError(400, message, "include_reasoning")
-        if (
-            tool_choice == "none" or has_grammar
-        ):  # which then holds from the first token, whatever the prompt has opened
+        # Only calls need to know of reasoning. A grammar holds from the first token, whatever the prompt has opened.
+        if tool_choice == "none" or has_grammar:
             return NO_REASONING
         return Reasoning(opened=_opened_by_prompt(chat, _prompt_end(chat, prompt, tokenizer)))
 
