@@ -145,6 +145,9 @@ def test_a_long_string_is_streamed_as_it_comes(family):
         ({"$ref": "#/nowhere"}, "[7]", [7]),
         ({"type": {"a": 1}, "enum": 3, "anyOf": 4}, "x", "x"),
         (True, "False", False),
+        ({"type": "object"}, "{'a': ['é', None], 'b': False}", {"a": ["é", None], "b": False}),
+        ({"type": ["array", "string"]}, "['a']", "['a']"),
+        *(({"type": "array"}, text, text) for text in ("[f()]", "[{1}]", "[1e999, 'a']", r"['\ud800']", "[" * 999)),
     ],
 )
 def test_a_bare_value_gets_the_schemas_type(schema, text, value):

@@ -1,5 +1,6 @@
 """Reads a tool's JSON Schema, for the forms of call that are not JSON. In those, only the schema tells "3" from 3."""
 
+import ast
 import json
 from collections.abc import Iterator
 from functools import cached_property
@@ -21,6 +22,7 @@ TYPE_NAMES = {
     list: "array",
 }
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # which many templates print
+MAX_LITERAL_LENGTH = 1 << 14  # characters of a value in Python's notation, which is read on the event loop
 MAX_EXPANSIONS = 256  # references and branches that are followed for one value
 MAX_KEYWORDS = 50_000  # in all branches of one value, with their properties and enums; this bounds the time they take
 
@@ -104,7 +106,8 @@ class Schema:
         try:
             value = msgspec.json.decode(as_json)
         except (ValueError, RecursionError):
-            return as_string
+            is_container = "string" not in self._types and stripped.startswith(("{", "["))
+            return (_python_literal_as_json(stripped) if is_container else None) or as_string
         fits = not isinstance(value, str) and any(has_type(value, name) for name in self._types)
         return as_json if fits or "string" not in self._types else as_string
 
@@ -152,6 +155,18 @@ def has_type(value: Any, name: str) -> bool:
     if own in ("integer", "number") and name in ("integer", "number"):
         return name == "number" or value % 1 == 0
     return own == name
+
+
+def _python_literal_as_json(text: str) -> str | None:
+    """Some templates print a dict or a list as Python does, so their models write it that way."""
+    if len(text) > MAX_LITERAL_LENGTH:
+        return None
+    try:
+        as_json = json.dumps(ast.literal_eval(text), ensure_ascii=False, allow_nan=False)
+        as_json.encode()  # an escape may have spelled a lone surrogate
+    except (SyntaxError, ValueError, TypeError, OverflowError, MemoryError, RecursionError):
+        return None
+    return as_json
 
 
 def _merge(first: Json, second: Json) -> Json:
