@@ -1,6 +1,7 @@
 """The scheduler: events in, steps out. It has no clock, socket or task, so that a simulation can drive it.
 
-A sequence either waits in its adapter's queue, or runs with an `Allocation`. The rules:
+A sequence either waits in its adapter's queue, or runs with an `Allocation`. The rules follow, and policy.py makes the
+choices of rules 2 and 3.
 
 1. A row of the batch, KV blocks for all known tokens and a hold on the adapter's pages are allocated together or not
    at all. A sliding window gets only enough blocks to pass over those tokens. A waiting sequence holds nothing.
@@ -22,20 +23,19 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lorafleet_proto import shard_pb2 as pb
+from lorafleet_router.scheduler import policy
 from lorafleet_router.scheduler.blocks import BlockAllocator
 from lorafleet_router.scheduler.crash_bisector import CrashBisector
 from lorafleet_router.scheduler.grammars import GrammarCache
 from lorafleet_router.scheduler.long_rope import choose_rope_factors
 from lorafleet_router.scheduler.pages import PageAllocator
 from lorafleet_router.scheduler.queues import FairQueues
-from lorafleet_router.scheduler.sequence import BASE, Allocation, Failure, Grammar, Sequence, SequenceOutput
+from lorafleet_router.scheduler.sequence import Allocation, Failure, Grammar, Sequence, SequenceOutput
 from lorafleet_router.scheduler.snapshots import Save, SnapshotCache
 from lorafleet_router.scheduler.step_builder import StepEntry, fill_step
 
 STEPS_IN_FLIGHT = 2
 LOOKAHEAD = 16  # the queues at the front whose adapters are loaded ahead of time (rule 5)
-MAX_STALLED_STEPS = 128  # how long the sequence at the front waits before another is pre-empted for it (rule 2)
-MAX_LEAD = 1024  # tokens that an adapter may have had beyond the front one's, and still pass it
 
 
 @dataclass
@@ -236,14 +236,14 @@ class Scheduler:
         prefilling = [one for one in self.running.values() if one.scheduled < one.prefill_end]
         prefill_budget = self.capacity.prefill_tokens - sum(one.prefill_end - one.scheduled for one in prefilling)
         while (order := self._load_adapters(step)) and prefill_budget > 0:
-            for candidate in self._candidates(order):
+            for candidate in policy.candidates(order, self.queues, self.pages, max_passes=self.capacity.rows // 2):
                 if allocation := self._allocate(candidate, step):
                     prefill_budget -= allocation.prefill_end - allocation.scheduled
                     for overtaken in order[: order.index(candidate)]:
                         self.queues.of(overtaken).passed += 1
                     break
             else:
-                if not self._preempt_for(order[0]):
+                if not self._preempt(policy.rivals(order[0], self.running.values(), self.queues, self.pages)):
                     return order[0]
         return None
 
@@ -280,22 +280,6 @@ class Scheduler:
         """Whether a step in flight reads an adapter that has since lost its slot and pages."""
         read = {allocation.sequence.adapter.digest for sent in self.in_flight for allocation, _ in sent.entries}
         return not all(map(self.pages.is_ready, read))
-
-    def _candidates(self, order: list[Sequence]) -> list[Sequence]:
-        """Who may start next, best first."""
-        front = order[0]
-        queue = self.queues.of(front)
-        candidates = [front]
-        if front.adapter is not BASE and not queue.running and queue.passed < self.capacity.rows // 2:
-            # One more sequence of an adapter that is in the batch already costs next to nothing, so it may go first.
-            for sequence in order:
-                in_batch = sequence.adapter is not BASE and self.queues.of(sequence).running
-                if in_batch and self.queues.lead(sequence, front) < MAX_LEAD:
-                    candidates.insert(0, sequence)
-                    break
-        if not self.pages.is_ready(front.adapter.digest):  # it waits for pages, which the base does not take
-            candidates += [sequence for sequence in order if sequence.adapter is BASE]
-        return candidates
 
     def _allocate(self, sequence: Sequence, step: pb.StepRequest) -> Allocation | None:
         if not self._rows or not self.pages.is_ready(sequence.adapter.digest):
@@ -346,21 +330,9 @@ class Scheduler:
             self.queues.charge(allocation.sequence, owed)
             allocation.charged += owed
 
-    def _preempt_for(self, front: Sequence) -> bool:
-        """Pre-empts a sequence of a better-served adapter for a waiter that is overdue."""
-        queue = self.queues.of(front)
-        needs_pages = not self.pages.is_ready(front.adapter.digest)
-        if queue.stalled < MAX_STALLED_STEPS:
-            return False
-        rivals = [one for one in self.running.values() if self.queues.lead(one.sequence, front) > 0]
-        if needs_pages:  # pre-empting the base would free none
-            rivals = [one for one in rivals if one.sequence.adapter is not BASE]
-        return self._preempt(rivals)
-
     def _preempt(self, allocations: list[Allocation]) -> bool:
         """Pre-empts one of these, chosen by rule 3. Returns False if none may be pre-empted."""
-        eligible = (allocation for allocation in reversed(allocations) if allocation.has_yielded)
-        if victim := max(eligible, key=lambda allocation: self.queues.served(allocation.sequence), default=None):
+        if victim := policy.victim(allocations, self.queues):
             self._put_back(victim)
             self.totals.preemptions += 1
         return victim is not None

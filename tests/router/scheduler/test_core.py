@@ -6,7 +6,8 @@ import pytest
 
 from lorafleet_proto import LAST_SAMPLED
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_router.scheduler.core import LOOKAHEAD, MAX_LEAD, MAX_STALLED_STEPS
+from lorafleet_router.scheduler.core import LOOKAHEAD
+from lorafleet_router.scheduler.policy import MAX_LEAD, MAX_STALLED_STEPS
 from lorafleet_router.scheduler.sequence import BASE, Adapter
 from tests.support.simulation import Simulation, make_sequence
 

@@ -8,7 +8,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from lorafleet_proto import shard_pb2 as pb
-from lorafleet_router.scheduler import blocks, core, grammars
+from lorafleet_router.scheduler import blocks, core, grammars, policy
 from lorafleet_router.scheduler.block_hashes import block_hash
 from lorafleet_router.scheduler.blocks import BlockAllocator
 from lorafleet_router.scheduler.pages import PageAllocator
@@ -74,7 +74,10 @@ def play(capacity, max_stalled, length, random):
         "pin": lambda: simulation.scheduler.pinned.add(random.choice(ADAPTERS[1:]).digest),
         "unload": lambda: simulation.scheduler.pages.evict(random.choice(ADAPTERS).digest),
     }
-    with mock.patch.object(core, "MAX_STALLED_STEPS", max_stalled), mock.patch.object(grammars, "COMPILED_GRAMMARS", 2):
+    with (
+        mock.patch.object(policy, "MAX_STALLED_STEPS", max_stalled),
+        mock.patch.object(grammars, "COMPILED_GRAMMARS", 2),
+    ):
         for action in random.choices(list(ACTIONS), list(ACTIONS.values()), k=length):
             actions[action]()
             simulation.check_allocators()
