@@ -67,3 +67,13 @@ def test_a_row_of_nan_is_routed_within_bounds_and_fails_alone(tmp_path, backend)
 
 def test_three_shards_give_the_hidden_states_of_one(model, tmp_path):
     assert_shards_agree(model, "experts", tmp_path)
+
+
+@pytest.mark.slow  # each dtype compiles kernels of its own
+def test_bfloat16_stays_far_closer_to_peft_than_the_base_does(tmp_path):
+    """Every token takes all the experts, so that rounding cannot change its choice."""
+    model = TinyModel(tmp_path, "mixtral", **FAMILIES["mixtral"] | {"num_experts_per_tok": 3})
+    model.add_adapter("a", targets=["w1", "w2", "w3"])
+    [answer] = Stack(model, "cpu", "bfloat16").generate([("a", prompt(20), 4)])
+    own, base = (model.logprobs(name, answer.prompt, answer.tokens)[range(4), answer.tokens] for name in ("a", None))
+    assert (torch.tensor(answer.logprobs) - own).norm() < 0.1 * (base - own).norm()
