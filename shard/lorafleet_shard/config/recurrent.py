@@ -7,9 +7,7 @@ Shards divide the key heads, each with the value heads that read it. So a module
 values counts as a projection for each.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from types import MappingProxyType
 from typing import ClassVar, NamedTuple
 
 from lorafleet_shard.config.blocks import BlockContext, ProjectionSpec
@@ -68,8 +66,6 @@ class RecurrentConfig:
     # The projections to the queries, keys and values; those to the gates; and that to the output.
     linears: ClassVar[tuple[tuple[str, ...], ...]]
     head_parameters: ClassVar[tuple[str, ...]]  # the tensors with a number for each value head
-    # Tinker's adapters have a module for each of some projections that are parts of one here. By that module's name.
-    separate_modules: ClassVar[Mapping[str, str]]
 
     @property
     def norm_size(self) -> int:
@@ -126,7 +122,6 @@ class DeltaNetConfig(RecurrentConfig):
         ("linear_attn.out_proj",),
     )
     head_parameters = ("A_log", "dt_bias")
-    separate_modules = MappingProxyType({name: name for name in linears[0]})
 
     @property
     def norm_size(self) -> int:
@@ -165,7 +160,6 @@ class Mamba2Config(RecurrentConfig):
         ("mixer.out_proj",),
     )
     head_parameters = ("A_log", "dt_bias", "D")
-    separate_modules = MappingProxyType({"mixer.gate_proj": "mixer.in_proj_z", "mixer.x_proj": "mixer.in_proj_x"})
 
     @property
     def norm_size(self) -> int:

@@ -136,9 +136,6 @@ def target_modules(model_config: ModelConfig) -> dict[str, list[Projection]]:
         for name, parts in STACKED_MODULES.items():
             if has_llama_names and set(parts) <= set(own_parts):
                 targets[f"layers.{index}.{name}"] = [Projection(index, part) for part in parts]
-        if block := layer.recurrent_block:
-            for name, projection in block.separate_modules.items():
-                targets[f"layers.{index}.{name}"] = [Projection(index, model_config.projections.index(projection))]
     specs = model_config.projection_specs
     for projections in targets.values():
         projections.sort(key=lambda projection: specs[projection.layer][projection.part].first_row)

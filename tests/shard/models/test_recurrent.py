@@ -188,7 +188,7 @@ def test_an_adapter_of_either_class_is_served_and_checked_in_its_own(models, qua
         assert_check_agrees(stack, adapter)
 
 
-@pytest.mark.parametrize("name", ["nemotron_h", "latent_experts"])
+@pytest.mark.parametrize("name", ["nemotron_h", pytest.param("latent_experts", marks=pytest.mark.slow)])
 def test_check_judges_a_quantised_nemotron(models, name):
     assert_check_agrees(Stack(models[name], "cpu", quantize="fp8"), "plain")
 
@@ -234,37 +234,6 @@ def test_the_layers_for_multi_token_prediction_are_left_out(tmp_path):
     index["weight_map"]["mtp.fc.weight"] = "more.safetensors"
     path.write_text(json.dumps(index))
     Stack(model, "cpu").assert_matches_peft([(None, prompt(5), 2)])
-
-
-@pytest.mark.parametrize(
-    ("name", "whole", "rows"),
-    [
-        ("qwen3_5_text", "in_proj_qkv", {"in_proj_q": (0, 10), "in_proj_k": (10, 20), "in_proj_v": (20, 90)}),
-        ("nemotron_h", "in_proj", {"gate_proj": (0, 108), "x_proj": (108, 216)}),
-    ],
-)
-def test_tinkers_separate_projections_equal_their_rows_of_the_whole_one(models, name, whole, rows):
-    model = models[name]
-    last_row = max(stop for _, stop in rows.values())
-
-    def without_other_rows(tensors):
-        for key, tensor in tensors.items():
-            if "lora_B" in key:
-                tensor[last_row:] = 0
-        return tensors
-
-    def separate(tensors):
-        return {
-            key.replace(whole, part): tensor[start:stop] if "lora_B" in key else tensor
-            for key, tensor in tensors.items()
-            for part, (start, stop) in rows.items()
-        }
-
-    model.add_adapter("all_rows", targets=[whole])
-    model.copy_adapter("all_rows", "some_rows", without_other_rows)
-    model.copy_adapter("some_rows", "separate", separate, target_modules="all-linear")
-    [answer] = Stack(model, "cpu").generate([("separate", prompt(6), 3)])
-    model.assert_matches("some_rows", answer.prompt, answer.tokens, answer.logprobs)
 
 
 def test_tinkers_w1_is_the_up_proj_of_experts_that_have_no_gate(models):
