@@ -36,7 +36,10 @@ FINAL_NORM = "norm"
 QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 SINKS = "self_attn.sinks"
 # The parts of multimodal models that text never passes through.
-TOWER_PREFIXES = ("vision_tower.", "visual.", "multi_modal_projector.", "embed_vision.", "audio_tower.", "embed_audio.")
+TOWER_PREFIXES = (
+    *("vision_tower.", "visual.", "multi_modal_projector.", "embed_vision.", "vision_embedder."),
+    *("audio_tower.", "embed_audio."),
+)
 MTP_PREFIX = "mtp."  # the layers for multi-token prediction, which only speculative decoding uses
 WRAPPERS = re.compile(
     r"(?:(?:base_model|language_model|model|module|_orig_mod|transformer|gpt_neox|decoder|backbone)\.)*"

@@ -42,7 +42,13 @@ MODELS = {
         "image_token_id": IMAGE,
     },
     "large": {"family": "gemma4_text", "hidden_size_per_layer_input": 0, "attention_bias": True} | LARGE,
-    "unified": {"family": "gemma4_unified", "text_config": LARGE, "image_token_id": IMAGE},
+    "unified": {
+        "family": "gemma4_unified",
+        "text_config": LARGE,
+        "vision_config": {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 4, "output_proj_dims": 16},
+        "audio_config": {"audio_embed_dim": 16},
+        "image_token_id": IMAGE,
+    },
 }
 ADAPTERS = ("plain", "keys", "affine", "tables")
 
@@ -51,7 +57,7 @@ ADAPTERS = ("plain", "keys", "affine", "tables")
 def models(tmp_path_factory):
     made = {name: TinyModel(tmp_path_factory.mktemp(name), **options) for name, options in MODELS.items()}
     for model in made.values():
-        in_text = [name for name, _ in model.base.named_modules() if "vision" not in name]
+        in_text = [name for name, _ in model.base.named_modules() if "vision" not in name and "audio" not in name]
         norms = [name for name in in_text if name.endswith("norm") and "v_norm" not in name]
         model.add_adapter("plain", targets="all-linear", strength=0.2)
         model.add_adapter("keys", 20, targets=r"(?!.*vision).*\.k_proj", strength=0.2)
