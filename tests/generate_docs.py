@@ -60,6 +60,7 @@ LIMITS = [
         "{MAX_KEY_LENGTH} characters in a key; {MAX_CALL_DEPTH} levels in Gemma's",
         "It is cut short",
     ),
+    ("An argument in Python's notation", "{MAX_LITERAL_LENGTH:,} characters", "It is returned as a string"),
     (
         "A forced call that is not JSON",
         "{MAX_EXPANSIONS} references and branches, and {MAX_KEYWORDS:,} keywords, for one value",
