@@ -231,7 +231,7 @@ class PrepareRequest(_message.Message):
     def __init__(self, name: _Optional[str] = ..., stamp: _Optional[str] = ..., digest: _Optional[str] = ..., max_pages: _Optional[int] = ..., find_only: bool = ..., sources: _Optional[_Iterable[int]] = ..., restore: bool = ..., found: bool = ...) -> None: ...
 
 class PrepareReply(_message.Message):
-    __slots__ = ("unchanged", "stamp", "digest", "pages", "file_bytes", "text_files", "added_tokens", "vocab_size", "invocation", "rank", "trust_seconds", "plain_tokens", "base_name", "sources", "slow_source", "large", "disk_full", "lacking_bytes", "text_frame", "unused_tensors")
+    __slots__ = ("unchanged", "stamp", "digest", "pages", "file_bytes", "text_files", "added_tokens", "vocab_size", "invocation", "rank", "trust_seconds", "plain_tokens", "base_name", "sources", "slow_source", "large", "disk_full", "lacking_bytes", "text_frame", "unused_tensors", "inferred_expert_layout")
     class TextFilesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -259,6 +259,7 @@ class PrepareReply(_message.Message):
     LACKING_BYTES_FIELD_NUMBER: _ClassVar[int]
     TEXT_FRAME_FIELD_NUMBER: _ClassVar[int]
     UNUSED_TENSORS_FIELD_NUMBER: _ClassVar[int]
+    INFERRED_EXPERT_LAYOUT_FIELD_NUMBER: _ClassVar[int]
     unchanged: bool
     stamp: str
     digest: str
@@ -279,7 +280,8 @@ class PrepareReply(_message.Message):
     lacking_bytes: int
     text_frame: TextFrame
     unused_tensors: int
-    def __init__(self, unchanged: bool = ..., stamp: _Optional[str] = ..., digest: _Optional[str] = ..., pages: _Optional[int] = ..., file_bytes: _Optional[int] = ..., text_files: _Optional[_Mapping[str, str]] = ..., added_tokens: _Optional[_Iterable[_Union[AddedToken, _Mapping]]] = ..., vocab_size: _Optional[int] = ..., invocation: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., trust_seconds: _Optional[float] = ..., plain_tokens: _Optional[int] = ..., base_name: _Optional[str] = ..., sources: _Optional[_Iterable[int]] = ..., slow_source: bool = ..., large: bool = ..., disk_full: bool = ..., lacking_bytes: _Optional[int] = ..., text_frame: _Optional[_Union[TextFrame, _Mapping]] = ..., unused_tensors: _Optional[int] = ...) -> None: ...
+    inferred_expert_layout: bool
+    def __init__(self, unchanged: bool = ..., stamp: _Optional[str] = ..., digest: _Optional[str] = ..., pages: _Optional[int] = ..., file_bytes: _Optional[int] = ..., text_files: _Optional[_Mapping[str, str]] = ..., added_tokens: _Optional[_Iterable[_Union[AddedToken, _Mapping]]] = ..., vocab_size: _Optional[int] = ..., invocation: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., trust_seconds: _Optional[float] = ..., plain_tokens: _Optional[int] = ..., base_name: _Optional[str] = ..., sources: _Optional[_Iterable[int]] = ..., slow_source: bool = ..., large: bool = ..., disk_full: bool = ..., lacking_bytes: _Optional[int] = ..., text_frame: _Optional[_Union[TextFrame, _Mapping]] = ..., unused_tensors: _Optional[int] = ..., inferred_expert_layout: bool = ...) -> None: ...
 
 class Blend(_message.Message):
     __slots__ = ("names", "weights", "strategy", "density", "sign_by_frequency")

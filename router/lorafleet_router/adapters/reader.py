@@ -141,6 +141,12 @@ class AdapterReader:
         log.info("Adapter %s has digest %s and takes %d pages", quoted(source_name), reply.digest, reply.pages)
         if unused := reply.unused_tensors:
             log.info("Adapter %s is served without %d tensors that play no part in text", quoted(source_name), unused)
+        if reply.inferred_expert_layout:
+            log.warning(
+                "Adapter %s is from Unsloth and has no lora_B_layout, so its LoRA on experts is read as older versions "
+                "wrote it; set that field in adapter_config.json to grouped_by_expert to confirm, or to rank_major",
+                quoted(source_name),
+            )
         # A folder of the Hub's cache has the model's name after two hyphens.
         if reply.base_name and Path(self._base_model).name not in re.split("/|--", reply.base_name):
             log.warning("Adapter %s says that it was trained on %r", quoted(source_name), reply.base_name)

@@ -13,6 +13,7 @@ from lorafleet_shard.config.blocks import BlockContext, ProjectionSpec
 from lorafleet_shard.config.tensor_parallel import divide_aligned
 
 GATE, UP, DOWN = "gate_proj", "up_proj", "down_proj"
+GATE_UP = "gate_up_proj"  # the stack that holds both
 # A layer's experts are the rows of one matrix, in which each starts at a multiple of this, and so at a CPU's panel.
 ROW_ALIGNMENT = 32
 ROUTING_ELEMENTS = 32  # room for the indexes and work lists of one pair of a token and an expert, even in 16 bits
@@ -108,7 +109,7 @@ class ExpertsConfig:
     @property
     def stacks(self) -> dict[str, tuple[str, ...]]:
         """The names of the two tensors that hold all experts, each with the projections in it."""
-        first = {UP: (UP,)} if self.activation == Activation.RELU_SQUARED else {"gate_up_proj": (GATE, UP)}
+        first = {UP: (UP,)} if self.activation == Activation.RELU_SQUARED else {GATE_UP: (GATE, UP)}
         return {**first, DOWN: (DOWN,)}
 
     @property

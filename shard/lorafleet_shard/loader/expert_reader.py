@@ -16,6 +16,7 @@ from lorafleet_proto import MAX_RANK
 from lorafleet_shard.config.experts import DOWN, GATE, UP, ExpertsConfig
 from lorafleet_shard.config.model import ModelConfig
 from lorafleet_shard.errors import AdapterError
+from lorafleet_shard.loader.expert_layout import is_grouped_by_expert
 from lorafleet_shard.loader.peft_config import LoraConfig
 from lorafleet_shard.loader.peft_file import PeftFile
 from lorafleet_shard.lora.weights import LoRALayerWeights
@@ -63,7 +64,7 @@ class ExpertReader:
             )
         prefixes = dict(zip(stacks, ["base_layer.", ""][-len(stacks) :], strict=True))
         swapped = self._has_swapped_sides(prefixes)
-        by_expert = self._config.lora_B_layout == "grouped_by_expert"
+        by_expert = {stack: is_grouped_by_expert(self._config, self._experts, stack) for stack in stacks}
         self.settings += [stacks, swapped, by_expert]
         count = self._experts.num_experts
         for stack, prefix in prefixes.items():
@@ -72,9 +73,12 @@ class ExpertReader:
             a_size, b_size = (outputs, inputs) if swapped else (inputs, outputs)
             why = f"this model's {stack} with rank {rank}"
             lora_a = self._file.take_as_saved(self._module, prefix + A, (count * rank, a_size), why)
-            lora_b = self._file.take_as_saved(self._module, prefix + B, (b_size, count * rank), why)
+            # Unsloth may save its own order in three dimensions, so that PEFT cannot take it for the other.
+            has_expert_axis = len(self._file.shape(self._module, prefix + B)) == 3
+            b_shape = (b_size, count, rank) if has_expert_axis else (b_size, count * rank)
+            lora_b = self._file.take_as_saved(self._module, prefix + B, b_shape, why).flatten(1)
             lora_a = lora_a.unflatten(0, (count, rank))
-            if by_expert:
+            if has_expert_axis or by_expert[stack]:
                 lora_b = lora_b.unflatten(1, (count, rank)).permute(1, 0, 2)
             else:
                 lora_b = lora_b.unflatten(1, (rank, count)).permute(2, 0, 1)

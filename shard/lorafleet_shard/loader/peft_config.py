@@ -12,7 +12,6 @@ from lorafleet_shard.errors import AdapterError
 # Fields that shape training, or say where the adapter came from.
 IGNORED_FIELDS = frozenset(
     {
-        "auto_mapping",
         # The next four act only through init_lora_weights, which is checked.
         "corda_config",
         "astra_config",
@@ -68,8 +67,10 @@ class LoraConfig(msgspec.Struct):
     alpha_pattern: dict[str, float] = {}
     target_modules: list[str] | str | None = None
     target_parameters: list[str] = []  # tensors that are no linear layers, as those of experts and routers are
-    # The order of B's columns in such a LoRA on experts. Unsloth writes this field, and PEFT has only the first order.
-    lora_B_layout: Literal["rank_major", "grouped_by_expert"] = "rank_major"
+    # The next three tell the order of B's columns in such a LoRA on experts; see `expert_layout`.
+    lora_B_layout: Literal["rank_major", "grouped_by_expert"] | None = None
+    unsloth_fused_expert_lora: Any = None
+    auto_mapping: Any = None
     peft_version: Any = ""
     exclude_modules: list[str] | str = []
     layers_to_transform: list[int] | int = []

@@ -32,10 +32,12 @@ from lorafleet_shard.errors import (
 from lorafleet_shard.loader import disk_space
 from lorafleet_shard.loader.added_tokens import read_added_tokens
 from lorafleet_shard.loader.blend import blend
+from lorafleet_shard.loader.expert_layout import is_layout_inferred
 from lorafleet_shard.loader.listing import Listing
+from lorafleet_shard.loader.peft_config import read_config
 from lorafleet_shard.loader.peft_reader import PeftAdapter
 from lorafleet_shard.loader.post_processor import read_text_frame
-from lorafleet_shard.loader.sources import TEXT_FILES, TOOL_TEMPLATE, Snapshot, Source, folders
+from lorafleet_shard.loader.sources import CONFIG, TEXT_FILES, TOOL_TEMPLATE, Snapshot, Source, folders
 from lorafleet_shard.lora import packed
 from lorafleet_shard.models import load_model_config
 from lorafleet_shard.models.checkpoint import Checkpoint
@@ -200,6 +202,7 @@ class Loader(shard_pb2_grpc.ShardServicer):
         reply.added_tokens.extend(added_tokens)
         reply.base_name = first.base_name
         reply.unused_tensors = sum(adapter.unused_tensors for adapter in adapters)
+        reply.inferred_expert_layout = any(map(self._has_inferred_expert_layout, files))
         reply.invocation.extend(first.invocation)
         text = sorted(reply.text_files.items()), [token.SerializeToString() for token in reply.added_tokens]
         # These two stay out of `text`, and so out of the digest: users store digests, which must never change.
@@ -225,6 +228,10 @@ class Loader(shard_pb2_grpc.ShardServicer):
             reply.file_bytes = self._write_all(reply.digest, packs)
             reply.lacking_bytes = disk_space.lacking_bytes(self._cache, reply.file_bytes)
         return reply
+
+    def _has_inferred_expert_layout(self, files: dict[str, bytes]) -> bool:
+        experts = next(iter(self._model_config.expert_layers.values()), None)  # all layers have the same stacks
+        return experts is not None and is_layout_inferred(read_config(files[CONFIG]), experts)
 
     def _write_all(self, digest: str, packs: Sequence[tuple[packed.PackedHeader, torch.Tensor]]) -> int:
         """Writes each shard's file, or leaves none that is new. Returns their bytes."""

@@ -72,6 +72,10 @@ def group_by_expert(key, lora_a, lora_b):
     return pair(key, lora_a.flatten(0, 1), torch.cat(list(lora_b), 1))
 
 
+def with_expert_axis(key, lora_a, lora_b):
+    return pair(key, lora_a.flatten(0, 1), lora_b.transpose(0, 1))
+
+
 def as_tinker(key, lora_a, lora_b, interleaved=False):
     module = key[: key.index(".experts.")] + ".experts"
     if not key.endswith(GATE_UP_KEY):
@@ -103,6 +107,7 @@ ALL_LINEAR = {"target_parameters": None, "target_modules": "all-linear"}
     [
         (swap_sides, {"peft_version": "0.18.1"}),
         (group_by_expert, {"lora_B_layout": "grouped_by_expert", "unsloth_fused_expert_lora": True}),
+        (with_expert_axis, {"lora_B_layout": "grouped_by_expert"}),
         (as_tinker, ALL_LINEAR),
         (as_modules, MODULES),
     ],
@@ -110,6 +115,40 @@ ALL_LINEAR = {"target_parameters": None, "target_modules": "all-linear"}
 def test_another_layout_answers_as_todays(mixtral, change, config):
     mixtral.model.copy_adapter("today", change.__name__, repacked(change), **config)
     assert_answers_as(mixtral, change.__name__, "today")
+
+
+def group_down_by_expert(key, lora_a, lora_b):
+    if key.endswith(GATE_UP_KEY):
+        return pair(key, lora_a.flatten(0, 1), lora_b.permute(1, 2, 0).flatten(1))
+    return group_by_expert(key, lora_a, lora_b)
+
+
+def unsloths_note(**layouts):
+    parameters = {stack: {"lora_B_layout": layout} for stack, layout in layouts.items()}
+    return {"unsloth_fused_expert_lora": {"parameters": parameters}}
+
+
+BY_UNSLOTH = {"unsloth_fixed": True}
+DOWN_GROUPED = unsloths_note(gate_up_proj="rank_major", down_proj="grouped_by_expert")
+
+
+@pytest.mark.parametrize(
+    ("change", "config", "is_inferred"),
+    [
+        (group_by_expert, {"auto_mapping": BY_UNSLOTH}, True),
+        (None, {"auto_mapping": BY_UNSLOTH, "lora_B_layout": "rank_major"}, False),
+        (None, {"auto_mapping": BY_UNSLOTH | {"lora_B_layout": "rank_major"}}, False),
+        (group_down_by_expert, {"auto_mapping": BY_UNSLOTH} | DOWN_GROUPED, False),
+        (group_down_by_expert, {"auto_mapping": BY_UNSLOTH | DOWN_GROUPED}, False),
+        (as_modules, {"auto_mapping": BY_UNSLOTH} | MODULES, False),
+        (None, {"auto_mapping": "of another form"}, False),
+    ],
+)
+def test_unsloths_notes_tell_the_order_of_bs_columns(mixtral, tmp_path, change, config, is_inferred):
+    mixtral.model.copy_adapter("today", tmp_path.name, change and repacked(change), **config)
+    assert_answers_as(mixtral, tmp_path.name, "today")
+    reply = mixtral.loader.prepare(pb.PrepareRequest(name=tmp_path.name, max_pages=4096))
+    assert reply.inferred_expert_layout == is_inferred
 
 
 def test_gpt_oss_in_tinkers_and_unsloths_names_answers_as_todays(gpt_oss):
@@ -200,6 +239,7 @@ def test_a_blend_sums_the_experts_deltas_and_a_merge_is_refused(mixtral):
         (None, {"target_parameters": STACKS[:1]}, "do not belong together"),
         (None, {"r": 5, "rank_pattern": {"q_proj": RANK}}, "gate_up_proj with rank 5"),
         (None, {"lora_B_layout": "other"}, "lora_B_layout"),
+        (None, unsloths_note(down_proj="mixed"), "gives down_proj the lora_B_layout 'mixed'"),
         (as_modules, {"target_parameters": None}, "do not belong together"),
         (lambda *stack: {k.replace("ts.2.", "ts.3."): v for k, v in as_modules(*stack).items()}, MODULES, "experts.3"),
         (lambda *stack: as_modules(*stack) | as_tinker(*stack), MODULES, "two sets of tensors"),
