@@ -9,6 +9,7 @@ from typing import Any
 
 from lorafleet_router.errors import StartError
 from lorafleet_shard.config import sizes
+from lorafleet_shard.config.expert_families import needs_transformers_class
 from lorafleet_shard.config.families import FAMILIES
 from lorafleet_shard.config.files import INDEX, has_weights, read_config, weight_files
 from lorafleet_shard.config.model import ModelConfig
@@ -43,7 +44,8 @@ def read_model_config(model: str, quantize: str | None = None) -> ModelConfig:
 def check_early(model: str, quantize: str | None, shards: int) -> None:
     """Raises a `ModelError` if config.json alone shows that the model cannot be served, before its weights download."""
     folder = model_folder(model, ["config.json"])
-    if read_config(folder)["model_type"] in FAMILIES:
+    config = read_config(folder)
+    if config["model_type"] in FAMILIES and not needs_transformers_class(config):
         _check_config(folder, quantize or "", shards)
     elif not has_weights(folder):  # if they are here already, the shard's own refusal comes as quickly
         # A model that runs on its Transformers class can be checked only with torch, which the router must not import.

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from lorafleet_shard.config.experts import DOWN, GATE, UP, Activation, ExpertsConfig, RouterConfig
 from lorafleet_shard.config.llama_like import (
+    IS_GELU,
     Config,
     attention_biases,
     llama_like,
@@ -53,6 +54,18 @@ GPT_OSS_DEFAULTS = {
     "num_experts_per_tok": 4,
 }
 GPT_OSS_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+
+
+def needs_transformers_class(config: Config) -> bool:
+    """Whether it is a Mixtral or a Qwen3-MoE with an option that only its own class has."""
+    if config["model_type"] not in ("mixtral", "qwen3_moe"):
+        return False
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    return (
+        config.get("hidden_act", "silu") not in IS_GELU
+        or 0 in (config.get("num_experts"), config.get("num_local_experts"))
+        or any(fields.get("partial_rotary_factor") not in (None, 1) for fields in (config, rope))
+    )
 
 
 def mixtral(config: Config) -> ModelConfig:

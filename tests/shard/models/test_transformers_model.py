@@ -55,6 +55,22 @@ def test_requests_with_shared_prefixes_and_chunked_prefill_match_peft(tmp_path, 
     assert "Transformers" in stack.decoder.config.runs_in
 
 
+@pytest.mark.parametrize(
+    ("family", "option"),
+    [
+        ("mixtral", {"hidden_act": "gelu"}),
+        ("mixtral", {"partial_rotary_factor": 0.5}),
+        ("qwen3_moe", {"num_local_experts": 0}),
+    ],
+)
+def test_a_family_of_experts_keeps_its_class_for_an_option_that_the_fused_decoder_lacks(tmp_path, family, option):
+    model = TinyModel(tmp_path, family, **EXPERTS | {"num_local_experts": 3} | option)
+    model.add_adapter("a", targets=ATTENTION)
+    Stack(model, "cpu").assert_matches_peft(requests("a"))
+    with pytest.raises(ModelError, match=next(iter(option))):
+        load_model_config(model.folder, quantize="fp8")
+
+
 @pytest.mark.parametrize("backend", SLOW_TRITON)
 def test_the_gpu_kernels_plug_in_too(tmp_path, backend):
     stack = Stack(make_model(tmp_path, "olmoe"), backend, rows=3, context=16)
