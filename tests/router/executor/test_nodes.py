@@ -100,7 +100,7 @@ def test_a_machine_that_gets_other_weights_while_the_router_waits_for_the_next_i
 def test_a_shard_whose_port_is_closed_to_the_router_fails_the_start_by_name(monkeypatch):
     async def scenario(port):
         async with attached(ScriptedMachine(port)) as arguments:
-            supervisor = Supervisor(Nodes(*arguments), Warmup(arguments[0]))
+            supervisor = Supervisor(Nodes(*arguments), Warmup(arguments[0]), arguments[0].memory_retry_interval)
             try:
                 await asyncio.wait_for(supervisor.start(), 20)
             finally:
