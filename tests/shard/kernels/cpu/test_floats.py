@@ -18,7 +18,8 @@ def test_every_value_is_widened_exactly_and_rounded_like_pytorch(name):
     # RMSNorm of a row of ones gives back its weight, which here has every 16-bit pattern.
     every = torch.arange(1 << 16, dtype=torch.int32).short().view(dtype)
     ones, widened = torch.ones(2, len(every))
-    thread_pool.launch(library.load("pointwise.add_norm", name), 1, ones, None, widened, 1, len(every), every, 0)
+    add_norm = library.load("pointwise.add_norm", name)
+    thread_pool.launch(add_norm, 1, ones, None, widened, 1, len(every), None, every, 0)
     assert_same(widened, every.float())
 
     # Each value, the tie with its neighbour, and the float32 values on either side of that tie.
@@ -32,6 +33,6 @@ def test_every_value_is_widened_exactly_and_rounded_like_pytorch(name):
     slot_mapping = torch.arange(tokens, dtype=torch.int32)
     thread_pool.launch(
         library.load("attention.rope_and_store", name), 1, qkv, torch.empty(tokens, 64), *cache, tokens,
-        slot_mapping, slot_mapping, 1, 1, 64, None, 0, None, 0, 1,
+        slot_mapping, slot_mapping, 1, 1, 64, False, None, False, 0, None, 0, 1, None,
     )  # fmt: skip
     assert_same(cache[1, :tokens], values.to(dtype))
