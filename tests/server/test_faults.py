@@ -248,6 +248,7 @@ def test_stuck_tokenizer_threads_fail_health_and_then_liveness(server):
             wait_for(lambda: check(request).status == health_pb2.HealthCheckResponse.NOT_SERVING)
         wait_for_trouble(server, "/live", "the tokenizer threads are stuck")
     assert waiting.getresponse().status == 200
+    server.wait_until_healthy()  # which the next probe finds
     assert server.status("/live") == 200
 
 
@@ -273,6 +274,7 @@ def test_template_workers_that_cannot_start_fail_health(server):
         assert chat(server, "a")[0] == 503
         wait_for_trouble(server, "/health", "chat templates cannot be run")
     assert chat(server, "a")[0] == 200
+    server.wait_until_healthy()
 
 
 def test_grammar_trials_that_cannot_start_fail_health(server):
