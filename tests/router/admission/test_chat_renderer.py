@@ -66,7 +66,10 @@ def run(scenario):
     ],
     ids=["power", "memory", "recursion", "output", "nesting", "source"],
 )
-def test_a_costly_template_is_stopped_and_the_next_one_works(source, cause):
+def test_a_costly_template_is_stopped_and_the_next_one_works(source, cause, monkeypatch):
+    if "takes over" not in cause:  # these end by themselves, and must not race the shortened limit
+        monkeypatch.setattr(chat_renderer, "CPU_SECONDS", 2)
+
     async def scenario(chat):
         refusal = await chat(source)
         assert refusal.startswith("400 the chat template")
